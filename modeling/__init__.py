@@ -1,0 +1,11 @@
+"""Language models defined once against RadixAttention, with backend, cache and device chosen at load time."""
+
+from modeling import registry
+from modeling.errors import ModelingError
+from modeling.runtime.completion import Completion
+from modeling.runtime.language_model import LanguageModel
+from modeling.runtime.load import from_config, from_pretrained
+from modeling.runtime.scoring import Score
+
+__version__ = "0.1.0"
+__all__ = ["Completion", "LanguageModel", "ModelingError", "Score", "from_config", "from_pretrained", "registry"]

@@ -1,0 +1,48 @@
+"""Host-side index arithmetic, and the way host arrays reach a device."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+
+
+def ceil_div(a: Any, b: Any) -> Any:
+    return (a + b - 1) // b
+
+
+def running_total(counts: Array) -> Array:
+    """[0, counts[0], counts[0] + counts[1], ...]"""
+    totals = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=totals[1:])
+    return totals
+
+
+def spread(counts: Array) -> tuple[Array, Array]:
+    """For runs of `counts` items laid end to end: the run of each item, and its place in that run."""
+    run = np.repeat(np.arange(len(counts)), counts)
+    return run, np.arange(len(run)) - running_total(counts)[run]
+
+
+def ranges(starts: Array, counts: Array) -> Array:
+    """The concatenation of range(start, start + count)."""
+    run, place = spread(counts)
+    return starts[run] + place
+
+
+def common_prefix(a: Array, b: Array) -> int:
+    size = min(len(a), len(b))
+    differs = a[:size] != b[:size]
+    return int(differs.argmax()) if differs.any() else size
+
+
+def upload(source: Array | torch.Tensor, device: torch.device, into: torch.Tensor | None = None) -> torch.Tensor:
+    """Copy to `device` without waiting for the work that is queued there."""
+    tensor = torch.from_numpy(source) if isinstance(source, np.ndarray) else source
+    if tensor.device.type == "cpu" and device.type in ("cuda", "xpu"):
+        tensor = tensor.pin_memory()
+    if into is None:
+        return tensor.to(device, non_blocking=True)
+    return into.copy_(tensor, non_blocking=True)

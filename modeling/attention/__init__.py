@@ -1,0 +1,31 @@
+"""The seam between models and whatever stores and reads their state."""
+
+from modeling.attention.backend import Backend, Capture
+from modeling.attention.batch import ForwardBatch, PageTable
+from modeling.attention.layer import RadixAttention, StatefulLayer
+from modeling.attention.plan import Plan, copied, matched, rebound
+from modeling.attention.spec import AttentionInputs, AttentionSpec, RotarySpec, Spec
+from modeling.attention.state import EveryToken, LastTokens, LayerState, OnePer, PerRequest, StatePart
+
+__all__ = [
+    "AttentionInputs",
+    "AttentionSpec",
+    "Backend",
+    "Capture",
+    "EveryToken",
+    "ForwardBatch",
+    "LastTokens",
+    "LayerState",
+    "OnePer",
+    "PageTable",
+    "PerRequest",
+    "Plan",
+    "RadixAttention",
+    "RotarySpec",
+    "Spec",
+    "StatePart",
+    "StatefulLayer",
+    "copied",
+    "matched",
+    "rebound",
+]

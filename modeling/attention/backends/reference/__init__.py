@@ -1,0 +1,9 @@
+"""The `torch` backend."""
+
+from modeling.attention.backends.by_kind import ByKind
+
+
+class TorchBackend(ByKind):
+    """The reference, in plain torch operations, for any device."""
+
+    package = __name__

@@ -1,0 +1,66 @@
+"""Cuts a ragged batch into a few padded blocks of like shape, so that attention is a few batched products."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from modeling.arrays import Array, ceil_div, running_total, spread, upload
+from modeling.attention import ForwardBatch, PageTable
+
+QUERY_TILE = 256
+BLOCK_KEYS = 1 << 12
+"""Tiles join a block until it gathers this many keys, which keeps the gathered copy near the processor's cache."""
+
+
+class Block(NamedTuple):
+    """N tiles, each of Q queries of one request and the K keys that they may see.
+
+    Padding repeats a tile's last query or key, so nothing unwritten is ever read.
+    """
+
+    tokens: torch.Tensor
+    """[N, Q]: indices into the step's tokens."""
+    slots: torch.Tensor
+    """[N, K]"""
+    q_positions: torch.Tensor
+    """[N, Q, 1]"""
+    k_positions: torch.Tensor
+    """[N, 1, K]: padding lies past every query."""
+
+    def visible(self, window: int | None) -> torch.Tensor:
+        """[N, Q, K]"""
+        causal = self.k_positions <= self.q_positions
+        return causal if window is None else causal & (self.k_positions > self.q_positions - window)
+
+
+def cut_into_blocks(batch: ForwardBatch, table: PageTable, window: int | None) -> list[Block]:
+    q_lens, kv_lens = batch.q_lens_host, batch.kv_lens_host
+    request, tile = spread(ceil_div(q_lens, QUERY_TILE))
+    token = running_total(q_lens)[request] + tile * QUERY_TILE
+    count = np.minimum(q_lens[request] - tile * QUERY_TILE, QUERY_TILE)
+    position = (kv_lens - q_lens)[request] + tile * QUERY_TILE
+    first_key = np.maximum(position - window + 1, 0) if window else np.zeros_like(position)
+    keys = position + count - first_key
+
+    def block(tiles: Array) -> Block:
+        query = np.minimum(np.arange(count[tiles].max()), count[tiles, None] - 1)
+        k_positions = first_key[tiles, None] + np.arange(keys[tiles].max())
+        stored = np.minimum(k_positions, (position + count)[tiles, None] - 1)
+        fields = (
+            token[tiles, None] + query,
+            table.slots_host(request[tiles, None], stored),
+            (position[tiles, None] + query)[:, :, None],
+            k_positions[:, None, :],
+        )
+        return Block(*(upload(field, batch.device) for field in fields))
+
+    height = np.ceil(2 * np.log2(count))
+    order = np.lexsort((-keys, height))
+    blocks = []
+    for alike in np.split(order, np.flatnonzero(np.diff(height[order])) + 1):
+        while len(alike):
+            size = max(BLOCK_KEYS // int(keys[alike[0]]), 1)
+            blocks.append(block(alike[:size]))
+            alike = alike[size:]
+    return blocks

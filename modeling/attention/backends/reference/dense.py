@@ -1,0 +1,50 @@
+"""Dense attention in plain torch."""
+
+import torch
+
+from modeling.attention import AttentionInputs, AttentionSpec, Backend, ForwardBatch, LayerState, Plan, rebound
+from modeling.attention.backends.constants import Constants
+from modeling.attention.backends.reference.blocks import Block, cut_into_blocks
+from modeling.kernels.reference.attention import attend, gather, store
+from modeling.kernels.reference.rotary import Rotation, rotate, rotation
+
+
+class DensePlan(Plan):
+    slots: torch.Tensor = rebound()
+    blocks: list[Block] = rebound()
+    rotation: Rotation | None = rebound()
+
+
+class Dense(Backend[AttentionSpec]):
+    def __init__(self) -> None:
+        self._constants = Constants()
+
+    def unsupported(self, spec: AttentionSpec, device: torch.device, dtype: torch.dtype) -> list[str]:
+        return []
+
+    def plan(self, spec: AttentionSpec, batch: ForwardBatch, into: DensePlan | None = None) -> DensePlan:
+        table, turn = batch.table_for(spec.lifetime), None
+        if rotary := spec.rotary:
+            frequencies = self._constants(rotary.frequencies, batch.device)
+            turn = rotation(batch.positions, frequencies, rotary.amplitude, rotary.adjacent, rotary.offset)
+        blocks = cut_into_blocks(batch, table, spec.window)
+        return DensePlan(slots=table.slots.long(), blocks=blocks, rotation=turn).place(batch.device, into)
+
+    def run(self, spec: AttentionSpec, inputs: AttentionInputs, state: LayerState, plan: DensePlan) -> torch.Tensor:
+        q, k, v, sinks = inputs
+        if plan.rotation is not None:
+            q, k = rotate(q, plan.rotation), rotate(k, plan.rotation)
+        store(state["keys"], plan.slots, k)
+        store(state["values"], plan.slots, v)
+
+        out = q.new_empty(q.shape[0], spec.heads, spec.value_dim)
+        for block in plan.blocks:
+            bias = None
+            if spec.alibi:
+                slopes = self._constants(spec.alibi, q.device)
+                bias = slopes[:, None, None] * (block.k_positions - block.q_positions)[:, None]
+            keys, values = gather(state["keys"], block.slots, q.dtype), gather(state["values"], block.slots, q.dtype)
+            out[block.tokens] = attend(
+                q[block.tokens], keys, values, block.visible(spec.window), spec.scale, spec.soft_cap, bias, sinks
+            )
+        return out

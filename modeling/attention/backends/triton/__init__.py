@@ -1,0 +1,30 @@
+"""The `triton` backend."""
+
+import importlib.util
+
+import torch
+
+from modeling.attention import Spec
+from modeling.attention.backends.by_kind import ByKind
+
+
+def why_no_triton(device: torch.device, dtype: torch.dtype) -> list[str]:
+    """The reasons why no Triton kernel can run here."""
+    if importlib.util.find_spec("triton") is None:
+        return ["Triton is not installed"]
+    if device.type in ("cuda", "xpu"):
+        return []
+    from modeling.kernels.triton.launch import INTERPRETED
+
+    if not INTERPRETED:
+        return [f"Triton does not run on {device.type}, except in its interpreter (TRITON_INTERPRET=1)"]
+    return ["Triton's interpreter gets bfloat16 products wrong"] if dtype == torch.bfloat16 else []
+
+
+class TritonBackend(ByKind):
+    """Paged Triton kernels that run inside captured graphs."""
+
+    package = __name__
+
+    def unsupported(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> list[str]:
+        return why_no_triton(device, dtype) or super().unsupported(spec, device, dtype)

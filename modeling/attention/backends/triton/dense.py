@@ -1,0 +1,91 @@
+"""Dense attention on the Triton kernels."""
+
+import torch
+
+from modeling.attention import AttentionInputs, AttentionSpec, Backend, Capture, ForwardBatch, LayerState, Plan
+from modeling.attention.backends.constants import Constants
+from modeling.attention.backends.triton.work import Work, plan_work
+from modeling.attention.plan import copied, matched
+from modeling.kernels.triton.attention import Scoring, Tile, attend, choose_tile, merge, new_partials
+from modeling.kernels.triton.launch import card
+from modeling.kernels.triton.rotary import Rotary, rotate_and_store
+
+MAX_HEAD_DIM = 256
+MAX_GROUP = 128
+PROGRAMS_PER_PROCESSOR = 3
+
+
+class DensePlan(Plan):
+    positions: torch.Tensor = copied()
+    slots: torch.Tensor = copied()
+    pages: torch.Tensor = copied()
+    work: Work = copied()
+    frequencies: torch.Tensor | None = copied()
+    slopes: torch.Tensor | None = copied()
+    tiles: tuple[Tile, Tile] = matched()
+    """For items of many tokens, and of one."""
+
+
+class Dense(Backend[AttentionSpec]):
+    def __init__(self) -> None:
+        self._constants = Constants()
+        self._dtype = torch.float32
+
+    def unsupported(self, spec: AttentionSpec, device: torch.device, dtype: torch.dtype) -> list[str]:
+        size, group = max(spec.head_dim, spec.value_dim), spec.heads // spec.kv_heads
+        limits = {
+            f"heads of size {size} exceed {MAX_HEAD_DIM}": size > MAX_HEAD_DIM,
+            f"{group} query heads on a KV head exceed {MAX_GROUP}": group > MAX_GROUP,
+            f"the score scale {spec.scale} is negative": spec.scale < 0,
+        }
+        return [reason for reason, holds in limits.items() if holds]
+
+    def capture(self, spec: AttentionSpec) -> Capture:
+        return Capture.ALWAYS
+
+    def prepare(self, specs: object, device: torch.device, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+
+    def plan(self, spec: AttentionSpec, batch: ForwardBatch, into: DensePlan | None = None) -> DensePlan:
+        table, device, group = batch.table_for(spec.lifetime), batch.device, spec.heads // spec.kv_heads
+        many, one = (
+            choose_tile(group, max(spec.head_dim, spec.value_dim), self._dtype, device, o) for o in (False, True)
+        )
+        slots = max(card(device).processors * PROGRAMS_PER_PROCESSOR // spec.kv_heads, 1)
+        return DensePlan(
+            positions=batch.positions,
+            slots=table.slots,
+            pages=table.pages,
+            work=plan_work(batch, table, spec.window, many.rows // group, slots, share=spec.alibi is None),
+            frequencies=self._constants(spec.rotary.frequencies, device) if spec.rotary else None,
+            slopes=self._constants(spec.alibi, device) if spec.alibi else None,
+            tiles=(many, one),
+        ).place(device, into)
+
+    def run(self, spec: AttentionSpec, inputs: AttentionInputs, state: LayerState, plan: DensePlan) -> torch.Tensor:
+        rotary = None
+        if spec.rotary and plan.frequencies is not None:
+            rotary = Rotary(plan.frequencies, spec.rotary.amplitude, spec.rotary.adjacent, spec.rotary.offset)
+        q = rotate_and_store(*inputs[:3], state["keys"], state["values"], plan.positions, plan.slots, rotary)
+        return self.attend(spec, q, state, plan, inputs.sinks)
+
+    def attend(
+        self,
+        spec: AttentionSpec,
+        q: torch.Tensor,
+        state: LayerState,
+        plan: DensePlan,
+        sinks: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Attention of rotated queries over keys that are already stored."""
+        out = q.new_empty(q.shape[0], spec.heads, spec.value_dim)
+        scoring = Scoring(spec.scale, spec.window, spec.soft_cap, plan.slopes, sinks)
+        prefill, decode, shared, spans = plan.work.lists()
+        many, one = plan.tiles
+        partials = new_partials(spans, plan.work.partial_rows, spec.heads, spec.value_dim)
+        for items, tile in ((prefill, many), (shared, many), (decode, one)):
+            if len(items):
+                attend(q, state["keys"], state["values"], out, items, plan.pages, scoring, tile, partials)
+        if len(spans):
+            merge(out, partials, sinks)
+        return out

@@ -1,0 +1,135 @@
+"""Cuts a batch into the work items of `kernels.triton.attention`, on the host.
+
+For a static batch each list is padded to a bound that depends only on the batch's shape.
+"""
+
+import numpy as np
+import torch
+
+from modeling.arrays import Array, ceil_div, ranges, running_total, spread
+from modeling.attention import ForwardBatch, PageTable, Plan, copied, matched
+from modeling.kernels.triton.attention import ITEM_FIELDS
+
+SPLIT_GRAIN = 64
+"""Key ranges are cut at multiples of this."""
+MAX_SPLITS = 64
+SHARED_SPLITS = 4
+
+
+class Work(Plan):
+    """Three work lists and the spans of the partial results, in one tensor so that they take one upload."""
+
+    packed: torch.Tensor = copied()
+    sizes: tuple[int, int, int, int] = matched()
+    partial_rows: int = matched()
+
+    def lists(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Items of many tokens, of one token and of shared prefixes; and the spans."""
+        prefill, decode, shared, tokens = self.sizes
+        parts = self.packed.split([prefill, decode, shared, len(self.packed) - prefill - decode - shared])
+        return parts[0], parts[1], parts[2], parts[3].view(-1, 2)[:tokens]
+
+
+def _items(room: int | None, **columns: Array | int) -> Array:
+    """Rows of ITEM_FIELDS, the longest first so that short ones fill the card's tail."""
+    lengths = np.asarray(columns["key_end"] - columns["key_start"])
+    items = np.zeros((len(lengths) if room is None else room, len(ITEM_FIELDS)), np.int32)
+    for name, column in columns.items():
+        items[: len(lengths), ITEM_FIELDS.index(name)] = column
+    items[: len(lengths)] = items[np.argsort(-lengths, kind="stable")]
+    return items
+
+
+def _first_key(positions: Array, window: int | None) -> Array:
+    return np.maximum(positions - window + 1, 0) if window else np.zeros_like(positions)
+
+
+def _prefill(batch: ForwardBatch, table: PageTable, chosen: Array, window: int | None, tile: int) -> Array:
+    q_lens = batch.q_lens_host
+    request, index = spread(ceil_div(q_lens, tile) * chosen)
+    position = (batch.kv_lens_host - q_lens)[request] + index * tile
+    count = np.minimum(q_lens[request] - index * tile, tile)
+    return _items(
+        len(batch.positions) // tile + len(q_lens) if batch.static else None,
+        token=running_total(q_lens)[request] + index * tile,
+        count=count,
+        position=position,
+        page_start=table.starts_host[request],
+        key_start=_first_key(position, window),
+        key_end=position + count,
+        split=-1,
+    )
+
+
+def _shared(batch: ForwardBatch, table: PageTable, tile: int) -> tuple[Array, Array, Array]:
+    """The items of a decode batch's shared prefixes, and for each request the keys and splits that they cover."""
+    assert batch.shared is not None
+    first, counts, lengths = batch.shared
+    step = ceil_div(lengths, SHARED_SPLITS * SPLIT_GRAIN) * SPLIT_GRAIN
+    splits = ceil_div(lengths, step)
+    group, index = spread(ceil_div(counts, tile) * splits)
+    offset, split = index // splits[group] * tile, index % splits[group]
+    requests = len(batch.q_lens_host)
+    items = _items(
+        (requests // tile + requests // 2) * SHARED_SPLITS if batch.static else None,
+        token=first[group] + offset,
+        count=np.minimum(counts[group] - offset, tile),
+        position=lengths[group],
+        page_start=table.starts_host[first[group]],
+        key_start=split * step[group],
+        key_end=np.minimum((split + 1) * step[group], lengths[group]),
+        split=split,
+    )
+    covered, taken = np.zeros((2, requests), np.int64)
+    members = ranges(first, counts)
+    covered[members], taken[members] = np.repeat(lengths, counts), np.repeat(splits, counts)
+    return items, covered, taken
+
+
+def plan_work(batch: ForwardBatch, table: PageTable, window: int | None, tile: int, slots: int, share: bool) -> Work:
+    """`tile` is the number of tokens in an item of many. `slots` is the number of items that the card runs at once.
+
+    With `share`, a prefix that requests have in common is attended once for all of them.
+    """
+    q_lens, kv_lens = batch.q_lens_host, batch.kv_lens_host
+    none = np.zeros((0, len(ITEM_FIELDS)), np.int32)
+    single = (q_lens == 1) & (batch.decode or not batch.static)
+    prefill = none if batch.decode else _prefill(batch, table, ~single, window, tile)
+    requests = np.flatnonzero(single)
+    if not len(requests):
+        return Work(packed=torch.from_numpy(prefill), sizes=(len(prefill), 0, 0, 0), partial_rows=0)
+
+    token, end = running_total(q_lens)[requests], kv_lens[requests]
+    shared, start, taken = none, _first_key(end - 1, window), np.zeros_like(end)
+    if share and batch.shared is not None and window is None:
+        shared, start, taken = _shared(batch, table, tile)
+
+    # Split long requests until the card is full. Each is cut evenly, so there are at most requests + slots items.
+    keys, slots = end - start, min(slots, MAX_SPLITS * len(requests))
+    even = ceil_div(int(keys.sum()), slots)
+    step = ceil_div(keys, np.maximum(keys // even, 1) * SPLIT_GRAIN) * SPLIT_GRAIN
+    splits = ceil_div(keys, step)
+    partial = np.where(splits + taken > 1, splits + taken, 0)
+    owner, split = spread(splits)
+    room = len(requests) + slots
+    decode = _items(
+        room if batch.static else None,
+        token=token[owner],
+        count=1,
+        position=end[owner] - 1,
+        page_start=table.starts_host[requests[owner]],
+        key_start=start[owner] + split * step[owner],
+        key_end=np.minimum(start[owner] + (split + 1) * step[owner], end[owner]),
+        split=np.where(partial[owner] > 0, split + taken[owner], -1),
+    )
+
+    tokens, per_item = int(token[-1]) + 1, len(ITEM_FIELDS) // 2
+    spans = np.zeros((ceil_div(tokens, per_item) * per_item, 2), np.int32)
+    spans[token, 0], spans[token, 1] = running_total(partial)[:-1], partial
+    return Work(
+        packed=torch.from_numpy(np.concatenate([prefill, decode, shared, spans.reshape(-1, len(ITEM_FIELDS))])),
+        sizes=(len(prefill), len(decode), len(shared), tokens),
+        partial_rows=room + (len(requests) * SHARED_SPLITS if len(shared) else 0)
+        if batch.static
+        else int(partial.sum()),
+    )

@@ -1,0 +1,66 @@
+"""The layers through which a model reaches its state."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import nn
+
+from modeling.attention.backend import Backend
+from modeling.attention.batch import ForwardBatch
+from modeling.attention.spec import AttentionInputs, AttentionSpec, Spec
+from modeling.attention.state import LayerState
+from modeling.errors import ModelingError
+
+SpecT = TypeVar("SpecT", bound=Spec, covariant=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Binding:
+    """A backend, and the spec that it runs for a group of like layers."""
+
+    backend: Backend
+    spec: Spec
+
+    def plan(self, batch: ForwardBatch) -> Any:
+        if self not in batch.plans:
+            batch.plans[self] = self.backend.plan(self.spec, batch)
+        return batch.plans[self]
+
+
+class StatefulLayer(nn.Module, Generic[SpecT]):
+    """A layer that keeps something between steps. Its backend and storage are bound from outside."""
+
+    def __init__(self, spec: SpecT) -> None:
+        super().__init__()
+        self.spec = spec
+        self.binding: Binding | None = None
+        self.state = LayerState(0, {})
+
+    def run(self, inputs: Any, batch: ForwardBatch) -> torch.Tensor:
+        if self.binding is None:
+            raise ModelingError("This layer has no backend: load its model with from_pretrained or load_model.")
+        return self.binding.backend.run(self.binding.spec, inputs, self.state, self.binding.plan(batch))
+
+    def extra_repr(self) -> str:
+        return self.spec.describe()
+
+
+def stateful_layers(model: nn.Module) -> Iterable[StatefulLayer[Spec]]:
+    return (module for module in model.modules() if isinstance(module, StatefulLayer))
+
+
+class RadixAttention(StatefulLayer[AttentionSpec]):
+    """Causal attention over all of a request's tokens so far. It owns the rotary step and the cache write."""
+
+    def __init__(self, spec: AttentionSpec) -> None:
+        super().__init__(spec)
+        self.sinks = nn.Parameter(torch.empty(spec.heads), requires_grad=False) if spec.sinks else None
+
+    def forward(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
+        """q, k and v are [tokens, heads * size] or [tokens, heads, size]. Returns [tokens, heads * value size]."""
+        spec, tokens = self.spec, q.shape[0]
+        q, k = q.reshape(tokens, spec.heads, spec.head_dim), k.reshape(tokens, spec.kv_heads, spec.head_dim)
+        v = v.reshape(tokens, spec.kv_heads, spec.value_dim)
+        return self.run(AttentionInputs(q, k, v, self.sinks), batch).flatten(1)

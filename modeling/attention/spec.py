@@ -1,0 +1,129 @@
+"""Frozen descriptions of what a stateful layer computes. Layers with equal specs share a backend and a plan."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
+
+import torch
+
+from modeling.attention.state import EveryToken, LastTokens, Lifetime, StatePart
+from modeling.errors import ModelingError
+
+
+@dataclass(frozen=True)
+class RotarySpec:
+    """Turns channel pair i of a head by position * frequencies[i].
+
+    The pairs lie in the `width` channels from `offset` on: (2i, 2i + 1) if `adjacent`, else (i, i + width / 2).
+    Cosine and sine are multiplied by `amplitude`. The frequencies hold for sequences of up to `max_length` tokens.
+    """
+
+    frequencies: tuple[float, ...] = field(repr=False)
+    adjacent: bool = False
+    offset: int = 0
+    amplitude: float = 1.0
+    max_length: int | None = None
+
+    @property
+    def width(self) -> int:
+        return 2 * len(self.frequencies)
+
+
+class Spec(ABC):
+    """The base of every kind of stateful layer. Subclasses are frozen dataclasses."""
+
+    kind: ClassVar[str]
+
+    @abstractmethod
+    def state(self) -> tuple[StatePart, ...]:
+        """The parts that the layer keeps between steps."""
+
+    @abstractmethod
+    def describe(self) -> str:
+        """One line for `explain`."""
+
+    @property
+    def page_size(self) -> int:
+        """The number of tokens in a page must be a multiple of this."""
+        return 1
+
+    @property
+    def max_length(self) -> int | None:
+        """The longest sequence for which the layer is right, if there is one."""
+        rotary: RotarySpec | None = getattr(self, "rotary", None)
+        return rotary.max_length if rotary else None
+
+    def as_dense(self) -> "AttentionSpec | None":
+        """The ordinary attention, with a key and a value per head, that gives the same results, if there is one."""
+        return None
+
+
+@dataclass(frozen=True)
+class AttentionSpec(Spec):
+    """Causal softmax attention. Query head h reads KV head h // (heads / kv_heads).
+
+    score = soft_cap * tanh(scale * q.k / soft_cap) + alibi[h] * (key position - query position), over the last
+    `window` tokens, the query's own included. With `sinks`, one learned logit a head joins the softmax, with no value.
+    `scale` defaults to head_dim ** -0.5 and `value_dim` to head_dim.
+    """
+
+    kind: ClassVar[str] = "dense"
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int = 0
+    scale: float = 0.0
+    window: int | None = None
+    soft_cap: float | None = None
+    sinks: bool = False
+    alibi: tuple[float, ...] | None = field(default=None, repr=False)
+    rotary: RotarySpec | None = None
+
+    def __post_init__(self) -> None:
+        if min(self.heads, self.kv_heads, self.head_dim) < 1 or self.heads % self.kv_heads:
+            raise ModelingError(
+                f"Attention cannot have {self.heads} query heads and {self.kv_heads} KV heads of size {self.head_dim}: "
+                "all must be positive, and the KV heads must divide the query heads."
+            )
+        if self.window is not None and self.window < 1:
+            raise ModelingError(f"An attention window must hold at least one token, not {self.window}.")
+        if self.alibi is not None and len(self.alibi) != self.heads:
+            raise ModelingError(f"There are {len(self.alibi)} ALiBi slopes for {self.heads} heads.")
+        if self.rotary and self.rotary.offset + self.rotary.width > self.head_dim:
+            raise ModelingError(f"{self.rotary.width} rotary channels do not fit in a head of {self.head_dim}.")
+        object.__setattr__(self, "value_dim", self.value_dim or self.head_dim)
+        object.__setattr__(self, "scale", self.scale or self.head_dim**-0.5)
+
+    @property
+    def lifetime(self) -> Lifetime:
+        return LastTokens(self.window) if self.window else EveryToken()
+
+    def state(self) -> tuple[StatePart, ...]:
+        return (
+            StatePart("keys", (self.kv_heads, self.head_dim), self.lifetime),
+            StatePart("values", (self.kv_heads, self.value_dim), self.lifetime),
+        )
+
+    def describe(self) -> str:
+        features = {
+            f"window {self.window}": self.window,
+            f"soft cap {self.soft_cap}": self.soft_cap,
+            "sinks": self.sinks,
+            "ALiBi": self.alibi,
+            "rotary": self.rotary,
+        }
+        shape = f"dense attention, {self.heads} heads on {self.kv_heads} KV heads of {self.head_dim}"
+        return ", ".join([shape, *(name for name, present in features.items() if present)])
+
+    def as_dense(self) -> "AttentionSpec":
+        return self
+
+
+class AttentionInputs(NamedTuple):
+    """What a backend gets for an `AttentionSpec`. q, k and v are [tokens, heads, size] and not yet rotated."""
+
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    sinks: torch.Tensor | None = None

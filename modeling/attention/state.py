@@ -1,0 +1,68 @@
+"""What a layer keeps between steps. A layer declares shapes and lifetimes; storage follows from them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+
+
+@dataclass(frozen=True)
+class EveryToken:
+    """One entry for each token. Stored as [pages, page size, *shape], addressed by `ForwardBatch.table`."""
+
+
+@dataclass(frozen=True)
+class LastTokens:
+    """An entry for each token, read only while it is among the last `count`, the query's own included.
+
+    Stored as [window pages, page size, *shape], addressed by `ForwardBatch.window_table`.
+    """
+
+    count: int
+
+
+@dataclass(frozen=True)
+class OnePer:
+    """One entry for each `tokens` tokens. Stored as [pages, page size / tokens, *shape], in `ForwardBatch.table`."""
+
+    tokens: int
+
+
+@dataclass(frozen=True)
+class PerRequest:
+    """One entry for each request. Stored as [rows, *shape], addressed by `ForwardBatch.rows`.
+
+    A new request finds whatever its row last held. A `carried` part sums up the tokens so far, so a prefix can be
+    reused only where a snapshot of it was taken; any other part is working memory that its backend can rebuild.
+    """
+
+    carried: bool = True
+
+
+Lifetime: TypeAlias = EveryToken | LastTokens | OnePer | PerRequest
+
+
+@dataclass(frozen=True)
+class StatePart:
+    """One tensor of a layer's state. With no `dtype` it takes that of the cache."""
+
+    name: str
+    shape: tuple[int, ...]
+    lifetime: Lifetime = EveryToken()
+    dtype: torch.dtype | None = None
+
+    @property
+    def carried(self) -> bool:
+        return self.lifetime == PerRequest(carried=True)
+
+
+@dataclass(frozen=True)
+class LayerState:
+    """The storage of one layer, by part name. Entries that were never written may hold anything, NaN included."""
+
+    layer: int
+    parts: Mapping[str, torch.Tensor]
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self.parts[name]

@@ -1,0 +1,120 @@
+"""How many pages and rows a memory budget buys. Pure arithmetic: nothing is allocated here."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from modeling.arrays import ceil_div
+from modeling.attention import EveryToken, LastTokens, OnePer, PerRequest, StatePart
+from modeling.errors import ModelingError
+
+MAX_REQUESTS = 512
+MAX_TOKENS = 1 << 24
+"""Bounds the host's bookkeeping for models whose state is tiny."""
+ROW_SHARE = 0.4
+"""The most of the budget that per-request state takes."""
+TYPICAL_LENGTH = 8192
+"""Window pages are sized for requests of this length, or of the model's context if that is less."""
+WINDOW_SLACK = 2048
+"""Tokens of window pages beyond those that requests hold, for the chunk that is being computed."""
+TOKENS_PER_ROW = 2048
+"""A pool of a given size gets one row of carried state for so many tokens."""
+MIN_ROWS = 16
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if abs(count) < 1024:
+            return f"{count:.4g} {unit}"
+        count /= 1024
+    return f"{count:.4g} TiB"
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The sizes of a cache. Page 0 of both kinds and row 0 are for padding, and come on top of these counts."""
+
+    parts: tuple[StatePart, ...]
+    """The parts of every layer."""
+    dtype: torch.dtype
+    page_size: int
+    pages: int = 0
+    window_pages: int = 0
+    requests: int = 0
+    snapshots: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.pages * self.page_size
+
+    @property
+    def window(self) -> int:
+        """The longest window. All window layers share one set of pages."""
+        return max((part.lifetime.count for part in self.parts if isinstance(part.lifetime, LastTokens)), default=0)
+
+    @property
+    def carried(self) -> bool:
+        return any(part.carried for part in self.parts)
+
+    def shape(self, part: StatePart) -> tuple[int, ...]:
+        match part.lifetime:
+            case EveryToken():
+                return (self.pages + 1, self.page_size, *part.shape)
+            case OnePer(tokens):
+                return (self.pages + 1, self.page_size // tokens, *part.shape)
+            case LastTokens():
+                return (self.window_pages + 1, self.page_size, *part.shape)
+            case PerRequest(carried):
+                return (1 + self.requests + carried * self.snapshots, *part.shape)
+
+    def bytes(self, *lifetimes: type) -> int:
+        """The bytes of the parts with these kinds of lifetime, or of all parts."""
+        chosen = (part for part in self.parts if not lifetimes or isinstance(part.lifetime, lifetimes))
+        return sum(math.prod(self.shape(part)) * (part.dtype or self.dtype).itemsize for part in chosen)
+
+    def describe(self) -> str:
+        sizes = [f"{self.tokens:,} tokens in pages of {self.page_size}", f"{self.requests} requests at once"]
+        if self.window:
+            sizes.append(f"{self.window_pages * self.page_size:,} tokens for window layers")
+        if self.snapshots:
+            sizes.append(f"{self.snapshots} snapshots")
+        return f"{format_bytes(self.bytes())}: {', '.join(sizes)}"
+
+
+def plan_layout(
+    parts: Sequence[StatePart], dtype: torch.dtype, page_size: int, context: int, budget: int, tokens: int | None = None
+) -> Layout:
+    """The largest layout within `budget` bytes, or the one that holds `tokens`."""
+    empty = Layout(tuple(parts), dtype, page_size)
+    window, carried, row_bytes = empty.window, empty.carried, empty.bytes(PerRequest)
+
+    def holding(pages: int) -> Layout:
+        length = pages * page_size
+        held = length * min(window / min(context, TYPICAL_LENGTH), 1) + window + WINDOW_SLACK
+        rows = MAX_REQUESTS * (1 + carried)
+        if row_bytes:
+            wanted = rows if tokens is None else max(length // TOKENS_PER_ROW, MIN_ROWS)
+            rows = max(min(rows, wanted, int(ROW_SHARE * budget / row_bytes) - 1), 1 + carried)
+        snapshots = max(rows // 4, 1) if carried else 0
+        return replace(
+            empty,
+            pages=pages,
+            window_pages=min(pages, ceil_div(int(held), page_size) + 2) if window else 0,
+            requests=min(rows - snapshots, MAX_REQUESTS),
+            snapshots=snapshots,
+        )
+
+    low, high = 1, ceil_div(max(min(MAX_REQUESTS * context, MAX_TOKENS), context), page_size)
+    if tokens is not None:
+        low = high = ceil_div(tokens, page_size)
+    if (least := holding(low).bytes()) > budget:
+        raise ModelingError(
+            f"A cache of {low * page_size:,} tokens takes {format_bytes(least)}, but its budget is "
+            f"{format_bytes(budget)}. Raise memory_fraction, lower max_cache_tokens or free some memory."
+        )
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if holding(middle).bytes() <= budget else (low, middle - 1)
+    return holding(low)

@@ -1,0 +1,202 @@
+"""Which pages and rows belong to whom. All on the host: the device sees only the page table."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import numpy as np
+
+from modeling.arrays import Array, ceil_div, ranges
+from modeling.cache.allocator import Allocator
+from modeling.cache.layout import Layout
+from modeling.cache.radix import Node, RadixTree
+from modeling.cache.table import RequestTable
+from modeling.cache.windows import WindowPages
+
+
+class Match(NamedTuple):
+    """A cached prefix. It is valid until the cache next changes."""
+
+    length: int
+    """The longest prefix from which every part of the state can resume."""
+    branch: int
+    """The longest prefix that the tree has tokens for. With a snapshot there, it could have resumed."""
+    pages: Array
+    snapshot: Node | None
+
+
+class CacheManager:
+    """A request opens a row on a match, grows it step by step, publishes what it computes, and closes it.
+
+    Pages may be published as soon as the step that writes them is scheduled, since whoever reads them runs no earlier.
+    `copy_row(source, target)` copies carried state on the device, after all work that is already queued.
+    """
+
+    def __init__(self, layout: Layout, context: int, sharing: bool, copy_row: Callable[[int, int], None]) -> None:
+        self.layout, self.page_size, self.window, self.carried = layout, layout.page_size, layout.window, layout.carried
+        self.sharing = sharing
+        self.table = RequestTable(layout, context)
+        self.tree = RadixTree(self.page_size)
+        self.allocator = Allocator(layout.pages)
+        self.windows = WindowPages(layout.window_pages, layout.pages) if self.window else None
+        self._copy_row = copy_row
+        self._snapshots: OrderedDict[Node, None] = OrderedDict()
+        self._spare_snapshots = list(range(layout.requests + layout.snapshots, layout.requests, -1))
+        self._nodes: dict[int, Node] = {}
+        self._duplicates: list[tuple[Array, Array]] = []
+        # For each row, in pages: how many it has, how many of those the tree owns, and the first with a window page.
+        self._held, self._published, self._window_start = np.zeros((3, layout.requests + 1), np.int64)
+
+    @property
+    def available(self) -> int:
+        """Pages that are free or could be evicted."""
+        return self.allocator.free + self.tree.unlocked_pages
+
+    def match(self, identity: Hashable, tokens: Array) -> Match:
+        pages, snapshots = self.tree.match(identity, tokens)
+        count = len(pages)
+        if self.carried or self.windows:
+            ends = np.array([0, *snapshots]) if self.carried else np.arange(count + 1)
+            if self.windows:
+                missing = np.concatenate([[0], np.cumsum(self.windows.of[pages] == 0)])
+                ends = ends[missing[ends] == missing[self._first_visible(ends * self.page_size)]]
+            count = int(ends[-1])
+        return Match(count * self.page_size, len(pages) * self.page_size, pages[:count], snapshots.get(count))
+
+    def open(self, identity: Hashable, tokens: Array, limit: int, match: Match) -> int | None:
+        """A row that starts with the matched prefix and may reach `limit` tokens, or None while none is free."""
+        if (row := self.table.open(tokens, limit)) is None:
+            return None
+        count, first = len(match.pages), int(self._first_visible(match.length))
+        self._nodes[row], _ = self.tree.extend(self.tree.lock_root(identity), tokens[: match.length], match.pages)
+        self._held[row], self._published[row], self._window_start[row] = count, count, first
+        entries = self.table.start[row] + np.arange(count)
+        self.table.write(entries, match.pages)
+        if self.windows:
+            visible = self.windows.of[match.pages[first:]]
+            self.windows.hold(visible)
+            self.table.write(entries[first:] + self.table.window_offset, visible)
+        if match.snapshot:
+            self._snapshots.move_to_end(match.snapshot)
+            self._copy_row(match.snapshot.snapshot, row)
+        return row
+
+    def could_hold(self, rows: Array, lengths: Array, spare: int = 0) -> bool:
+        """Whether `rows` could reach `lengths` chunk by chunk, and leave `spare` pages."""
+        needed = ceil_div(lengths, self.page_size) - self._held[rows]
+        if (
+            self.windows
+            and np.minimum(needed, self.window // self.page_size + 2).sum() + spare > self.windows.available
+        ):
+            return False
+        return int(needed.sum()) + spare <= self.available
+
+    def reach(self, row: int) -> int:
+        """The length that `row` could grow to now."""
+        return (int(self._held[row]) + self._room()) * self.page_size
+
+    def grow(self, rows: Array, lengths: Array) -> bool:
+        """Give `rows` the pages for `lengths` tokens, evicting as needed. If they do not all fit, nothing changes."""
+        needed = np.maximum(ceil_div(lengths, self.page_size) - self._held[rows], 0)
+        if (total := int(needed.sum())) > self._room():
+            return False
+        while self.allocator.free < total:
+            self._evict()
+        entries, pages = ranges(self.table.start[rows] + self._held[rows], needed), self.allocator.take(total)
+        self.table.write(entries, pages)
+        if self.windows:
+            self.table.write(entries + self.table.window_offset, self.windows.take(pages))
+        self._held[rows] += needed
+        return True
+
+    def publish(self, row: int, length: int) -> None:
+        """Offer the whole pages among the first `length` tokens of `row` to other requests."""
+        first, end = int(self._published[row]), length // self.page_size
+        if self.sharing and end > first:
+            tokens = self.table.tokens_of(row, first * self.page_size, end * self.page_size)
+            self._nodes[row], known = self.tree.extend(self._nodes[row], tokens, self.table.pages_of(row, first, end))
+            self._published[row] = end
+            if len(known):
+                self._duplicates.append((self.table.start[row] + first + np.arange(len(known)), known))
+
+    def settle(self, rows: Array, lengths: Array) -> None:
+        """After a step is queued: let go of pages that the tree had already, and of those that left the window."""
+        self._drop_duplicates()
+        if self.windows:
+            self._release_window(rows, self._first_visible(lengths))
+
+    def snapshot(self, row: int, length: int) -> None:
+        """Keep the carried state of `row`, which must stand exactly after its `length` published tokens."""
+        node = self._nodes[row]
+        if self.carried and length and length == self._published[row] * self.page_size and not node.snapshot:
+            if not self._spare_snapshots:
+                self._drop_snapshot(next(iter(self._snapshots)))
+            node.snapshot, self._snapshots[node] = self._spare_snapshots.pop(), None
+            self._copy_row(row, node.snapshot)
+
+    def close(self, row: int) -> None:
+        """Return everything of `row` that it has not published."""
+        self._drop_duplicates()
+        if self.windows:
+            self._release_window(np.array([row]), self._held[[row]])
+        self._free(self.table.pages_of(row, int(self._published[row]), int(self._held[row])))
+        self.tree.unlock(self._nodes.pop(row))
+        self.table.close(row)
+
+    def flush(self) -> None:
+        """Forget every prefix that no running request uses."""
+        while self.tree.unlocked_pages:
+            self._evict()
+
+    def check(self) -> None:
+        """Assert that every page, row and lock is accounted for."""
+        rows = np.array(list(self._nodes), np.int64)
+        private = int((self._held - self._published)[rows].sum())
+        assert self.allocator.free + self.tree.pages + private == self.layout.pages
+        assert self.table.rows_in_use == len(rows)
+        assert len(self._snapshots) + len(self._spare_snapshots) == self.layout.snapshots
+        assert len(rows) or self.tree.unlocked_pages == self.tree.pages
+        if self.windows:
+            entries = ranges(self.table.start[rows] + self._window_start[rows], (self._held - self._window_start)[rows])
+            held = np.unique(self.table.pages[entries + self.table.window_offset])
+            assert len(held) == self.windows.held
+            in_use = np.count_nonzero(np.union1d(held, self.windows.of))
+            assert in_use + self.windows.allocator.free == self.layout.window_pages
+
+    def _room(self) -> int:
+        return min(self.available, self.windows.available) if self.windows else self.available
+
+    def _first_visible(self, lengths: Array | int) -> Array:
+        """The first page that the window of the next token touches."""
+        return np.maximum(lengths - self.window + 1, 0) // self.page_size
+
+    def _release_window(self, rows: Array, ends: Array) -> None:
+        assert self.windows
+        first = self._window_start[rows]
+        entries = ranges(self.table.start[rows] + self.table.window_offset + first, ends - first)
+        self.windows.release(self.table.pages[entries])
+        self._window_start[rows] = ends
+
+    def _drop_duplicates(self) -> None:
+        while self._duplicates:
+            entries, known = self._duplicates.pop()
+            if self.windows:
+                self.windows.bequeath(self.table.pages[entries], known)
+            self._free(self.table.pages[entries])
+            self.table.write(entries, known)
+
+    def _free(self, pages: Array) -> None:
+        self.allocator.give_back(pages)
+        if self.windows:
+            self.windows.disown(pages)
+
+    def _evict(self) -> None:
+        node = self.tree.evict()
+        self._free(node.pages)
+        if node.snapshot:
+            self._drop_snapshot(node)
+
+    def _drop_snapshot(self, node: Node) -> None:
+        del self._snapshots[node]
+        self._spare_snapshots.append(node.snapshot)
+        node.snapshot = 0

@@ -1,0 +1,68 @@
+"""The rows of running requests: their tokens and page lists, in flat arrays."""
+
+import numpy as np
+
+from modeling.arrays import Array, ceil_div
+from modeling.cache.layout import MAX_TOKENS, Layout
+
+PADDING = 1024
+"""The first entries stay 0, as the page list of row 0. No step has more padding tokens than this."""
+
+
+class RequestTable:
+    """Row r owns the entries of `pages` from `start[r]` on, and those of `tokens` from `start[r] * page_size` on.
+
+    Its window pages, if there are any, lie `window_offset` entries further.
+    """
+
+    def __init__(self, layout: Layout, context: int) -> None:
+        self.page_size = layout.page_size
+        longest = ceil_div(min(context, layout.tokens) + 1, self.page_size)
+        self.entries = PADDING + max(min(layout.requests * longest, MAX_TOKENS // self.page_size), longest)
+        self.window_offset = self.entries if layout.window else 0
+        self.pages = np.zeros(self.entries + self.window_offset, np.int32)
+        self.tokens = np.zeros(self.entries * self.page_size, np.int32)
+        self.start = np.zeros(layout.requests + 1, np.int64)
+        self._size = np.zeros(layout.requests + 1, np.int64)
+        self._size[0] = PADDING
+        self._changed: list[Array] = []
+
+    @property
+    def rows_in_use(self) -> int:
+        return int(np.count_nonzero(self._size)) - 1
+
+    def open(self, tokens: Array, limit: int) -> int | None:
+        """A row that holds `tokens` and can grow to `limit` of them, or None while there is no room."""
+        row, size = int(self._size.argmin()), ceil_div(limit, self.page_size)
+        if self._size[row]:
+            return None
+        used = self._size > 0
+        ends = np.sort(self.start[used] + self._size[used])
+        fits = np.append(np.sort(self.start[used])[1:], self.entries) - ends >= size
+        if not fits.any():
+            return None
+        self.start[row], self._size[row] = ends[fits.argmax()], size
+        self.tokens_of(row, 0, len(tokens))[:] = tokens
+        return row
+
+    def close(self, row: int) -> None:
+        self._size[row] = 0
+
+    def tokens_of(self, row: int, first: int, end: int) -> Array:
+        start = self.start[row] * self.page_size
+        return self.tokens[start + first : start + end]
+
+    def token_index(self, rows: Array, positions: Array) -> Array:
+        return self.start[rows] * self.page_size + positions
+
+    def pages_of(self, row: int, first: int, end: int) -> Array:
+        return self.pages[self.start[row] + first : self.start[row] + end]
+
+    def write(self, entries: Array, pages: Array) -> None:
+        self.pages[entries] = pages
+        self._changed.append(entries)
+
+    def take_changes(self) -> Array:
+        """The entries of `pages` written since the last call, for a copy on the device to follow."""
+        changed, self._changed = self._changed, []
+        return np.concatenate(changed) if changed else np.zeros(0, np.int64)

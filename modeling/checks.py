@@ -1,0 +1,35 @@
+"""Checks on the plain values that users pass as options."""
+
+import math
+from numbers import Integral, Real
+
+from modeling.errors import ModelingError
+
+
+def integer(name: str, value: object, least: int | None = None) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise ModelingError(f"{name} must be an integer, not {value!r}.")
+    if least is not None and int(value) < least:
+        raise ModelingError(f"{name} must be at least {least}, not {value}.")
+    return int(value)
+
+
+def number(name: str, value: object, least: float = -math.inf, most: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+        raise ModelingError(f"{name} must be a finite number, not {value!r}.")
+    if not least <= float(value) <= most:
+        raise ModelingError(f"{name} must lie in [{least:g}, {most:g}], not {value}.")
+    return float(value)
+
+
+def positive(name: str, value: object, most: float = math.inf) -> float:
+    checked = number(name, value, 0, most)
+    if checked == 0:
+        raise ModelingError(f"{name} must be above 0.")
+    return checked
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ModelingError(f"{name} must be True or False, not {value!r}.")
+    return value

@@ -1,0 +1,27 @@
+"""The options of `from_pretrained` as flags."""
+
+import argparse
+import json
+from typing import Any
+
+_FLAGS: dict[str, dict[str, Any]] = {
+    "device": {"help": "auto, cpu, cuda, cuda:1, ..."},
+    "dtype": {"help": "auto, float32, bfloat16 or float16"},
+    "revision": {"help": "a branch, tag or commit of a hub id"},
+    "attention": {"help": "auto, or a backend from `modeling list`"},
+    "attention_options": {"type": json.loads, "metavar": "JSON", "help": "the backend's options, as a JSON object"},
+    "kv_pool": {"help": "auto, or a pool from `modeling list`"},
+    "max_cache_tokens": {"type": int, "help": "the size of the cache"},
+    "memory_fraction": {"type": float, "help": "the most of the free memory that the cache takes (default 0.5)"},
+    "chunk_tokens": {"type": int, "help": "the most tokens in a step (default 8192)"},
+}
+
+
+def add_load_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("loading")
+    for name, settings in _FLAGS.items():
+        group.add_argument(f"--{name.replace('_', '-')}", **settings)
+
+
+def load_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name in _FLAGS if (value := getattr(arguments, name)) is not None}

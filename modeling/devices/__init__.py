@@ -1,0 +1,5 @@
+"""What differs from one kind of device to the next: memory, dtypes, kernels, graphs and collectives."""
+
+from modeling.devices.base import Device
+
+__all__ = ["Device"]

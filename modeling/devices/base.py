@@ -1,0 +1,67 @@
+"""The contract of a device."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import ClassVar, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+class Device(ABC):
+    """One device of one model. The defaults suit a device that computes as it is called."""
+
+    type: ClassVar[str]
+    """The torch device type."""
+    backends: ClassVar[tuple[str, ...]] = ("torch",)
+    """The backends that attention="auto" tries, in order."""
+    collectives: ClassVar[str] = "gloo"
+    asynchronous: ClassVar[bool] = False
+    """Work is queued, so it pays to prepare the next step before this one's results are in."""
+    graphs: ClassVar[bool] = False
+
+    def __init__(self, index: int | None = None) -> None:
+        self.torch = torch.device(self.type) if index is None else torch.device(self.type, index)
+
+    @classmethod
+    @abstractmethod
+    def missing(cls) -> str | None:
+        """Why this machine has no such device, and what to install. None if it has one."""
+
+    @abstractmethod
+    def free_memory(self) -> int:
+        """Bytes that could be allocated now."""
+
+    @property
+    def name(self) -> str:
+        return str(self.torch)
+
+    @property
+    def kernels(self) -> str:
+        """The set of kernels under `modeling.kernels` that the layers use."""
+        return "reference"
+
+    def choose_dtype(self, asked: torch.dtype | None, stored: torch.dtype) -> tuple[torch.dtype, str]:
+        """The dtype to compute in, and why."""
+        return (stored, "as stored") if asked is None else (asked, "as asked")
+
+    def active(self) -> AbstractContextManager[object]:
+        """Makes this the device that kernels are launched on."""
+        return nullcontext()
+
+    def download(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        """Start a copy to the host. The result waits for it, and for no work that is queued later."""
+        copy = tensor.to("cpu", copy=True)
+        return lambda: copy
+
+    def capture(self, work: Callable[[], T]) -> Callable[[], T]:
+        """Record `work` without running it. The result runs it, and returns the same tensors each time."""
+        raise NotImplementedError(f"{self.name} has no graphs.")
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for all queued work."""
+
+    def release(self) -> None:  # noqa: B027
+        """Hand back the memory that no tensor uses any more."""

@@ -1,0 +1,112 @@
+"""NVIDIA cards, and AMD cards under ROCm."""
+
+import functools
+import gc
+import importlib.util
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import TypeVar
+
+import torch
+
+from modeling.devices.base import Device
+from modeling.errors import ModelingError
+
+T = TypeVar("T")
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all models, because cuBLAS keeps a workspace for each stream until the process ends."""
+    stream = torch.cuda.Stream(device)
+    with torch.cuda.stream(stream):
+        square = torch.ones(16, 16, dtype=torch.float16, device=device)
+        torch.addmm(square[0], square @ square, square)
+    return stream
+
+
+class Cuda(Device):
+    type = "cuda"
+    backends = ("triton", "torch")
+    collectives = "nccl"
+    asynchronous = True
+    graphs = True
+
+    def __init__(self, index: int | None = None) -> None:
+        if index is not None and index >= torch.cuda.device_count():
+            raise ModelingError(f"There is no cuda:{index}: this machine has {torch.cuda.device_count()} CUDA devices.")
+        super().__init__(torch.cuda.current_device() if index is None else index)
+        self._graph_pool: torch.cuda._POOL_HANDLE | None = None
+
+    @classmethod
+    def missing(cls) -> str | None:
+        if torch.cuda.is_available():
+            return None
+        return "torch sees no CUDA device; it needs a CUDA or ROCm build of torch, a card and its driver"
+
+    @property
+    def name(self) -> str:
+        return f"{self.torch} ({torch.cuda.get_device_name(self.torch)})"
+
+    @property
+    def kernels(self) -> str:
+        return "triton" if importlib.util.find_spec("triton") else "reference"
+
+    def free_memory(self) -> int:
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.torch)[0]
+
+    def choose_dtype(self, asked: torch.dtype | None, stored: torch.dtype) -> tuple[torch.dtype, str]:
+        dtype, reason = super().choose_dtype(asked, stored)
+        major, minor = torch.cuda.get_device_capability(self.torch)
+        if dtype == torch.bfloat16 and major < 8:
+            dtype, reason = torch.float16, f"sm{major}{minor} has no bfloat16"
+            warnings.warn(f"Computing in float16, because {reason}.", stacklevel=2)
+        return dtype, reason
+
+    def active(self) -> AbstractContextManager[object]:
+        return torch.cuda.device(self.torch)
+
+    def download(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        copy, arrived = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
+        arrived.record()
+
+        def wait() -> torch.Tensor:
+            arrived.synchronize()
+            return copy
+
+        return wait
+
+    def capture(self, work: Callable[[], T]) -> Callable[[], T]:
+        graph = torch.cuda.CUDAGraph()
+        self._graph_pool = self._graph_pool or torch.cuda.graph_pool_handle()
+        # A collection could destroy another model's graphs, which is illegal during a capture.
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            with torch.cuda.stream(_capture_stream(self.torch)):
+                graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
+                try:
+                    result = work()
+                finally:
+                    graph.capture_end()
+        except BaseException:
+            self._graph_pool = None  # The pool dies with its last graph.
+            raise
+        finally:
+            if collecting:
+                gc.enable()
+
+        def replay() -> T:
+            graph.replay()
+            return result
+
+        return replay
+
+    def synchronize(self) -> None:
+        torch.cuda.current_stream(self.torch).synchronize()
+
+    def release(self) -> None:
+        self._graph_pool = None
+        torch.cuda.empty_cache()

@@ -1,0 +1,59 @@
+"""Softmax attention over padded blocks, and access to paged storage.
+
+N tiles, Q queries, K keys, H query heads, G KV heads, D head size.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def store(part: Tensor, slots: Tensor, entries: Tensor) -> None:
+    """Write `entries` [tokens, ...] into `part` [pages, page size, ...]."""
+    if part.is_contiguous():
+        part.flatten(0, 1).index_copy_(0, slots, entries.to(part.dtype))
+    else:
+        part[slots // part.shape[1], slots % part.shape[1]] = entries.to(part.dtype)
+
+
+def gather(part: Tensor, slots: Tensor, dtype: torch.dtype) -> Tensor:
+    """The entries of `part` [pages, page size, ...] at `slots`, as [*slots.shape, ...]."""
+    if part.is_contiguous():
+        return part.flatten(0, 1).index_select(0, slots.flatten()).unflatten(0, slots.shape).to(dtype)
+    return part[slots // part.shape[1], slots % part.shape[1]].to(dtype)
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    visible: Tensor,
+    scale: float,
+    soft_cap: float | None = None,
+    bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """q [N, Q, H, D]; k, v [N, K, G, D]; visible [N, Q, K]; bias [N, H, Q, K]; sinks [H]. Returns [N, Q, H, D]."""
+    n, queries, heads, _ = q.shape
+    kv_heads = k.shape[2]
+    q, k, v, visible = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), visible[:, None]
+
+    if soft_cap is None and bias is None and sinks is None and q.device.type == "cpu":
+        # The same result from torch's fused kernel. A lone query's heads become rows, so that each key is read once.
+        rows = q.reshape(n, kv_heads, -1, q.shape[-1]) if queries == 1 else q
+        out = F.scaled_dot_product_attention(rows, k, v, visible, scale=scale, enable_gqa=True)
+        return out.reshape(n, heads, queries, -1).transpose(1, 2)
+
+    rows = q.reshape(n, kv_heads, -1, q.shape[-1]).float()
+    scores = (rows @ k.float().mT * scale).view(n, heads, queries, -1)
+    if soft_cap is not None:
+        scores = soft_cap * torch.tanh(scores / soft_cap)
+    if bias is not None:
+        scores = scores + bias
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if sinks is None:
+        weights = scores.softmax(-1)
+    else:
+        weights = torch.cat([scores, sinks.float()[:, None, None].expand(n, -1, queries, 1)], -1).softmax(-1)[..., :-1]
+    out = weights.reshape(n, kv_heads, -1, weights.shape[-1]) @ v.float()
+    return out.view(n, heads, queries, -1).transpose(1, 2).to(q.dtype)

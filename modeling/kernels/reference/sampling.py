@@ -1,0 +1,35 @@
+"""Sampling from [rows, vocabulary] float32 scores. Settings are [rows, 1], and no row depends on another."""
+
+import torch
+from torch import Tensor
+
+
+def penalise(
+    scores: Tensor, seen: Tensor, counts: Tensor, repetition: Tensor, presence: Tensor, frequency: Tensor
+) -> Tensor:
+    """`seen` marks the tokens of prompt and output; `counts` counts those of the output."""
+    scores = torch.where(seen, torch.where(scores > 0, scores / repetition, scores * repetition), scores)
+    return scores - frequency * counts - presence * (counts > 0)
+
+
+def truncate(scores: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
+    """Apply top-k, then top-p, then min-p. Tokens that tie with the last one kept stay too."""
+    ranked = scores.sort(-1, descending=True).values
+    kth = ranked.gather(-1, top_k.long() - 1)
+    shares = ranked.masked_fill(ranked < kth, -torch.inf).softmax(-1)
+    kept = ((shares.cumsum(-1) - shares < top_p) | (top_p >= 1)) & (shares >= min_p * shares[:, :1])
+    last = ranked.gather(-1, (kept.sum(-1, keepdim=True) - 1).clamp(min=0))
+    return scores.masked_fill(scores < torch.maximum(kth, last), -torch.inf)
+
+
+def gumbel_noise(keys: Tensor, vocabulary: int) -> Tensor:
+    """Noise that makes the argmax a draw from the softmax. It is a hash of `keys` [rows, 2] (int32) and the token."""
+
+    def fold(x: Tensor, bits: int) -> Tensor:
+        return x ^ ((x >> bits) & ((1 << (32 - bits)) - 1))
+
+    x = torch.arange(vocabulary, dtype=torch.int32, device=keys.device) * 0x2C1B3C6D + keys[:, :1]
+    x = (fold(x, 16) * 0x21F0AAAD) ^ keys[:, 1:]
+    x = fold(fold(x, 15) * 0x735A2D97, 15)
+    uniform = ((x & 0x7FFFFF).float() + 0.5) / (1 << 23)
+    return -(-uniform.log()).log()

@@ -1,0 +1,219 @@
+"""Paged attention over a list of work items. One kernel serves prefill, split-KV decode and shared prefixes.
+
+An item is a run of query tokens against a range of one request's keys. The rows of its tile are (token, query head of
+one KV head), so each key is loaded once for the whole group. An item either finishes its tokens or leaves a partial
+result with its log-sum-exp, which `merge` joins.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from modeling.kernels.triton.launch import LOG2E, await_inputs, block, card, chained, packed, tanh
+
+ITEM_FIELDS = ("token", "count", "position", "page_start", "key_start", "key_end", "split", "unused")
+"""The int32 columns of a work list. `split` is -1 for an item that finishes its tokens. A count of 0 is padding."""
+
+
+class Tile(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def choose_tile(group: int, head_dim: int, dtype: torch.dtype, device: torch.device, one_token: bool) -> Tile:
+    """Kernel settings by shape. Tiles shrink with the bytes of a key, to fit shared memory."""
+    key_bytes = block(head_dim, 16) * dtype.itemsize
+    if not card(device).hopper or dtype.itemsize > 2:
+        return Tile(block(group, 16 if one_token or key_bytes > 512 else 32), 32 if key_bytes <= 512 else 16, 4, 2)
+    if one_token:
+        return Tile(block(group, 16), 64 if key_bytes <= 256 else 32, 4, 3)
+    return Tile(128, 64, 4, 3) if key_bytes <= 256 else Tile(128, 32, 8, 3)
+
+
+class Scoring(NamedTuple):
+    """How dot products become weights. `slopes` and `sinks` are [heads]."""
+
+    scale: float
+    window: int | None = None
+    soft_cap: float | None = None
+    slopes: Tensor | None = None
+    sinks: Tensor | None = None
+
+
+class Partials(NamedTuple):
+    """Split s of token t is row spans[t, 0] + s of `outputs` and `totals`; spans[t, 1] counts the token's splits."""
+
+    spans: Tensor
+    outputs: Tensor
+    totals: Tensor
+
+
+def new_partials(spans: Tensor, rows: int, heads: int, size: int) -> Partials:
+    outputs = torch.empty(rows, heads, size, dtype=torch.float32, device=spans.device)
+    return Partials(spans, outputs, outputs.new_empty(rows, heads))
+
+
+@triton.jit
+def _scan(
+    acc, peak, mass, q, keys, values, pages, position, slope, start, end, key_end,
+    K_STRIDES: tl.constexpr, V_STRIDES: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
+    SCALE: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr, ALIBI: tl.constexpr,
+    KEYS: tl.constexpr, MASKED: tl.constexpr,
+):  # fmt: skip
+    """Fold keys [start, end) into a running softmax in base 2. Unless MASKED, every row sees every one of them."""
+    channel, v_channel = tl.arange(0, q.shape[1])[None, :], tl.arange(0, acc.shape[1])[None, :]
+    for first in range(start, end, KEYS):
+        key = first + tl.arange(0, KEYS)
+        stored = key < key_end if MASKED else tl.full((KEYS,), True, tl.int1)
+        page = tl.load(pages + key // PAGE, stored, 0).to(tl.int64)
+        k_rows = (keys + page * K_STRIDES[0] + key % PAGE * K_STRIDES[1])[:, None]
+        v_rows = (values + page * V_STRIDES[0] + key % PAGE * V_STRIDES[1])[:, None]
+        k = tl.load(k_rows + channel, stored[:, None] & (channel < DIM), 0.0).to(q.dtype)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+
+        factor: tl.constexpr = LOG2E if CAP is not None or ALIBI else SCALE * LOG2E
+        if CAP is not None:
+            scores = CAP * tanh(scores * (SCALE / CAP))
+        elif ALIBI:
+            scores *= SCALE
+        if ALIBI:
+            scores += slope[:, None] * (key[None, :] - position[:, None]).to(tl.float32)
+        if MASKED:
+            visible = key[None, :] <= tl.minimum(position, key_end - 1)[:, None]
+            if WINDOW is not None:
+                visible &= key[None, :] > position[:, None] - WINDOW
+            scores = tl.where(visible, scores, float("-inf"))
+
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * factor)
+        weights, shrink = tl.exp2(scores * factor - new_peak[:, None]), tl.exp2(peak - new_peak)
+        peak, mass = new_peak, mass * shrink + tl.sum(weights, 1)
+        v = tl.load(v_rows + v_channel, stored[:, None] & (v_channel < V_DIM), 0.0).to(q.dtype)
+        acc = tl.dot(weights.to(q.dtype), v, acc * shrink[:, None], input_precision="ieee")
+    return acc, peak, mass
+
+
+@triton.jit
+def _attend(
+    q, keys, values, out, items, pages, slopes, sinks, spans, partial_outputs, partial_totals, q_stride,
+    K_STRIDES: tl.constexpr, V_STRIDES: tl.constexpr, PAGE: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
+    SCALE: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr, EDGES: tl.constexpr,
+    CHAINED: tl.constexpr,
+):  # fmt: skip
+    item, kv_head = items + tl.program_id(0) // KV_HEADS * 8, tl.program_id(0) % KV_HEADS
+    first_token, count, first_position = tl.load(item), tl.load(item + 1), tl.load(item + 2)
+    pages += tl.load(item + 3)
+    key_start, key_end, split = tl.load(item + 4), tl.load(item + 5), tl.load(item + 6)
+    await_inputs(CHAINED)
+    if count == 0:
+        return
+
+    row = tl.arange(0, ROWS)
+    token, head, position = (
+        (first_token + row // GROUP).to(tl.int64),
+        kv_head * GROUP + row % GROUP,
+        first_position + row // GROUP,
+    )
+    live = row // GROUP < count
+    channel, v_channel = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_V)[None, :]
+    query = tl.load(q + (token * q_stride + head * DIM)[:, None] + channel, live[:, None] & (channel < DIM), 0.0)
+    keys += kv_head.to(tl.int64) * K_STRIDES[2]
+    values += kv_head.to(tl.int64) * V_STRIDES[2]
+    ALIBI: tl.constexpr = slopes is not None
+    slope = tl.load(slopes + head) if ALIBI else 0.0
+
+    acc = tl.zeros((ROWS, BLOCK_V), tl.float32)
+    peak, mass = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
+    if EDGES:  # Mask only the blocks at the window's edge and on the diagonal.
+        if WINDOW is not None:
+            edge = tl.cdiv(tl.maximum(first_position + count - WINDOW - key_start, 0), KEYS) * KEYS + key_start
+            acc, peak, mass = _scan(
+                acc, peak, mass, query, keys, values, pages, position, slope, key_start, edge, key_end,
+                K_STRIDES, V_STRIDES, PAGE, DIM, V_DIM, SCALE, WINDOW, CAP, ALIBI, KEYS, True,
+            )  # fmt: skip
+            key_start = edge
+        diagonal = tl.maximum(tl.minimum(first_position + 1, key_end) - key_start, 0) // KEYS * KEYS + key_start
+        acc, peak, mass = _scan(
+            acc, peak, mass, query, keys, values, pages, position, slope, key_start, diagonal, key_end,
+            K_STRIDES, V_STRIDES, PAGE, DIM, V_DIM, SCALE, WINDOW, CAP, ALIBI, KEYS, False,
+        )  # fmt: skip
+        key_start = diagonal
+    acc, peak, mass = _scan(
+        acc, peak, mass, query, keys, values, pages, position, slope, key_start, key_end, key_end,
+        K_STRIDES, V_STRIDES, PAGE, DIM, V_DIM, SCALE, WINDOW, CAP, ALIBI, KEYS, True,
+    )  # fmt: skip
+
+    written = live[:, None] & (v_channel < V_DIM)
+    if split >= 0:
+        place = (tl.load(spans + 2 * token, live, 0) + split).to(tl.int64) * (KV_HEADS * GROUP) + head
+        tl.store(partial_outputs + place[:, None] * V_DIM + v_channel, acc * (1 / mass)[:, None], written)
+        tl.store(partial_totals + place, peak + tl.log2(mass), live)
+        return
+    if sinks is not None:
+        mass += tl.exp2(tl.load(sinks + head).to(tl.float32) * LOG2E - peak)
+    tl.store(
+        out + ((token * (KV_HEADS * GROUP) + head) * V_DIM)[:, None] + v_channel, acc * (1 / mass)[:, None], written
+    )
+
+
+def attend(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    out: Tensor,
+    items: Tensor,
+    pages: Tensor,
+    scoring: Scoring,
+    tile: Tile,
+    partials: Partials,
+) -> None:
+    """q, out: [tokens, heads, size]. keys, values: [pages, page size, KV heads, size], contiguous in the last axis."""
+    q = packed(q)
+    (_, page, kv_heads, dim), v_dim = keys.shape, values.shape[-1]
+    _attend[(len(items) * kv_heads,)](
+        q, keys, values, out, items, pages, scoring.slopes, scoring.sinks, *partials, q.stride(0),
+        keys.stride()[:3], values.stride()[:3], page, kv_heads, q.shape[1] // kv_heads, dim, v_dim,
+        scoring.scale, scoring.window, scoring.soft_cap,
+        tile.rows, tile.keys, block(dim, 16), block(v_dim, 16), tile.rows > 16,
+        num_warps=tile.warps, num_stages=tile.stages, **chained(q.device),
+    )  # fmt: skip
+
+
+@triton.jit
+def _merge(
+    out, sinks, spans, outputs, totals,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    token, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
+    first, count = tl.load(spans + 2 * token), tl.load(spans + 2 * token + 1)
+    await_inputs(CHAINED)
+    if count == 0:
+        return
+    channel = tl.arange(0, BLOCK)
+    acc, peak, mass = tl.zeros((BLOCK,), tl.float32), -1e30, 0.0
+    for start in range(0, count, SPLITS):
+        split = start + tl.arange(0, SPLITS)
+        place = (first + split).to(tl.int64) * HEADS + head
+        total = tl.load(totals + place, split < count, float("-inf"))
+        output = tl.load(outputs + place[:, None] * SIZE + channel, (split < count)[:, None] & (channel < SIZE), 0.0)
+        new_peak = tl.maximum(peak, tl.max(total))
+        weights, shrink = tl.exp2(total - new_peak), tl.exp2(peak - new_peak)
+        acc = acc * shrink + tl.sum(output * weights[:, None], 0)
+        peak, mass = new_peak, mass * shrink + tl.sum(weights)
+    if sinks is not None:
+        mass += tl.exp2(tl.load(sinks + head).to(tl.float32) * LOG2E - peak)
+    tl.store(out + tl.program_id(0).to(tl.int64) * SIZE + channel, acc / mass, channel < SIZE)
+
+
+def merge(out: Tensor, partials: Partials, sinks: Tensor | None = None) -> None:
+    """Finish the tokens that were split. `totals` are in base 2."""
+    _, heads, size = out.shape
+    _merge[(len(partials.spans) * heads,)](
+        out, sinks, *partials, heads, size, max(2048 // block(size), 4), block(size), num_warps=1, **chained(out.device)
+    )

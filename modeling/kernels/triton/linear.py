@@ -1,0 +1,141 @@
+"""The twin of `reference.linear`.
+
+One token is a matrix-vector product bound by the weights' bytes, so everything around it is folded into one kernel.
+More tokens go to the vendor's matrix product, which also adds the residual.
+"""
+
+from typing import NamedTuple
+
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from modeling.kernels.reference.activation import Activation
+from modeling.kernels.reference.norm import Normalisation
+from modeling.kernels.triton.activation import activate, apply, apply_gated
+from modeling.kernels.triton.launch import INTERPRETED, await_inputs, block, chained
+from modeling.kernels.triton.norm import normalise
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+
+
+def choose_tile(outputs: int, inputs: int, gated: bool) -> Tile:
+    if INTERPRETED:
+        return Tile(128, min(block(inputs), 64), 4)
+    columns = min(block(inputs), 2048)
+    while inputs % columns and columns > 512:
+        columns //= 2
+    return Tile(max((4096 if gated else 8192) // columns, 1), columns, 4)
+
+
+@triton.jit
+def _load_tile(rows, inside, column, INPUTS: tl.constexpr):
+    return tl.load(
+        rows + column[None, :], inside[:, None] & (column < INPUTS)[None, :], 0.0, eviction_policy="evict_first"
+    )
+
+
+@triton.jit
+def _matvec(
+    x, weight, bias, gain, residual, out, eps,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, OFFSET: tl.constexpr,
+    FUNCTION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    inside = (row < OUTPUTS) | (OUTPUTS % ROWS == 0)
+    column = tl.arange(0, COLUMNS)
+    rows = weight + row.to(tl.int64)[:, None] * INPUTS
+    up_rows = weight + (row + OUTPUTS).to(tl.int64)[:, None] * INPUTS
+
+    # Weights are loaded one step ahead. The first tile is on its way while the previous kernel finishes.
+    tile = _load_tile(rows, inside, column, INPUTS)
+    if GATED:
+        up_tile = _load_tile(up_rows, inside, column, INPUTS)
+    await_inputs(CHAINED)
+
+    # A thread's eight neighbouring products are summed at once; sums across threads wait until the end.
+    total = tl.zeros((ROWS, COLUMNS // 8), tl.float32)
+    up_total = tl.zeros((ROWS, COLUMNS // 8), tl.float32)
+    squares = tl.zeros((1, COLUMNS // 8), tl.float32)
+    for start in tl.static_range(0, INPUTS, COLUMNS):
+        here = (start + column)[None, :]
+        values = tl.load(x + here, here < INPUTS, 0.0).to(tl.float32)
+        if gain is not None:
+            squares += tl.sum(tl.reshape(values * values, (1, COLUMNS // 8, 8)), 2)
+            values *= tl.load(gain + here, here < INPUTS, 0.0).to(tl.float32) + OFFSET
+        current = tile
+        if start + COLUMNS < INPUTS:
+            tile = _load_tile(rows, inside, start + COLUMNS + column, INPUTS)
+        total += tl.sum(tl.reshape(current.to(tl.float32) * values, (ROWS, COLUMNS // 8, 8)), 2)
+        if GATED:
+            current = up_tile
+            if start + COLUMNS < INPUTS:
+                up_tile = _load_tile(up_rows, inside, start + COLUMNS + column, INPUTS)
+            up_total += tl.sum(tl.reshape(current.to(tl.float32) * values, (ROWS, COLUMNS // 8, 8)), 2)
+
+    scale = 1.0
+    if gain is not None:
+        scale = tl.rsqrt(tl.sum(squares, 1) / INPUTS + eps)
+    y = tl.sum(total, 1) * scale
+    if bias is not None:
+        y += tl.load(bias + row, inside).to(tl.float32)
+    if GATED:
+        up = tl.sum(up_total, 1) * scale
+        if bias is not None:
+            up += tl.load(bias + OUTPUTS + row, inside).to(tl.float32)
+        y = apply_gated(y, up, FUNCTION, LIMIT, SHIFT)
+    else:
+        y = apply(y, FUNCTION)
+    if residual is not None:
+        y += tl.load(residual + row, inside).to(tl.float32)
+    tl.store(out + row, y, inside)
+
+
+def matvec(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    norm: Normalisation | None,
+    activation: Activation | None,
+    residual: Tensor | None,
+    tile: Tile | None = None,
+) -> Tensor:
+    if norm is not None and (norm.centred or norm.weight is None or norm.bias is not None):
+        x, norm = normalise(x, norm), None
+    gated = activation is not None and activation.gated
+    outputs, inputs = weight.shape[0] // (2 if gated else 1), weight.shape[1]
+    tile = tile or choose_tile(outputs, inputs, gated)
+    gain, eps, offset = (None, 0.0, 0.0) if norm is None else (norm.weight, norm.eps, norm.offset)
+    out = x.new_empty(1, outputs)
+    _matvec[(triton.cdiv(outputs, tile.rows),)](
+        x.contiguous(), weight, bias, gain, None if residual is None else residual.contiguous(), out, eps,
+        outputs, inputs, offset, *(activation or (None, False, None, 0.0)),
+        tile.rows, max(tile.columns, 8), num_warps=tile.warps, **chained(x.device),
+    )  # fmt: skip
+    return out
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    norm: Normalisation | None = None,
+    activation: Activation | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    if x.shape[0] == 1 and weight.is_contiguous():
+        return matvec(x, weight, bias, norm, activation, residual)
+    if norm is not None:
+        x = normalise(x, norm)
+    if residual is not None and bias is None and activation is None and residual is not x:
+        return residual.addmm_(x, weight.T)
+    y = F.linear(x, weight, bias)
+    if activation is not None:
+        y = activate(y, activation)
+    return y if residual is None else y.add_(residual)

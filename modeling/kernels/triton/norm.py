@@ -1,0 +1,51 @@
+"""The twin of `reference.norm`."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from modeling.kernels.reference.norm import Normalisation
+from modeling.kernels.triton.launch import await_inputs, block, chained, packed
+
+
+@triton.jit
+def _normalise(
+    x, weight, bias, residual, out, x_stride, eps,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, PER_HEAD: tl.constexpr, CENTRED: tl.constexpr, OFFSET: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
+    channel = tl.arange(0, BLOCK)[None, :]
+    place, inside = head * SIZE + channel, (head < HEADS) & (channel < SIZE)
+    own = head * (SIZE * PER_HEAD) + channel
+    if weight is not None:
+        gain = tl.load(weight + own, inside).to(tl.float32) + OFFSET
+    await_inputs(CHAINED)
+
+    y = tl.load(x + token * x_stride + place, inside, 0.0).to(tl.float32)
+    if residual is not None:
+        stream = tl.load(residual + token * (HEADS * SIZE) + place, inside).to(tl.float32)
+    if CENTRED:
+        y = tl.where(inside, y - tl.sum(y, 1)[:, None] / SIZE, 0.0)
+    y *= tl.rsqrt(tl.sum(y * y, 1) / SIZE + eps)[:, None]
+    if weight is not None:
+        y *= gain
+    if bias is not None:
+        y += tl.load(bias + own, inside).to(tl.float32)
+    if residual is not None:
+        y += stream
+    tl.store(out + token * (HEADS * SIZE) + place, y, inside)
+
+
+def normalise(x: Tensor, norm: Normalisation, residual: Tensor | None = None) -> Tensor:
+    x, out = packed(x), torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    heads, size = x.shape[1] if x.dim() == 3 else 1, x.shape[-1]
+    together = min(block(heads), max(2048 // block(size), 1))
+    _normalise[x.shape[0], triton.cdiv(heads, together)](
+        x, norm.weight, norm.bias, None if residual is None else residual.contiguous(), out, x.stride(0), norm.eps,
+        heads, size, int(norm.weight is not None and norm.weight.dim() == 2), norm.centred, norm.offset,
+        together, block(size), num_warps=8 if size > 2048 else 4, **chained(x.device),
+    )  # fmt: skip
+    return out

@@ -1,0 +1,113 @@
+"""The rotary step, fused with the cache write."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from modeling.kernels.triton.launch import await_inputs, block, chained, packed
+
+
+class Rotary(NamedTuple):
+    frequencies: Tensor
+    amplitude: float
+    adjacent: bool
+    offset: int
+
+
+@triton.jit
+def _load_turned(heads, inside, cos, sin, PAIRS: tl.constexpr, ADJACENT: tl.constexpr, BLOCK_P: tl.constexpr):
+    """Both members of each pair after the turn, for `heads` [H, 1] that point at the first rotary channel."""
+    if ADJACENT:
+        channel = tl.arange(0, 2 * BLOCK_P)[None, :]
+        x = tl.load(heads + channel, inside & (channel < 2 * PAIRS)).to(tl.float32)
+        a, b = tl.split(tl.reshape(x, (heads.shape[0], BLOCK_P, 2)))
+    else:
+        pair = tl.arange(0, BLOCK_P)[None, :]
+        a = tl.load(heads + pair, inside & (pair < PAIRS)).to(tl.float32)
+        b = tl.load(heads + PAIRS + pair, inside & (pair < PAIRS)).to(tl.float32)
+    return a * cos - b * sin, b * cos + a * sin
+
+
+@triton.jit
+def _store_turned(heads, inside, a, b, PAIRS: tl.constexpr, ADJACENT: tl.constexpr, BLOCK_P: tl.constexpr):
+    if ADJACENT:
+        channel = tl.arange(0, 2 * BLOCK_P)[None, :]
+        tl.store(
+            heads + channel, tl.reshape(tl.join(a, b), (heads.shape[0], 2 * BLOCK_P)), inside & (channel < 2 * PAIRS)
+        )
+    else:
+        pair = tl.arange(0, BLOCK_P)[None, :]
+        tl.store(heads + pair, a, inside & (pair < PAIRS))
+        tl.store(heads + PAIRS + pair, b, inside & (pair < PAIRS))
+
+
+@triton.jit
+def _rotate_and_store(
+    q, k, v, q_out, keys, values, positions, slots, frequencies, q_stride, k_stride, v_stride,
+    K_STRIDES: tl.constexpr, V_STRIDES: tl.constexpr, PAGE: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
+    PAIRS: tl.constexpr, AMPLITUDE: tl.constexpr, ADJACENT: tl.constexpr, OFFSET: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK_KV: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
+    CHAINED: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
+    kv_head = tl.program_id(1) * BLOCK_KV + tl.arange(0, BLOCK_KV)[:, None]
+    is_head, is_kv_head = head < HEADS, kv_head < KV_HEADS
+    slot = tl.load(slots + token).to(tl.int64)
+    q_from, k_from = q + token * q_stride + head * DIM, k + token * k_stride + kv_head * DIM
+    k_to = keys + slot // PAGE * K_STRIDES[0] + slot % PAGE * K_STRIDES[1] + kv_head.to(tl.int64) * K_STRIDES[2]
+    v_to = values + slot // PAGE * V_STRIDES[0] + slot % PAGE * V_STRIDES[1] + kv_head.to(tl.int64) * V_STRIDES[2]
+    if PAIRS > 0:
+        q_to = q_out + (token * HEADS + head) * DIM
+        pair = tl.arange(0, BLOCK_P)
+        angle = tl.load(positions + token).to(tl.float32) * tl.load(frequencies + pair, pair < PAIRS, 0.0)
+        cos, sin = (tl.cos(angle) * AMPLITUDE)[None, :], (tl.sin(angle) * AMPLITUDE)[None, :]
+    await_inputs(CHAINED)
+
+    v_channel = tl.arange(0, BLOCK_V)[None, :]
+    is_value = is_kv_head & (v_channel < V_DIM)
+    value = tl.load(v + token * v_stride + kv_head * V_DIM + v_channel, is_value)
+    if PAIRS > 0:
+        qa, qb = _load_turned(q_from + OFFSET, is_head, cos, sin, PAIRS, ADJACENT, BLOCK_P)
+        ka, kb = _load_turned(k_from + OFFSET, is_kv_head, cos, sin, PAIRS, ADJACENT, BLOCK_P)
+        _store_turned(q_to + OFFSET, is_head, qa, qb, PAIRS, ADJACENT, BLOCK_P)
+        _store_turned(k_to + OFFSET, is_kv_head, ka, kb, PAIRS, ADJACENT, BLOCK_P)
+    tl.store(v_to + v_channel, value, is_value)
+    if 2 * PAIRS < DIM:
+        channel = tl.arange(0, BLOCK_D)[None, :]
+        still = (channel < OFFSET) | ((channel >= OFFSET + 2 * PAIRS) & (channel < DIM))
+        tl.store(k_to + channel, tl.load(k_from + channel, is_kv_head & still), is_kv_head & still)
+        if PAIRS > 0:
+            tl.store(q_to + channel, tl.load(q_from + channel, is_head & still), is_head & still)
+
+
+def rotate_and_store(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    positions: Tensor,
+    slots: Tensor,
+    rotary: Rotary | None,
+) -> Tensor:
+    """Turn q and k, write k and v to `slots` of `keys` and `values` [pages, page size, heads, size], and return q."""
+    q, k, v = packed(q), packed(k), packed(v)
+    (tokens, heads, dim), (_, kv_heads, v_dim) = q.shape, v.shape
+    q_out = q if rotary is None else torch.empty(q.shape, dtype=q.dtype, device=q.device)
+    frequencies, amplitude, adjacent, offset = rotary or (None, 1.0, False, 0)
+    pairs = 0 if frequencies is None else len(frequencies)
+    together = min(block(heads), max(4096 // block(dim), 1))
+    programs = triton.cdiv(heads, together)
+    _rotate_and_store[tokens, programs](
+        q, k, v, q_out, keys, values, positions, slots, frequencies, q.stride(0), k.stride(0), v.stride(0),
+        keys.stride()[:3], values.stride()[:3], keys.shape[1], heads, kv_heads, dim, v_dim,
+        pairs, amplitude, adjacent, offset,
+        together, block(triton.cdiv(kv_heads, programs)), block(max(pairs, 1)), block(dim), block(v_dim),
+        **chained(q.device),
+    )  # fmt: skip
+    return q_out

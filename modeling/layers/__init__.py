@@ -1,0 +1,30 @@
+"""The blocks that model files are made of. They work on flat tokens: [tokens, channels], with no padding."""
+
+from modeling.layers.attention import SelfAttention
+from modeling.layers.embedding import Embedding, Head
+from modeling.layers.linear import Linear
+from modeling.layers.mlp import MLP, GatedMLP, activation
+from modeling.layers.model import CausalLM
+from modeling.layers.norm import LayerNorm, Norm, RMSNorm
+from modeling.layers.rotary import rotary_from_config
+from modeling.layers.weights import Convert, Drop, Rename, Transpose, parameter
+
+__all__ = [
+    "MLP",
+    "CausalLM",
+    "Convert",
+    "Drop",
+    "Embedding",
+    "GatedMLP",
+    "Head",
+    "LayerNorm",
+    "Linear",
+    "Norm",
+    "RMSNorm",
+    "Rename",
+    "SelfAttention",
+    "Transpose",
+    "activation",
+    "parameter",
+    "rotary_from_config",
+]

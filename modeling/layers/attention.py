@@ -1,0 +1,30 @@
+"""The projections around a RadixAttention."""
+
+from torch import Tensor, nn
+
+from modeling.attention import AttentionSpec, ForwardBatch, RadixAttention
+from modeling.layers.linear import Linear
+from modeling.layers.norm import Norm
+
+
+class SelfAttention(nn.Module):
+    """o_proj(attention(q_proj(x), k_proj(x), v_proj(x))). Subclasses change q, k and v by overriding `project`."""
+
+    def __init__(self, hidden: int, spec: AttentionSpec, bias: bool = False, output_bias: bool | None = None) -> None:
+        super().__init__()
+        segments = {
+            "q_proj": (spec.heads, spec.head_dim),
+            "k_proj": (spec.kv_heads, spec.head_dim),
+            "v_proj": (spec.kv_heads, spec.value_dim),
+        }
+        self.qkv_proj = Linear(hidden, segments, "column", bias)
+        self.attention = RadixAttention(spec)
+        self.o_proj = Linear((spec.heads, spec.value_dim), hidden, "row", bias if output_bias is None else output_bias)
+
+    def project(self, x: Tensor, norm: Norm | None) -> tuple[Tensor, ...]:
+        return self.qkv_proj.split(self.qkv_proj(x, norm))
+
+    def forward(
+        self, x: Tensor, batch: ForwardBatch, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        return self.o_proj(self.attention(*self.project(x, norm), batch), residual=residual)

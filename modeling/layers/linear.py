@@ -1,0 +1,64 @@
+"""The linear layer, with the operations around it that a device may fuse."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Literal, TypeAlias
+
+from torch import Tensor, nn
+
+from modeling.kernels.reference.activation import Activation
+from modeling.kernels.reference.linear import linear
+from modeling.layers.norm import Norm
+from modeling.layers.twins import Twinned
+from modeling.layers.weights import Piece, parameter
+
+Role: TypeAlias = Literal["column", "row", "replicated"]
+"""How the layer could be split over devices: by its outputs, by its inputs, or not at all."""
+
+Size: TypeAlias = int | tuple[int, int]
+"""A number of channels, or (heads, channels of a head) where a head must stay whole."""
+
+
+def channels(size: Size) -> int:
+    return size if isinstance(size, int) else math.prod(size)
+
+
+class Linear(nn.Module):
+    """A weight of [outputs, inputs].
+
+    `outputs` may be named segments, such as q_proj, k_proj and v_proj. They are packed into one product, and a
+    checkpoint may store either the whole, or each segment as a sibling of this module.
+    """
+
+    linear = Twinned(linear)
+
+    def __init__(
+        self, inputs: Size, outputs: Size | Mapping[str, Size], role: Role = "replicated", bias: bool = False
+    ) -> None:
+        super().__init__()
+        self.inputs, self.role = inputs, role
+        self.segments = dict(outputs) if isinstance(outputs, Mapping) else {"": outputs}
+        self.widths = [channels(size) for size in self.segments.values()]
+        self.weight = parameter(sum(self.widths), channels(inputs))
+        self.bias = parameter(sum(self.widths)) if bias else None
+
+    def forward(
+        self, x: Tensor, norm: Norm | None = None, activation: Activation | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        """residual + activation(linear(norm(x))). `residual` may be overwritten, so the caller must be done with it."""
+        return self.linear(x, self.weight, self.bias, norm.operands() if norm else None, activation, residual)
+
+    def split(self, y: Tensor) -> tuple[Tensor, ...]:
+        """An output, segment by segment."""
+        return y.split_with_sizes(self.widths, -1)
+
+    def pieces(self, path: str) -> Iterator[Piece]:
+        parent, start = path[: path.rfind(".") + 1], 0
+        for segment, width in zip(self.segments, self.widths, strict=True):
+            for name in ("weight", "bias"):
+                if segment and getattr(self, name) is not None:
+                    yield Piece(f"{parent}{segment}.{name}", name, (slice(start, start + width),))
+            start += width
+
+    def extra_repr(self) -> str:
+        return f"{channels(self.inputs)} -> {sum(self.widths)}, {self.role}"

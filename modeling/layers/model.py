@@ -1,0 +1,48 @@
+"""What the rest of the package expects of a model."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from modeling.attention import ForwardBatch, Spec
+from modeling.attention.layer import stateful_layers
+from modeling.layers.embedding import Head
+from modeling.layers.rotary import context_length
+from modeling.layers.weights import Rules
+
+
+class CausalLM(nn.Module):
+    """The base of every family. It is built from a config on the meta device, and filled by the loader."""
+
+    weight_rules: Rules = ()
+    """How the checkpoint's tensor names lead to this model's parameters."""
+    config_defaults: ClassVar[Mapping[str, Any]] = {}
+    """Values for the keys that a config.json may leave out, for a family that transformers has no config class for."""
+
+    lm_head: Head
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.config = config
+
+    def forward(self, input_ids: Tensor, batch: ForwardBatch) -> Tensor:
+        """[tokens] ids to [tokens, hidden] states, after the final norm."""
+        raise NotImplementedError
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.lm_head(hidden)
+
+    @property
+    def specs(self) -> list[Spec]:
+        """The spec of each stateful layer, in order."""
+        return [layer.spec for layer in stateful_layers(self)]
+
+    @property
+    def vocab_size(self) -> int:
+        return sum(self.lm_head.widths)
+
+    @property
+    def context_length(self) -> int:
+        """The number of positions that the model was made for."""
+        return context_length(self.config)

@@ -1,0 +1,39 @@
+"""Normalisation layers."""
+
+from torch import Tensor, nn
+
+from modeling.kernels.reference.norm import Normalisation, normalise
+from modeling.layers.twins import Twinned
+from modeling.layers.weights import parameter
+
+
+class Norm(nn.Module):
+    """Normalises the last axis. `size` may be (heads, size), for a weight per head. The gain is `offset` + weight."""
+
+    normalise = Twinned(normalise)
+
+    def __init__(
+        self, size: int | tuple[int, int], eps: float, *, centred: bool, bias: bool, offset: float = 0.0
+    ) -> None:
+        super().__init__()
+        shape = (size,) if isinstance(size, int) else size
+        self.weight = parameter(*shape)
+        self.bias = parameter(*shape) if bias else None
+        self.eps, self.centred, self.offset = float(eps), centred, offset
+
+    def operands(self) -> Normalisation:
+        return Normalisation(self.weight, self.eps, self.bias, self.centred, self.offset)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """residual + norm(x)"""
+        return self.normalise(x, self.operands(), residual)
+
+
+class RMSNorm(Norm):
+    def __init__(self, size: int | tuple[int, int], eps: float, offset: float = 0.0) -> None:
+        super().__init__(size, eps, centred=False, bias=False, offset=offset)
+
+
+class LayerNorm(Norm):
+    def __init__(self, size: int | tuple[int, int], eps: float, bias: bool = True) -> None:
+        super().__init__(size, eps, centred=True, bias=bias)

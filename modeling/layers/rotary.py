@@ -1,0 +1,114 @@
+"""From a config's rotary settings to frequencies."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from modeling import checks
+from modeling.attention import RotarySpec
+from modeling.errors import ModelingError, unknown
+
+
+class _Scaled(NamedTuple):
+    frequencies: Tensor
+    amplitude: float = 1.0
+    max_length: int | None = None
+
+
+class _Settings(dict[str, Any]):
+    def number(self, key: str, default: float | None = None) -> float:
+        if key not in self and default is None:
+            raise ModelingError(f"Rotary scaling {self['rope_type']!r} needs the setting {key!r}.")
+        return checks.positive(f"The rotary setting {key!r}", self.get(key, default))
+
+    @property
+    def trained_length(self) -> float:
+        return self.number("original_max_position_embeddings", self.get("max_position_embeddings"))
+
+    @property
+    def stretch(self) -> float:
+        return self.number("factor", self.number("max_position_embeddings", self.trained_length) / self.trained_length)
+
+
+def _llama3(base: Tensor, settings: _Settings) -> _Scaled:
+    low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
+    kept = ((settings.trained_length * base / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
+    return _Scaled(kept * base + (1 - kept) * base / settings.number("factor"))
+
+
+def yarn_gain(factor: float, mscale: float = 1.0) -> float:
+    return 1 + 0.1 * mscale * math.log(factor) if factor > 1 else 1.0
+
+
+def _yarn(base: Tensor, settings: _Settings) -> _Scaled:
+    factor, pairs = settings.stretch, len(base)
+
+    def pair_that_turns(times: float) -> float:
+        """The pair that completes so many turns over the trained length."""
+        return pairs * math.log(settings.trained_length / (2 * math.pi * times), settings.number("rope_theta"))
+
+    fast, slow = pair_that_turns(settings.number("beta_fast", 32)), pair_that_turns(settings.number("beta_slow", 1))
+    if settings.get("truncate", True):
+        fast, slow = math.floor(fast), math.ceil(slow)
+    fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)
+    stretched = ((torch.arange(pairs, device="cpu") - fast) / (slow - fast or 1e-3)).clamp(0, 1)
+    amplitude = yarn_gain(factor)
+    if settings.get("mscale") and settings.get("mscale_all_dim"):
+        amplitude = yarn_gain(factor, settings.number("mscale")) / yarn_gain(factor, settings.number("mscale_all_dim"))
+    return _Scaled(base / factor * stretched + base * (1 - stretched), settings.number("attention_factor", amplitude))
+
+
+def _longrope(base: Tensor, settings: _Settings) -> _Scaled:
+    factors = settings.get("short_factor")
+    if not isinstance(factors, list) or len(factors) != len(base):
+        raise ModelingError(f"Rotary scaling 'longrope' needs a 'short_factor' of {len(base)} numbers.")
+    factors = [checks.positive("A rotary 'short_factor'", factor) for factor in factors]
+    amplitude = math.sqrt(1 + math.log(max(settings.stretch, 1), settings.trained_length))
+    return _Scaled(
+        base / base.new_tensor(factors), settings.number("attention_factor", amplitude), int(settings.trained_length)
+    )
+
+
+# "dynamic" and "longrope" switch to other frequencies past the trained length, which would leave cached keys turned
+# by the wrong ones. They are exact up to that length, and longer sequences are refused.
+_SCALINGS: dict[str, Callable[[Tensor, _Settings], _Scaled]] = {
+    "default": lambda base, settings: _Scaled(base),
+    "linear": lambda base, settings: _Scaled(base / settings.number("factor")),
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "dynamic": lambda base, settings: _Scaled(base, max_length=int(settings.number("max_position_embeddings"))),
+    "longrope": _longrope,
+}
+
+
+def rotary_from_config(
+    config: Any, width: int, parameters: Mapping[str, Any] | None = None, adjacent: bool = False, offset: int = 0
+) -> RotarySpec:
+    """The rotation of `width` channels under `parameters`, which default to `config.rope_parameters`."""
+    if width < 2 or width % 2:
+        raise ModelingError(f"Rotary channels come in pairs, but the config asks for {width}.")
+    given = {
+        "max_position_embeddings": getattr(config, "max_position_embeddings", None),
+        **(config.rope_parameters if parameters is None else parameters),
+    }
+    settings = _Settings({key: value for key, value in given.items() if value is not None})
+    kind = settings.setdefault("rope_type", settings.get("type", "default"))
+    if not isinstance(kind, str) or kind not in _SCALINGS:
+        raise unknown("rotary scaling (rope_type)", kind, _SCALINGS)
+    # float32, as the models were trained: at long positions the angles show the last bit of a frequency.
+    exponents = torch.arange(0, width, 2, dtype=torch.float32, device="cpu") / width
+    frequencies, amplitude, max_length = _SCALINGS[kind](1 / settings.number("rope_theta") ** exponents, settings)
+    if not frequencies.isfinite().all():
+        raise ModelingError(f"The rotary settings {dict(settings)} give frequencies that are not finite.")
+    return RotarySpec(tuple(frequencies.tolist()), adjacent, offset, amplitude, max_length)
+
+
+def context_length(config: Any) -> int:
+    """`max_position_embeddings`, or the length that YaRN stretches the trained one to, if that is more."""
+    settings = getattr(config, "rope_parameters", None) or {}
+    trained = settings.get("original_max_position_embeddings") or config.max_position_embeddings
+    stretched = trained * (settings.get("factor") or 1) if settings.get("rope_type") == "yarn" else 0
+    return max(config.max_position_embeddings, int(stretched))

@@ -1,0 +1,31 @@
+"""Operations with a torch definition and a device twin."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Twinned(Generic[F]):
+    """A class attribute that holds a function of `kernels.reference`, until `bind_twins` gives the instance its twin.
+
+    The twin of `kernels.reference.norm.normalise` in the set "triton" is `kernels.triton.norm.normalise`.
+    """
+
+    def __init__(self, definition: F) -> None:
+        self.definition = definition
+
+    def __get__(self, instance: object, owner: type | None = None) -> F:
+        return self.definition
+
+    def twin(self, kernels: str) -> F:
+        module = self.definition.__module__.replace(".kernels.reference.", f".kernels.{kernels}.")
+        return getattr(importlib.import_module(module), self.definition.__name__)
+
+
+def bind_twins(owner: object, kernels: str) -> None:
+    for cls in reversed(type(owner).__mro__):
+        for name, value in vars(cls).items():
+            if isinstance(value, Twinned):
+                vars(owner)[name] = value.twin(kernels)

@@ -1,0 +1,40 @@
+"""Connects a model's layers to their kernels, backends and storage."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from modeling.attention import LayerState
+from modeling.attention.layer import Binding, stateful_layers
+from modeling.cache.layout import Layout
+from modeling.devices import Device
+from modeling.layers.twins import bind_twins
+from modeling.registry import Resolution
+
+
+def bind(model: nn.Module, resolution: Resolution, device: Device, dtype: torch.dtype) -> None:
+    for module in model.modules():
+        bind_twins(module, device.kernels)
+    layers = list(stateful_layers(model))
+    for group in resolution.groups:
+        binding = Binding(group.backend, group.spec)
+        for index in group.layers:
+            layers[index].binding, layers[index].state = binding, LayerState(index, {})
+    stored = {index: group.spec for group in resolution.groups for index in group.layers}
+    for backend in {id(group.backend): group.backend for group in resolution.groups}.values():
+        backend.prepare([stored[index] for index in sorted(stored)], device.torch, dtype)
+
+
+def attach_storage(model: nn.Module, resolution: Resolution, layout: Layout, device: Device) -> Sequence[torch.Tensor]:
+    """Allocate the state of every layer. Returns the tensors whose rows are carried from token to token."""
+    layers, carried = list(stateful_layers(model)), []
+    for group in resolution.groups:
+        for index in group.layers:
+            parts = {
+                p.name: group.pool.allocate(p, layout.shape(p), p.dtype or layout.dtype, device.torch)
+                for p in group.parts
+            }
+            layers[index].state = LayerState(index, parts)
+            carried += [parts[part.name] for part in group.parts if part.carried]
+    return carried

@@ -1,0 +1,101 @@
+"""Leads each stored tensor to its place in a model, and notices whatever does not fit."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from modeling.errors import ModelingError
+from modeling.layers import CausalLM, Drop, Rename
+from modeling.layers.weights import Packed
+from modeling.loading.checkpoint import Stored
+
+COMMON_RULES = (Rename(r"^((module|_orig_mod)\.)+", ""), Rename(r"\._orig_mod\.", "."), Drop(r"inv_freq$"))
+_PLAIN_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class Target(NamedTuple):
+    """A parameter, by its full name, or a piece of one."""
+
+    parameter: str
+    where: tuple[int | slice, ...] = ()
+
+    def view(self, model: nn.Module) -> Tensor:
+        return model.get_parameter(self.parameter).data[self.where]
+
+
+class Targets:
+    """The names that a model answers to once its weight rules have been applied."""
+
+    def __init__(self, model: CausalLM) -> None:
+        self.model = model
+        self.by_name: dict[str, Target] = {}
+        self.pieces: dict[str, list[str]] = {}
+        """The names that together fill each parameter."""
+        self.tied_to: dict[str, str] = {}
+        """For a parameter that is another one under a second name, the first name."""
+        first_names: dict[nn.Parameter, str] = {}
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            self.by_name[name] = Target(name)
+            if first_names.setdefault(parameter, name) != name:
+                self.tied_to[name] = first_names[parameter]
+        for path, module in model.named_modules():
+            for piece in module.pieces(path) if hasattr(module, "pieces") and isinstance(module, Packed) else ():
+                self.by_name[piece.name] = target = Target(f"{path}.{piece.parameter}", piece.where)
+                self.pieces.setdefault(target.parameter, []).append(piece.name)
+
+    def translate(self, stored: Stored) -> dict[str, Tensor]:
+        """What the rules make of a stored tensor."""
+        tensors = {stored.name: stored.tensor}
+        for rule in (*COMMON_RULES, *self.model.weight_rules):
+            for name in [name for name in tensors if rule.matches(name)]:
+                try:
+                    tensors |= rule.apply(name, tensors.pop(name), self.model.config)
+                except (RuntimeError, ValueError, IndexError) as error:
+                    shape = list(stored.tensor.shape)
+                    raise ModelingError(
+                        f"{stored.origin}: {stored.name} of shape {shape} does not fit the config: {error}"
+                    ) from error
+        return tensors
+
+    def place(self, stored: Stored) -> Iterator[tuple[str, Tensor]]:
+        """The names and values that a stored tensor fills, with shape and dtype checked."""
+        where = f"{stored.origin}: the tensor {stored.name}"
+        for name, tensor in self.translate(stored).items():
+            if name not in self.by_name:
+                raise ModelingError(f"{where} has no place in the model that the config describes.")
+            expected = self.by_name[name].view(self.model)
+            if tensor.shape != expected.shape:
+                raise ModelingError(
+                    f"{where} has shape {list(tensor.shape)}, but the config asks for {list(expected.shape)}."
+                )
+            if not _converts(tensor.dtype, expected.dtype):
+                raise ModelingError(f"{where} is stored as {tensor.dtype}, which cannot stand for {expected.dtype}.")
+            yield name, tensor
+
+    def check(self, tensors: Iterable[Stored]) -> dict[str, Stored]:
+        """The tensor, as a meta tensor, that fills each piece. No piece may be filled twice. Nothing is written."""
+        filled: dict[str, Stored] = {}
+        for stored in tensors:
+            stored = stored._replace(tensor=stored.tensor.to("meta"))
+            for name, _ in self.place(stored):
+                for piece in self.pieces.get(name, [name]):
+                    if rival := filled.get(piece):
+                        raise ModelingError(
+                            f"{stored.name} in {stored.origin} and {rival.name} in {rival.origin} are the same weight."
+                        )
+                    filled[piece] = stored
+        return filled
+
+    def missing(self, filled: Iterable[str]) -> list[str]:
+        """The pieces that are still empty. A tied parameter is filled through either of its names."""
+        done = {self.tied_to.get(name, name) for name in filled}
+        wanted = (piece for name, _ in self.model.named_parameters() for piece in self.pieces.get(name, [name]))
+        return [piece for piece in wanted if piece not in done]
+
+
+def _converts(stored: torch.dtype, held: torch.dtype) -> bool:
+    if held in _PLAIN_FLOATS:
+        return stored in _PLAIN_FLOATS
+    return stored == held or {stored, held} == {torch.int32, torch.int64}

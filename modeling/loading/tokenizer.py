@@ -1,0 +1,31 @@
+"""A folder's tokenizer."""
+
+from typing import Any
+
+from modeling.errors import ModelingError
+from modeling.loading.source import Source
+
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+OTHER_FILES = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+
+
+def load_tokenizer(source: Source, config: Any) -> Any:
+    """A transformers tokenizer, or None if the folder has none."""
+    if not any(file in source for file in VOCABULARY_FILES):
+        return None
+    from transformers import AutoTokenizer
+
+    source.fetch_all(file for file in (*VOCABULARY_FILES, *OTHER_FILES) if file in source)
+    try:
+        return AutoTokenizer.from_pretrained(
+            source.folder, config=config, trust_remote_code=False, local_files_only=True
+        )
+    except Exception as error:  # tokenizers raises a bare Exception for a damaged file
+        raise ModelingError(f"The tokenizer of {source} cannot be loaded: {error}") from error

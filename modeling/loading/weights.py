@@ -1,0 +1,121 @@
+"""The one loader: it builds a model with no storage, checks the checkpoint against it, and streams the weights in."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from modeling.errors import ModelingError
+from modeling.layers import CausalLM, Norm
+from modeling.layers.weights import FixedParameter
+from modeling.loading.checkpoint import Stored, read_weight_file
+from modeling.loading.targets import Targets
+from modeling.options import DTYPES
+
+COPY_THREADS = 8
+_NUMBER = r"(?<=\.)\d+(?=\.)"
+
+
+def build_empty(model_class: type[CausalLM], config: Any, origin: str) -> CausalLM:
+    """The model on the meta device."""
+    try:
+        with torch.device("meta"):
+            return model_class(config).eval()
+    except (ModelingError, AttributeError, ArithmeticError, LookupError, TypeError, ValueError, RuntimeError) as error:
+        raise ModelingError(f"{origin} does not describe a model that can be built: {error}") from error
+
+
+def _held_dtype(parameter: nn.Parameter, dtype: torch.dtype) -> torch.dtype:
+    return parameter.dtype if isinstance(parameter, FixedParameter) or not parameter.is_floating_point() else dtype
+
+
+def weight_bytes(model: nn.Module, dtype: torch.dtype) -> int:
+    return sum(parameter.numel() * _held_dtype(parameter, dtype).itemsize for parameter in model.parameters())
+
+
+def allocate(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """Give every parameter unwritten storage. Tied parameters stay tied."""
+    made: dict[nn.Parameter, nn.Parameter] = {}
+    for module in model.modules():
+        for name, empty in list(module.named_parameters(recurse=False)):
+            if empty not in made:
+                storage = torch.empty(empty.shape, dtype=_held_dtype(empty, dtype), device=device)
+                made[empty] = type(empty)(storage, requires_grad=False)
+            setattr(module, name, made[empty])
+
+
+def untie(model: nn.Module, name: str) -> None:
+    """Give the parameter `name` storage of its own, with the same values."""
+    path, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(path), attribute, nn.Parameter(model.get_parameter(name).clone(), requires_grad=False))
+
+
+def _stored_name(piece: str, filled: Mapping[str, Stored]) -> str:
+    """What the checkpoint would call a piece that it lacks, judging by the tensors that it has."""
+    for name, stored in filled.items():
+        if re.sub(_NUMBER, "", name) == re.sub(_NUMBER, "", piece):
+            wanted = dict(enumerate(re.findall(_NUMBER, piece)))
+            return "".join(part + wanted.get(i, "") for i, part in enumerate(re.split(_NUMBER, stored.name)))
+    prefixes = Counter(stored.name.removesuffix(name) for name, stored in filled.items() if stored.name.endswith(name))
+    return piece if piece.startswith("lm_head") or not prefixes else prefixes.most_common(1)[0][0] + piece
+
+
+class Checkpoint:
+    """Weight files that are known, from their headers, to fill `model` exactly."""
+
+    def __init__(self, model: CausalLM, files: Sequence[Path], origin: str) -> None:
+        self.files, self._targets = files, Targets(model)
+        self._filled = self._targets.check(stored for file in files for stored in read_weight_file(file))
+        if missing := self._targets.missing(self._filled):
+            more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
+            names = ", ".join(_stored_name(name, self._filled) for name in missing[:3])
+            where = files[0] if len(files) == 1 else origin
+            raise ModelingError(f"{where} lacks tensors that the config calls for: {names}{more}.")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype in which most values are stored."""
+        values: Counter[torch.dtype] = Counter()
+        for stored in self._filled.values():
+            values[stored.tensor.dtype] += stored.tensor.numel()
+        return next((dtype for dtype, _ in values.most_common() if dtype in DTYPES.values()), torch.float32)
+
+    def load(self) -> None:
+        """Fill the model's allocated parameters, with one file mapped at a time."""
+        targets, model = self._targets, self._targets.model
+        twice = [name for name, first in targets.tied_to.items() if name in self._filled and first in self._filled]
+        for name in twice:
+            untie(model, name)
+        for file in self.files:
+            self._copy(read_weight_file(file))
+        for name in twice:
+            first = model.get_parameter(targets.tied_to[name])
+            if torch.equal(first, model.get_parameter(name)):
+                path, _, attribute = name.rpartition(".")
+                setattr(model.get_submodule(path), attribute, first)
+
+    def _copy(self, tensors: Iterable[Stored]) -> None:
+        def copy(stored: Stored) -> None:
+            for name, tensor in self._targets.place(stored):
+                self._targets.by_name[name].view(self._targets.model).copy_(tensor)
+
+        with ThreadPoolExecutor(min(COPY_THREADS, torch.get_num_threads())) as pool:
+            list(pool.map(copy, tensors))
+
+
+def randomise(model: nn.Module, seed: int = 0) -> None:
+    """Weights that keep activations near unit size, for timing and tests. The global generator is left alone."""
+    generator = torch.Generator(next(model.parameters()).device).manual_seed(seed)
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            if not parameter.is_floating_point():
+                parameter.zero_()
+            elif isinstance(module, Norm) and name == "weight":
+                parameter.fill_(1 - module.offset)
+            else:
+                parameter.normal_(0, 0.02, generator=generator)

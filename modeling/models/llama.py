@@ -1,0 +1,72 @@
+"""Llama 1 to 3, and the frame of the many families that differ from it only in their blocks."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from modeling.attention import AttentionSpec, ForwardBatch
+from modeling.errors import ModelingError
+from modeling.layers import (
+    CausalLM,
+    Embedding,
+    GatedMLP,
+    Head,
+    Norm,
+    Rename,
+    RMSNorm,
+    SelfAttention,
+    rotary_from_config,
+)
+from modeling.layers.weights import Rules
+
+
+def attention_spec(config: Any, **changes: Any) -> AttentionSpec:
+    """Llama's attention, read from Llama's config keys."""
+    heads = config.num_attention_heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    if "rotary" not in changes:
+        if config.rope_parameters.get("partial_rotary_factor", 1) != 1:
+            raise ModelingError(f"partial_rotary_factor is not implemented for {config.model_type} models.")
+        changes["rotary"] = rotary_from_config(config, head_dim)
+    return AttentionSpec(heads, getattr(config, "num_key_value_heads", None) or heads, head_dim, **changes)
+
+
+class Block(nn.Module):
+    def __init__(self, config: Any, self_attn: nn.Module, mlp: nn.Module) -> None:
+        super().__init__()
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.self_attn = self_attn
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.mlp = mlp
+
+    def forward(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        x = self.self_attn(x, batch, norm=self.input_layernorm, residual=x)
+        return self.mlp(x, norm=self.post_attention_layernorm, residual=x)
+
+
+class Model(CausalLM):
+    weight_rules: Rules = (Rename(r"^model\.", ""),)
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(self.block(config, index) for index in range(config.num_hidden_layers))
+        self.norm = self.final_norm(config)
+        self.lm_head = Head(self.embed_tokens, config.tie_word_embeddings)
+
+    def block(self, config: Any, index: int) -> nn.Module:
+        attention = SelfAttention(config.hidden_size, attention_spec(config), config.attention_bias)
+        mlp = GatedMLP(config.hidden_size, config.intermediate_size, config.hidden_act, config.mlp_bias)
+        return Block(config, attention, mlp)
+
+    def final_norm(self, config: Any) -> Norm:
+        return RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    def embed(self, input_ids: Tensor) -> Tensor:
+        return self.embed_tokens(input_ids)
+
+    def forward(self, input_ids: Tensor, batch: ForwardBatch) -> Tensor:
+        x = self.embed(input_ids)
+        for layer in self.layers:
+            x = layer(x, batch)
+        return self.norm(x)

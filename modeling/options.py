@@ -1,0 +1,88 @@
+"""The options of `from_pretrained` and `from_config`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+import torch
+
+from modeling import checks
+from modeling.attention import Backend
+from modeling.errors import ModelingError, unknown
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_DTYPE_SPELLINGS = DTYPES | {"float": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16}
+_DTYPE_SPELLINGS |= {"half": torch.float16, "fp16": torch.float16}
+
+
+def parse_dtype(value: object) -> torch.dtype | None:
+    """None stands for "auto"."""
+    if value is None or value == "auto":
+        return None
+    if (name := str(value).removeprefix("torch.")) not in _DTYPE_SPELLINGS:
+        raise unknown("dtype", value, ["auto", *DTYPES])
+    return _DTYPE_SPELLINGS[name]
+
+
+def _one_device(device_map: object) -> object:
+    places = set(map(str, device_map.values())) if isinstance(device_map, Mapping) else {str(device_map)}
+    if len(places) != 1 or places & {"balanced", "balanced_low_0", "sequential", "disk"}:
+        raise ModelingError(
+            f"device_map={device_map!r} spreads layers over devices, which is not done. Name one device."
+        )
+    return places.pop()
+
+
+@dataclass(frozen=True)
+class Options:
+    device: str = "auto"
+    dtype: torch.dtype | None = None
+    revision: str | None = None
+    subfolder: str = ""
+    attention: str | Backend = "auto"
+    attention_options: Mapping[str, Any] = field(default_factory=dict)
+    kv_pool: str = "auto"
+    kv_cache_dtype: str = "auto"
+    max_cache_tokens: int | None = None
+    memory_fraction: float = 0.5
+    chunk_tokens: int = 8192
+    prefix_cache: bool = True
+    graphs: bool = True
+    quantize: str | None = None
+    deterministic: bool = False
+    tensor_parallel: int = 1
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> Self:
+        """From keyword arguments, in our spelling or that of transformers."""
+        given, known = dict(given), [option.name for option in fields(cls)]
+        if "dtype" in given:
+            given["dtype"] = parse_dtype(given["dtype"])
+        for alias, name, convert in (("torch_dtype", "dtype", parse_dtype), ("device_map", "device", _one_device)):
+            if (value := given.pop(alias, None)) is not None:
+                if str(given.get(name)) not in ("None", "auto", str(convert(value))):
+                    raise ModelingError(f"{alias}={value!r} contradicts {name}={given[name]!r}.")
+                given[name] = convert(value)
+        for name in given:
+            if name not in known:
+                raise unknown("option", name, [*known, "torch_dtype", "device_map"])
+        device = str(given.get("device", "auto"))
+        given["device"] = f"cuda:{device}" if device.isdecimal() else device
+        return cls(**given)
+
+    def __post_init__(self) -> None:
+        checks.positive("memory_fraction", self.memory_fraction, most=1)
+        checks.integer("chunk_tokens", self.chunk_tokens, least=1)
+        if self.max_cache_tokens is not None:
+            checks.integer("max_cache_tokens", self.max_cache_tokens, least=1)
+        for name in ("prefix_cache", "graphs", "deterministic"):
+            checks.flag(name, getattr(self, name))
+        if not isinstance(self.attention, str | Backend):
+            raise ModelingError(f"attention must be a registered name or a Backend object, not {self.attention!r}.")
+        if not isinstance(self.attention_options, Mapping):
+            raise ModelingError(f"attention_options must be a mapping, not {self.attention_options!r}.")
+        if self.attention_options and (self.attention == "auto" or isinstance(self.attention, Backend)):
+            raise ModelingError("attention_options need attention= to name the backend that they are for.")
+        for name in ("kv_cache_dtype", "quantize", "deterministic", "tensor_parallel"):
+            if getattr(self, name) != getattr(Options, name):
+                raise ModelingError(f"{name}={getattr(self, name)!r} is not implemented.")

@@ -1,0 +1,209 @@
+"""Names to classes, imported when they are chosen, and `resolve`: what runs where, and why."""
+
+import functools
+import importlib
+import inspect
+import math
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from modeling import models as _families
+from modeling.attention import Backend, Capture, Spec, StatePart
+from modeling.cache import Pool
+from modeling.devices import Device
+from modeling.errors import ModelingError, unknown
+from modeling.layers import CausalLM
+from modeling.options import Options
+
+__all__ = ["Resolution", "register_backend", "register_device", "register_model", "register_pool", "resolve"]
+
+T = TypeVar("T")
+
+
+class Registry(Generic[T]):
+    """Classes by name. An entry is a class or "package.module:Class"; installed packages add theirs by entry point."""
+
+    def __init__(self, what: str, base: Any, built_in: Mapping[str, str]) -> None:
+        self.what, self._base, self._built_in = what, base, built_in
+
+    @functools.cached_property
+    def entries(self) -> dict[str, type[T] | str]:
+        return {**self._built_in, **{entry.name: entry.value for entry in entry_points(group=f"modeling.{self.what}s")}}
+
+    def register(self, name: str, entry: type[T] | str) -> None:
+        if not isinstance(name, str) or name in ("", "auto"):
+            raise ModelingError(f"{name!r} cannot be the name of a {self.what}.")
+        if isinstance(entry, str) and entry.count(":") != 1:
+            raise ModelingError(f"The {self.what} {name!r} must be a class or 'package.module:Class', not {entry!r}.")
+        self.entries[name] = entry if isinstance(entry, str) else self._checked(name, entry)
+
+    def __getitem__(self, name: str) -> type[T]:
+        if not isinstance(name, str) or name not in self.entries:
+            raise unknown(self.what, name, self.entries)
+        entry = self.entries[name]
+        if not isinstance(entry, str):
+            return entry
+        module, _, attribute = entry.partition(":")
+        try:
+            return self._checked(name, getattr(importlib.import_module(module), attribute))
+        except (ImportError, AttributeError) as error:
+            raise ModelingError(f"The {self.what} {name!r} ({entry}) cannot be imported: {error}") from error
+
+    def _checked(self, name: str, cls: Any) -> type[T]:
+        if not (isinstance(cls, type) and issubclass(cls, self._base)):
+            raise ModelingError(f"The {self.what} {name!r} must be a subclass of {self._base.__name__}, not {cls!r}.")
+        return cls
+
+
+models: Registry[CausalLM] = Registry(
+    "model", CausalLM, {m.name: f"modeling.models.{m.name}:Model" for m in pkgutil.iter_modules(_families.__path__)}
+)
+backends: Registry[Backend] = Registry(
+    "backend",
+    Backend,
+    {
+        "torch": "modeling.attention.backends.reference:TorchBackend",
+        "triton": "modeling.attention.backends.triton:TritonBackend",
+    },
+)
+pools: Registry[Pool] = Registry(
+    "pool", Pool, {"paged": "modeling.cache.pools:Pool", "mha": "modeling.cache.pools:MhaPool"}
+)
+devices: Registry[Device] = Registry(
+    "device", Device, {"cuda": "modeling.devices.cuda:Cuda", "cpu": "modeling.devices.cpu:Cpu"}
+)
+
+
+def register_model(name: str, model: type[CausalLM] | str) -> None:
+    """Serve the configs whose `model_type`, or one of whose `architectures`, is `name`."""
+    models.register(name, model)
+
+
+def register_backend(name: str, backend: type[Backend] | str) -> None:
+    """Make `attention=name` choose `backend`."""
+    backends.register(name, backend)
+
+
+def register_pool(name: str, pool: type[Pool] | str) -> None:
+    """Make `kv_pool=name` choose `pool`."""
+    pools.register(name, pool)
+
+
+def register_device(name: str, device: type[Device] | str) -> None:
+    """Make `device=name` choose `device`."""
+    devices.register(name, device)
+
+
+def find_device(asked: str) -> tuple[Device, str]:
+    """The device for "auto", "cuda", "cuda:1" and the like, and why."""
+    if asked == "auto":
+        name = next(
+            (name for name in devices.entries if devices[name].type != "cpu" and not devices[name].missing()), "cpu"
+        )
+        return devices[name](), "no accelerator was found" if name == "cpu" else "the first accelerator found"
+    name, colon, index = asked.partition(":")
+    if reason := devices[name].missing():
+        raise ModelingError(f"The device {name!r} is not available: {reason}.")
+    if colon and not index.isdecimal():
+        raise ModelingError(f"{asked!r} is not a device: the index after the colon must be a number.")
+    return devices[name](int(index) if colon else None), "as asked"
+
+
+@dataclass(frozen=True)
+class Group:
+    """Layers with one spec, and what runs them. `spec` is the form in which the pool stores them."""
+
+    layers: tuple[int, ...]
+    spec: Spec
+    pool_name: str
+    pool: Pool
+    backend_name: str
+    backend: Backend
+    reason: str
+
+    @property
+    def parts(self) -> tuple[StatePart, ...]:
+        return (*self.spec.state(), *self.backend.extra_state(self.spec))
+
+    def __str__(self) -> str:
+        first, last = self.layers[0], self.layers[-1]
+        in_a_row = last - first == len(self.layers) - 1 > 0
+        layers = f"{first}-{last}" if in_a_row else ", ".join(map(str, self.layers))
+        return (
+            f"layers {layers}: {self.spec.describe()}\n"
+            f"  backend: {self.backend_name} ({self.reason})\n"
+            f"  pool: {self.pool_name} (keeps {', '.join(part.name for part in self.parts)})"
+        )
+
+
+@dataclass(frozen=True)
+class Resolution:
+    groups: tuple[Group, ...]
+
+    @property
+    def parts(self) -> list[StatePart]:
+        """The parts of every layer."""
+        return [part for group in self.groups for part in group.parts * len(group.layers)]
+
+    @property
+    def page_size(self) -> int:
+        return math.lcm(*(size for g in self.groups for size in (g.spec.page_size, g.backend.page_size(g.spec))))
+
+    @property
+    def capture(self) -> Capture:
+        return min((group.backend.capture(group.spec) for group in self.groups), default=Capture.NEVER)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.groups))
+
+
+def resolve(specs: Sequence[Spec], device: Device, options: Options) -> Resolution:
+    """A pool and a backend for each group of like layers. Nothing is allocated, and the device is not touched."""
+    dtype = options.dtype if isinstance(options.dtype, torch.dtype) else torch.float32
+    pool_name = "paged" if options.kv_pool == "auto" else options.kv_pool
+    pool, asked = pools[pool_name](), options.attention
+    candidates: dict[str, Callable[[], Backend]]
+    if isinstance(asked, Backend):
+        candidates = {type(asked).__name__: lambda: asked}
+    else:
+        names = device.backends if asked == "auto" else (asked,)
+        candidates = {
+            name: functools.cache(functools.partial(make_backend, name, options.attention_options)) for name in names
+        }
+
+    layers: dict[Spec, list[int]] = {}
+    for index, spec in enumerate(specs):
+        layers.setdefault(spec, []).append(index)
+    groups = []
+    for spec, indices in layers.items():
+        what = f"layer {indices[0]} ({spec.describe()})"
+        if reasons := pool.unsupported(spec):
+            raise ModelingError(f"The pool {pool_name!r} cannot hold {what}: {'; '.join(reasons)}.")
+        stored, refusals = pool.stored(spec), list[str]()
+        for name, backend in candidates.items():
+            if not (reasons := backend().unsupported(stored, device.torch, dtype)):
+                reason = f"the first that fits on {device.type}" if asked == "auto" else "as asked"
+                groups.append(
+                    Group(tuple(indices), stored, pool_name, pool, name, backend(), "; ".join([reason, *refusals]))
+                )
+                break
+            refusals.append(f"{name} refuses: {', and '.join(reasons)}")
+        else:
+            raise ModelingError(f"No backend can run {what}. {'; '.join(refusals)}.")
+    return Resolution(tuple(groups))
+
+
+def make_backend(name: str, options: Mapping[str, Any]) -> Backend:
+    cls = backends[name]
+    signature = inspect.signature(cls)
+    try:
+        signature.bind(**options)
+    except TypeError as error:
+        known = ", ".join(signature.parameters) or "none"
+        raise ModelingError(f"Bad attention_options for the backend {name!r}: {error}. It takes: {known}.") from error
+    return cls(**options)

@@ -1,0 +1,132 @@
+"""Generation behind `complete`, `chat` and `stream`."""
+
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, fields
+from typing import Any, TypedDict
+
+import torch
+
+from modeling import checks
+from modeling.arrays import Array
+from modeling.errors import ModelingError, unknown
+from modeling.runtime.detokenizer import Detokenizer, decode
+from modeling.runtime.engine import Engine
+from modeling.runtime.prompts import Prompts
+from modeling.runtime.request import Job, Request, Sampling
+
+DEFAULT_MAX_NEW_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Completion:
+    """The output of one request.
+
+    `text` has no special tokens and ends before a stop string; it is empty if the model has no tokenizer. `token_ids`
+    ends with the EOS id if one came. `finish_reason` is "eos", "stop" or "length".
+    """
+
+    text: str
+    token_ids: list[int]
+    finish_reason: str
+    logprobs: list[float] | None = None
+
+
+class CompletionOptions(TypedDict, total=False):
+    """None stands for the default. `max_new_tokens` and `seed` may be lists, with one value for each prompt."""
+
+    max_new_tokens: int | Sequence[int] | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    seed: int | Sequence[int] | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool
+    logprobs: bool
+
+
+def fresh_seeds(count: int) -> list[int]:
+    """Seeds from torch's generator, so that `torch.manual_seed` repeats a run."""
+    return torch.randint(2**62, (count,), device="cpu").tolist()
+
+
+def _per_prompt(name: str, value: Any, count: int, least: int | None = None) -> list[int]:
+    if not isinstance(value, list | tuple | range):
+        return [checks.integer(name, value, least)] * count
+    if len(value) != count:
+        raise ModelingError(f"{name} has {len(value)} values for {count} prompts.")
+    return [checks.integer(name, item, least) for item in value]
+
+
+def make_requests(
+    prompts: Prompts, encoded: Sequence[Array], eos: Sequence[int], options: Mapping[str, Any], stream: bool = False
+) -> list[Request]:
+    """Generation also ends, with the reason "length", where the model's context does."""
+    for name in options:
+        if name not in CompletionOptions.__annotations__:
+            raise unknown("option", name, CompletionOptions.__annotations__)
+    given, count = {name: value for name, value in options.items() if value is not None}, len(encoded)
+    sampling = Sampling(**{field.name: given[field.name] for field in fields(Sampling) if field.name in given})
+    limits = _per_prompt("max_new_tokens", given.get("max_new_tokens", DEFAULT_MAX_NEW_TOKENS), count, least=1)
+    seeds = _per_prompt("seed", given.get("seed", 0), count)
+    if sampling.temperature and "seed" not in given:
+        seeds = fresh_seeds(count)
+    stop = [given["stop"]] if isinstance(given.get("stop"), str) else given.get("stop", [])
+    if not isinstance(stop, list | tuple) or not all(isinstance(text, str) and text for text in stop):
+        raise ModelingError(f"stop must be a non-empty string or a list of them, not {given['stop']!r}.")
+    if checks.flag("ignore_eos", given.get("ignore_eos", False)):
+        eos = ()
+    tokenizer = prompts.need_tokenizer("Streaming" if stream else "A stop string") if stop or stream else None
+    return [
+        Request(
+            tokens,
+            max_new_tokens=min(limit, prompts.context + 1 - len(tokens)),
+            sampling=sampling,
+            seed=seed,
+            eos=eos,
+            watch=None if tokenizer is None else Detokenizer(tokenizer, stop),
+        )
+        for tokens, limit, seed in zip(encoded, limits, seeds, strict=True)
+    ]
+
+
+def complete(engine: Engine, tokenizer: Any, requests: Sequence[Request]) -> list[Completion]:
+    engine.run(Job(requests))
+    completions = []
+    for request in requests:
+        assert request.finish_reason
+        if isinstance(request.watch, Detokenizer):
+            text = request.watch.text
+        else:
+            text = (
+                ""
+                if tokenizer is None
+                else decode(tokenizer, request.output[: -1 if request.finish_reason == "eos" else None])
+            )
+        logprobs = request.logprobs.tolist() if request.sampling.logprobs else None
+        completions.append(Completion(text, request.output.tolist(), request.finish_reason, logprobs))
+    return completions
+
+
+def stream(engine: Engine, request: Request) -> Generator[str, None, None]:
+    """Checks the request now, and starts it when the first piece is asked for."""
+    if request.sampling.logprobs:
+        raise ModelingError("stream yields only text. For logprobs, use complete or chat.")
+    engine.check_fits(request)
+    return _pieces(engine, request)
+
+
+def _pieces(engine: Engine, request: Request) -> Generator[str, None, None]:
+    assert isinstance(request.watch, Detokenizer)
+    sent = 0
+    with closing(engine.steps(Job([request]))) as steps:
+        for _ in steps:
+            if piece := request.watch.certain[sent:]:
+                sent += len(piece)
+                yield piece
+    if piece := request.watch.text[sent:]:
+        yield piece

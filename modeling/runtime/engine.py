@@ -1,0 +1,235 @@
+"""Runs jobs. There is no background thread: whoever waits for a job steps the engine, for every job in it."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from modeling.arrays import Array, running_total, upload
+from modeling.attention import Capture
+from modeling.cache.layout import Layout
+from modeling.cache.manager import CacheManager
+from modeling.devices import Device
+from modeling.errors import ModelingError
+from modeling.layers import CausalLM
+from modeling.options import Options
+from modeling.runtime.request import Job, Request
+from modeling.runtime.rows import NOT_FINITE
+from modeling.runtime.runner import Runner
+from modeling.runtime.scheduler import Scheduler, Stats, Step
+
+
+def not_finite() -> ModelingError:
+    return ModelingError(
+        "The model's logits are not finite (NaN or infinity). "
+        "Check its weights; if it runs in float16, try bfloat16 or float32."
+    )
+
+
+class _InFlight(NamedTuple):
+    rows: Array
+    serials: Array
+    choices: Callable[[], Tensor]
+
+
+class Engine:
+    """On an asynchronous device each step is queued before the results of the one before it are read."""
+
+    def __init__(
+        self,
+        model: CausalLM,
+        device: Device,
+        layout: Layout,
+        carried: Sequence[Tensor],
+        capture: Capture,
+        context: int,
+        options: Options,
+    ) -> None:
+        self.model, self.device, self.layout, self.context = model, device, layout, context
+        self.stats = Stats()
+        self._carried, self._options = carried, options
+        self._jobs: dict[Job, None] = {}
+        self._lock, self._holder = threading.Lock(), 0
+        self._in_flight: _InFlight | None = None
+        self._consistent = True
+        self._closed = False
+        self.scheduler = self._new_scheduler()
+        self.runner = Runner(model, device, self.scheduler.cache.table, capture, context)
+
+    def run(self, job: Job) -> None:
+        with closing(self.steps(job)) as steps:
+            for _ in steps:
+                pass
+
+    def steps(self, job: Job) -> Generator[None, None, None]:
+        """Submit `job`, and yield after each step until it is done. Closing the generator cancels what is left."""
+        for request in job.requests:
+            self.check_fits(request)
+        try:
+            with self.exclusive():
+                self._jobs[job] = None
+                self.scheduler.waiting.extend(job.requests)
+            while job.unfinished and not job.error:
+                with self.exclusive():
+                    self._advance()
+                yield
+            if job.error:
+                raise job.error
+        finally:
+            job.cancelled = True
+            # The collector may close a generator at any moment, even in mid-step. Then the next step tidies up.
+            if self._holder != threading.get_ident() and not self._closed:
+                with self.exclusive():
+                    pass
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Hold the engine between steps, with cancelled jobs gone and any earlier fault repaired."""
+        if self._holder == threading.get_ident():
+            raise ModelingError("A model cannot be called from inside one of its own callbacks.")
+        with self._lock:
+            try:
+                self._holder = threading.get_ident()
+                if self._closed:
+                    raise ModelingError("This model has been closed.")
+                with self.device.active():
+                    self._tidy()
+                    yield
+            finally:
+                self._holder = 0
+
+    def flush(self) -> None:
+        """Forget every cached prefix. Running requests start again from their tokens. Call it under `exclusive`."""
+        self._consistent = False
+        self._tidy()
+
+    def close(self) -> None:
+        with self.exclusive():
+            self.device.synchronize()
+            self._closed = True
+            del self.runner, self.scheduler, self.model, self._carried, self._in_flight
+
+    def check_fits(self, request: Request) -> None:
+        needed = request.prompt_length + max(request.max_new_tokens - 1, 0)
+        if needed > self.layout.tokens:
+            raise ModelingError(
+                f"A request of {request.prompt_length:,} tokens with max_new_tokens={request.max_new_tokens} "
+                f"does not fit in the cache of {self.layout.tokens:,} tokens. "
+                "Raise max_cache_tokens or memory_fraction, or ask for less."
+            )
+
+    def _new_scheduler(self) -> Scheduler:
+        def copy_row(source: int, target: int) -> None:
+            torch._foreach_copy_([part[target] for part in self._carried], [part[source] for part in self._carried])
+
+        cache = CacheManager(self.layout, self.context, self._options.prefix_cache, copy_row)
+        return Scheduler(cache, self._options.chunk_tokens, self.stats, lambda *row: self.runner.sampler.admit(*row))
+
+    def _tidy(self) -> None:
+        if not self._consistent:
+            self._restart()
+        if ended := [job for job in self._jobs if job.cancelled or job.error]:
+            self._consistent = False
+            if any(job.unfinished for job in ended):
+                self._abandon(ended)
+            for job in ended:
+                del self._jobs[job]
+                for request in job.requests:
+                    request.job = None
+            self._consistent = True
+
+    @torch.inference_mode()
+    def _abandon(self, jobs: list[Job]) -> None:
+        scheduler = self.scheduler
+        self._collect()
+        for row in [row for row, request in scheduler.rows.requests.items() if request.job in jobs]:
+            scheduler.release(row)
+        scheduler.waiting = deque(request for request in scheduler.waiting if request.job not in jobs)
+
+    def _restart(self) -> None:
+        """A step was cut short at an unknown point, so neither the books nor the cached state can be trusted."""
+        for row in self.scheduler.rows.requests:
+            self.scheduler.rows.save(row)
+        self._in_flight, scheduler = None, self._new_scheduler()
+        self._jobs = {job: None for job in self._jobs if not job.cancelled}
+        for job in self._jobs:
+            for request in job.requests:
+                request.finish_reason = request.finish_reason or request.overdue_reason()
+            unfinished = [request for request in job.requests if request.finish_reason is None]
+            job.unfinished = len(unfinished)
+            scheduler.waiting.extend(unfinished)
+        self.scheduler, self._consistent = scheduler, True
+
+    @torch.inference_mode()
+    def _advance(self) -> None:
+        self._consistent = False
+        scheduler, steer = self.scheduler, any(job.steered for job in self._jobs)
+        if steer:
+            self._collect()
+        launched = None
+        if step := scheduler.schedule(self._in_flight is not None):
+            hidden, choices = self.runner.run(step, scheduler.rows, steer)
+            if choices is not None:
+                rows = step.rows[step.sampling]
+                launched = _InFlight(rows, scheduler.rows.serial[rows], self.device.download(choices))
+            scheduler.launched(step)
+            self._deliver(step, hidden)
+        self._collect()
+        self._in_flight = launched
+        if steer or not self.device.asynchronous:
+            self._collect()
+        self._consistent = True
+
+    def _deliver(self, step: Step, hidden: Tensor) -> None:
+        """Hand wanted hidden states to their readers, and finish the requests that have nothing to generate."""
+        rows, offsets, ends = (
+            self.scheduler.rows,
+            running_total(step.counts) - np.append(step.first, 0),
+            step.first + step.counts,
+        )
+        reads: dict[Job, list[tuple[Array, Array]]] = {}
+        progress = []
+        for place in range(step.decoding, len(step.rows)):
+            row = int(step.rows[place])
+            request = rows.requests[row]
+            read = int(request.wanted.searchsorted(ends[place]))
+            if request.job and read > request.read:
+                numbers = np.arange(request.read, read)
+                reads.setdefault(request.job, []).append(
+                    (offsets[place] + request.wanted[numbers], request.first_read + numbers)
+                )
+            progress.append((row, request, max(read, request.read)))
+        for job, parts in reads.items():
+            tokens, numbers = (np.concatenate(column) for column in zip(*parts, strict=True))
+            assert job.reader
+            job.reader(hidden.index_select(0, upload(tokens, hidden.device)), numbers)
+        for row, request, read in progress:
+            request.read = read
+            if rows.computed[row] == rows.limit[row]:
+                self._finish(row, "length")
+
+    def _collect(self) -> None:
+        """Wait for the tokens in flight and record them."""
+        if self._in_flight is None:
+            return
+        (rows, serials, choices), self._in_flight = self._in_flight, None
+        current = self.scheduler.rows.serial[rows] == serials
+        self.stats.generated_tokens += int(current.sum())
+        for row, reason in self.scheduler.rows.record(rows[current], choices().numpy()[:, : len(rows)][:, current]):
+            self._finish(row, reason)
+
+    def _finish(self, row: int, reason: str) -> None:
+        rows = self.scheduler.rows
+        if reason in ("eos", "stop"):  # A step queued ahead may have computed the last token, which nobody asked for.
+            self.stats.computed_tokens -= int(rows.computed[row] == rows.known[row])
+        request = self.scheduler.release(row)
+        assert request.job
+        request.finish_reason = reason
+        request.job.unfinished -= 1
+        if reason == NOT_FINITE:
+            request.job.error = not_finite()

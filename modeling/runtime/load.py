@@ -1,0 +1,117 @@
+"""`from_pretrained` and `from_config`: every check that needs no memory comes before any is taken."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from modeling import registry
+from modeling.attention import Capture
+from modeling.cache.layout import format_bytes, plan_layout
+from modeling.errors import ModelingError
+from modeling.layers import CausalLM
+from modeling.loading.binding import attach_storage, bind
+from modeling.loading.checkpoint import find_weight_files
+from modeling.loading.config import declared_dtype, parse_config
+from modeling.loading.generation import load_generation_settings
+from modeling.loading.source import Source, read_json
+from modeling.loading.tokenizer import load_tokenizer
+from modeling.loading.weights import Checkpoint, allocate, build_empty, randomise, weight_bytes
+from modeling.options import Options
+from modeling.runtime.engine import Engine
+from modeling.runtime.language_model import LanguageModel
+from modeling.runtime.request import Job, Request
+
+
+def from_pretrained(name: str | os.PathLike[str], **options: Any) -> LanguageModel:
+    """Load a model from a hub id or a folder. docs/usage.md lists the options."""
+    settings = Options.parse(options)
+    source = Source(name, settings.revision, settings.subfolder)
+    origin = str(source.fetch("config.json"))
+    raw = source.json("config.json")
+    model = build_empty(*parse_config(raw, origin), origin)
+    return _start(model, raw, settings, source, Checkpoint(model, find_weight_files(source), str(source)))
+
+
+def from_config(config: str | os.PathLike[str] | Mapping[str, Any], **options: Any) -> LanguageModel:
+    """A model with random weights, for timing and tests, from a config's content, file, folder or hub id."""
+    settings, source = Options.parse(options), None
+    if isinstance(config, Mapping) or hasattr(config, "to_dict"):
+        raw, origin = config.to_dict() if hasattr(config, "to_dict") else dict(config), "The config"
+    elif isinstance(config, str | os.PathLike) and os.path.isfile(config):
+        raw, origin = read_json(Path(config)), str(config)
+    else:
+        source = Source(config, settings.revision, settings.subfolder)
+        raw, origin = source.json("config.json"), str(source.fetch("config.json"))
+    if source is None and (settings.revision or settings.subfolder):
+        raise ModelingError("revision and subfolder apply only to a hub id or a folder.")
+    return _start(build_empty(*parse_config(raw, origin), origin), raw, settings, source, None)
+
+
+def context_length(model: CausalLM) -> int:
+    """The longest sequence that every layer gets right."""
+    return min(model.context_length, *(spec.max_length or model.context_length for spec in model.specs))
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def _start(
+    model: CausalLM, raw: Mapping[str, Any], options: Options, source: Source | None, checkpoint: Checkpoint | None
+) -> LanguageModel:
+    device, device_reason = registry.find_device(options.device)
+    stored = checkpoint.dtype if checkpoint else declared_dtype(raw) or torch.float32
+    dtype, dtype_reason = device.choose_dtype(options.dtype, stored)
+    resolution = registry.resolve(model.specs, device, replace(options, dtype=dtype))
+    generation = load_generation_settings(source, model.config)
+    tokenizer = load_tokenizer(source, model.config) if source else None
+
+    free, context = device.free_memory(), context_length(model)
+    if (needed := weight_bytes(model, dtype)) > free:
+        raise ModelingError(
+            f"The weights take {format_bytes(needed)} in {dtype}, but {device.name} has {format_bytes(free)} free."
+        )
+    with device.active():
+        allocate(model, device.torch, dtype)
+        if checkpoint:
+            checkpoint.load()
+        else:
+            randomise(model)
+        bind(model, resolution, device, dtype)
+        budget = int(device.free_memory() * options.memory_fraction)
+        layout = plan_layout(resolution.parts, dtype, resolution.page_size, context, budget, options.max_cache_tokens)
+        carried = attach_storage(model, resolution, layout, device)
+        capture = resolution.capture if options.graphs and device.graphs else Capture.NEVER
+        engine = Engine(model, device, layout, carried, capture, context, options)
+    if device.asynchronous and device.kernels != "reference":
+        _compile_kernels(engine)
+
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    weights = f"{len(checkpoint.files)} weight file(s) of {source}" if checkpoint else "random weights"
+    graphs = {Capture.NEVER: "none", Capture.DECODE: "decode", Capture.ALWAYS: "decode and short prefill"}[capture]
+    report = (
+        f"model: {model.config.model_type}, {parameters:,} parameters, context of {context:,} tokens, from {weights}\n"
+        f"device: {device.name} ({device_reason}); layer kernels: {device.kernels}; graphs: {graphs}\n"
+        f"dtype: {str(dtype).removeprefix('torch.')} ({dtype_reason})\n"
+        f"{resolution}\n"
+        f"memory: weights {format_bytes(weight_bytes(model, dtype))}; cache {layout.describe()}"
+    )
+    return LanguageModel(engine, tokenizer, generation, dtype, report)
+
+
+def _compile_kernels(engine: Engine) -> None:
+    """Run one request and then several, so that no kernel is left to compile in the middle of a user's call."""
+    length = min(3, engine.context - 1, engine.layout.tokens - 1)
+    for count in (1, 2) if length > 0 else ():
+        job = Job([Request(np.zeros(length, np.int32), max_new_tokens=2, identity=object()) for _ in range(count)])
+        try:
+            engine.run(job)
+        except ModelingError as error:
+            if error is not job.error:  # Weights that give NaN are reported by the call that meets them.
+                raise
+    with engine.exclusive():
+        engine.flush()
+    vars(engine.stats).update(dict.fromkeys(vars(engine.stats), 0))

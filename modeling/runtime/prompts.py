@@ -1,0 +1,102 @@
+"""From what users pass, text, messages or ids, to checked token arrays."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from modeling.arrays import Array
+from modeling.errors import ModelingError
+
+Prompt: TypeAlias = str | Sequence[int] | Array | torch.Tensor
+Messages: TypeAlias = Sequence[Mapping[str, Any]]
+
+
+def is_messages(value: object) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and all(isinstance(item, Mapping) for item in value)
+
+
+def as_list(values: Any, name: str) -> list[Any]:
+    if isinstance(values, str):
+        raise ModelingError(f"{name} must be a list, not a bare string. For one text, pass [text].")
+    if isinstance(values, bytes | Mapping | set) or not isinstance(values, Iterable):
+        raise ModelingError(f"{name} must be a list, not a {type(values).__name__}.")
+    return list(values)
+
+
+class Prompts:
+    """Encodes for one model. `what` names the argument in errors."""
+
+    def __init__(self, tokenizer: Any, vocabulary: int, context: int) -> None:
+        self.tokenizer, self.vocabulary, self.context = tokenizer, vocabulary, context
+
+    def need_tokenizer(self, purpose: str) -> Any:
+        if self.tokenizer is None:
+            raise ModelingError(f"{purpose} needs a tokenizer, and this model has none. Token ids work without one.")
+        return self.tokenizer
+
+    def encode(self, prompt: Prompt, what: str, special_tokens: bool = True) -> Array:
+        """The ids of any length, none included. Text gets the tokenizer's special tokens, but no second BOS."""
+        if isinstance(prompt, str):
+            tokenizer = self.need_tokenizer(f"Text, as in {what},")
+            try:
+                prompt.encode()
+            except UnicodeError as error:
+                raise ModelingError(f"{what} is not valid Unicode: {error}.") from error
+            ids = tokenizer(prompt, add_special_tokens=special_tokens, verbose=False)["input_ids"]
+            doubled = special_tokens and ids[:2] == [tokenizer.bos_token_id] * 2
+            if doubled and ids != tokenizer(prompt, add_special_tokens=False, verbose=False)["input_ids"]:
+                del ids[0]
+            prompt = ids
+        return self.ids(prompt, what)
+
+    def ids(self, values: Any, what: str) -> Array:
+        if is_messages(values):
+            raise ModelingError(f"{what} is a list of messages. Those go to chat or stream.")
+        try:
+            ids = np.asarray(values.cpu() if isinstance(values, torch.Tensor) else values)
+        except (ValueError, TypeError, RuntimeError):
+            ids = np.asarray(None)
+        if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
+            raise ModelingError(f"{what} must be text or a flat list of integer token ids, not {values!r:.60}.")
+        if (outside := (ids < 0) | (ids >= self.vocabulary)).any():
+            place = int(outside.argmax())
+            raise ModelingError(
+                f"{what} has the token id {ids[place]} at position {place}, "
+                f"outside the vocabulary of {self.vocabulary}."
+            )
+        return ids.astype(np.int32)
+
+    def fitting(self, ids: Array, what: str) -> Array:
+        if not len(ids):
+            raise ModelingError(f"{what} is empty: the model needs at least one token.")
+        if len(ids) > self.context:
+            raise ModelingError(
+                f"{what} has {len(ids)} tokens, more than the model's context length of {self.context}."
+            )
+        return ids
+
+    def prompt(self, prompt: Prompt, what: str) -> Array:
+        if isinstance(prompt, str) and not prompt:
+            raise ModelingError(f"{what} is empty.")
+        return self.fitting(self.encode(prompt, what), what)
+
+    def render(self, messages: Messages) -> str:
+        """The text of a conversation, open for the assistant's answer."""
+        tokenizer = self.need_tokenizer("Chat")
+        if not is_messages(messages) or not all(
+            "role" in m and ("content" in m or "tool_calls" in m) for m in messages
+        ):
+            raise ModelingError('messages must be a list such as [{"role": "user", "content": "Hello"}].')
+        if not tokenizer.chat_template:
+            raise ModelingError("This model's tokenizer has no chat template. Pass plain text to complete or stream.")
+        try:
+            return tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False)
+        except Exception as error:  # a template raises what it likes
+            raise ModelingError(f"The chat template rejects these messages: {error}") from error
+
+    def conversation(self, messages: Messages) -> Array:
+        return self.fitting(
+            self.encode(self.render(messages), "the conversation", special_tokens=False), "the conversation"
+        )
