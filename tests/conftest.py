@@ -1,0 +1,26 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+pytest.register_assert_rewrite("tests.support")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """A tiny Llama with a byte-level tokenizer. Tests that change its files work on a copy."""
+    from tests.support.tiny import LLAMA, save_tiny, save_tokenizer
+
+    tiny = save_tiny(tmp_path_factory.mktemp("llama"), LLAMA)
+    save_tokenizer(tiny.folder)
+    return tiny

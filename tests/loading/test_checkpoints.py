@@ -1,0 +1,163 @@
+import json
+import os
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import modeling
+from modeling import ModelingError
+from tests.support.setups import load
+from tests.support.tiny import GPT2, LLAMA, save_tiny, tokens
+
+IDS = tokens(12, 0)
+K_PROJ = "model.layers.1.self_attn.k_proj.weight"
+
+
+@pytest.fixture
+def folder(llama, tmp_path):
+    return shutil.copytree(llama.folder, tmp_path / "copy")
+
+
+def assert_loads(folder, tiny):
+    lm = load(folder)
+    torch.testing.assert_close(lm(torch.tensor([IDS])).logits[0], tiny.logits(IDS), atol=1e-4, rtol=0)
+    return lm
+
+
+def rewrite(folder, change):
+    weights = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    save_file({k: v for k, v in change(weights).items() if v is not None}, folder / "model.safetensors")
+
+
+def edit_config(folder, **changes):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | changes))
+
+
+def test_sharded_safetensors(tmp_path):
+    tiny = save_tiny(tmp_path, LLAMA, max_shard_size="40KB")
+    assert len(list(tmp_path.glob("model-*"))) > 3
+    assert assert_loads(tmp_path, tiny).tokenizer is None
+
+    shard = min(tmp_path.glob("model-*"))
+    shutil.copy(shard, tmp_path / "model.safetensors")
+    with pytest.raises(ModelingError, match="two sets of weights"):
+        load(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    shard.unlink()
+    with pytest.raises(ModelingError, match=shard.name):
+        load(tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "../other.safetensors"}}))
+    with pytest.raises(ModelingError, match="not directly in its folder"):
+        load(tmp_path)
+    (tmp_path / "model.safetensors.index.json").unlink()
+    with pytest.raises(ModelingError, match="but not their index"):
+        load(tmp_path)
+
+
+def test_pickled_weights_load_but_never_run_code(folder, llama):
+    (folder / "model.safetensors").unlink()
+    torch.save(llama.oracle.state_dict(), folder / "pytorch_model.bin")
+    assert_loads(folder, llama)
+
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(folder / "ran"),)
+
+    torch.save({"weight": Trap()}, folder / "pytorch_model.bin")
+    with pytest.raises(ModelingError, match=r"pytorch_model\.bin .* would run code"):
+        load(folder)
+    assert not (folder / "ran").exists()
+
+
+@pytest.mark.parametrize("prefix", ["module.", "_orig_mod.", "module._orig_mod."])
+def test_wrapper_prefixes_and_stored_frequencies(folder, llama, prefix):
+    rewrite(folder, lambda w: {prefix + k: v for k, v in w.items()} | {"model.rotary_emb.inv_freq": torch.ones(8)})
+    assert_loads(folder, llama)
+
+
+def test_gpt2_as_published(tmp_path):
+    tiny = save_tiny(tmp_path, GPT2)
+    rewrite(
+        tmp_path,
+        lambda w: {k.removeprefix("transformer."): v for k, v in w.items()} | {"h.0.attn.bias": torch.ones(1, 1, 4, 4)},
+    )
+    assert_loads(tmp_path, tiny)
+
+
+def test_a_stored_head_that_differs_wins_over_the_config(folder, llama):
+    edit_config(folder, tie_word_embeddings=True)
+    assert_loads(folder, llama)
+    rewrite(folder, lambda w: w | {"lm_head.weight": w["model.embed_tokens.weight"].clone()})
+    model = load(folder).model
+    assert model.lm_head.weight is model.embed_tokens.weight
+
+
+BAD_WEIGHTS = {
+    f"lacks .*{K_PROJ}": lambda w: w | {K_PROJ: None},
+    "lacks .*model.norm.weight": lambda w: w | {"model.norm.weight": None},
+    "lacks .*: lm_head.weight": lambda w: w | {"lm_head.weight": None},
+    "k_proj.bias has no place": lambda w: w | {K_PROJ.replace("weight", "bias"): torch.ones(32)},
+    rf"{K_PROJ} has shape \[1, 64\]": lambda w: w | {K_PROJ: torch.ones(1, 64)},
+    f"{K_PROJ} is stored as torch.int8": lambda w: w | {K_PROJ: w[K_PROJ].to(torch.int8)},
+    "are the same weight": lambda w: w | {f"module.{K_PROJ}": w[K_PROJ].clone()},
+}
+
+
+@pytest.mark.parametrize("message", BAD_WEIGHTS)
+def test_errors_name_file_and_tensor(folder, message):
+    rewrite(folder, BAD_WEIGHTS[message])
+    with pytest.raises(ModelingError, match=rf"model\.safetensors.*{message}"):
+        load(folder)
+
+
+@pytest.mark.parametrize("content", ["truncated", "Git LFS"])
+def test_damaged_files(folder, content):
+    path = folder / "model.safetensors"
+    path.write_bytes(
+        path.read_bytes()[:-100] if content == "truncated" else b"version https://git-lfs.github.com/spec/v1\n"
+    )
+    with pytest.raises(ModelingError, match=rf"model\.safetensors.*{content}"):
+        load(folder)
+
+
+BAD_CONFIGS = {
+    "Unknown model type 'llamma'.*gpt2": {"model_type": "llamma", "architectures": None},
+    "layers.1.* has no place": {"num_hidden_layers": 1},
+    "rope_type": {"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}},
+    "rope_theta twice": {"rope_theta": 5e5},
+    "hidden_size": {"hidden_size": "64"},
+    "activation 'tanhshrink'": {"hidden_act": "tanhshrink"},
+    "partial_rotary_factor": {"partial_rotary_factor": 0.5},
+    "bitsandbytes": {"quantization_config": {"quant_method": "bitsandbytes"}},
+}
+
+
+@pytest.mark.parametrize("message", BAD_CONFIGS)
+def test_bad_configs(folder, message):
+    edit_config(folder, **BAD_CONFIGS[message])
+    with pytest.raises(ModelingError, match=message):
+        load(folder)
+
+
+def test_every_rotary_spelling_keeps_its_base():
+    def frequencies(**spelling):
+        return modeling.from_config(LLAMA | spelling, max_cache_tokens=16).model.specs[0].rotary.frequencies
+
+    plain = frequencies(rope_theta=5e5, rope_scaling=None)
+    new, halved = {"rope_type": "default", "rope_theta": 5e5}, {"type": "linear", "factor": 2.0}
+    assert plain == frequencies(rope_parameters=new) != frequencies()
+    assert (
+        frequencies(rope_parameters=new, rope_scaling=halved)
+        == frequencies(rope_theta=5e5, rope_scaling=halved)
+        == tuple(f / 2 for f in plain)
+    )
+
+
+def test_a_mistyped_path_is_named(tmp_path):
+    with pytest.raises(ModelingError, match=r"no folder .*absent"):
+        load(tmp_path / "absent")
+    with pytest.raises(ModelingError, match=r"has no config\.json"):
+        load(tmp_path)

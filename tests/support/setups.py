@@ -1,0 +1,75 @@
+"""The ways in which a model can run, for parametrising tests."""
+
+import importlib.util
+
+import pytest
+import torch
+
+import modeling
+from modeling.attention.layer import stateful_layers
+from modeling.devices.cpu import Cpu
+
+GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if GPU else "cpu")
+needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+needs_interpreter = pytest.mark.skipif(
+    GPU or not importlib.util.find_spec("triton"), reason="needs Triton's interpreter"
+)
+
+
+class QueuedCpu(Cpu):
+    """Takes the runtime down its accelerator path: results come a step late."""
+
+    asynchronous = True
+
+
+class InterpretedGpu(QueuedCpu):
+    """Also uses the Triton twins, and "graphs" that rerun their step on the captured buffers and plans."""
+
+    graphs = True
+    kernels = "triton"
+
+    def capture(self, work):
+        return work
+
+
+modeling.registry.register_device("queued_cpu", QueuedCpu)
+modeling.registry.register_device("interpreted_gpu", InterpretedGpu)
+
+
+def on_gpu(name, **options):
+    return pytest.param({"device": "cuda", **options}, id=f"gpu-{name}", marks=pytest.mark.gpu)
+
+
+TORCH = pytest.param({"device": "cpu", "attention": "torch"}, id="torch")
+QUEUED = pytest.param({"device": "queued_cpu", "attention": "torch"}, id="queued")
+INTERPRETED = pytest.param(
+    {"device": "interpreted_gpu", "attention": "triton"}, id="interpreted", marks=needs_interpreter
+)
+GPU_FLOAT32 = on_gpu("float32", dtype=torch.float32)
+GPU_BFLOAT16 = on_gpu("bfloat16", dtype=torch.bfloat16)
+GPU_HALF = [
+    GPU_BFLOAT16,
+    on_gpu("float16", dtype=torch.float16),
+    on_gpu("bfloat16-eager", dtype=torch.bfloat16, graphs=False),
+    on_gpu("float16-eager", dtype=torch.float16, graphs=False),
+]
+
+
+def load(folder, setup=None, **options):
+    """A model on a small pool that is full of NaN, so that any read of an unwritten slot shows."""
+    lm = modeling.from_pretrained(folder, **{"device": "cpu", "max_cache_tokens": 2048, **(setup or {}), **options})
+    for layer in stateful_layers(lm.model):
+        for part in layer.state.parts.values():
+            if part.is_floating_point():
+                part.fill_(torch.nan)
+    return lm
+
+
+def assert_idle(lm):
+    """No request is left, and every page, row and lock is back."""
+    with lm._engine.exclusive():
+        scheduler = lm._engine.scheduler
+        assert not scheduler.waiting and not scheduler.rows.requests
+        scheduler.cache.check()
+        assert scheduler.cache.available == scheduler.cache.layout.pages

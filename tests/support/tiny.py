@@ -1,0 +1,90 @@
+"""Tiny random checkpoints, made and judged by transformers."""
+
+import copy
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 260,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+GPT2 = {"model_type": "gpt2", "vocab_size": 260, "n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 128}
+GPT2 |= {"bos_token_id": 1, "eos_token_id": 2}
+
+
+@dataclass
+class Tiny:
+    folder: Path
+    oracle: torch.nn.Module
+
+    @torch.no_grad()
+    def logits(self, ids, dtype=torch.float32, device="cpu"):
+        """[tokens, vocabulary] in float32, from one unpadded pass in `dtype`."""
+        model = self.oracle if dtype == torch.float32 else load_oracle(self.folder, dtype, self.oracle.config)
+        model = model if device == "cpu" or dtype == torch.float32 else model.to(device)
+        return model(torch.tensor([list(ids)], device=model.device), use_cache=False).logits[0].float().cpu()
+
+    def logprobs(self, context, continuation, dtype=torch.float32, device="cpu"):
+        rows = self.logits([*context, *continuation], dtype, device)[len(context) - 1 : -1].log_softmax(-1)
+        return rows.gather(1, torch.tensor(list(continuation))[:, None])[:, 0]
+
+    def greedy(self, prompt, count):
+        ids = list(prompt)
+        for _ in range(count):
+            ids.append(int(self.logits(ids)[-1].argmax()))
+        return ids[len(prompt) :]
+
+
+def load_oracle(folder, dtype=torch.float32, config=None):
+    options = {} if config is None else {"config": copy.deepcopy(config)}
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager", **options).eval()
+
+
+@torch.no_grad()
+def randomise(model, seed):
+    """Weights large enough for attention to be far from uniform, and norms and biases that are not neutral."""
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in model.parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        parameter.copy_(parameter + 0.2 * noise if parameter.dim() == 1 else 0.2 * noise)
+
+
+def save_tiny(folder, config, seed=0, **save_options):
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(config)), attn_implementation="eager")
+    randomise(model, seed)
+    model.save_pretrained(folder, **save_options)
+    return Tiny(Path(folder), model.eval())
+
+
+def save_tokenizer(folder):
+    """One token a byte, so that characters span tokens, after <pad>, <s>, </s> and <turn>. It adds a BOS."""
+    special = ["<pad>", "<s>", "</s>", "<turn>"]
+    vocabulary = {token: i for i, token in enumerate(special + sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.add_special_tokens(special)
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>", bos_token="<s>", eos_token="</s>")
+    wrapped.chat_template = (
+        "<s>{% for m in messages %}<turn>{{ m.role }}: {{ m.content }}{% endfor %}"
+        "{% if add_generation_prompt %}<turn>assistant:{% endif %}"
+    )
+    wrapped.save_pretrained(folder)
+    return wrapped
+
+
+def tokens(count, seed, vocabulary=128):
+    return torch.randint(4, vocabulary, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
