@@ -2,7 +2,7 @@
 
     python -m tests.support.hopper CONFIG.json [DTYPE]
 
-prints each kernel that the model's prefill and decode steps compile. Its weights stay unwritten, but give it few layers.
+prints each kernel that the prefill and decode steps of that model compile. Give it few layers.
 Other scripts can call `compile_instead_of_launching()` first, and then any kernel wrapper on CPU tensors.
 """
 
