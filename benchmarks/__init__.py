@@ -1,0 +1,1 @@
+"""Speed and memory, each beside its limit or its peer. Run `python -m benchmarks --help`."""

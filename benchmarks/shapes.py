@@ -1,0 +1,59 @@
+"""The shapes of published models, to be given random weights, and the limits that they set on a card."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from benchmarks.measure import BF16, ceilings, kernel_seconds
+from modeling import LanguageModel
+from modeling.layers import Linear
+
+
+def _shape(
+    kind: str, vocabulary: int, hidden: int, width: int, layers: int, heads: int, **more: Any
+) -> Mapping[str, Any]:
+    sizes = {"vocab_size": vocabulary, "hidden_size": hidden, "intermediate_size": width, "num_hidden_layers": layers}
+    heads_ = {"num_attention_heads": heads, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+    return {"model_type": kind, "dtype": "bfloat16", **sizes, **heads_, **more}
+
+
+LLAMA_8B = _shape("llama", 128256, 4096, 14336, 32, 32)
+LLAMA_1B = _shape("llama", 128256, 2048, 8192, 16, 32, tie_word_embeddings=True)
+QWEN3_8B = _shape("qwen3", 151936, 4096, 12288, 36, 32, head_dim=128)
+GEMMA2_9B = _shape("gemma2", 256000, 3584, 14336, 42, 16, head_dim=256, max_position_embeddings=8192)
+
+
+@functools.cache
+def _product_seconds(rows: int, outputs: int, inputs: int) -> float:
+    """One product through cuBLAS, from a run of them over more weights than the L2 cache holds."""
+    count = max(1, min(16, (1 << 29) // (outputs * inputs), (1 << 15) // rows))
+    x, weights = torch.randn(rows, inputs, **BF16), torch.randn(count, outputs, inputs, **BF16)
+    return kernel_seconds(lambda: [x @ weight.T for weight in weights], 40) / count
+
+
+class Limits:
+    """The least time that parts of a dense model's work take on this card."""
+
+    def __init__(self, lm: LanguageModel) -> None:
+        model = lm.model
+        self._head = tuple(model.lm_head.weight.shape)
+        self._layers = [
+            tuple(m.weight.shape) for m in model.modules() if isinstance(m, Linear) and m is not model.lm_head
+        ]
+        self._token_bytes = sum(2 * torch.Size(part.shape).numel() for spec in model.specs for part in spec.state())
+
+    def one_token(self) -> float:
+        """The weights' bytes over the copy rate."""
+        return sum(2 * outputs * inputs for outputs, inputs in (self._head, *self._layers)) / ceilings().copy
+
+    def layers(self, tokens: int, rows: int = 16384) -> float:
+        """The layers' matrix products at cuBLAS's rate for `rows` at a time."""
+        return tokens / rows * sum(_product_seconds(rows, *shape) for shape in self._layers)
+
+    def head(self, tokens: int, rows: int) -> float:
+        return tokens / rows * _product_seconds(rows, *self._head)
+
+    def cache_reads(self, tokens: int) -> float:
+        return tokens * self._token_bytes / ceilings().copy
