@@ -2,12 +2,13 @@
 
 from modeling.layers.attention import SelfAttention
 from modeling.layers.embedding import Embedding, Head
+from modeling.layers.experts import Experts, MixtureOfExperts, Router, Routing
 from modeling.layers.linear import Linear
 from modeling.layers.mlp import MLP, GatedMLP, activation
 from modeling.layers.model import CausalLM
 from modeling.layers.norm import LayerNorm, Norm, RMSNorm
 from modeling.layers.rotary import rotary_from_config
-from modeling.layers.weights import Convert, Drop, Rename, Transpose, parameter
+from modeling.layers.weights import Convert, Drop, Regroup, Rename, Transpose, Unstack, parameter
 
 __all__ = [
     "MLP",
@@ -15,15 +16,21 @@ __all__ = [
     "Convert",
     "Drop",
     "Embedding",
+    "Experts",
     "GatedMLP",
     "Head",
     "LayerNorm",
     "Linear",
+    "MixtureOfExperts",
     "Norm",
     "RMSNorm",
+    "Regroup",
     "Rename",
+    "Router",
+    "Routing",
     "SelfAttention",
     "Transpose",
+    "Unstack",
     "activation",
     "parameter",
     "rotary_from_config",

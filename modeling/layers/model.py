@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from modeling.attention import ForwardBatch, Spec
 from modeling.attention.layer import stateful_layers
+from modeling.errors import ModelingError
 from modeling.layers.embedding import Head
 from modeling.layers.rotary import context_length
-from modeling.layers.weights import Rules
+from modeling.layers.weights import Buffer, Rules
 
 
 class CausalLM(nn.Module):
@@ -19,12 +20,19 @@ class CausalLM(nn.Module):
     """How the checkpoint's tensor names lead to this model's parameters."""
     config_defaults: ClassVar[Mapping[str, Any]] = {}
     """Values for the keys that a config.json may leave out, for a family that transformers has no config class for."""
+    config_aliases: ClassVar[Mapping[str, str]] = {}
+    """For such a family: the usual name of a key, and what its config.json calls it."""
+    implemented: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    """Config keys that change the arithmetic, with the values that the family implements. Others are refused."""
 
     lm_head: Head
 
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.config = config
+        for key, values in self.implemented.items():
+            if (value := getattr(config, key, None)) is not None and value not in values:
+                raise ModelingError(f"{key}={value!r} is not implemented for {config.model_type} models.")
 
     def forward(self, input_ids: Tensor, batch: ForwardBatch) -> Tensor:
         """[tokens] ids to [tokens, hidden] states, after the final norm."""
@@ -41,6 +49,11 @@ class CausalLM(nn.Module):
     @property
     def vocab_size(self) -> int:
         return sum(self.lm_head.widths)
+
+    @property
+    def parameter_count(self) -> int:
+        """As publishers count: tied weights once, and no buffers."""
+        return sum(parameter.numel() for parameter in self.parameters() if not isinstance(parameter, Buffer))
 
     @property
     def context_length(self) -> int:

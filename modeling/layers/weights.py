@@ -5,7 +5,7 @@ the ones before it left. The final name must be that of a parameter, or of a pie
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
@@ -15,6 +15,14 @@ from torch import Tensor, nn
 
 class FixedParameter(nn.Parameter):
     """A parameter that keeps its dtype, whatever the model's is."""
+
+
+class Buffer(FixedParameter):
+    """A table or statistic that is loaded like a parameter, but that publishers do not count as one."""
+
+
+def buffer(*shape: int, dtype: torch.dtype) -> nn.Parameter:
+    return Buffer(torch.empty(shape, dtype=dtype), requires_grad=False)
 
 
 def parameter(*shape: int, dtype: torch.dtype | None = None) -> nn.Parameter:
@@ -72,6 +80,40 @@ class Transpose(Rule):
 
     def apply(self, name: str, tensor: Tensor, config: Any) -> Mapping[str, Tensor]:
         return {name: tensor.mT}
+
+
+@dataclass(frozen=True)
+class Regroup(Rule):
+    """The outputs are stored in groups that each hold a share of every segment: q, k, v of one head, then of the next.
+
+    `shares(config)` gives the number of outputs that each segment has in one group, or None if this config's
+    checkpoints hold whole segments already. Only the order of the outputs changes, so whatever else is stored for each
+    output (a bias, a scale, an adapter's rows) follows with `order`.
+    """
+
+    shares: Callable[[Any], Sequence[int] | None]
+
+    def order(self, outputs: int, config: Any) -> Tensor:
+        """For each output of the model, its place in the checkpoint."""
+        shares = list(self.shares(config) or [outputs])
+        places = torch.arange(outputs, device="cpu").view(-1, sum(shares))
+        return torch.cat([segment.flatten() for segment in places.split(shares, 1)])
+
+    def apply(self, name: str, tensor: Tensor, config: Any) -> Mapping[str, Tensor]:
+        axis = -1 if name.endswith("bias") else -2
+        return {name: tensor.index_select(axis, self.order(tensor.shape[axis], config).to(tensor.device))}
+
+
+@dataclass(frozen=True)
+class Unstack(Rule):
+    """The tensor's rows are `count(config)` tensors, end to end. `replacement` names them, with {} for the number."""
+
+    replacement: str
+    count: Callable[[Any], int]
+
+    def apply(self, name: str, tensor: Tensor, config: Any) -> Mapping[str, Tensor]:
+        parts = tensor.unflatten(0, (self.count(config), -1))
+        return {re.sub(self.pattern, self.replacement.format(i), name, count=1): part for i, part in enumerate(parts)}
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,8 @@ from modeling.errors import ModelingError, unknown
 from modeling.layers import CausalLM
 from modeling.options import DTYPES
 
+_WHOLE_CHECKPOINT = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings", "quantization_config")
+
 
 def find_family(raw: Mapping[str, Any], origin: str) -> str:
     architectures = raw.get("architectures")
@@ -45,26 +47,62 @@ def _one_rotary_spelling(raw: dict[str, Any], origin: str) -> None:
     raw.pop("rope_scaling", None)
 
 
+def _text_part(raw: dict[str, Any], origin: str) -> dict[str, Any]:
+    """The config of the language model inside a multimodal one. Keys about the whole checkpoint are the outer ones."""
+    from transformers import CONFIG_MAPPING
+
+    if (text := raw.get("text_config")) is None:
+        return raw
+    if not isinstance(text, dict):
+        raise ModelingError(f"{origin}: text_config must be an object, not {text!r}.")
+    outer = CONFIG_MAPPING[raw["model_type"]] if _in_transformers(raw) else None
+    inner = getattr(outer, "sub_configs", {}).get("text_config")
+    whole = {key: raw[key] for key in _WHOLE_CHECKPOINT if raw.get(key) is not None}
+    return {"model_type": getattr(inner, "model_type", raw.get("model_type")), **text, **whole}
+
+
+def _in_transformers(raw: Mapping[str, Any]) -> bool:
+    from transformers import CONFIG_MAPPING
+
+    return isinstance(raw.get("model_type"), str) and raw["model_type"] in CONFIG_MAPPING
+
+
+def _own_config(raw: dict[str, Any], family: str, model_class: type[CausalLM]) -> Any:
+    """A config for a family that transformers has no class for, with the keys spelled as in those that it has."""
+    from transformers import PreTrainedConfig
+
+    values = {**model_class.config_defaults, **raw, "model_type": family}
+    values |= {usual: values[own] for usual, own in model_class.config_aliases.items() if own in values}
+    rotary = values.pop("rope_scaling", None) or values.get("rope_parameters") or {}
+    kind = rotary.get("rope_type", rotary.get("type", "default"))
+    values["rope_parameters"] = {"rope_theta": values.pop("rope_theta", 10000.0), **rotary, "rope_type": kind}
+    config = PreTrainedConfig()
+    for key, value in values.items():
+        if key != "torch_dtype":
+            setattr(config, key, value)
+    return config
+
+
 def parse_config(content: Mapping[str, Any], origin: str) -> tuple[type[CausalLM], Any]:
     """The model class for a config.json, and the config with that family's defaults filled in."""
-    from transformers import CONFIG_MAPPING, PreTrainedConfig
+    from transformers import CONFIG_MAPPING
 
     family = find_family(content, origin)
-    model_class, raw = registry.models[family], copy.deepcopy(dict(content))
+    model_class, raw = registry.models[family], _text_part(copy.deepcopy(dict(content)), origin)
     if quantised := raw.get("quantization_config"):
         method = quantised.get("quant_method") if isinstance(quantised, dict) else quantised
         raise ModelingError(f"{origin}: checkpoints quantised with {method!r} are not implemented.")
     _one_rotary_spelling(raw, origin)
     try:
-        if raw.get("model_type") in CONFIG_MAPPING:
+        if _in_transformers(raw):
             return model_class, CONFIG_MAPPING[raw["model_type"]].from_dict(raw)
-        config = PreTrainedConfig()
-        for key, value in {"model_type": family, **model_class.config_defaults, **raw}.items():
-            setattr(config, key, value)
-        return model_class, config
+        return model_class, _own_config(raw, family, model_class)
     except Exception as error:  # transformers validates fields with errors of many kinds
         raise ModelingError(f"{origin} is not a valid {family} config: {' '.join(str(error).split())}") from error
 
 
 def declared_dtype(raw: Mapping[str, Any]) -> torch.dtype | None:
-    return DTYPES.get(str(raw.get("dtype") or raw.get("torch_dtype")).removeprefix("torch."))
+    name, text = raw.get("dtype") or raw.get("torch_dtype"), raw.get("text_config")
+    if name is None and isinstance(text, dict):
+        return declared_dtype(text)
+    return DTYPES.get(str(name).removeprefix("torch."))

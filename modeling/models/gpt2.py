@@ -5,7 +5,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from modeling.attention import AttentionSpec, ForwardBatch
-from modeling.errors import ModelingError
 from modeling.layers import MLP, CausalLM, Drop, Embedding, Head, LayerNorm, Rename, SelfAttention, Transpose
 from modeling.layers.weights import Rules
 
@@ -34,11 +33,10 @@ class Block(nn.Module):
 
 class Model(CausalLM):
     weight_rules: Rules = (*NAMES, Transpose(r"_proj\.weight$"))
+    implemented = {"add_cross_attention": (False,)}
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        if getattr(config, "add_cross_attention", False):
-            raise ModelingError("add_cross_attention is not implemented.")
         self.wte = Embedding(config.vocab_size, config.n_embd)
         self.wpe = Embedding(config.n_positions, config.n_embd)
         self.h = nn.ModuleList(Block(config, self.attention_spec(config, index)) for index in range(config.n_layer))

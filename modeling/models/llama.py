@@ -19,6 +19,15 @@ from modeling.layers import (
 )
 from modeling.layers.weights import Rules
 
+DEFAULTS: dict[str, Any] = {
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-6,
+    "max_position_embeddings": 2048,
+    "attention_bias": False,
+    "tie_word_embeddings": False,
+}
+"""The `config_defaults` that families with Llama's keys start from."""
+
 
 def attention_spec(config: Any, **changes: Any) -> AttentionSpec:
     """Llama's attention, read from Llama's config keys."""
@@ -55,9 +64,14 @@ class Model(CausalLM):
         self.lm_head = Head(self.embed_tokens, config.tie_word_embeddings)
 
     def block(self, config: Any, index: int) -> nn.Module:
-        attention = SelfAttention(config.hidden_size, attention_spec(config), config.attention_bias)
-        mlp = GatedMLP(config.hidden_size, config.intermediate_size, config.hidden_act, config.mlp_bias)
-        return Block(config, attention, mlp)
+        return Block(config, self.attention(config, index), self.feed_forward(config, index))
+
+    def attention(self, config: Any, index: int) -> nn.Module:
+        return SelfAttention(config.hidden_size, attention_spec(config), config.attention_bias)
+
+    def feed_forward(self, config: Any, index: int) -> nn.Module:
+        bias = getattr(config, "mlp_bias", False)
+        return GatedMLP(config.hidden_size, config.intermediate_size, config.hidden_act, bias)
 
     def final_norm(self, config: Any) -> Norm:
         return RMSNorm(config.hidden_size, config.rms_norm_eps)

@@ -1,0 +1,64 @@
+"""Latent attention in plain torch."""
+
+import torch
+from torch import Tensor
+
+from modeling.attention import AttentionSpec, ForwardBatch, Plan, rebound
+from modeling.attention.backends.constants import Constants
+from modeling.attention.backends.latent_forms import LatentBackend
+from modeling.attention.backends.reference.blocks import Block, cut_into_blocks
+from modeling.attention.latent import LatentInputs, LatentSpec
+from modeling.kernels.reference.attention import attend, gather, store
+from modeling.kernels.reference.rotary import Rotation, rotate, rotation
+
+
+class Write(Plan):
+    slots: Tensor = rebound()
+    rotation: Rotation = rebound()
+
+
+class Blocks(Plan):
+    blocks: list[Block] = rebound()
+
+
+class Latent(LatentBackend):
+    def __init__(self) -> None:
+        self._constants = Constants()
+
+    def unsupported(self, spec: LatentSpec, device: torch.device, dtype: torch.dtype) -> list[str]:
+        return []
+
+    def plan_write(self, spec: LatentSpec, batch: ForwardBatch) -> Write:
+        frequencies = self._constants(spec.rotary.frequencies, batch.device)
+        turn = rotation(batch.positions, frequencies, spec.rotary.amplitude, spec.rotary.adjacent, 0)
+        return Write(slots=batch.table.slots.long(), rotation=turn)
+
+    def plan_absorbed(self, spec: LatentSpec, batch: ForwardBatch) -> Blocks:
+        return Blocks(blocks=cut_into_blocks(batch, batch.table, None))
+
+    def plan_dense(self, spec: AttentionSpec, batch: ForwardBatch) -> list[Block]:
+        return cut_into_blocks(batch, batch.table, None)
+
+    def write(self, spec: LatentSpec, inputs: LatentInputs, latents: Tensor, plan: Write) -> Tensor:
+        key = rotate(inputs.rotary_key[:, None], plan.rotation)[:, 0]
+        store(latents, plan.slots, torch.cat([inputs.latent, key], -1))
+        return rotate(inputs.q[..., spec.plain_dim :], plan.rotation)
+
+    def absorbed(
+        self, spec: LatentSpec, plain: Tensor, turned: Tensor, expansion: Tensor, latents: Tensor, plan: Blocks
+    ) -> Tensor:
+        q = torch.cat([torch.einsum("thp,hpr->thr", plain, expansion[:, : spec.plain_dim]), turned], -1)
+        mixed = q.new_empty(*q.shape[:2], spec.rank)
+        for block in plan.blocks:
+            # All heads read the same keys, so they become more queries of a single head.
+            rows, stored = q[block.tokens].flatten(1, 2)[:, :, None], gather(latents, block.slots, q.dtype)[:, :, None]
+            out = attend(rows, stored, stored, block.visible(None).repeat_interleave(spec.heads, 1), spec.scale)
+            mixed[block.tokens] = out[:, :, 0, : spec.rank].unflatten(1, (-1, spec.heads))
+        return torch.einsum("thr,hvr->thv", mixed, expansion[:, spec.plain_dim :])
+
+    def dense(self, spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor, plan: list[Block]) -> Tensor:
+        out = q.new_empty(*q.shape[:2], spec.value_dim)
+        for block in plan:
+            k, v = gather(keys, block.slots, q.dtype), gather(values, block.slots, q.dtype)
+            out[block.tokens] = attend(q[block.tokens], k, v, block.visible(None), spec.scale)
+        return out

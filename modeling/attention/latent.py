@@ -1,0 +1,91 @@
+"""Multi-head latent attention (MLA): every head's key and value are made from one small vector a token."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from modeling.attention.batch import ForwardBatch
+from modeling.attention.layer import StatefulLayer
+from modeling.attention.spec import AttentionInputs, AttentionSpec, RotarySpec, Spec
+from modeling.attention.state import StatePart
+from modeling.errors import ModelingError
+
+
+@dataclass(frozen=True)
+class LatentSpec(Spec):
+    """Causal softmax attention that keeps, for each token, a latent of `rank` channels and one rotary key.
+
+    A head's key is [`plain_dim` channels made from the latent | the rotary key], and its value is `value_dim` channels
+    made from the latent. `rotary` turns the rotary key, and the channels of a query that meet it.
+    """
+
+    kind: ClassVar[str] = "latent"
+
+    heads: int
+    rank: int
+    plain_dim: int
+    value_dim: int
+    rotary: RotarySpec
+    scale: float
+
+    def __post_init__(self) -> None:
+        if min(self.heads, self.rank, self.plain_dim, self.value_dim) < 1 or self.rotary.offset:
+            raise ModelingError(f"Latent attention needs positive sizes and a rotary offset of 0, unlike {self}.")
+
+    @property
+    def head_dim(self) -> int:
+        return self.plain_dim + self.rotary.width
+
+    def state(self) -> tuple[StatePart, ...]:
+        """[latent | rotary key], with the key already turned."""
+        return (StatePart("latents", (self.rank + self.rotary.width,)),)
+
+    def describe(self) -> str:
+        return (
+            f"latent attention, {self.heads} heads on a latent of {self.rank} and a rotary key of {self.rotary.width}"
+        )
+
+    def as_dense(self) -> AttentionSpec:
+        rotary = replace(self.rotary, offset=self.plain_dim)
+        return AttentionSpec(self.heads, self.heads, self.head_dim, self.value_dim, self.scale, rotary=rotary)
+
+    def cheaper_expanded(self, queries: Any, keys: Any) -> Any:
+        """Whether a request takes fewer products by expanding its keys than by absorbing the expansion in its queries."""
+        pairs = queries * (keys - queries / 2)
+        saved = 2 * self.rank - self.plain_dim - self.value_dim
+        return pairs * saved > (keys - queries) * self.rank * (self.plain_dim + self.value_dim)
+
+
+class LatentInputs(NamedTuple):
+    """What a backend gets for a `LatentSpec`. Nothing is rotated yet."""
+
+    q: Tensor
+    """[tokens, heads, plain | rotary]"""
+    latent: Tensor
+    """[tokens, rank]"""
+    rotary_key: Tensor
+    """[tokens, rotary]"""
+    expansion: Tensor
+    """[heads, plain | value, rank]: the weight that makes each head's key and value from a latent."""
+
+
+def expand(latent: Tensor, rotary_key: Tensor, expansion: Tensor, plain_dim: int) -> tuple[Tensor, Tensor]:
+    """The keys and values of the heads of `expansion`, as [tokens, heads, size]."""
+    made = (latent @ expansion.flatten(0, 1).T).unflatten(1, expansion.shape[:2])
+    keys = torch.cat([made[..., :plain_dim], rotary_key[:, None].expand(-1, len(expansion), -1)], -1)
+    return keys, made[..., plain_dim:]
+
+
+class LatentAttention(StatefulLayer[LatentSpec]):
+    """The sibling of `RadixAttention` for a `LatentSpec`. On a pool of keys and values it is ordinary attention."""
+
+    def forward(self, q: Tensor, latent: Tensor, rotary_key: Tensor, expansion: Tensor, batch: ForwardBatch) -> Tensor:
+        """As in `LatentInputs`, but the head axes may be flat. Returns [tokens, heads * value size]."""
+        spec = self.spec
+        q, expansion = q.reshape(-1, spec.heads, spec.head_dim), expansion.reshape(spec.heads, -1, spec.rank)
+        if self.binding and isinstance(self.binding.spec, AttentionSpec):
+            keys, values = expand(latent, rotary_key, expansion, spec.plain_dim)
+            return self.run(AttentionInputs(q, keys, values), batch).flatten(1)
+        return self.run(LatentInputs(q, latent, rotary_key, expansion), batch).flatten(1)

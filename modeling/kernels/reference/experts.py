@@ -1,0 +1,37 @@
+"""Gated MLPs of which each token uses a few."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from modeling.kernels.reference.activation import Activation, activate
+from modeling.kernels.reference.routing import Routes
+
+
+class Stacked(NamedTuple):
+    """One linear layer for each expert: [experts, out, in] and [experts, out]."""
+
+    weight: Tensor
+    bias: Tensor | None = None
+
+
+def mix_experts(
+    x: Tensor, routes: Routes, gate_up: Stacked, down: Stacked, activation: Activation, residual: Tensor | None = None
+) -> Tensor:
+    """residual + the weighted sum of down(activation(gate_up(x))) over each token's experts.
+
+    Tokens are sorted by expert, so each expert that has any runs once.
+    """
+
+    def apply(layer: Stacked, expert: int, rows: Tensor) -> Tensor:
+        return F.linear(rows, layer.weight[expert], None if layer.bias is None else layer.bias[expert])
+
+    ids, order = routes.ids.flatten().sort(stable=True)
+    experts, counts = (values.tolist() for values in ids.unique_consecutive(return_counts=True))
+    tokens, weights = order // routes.ids.shape[1], routes.weights.flatten()[order, None]
+    out = torch.zeros_like(x, dtype=torch.float32) if residual is None else residual.to(torch.float32, copy=True)
+    for expert, own, weight in zip(experts, tokens.split(counts), weights.split(counts), strict=True):
+        out.index_add_(0, own, apply(down, expert, activate(apply(gate_up, expert, x[own]), activation)) * weight)
+    return out.to(x.dtype)

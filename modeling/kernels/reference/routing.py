@@ -1,0 +1,64 @@
+"""The choice of experts for each token."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+SCORES: dict[str, Callable[[Tensor], Tensor]] = {
+    "softmax": lambda logits: logits.softmax(-1),
+    "sigmoid": torch.sigmoid,
+    "sqrt_softplus": lambda logits: F.softplus(logits).sqrt(),
+}
+
+
+class Routing(NamedTuple):
+    """A token goes to the `top_k` experts with the best `scores`, and those scores weight them.
+
+    With `groups`, it chooses only within the `top_groups` runs of experts whose best `group_best` have the largest sum.
+    With `norm`, the weights are divided by their p-norm of that order. Then they are multiplied by `scale`.
+    """
+
+    top_k: int
+    scores: str = "softmax"
+    norm: float | None = None
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+    group_best: int = 1
+
+
+class Routes(NamedTuple):
+    """[tokens, top_k] each: integer expert ids, and float32 weights."""
+
+    ids: Tensor
+    weights: Tensor
+
+
+def route(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    routing: Routing,
+    preference: Tensor | None = None,
+    ids: Tensor | None = None,
+) -> Routes:
+    """`preference` [experts] is added to the scores for the choice, but not for the weights. `ids` replace the choice.
+
+    The logits are float32: rounded ones would tie, and a tie sends a token to another expert.
+    """
+    scores = SCORES[routing.scores](F.linear(x.float(), weight.float(), None if bias is None else bias.float()))
+    if ids is None:
+        merit = scores if preference is None else scores + preference
+        if routing.top_groups < routing.groups:
+            grouped = merit.unflatten(-1, (routing.groups, -1))
+            ranks = grouped.topk(routing.group_best).values.sum(-1)
+            losers = ranks.topk(routing.groups - routing.top_groups, largest=False).indices
+            merit = grouped.scatter(1, losers[..., None].expand(-1, -1, grouped.shape[-1]), -torch.inf).flatten(1)
+        ids = merit.topk(routing.top_k).indices
+    weights = scores.gather(1, ids.long())
+    if routing.norm is not None:
+        weights = weights / (torch.linalg.vector_norm(weights, routing.norm, -1, keepdim=True) + 1e-20)
+    return Routes(ids, weights * routing.scale)

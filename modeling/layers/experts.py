@@ -1,0 +1,117 @@
+"""Mixtures of experts."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from modeling import checks
+from modeling.errors import ModelingError, unknown
+from modeling.kernels.reference.experts import Stacked, mix_experts
+from modeling.kernels.reference.routing import SCORES, Routes, Routing, route
+from modeling.layers.linear import Linear
+from modeling.layers.mlp import GatedMLP, activation
+from modeling.layers.norm import Norm
+from modeling.layers.twins import Twinned
+from modeling.layers.weights import Piece, buffer, parameter
+
+__all__ = ["Experts", "MixtureOfExperts", "Router", "Routing"]
+
+
+def _check(routing: Routing, experts: int) -> None:
+    if routing.scores not in SCORES:
+        raise unknown("router score", routing.scores, SCORES)
+    checks.integer("The number of experts for a token", routing.top_k, least=1)
+    checks.integer("The number of expert groups", routing.groups, least=1)
+    checks.integer("The number of expert groups for a token", routing.top_groups, least=1)
+    checks.positive("The scale of the experts' weights", routing.scale)
+    if routing.norm is not None:
+        checks.positive("The order of the norm of the experts' weights", routing.norm)
+    size, rest = divmod(experts, routing.groups)
+    if rest or routing.top_groups > routing.groups or routing.group_best > size:
+        raise ModelingError(f"{experts} experts cannot form {routing.groups} groups to keep {routing.top_groups} of.")
+    if routing.top_k > size * routing.top_groups:
+        raise ModelingError(f"A token cannot choose {routing.top_k} experts out of {size * routing.top_groups}.")
+
+
+class Router(nn.Module):
+    """Chooses and weights each token's experts. With `corrected`, a stored bias sways the choice but not the weights."""
+
+    route = Twinned(route)
+
+    def __init__(
+        self, hidden: int, experts: int, routing: Routing, bias: bool = False, corrected: bool = False
+    ) -> None:
+        super().__init__()
+        _check(routing, experts)
+        self.routing = routing
+        self.weight = parameter(experts, hidden)
+        self.bias = parameter(experts) if bias else None
+        self.e_score_correction_bias = buffer(experts, dtype=torch.float32) if corrected else None
+
+    def forward(self, x: Tensor, ids: Tensor | None = None) -> Routes:
+        """`ids` [tokens, top_k] are experts that were chosen in another way, and need only their weights."""
+        return self.route(x, self.weight, self.bias, self.routing, self.e_score_correction_bias, ids)
+
+
+class Experts(nn.Module):
+    """`count` gated MLPs in two stacked weights: [count, gate | up, hidden] and [count, hidden, width].
+
+    A checkpoint may store them so, or expert by expert. The gate is cut off above `limit` and `up` on both sides, and
+    then `shift` is added to `up`.
+    """
+
+    mix = Twinned(mix_experts)
+
+    def __init__(
+        self,
+        count: int,
+        hidden: int,
+        width: int,
+        function: str = "silu",
+        bias: bool = False,
+        limit: float | None = None,
+        shift: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.count, self.width = count, width
+        self.gate_up_proj = parameter(count, 2 * width, hidden)
+        self.down_proj = parameter(count, hidden, width)
+        self.gate_up_proj_bias = parameter(count, 2 * width) if bias else None
+        self.down_proj_bias = parameter(count, hidden) if bias else None
+        self.activation = activation(function, gated=True, limit=limit, shift=shift)
+
+    def forward(self, x: Tensor, routes: Routes, residual: Tensor | None = None) -> Tensor:
+        gate_up, down = Stacked(self.gate_up_proj, self.gate_up_proj_bias), Stacked(self.down_proj, self.down_proj_bias)
+        return self.mix(x, routes, gate_up, down, self.activation, residual)
+
+    def pieces(self, path: str) -> Iterator[Piece]:
+        for expert in range(self.count):
+            yield Piece(f"{path}.{expert}.gate_proj.weight", "gate_up_proj", (expert, slice(0, self.width)))
+            yield Piece(f"{path}.{expert}.up_proj.weight", "gate_up_proj", (expert, slice(self.width, 2 * self.width)))
+            yield Piece(f"{path}.{expert}.down_proj.weight", "down_proj", (expert,))
+
+    def extra_repr(self) -> str:
+        return f"{self.count} of width {self.width}"
+
+
+class MixtureOfExperts(nn.Module):
+    """The routed experts, plus an MLP that all tokens share. With `gated`, a learned sigmoid weights that MLP."""
+
+    def __init__(self, gate: Router, experts: Experts, shared: GatedMLP | None = None, gated: bool = False) -> None:
+        super().__init__()
+        self.gate, self.experts, self.shared_experts = gate, experts, shared
+        self.shared_expert_gate = Linear(gate.weight.shape[1], 1) if gated else None
+
+    def forward(
+        self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None, ids: Tensor | None = None
+    ) -> Tensor:
+        """residual + mixture(norm(x)). `residual` may be overwritten. `ids` are as for `Router`."""
+        x = norm(x) if norm else x
+        routes = self.gate(x, ids)
+        if self.shared_experts and self.shared_expert_gate:
+            shared, share = self.shared_experts(x), self.shared_expert_gate(x).sigmoid()
+            residual = shared * share if residual is None else residual.addcmul(shared, share)
+        elif self.shared_experts:
+            residual = self.shared_experts(x, residual=residual)
+        return self.experts(x, routes, residual)
