@@ -60,8 +60,11 @@ class Registry(Generic[T]):
         return cls
 
 
+_FILES = {found.name: found.name for found in pkgutil.iter_modules(_families.__path__)}
+_FILES |= dict.fromkeys(("grok-1", "Grok1ModelForCausalLM", "Grok1ForCausalLM"), "grok1")  # often has no model_type
+
 models: Registry[CausalLM] = Registry(
-    "model", CausalLM, {m.name: f"modeling.models.{m.name}:Model" for m in pkgutil.iter_modules(_families.__path__)}
+    "model", CausalLM, {name: f"modeling.models.{file}:Model" for name, file in _FILES.items()}
 )
 backends: Registry[Backend] = Registry(
     "backend",

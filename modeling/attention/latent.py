@@ -52,7 +52,7 @@ class LatentSpec(Spec):
         return AttentionSpec(self.heads, self.heads, self.head_dim, self.value_dim, self.scale, rotary=rotary)
 
     def cheaper_expanded(self, queries: Any, keys: Any) -> Any:
-        """Whether a request takes fewer products by expanding its keys than by absorbing the expansion in its queries."""
+        """Whether a request takes fewer products in the expanded form than in the absorbed one."""
         pairs = queries * (keys - queries / 2)
         saved = 2 * self.rank - self.plain_dim - self.value_dim
         return pairs * saved > (keys - queries) * self.rank * (self.plain_dim + self.value_dim)

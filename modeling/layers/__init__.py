@@ -1,6 +1,6 @@
 """The blocks that model files are made of. They work on flat tokens: [tokens, channels], with no padding."""
 
-from modeling.layers.attention import SelfAttention
+from modeling.layers.attention import NormedAttention, SelfAttention, alibi_slopes
 from modeling.layers.embedding import Embedding, Head
 from modeling.layers.experts import Experts, MixtureOfExperts, Router, Routing
 from modeling.layers.linear import Linear
@@ -8,7 +8,7 @@ from modeling.layers.mlp import MLP, GatedMLP, activation
 from modeling.layers.model import CausalLM
 from modeling.layers.norm import LayerNorm, Norm, RMSNorm
 from modeling.layers.rotary import rotary_from_config
-from modeling.layers.weights import Convert, Drop, Regroup, Rename, Transpose, Unstack, parameter
+from modeling.layers.weights import Convert, Drop, Regroup, Rename, Transpose, Unstack, parameter, renames
 
 __all__ = [
     "MLP",
@@ -23,6 +23,7 @@ __all__ = [
     "Linear",
     "MixtureOfExperts",
     "Norm",
+    "NormedAttention",
     "RMSNorm",
     "Regroup",
     "Rename",
@@ -32,6 +33,8 @@ __all__ = [
     "Transpose",
     "Unstack",
     "activation",
+    "alibi_slopes",
     "parameter",
+    "renames",
     "rotary_from_config",
 ]

@@ -28,3 +28,22 @@ class SelfAttention(nn.Module):
         self, x: Tensor, batch: ForwardBatch, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
         return self.o_proj(self.attention(*self.project(x, norm), batch), residual=residual)
+
+
+class NormedAttention(SelfAttention):
+    """With a norm on each query head and each key head, before they are rotated."""
+
+    def __init__(self, hidden: int, spec: AttentionSpec, q_norm: Norm, k_norm: Norm, bias: bool = False) -> None:
+        super().__init__(hidden, spec, bias)
+        self.q_norm, self.k_norm = q_norm, k_norm
+
+    def project(self, x: Tensor, norm: Norm | None) -> tuple[Tensor, ...]:
+        (q, k, v), heads = super().project(x, norm), (-1, self.attention.spec.head_dim)
+        return self.q_norm(q.unflatten(1, heads)), self.k_norm(k.unflatten(1, heads)), v
+
+
+def alibi_slopes(heads: int) -> tuple[float, ...]:
+    """A geometric series for the largest power of two among the heads, and the steps between for the rest."""
+    whole = 1 << (heads.bit_length() - 1)
+    steps = [*range(2, 2 * whole + 1, 2), *range(1, 2 * (heads - whole), 2)]
+    return tuple(2 ** (-4 * step / whole) for step in steps)

@@ -35,7 +35,7 @@ def _check(routing: Routing, experts: int) -> None:
 
 
 class Router(nn.Module):
-    """Chooses and weights each token's experts. With `corrected`, a stored bias sways the choice but not the weights."""
+    """Chooses and weights each token's experts. With `corrected`, a stored bias sways only the choice."""
 
     route = Twinned(route)
 

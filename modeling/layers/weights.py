@@ -74,6 +74,13 @@ class Rename(Rule):
         return {re.sub(self.pattern, self.replacement, name, count=1): tensor}
 
 
+def renames(names: Mapping[str, str]) -> tuple[Rename, ...]:
+    """Rules that replace whole parts of a dotted name, in order. An empty replacement removes the part."""
+    return tuple(
+        Rename(rf"(?<![^.]){re.escape(old)}" + (r"(?![^.])" if new else r"\."), new) for old, new in names.items()
+    )
+
+
 @dataclass(frozen=True)
 class Transpose(Rule):
     """The tensor is stored as [..., in, out]."""

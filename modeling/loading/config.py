@@ -17,7 +17,7 @@ _WHOLE_CHECKPOINT = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_e
 def find_family(raw: Mapping[str, Any], origin: str) -> str:
     architectures = raw.get("architectures")
     names = [raw.get("model_type"), *(architectures if isinstance(architectures, list) else [])]
-    for name in names:
+    for name in [*names[1:], names[0]]:  # An architecture is the narrower name.
         if isinstance(name, str) and name in registry.models.entries:
             return name
     if not any(names):
@@ -94,7 +94,7 @@ def parse_config(content: Mapping[str, Any], origin: str) -> tuple[type[CausalLM
         raise ModelingError(f"{origin}: checkpoints quantised with {method!r} are not implemented.")
     _one_rotary_spelling(raw, origin)
     try:
-        if _in_transformers(raw):
+        if _in_transformers(raw) and not model_class.config_defaults:
             return model_class, CONFIG_MAPPING[raw["model_type"]].from_dict(raw)
         return model_class, _own_config(raw, family, model_class)
     except Exception as error:  # transformers validates fields with errors of many kinds

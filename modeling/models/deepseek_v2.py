@@ -55,6 +55,7 @@ class Attention(nn.Module):
 
 
 class Model(deepseek.Model):
+    config_defaults = {}
     implemented = {"scoring_func": ("softmax",), "topk_method": ("greedy", "group_limited_greedy")}
 
     def attention(self, config: Any, index: int) -> nn.Module:

@@ -1,22 +1,13 @@
 """Llama 1 to 3, and the frame of the many families that differ from it only in their blocks."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
 from modeling.attention import AttentionSpec, ForwardBatch
 from modeling.errors import ModelingError
-from modeling.layers import (
-    CausalLM,
-    Embedding,
-    GatedMLP,
-    Head,
-    Norm,
-    Rename,
-    RMSNorm,
-    SelfAttention,
-    rotary_from_config,
-)
+from modeling.layers import CausalLM, Embedding, GatedMLP, Head, Rename, RMSNorm, SelfAttention, rotary_from_config
 from modeling.layers.weights import Rules
 
 DEFAULTS: dict[str, Any] = {
@@ -27,26 +18,36 @@ DEFAULTS: dict[str, Any] = {
     "tie_word_embeddings": False,
 }
 """The `config_defaults` that families with Llama's keys start from."""
+PLAIN_ROTARY = {"rope_type": "default", "rope_theta": 10000}
+"""The `rope_parameters` of a config that says nothing about them."""
 
 
-def attention_spec(config: Any, **changes: Any) -> AttentionSpec:
+def attention_spec(config: Any, adjacent: bool = False, **changes: Any) -> AttentionSpec:
     """Llama's attention, read from Llama's config keys."""
     heads = config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     if "rotary" not in changes:
         if config.rope_parameters.get("partial_rotary_factor", 1) != 1:
             raise ModelingError(f"partial_rotary_factor is not implemented for {config.model_type} models.")
-        changes["rotary"] = rotary_from_config(config, head_dim)
+        changes["rotary"] = rotary_from_config(config, head_dim, adjacent=adjacent)
     return AttentionSpec(heads, getattr(config, "num_key_value_heads", None) or heads, head_dim, **changes)
 
 
+def window(config: Any, index: int) -> int | None:
+    """The window of a layer: `sliding_window`, unless `layer_types` marks the layer as full."""
+    kinds = getattr(config, "layer_types", None)
+    if not kinds or (kinds[index] == "sliding_attention" and config.sliding_window is not None):
+        return config.sliding_window
+    if kinds[index] != "full_attention":
+        raise ModelingError(f"layer_types has {kinds[index]!r}, which is not implemented or lacks a sliding_window.")
+    return None
+
+
 class Block(nn.Module):
-    def __init__(self, config: Any, self_attn: nn.Module, mlp: nn.Module) -> None:
+    def __init__(self, self_attn: nn.Module, mlp: nn.Module, norm: Callable[[], nn.Module]) -> None:
         super().__init__()
-        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.self_attn = self_attn
-        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.mlp = mlp
+        self.input_layernorm, self.self_attn = norm(), self_attn
+        self.post_attention_layernorm, self.mlp = norm(), mlp
 
     def forward(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         x = self.self_attn(x, batch, norm=self.input_layernorm, residual=x)
@@ -64,7 +65,7 @@ class Model(CausalLM):
         self.lm_head = Head(self.embed_tokens, config.tie_word_embeddings)
 
     def block(self, config: Any, index: int) -> nn.Module:
-        return Block(config, self.attention(config, index), self.feed_forward(config, index))
+        return Block(self.attention(config, index), self.feed_forward(config, index), lambda: self.new_norm(config))
 
     def attention(self, config: Any, index: int) -> nn.Module:
         return SelfAttention(config.hidden_size, attention_spec(config), config.attention_bias)
@@ -73,8 +74,11 @@ class Model(CausalLM):
         bias = getattr(config, "mlp_bias", False)
         return GatedMLP(config.hidden_size, config.intermediate_size, config.hidden_act, bias)
 
-    def final_norm(self, config: Any) -> Norm:
+    def new_norm(self, config: Any) -> nn.Module:
         return RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    def final_norm(self, config: Any) -> nn.Module:
+        return self.new_norm(config)
 
     def embed(self, input_ids: Tensor) -> Tensor:
         return self.embed_tokens(input_ids)

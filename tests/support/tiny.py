@@ -59,6 +59,9 @@ def randomise(model, seed):
     for parameter in model.parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         parameter.copy_(parameter + 0.2 * noise if parameter.dim() == 1 else 0.2 * noise)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.copy_(0.2 * torch.randn(buffer.shape, generator=generator))
 
 
 def save_tiny(folder, config, seed=0, **save_options):

@@ -1,0 +1,33 @@
+"""Baichuan 1 and 2. No config key names the variant: the 13B models use ALiBi, and the second generation normalises
+the rows of its head."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from modeling.layers import Convert, SelfAttention, alibi_slopes, renames
+from modeling.models import llama
+
+
+def uses_alibi(config: Any) -> bool:
+    return config.max_position_embeddings is None or config.hidden_size == 5120
+
+
+def normalised_head(weight: Tensor, config: Any) -> Tensor:
+    second_generation = config.vocab_size >= 125696 or hasattr(config, "z_loss_weight")
+    return F.normalize(weight.float(), dim=-1) if second_generation else weight
+
+
+class Model(llama.Model):
+    weight_rules = (*renames({"model": "", "W_pack": "qkv_proj"}), Convert(r"^lm_head\.weight$", normalised_head))
+    config_defaults = llama.DEFAULTS | {"max_position_embeddings": None, "model_max_length": 4096}
+    implemented = {"rope_parameters": (llama.PLAIN_ROTARY,), "tie_word_embeddings": (False,)}
+
+    def attention(self, config: Any, index: int) -> nn.Module:
+        positions = {"rotary": None, "alibi": alibi_slopes(config.num_attention_heads)} if uses_alibi(config) else {}
+        return SelfAttention(config.hidden_size, llama.attention_spec(config, **positions))
+
+    @property
+    def context_length(self) -> int:
+        return self.config.model_max_length if uses_alibi(self.config) else self.config.max_position_embeddings

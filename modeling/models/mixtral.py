@@ -1,0 +1,26 @@
+"""Mixtral: Mistral with experts."""
+
+from typing import Any
+
+from torch import nn
+
+from modeling.layers import Experts, MixtureOfExperts, Rename, Router, Routing
+from modeling.models import mistral
+
+EXPERT_NAMES = (
+    Rename(r"\.block_sparse_moe\.", ".mlp."),
+    Rename(r"\.w1\.", ".gate_proj."),
+    Rename(r"\.w3\.", ".up_proj."),
+    Rename(r"\.w2\.", ".down_proj."),
+)
+
+
+class Model(mistral.Model):
+    weight_rules = (*mistral.Model.weight_rules, *EXPERT_NAMES)
+
+    def feed_forward(self, config: Any, index: int) -> nn.Module:
+        hidden, count = config.hidden_size, config.num_local_experts
+        return MixtureOfExperts(
+            Router(hidden, count, Routing(config.num_experts_per_tok, norm=1)),
+            Experts(count, hidden, config.intermediate_size, config.hidden_act),
+        )

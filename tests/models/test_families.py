@@ -1,0 +1,43 @@
+"""Every family against its oracle, in every way that it can run."""
+
+import pytest
+import torch
+
+from tests.support.agreement import assert_agrees, assert_close
+from tests.support.families import CONFIGS, GOLDEN_NAMES, Golden, make
+from tests.support.setups import GPU_BFLOAT16, GPU_FLOAT32, INTERPRETED, TORCH, load
+
+
+@pytest.mark.parametrize("setup", [TORCH, GPU_FLOAT32, GPU_BFLOAT16])
+@pytest.mark.parametrize("name", [*CONFIGS, *GOLDEN_NAMES])
+def test_family_agrees_with_its_oracle(name, setup, tmp_path):
+    assert_agrees(make(name, tmp_path), setup)
+
+
+@pytest.mark.parametrize("setup", [TORCH, GPU_FLOAT32])
+@pytest.mark.parametrize("name", GOLDEN_NAMES)
+def test_chunks_and_cache_hits_give_the_publishers_logits(name, setup):
+    golden = Golden(name)
+    with load(golden.folder, setup, chunk_tokens=7) as lm:
+        assert_close(lm(torch.tensor([golden.ids])).logits[0], golden.expected)
+        ends = [20, 33, 47]
+        outputs = lm.complete([golden.ids[:end] for end in ends], max_new_tokens=1, logprobs=True)
+        best = golden.expected.log_softmax(-1)[[end - 1 for end in ends]].max(-1)
+        assert [out.token_ids[0] for out in outputs] == best.indices.tolist()
+        assert_close(torch.tensor([out.logprobs[0] for out in outputs]), best.values)
+        assert lm.stats.reused_tokens == sum(ends) - len(ends)
+
+
+@pytest.mark.parametrize("setup", [TORCH, GPU_FLOAT32])
+@pytest.mark.parametrize("name", ["deepseek_v2", "deepseek_v3"])
+def test_latent_attention_runs_on_an_ordinary_pool(name, setup, tmp_path):
+    tiny = make(name, tmp_path)
+    assert_agrees(tiny, setup, kv_pool="mha")
+    assert "keeps keys, values" in load(tiny.folder, kv_pool="mha").explain()
+    assert "keeps latents" in load(tiny.folder).explain()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setup", [INTERPRETED])
+def test_latent_attention_and_experts_in_the_interpreter(setup, tmp_path):
+    assert_agrees(make("deepseek_v3", tmp_path), setup, steps=4)

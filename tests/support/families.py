@@ -1,0 +1,114 @@
+"""A tiny checkpoint of every family, with its oracle."""
+
+import functools
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+import modeling
+from tests.support.tiny import GPT2, LLAMA, Tiny, save_tiny
+
+GOLDEN = Path(__file__).parents[1] / "golden"
+
+
+def like_llama(model_type, **changes):
+    return LLAMA | {"model_type": model_type, "vocab_size": 128, "pad_token_id": None} | changes
+
+
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 256}
+GEMMA2 = {"head_dim": 32, "sliding_window": 9, "query_pre_attn_scalar": 20, "final_logit_softcapping": 4.0}
+DEEPSEEK = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "q_lora_rank": 48,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 24,
+    "moe_intermediate_size": 32,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+    "rope_parameters": YARN | {"mscale": 0.9, "mscale_all_dim": 0.7},
+}
+DBRX = {
+    "model_type": "dbrx",
+    "vocab_size": 128,
+    "d_model": 64,
+    "n_heads": 4,
+    "n_layers": 2,
+    "attn_config": {"kv_n_heads": 2, "clip_qkv": 2.0, "rope_theta": 500.0},
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
+    "ffn_config": {"ffn_hidden_size": 48, "moe_num_experts": 4, "moe_top_k": 2},
+}
+QWEN3_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "norm_topk_prob": True}
+CONFIGS = {
+    "llama": like_llama("llama"),
+    "gpt2": GPT2,
+    "mistral": like_llama("mistral", sliding_window=9),
+    "mixtral": like_llama("mixtral", num_local_experts=4, head_dim=16),
+    "qwen2": like_llama("qwen2", use_sliding_window=True, sliding_window=9, max_window_layers=1),
+    "qwen3": like_llama("qwen3", head_dim=32),
+    "qwen3_moe": like_llama("qwen3_moe", head_dim=32, **QWEN3_EXPERTS),
+    "gemma": like_llama("gemma", head_dim=32),
+    "gemma2": like_llama("gemma2", **GEMMA2, attn_logit_softcapping=2.0),
+    "gemma3_text": like_llama(
+        "gemma3_text", **GEMMA2, sliding_window_pattern=2, rope_scaling={"rope_type": "linear", "factor": 8.0}
+    ),
+    "cohere": like_llama("cohere", use_qk_norm=True, logit_scale=0.5),
+    "dbrx": DBRX,
+    "gpt_bigcode": GPT2 | {"model_type": "gpt_bigcode"},
+    "gpt_oss": like_llama(
+        "gpt_oss",
+        head_dim=16,
+        num_local_experts=6,
+        num_experts_per_tok=2,
+        sliding_window=9,
+        rope_parameters=YARN | {"truncate": False},
+    ),
+    "deepseek_v2": like_llama("deepseek_v2", **DEEPSEEK, topk_method="group_limited_greedy"),
+    "deepseek_v3": like_llama("deepseek_v3", **DEEPSEEK),
+}
+"""The families that transformers has. Each turns on as many of its options as go together."""
+
+GOLDEN_NAMES = sorted(folder.name for folder in GOLDEN.iterdir() if folder.is_dir())
+
+
+class Golden(Tiny):
+    """A family that transformers cannot load. Its publisher's code gave `expected`, the logits of `ids`.
+
+    Other ids are judged by a single uncached pass on the `torch` backend, once that has reproduced `expected`.
+    """
+
+    def __init__(self, name):
+        stored = load_file(GOLDEN / name / "expected.safetensors")
+        self.folder, self.ids, self.expected = GOLDEN / name, stored["input_ids"][0].tolist(), stored["logits"][0]
+        self._model = functools.cache(
+            lambda dtype: modeling.from_pretrained(
+                self.folder, device="cpu", dtype=dtype, prefix_cache=False, max_cache_tokens=256
+            )
+        )
+        assert (self.logits(self.ids) - self.expected).abs().max() <= 1e-4
+
+    def logits(self, ids, dtype=torch.float32, device="cpu"):
+        return self._model(dtype)(torch.tensor([list(ids)])).logits[0].float()
+
+
+def make(name, folder):
+    return save_tiny(folder, CONFIGS[name]) if name in CONFIGS else Golden(name)
+
+
+def read(folder):
+    """The config and the weights of a checkpoint."""
+    return json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+
+
+def write(folder, config, weights):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file({name: value.contiguous().clone() for name, value in weights.items()}, folder / "model.safetensors")
+    return folder
