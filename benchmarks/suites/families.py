@@ -1,0 +1,120 @@
+"""Latent attention's decode kernel, and one request on the shapes of two mixtures of experts beside transformers."""
+
+import gc
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+import modeling
+from benchmarks.measure import BF16, PEERS_CARD, Figure, ceilings, kernel_seconds, random_tokens, wall_seconds
+from modeling.attention import ForwardBatch, RotarySpec
+from modeling.attention.latent import LatentSpec
+from modeling.layers import CausalLM, Embedding, MixtureOfExperts
+
+REQUESTS, LENGTH, PAGE = 64, 4096, 16
+FLASHINFER = {16: (96, 1.1), 128: (140, 1.5)}
+"""By heads: the microseconds of FlashInfer 0.6.6 on the peers' card, and the multiple of them that we aim for."""
+PROMPT, OUTPUT, PEER_OUTPUT = 128, 256, 32
+
+_COMMON = {"dtype": "bfloat16", "hidden_size": 2048, "max_position_embeddings": 32768}
+MODELS: dict[str, Mapping[str, Any]] = {
+    "Qwen3-30B-A3B": _COMMON
+    | {"model_type": "qwen3_moe", "vocab_size": 151936, "num_hidden_layers": 48}
+    | {"num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
+    "DeepSeek-V2-Lite": _COMMON
+    | {"model_type": "deepseek_v2", "vocab_size": 102400, "num_hidden_layers": 27}
+    | {"num_attention_heads": 16, "q_lora_rank": None, "intermediate_size": 10944, "first_k_dense_replace": 1}
+    | {"n_routed_experts": 64, "n_shared_experts": 2, "num_experts_per_tok": 6, "moe_intermediate_size": 1408},
+}
+
+
+def latent_case(heads: int) -> Callable[[], object]:
+    from modeling.attention.backends.triton.latent import Latent
+
+    spec, backend = LatentSpec(heads, 512, 128, 128, RotarySpec((1.0,) * 32), 0.07), Latent()
+    pages = torch.randperm(REQUESTS * LENGTH // PAGE, device="cuda").view(REQUESTS, -1)
+    batch = replace(ForwardBatch.from_block_table(pages, [1] * REQUESTS, [LENGTH] * REQUESTS, PAGE), static=True)
+    latents = torch.randn(pages.numel(), PAGE, 576, **BF16)
+    q, turned = (torch.randn(REQUESTS, heads, size, **BF16) for size in (512, 64))
+    backend.prepare([spec], q.device, q.dtype)
+    plan = backend.plan(spec, batch).absorbed
+    return lambda: backend.attend(spec, q, turned, latents, plan)
+
+
+def latent_decode() -> Iterator[Figure]:
+    for heads, (peer, multiple) in FLASHINFER.items():
+        here, there = (
+            REQUESTS * LENGTH * max(2 * 576 / card.copy, 2 * heads * (576 + 512) / card.matmul)
+            for card in (ceilings(), PEERS_CARD)
+        )
+        scaled = peer if "H200" in ceilings().card else peer * here / there
+        yield Figure(
+            f"latent decode {REQUESTS} x {LENGTH:,}, {heads} heads",
+            kernel_seconds(latent_case(heads)) * 1e6,
+            "us",
+            here * 1e6,
+            multiple * scaled,
+            lower_is_better=True,
+            note=f"FlashInfer on an H200: {peer}, or {scaled:.0f} at the same share of this card's limit",
+        )
+
+
+def active_bytes(model: CausalLM) -> float:
+    """The weights that one token reads: no embedding table, and only its own experts."""
+    total = float(sum(parameter.nbytes for parameter in model.parameters()))
+    for module in model.modules():
+        if isinstance(module, MixtureOfExperts):
+            idle = 1 - module.gate.routing.top_k / module.experts.count
+            total -= idle * sum(parameter.nbytes for parameter in module.experts.parameters())
+        elif isinstance(module, Embedding) and module.weight is not model.lm_head.weight:
+            total -= module.weight.nbytes
+    return total
+
+
+def ours(config: Mapping[str, Any]) -> tuple[float, float]:
+    """Tokens a second over the whole call, prefill included, and their limit."""
+    with modeling.from_config(config, device="cuda", max_cache_tokens=8192) as lm:
+
+        def work() -> object:
+            return lm.complete([random_tokens(PROMPT, config["vocab_size"])], max_new_tokens=OUTPUT, ignore_eos=True)
+
+        work()
+        return OUTPUT / min(wall_seconds(work) for _ in range(2)), ceilings().copy / active_bytes(lm.model)
+
+
+def peer(config: Mapping[str, Any]) -> float:
+    """The rate of transformers' `generate` with its default settings, between the first new token and the last."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with torch.device("cuda"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config)).eval()
+    ids = torch.tensor([random_tokens(PROMPT, config["vocab_size"])], device="cuda")
+
+    def seconds(count: int) -> float:
+        return wall_seconds(lambda: model.generate(ids, max_new_tokens=count, min_new_tokens=count, do_sample=False))
+
+    with torch.nn.attention.sdpa_kernel(_WITHOUT_CUDNN):
+        seconds(3)
+        return PEER_OUTPUT / (seconds(PEER_OUTPUT + 1) - seconds(1))
+
+
+_WITHOUT_CUDNN = [getattr(torch.nn.attention.SDPBackend, name) for name in ("FLASH_ATTENTION", "EFFICIENT_ATTENTION")]
+"""cuDNN's attention plans again for each new length, which would slow transformers down."""
+
+
+def _free_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def run() -> Iterator[Figure]:
+    yield from latent_decode()
+    for name, config in MODELS.items():
+        _free_memory()
+        rate, limit = ours(config)
+        yield Figure(f"{name}, one request", rate, "tok/s", limit, 0.55 * limit)
+        _free_memory()
+        yield Figure(f"{name}, one request, transformers", peer(config), "tok/s", limit)

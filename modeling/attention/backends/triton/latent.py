@@ -1,0 +1,92 @@
+"""Latent attention on the Triton kernels."""
+
+import torch
+from torch import Tensor
+
+from modeling.arrays import ceil_div
+from modeling.attention import AttentionSpec, Capture, ForwardBatch, LayerState, Plan, copied, matched
+from modeling.attention.backends.constants import Constants
+from modeling.attention.backends.latent_forms import LatentBackend
+from modeling.attention.backends.triton.dense import Dense, DensePlan
+from modeling.attention.backends.triton.work import Work, plan_work
+from modeling.attention.latent import LatentInputs, LatentSpec
+from modeling.kernels.triton.attention import merge, new_partials
+from modeling.kernels.triton.latent import Tile, attend, choose_tile, per_head, write
+from modeling.kernels.triton.launch import card
+from modeling.kernels.triton.rotary import Rotary
+
+MAX_RANK = 512
+MAX_ROTARY = 64
+
+
+class Write(Plan):
+    positions: Tensor = copied()
+    slots: Tensor = copied()
+    frequencies: Tensor = copied()
+
+
+class Absorbed(Plan):
+    pages: Tensor = copied()
+    work: Work = copied()
+    tiles: tuple[Tile, Tile] = matched()
+    """For items of many tokens, and of one."""
+
+
+class Latent(LatentBackend):
+    def __init__(self) -> None:
+        self._constants, self._dense = Constants(), Dense()
+        self._dtype = torch.float32
+
+    def unsupported(self, spec: LatentSpec, device: torch.device, dtype: torch.dtype) -> list[str]:
+        limits = {
+            f"a latent of {spec.rank} exceeds {MAX_RANK}": spec.rank > MAX_RANK,
+            f"a rotary key of {spec.rotary.width} exceeds {MAX_ROTARY}": spec.rotary.width > MAX_ROTARY,
+        }
+        own = [reason for reason, holds in limits.items() if holds]
+        return own + self._dense.unsupported(spec.as_dense(), device, dtype)
+
+    def capture(self, spec: LatentSpec) -> Capture:
+        return Capture.ALWAYS
+
+    def prepare(self, specs: object, device: torch.device, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._dense.prepare(specs, device, dtype)
+
+    def plan_write(self, spec: LatentSpec, batch: ForwardBatch) -> Write:
+        frequencies = self._constants(spec.rotary.frequencies, batch.device)
+        return Write(positions=batch.positions, slots=batch.table.slots, frequencies=frequencies)
+
+    def plan_absorbed(self, spec: LatentSpec, batch: ForwardBatch) -> Absorbed:
+        many, one = (choose_tile(tokens * spec.heads, self._dtype, batch.device) for tokens in (64, 1))
+        slots = max(card(batch.device).processors * one.resident // ceil_div(spec.heads, one.rows), 1)
+        tokens = max(many.rows // spec.heads, 1)
+        work = plan_work(batch, batch.table, None, tokens, slots, share=tokens > 1)
+        return Absorbed(pages=batch.table.pages, work=work, tiles=(many, one))
+
+    def plan_dense(self, spec: AttentionSpec, batch: ForwardBatch) -> DensePlan:
+        return self._dense.plan(spec, batch)
+
+    def write(self, spec: LatentSpec, inputs: LatentInputs, latents: Tensor, plan: Write) -> Tensor:
+        rotary = Rotary(plan.frequencies, spec.rotary.amplitude, spec.rotary.adjacent, 0)
+        return write(inputs.q, inputs.latent, inputs.rotary_key, latents, plan.positions, plan.slots, rotary)
+
+    def absorbed(
+        self, spec: LatentSpec, plain: Tensor, turned: Tensor, expansion: Tensor, latents: Tensor, plan: Absorbed
+    ) -> Tensor:
+        mixed = self.attend(spec, per_head(plain, expansion[:, : spec.plain_dim]), turned, latents, plan)
+        return per_head(mixed, expansion[:, spec.plain_dim :].mT)
+
+    def attend(self, spec: LatentSpec, q: Tensor, turned: Tensor, latents: Tensor, plan: Absorbed) -> Tensor:
+        """The mix of latents that each head's query [`q` | `turned`] asks for."""
+        out, (many, one) = q.new_empty(q.shape), plan.tiles
+        prefill, decode, shared, spans = plan.work.lists()
+        partials = new_partials(spans, plan.work.partial_rows, spec.heads, spec.rank)
+        for items, tile in ((prefill, many), (shared, many), (decode, one)):
+            if len(items):
+                attend(q, turned, latents, out, items, plan.pages, spec.scale, tile, partials)
+        if len(spans):
+            merge(out, partials)
+        return out
+
+    def dense(self, spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor, plan: DensePlan) -> Tensor:
+        return self._dense.attend(spec, q, LayerState(0, {"keys": keys, "values": values}), plan)

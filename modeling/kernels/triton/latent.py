@@ -1,0 +1,187 @@
+"""Latent attention in its absorbed form: the cache write, the products with the expansion, and the attention itself.
+
+The attention takes the work items of `attention`. The rows of a tile are (token, head), and one load of a latent
+serves all of them, as key and as value.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from modeling.kernels.triton.attention import ITEM_FIELDS, Partials
+from modeling.kernels.triton.launch import LOG2E, await_inputs, block, card, chained, packed
+from modeling.kernels.triton.rotary import Rotary
+
+FEW_TOKENS = 16
+FIELDS = tl.constexpr(len(ITEM_FIELDS))
+
+
+class Tile(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    resident: int
+    """The programs that a processor runs at once."""
+
+
+def choose_tile(rows: int, dtype: torch.dtype, device: torch.device) -> Tile:
+    """Kernel settings for items that have `rows` to offer."""
+    if not card(device).hopper or dtype.itemsize > 2:
+        return Tile(16, 16, 4, 1 if dtype.itemsize > 2 else 2, 2)
+    return Tile(16, 32, 4, 3, 2) if rows <= 16 else Tile(64, 64, 8, 2, 1)
+
+
+@triton.jit
+def _write(
+    q, latent, key, turned, latents, positions, slots, frequencies, q_stride, latent_stride, key_stride,
+    STRIDES: tl.constexpr, PAGE: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, RANK: tl.constexpr,
+    PAIRS: tl.constexpr, AMPLITUDE: tl.constexpr, ADJACENT: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_P: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    token, head = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_H)[:, None]
+    slot = tl.load(slots + token).to(tl.int64)
+    entry = latents + slot // PAGE * STRIDES[0] + slot % PAGE * STRIDES[1]
+    own = tl.arange(0, 2 * BLOCK_P)
+    inside = own < 2 * PAIRS
+    if ADJACENT:
+        pair, partner = own // 2, own ^ 1
+    else:
+        pair, partner = own % PAIRS, (own + PAIRS) % (2 * PAIRS)
+    angle = tl.load(positions + token).to(tl.float32) * tl.load(frequencies + pair, inside, 0.0)
+    cos, sin = tl.cos(angle) * AMPLITUDE, tl.sin(angle) * tl.where(own < partner, -AMPLITUDE, AMPLITUDE)
+    await_inputs(CHAINED)
+
+    channel, live = tl.arange(0, BLOCK_R), (head < HEADS) & inside[None, :]
+    q += token * q_stride + head * DIM + (DIM - 2 * PAIRS)
+    key += token * key_stride
+    new_q = tl.load(q + own[None, :], live) * cos[None, :] + tl.load(q + partner[None, :], live) * sin[None, :]
+    new_key = tl.load(key + own, inside) * cos + tl.load(key + partner, inside) * sin
+    tl.store(entry + channel, tl.load(latent + token * latent_stride + channel, channel < RANK), channel < RANK)
+    tl.store(entry + RANK + own, new_key, inside)
+    tl.store(turned + (token * HEADS + head) * (2 * PAIRS) + own[None, :], new_q, live)
+
+
+def write(
+    q: Tensor, latent: Tensor, key: Tensor, latents: Tensor, positions: Tensor, slots: Tensor, rotary: Rotary
+) -> Tensor:
+    """Store [latent | turned key] at `slots` of `latents`, and return the last channels of `q`, turned."""
+    q, latent, key = packed(q), packed(latent), packed(key)
+    (tokens, heads, dim), rank, pairs = q.shape, latent.shape[1], len(rotary.frequencies)
+    turned = q.new_empty(tokens, heads, 2 * pairs)
+    _write[(tokens,)](
+        q, latent, key, turned, latents, positions, slots, rotary.frequencies,
+        q.stride(0), latent.stride(0), key.stride(0), latents.stride()[:2], latents.shape[1], heads, dim, rank,
+        pairs, rotary.amplitude, rotary.adjacent, block(heads), block(rank), block(pairs), **chained(q.device),
+    )  # fmt: skip
+    return turned
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _per_head(
+    x, weight, out, tokens, X_STRIDES: tl.constexpr, W_STRIDES: tl.constexpr,
+    HEADS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
+    TOKENS: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_O: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    head, output = tl.program_id(1), (tl.program_id(0) * BLOCK_O + tl.arange(0, BLOCK_O))[None, :]
+    token, channel = tl.arange(0, TOKENS)[:, None], tl.arange(0, BLOCK_I)
+    weight += head * W_STRIDES[0] + channel[:, None] * W_STRIDES[1] + output * W_STRIDES[2]
+    tile = tl.load(weight, (channel < INPUTS)[:, None] & (output < OUTPUTS), 0.0)
+    await_inputs(CHAINED)
+    x += token * X_STRIDES[0] + head * X_STRIDES[1] + channel[None, :] * X_STRIDES[2]
+    y = tl.dot(tl.load(x, (token < tokens) & (channel < INPUTS)[None, :], 0.0), tile, input_precision="ieee")
+    tl.store(out + (token * HEADS + head) * OUTPUTS + output, y, (token < tokens) & (output < OUTPUTS))
+
+
+def per_head(x: Tensor, weight: Tensor) -> Tensor:
+    """x [tokens, heads, in] times weight [heads, in, out], each head by itself."""
+    tokens, (heads, inputs, outputs) = len(x), weight.shape
+    out = x.new_empty(tokens, heads, outputs)
+    if tokens > FEW_TOKENS:
+        torch.bmm(x.transpose(0, 1), weight, out=out.transpose(0, 1))
+        return out
+    together = max(min(8192 // block(inputs), block(outputs)), 16)
+    _per_head[triton.cdiv(outputs, together), heads](
+        x, weight, out, tokens, x.stride(), weight.stride(), heads, inputs, outputs,
+        FEW_TOKENS, block(inputs, 16), together, **chained(x.device),
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _attend(
+    q, turned, latents, out, items, pages, spans, partial_outputs, partial_totals,
+    STRIDES: tl.constexpr, PAGE: tl.constexpr, HEADS: tl.constexpr, RANK: tl.constexpr, ROTARY: tl.constexpr,
+    SCALE: tl.constexpr, PROGRAMS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    BLOCK_R: tl.constexpr, BLOCK_T: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    item = items + tl.program_id(0) // PROGRAMS * FIELDS
+    first_token, count, first_position = tl.load(item), tl.load(item + 1), tl.load(item + 2)
+    pages += tl.load(item + 3)
+    key_start, key_end, split = tl.load(item + 4), tl.load(item + 5), tl.load(item + 6)
+    await_inputs(CHAINED)
+    if count == 0:
+        return
+
+    row = tl.program_id(0) % PROGRAMS * ROWS + tl.arange(0, ROWS)
+    live, last_key = row < count * HEADS, tl.minimum(first_position + row // HEADS, key_end - 1)
+    place = first_token.to(tl.int64) * HEADS + row
+    channel, turned_channel = tl.arange(0, BLOCK_R)[None, :], tl.arange(0, BLOCK_T)[None, :]
+    in_latent, in_rotary = (channel < RANK) | (RANK == BLOCK_R), (turned_channel < ROTARY) | (ROTARY == BLOCK_T)
+    query = tl.load(q + place[:, None] * RANK + channel, live[:, None] & in_latent, 0.0)
+    turned_query = tl.load(turned + place[:, None] * ROTARY + turned_channel, live[:, None] & in_rotary, 0.0)
+
+    acc = tl.zeros((ROWS, BLOCK_R), tl.float32)
+    peak, mass = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
+    # Keys past the end repeat the last one, so nothing unwritten is read. Page numbers are loaded a step ahead.
+    step = tl.arange(0, KEYS)
+    page = tl.load(pages + tl.minimum(key_start + step, key_end - 1) // PAGE)
+    for first in range(key_start, key_end, KEYS):
+        key = first + step
+        entries = (latents + page.to(tl.int64) * STRIDES[0] + tl.minimum(key, key_end - 1) % PAGE * STRIDES[1])[:, None]
+        latent = tl.load(entries + channel, in_latent, 0.0).to(query.dtype)
+        rotary_key = tl.load(entries + RANK + turned_channel, in_rotary, 0.0).to(query.dtype)
+        page = tl.load(pages + tl.minimum(key + KEYS, key_end - 1) // PAGE)
+
+        scores = tl.dot(turned_query, tl.trans(rotary_key), input_precision="ieee")
+        scores = tl.dot(query, tl.trans(latent), scores, input_precision="ieee")
+        scores = tl.where(key[None, :] <= last_key[:, None], scores * (SCALE * LOG2E), float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        peak, mass = new_peak, mass * shrink + tl.sum(weights, 1)
+        acc = tl.dot(weights.to(query.dtype), latent, acc * shrink[:, None], input_precision="ieee")
+
+    acc *= (1 / mass)[:, None]
+    if split >= 0:
+        place = (tl.load(spans + 2 * (first_token + row // HEADS), live, 0) + split).to(tl.int64) * HEADS + row % HEADS
+        tl.store(partial_outputs + place[:, None] * RANK + channel, acc, live[:, None] & in_latent)
+        tl.store(partial_totals + place, peak + tl.log2(mass), live)
+    else:
+        tl.store(out + place[:, None] * RANK + channel, acc, live[:, None] & in_latent)
+
+
+def attend(
+    q: Tensor,
+    turned: Tensor,
+    latents: Tensor,
+    out: Tensor,
+    items: Tensor,
+    pages: Tensor,
+    scale: float,
+    tile: Tile,
+    partials: Partials,
+) -> None:
+    """q, out: [tokens, heads, rank]. turned: [tokens, heads, rotary]. latents: [pages, page size, rank + rotary].
+
+    An item has one token, or at most as many as fit in the tile's rows.
+    """
+    (_, heads, rank), rotary = q.shape, turned.shape[-1]
+    programs = triton.cdiv(heads, tile.rows)
+    _attend[(len(items) * programs,)](
+        q.contiguous(), turned.contiguous(), latents, out, items, pages, *partials,
+        latents.stride()[:2], latents.shape[1], heads, rank, rotary, scale, programs, tile.rows, tile.keys,
+        block(rank, 16), block(rotary, 16), num_warps=tile.warps, num_stages=tile.stages, **chained(q.device),
+    )  # fmt: skip

@@ -1,0 +1,128 @@
+"""The twin of `reference.routing`."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from modeling.kernels.reference.routing import Routes, Routing
+from modeling.kernels.triton.launch import INTERPRETED, await_inputs, block, chained
+
+FEW_TOKENS = 1 if INTERPRETED else 8
+
+
+@triton.jit
+def _few_logits(x, weight, out, EXPERTS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
+    expert, token, channel = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
+    row = tl.load(weight + expert * SIZE + channel, channel < SIZE, 0.0)
+    await_inputs(CHAINED)
+    values = tl.load(x + token * SIZE + channel, channel < SIZE, 0.0)
+    tl.store(out + token * EXPERTS + expert, tl.sum(row.to(tl.float32) * values.to(tl.float32)))
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _logits(x, weight, out, tokens, EXPERTS: tl.constexpr, SIZE: tl.constexpr, CHAINED: tl.constexpr):
+    blocks: tl.constexpr = (EXPERTS + 31) // 32
+    token = (tl.program_id(0) // blocks * 32 + tl.arange(0, 32)).to(tl.int64)[:, None]
+    expert = (tl.program_id(0) % blocks * 32 + tl.arange(0, 32))[None, :]
+    await_inputs(CHAINED)
+    total = tl.zeros((32, 32), tl.float32)
+    for start in range(0, SIZE, 128):
+        channel = start + tl.arange(0, 128)
+        values = tl.load(x + token * SIZE + channel[None, :], (token < tokens) & (channel < SIZE)[None, :], 0.0)
+        rows = tl.load(weight + expert * SIZE + channel[:, None], (expert < EXPERTS) & (channel < SIZE)[:, None], 0.0)
+        total = tl.dot(values, rows, total, input_precision="ieee")
+    tl.store(out + token * EXPERTS + expert, total, (token < tokens) & (expert < EXPERTS))
+
+
+@triton.jit
+def _softplus(x):
+    """log(1 + e) loses a small e, so its series takes over there."""
+    e = tl.exp(-tl.abs(x))
+    return tl.maximum(x, 0.0) + tl.where(e < 0.03, e * (1 - e * (1 / 2 - e * (1 / 3 - e / 4))), tl.log(1 + e))
+
+
+@triton.jit
+def _within_best_groups(merit, TOP_GROUPS: tl.constexpr, GROUP_BEST: tl.constexpr):
+    group, member = tl.arange(0, merit.shape[0]), tl.arange(0, merit.shape[1])[None, :]
+    worth, rest = tl.zeros((merit.shape[0],), tl.float32), merit
+    for _ in tl.static_range(GROUP_BEST):
+        worth += tl.max(rest, 1)
+        rest = tl.where(member == tl.argmax(rest, 1)[:, None], float("-inf"), rest)
+    tied = (worth[None, :] == worth[:, None]) & (group[None, :] < group[:, None])
+    ahead = tl.sum(((worth[None, :] > worth[:, None]) | tied).to(tl.int32), 1)
+    return tl.where((ahead < TOP_GROUPS)[:, None], merit, float("-inf"))
+
+
+@triton.jit
+def _choose(
+    logits, bias, preference, given, ids, weights, EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr, SCORES: tl.constexpr, NORM: tl.constexpr, SCALE: tl.constexpr,
+    GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, GROUP_BEST: tl.constexpr,
+    BLOCK_G: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    token, members = tl.program_id(0).to(tl.int64), EXPERTS // GROUPS
+    flat, place = tl.arange(0, BLOCK_G * BLOCK_M), tl.arange(0, BLOCK_K)
+    expert = flat // BLOCK_M * members + flat % BLOCK_M
+    real = (flat // BLOCK_M < GROUPS) & (flat % BLOCK_M < members)
+    expert = tl.where(real, expert, EXPERTS)
+    await_inputs(CHAINED)
+
+    scores = tl.load(logits + token * EXPERTS + expert, real, float("-inf"))
+    if bias is not None:
+        scores += tl.load(bias + expert, real, 0.0).to(tl.float32)
+    if SCORES == "softmax":
+        scores = tl.exp(scores - tl.max(scores))
+        scores /= tl.sum(scores)
+    elif SCORES == "sigmoid":
+        scores = tl.sigmoid(scores)
+    else:
+        tl.static_assert(SCORES == "sqrt_softplus")
+        scores = tl.sqrt(_softplus(scores))
+
+    if given is None:
+        merit = scores
+        if preference is not None:
+            merit += tl.load(preference + expert, real, 0.0)
+        # NaN must still choose real experts. It reaches the output through the weights.
+        merit = tl.where(real, tl.where(merit > -1e30, merit, -1e30), float("-inf"))
+        if TOP_GROUPS < GROUPS:
+            merit = _within_best_groups(tl.reshape(merit, (BLOCK_G, BLOCK_M)), TOP_GROUPS, GROUP_BEST)
+            merit = tl.reshape(merit, (BLOCK_G * BLOCK_M,))
+        chosen = tl.zeros((BLOCK_K,), tl.int32)
+        for k in tl.static_range(TOP_K):
+            best = tl.min(tl.where(merit == tl.max(merit), expert, EXPERTS))
+            merit, chosen = tl.where(expert == best, float("-inf"), merit), tl.where(place == k, best, chosen)
+    else:
+        chosen = tl.load(given + token * TOP_K + place, place < TOP_K, 0).to(tl.int32)
+
+    share = tl.sum(tl.where((expert[None, :] == chosen[:, None]) & (place < TOP_K)[:, None], scores[None, :], 0.0), 1)
+    if NORM == 1:
+        share /= tl.sum(share) + 1e-20
+    elif NORM is not None:
+        share /= tl.exp(tl.log(tl.sum(tl.exp(tl.log(share) * NORM))) / NORM) + 1e-20
+    tl.store(ids + token * TOP_K + place, chosen, place < TOP_K)
+    tl.store(weights + token * TOP_K + place, share * SCALE, place < TOP_K)
+
+
+def route(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    routing: Routing,
+    preference: Tensor | None = None,
+    ids: Tensor | None = None,
+) -> Routes:
+    x, tokens, (experts, size), launch = x.contiguous(), len(x), weight.shape, chained(x.device)
+    logits = x.new_empty(tokens, experts, dtype=torch.float32)
+    if tokens <= FEW_TOKENS:
+        _few_logits[experts, tokens](x, weight, logits, experts, size, block(size), **launch)
+    else:
+        grid = (triton.cdiv(tokens, 32) * triton.cdiv(experts, 32),)
+        _logits[grid](x, weight, logits, tokens, experts, size, **launch)
+    routes = Routes(x.new_empty(tokens, routing.top_k, dtype=torch.int32), logits.new_empty(tokens, routing.top_k))
+    _choose[(tokens,)](
+        logits, bias, preference, None if ids is None else ids.contiguous(), *routes, experts, *routing,
+        block(routing.groups), block(experts // routing.groups), block(routing.top_k), num_warps=1, **launch,
+    )  # fmt: skip
+    return routes

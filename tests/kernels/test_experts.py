@@ -1,0 +1,82 @@
+"""Routing and experts: the torch definitions against a float64 sum, and the Triton twins against those."""
+
+import pytest
+import torch
+
+from modeling.kernels.reference.activation import Activation, activate
+from modeling.kernels.reference.experts import Stacked, mix_experts
+from modeling.kernels.reference.routing import Routes, Routing, route
+from modeling.layers.twins import Twinned
+from tests.support.setups import DEVICE, needs_triton
+
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
+DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+ROUTINGS = {
+    "softmax": Routing(3),
+    "2-norm": Routing(2, norm=2.0),
+    "best of groups": Routing(3, scale=1.5, groups=3, top_groups=2),
+    "best two of groups": Routing(5, "sigmoid", 1, 2.5, groups=6, top_groups=3, group_best=2),
+    "softplus": Routing(4, "sqrt_softplus", 1),
+}
+
+
+def random(*shape, dtype=torch.float32, scale=1.0):
+    return (torch.randn(shape) * scale).to(DEVICE, dtype)
+
+
+def spread(routes, experts):
+    return routes.weights.new_zeros(len(routes.ids), experts).scatter_add(1, routes.ids.long(), routes.weights)
+
+
+@needs_triton
+@pytest.mark.parametrize("tokens", [1, 9])
+@pytest.mark.parametrize("routing", ROUTINGS.values(), ids=ROUTINGS)
+def test_routing_twin(routing, tokens):
+    torch.manual_seed(0)
+    twin, x = Twinned(route).twin("triton"), random(tokens, 136, dtype=torch.float16)
+    arguments = x, random(36, 136, dtype=x.dtype, scale=0.2), random(36, dtype=x.dtype), routing, random(36, scale=0.1)
+    given = torch.randint(36, (tokens, routing.top_k), device=DEVICE)
+    for ids in (None, given):
+        torch.testing.assert_close(spread(twin(*arguments, ids), 36), spread(route(*arguments, ids), 36))
+
+
+@needs_triton
+def test_nan_is_routed_to_real_experts_and_reaches_the_weights():
+    x = torch.full((2, 16), torch.nan, device=DEVICE)
+    ids, weights = Twinned(route).twin("triton")(x, random(36, 16), None, ROUTINGS["best two of groups"])
+    assert ((ids >= 0) & (ids < 36)).all() and weights.isnan().all()
+
+
+def check_mixture(mix, dtype, tokens, experts, size, width, top_k=3):
+    torch.manual_seed(0)
+    x, residual = random(2, tokens, size, dtype=dtype)
+    merit = random(tokens, experts) + torch.linspace(2, -2, experts, device=DEVICE)  # some are crowded, some idle
+    routes = Routes(merit.topk(top_k).indices.int(), random(tokens, top_k))
+    gate_up = Stacked(random(experts, 2 * width, size, dtype=dtype, scale=size**-0.5), random(experts, 2 * width).to(x))
+    down = Stacked(random(experts, size, width, dtype=dtype, scale=width**-0.5), random(experts, size).to(x))
+    function = Activation("quick_gelu", True, 1.5, 1.0)
+
+    exact = residual.double()
+    for expert in range(experts):
+        inner = activate(x.double() @ gate_up.weight[expert].double().T + gate_up.bias[expert], function)
+        exact += (inner @ down.weight[expert].double().T + down.bias[expert]) * spread(routes, experts)[:, [expert]]
+    found = mix(x, routes, gate_up, down, function, residual)
+    assert found.dtype == dtype
+    assert ((found - exact).norm(dim=1) / exact.norm(dim=1)).max() < TOLERANCE[dtype]
+
+
+def test_sorting_by_expert_equals_running_every_expert():
+    check_mixture(mix_experts, torch.float32, 20, 7, 24, 40)
+
+
+@needs_triton
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("tokens", "experts"), [(1, 5), (2, 13), (23, 9)])
+def test_experts_twin(tokens, experts, dtype):
+    check_mixture(Twinned(mix_experts).twin("triton"), dtype, tokens, experts, 72, 40)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 4, 40, 300, 3000])
+def test_experts_twin_at_full_size(tokens):
+    check_mixture(Twinned(mix_experts).twin("triton"), torch.bfloat16, tokens, 64, 2048, 1408, top_k=6)
