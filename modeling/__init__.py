@@ -5,7 +5,17 @@ from modeling.errors import ModelingError
 from modeling.runtime.completion import Completion
 from modeling.runtime.language_model import LanguageModel
 from modeling.runtime.load import from_config, from_pretrained
+from modeling.runtime.perplexity import Perplexity
 from modeling.runtime.scoring import Score
 
 __version__ = "0.1.0"
-__all__ = ["Completion", "LanguageModel", "ModelingError", "Score", "from_config", "from_pretrained", "registry"]
+__all__ = [
+    "Completion",
+    "LanguageModel",
+    "ModelingError",
+    "Perplexity",
+    "Score",
+    "from_config",
+    "from_pretrained",
+    "registry",
+]

@@ -15,6 +15,19 @@ _DTYPE_SPELLINGS = DTYPES | {"float": torch.float32, "fp32": torch.float32, "bf1
 _DTYPE_SPELLINGS |= {"half": torch.float16, "fp16": torch.float16}
 
 
+_EXACT_ATTENTION = ("eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention")
+
+
+def _settled_anyway(given: dict[str, Any]) -> None:
+    """Take out the options of transformers that ask for what always holds here."""
+    if (kind := given.pop("attn_implementation", None)) not in (None, *_EXACT_ATTENTION):
+        raise ModelingError(f"{unknown('attn_implementation', kind, _EXACT_ATTENTION)} Our backends go by attention=.")
+    # The first permits a checkpoint's code to run, which is never needed. Weights are always streamed in.
+    for name in ("trust_remote_code", "low_cpu_mem_usage"):
+        if (value := given.pop(name, None)) is not None:
+            checks.flag(name, value)
+
+
 def parse_dtype(value: object) -> torch.dtype | None:
     """None stands for "auto"."""
     if value is None or value == "auto":
@@ -39,6 +52,11 @@ class Options:
     dtype: torch.dtype | None = None
     revision: str | None = None
     subfolder: str = ""
+    token: str | bool | None = field(default=None, repr=False)
+    cache_dir: str | None = None
+    local_files_only: bool = False
+    base: str | None = None
+    """For an adapter's folder: the base model, in place of the one that its config names."""
     attention: str | Backend = "auto"
     attention_options: Mapping[str, Any] = field(default_factory=dict)
     kv_pool: str = "auto"
@@ -56,6 +74,7 @@ class Options:
     def parse(cls, given: Mapping[str, Any]) -> Self:
         """From keyword arguments, in our spelling or that of transformers."""
         given, known = dict(given), [option.name for option in fields(cls)]
+        _settled_anyway(given)
         if "dtype" in given:
             given["dtype"] = parse_dtype(given["dtype"])
         for alias, name, convert in (("torch_dtype", "dtype", parse_dtype), ("device_map", "device", _one_device)):
@@ -70,12 +89,16 @@ class Options:
         given["device"] = f"cuda:{device}" if device.isdecimal() else device
         return cls(**given)
 
+    @property
+    def hub(self) -> dict[str, Any]:
+        return {"token": self.token, "cache_dir": self.cache_dir, "local_files_only": self.local_files_only}
+
     def __post_init__(self) -> None:
         checks.positive("memory_fraction", self.memory_fraction, most=1)
         checks.integer("chunk_tokens", self.chunk_tokens, least=1)
         if self.max_cache_tokens is not None:
             checks.integer("max_cache_tokens", self.max_cache_tokens, least=1)
-        for name in ("prefix_cache", "graphs", "deterministic"):
+        for name in ("prefix_cache", "graphs", "deterministic", "local_files_only"):
             checks.flag(name, getattr(self, name))
         if not isinstance(self.attention, str | Backend):
             raise ModelingError(f"attention must be a registered name or a Backend object, not {self.attention!r}.")

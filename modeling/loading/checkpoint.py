@@ -3,9 +3,9 @@
 import pickle
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -23,6 +23,16 @@ class Stored(NamedTuple):
     origin: str
     name: str
     tensor: torch.Tensor
+
+
+def from_mapping(tensors: Mapping[str, Any], origin: str) -> list[Stored]:
+    """Tensors that are already in memory, such as a `state_dict`."""
+    for name, tensor in tensors.items():
+        if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
+            raise ModelingError(f"{origin} must map names to tensors, but has a {type(tensor).__name__} at {name!r}.")
+        if tensor.is_meta or hasattr(tensor, "full_tensor"):
+            raise ModelingError(f"{origin}: {name} is offloaded or sharded. Gather the full tensors first.")
+    return [Stored(origin, name, tensor.detach()) for name, tensor in tensors.items()]
 
 
 def find_weight_files(source: Source) -> list[Path]:

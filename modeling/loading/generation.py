@@ -16,11 +16,15 @@ def token_ids(value: Any, what: str) -> tuple[int, ...]:
     return tuple(i for i in ids if i >= 0)
 
 
-def load_generation_settings(source: Source | None, config: Any) -> dict[str, Any]:
-    """generation_config.json, with the special ids that it lacks taken from the model's config."""
+def load_generation_settings(source: Source | None, config: Any) -> Any:
+    """generation_config.json as a GenerationConfig, with the special ids that it lacks taken from config.json."""
+    from transformers import GenerationConfig
+
     settings = source.json("generation_config.json") if source and "generation_config.json" in source else {}
     for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
         if settings.get(key) is None:
             settings[key] = getattr(config, key, None)
         token_ids(settings[key], f"{key} of {source or 'the config'}")
-    return settings
+    loaded = GenerationConfig()
+    vars(loaded).update(settings)  # Each setting is checked by the call that it affects.
+    return loaded

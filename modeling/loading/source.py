@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
@@ -34,14 +35,23 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def trainer_checkpoints(folder: Path) -> list[tuple[int, Path]]:
+    """The checkpoint-N folders of a Trainer's output folder, by step."""
+    found = ((re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in folder.iterdir() if path.is_dir())
+    return sorted((int(match[1]), path) for match, path in found if match)
+
+
 class Source:
     """A folder, or a hub repository whose files are downloaded one by one as they are asked for."""
 
-    def __init__(self, name: str | os.PathLike[str], revision: str | None = None, subfolder: str = "") -> None:
+    def __init__(
+        self, name: str | os.PathLike[str], revision: str | None = None, subfolder: str = "", **hub: Any
+    ) -> None:
+        """`hub` holds the token, cache_dir and local_files_only of huggingface_hub."""
         if not isinstance(name, str | os.PathLike) or not os.fspath(name):
             raise ModelingError(f"A model is named by a folder or a hub id, not by {name!r}.")
         self.name, self.subfolder = os.fspath(name), subfolder
-        self._revision = revision
+        self._hub = {"revision": revision, **hub}
         local = Path(name).expanduser()
         self.local = os.path.exists(local)
         if self.local:
@@ -68,7 +78,7 @@ class Source:
             from huggingface_hub import hf_hub_download
 
             try:
-                return Path(hf_hub_download(self.name, file, subfolder=self.subfolder or None, revision=self._revision))
+                return Path(hf_hub_download(self.name, file, subfolder=self.subfolder or None, **self._hub))
             except Exception as error:
                 raise ModelingError(f"{file} of {self} cannot be downloaded: {error}") from error
         return self.folder / file
@@ -86,16 +96,18 @@ class Source:
         from huggingface_hub import HfApi, hf_hub_download, snapshot_download
 
         try:
-            listed = [PurePosixPath(file) for file in HfApi().list_repo_files(self.name, revision=self._revision)]
+            if self._hub.get("local_files_only"):
+                raise FileNotFoundError("it is not in the cache, and local_files_only is set")
+            api = HfApi(token=self._hub.get("token"))
+            listed = [PurePosixPath(file) for file in api.list_repo_files(self.name, revision=self._hub["revision"])]
             self.files = {file.name for file in listed if file.parent == PurePosixPath(self.subfolder)}
             # One small file settles the commit, and with it the folder that all the others go to.
             config = "adapter_config.json" if "adapter_config.json" in self.files else "config.json"
-            self.folder = Path(
-                hf_hub_download(self.name, config, subfolder=self.subfolder, revision=self._revision)
-            ).parent
+            self.folder = Path(hf_hub_download(self.name, config, subfolder=self.subfolder, **self._hub)).parent
         except Exception as error:
             try:
-                cached = snapshot_download(self.name, revision=self._revision, allow_patterns=[], local_files_only=True)
+                offline: dict[str, Any] = self._hub | {"local_files_only": True}
+                cached = snapshot_download(self.name, allow_patterns=[], **offline)
                 self.folder = Path(cached, self.subfolder)
                 self.files = {path.name for path in self.folder.iterdir()}
             except Exception:

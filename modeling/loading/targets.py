@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from modeling.errors import ModelingError
 from modeling.layers import CausalLM, Drop, Rename
-from modeling.layers.weights import Packed
+from modeling.layers.weights import Packed, Rules
 from modeling.loading.checkpoint import Stored
 
 COMMON_RULES = (Rename(r"^((module|_orig_mod)\.)+", ""), Rename(r"\._orig_mod\.", "."), Drop(r"inv_freq$"))
@@ -45,10 +45,10 @@ class Targets:
                 self.by_name[piece.name] = target = Target(f"{path}.{piece.parameter}", piece.where)
                 self.pieces.setdefault(target.parameter, []).append(piece.name)
 
-    def translate(self, stored: Stored) -> dict[str, Tensor]:
-        """What the rules make of a stored tensor."""
+    def translate(self, stored: Stored, rules: Rules | None = None) -> dict[str, Tensor]:
+        """What the model's rules, or `rules` in their place, make of a stored tensor."""
         tensors = {stored.name: stored.tensor}
-        for rule in (*COMMON_RULES, *self.model.weight_rules):
+        for rule in (*COMMON_RULES, *(self.model.weight_rules if rules is None else rules)):
             for name in [name for name in tensors if rule.matches(name)]:
                 try:
                     tensors |= rule.apply(name, tensors.pop(name), self.model.config)

@@ -21,6 +21,14 @@ COPY_THREADS = 8
 _NUMBER = r"(?<=\.)\d+(?=\.)"
 
 
+class NoHead(nn.Module):
+    """Stands where the head would be, in an embedding model."""
+
+    def __init__(self, vocabulary: int) -> None:
+        super().__init__()
+        self.widths = [vocabulary]
+
+
 def build_empty(model_class: type[CausalLM], config: Any, origin: str) -> CausalLM:
     """The model on the meta device."""
     try:
@@ -66,12 +74,18 @@ def _stored_name(piece: str, filled: Mapping[str, Stored]) -> str:
 
 
 class Checkpoint:
-    """Weight files that are known, from their headers, to fill `model` exactly."""
+    """Weight files that are known, from their headers, to fill `model` exactly.
+
+    If they hold all but the head, and the config names a bare model such as MistralModel, `model` loses its head.
+    """
 
     def __init__(self, model: CausalLM, files: Sequence[Path], origin: str) -> None:
         self.files, self._targets = files, Targets(model)
         self._filled = self._targets.check(stored for file in files for stored in read_weight_file(file))
-        if missing := self._targets.missing(self._filled):
+        missing, classes = self._targets.missing(self._filled), getattr(model.config, "architectures", None) or [""]
+        if missing == ["lm_head.weight"] and re.search(r"(?<!LMHead)Model$", str(classes[0])):
+            model.add_module("lm_head", NoHead(model.vocab_size))
+        elif missing:
             more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
             names = ", ".join(_stored_name(name, self._filled) for name in missing[:3])
             where = files[0] if len(files) == 1 else origin

@@ -63,7 +63,11 @@ def _per_prompt(name: str, value: Any, count: int, least: int | None = None) -> 
 
 
 def make_requests(
-    prompts: Prompts, encoded: Sequence[Array], eos: Sequence[int], options: Mapping[str, Any], stream: bool = False
+    prompts: Sequence[Prompts],
+    encoded: Sequence[Array],
+    eos: Sequence[int],
+    options: Mapping[str, Any],
+    stream: bool = False,
 ) -> list[Request]:
     """Generation also ends, with the reason "length", where the model's context does."""
     for name in options:
@@ -80,33 +84,31 @@ def make_requests(
         raise ModelingError(f"stop must be a non-empty string or a list of them, not {given['stop']!r}.")
     if checks.flag("ignore_eos", given.get("ignore_eos", False)):
         eos = ()
-    tokenizer = prompts.need_tokenizer("Streaming" if stream else "A stop string") if stop or stream else None
+    purpose = "Streaming" if stream else "A stop string"
     return [
         Request(
             tokens,
-            max_new_tokens=min(limit, prompts.context + 1 - len(tokens)),
+            max_new_tokens=min(limit, own.context + 1 - len(tokens)),
             sampling=sampling,
             seed=seed,
             eos=eos,
-            watch=None if tokenizer is None else Detokenizer(tokenizer, stop),
+            watch=Detokenizer(own.need_tokenizer(purpose), stop) if stop or stream else None,
+            adapter=own.adapter,
         )
-        for tokens, limit, seed in zip(encoded, limits, seeds, strict=True)
+        for own, tokens, limit, seed in zip(prompts, encoded, limits, seeds, strict=True)
     ]
 
 
-def complete(engine: Engine, tokenizer: Any, requests: Sequence[Request]) -> list[Completion]:
+def complete(engine: Engine, prompts: Sequence[Prompts], requests: Sequence[Request]) -> list[Completion]:
     engine.run(Job(requests))
     completions = []
-    for request in requests:
+    for own, request in zip(prompts, requests, strict=True):
         assert request.finish_reason
         if isinstance(request.watch, Detokenizer):
             text = request.watch.text
         else:
-            text = (
-                ""
-                if tokenizer is None
-                else decode(tokenizer, request.output[: -1 if request.finish_reason == "eos" else None])
-            )
+            shown = request.output[: -1 if request.finish_reason == "eos" else None]
+            text = "" if own.tokenizer is None else decode(own.tokenizer, shown)
         logprobs = request.logprobs.tolist() if request.sampling.logprobs else None
         completions.append(Completion(text, request.output.tolist(), request.finish_reason, logprobs))
     return completions

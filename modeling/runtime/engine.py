@@ -17,7 +17,10 @@ from modeling.cache.manager import CacheManager
 from modeling.devices import Device
 from modeling.errors import ModelingError
 from modeling.layers import CausalLM
+from modeling.loading.adapter import Adapter, build_adapter
 from modeling.options import Options
+from modeling.runtime.adapters import MIXED
+from modeling.runtime.probes import WeightWatch
 from modeling.runtime.request import Job, Request
 from modeling.runtime.rows import NOT_FINITE
 from modeling.runtime.runner import Runner
@@ -29,6 +32,10 @@ def not_finite() -> ModelingError:
         "The model's logits are not finite (NaN or infinity). "
         "Check its weights; if it runs in float16, try bfloat16 or float32."
     )
+
+
+def _unloaded() -> ModelingError:
+    return ModelingError("The adapter of this request was unloaded or replaced before the request had finished.")
 
 
 class _InFlight(NamedTuple):
@@ -58,6 +65,7 @@ class Engine:
         self._in_flight: _InFlight | None = None
         self._consistent = True
         self._closed = False
+        self._watch = WeightWatch(model)
         self.scheduler = self._new_scheduler()
         self.runner = Runner(model, device, self.scheduler.cache.table, capture, context)
 
@@ -72,6 +80,9 @@ class Engine:
             self.check_fits(request)
         try:
             with self.exclusive():
+                self.notice_weights()
+                if {request.adapter for request in job.requests} - {0, *self.runner.adapters.loaded}:
+                    raise _unloaded()
                 self._jobs[job] = None
                 self.scheduler.waiting.extend(job.requests)
             while job.unfinished and not job.error:
@@ -108,11 +119,39 @@ class Engine:
         self._consistent = False
         self._tidy()
 
+    def notice_weights(self, changed: bool = False) -> None:
+        """If the weights have changed, renew all that was computed from them. Call it under `exclusive`."""
+        noticed, moved = self._watch.poll()
+        if changed or noticed:
+            self.flush()
+            adapters = self.runner.adapters
+            derived = {slot: adapter for slot, adapter in adapters.loaded.items() if adapter.derived}
+            if moved or derived:
+                self.runner.forget_graphs(None if moved else {MIXED, *derived})
+            for slot, adapter in derived.items():
+                adapters.put(build_adapter(self.model, adapter.tensors, adapter.merge), slot)
+
+    def add_adapter(self, adapter: Adapter) -> int:
+        """Returns its slot. Call it under `exclusive`."""
+        if stale := self.runner.sampler.widen(adapter.tensors.vocabulary):
+            self.flush()
+        self.runner.forget_graphs(None if stale else {MIXED})
+        return self.runner.adapters.put(adapter)
+
+    def remove_adapter(self, slot: int) -> None:
+        """Jobs that still use it fail. Call it under `exclusive`."""
+        for job in self._jobs:
+            if any(request.adapter == slot and not request.finish_reason for request in job.requests):
+                job.error = _unloaded()
+        self._tidy()
+        self.runner.forget_graphs({MIXED, slot})
+        self.runner.adapters.remove(slot)
+
     def close(self) -> None:
         with self.exclusive():
             self.device.synchronize()
             self._closed = True
-            del self.runner, self.scheduler, self.model, self._carried, self._in_flight
+            del self.runner, self.scheduler, self.model, self._carried, self._in_flight, self._watch
 
     def check_fits(self, request: Request) -> None:
         needed = request.prompt_length + max(request.max_new_tokens - 1, 0)
@@ -173,7 +212,8 @@ class Engine:
             self._collect()
         launched = None
         if step := scheduler.schedule(self._in_flight is not None):
-            hidden, choices = self.runner.run(step, scheduler.rows, steer)
+            every_layer = any(job.every_layer for job in self._jobs)
+            hidden, choices = self.runner.run(step, scheduler.rows, steer, every_layer)
             if choices is not None:
                 rows = step.rows[step.sampling]
                 launched = _InFlight(rows, scheduler.rows.serial[rows], self.device.download(choices))
@@ -192,7 +232,7 @@ class Engine:
             running_total(step.counts) - np.append(step.first, 0),
             step.first + step.counts,
         )
-        reads: dict[Job, list[tuple[Array, Array]]] = {}
+        reads: dict[tuple[Job, int], list[tuple[Array, Array]]] = {}
         progress = []
         for place in range(step.decoding, len(step.rows)):
             row = int(step.rows[place])
@@ -200,14 +240,16 @@ class Engine:
             read = int(request.wanted.searchsorted(ends[place]))
             if request.job and read > request.read:
                 numbers = np.arange(request.read, read)
-                reads.setdefault(request.job, []).append(
+                reads.setdefault((request.job, request.adapter), []).append(
                     (offsets[place] + request.wanted[numbers], request.first_read + numbers)
                 )
             progress.append((row, request, max(read, request.read)))
-        for job, parts in reads.items():
+        for (job, slot), parts in reads.items():
             tokens, numbers = (np.concatenate(column) for column in zip(*parts, strict=True))
             assert job.reader
-            job.reader(hidden.index_select(0, upload(tokens, hidden.device)), numbers)
+            states = hidden if hidden.dim() == 2 or job.every_layer else hidden[:, -1]
+            with self.runner.adapters.applied(slot):
+                job.reader(states.index_select(0, upload(tokens, hidden.device)), numbers)
         for row, request, read in progress:
             request.read = read
             if rows.computed[row] == rows.limit[row]:

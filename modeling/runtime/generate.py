@@ -1,72 +1,142 @@
-"""`generate`, as in transformers."""
+"""`generate`, as in transformers.
 
-from collections.abc import Mapping
+Its callbacks see the whole padded batch, one column at a time, while the engine advances each row on its own. Stopping
+criteria can trail behind the engine. Whatever changes scores cannot, so then each column is a job of its own, which
+finds the tokens before it in the prefix cache.
+"""
+
+from collections.abc import Generator, Sequence
+from contextlib import closing
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from modeling import checks
-from modeling.errors import ModelingError, unknown
-from modeling.loading.generation import token_ids
+from modeling.arrays import Array
+from modeling.errors import ModelingError
 from modeling.runtime.completion import fresh_seeds
 from modeling.runtime.engine import Engine
-from modeling.runtime.padded import Padded
-from modeling.runtime.request import Job, Request, Sampling
-
-_DEFAULTS: dict[str, Any] = {
-    "max_new_tokens": None,
-    "max_length": None,
-    "do_sample": False,
-    "temperature": 1.0,
-    "top_k": 50,
-    "top_p": 1.0,
-    "min_p": 0.0,
-    "repetition_penalty": 1.0,
-    "num_return_sequences": 1,
-    "eos_token_id": None,
-    "pad_token_id": None,
-}
-_WITHOUT_EFFECT = ("bos_token_id", "use_cache", "transformers_version", "_from_model_config")
+from modeling.runtime.generate_settings import Settings
+from modeling.runtime.padded import NoCache, Padded
+from modeling.runtime.request import Job, Request
 
 
-def generate(engine: Engine, batch: Padded, stored: Mapping[str, Any], options: Mapping[str, Any]) -> torch.Tensor:
-    settings = dict(_DEFAULTS)
-    for name, value in (*stored.items(), *options.items()):
-        if name in ("output_attentions", "output_hidden_states") and not value:
-            continue
-        if name not in _DEFAULTS and name not in _WITHOUT_EFFECT:
-            raise unknown("generation option", name, _DEFAULTS)
-        settings[name] = _DEFAULTS.get(name) if value is None else value
+class _Sheet:
+    """The padded result as it grows."""
 
-    width = batch.ids.shape[1]
-    if settings["max_new_tokens"] is not None:
-        count = checks.integer("max_new_tokens", settings["max_new_tokens"], least=1)
-    elif settings["max_length"] is not None:
-        count = checks.integer("max_length", settings["max_length"], least=width + 1) - width
-    else:
-        count = 20
-    if (longest := max(map(len, batch.rows))) + count - 1 > engine.context:
+    def __init__(self, ids: Tensor, count: int, settings: Settings, criteria: Sequence[Any]) -> None:
+        self._all = torch.cat([ids.long(), ids.new_full((len(ids), count), settings.pad, dtype=torch.long)], 1)
+        self._width, self._settings, self._criteria = ids.shape[1], settings, criteria
+        self.finished = np.zeros(len(ids), bool)
+        self.scores: tuple[Tensor, ...] | None = None
+        self.logits: tuple[Tensor, ...] | None = None
+        if settings["return_dict_in_generate"]:
+            self.scores, self.logits = (() if settings[name] else None for name in ("output_scores", "output_logits"))
+
+    @property
+    def ids(self) -> Tensor:
+        return self._all[:, : self._width]
+
+    def append(self, tokens: Array) -> None:
+        column = torch.from_numpy(np.where(self.finished, self._settings.pad, tokens))
+        self._all[:, self._width] = column
+        self._width += 1
+        if (streamer := self._settings["streamer"]) is not None:
+            streamer.put(column)
+        self.finished |= np.isin(tokens, self._settings.eos)
+        for criterion in self._criteria:
+            self.finished |= torch.as_tensor(criterion(self.ids, self.scores)).bool().cpu().numpy()
+
+
+def _requests(batch: Padded, settings: Settings, count: int) -> list[Request]:
+    seeds = fresh_seeds(len(batch.rows)) if settings["do_sample"] else [0] * len(batch.rows)
+    return [
+        Request(row, count, settings.sampling, seed, settings.eos, adapter=adapter)
+        for row, seed, adapter in zip(batch.rows, seeds, batch.adapters, strict=True)
+    ]
+
+
+def _trailing_columns(engine: Engine, requests: list[Request], sheet: _Sheet) -> Generator[Array, None, None]:
+    seen: list[Array] = [np.zeros(0, np.int32)] * len(requests)
+
+    def watcher(row: int) -> Any:
+        def watch(output: Array) -> bool:
+            seen[row] = output.copy()
+            return bool(sheet.finished[row])
+
+        return watch
+
+    for row, request in enumerate(requests):
+        request.watch = watcher(row)
+    column = 0
+    with closing(engine.steps(Job(requests))) as steps:
+        stepping = True
+        while stepping:
+            stepping = next(steps, False) is None
+            outputs = [r.output if r.finish_reason else own for r, own in zip(requests, seen, strict=True)]
+            while all(done or len(own) > column for done, own in zip(sheet.finished, outputs, strict=True)):
+                yield np.array([own[column] if len(own) > column else 0 for own in outputs], np.int64)
+                column += 1
+
+
+def _processed_columns(
+    engine: Engine, batch: Padded, settings: Settings, sheet: _Sheet
+) -> Generator[Array, None, None]:
+    device, rows = engine.device.torch, list(batch.rows)
+    processors = settings.processors(batch.ids.shape[1], device)
+    while True:
+        logits = torch.empty(len(rows), batch.vocabulary, dtype=torch.float32, device=device)
+        requests = [
+            Request(row, 1, steer=lambda _, own, place=place: place.copy_(own), adapter=adapter)  # type: ignore[misc]
+            for row, place, adapter in zip(rows, logits, batch.adapters, strict=True)
+        ]
+        engine.run(Job(requests))
+        scores, ids = logits.clone(), sheet.ids.to(device)
+        for processor in processors:
+            scores = processor(ids, scores)
+        if not scores.amax(-1).isfinite().all():
+            raise ModelingError("The logits processors leave no token to choose, or give scores that are not finite.")
+        sheet.scores = None if sheet.scores is None else (*sheet.scores, scores)
+        sheet.logits = None if sheet.logits is None else (*sheet.logits, logits)
+        tokens = torch.multinomial(scores.softmax(-1), 1)[:, 0] if settings["do_sample"] else scores.argmax(-1)
+        yield tokens.cpu().numpy()
+        written = sheet.ids[:, -1].clamp(max=batch.vocabulary - 1).int().cpu().numpy()
+        rows = [np.append(row, token) for row, token in zip(rows, written, strict=True)]
+
+
+def generate(engine: Engine, batch: Padded, settings: Settings, tokenizer: Any) -> Any:
+    count, longest = settings.new_tokens(batch.ids.shape[1]), max(map(len, batch.rows))
+    room = engine.context + 1 - longest
+    if count > room and settings["max_new_tokens"] is not None:
         raise ModelingError(
             f"{longest} prompt tokens and {count} new ones exceed the context length of {engine.context}."
         )
+    count, batch = min(count, room), batch.repeated(settings.copies)
+    criteria, streamer = settings.criteria(tokenizer), settings["streamer"]
+    sheet = _Sheet(batch.ids, count, settings, criteria)
+    if settings.needs_scores or criteria or streamer is not None:
+        if settings.needs_scores:
+            columns = _processed_columns(engine, batch, settings, sheet)
+        else:
+            columns = _trailing_columns(engine, _requests(batch, settings, count), sheet)
+        if streamer is not None:
+            streamer.put(batch.ids.cpu())
+        with closing(columns):
+            for _, column in zip(range(count), columns, strict=False):
+                sheet.append(column)
+                if sheet.finished.all():
+                    break
+        if streamer is not None:
+            streamer.end()
+        sequences = sheet.ids.contiguous()
+    else:
+        engine.run(Job(requests := _requests(batch, settings, count)))
+        outputs = [torch.from_numpy(request.output).long() for request in requests]
+        padded = torch.nn.utils.rnn.pad_sequence(outputs, batch_first=True, padding_value=settings.pad)
+        sequences = torch.cat([batch.ids, padded.to(batch.ids.device)], 1)
+    if not settings["return_dict_in_generate"]:
+        return sequences
+    from transformers.generation import GenerateDecoderOnlyOutput
 
-    sampling = Sampling(repetition_penalty=settings["repetition_penalty"])
-    copies = checks.integer("num_return_sequences", settings["num_return_sequences"], least=1)
-    rows = [row for row in batch.rows for _ in range(copies)]
-    seeds = [0] * len(rows)
-    if checks.flag("do_sample", settings["do_sample"]):
-        checks.positive("With do_sample, temperature", settings["temperature"])
-        sampling = Sampling(
-            **{name: settings[name] for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
-        )
-        seeds = fresh_seeds(len(rows))
-    elif copies > 1:
-        raise ModelingError("num_return_sequences above 1 needs do_sample=True.")
-
-    eos = token_ids(settings["eos_token_id"], "eos_token_id")
-    pad = (*token_ids(settings["pad_token_id"], "pad_token_id"), *eos, 0)[0]
-    requests = [Request(row, count, sampling, seed, eos) for row, seed in zip(rows, seeds, strict=True)]
-    engine.run(Job(requests))
-    outputs = [torch.from_numpy(request.output).long() for request in requests]
-    padded = torch.nn.utils.rnn.pad_sequence(outputs, batch_first=True, padding_value=pad)
-    return torch.cat([batch.ids.repeat_interleave(copies, 0), padded.to(batch.ids.device)], 1)
+    return GenerateDecoderOnlyOutput(sequences, sheet.scores, sheet.logits, past_key_values=NoCache())

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Self, Unpack, cast
 
@@ -10,28 +11,43 @@ import torch
 from modeling.errors import ModelingError, unknown
 from modeling.layers import CausalLM
 from modeling.loading.generation import token_ids
+from modeling.loading.source import Source
+from modeling.loading.update import Update
+from modeling.loading.weights import NoHead
 from modeling.runtime import completion, scoring
+from modeling.runtime.boundary import encode_pairs
 from modeling.runtime.completion import Completion, CompletionOptions
+from modeling.runtime.embedding import embed
 from modeling.runtime.engine import Engine
 from modeling.runtime.forward import forward
 from modeling.runtime.generate import generate
-from modeling.runtime.padded import unpad
+from modeling.runtime.generate_settings import Settings
+from modeling.runtime.module_surface import ModuleSurface
+from modeling.runtime.padded import Padded, integer_matrix, refuse_unimplemented, unpad
+from modeling.runtime.perplexity import Perplexity, perplexity
 from modeling.runtime.prompts import Messages, Prompt, Prompts, as_list, is_messages
+from modeling.runtime.request import Request
 from modeling.runtime.scheduler import Stats
 from modeling.runtime.scoring import Score
+from modeling.runtime.variants import ACTIVE, AdapterChoice, Variants
 
 
-class LanguageModel:
-    """A loaded model with its cache. Make one with `from_pretrained` or `from_config`. Any thread may call it."""
+class LanguageModel(ModuleSurface):
+    """A loaded model with its cache. Make one with `from_pretrained` or `from_config`. Any thread may call it.
+
+    `adapter=` takes a name, None for the base, or a list with one of these for each request. Left out, it means the
+    active adapter.
+    """
 
     def __init__(
-        self, engine: Engine, tokenizer: Any, generation: Mapping[str, Any], dtype: torch.dtype, report: str
+        self, engine: Engine, tokenizer: Any, generation_config: Any, dtype: torch.dtype, name: str, report: str
     ) -> None:
-        self.config = engine.model.config
+        self.config, self.generation_config, self.name_or_path = engine.model.config, generation_config, name
         self.device, self.dtype = engine.device.torch, dtype
         self._open_engine: Engine | None = engine
-        self._prompts = Prompts(tokenizer, engine.model.vocab_size, engine.context)
-        self._generation, self._report, self._stats = generation, report, engine.stats
+        self._variants = Variants(engine, tokenizer, name)
+        self._report, self._stats = report, engine.stats
+        self._updated: list[str] = []
 
     @property
     def _engine(self) -> Engine:
@@ -40,17 +56,25 @@ class LanguageModel:
         return self._open_engine
 
     @property
+    def _predictor(self) -> Engine:
+        """The engine, for a call that needs logits."""
+        if isinstance(self._engine.model.lm_head, NoHead):
+            raise ModelingError(f"{self.name_or_path} stores no lm_head.weight, so it can only embed.")
+        return self._engine
+
+    @property
     def model(self) -> CausalLM:
+        """The base, without any adapter."""
         return self._engine.model
 
     @property
     def tokenizer(self) -> Any:
         """A transformers tokenizer, or None if the folder has none. It may be replaced."""
-        return self._prompts.tokenizer
+        return self._variants.one().tokenizer
 
     @tokenizer.setter
     def tokenizer(self, tokenizer: Any) -> None:
-        self._prompts.tokenizer = tokenizer
+        self._variants.set_tokenizer(tokenizer)
 
     @property
     def stats(self) -> Stats:
@@ -59,51 +83,149 @@ class LanguageModel:
 
     def explain(self) -> str:
         """What was loaded, what runs each group of layers, why, and in how much memory."""
-        return self._report
+        return "\n".join([self._report, *self._updated, *self._variants.describe()])
 
-    def __call__(
+    def forward(
         self,
-        input_ids: torch.Tensor,
+        input_ids: torch.Tensor | None = None,
         attention_mask: torch.Tensor | None = None,
         labels: torch.Tensor | None = None,
+        *,
+        adapter: AdapterChoice = ACTIVE,
         **options: Any,
     ) -> Any:
-        """`.logits` and `.loss`, shaped as in transformers."""
-        for name in options:
-            raise unknown("argument", name, ["input_ids", "attention_mask", "labels"])
-        return forward(self._engine, unpad(self._prompts, input_ids, attention_mask), labels, self.dtype)
+        """`.logits` and `.loss`, shaped as in transformers. Positions are taken from the mask."""
+        options = refuse_unimplemented(options)
+        return forward(self._predictor, self._unpad(input_ids, attention_mask, adapter), labels, self.dtype, options)
 
-    def generate(self, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, **options: Any) -> Any:
-        """Prompt plus output, as in transformers, following generation_config.json."""
-        return generate(self._engine, unpad(self._prompts, input_ids, attention_mask), self._generation, options)
+    __call__ = forward
 
-    def complete(self, prompts: Sequence[Prompt], **options: Unpack[CompletionOptions]) -> list[Completion]:
+    def generate(
+        self,
+        input_ids: torch.Tensor | None = None,
+        attention_mask: torch.Tensor | None = None,
+        *,
+        adapter: AdapterChoice = ACTIVE,
+        **options: Any,
+    ) -> Any:
+        """Prompt plus output, as in transformers, following `generation_config`."""
+        input_ids = options.pop("inputs", None) if input_ids is None else input_ids
+        settings = Settings(self.generation_config, options)
+        if attention_mask is None and settings["pad_token_id"] is not None and settings.pad not in settings.eos:
+            attention_mask = integer_matrix("input_ids", input_ids) != settings.pad
+        return generate(self._predictor, self._unpad(input_ids, attention_mask, adapter), settings, self.tokenizer)
+
+    def complete(
+        self, prompts: Sequence[Prompt], *, adapter: AdapterChoice = ACTIVE, **options: Unpack[CompletionOptions]
+    ) -> list[Completion]:
         """Continue each prompt, given as text or ids. Greedy unless `temperature` is set."""
-        encoded = [self._prompts.prompt(prompt, f"prompt {i}") for i, prompt in enumerate(as_list(prompts, "prompts"))]
-        return completion.complete(self._engine, self.tokenizer, self._requests(encoded, options))
+        prompts = as_list(prompts, "prompts")
+        each = self._variants.each(adapter, len(prompts))
+        encoded = [own.prompt(prompt, f"prompt {i}") for i, (own, prompt) in enumerate(zip(each, prompts, strict=True))]
+        return completion.complete(self._predictor, each, self._requests(each, encoded, options))
 
-    def chat(self, messages: Messages, **options: Unpack[CompletionOptions]) -> Completion:
+    def chat(
+        self, messages: Messages, *, adapter: AdapterChoice = ACTIVE, **options: Unpack[CompletionOptions]
+    ) -> Completion:
         """The assistant's next message, through the chat template."""
-        return self.complete([self._prompts.conversation(messages)], **options)[0]
+        return self.complete([self._variants.one(adapter).conversation(messages)], adapter=adapter, **options)[0]
 
-    def stream(self, prompt: Prompt | Messages, **options: Unpack[CompletionOptions]) -> Generator[str, None, None]:
+    def stream(
+        self, prompt: Prompt | Messages, *, adapter: AdapterChoice = ACTIVE, **options: Unpack[CompletionOptions]
+    ) -> Generator[str, None, None]:
         """Pieces of text as they come. Dropping the generator ends the request."""
+        own = self._variants.one(adapter)
         if is_messages(prompt):
-            tokens = self._prompts.conversation(cast(Messages, prompt))
+            tokens = own.conversation(cast(Messages, prompt))
         else:
-            tokens = self._prompts.prompt(cast(Prompt, prompt), "the prompt")
-        return completion.stream(self._engine, self._requests([tokens], options, stream=True)[0])
+            tokens = own.prompt(cast(Prompt, prompt), "the prompt")
+        return completion.stream(self._predictor, self._requests([own], [tokens], options, stream=True)[0])
 
-    def score(self, pairs: Sequence[tuple[Prompt, Prompt]], **options: Any) -> list[Score]:
-        """The log-probability of each (context, continuation), given as text or ids."""
-        for name in options:
-            raise unknown("option", name, [])
-        sequences = []
-        for index, pair in enumerate(as_list(pairs, "pairs")):
-            if not isinstance(pair, list | tuple) or len(pair) != 2:
-                raise ModelingError(f"pair {index} must be (context, continuation), not {pair!r:.60}.")
-            sequences.append(scoring.encode_pair(self._prompts, pair[0], pair[1], f"pair {index}"))
-        return scoring.score(self._engine, sequences)
+    def score(
+        self,
+        pairs: Sequence[tuple[Prompt, Prompt]],
+        *,
+        adapter: AdapterChoice = ACTIVE,
+        boundary: str = "joint",
+        **others: Any,
+    ) -> list[Score]:
+        """The log-probability of each (context, continuation), given as text or ids.
+
+        With `boundary="joint"` a token that spans the join is scored. "lm-eval" follows that harness instead.
+        """
+        for name in others:
+            raise unknown("option", name, ["adapter", "boundary"])
+        pairs = as_list(pairs, "pairs")
+        return scoring.score(self._predictor, encode_pairs(self._variants.each(adapter, len(pairs)), pairs, boundary))
+
+    def perplexity(
+        self,
+        texts: Sequence[Prompt],
+        window: int | None = None,
+        stride: int | None = None,
+        *,
+        adapter: AdapterChoice = ACTIVE,
+    ) -> Perplexity:
+        """Each token is scored once, after at most `window` others. Windows advance by `stride` tokens.
+
+        All of a text is scored, from the BOS on. Of a list of ids, the first is only context.
+        """
+        texts = as_list(texts, "texts")
+        return perplexity(self._predictor, self._variants.each(adapter, len(texts)), texts, window, stride)
+
+    def embed(self, texts: Sequence[Prompt], *, adapter: AdapterChoice = ACTIVE) -> torch.Tensor:
+        """The last token's final hidden state, at length 1: float32 [texts, hidden]."""
+        texts = as_list(texts, "texts")
+        return embed(self._engine, self._variants.each(adapter, len(texts)), texts)
+
+    @property
+    def adapters(self) -> list[str]:
+        """The names of the loaded adapters."""
+        return self._variants.names
+
+    @property
+    def active_adapter(self) -> str | None:
+        return self._variants.active
+
+    def load_adapter(
+        self,
+        path_or_mapping: str | os.PathLike[str] | Mapping[str, torch.Tensor],
+        name: str | None = None,
+        config: Any = None,
+        merge: bool = False,
+    ) -> str:
+        """Load and activate a PEFT adapter, replacing any of that name. Returns the name: "default" if none is given.
+
+        Tensors need `config`. With `merge`, the adapter costs no time, but holds a copy of each weight that it targets.
+        """
+        name = "default" if name is None else name
+        self._variants.load(path_or_mapping, name, config, merge)
+        return name
+
+    def set_adapter(self, name: str | None) -> None:
+        """Choose the adapter for calls that name none. None is the base."""
+        self._variants.activate(name)
+
+    def unload_adapter(self, name: str) -> None:
+        """Free an adapter. If it was active, the base is now."""
+        self._variants.unload(name)
+
+    def update_weights(self, folder_or_mapping: str | os.PathLike[str] | Mapping[str, torch.Tensor]) -> None:
+        """Overwrite the base weights, all or nothing. A mapping may be partial. Loaded adapters stay on top."""
+        engine = self._engine
+        weights = folder_or_mapping if isinstance(folder_or_mapping, Mapping) else Source(folder_or_mapping)
+        with engine.exclusive():
+            update = Update(engine.model, weights)
+            try:
+                update.apply()
+            finally:
+                engine.notice_weights(changed=True)
+                self._updated = [f"weights: updated from {weights if isinstance(weights, Source) else 'memory'}"]
+
+    def flush_cache(self) -> None:
+        """Forget all that was computed from the weights. Needed only after writing to them through `.data`."""
+        with self._engine.exclusive():
+            self._engine.notice_weights(changed=True)
 
     def close(self) -> None:
         """Return the memory of the weights, the cache and the graphs. The model cannot be used afterwards."""
@@ -119,6 +241,12 @@ class LanguageModel:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _requests(self, encoded: Sequence[Any], options: Mapping[str, Any], stream: bool = False) -> list[Any]:
-        eos = token_ids(self._generation["eos_token_id"], "eos_token_id")
-        return completion.make_requests(self._prompts, encoded, eos, options, stream)
+    def _unpad(self, input_ids: Any, attention_mask: Any, adapter: AdapterChoice) -> Padded:
+        ids = integer_matrix("input_ids", input_ids)
+        return unpad(self._variants.each(adapter, len(ids)), ids, attention_mask)
+
+    def _requests(
+        self, each: Sequence[Prompts], encoded: Sequence[Any], options: Mapping[str, Any], stream: bool = False
+    ) -> list[Request]:
+        eos = token_ids(self.generation_config.eos_token_id, "eos_token_id")
+        return completion.make_requests(each, encoded, eos, options, stream)

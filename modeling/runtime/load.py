@@ -14,13 +14,15 @@ from modeling.attention import Capture
 from modeling.cache.layout import format_bytes, plan_layout
 from modeling.errors import ModelingError
 from modeling.layers import CausalLM
+from modeling.loading.adapter_config import AdapterConfig
+from modeling.loading.adapter_files import is_adapter, open_adapter
 from modeling.loading.binding import attach_storage, bind
 from modeling.loading.checkpoint import find_weight_files
 from modeling.loading.config import declared_dtype, parse_config
 from modeling.loading.generation import load_generation_settings
-from modeling.loading.source import Source, read_json
+from modeling.loading.source import Source, read_json, trainer_checkpoints
 from modeling.loading.tokenizer import load_tokenizer
-from modeling.loading.weights import Checkpoint, allocate, build_empty, randomise, weight_bytes
+from modeling.loading.weights import Checkpoint, NoHead, allocate, build_empty, randomise, weight_bytes
 from modeling.options import Options
 from modeling.runtime.engine import Engine
 from modeling.runtime.language_model import LanguageModel
@@ -28,9 +30,46 @@ from modeling.runtime.request import Job, Request
 
 
 def from_pretrained(name: str | os.PathLike[str], **options: Any) -> LanguageModel:
-    """Load a model from a hub id or a folder. docs/usage.md lists the options."""
+    """Load a model, or an adapter with its base, from a hub id or a folder. docs/usage.md lists the options."""
     settings = Options.parse(options)
-    source = Source(name, settings.revision, settings.subfolder)
+    source = Source(name, settings.revision, settings.subfolder, **settings.hub)
+    if not is_adapter(source):
+        if settings.base is not None:
+            raise ModelingError(f"base= is for adapters, but {source} has no adapter_config.json.")
+        return _load(source, settings)
+    files = open_adapter(source)
+    lm = _load(find_base(source, files.config, settings), settings)
+    try:
+        lm._variants.add(files, "default", own_tokenizer=True)
+    except BaseException:
+        lm.close()
+        raise
+    lm.name_or_path = str(source)
+    return lm
+
+
+def find_base(adapter: Source, config: AdapterConfig, settings: Options) -> Source:
+    if settings.base is not None:
+        base = Source(settings.base, **settings.hub)
+    else:
+        try:
+            base = Source(config.base or "", config.revision, **settings.hub)
+        except ModelingError as error:
+            raise ModelingError(
+                f"{adapter} is an adapter for the base {config.base!r}, which cannot be found. {error} "
+                "Say where it is with base= (--base on the command line)."
+            ) from error
+    if is_adapter(base):
+        raise ModelingError(f"The base of {adapter} is {base}, which is an adapter too. Merge that one first.")
+    return base
+
+
+def _load(source: Source, settings: Options) -> LanguageModel:
+    if "config.json" not in source and source.local and (found := trainer_checkpoints(source.folder)):
+        raise ModelingError(
+            f"{source} holds no model, only {len(found)} Trainer checkpoint(s). "
+            f"Load one, such as {found[-1][1]}, or compare them all with `modeling sweep`."
+        )
     origin = str(source.fetch("config.json"))
     raw = source.json("config.json")
     model = build_empty(*parse_config(raw, origin), origin)
@@ -45,8 +84,10 @@ def from_config(config: str | os.PathLike[str] | Mapping[str, Any], **options: A
     elif isinstance(config, str | os.PathLike) and os.path.isfile(config):
         raw, origin = read_json(Path(config)), str(config)
     else:
-        source = Source(config, settings.revision, settings.subfolder)
+        source = Source(config, settings.revision, settings.subfolder, **settings.hub)
         raw, origin = source.json("config.json"), str(source.fetch("config.json"))
+    if settings.base is not None:
+        raise ModelingError("base= is for adapters, which from_config does not load.")
     if source is None and (settings.revision or settings.subfolder):
         raise ModelingError("revision and subfolder apply only to a hub id or a folder.")
     return _start(build_empty(*parse_config(raw, origin), origin), raw, settings, source, None)
@@ -86,10 +127,11 @@ def _start(
         carried = attach_storage(model, resolution, layout, device)
         capture = resolution.capture if options.graphs and device.graphs else Capture.NEVER
         engine = Engine(model, device, layout, carried, capture, context, options)
-    if device.asynchronous and device.kernels != "reference":
+    if device.asynchronous and device.kernels != "reference" and not isinstance(model.lm_head, NoHead):
         _compile_kernels(engine)
 
-    parameters = sum(parameter.numel() for parameter in model.parameters())
+    parameters, name = model.parameter_count, str(source) if checkpoint else ""
+    model.config._name_or_path = name
     weights = f"{len(checkpoint.files)} weight file(s) of {source}" if checkpoint else "random weights"
     graphs = {Capture.NEVER: "none", Capture.DECODE: "decode", Capture.ALWAYS: "decode and short prefill"}[capture]
     report = (
@@ -99,7 +141,7 @@ def _start(
         f"{resolution}\n"
         f"memory: weights {format_bytes(weight_bytes(model, dtype))}; cache {layout.describe()}"
     )
-    return LanguageModel(engine, tokenizer, generation, dtype, report)
+    return LanguageModel(engine, tokenizer, generation, dtype, name, report)
 
 
 def _compile_kernels(engine: Engine) -> None:

@@ -1,5 +1,6 @@
 """From what users pass, text, messages or ids, to checked token arrays."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -11,6 +12,8 @@ from modeling.errors import ModelingError
 
 Prompt: TypeAlias = str | Sequence[int] | Array | torch.Tensor
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
+_BATCH = 256
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def is_messages(value: object) -> bool:
@@ -26,10 +29,26 @@ def as_list(values: Any, name: str) -> list[Any]:
 
 
 class Prompts:
-    """Encodes for one model. `what` names the argument in errors."""
+    """Encodes for one call on the base or on the adapter in one slot. `what` names the argument in errors."""
 
-    def __init__(self, tokenizer: Any, vocabulary: int, context: int) -> None:
-        self.tokenizer, self.vocabulary, self.context = tokenizer, vocabulary, context
+    def __init__(self, tokenizer: Any, vocabulary: int, context: int, adapter: int = 0) -> None:
+        self.tokenizer, self.vocabulary, self.context, self.adapter = tokenizer, vocabulary, context, adapter
+        self._prepared: dict[str, Array] = {}
+
+    def prepare(self, prompts: Iterable[Prompt]) -> None:
+        """Tokenise the distinct texts among `prompts` ahead of `encode`, in batches, which use every core."""
+        texts = list(dict.fromkeys(text for text in prompts if isinstance(text, str) and not _SURROGATE.search(text)))
+        for start in range(0, len(texts) if self.tokenizer is not None else 0, _BATCH):
+            batch = texts[start : start + _BATCH]
+            encoded = self.tokenizer(batch, return_attention_mask=False, verbose=False)["input_ids"]
+            self._prepared.update(zip(batch, (np.array(ids, np.int32) for ids in encoded), strict=True))
+
+    def opening(self, what: str) -> Array:
+        """The token that stands before a text that has no context: BOS, or failing that EOS."""
+        tokenizer = self.need_tokenizer(f"Text, as in {what},")
+        if (first := tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id) is None:
+            raise ModelingError(f"The first token of {what} needs one before it, and there is neither BOS nor EOS.")
+        return self.ids([first], what)
 
     def need_tokenizer(self, purpose: str) -> Any:
         if self.tokenizer is None:
@@ -40,14 +59,13 @@ class Prompts:
         """The ids of any length, none included. Text gets the tokenizer's special tokens, but no second BOS."""
         if isinstance(prompt, str):
             tokenizer = self.need_tokenizer(f"Text, as in {what},")
-            try:
-                prompt.encode()
-            except UnicodeError as error:
-                raise ModelingError(f"{what} is not valid Unicode: {error}.") from error
-            ids = tokenizer(prompt, add_special_tokens=special_tokens, verbose=False)["input_ids"]
-            doubled = special_tokens and ids[:2] == [tokenizer.bos_token_id] * 2
-            if doubled and ids != tokenizer(prompt, add_special_tokens=False, verbose=False)["input_ids"]:
-                del ids[0]
+            if (ids := self._prepared.get(prompt) if special_tokens else None) is None:
+                if lone := _SURROGATE.search(prompt):
+                    raise ModelingError(f"{what} is not valid Unicode: it has a lone surrogate at {lone.start()}.")
+                ids = np.array(tokenizer(prompt, add_special_tokens=special_tokens, verbose=False)["input_ids"])
+            doubled = special_tokens and len(ids) > 1 and ids[0] == ids[1] == tokenizer.bos_token_id
+            if doubled and ids.tolist() != tokenizer(prompt, add_special_tokens=False, verbose=False)["input_ids"]:
+                ids = ids[1:]
             prompt = ids
         return self.ids(prompt, what)
 

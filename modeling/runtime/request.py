@@ -54,8 +54,9 @@ class Request:
     wanted: Array = field(default_factory=lambda: np.zeros(0, np.int64))
     """Rising positions whose hidden states go to the job's reader."""
     identity: Hashable = None
-    """Stands for the weights that compute it. Only requests of equal identity share a prefix."""
+    """Only requests of equal identity share a prefix. With an adapter, its slot is made part of this."""
     adapter: int = 0
+    """The slot of the adapter that computes it, or 0 for the base."""
 
     prompt_length: int = field(init=False)
     logprobs: Array = field(init=False, default_factory=lambda: np.zeros(0, np.float32))
@@ -69,6 +70,8 @@ class Request:
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
+        if self.adapter:
+            self.identity = (self.adapter, self.identity)
 
     @property
     def output(self) -> Array:
@@ -94,11 +97,18 @@ class Job:
     """The requests of one call.
 
     `reader(hidden, numbers)` gets wanted hidden states a step at a time, with their numbers among the wanted positions
-    of all the requests in order. It must not keep `hidden`, and may see a number again after a fault.
+    of all the requests in order. It must not keep `hidden`, and may see a number again after a fault. The states of
+    one call all come from one adapter, which is in the model meanwhile, so that the reader can apply the head. With
+    `every_layer` they are [states, layers + 1, hidden].
     """
 
-    def __init__(self, requests: Sequence[Request], reader: Callable[[Tensor, Array], None] | None = None) -> None:
-        self.requests, self.reader = requests, reader
+    def __init__(
+        self,
+        requests: Sequence[Request],
+        reader: Callable[[Tensor, Array], None] | None = None,
+        every_layer: bool = False,
+    ) -> None:
+        self.requests, self.reader, self.every_layer = requests, reader, every_layer
         self.unfinished = len(requests)
         self.steered = any(request.steer for request in requests)
         self.error: Exception | None = None

@@ -1,6 +1,7 @@
 """Turns a scheduled step into device work, eagerly or by replaying a graph. It never waits for the device."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,10 @@ from modeling.cache.table import RequestTable
 from modeling.devices import Device
 from modeling.layers import CausalLM
 from modeling.layers.twins import bind_twins
+from modeling.runtime.adapters import MIXED, Adapters
 from modeling.runtime.buckets import graph_shape
+from modeling.runtime.passes import run_in_passes
+from modeling.runtime.probes import with_every_layer
 from modeling.runtime.rows import Rows
 from modeling.runtime.sampler import Needs, Sampler
 from modeling.runtime.scheduler import Step
@@ -33,6 +37,7 @@ class _Graph(NamedTuple):
     staged: Staged
     plans: dict[Any, Any]
     replay: Callable[[], Output]
+    route: int
 
 
 def _padded(values: Array, size: int) -> Array:
@@ -49,21 +54,40 @@ class Runner:
         self.model, self.device = model, device
         self.sampler = Sampler(len(table.start) - 1, model.vocab_size, device.torch)
         bind_twins(self.sampler, device.kernels)
+        self.adapters = Adapters(model, device.kernels)
         self.graphs: dict[Hashable, _Graph] = {}
         self._capture, self._context = capture, context
         self._pages = torch.from_numpy(np.zeros(len(table.pages), np.int32)).to(device.torch)
         self._last_tokens = torch.zeros(len(table.start), dtype=torch.int32, device=device.torch)
 
-    def run(self, step: Step, rows: Rows, steer: bool) -> Output:
-        """With `steer`, the host must have every token so far, and tokens are chosen outside the graph."""
-        shape = None
-        if self._capture >= (Capture.DECODE if step.decode else Capture.ALWAYS):
+    def run(self, step: Step, rows: Rows, steer: bool, every_layer: bool = False) -> Output:
+        """With `steer`, the host must have every token so far, and tokens are chosen outside the graph.
+
+        With `every_layer` there is no graph, and the hidden states are [tokens, layers + 1, hidden].
+        """
+        if self.adapters.loaded and np.ptp(passes := self.adapters.passes(rows.adapter[step.rows])):
+            return Output(*run_in_passes(step, passes, lambda part: self._run_pass(part, rows, steer, every_layer)))
+        return self._run_pass(step, rows, steer, every_layer)
+
+    def forget_graphs(self, routes: Collection[int] | None = None) -> None:
+        """Drop the graphs of these routes, or all, before the tensors that they read go away."""
+        self.device.synchronize()
+        kept = {key: graph for key, graph in self.graphs.items() if routes is not None and graph.route not in routes}
+        emptied, self.graphs = self.graphs and not kept, kept
+        if emptied:
+            self.device.release()
+
+    def _run_pass(self, step: Step, rows: Rows, steer: bool, every_layer: bool) -> Output:
+        shape, route = None, self.adapters.route(rows.adapter[step.rows])
+        if not every_layer and self._capture >= (Capture.DECODE if step.decode else Capture.ALWAYS):
             shape = graph_shape(int(step.counts.sum()), len(step.rows), step.decode, self._context)
         needs = self.sampler.needs(step.rows[step.sampling]) if len(step.sampling) else None
         padded = step if shape is None else _pad(step, *shape)
         arrays = self._inputs(padded, rows, needs, static=shape is not None)
+        if route == MIXED:
+            arrays["adapters"] = self.adapters.places(rows.adapter[padded.rows]).repeat(padded.counts).astype(np.int32)
 
-        key = (shape, step.decode, step.shared is None, "adapters" in arrays, needs, steer)
+        key = (shape, step.decode, step.shared is None, route, needs, steer)
         if graph := self.graphs.get(key):
             staged = graph.staged
             staged.refill(arrays)
@@ -76,15 +100,19 @@ class Runner:
             batch = _batch(padded, rows.table, self._pages, staged.tensors, static=shape is not None)
 
             def work() -> Output:
-                hidden = self._forward(batch, staged.tensors)
-                return Output(hidden, None if needs is None or steer else self._choose(hidden, staged.tensors, needs))
+                with self.adapters.applied(route, batch.adapters):
+                    forward = partial(self._forward, batch, staged.tensors)
+                    hidden = with_every_layer(self.model, forward) if every_layer else forward()
+                if needs is None or steer:
+                    return Output(hidden, None)
+                return Output(hidden, self._choose(hidden, staged.tensors, needs, route))
 
             output = work()
             if shape is not None:
-                self.graphs[key] = _Graph(staged, batch.plans, self.device.capture(work))
+                self.graphs[key] = _Graph(staged, batch.plans, self.device.capture(work), route)
         if steer and needs is not None:
             steering = _steering(rows, step.rows[step.sampling].tolist())
-            return Output(output.hidden, self._choose(output.hidden, staged.tensors, needs, steering))
+            return Output(output.hidden, self._choose(output.hidden, staged.tensors, needs, route, steering))
         return output
 
     def _inputs(self, step: Step, rows: Rows, needs: Needs | None, static: bool) -> dict[str, Array]:
@@ -99,8 +127,6 @@ class Runner:
             # A decoding row's token may not have reached the host: -row stands for the one that row last chose.
             arrays["ids"] = table.tokens[table.token_index(step.rows[request], positions)]
             arrays["ids"][: step.decoding] = -step.rows[: step.decoding]
-        if rows.adapter[step.rows].any():
-            arrays["adapters"] = rows.adapter[step.rows][request]
         arrays = {name: values.astype(np.int32, copy=False) for name, values in arrays.items()}
 
         changed = table.take_changes()
@@ -133,11 +159,19 @@ class Runner:
         return self.model(ids, batch)
 
     def _choose(
-        self, hidden: Tensor, inputs: dict[str, Tensor], needs: Needs, steer: Callable[[Tensor], Tensor] | None = None
+        self,
+        hidden: Tensor,
+        inputs: dict[str, Tensor],
+        needs: Needs,
+        route: int,
+        steer: Callable[[Tensor], Tensor] | None = None,
     ) -> Tensor:
+        hidden, places = hidden if hidden.dim() == 2 else hidden[:, -1], inputs.get("adapters")
         if "sampling_tokens" in inputs:
             hidden = hidden.index_select(0, inputs["sampling_tokens"])
-        logits, rows = self.model.logits(hidden), inputs["sampling_rows"]
+            places = None if places is None else places.index_select(0, inputs["sampling_tokens"])
+        with self.adapters.applied(route, places):
+            logits, rows = self.model.logits(hidden), inputs["sampling_rows"]
         choices = self.sampler.choose(logits, steer(logits) if steer else logits, rows, needs, inputs)
         self._last_tokens.index_copy_(0, rows, choices[0].clamp(min=0))
         return choices

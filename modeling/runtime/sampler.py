@@ -14,6 +14,7 @@ from modeling.runtime.request import Request, Sampling
 
 _SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _COLDEST = 1e-20
+_ANY_TOKEN = 1 << 24
 
 
 class Needs(IntFlag):
@@ -57,9 +58,16 @@ class Sampler:
         # For each row and token: twice its count in the output, plus one if it is in the prompt. Made at first need.
         self._history: Tensor | None = None
 
+    def widen(self, vocabulary: int) -> bool:
+        """Make room for an adapter's larger vocabulary. Returns whether graphs and running rows have gone stale."""
+        if vocabulary <= self._vocabulary:
+            return False
+        stale, self._vocabulary, self._history = self._history is not None, vocabulary, None
+        return stale
+
     def _encode(self, sampling: Sampling) -> Array:
         values = {name: getattr(sampling, name) for name in _SETTINGS}
-        values["top_k"] = min(sampling.top_k or self._vocabulary, self._vocabulary)
+        values["top_k"] = min(sampling.top_k or _ANY_TOKEN, _ANY_TOKEN)
         return np.array(list(values.values()), np.float32)
 
     def admit(self, row: int, request: Request) -> None:
@@ -107,11 +115,11 @@ class Sampler:
     def _adjust(self, scores: Tensor, rows: Tensor, needs: Needs, inputs: dict[str, Tensor]) -> Tensor:
         temperature, top_k, top_p, min_p, *penalties = inputs["settings"].split(1, dim=1)
         if self._history is not None and Needs.PENALTIES in needs:
-            history = self._history[rows]
+            history = self._history[rows, : scores.shape[1]]
             scores = penalise(scores, history > 0, history >> 1, *penalties)
         if Needs.NOISE not in needs:
             return scores
         tempered = (scores - scores.amax(-1, keepdim=True)) / temperature.clamp(min=_COLDEST)
         if Needs.TRUNCATION in needs:
-            tempered = truncate(tempered, top_k, top_p, min_p)
-        return torch.where(temperature > 0, tempered + gumbel_noise(inputs["keys"], self._vocabulary), scores)
+            tempered = truncate(tempered, top_k.clamp(max=scores.shape[1]), top_p, min_p)
+        return torch.where(temperature > 0, tempered + gumbel_noise(inputs["keys"], scores.shape[1]), scores)

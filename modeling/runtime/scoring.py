@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 
 from modeling.arrays import Array, common_prefix, ranges, running_total, upload
-from modeling.errors import ModelingError
 from modeling.runtime.engine import Engine, not_finite
-from modeling.runtime.prompts import Prompt, Prompts
 from modeling.runtime.request import Job, Request
 
 CPU_LOGITS, DEVICE_LOGITS = 1 << 24, 1 << 28
@@ -32,6 +30,7 @@ class Scored(NamedTuple):
 
     tokens: Array
     start: int
+    adapter: int = 0
 
 
 def head_rows(engine: Engine) -> int:
@@ -40,43 +39,19 @@ def head_rows(engine: Engine) -> int:
     return 1 << (rows.bit_length() - 1)
 
 
-def encode_pair(prompts: Prompts, context: Prompt, continuation: Prompt, what: str) -> Scored:
-    """Text is encoded whole. A token that spans the join is scored, so no text of the continuation goes unscored."""
-    head = prompts.encode(context, f"the context of {what}")
-    if isinstance(context, str) and isinstance(continuation, str):
-        tokens = prompts.encode(context + continuation, what)
-        start = common_prefix(head, tokens)
-    else:
-        tail = prompts.encode(continuation, f"the continuation of {what}", special_tokens=False)
-        tokens, start = np.concatenate([head, tail]), len(head)
-    if start == len(tokens):
-        raise ModelingError(f"The continuation of {what} is empty.")
-    if start == 0:
-        tokenizer = prompts.tokenizer if isinstance(context, str) else None
-        first = [
-            i
-            for i in (getattr(tokenizer, "bos_token_id", None), getattr(tokenizer, "eos_token_id", None))
-            if i is not None
-        ]
-        if not first:
-            raise ModelingError(f"The context of {what} is empty: the first scored token needs one before it.")
-        tokens, start = np.concatenate([prompts.ids(first[:1], what), tokens]), 1
-    prompts.fitting(tokens[:-1], what)
-    return Scored(tokens, start)
+def _share_positions(sequences: Sequence[Scored]) -> tuple[list[Scored], Array, Array]:
+    """Assign each scored token to the first sequence, in sorted order, with the same adapter and tokens before it.
 
-
-def _share_positions(sequences: Sequence[Scored]) -> tuple[list[Array], Array, Array]:
-    """Assign each scored token to the first sequence, in sorted order, that has the same tokens before it.
-
-    Returns the inputs in that order; and for each scored token, which input computes its logits, and at what position.
+    Returns the sequences in that order; and for each scored token, which of them computes its logits, and where.
     """
-    order = sorted(range(len(sequences)), key=lambda i: sequences[i].tokens[:-1].tobytes())
-    inputs = [sequences[i].tokens[:-1] for i in order]
+    order = sorted(range(len(sequences)), key=lambda i: (sequences[i].adapter, sequences[i].tokens[:-1].tobytes()))
+    inputs = [sequences[i] for i in order]
     owners: list[Array] = [np.zeros(0, np.int64)] * len(sequences)
-    owner = np.zeros(max(map(len, inputs)), np.int64)
-    for rank, (index, tokens) in enumerate(zip(order, inputs, strict=True)):
-        owner[common_prefix(inputs[rank - 1], tokens) if rank else 0 : len(tokens)] = rank
-        owners[index] = owner[sequences[index].start - 1 : len(tokens)].copy()
+    owner = np.zeros(max(len(sequence.tokens) for sequence in inputs), np.int64)
+    for rank, (index, (tokens, start, adapter)) in enumerate(zip(order, inputs, strict=True)):
+        follows = rank and inputs[rank - 1].adapter == adapter
+        owner[common_prefix(inputs[rank - 1].tokens[:-1], tokens[:-1]) if follows else 0 : len(tokens) - 1] = rank
+        owners[index] = owner[start - 1 : len(tokens) - 1].copy()
     positions = ranges(np.array([s.start - 1 for s in sequences]), np.array([len(own) for own in owners]))
     return inputs, np.concatenate(owners), positions
 
@@ -84,14 +59,17 @@ def _share_positions(sequences: Sequence[Scored]) -> tuple[list[Array], Array, A
 def token_logprobs(engine: Engine, sequences: Sequence[Scored]) -> tuple[Array, Array]:
     """For all the scored tokens, end to end: float32 log-probabilities, and which were the likeliest."""
     inputs, owners, positions = _share_positions(sequences)
-    targets = np.concatenate([tokens[start:] for tokens, start in sequences]).astype(np.int64)
+    targets = np.concatenate([tokens[start:] for tokens, start, _ in sequences]).astype(np.int64)
     # A read is one hidden state. Several scored tokens may hang on it, as the first tokens of rival choices do.
     keys = owners << 32 | positions
     by_read = np.argsort(keys, kind="stable")
     reads, first, counts = np.unique(keys[by_read], return_index=True, return_counts=True)
     ranks, bounds = np.unique(reads >> 32, return_index=True)
     wanted = np.split(reads & 0xFFFFFFFF, bounds[1:])
-    requests = [Request(inputs[rank][: own[-1] + 1], wanted=own) for rank, own in zip(ranks, wanted, strict=True)]
+    requests = [
+        Request(inputs[rank].tokens[: own[-1] + 1], wanted=own, adapter=inputs[rank].adapter)
+        for rank, own in zip(ranks, wanted, strict=True)
+    ]
 
     device, size = engine.device.torch, head_rows(engine)
     logprobs = torch.empty(len(targets), dtype=torch.float32, device=device)
@@ -119,7 +97,7 @@ def score(engine: Engine, sequences: Sequence[Scored]) -> list[Score]:
     if not sequences:
         return []
     logprobs, greedy = token_logprobs(engine, sequences)
-    cuts = running_total(np.array([len(tokens) - start for tokens, start in sequences]))[1:-1]
+    cuts = running_total(np.array([len(tokens) - start for tokens, start, _ in sequences]))[1:-1]
     return [
         Score(float(own.sum(dtype=np.float64)), own.tolist(), bool(hits.all()))
         for own, hits in zip(np.split(logprobs, cuts), np.split(greedy, cuts), strict=True)

@@ -1,7 +1,14 @@
+import copy
+import json
+import shutil
+
 import pytest
 import torch
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from tests.support.setups import load
+from modeling import ModelingError
+from tests.support.agreement import assert_close
+from tests.support.setups import GPU_FLOAT32, QUEUED, TORCH, assert_idle, load
 from tests.support.tiny import GPT2, save_tiny, tokens
 
 
@@ -24,3 +31,142 @@ def test_finished_rows_are_filled_with_the_pad_id(llama):
     options = {"eos_token_id": llama.greedy(tokens(6, 0), 3)[-1], "pad_token_id": 0, "max_new_tokens": 8}
     expected = llama.oracle.generate(ids, attention_mask=torch.ones_like(ids), **options)
     assert expected[0, -1] == 0 and torch.equal(load(llama.folder).generate(ids, **options), expected)
+
+
+@pytest.fixture(scope="module")
+def lm(llama):
+    return load(llama.folder)
+
+
+IDS = torch.tensor([tokens(7, 0), [0, 0, 0, *tokens(4, 1)], tokens(7, 2)])
+MASK = (IDS != 0).long()
+
+
+@pytest.mark.parametrize("setup", [TORCH, GPU_FLOAT32])
+@pytest.mark.parametrize("keep", [0, 2, torch.tensor([5, 3, 5])], ids=["all", "last two", "chosen"])
+def test_hidden_states_and_kept_logits(llama, setup, keep):
+    options = {"output_hidden_states": True, "logits_to_keep": keep, "position_ids": (MASK.cumsum(1) - 1).clamp(min=0)}
+    lm, expected = load(llama.folder, setup, chunk_tokens=5), llama.oracle(IDS, MASK, **options)
+    found = lm(input_ids=IDS, attention_mask=MASK, **options)
+    assert found.logits.shape == expected.logits.shape
+    assert_close(found.logits[:, -3:], expected.logits[:, -3:])
+    assert_close(lm(IDS, MASK, logits_to_keep=keep)[0][:, -3:], expected.logits[:, -3:])
+    for ours, theirs in zip(found.hidden_states, expected.hidden_states, strict=True):
+        assert_close(ours[MASK == 1], theirs[MASK == 1])
+
+
+def per_row(ids, scores):
+    return ids[:, -1] % 5 == 0
+
+
+def whole_batch(ids, scores):
+    return bool(ids[:, 7:].sum() > 1500)
+
+
+def shift_by_row(ids, scores):
+    return torch.stack([row.roll(index + ids.shape[1]) for index, row in enumerate(scores)])
+
+
+@pytest.mark.parametrize("setup", [TORCH, QUEUED, GPU_FLOAT32])
+def test_generate_equals_transformers(llama, setup):
+    lm, first = load(llama.folder, setup, chunk_tokens=6), llama.greedy(tokens(7, 0), 12)
+    stop = next(text for text in map(lm.tokenizer.decode, first[2:]) if text.isascii() and text.isprintable())
+    for options in [
+        {},
+        {"max_length": 11},
+        {"generation_config": GenerationConfig(max_new_tokens=3, num_beams=1)},
+        {"stopping_criteria": StoppingCriteriaList([per_row]), "eos_token_id": first[1]},
+        {"stopping_criteria": StoppingCriteriaList([whole_batch]), "use_cache": True},
+        {"stop_strings": [stop], "tokenizer": lm.tokenizer},
+        {"logits_processor": LogitsProcessorList([shift_by_row]), "max_new_tokens": 4},
+        {"min_new_tokens": 5, "eos_token_id": first[1], "max_new_tokens": 7},
+        {"bad_words_ids": [first[:2]], "no_repeat_ngram_size": 1, "repetition_penalty": 1.3, "max_new_tokens": 6},
+        {"do_sample": True, "top_k": 1, "num_return_sequences": 2, "max_new_tokens": 3},
+    ]:
+        expected = llama.oracle.generate(IDS, attention_mask=MASK, pad_token_id=0, **copy.copy(options))
+        assert lm.generate(IDS, attention_mask=MASK, pad_token_id=0, **options).tolist() == expected.tolist(), options
+    assert torch.equal(lm.generate(IDS, pad_token_id=0), llama.oracle.generate(IDS, pad_token_id=0))
+    assert_idle(lm)
+
+
+def test_scores_and_logits_of_generate(llama, lm):
+    options = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True, "max_new_tokens": 4}
+    options |= {"do_sample": True, "temperature": 0.7, "top_p": 0.8, "attention_mask": MASK, "pad_token_id": 0}
+    results = []
+    for model in (lm, llama.oracle):
+        torch.manual_seed(0)
+        results.append(model.generate(IDS, **options))
+    assert torch.equal(results[0].sequences, results[1].sequences)
+    for name in ("scores", "logits"):
+        torch.testing.assert_close(*(torch.stack(result[name]) for result in results), atol=2e-4, rtol=0)
+
+
+def test_a_streamer_gets_the_prompt_and_then_each_token(llama, lm):
+    class Streamer(list):
+        def put(self, ids):
+            self.append(ids.flatten().tolist())
+
+        def end(self):
+            self.append("end")
+
+    lm.generate(IDS[:1], streamer=(streamer := Streamer()), max_new_tokens=3)
+    assert streamer == [tokens(7, 0), *([token] for token in llama.greedy(tokens(7, 0), 3)), "end"]
+
+
+def test_generate_follows_the_generation_config(llama, tmp_path):
+    folder = shutil.copytree(llama.folder, tmp_path / "copy")
+    stored = {"repetition_penalty": 5.0, "max_new_tokens": 30, "num_beams": 4, "cache_implementation": "hybrid"}
+    (folder / "generation_config.json").write_text(json.dumps(stored))
+    lm = load(folder, torch_dtype="auto", attn_implementation="sdpa", trust_remote_code=True)
+    with pytest.raises(ModelingError, match="num_beams=4"):
+        lm.generate(IDS[:1])
+    lm.generation_config.num_beams = 1
+    expected = llama.oracle.generate(IDS[:1], repetition_penalty=5.0, max_new_tokens=30)
+    assert torch.equal(lm.generate(IDS[:1]), expected)
+    assert expected[0, 7:].tolist() != lm.complete([tokens(7, 0)], max_new_tokens=30)[0].token_ids
+
+
+def test_calls_that_change_nothing_pass(llama, lm):
+    assert lm.eval().to("cpu").to(torch.float32).to(lm.device, lm.dtype).cpu().float() is lm
+    assert (lm.name_or_path, lm.num_parameters()) == (str(llama.folder), llama.oracle.num_parameters())
+    assert next(lm.parameters()).device == lm.device
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda lm: lm.half(), "pass dtype=torch.float16 to from_pretrained"),
+        (lambda lm: lm.to(torch.bfloat16), "dtype=torch.bfloat16"),
+        (lambda lm: lm.cuda(), "device='cuda'"),
+        (lambda lm: lm.train(), "cannot train"),
+        (lambda lm: lm.resize_token_embeddings(300), "load_adapter"),
+        (lambda lm: lm(IDS, past_key_values=lm(IDS, use_cache=True).past_key_values), "score"),
+        (lambda lm: lm(IDS).past_key_values.crop(3), "prefix cache"),
+        (lambda lm: lm(inputs_embeds=torch.ones(1, 2, 64)), "inputs_embeds"),
+        (lambda lm: lm(IDS, output_attentions=True), "output_attentions"),
+        (lambda lm: lm(IDS, lables=IDS), "Did you mean 'labels'"),
+        (lambda lm: lm(IDS, MASK[:, :5]), r"attention_mask has shape \[3, 5\]"),
+        (lambda lm: lm(IDS, labels=torch.full_like(IDS, -100)), "nothing to predict"),
+        (lambda lm: lm(IDS[:, :1], labels=IDS[:, :1]), "nothing to predict"),
+        (lambda lm: lm(IDS, labels=IDS, logits_to_keep=2), "logits_to_keep"),
+        (lambda lm: lm(IDS, position_ids=torch.arange(3, 10)[None]), "position_ids"),
+        (lambda lm: lm(IDS[0]), r"shape \[7\]"),
+        (lambda lm: lm(IDS.tolist()), "not a list"),
+        (lambda lm: lm(IDS[:, :0]), "non-empty"),
+        (lambda lm: lm(IDS + 260), "outside the vocabulary of 260"),
+        (lambda lm: lm(torch.ones(1, 1025, dtype=torch.long)), "context length of 1024"),
+        (lambda lm: lm.generate(IDS, max_new_token=3), "Did you mean 'max_new_tokens'"),
+        (lambda lm: lm.generate(IDS, max_new_tokens=0), "at least 1"),
+        (lambda lm: lm.generate(IDS, max_new_tokens=2000), "context length of 1024"),
+        (lambda lm: lm.generate(IDS, max_length=7), "counts the prompt"),
+        (lambda lm: lm.generate(IDS, do_sample=True, temperature=0.0), "temperature"),
+        (lambda lm: lm.generate(IDS, num_beams=2), "num_beams=2"),
+        (lambda lm: lm.generate(IDS, assistant_model=lm), "assistant_model"),
+        (lambda lm: lm.generate(IDS, cache_implementation="quantized"), "cache_implementation"),
+        (lambda lm: lm.generate(IDS, bad_words_ids="no"), "bad_words_ids"),
+        (lambda lm: lm.generate(IDS, suppress_tokens=list(range(260))), "no token to choose"),
+    ],
+)
+def test_what_is_not_implemented_is_refused(lm, call, message):
+    with pytest.raises(ModelingError, match=message):
+        call(lm)

@@ -1,0 +1,109 @@
+"""The twin of `reference.low_rank`.
+
+At one token an adapter's bytes are nothing, and its cost is the latency of its kernels. So the first of the two runs
+beside the end of the base layer's product, and the second has its weights loaded by the time that product is done.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from modeling.kernels.reference.activation import Activation
+from modeling.kernels.reference.low_rank import LowRank
+from modeling.kernels.reference.norm import Normalisation
+from modeling.kernels.triton.activation import apply, apply_gated
+from modeling.kernels.triton.launch import await_inputs, block, chained
+from modeling.kernels.triton.norm import normalise
+
+
+@triton.jit
+def _shrink(
+    x, down, gain, out, eps,
+    INPUTS: tl.constexpr, OFFSET: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    # With EARLY, the kernel before this one read x too, and let this one start only once x was complete.
+    if CHAINED:
+        if not EARLY:
+            gdc_wait()
+        gdc_launch_dependents()
+    row = tl.program_id(0)
+    total = tl.zeros((COLUMNS,), tl.float32)
+    squares = tl.zeros((COLUMNS,), tl.float32)
+    for start in tl.static_range(0, INPUTS, COLUMNS):
+        column = start + tl.arange(0, COLUMNS)
+        values = tl.load(x + column, column < INPUTS, 0.0, cache_modifier=".cg").to(tl.float32)
+        if gain is not None:
+            squares += values * values
+            values *= tl.load(gain + column, column < INPUTS, 0.0).to(tl.float32) + OFFSET
+        total += values * tl.load(down + row * INPUTS + column, column < INPUTS, 0.0).to(tl.float32)
+    result = tl.sum(total)
+    if gain is not None:
+        result *= tl.rsqrt(tl.sum(squares) / INPUTS + eps)
+    if CHAINED:
+        gdc_wait()
+    tl.store(out + row, result)
+
+
+@triton.jit
+def _changed(y, tile, shrunk, gain, shift, row, inside):
+    out = tl.load(y + row, inside, 0.0).to(tl.float32) + tl.sum(tile.to(tl.float32) * shrunk, 1)
+    if gain is not None:
+        out = out * tl.load(gain + row, inside, 0.0) + tl.load(shift + row, inside, 0.0)
+    return out
+
+
+@triton.jit
+def _expand(
+    y, shrunk, up, gain, shift, residual, out,
+    OUTPUTS: tl.constexpr, RANK: tl.constexpr,
+    FUNCTION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    row, rank = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
+    inside = row < OUTPUTS
+    place, present = row[:, None] * RANK + rank, inside[:, None] & (rank < RANK)
+    tile = tl.load(up + place, present, 0.0)
+    if GATED:
+        second_tile = tl.load(up + OUTPUTS * RANK + place, present, 0.0)
+    await_inputs(CHAINED)
+
+    values = tl.load(shrunk + rank, rank < RANK, 0.0)
+    result = _changed(y, tile, values, gain, shift, row, inside)
+    if GATED:
+        second = _changed(y, second_tile, values, gain, shift, OUTPUTS + row, inside)
+        result = apply_gated(result, second, FUNCTION, LIMIT, SHIFT)
+    else:
+        result = apply(result, FUNCTION)
+    if residual is not None:
+        result += tl.load(residual + row, inside).to(tl.float32)
+    tl.store(out + row, result, inside)
+
+
+def amend(
+    y: Tensor,
+    x: Tensor,
+    change: LowRank,
+    norm: Normalisation | None = None,
+    activation: Activation | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    given, (rank, inputs) = x, change.down.shape
+    if norm is not None and (norm.centred or norm.weight is None or norm.bias is not None):
+        x, norm = normalise(x, norm), None
+    x, shrunk = x.contiguous(), torch.empty(rank, dtype=torch.float32, device=x.device)
+    gain, eps, offset = (None, 0.0, 0.0) if norm is None else (norm.weight, norm.eps, norm.offset)
+    _shrink[(rank,)](
+        x, change.down, gain, shrunk, eps,
+        inputs, offset, min(block(inputs), 4096), x is given, num_warps=8, **chained(x.device),
+    )  # fmt: skip
+
+    outputs = y.shape[1] // (2 if activation is not None and activation.gated else 1)
+    out, rows = y.new_empty(1, outputs), min(max(4096 // block(rank), 1), 128)
+    _expand[(triton.cdiv(outputs, rows),)](
+        y.contiguous(), shrunk, change.up, change.gain, change.shift,
+        None if residual is None else residual.contiguous(), out,
+        outputs, rank, *(activation or (None, False, None, 0.0)), rows, block(rank), **chained(x.device),
+    )  # fmt: skip
+    return out

@@ -1,0 +1,64 @@
+"""Finds an adapter's config and tensors, in a folder or in memory."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from modeling.errors import ModelingError
+from modeling.loading.adapter_config import AdapterConfig
+from modeling.loading.checkpoint import FORMATS, Stored, from_mapping, read_weight_file
+from modeling.loading.source import Source, read_json
+
+CONFIG = "adapter_config.json"
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
+
+class AdapterFiles(NamedTuple):
+    config: AdapterConfig
+    tensors: list[Stored]
+    source: Source | None
+
+
+def is_adapter(source: Source) -> bool:
+    """Whether `source` holds an adapter rather than a whole model."""
+    if CONFIG not in source and (weights := next((file for file in WEIGHTS if file in source), None)):
+        raise ModelingError(f"{source} holds {weights}, but no {CONFIG}.")
+    full = [file for single in FORMATS for file in (single, f"{single}.index.json") if file in source]
+    if CONFIG in source and full:
+        raise ModelingError(
+            f"{source} holds both full weights ({full[0]}) and an adapter, which may or may not be merged into them "
+            "already. Move one of the two to a folder of its own."
+        )
+    return CONFIG in source
+
+
+def read_config(source: Source) -> AdapterConfig:
+    return AdapterConfig(source.json(CONFIG), str(source.fetch(CONFIG)))
+
+
+def open_adapter(adapter: Source | Mapping[str, Any], config: Any = None) -> AdapterFiles:
+    """`config` is a mapping, a LoraConfig or a file. It takes the place of a folder's own."""
+    if isinstance(config, str | os.PathLike):
+        path = Path(config, CONFIG) if os.path.isdir(config) else Path(config)
+        config = AdapterConfig(read_json(path), str(path))
+    elif config is not None:
+        config = AdapterConfig(config, "The adapter's config")
+    if isinstance(adapter, Mapping):
+        if config is None:
+            raise ModelingError("An adapter given as tensors needs config=, since alpha cannot be read off them.")
+        return AdapterFiles(config, from_mapping(adapter, "The adapter"), None)
+    if config is None and CONFIG not in adapter and "config.json" in adapter:
+        raise ModelingError(f"{adapter} has no {CONFIG}. For full weights, call update_weights or from_pretrained.")
+    config = config or read_config(adapter)
+    if (weights := next((file for file in WEIGHTS if file in adapter), None)) is None:
+        raise ModelingError(f"{adapter} holds neither {' nor '.join(WEIGHTS)}.")
+    return AdapterFiles(config, list(read_weight_file(adapter.fetch(weights))), adapter)
+
+
+def names_same_model(trained_on: str, loaded: str) -> bool:
+    """By name alone, since nothing in an adapter identifies its base's weights. Copies keep their last part."""
+    a, b = (name.replace("\\", "/").rstrip("/").lower() for name in (trained_on, loaded))
+    same_place = os.path.realpath(trained_on) == os.path.realpath(loaded)
+    in_hub_cache = f"--{a.replace('/', '--')}/" in b or f"--{b.replace('/', '--')}/" in a
+    return same_place or in_hub_cache or a.rpartition("/")[2] == b.rpartition("/")[2]

@@ -1,0 +1,99 @@
+"""New values for the weights of a loaded model, written in place once all of them are known to fit."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from modeling.errors import ModelingError
+from modeling.layers import CausalLM
+from modeling.loading.adapter_files import is_adapter
+from modeling.loading.checkpoint import Stored, find_weight_files, from_mapping, read_weight_file
+from modeling.loading.config import parse_config
+from modeling.loading.source import Source
+from modeling.loading.targets import Targets
+from modeling.loading.weights import Checkpoint, build_empty, untie
+
+_NOT_ARITHMETIC = (
+    *("dtype", "use_cache", "architectures", "transformers_version", "auto_map", "initializer_range"),
+    *("_name_or_path", "_token_id", "dropout", "pdrop", "_loss_coef", "output_router_logits"),
+)
+"""The endings of config keys that may differ between a model and its fine-tune."""
+
+
+def _check_same_config(model: CausalLM, source: Source) -> None:
+    origin = str(source.fetch("config.json"))
+    model_class, config = parse_config(source.json("config.json"), origin)
+    ours, theirs = model.config.to_dict(), build_empty(model_class, config, origin).config.to_dict()
+    for key in sorted(ours.keys() & theirs.keys()):
+        if ours[key] != theirs[key] and not key.endswith(_NOT_ARITHMETIC):
+            raise ModelingError(
+                f"{origin} has {key}={theirs[key]!r:.80}, but this model has {ours[key]!r:.80}. "
+                "Load it with from_pretrained."
+            )
+
+
+def _check_values(stored: Stored, tensor: Tensor, held: torch.dtype) -> None:
+    if held.is_floating_point and tensor.numel() and not torch.stack(tensor.aminmax()).to(held).isfinite().all():
+        raise ModelingError(f"{stored.origin}: the tensor {stored.name} holds values that are not finite in {held}.")
+
+
+class Update:
+    """Making one checks names, shapes, dtypes and values, and writes nothing."""
+
+    def __init__(self, model: CausalLM, weights: Source | Mapping[str, Any]) -> None:
+        self._model, self._targets = model, Targets(model)
+        self._read: Callable[[], Iterable[Stored]]
+        # Pairs of parameters that the config ties and this model holds apart. A folder stores only the first.
+        self._retied: dict[str, str] = {}
+        if isinstance(weights, Mapping):
+            tensors = from_mapping(weights, "The mapping")
+            if not tensors:
+                raise ModelingError("update_weights was given no tensors.")
+            if any(".lora_" in stored.name for stored in tensors):
+                raise ModelingError("The mapping holds an adapter's tensors. Pass it to load_adapter, with config=.")
+            self._read = lambda: tensors
+        else:
+            if is_adapter(weights):
+                raise ModelingError(f"{weights} holds an adapter. Pass it to load_adapter.")
+            files, described = find_weight_files(weights), build_empty(type(model), model.config, str(weights))
+            if "config.json" in weights:
+                _check_same_config(model, weights)
+            Checkpoint(described, files, str(weights))
+            self._retied = Targets(described).tied_to
+            self._read = lambda: (stored for file in files for stored in read_weight_file(file))
+
+        self._filled = self._targets.check(self._read())
+        tied = {name: torch.empty(0) for pair in self._targets.tied_to.items() for name in pair}
+        for stored in self._read():
+            for name, tensor in self._targets.place(stored):
+                _check_values(stored, tensor, self._targets.by_name[name].view(model).dtype)
+                if name in tied:
+                    tied[name] = tensor
+        self._untied = [
+            second
+            for second, first in self._targets.tied_to.items()
+            if {first, second} <= self._filled.keys() and not torch.equal(tied[first], tied[second])
+        ]
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def apply(self) -> None:
+        for name in self._untied:
+            untie(self._model, name)
+        try:
+            self._write()
+        except KeyboardInterrupt:  # The old values are gone, so the only whole state is the new one.
+            self._write()
+            raise
+
+    def _write(self) -> None:
+        model, targets = self._model, self._targets
+        for stored in self._read():
+            for name, tensor in targets.place(stored):
+                targets.by_name[name].view(model).copy_(tensor)
+        for second, first in self._retied.items():
+            for name, other in ((second, first), (first, second)):
+                if name not in self._filled:
+                    model.get_parameter(name).copy_(model.get_parameter(other))

@@ -1,0 +1,109 @@
+"""Layers that stand in for a model's own while an adapter runs. They call the layer that they wrap, whatever it is."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from modeling.arrays import upload
+from modeling.errors import ModelingError
+from modeling.kernels.reference.activation import Activation, activate
+from modeling.kernels.reference.low_rank import LowRank, amend
+from modeling.layers import Embedding, Norm
+from modeling.layers.twins import Twinned
+
+
+class Mixture:
+    """Which of several stacked adapters each token of the running pass uses: 1 for the first, 0 for none."""
+
+    def __init__(self) -> None:
+        self.start(torch.empty(0))
+
+    def start(self, places: Tensor) -> None:
+        self.places = places
+        self._masks: dict[tuple[int, ...], Tensor] = {}
+
+    def foreign(self, ranks: tuple[int, ...], owners: Tensor) -> Tensor:
+        """[tokens, rank]: the columns of other adapters than the token's. Layers with equal ranks share it."""
+        if ranks not in self._masks:
+            self._masks[ranks] = self.places[:, None] != owners
+        return self._masks[ranks]
+
+
+class Adapted(nn.Module):
+    """`base` with one change for all tokens; or, with a `mixture`, each token's own among `changes`."""
+
+    def __init__(self, base: nn.Module, changes: Sequence[LowRank | None], mixture: Mixture | None = None) -> None:
+        super().__init__()
+        self.base, self._mixture = base, mixture
+        present = [change for change in changes if change]
+        self.change = present[0]
+        if mixture:
+            self.change = _stacked(changes, present)
+            self._ranks = tuple(len(change.down) if change else 0 for change in changes)
+            owners = torch.arange(1, len(changes) + 1).repeat_interleave(torch.tensor(self._ranks))
+            self._owners = upload(owners.int(), self.change.up.device)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight":
+            raise ModelingError(
+                "This model reads an adapted layer's weight directly. Load the adapter with merge=True."
+            )
+        base = super().__getattr__("base")
+        return base if name == "base" else getattr(base, name)
+
+    def _expand(self, shrunk: Tensor) -> Tensor:
+        if self._mixture:
+            shrunk = shrunk.masked_fill_(self._mixture.foreign(self._ranks, self._owners), 0)
+        return F.linear(shrunk, self.change.up)
+
+    def _rescale(self, y: Tensor) -> Tensor:
+        _, _, gain, shift = self.change
+        if gain is None or shift is None:
+            return y
+        if self._mixture:
+            gain, shift = (table.index_select(0, self._mixture.places) for table in (gain, shift))
+        return torch.addcmul(shift, y, gain, out=y)
+
+
+class AdaptedLinear(Adapted):
+    amend = Twinned(amend)
+    activate = Twinned(activate)
+
+    def forward(
+        self, x: Tensor, norm: Norm | None = None, activation: Activation | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        if len(x) == 1 and not self._mixture:
+            return self.amend(
+                self.base(x, norm), x, self.change, norm.operands() if norm else None, activation, residual
+            )
+        x = norm(x) if norm else x
+        # The base's product adds the change as it writes. Added to the residual stream, a small one would round away.
+        y = self._rescale(self.base(x, residual=self._expand(F.linear(x, self.change.down))))
+        if activation is not None:
+            y = self.activate(y, activation)
+        return y if residual is None else y.add_(residual)
+
+
+class AdaptedEmbedding(Adapted):
+    def forward(self, ids: Tensor) -> Tensor:
+        return self._rescale(self.base(ids) + self._expand(self.change.down.index_select(1, ids).T))
+
+
+def adapt(base: nn.Module, changes: Sequence[LowRank | None], mixture: Mixture | None = None) -> Adapted:
+    return (AdaptedEmbedding if isinstance(base, Embedding) else AdaptedLinear)(base, changes, mixture)
+
+
+def _stacked(changes: Sequence[LowRank | None], present: list[LowRank]) -> LowRank:
+    """Factors side by side, so that the number of kernels does not grow with the number of adapters."""
+    stack = LowRank(torch.cat([change.down for change in present]), torch.cat([change.up for change in present], 1))
+    if all(change.gain is None for change in present):
+        return stack
+    gain = stack.up.new_ones(len(changes) + 1, len(stack.up), dtype=torch.float32)
+    shift = torch.zeros_like(gain)
+    for place, change in enumerate(changes, 1):
+        if change and change.gain is not None and change.shift is not None:
+            gain[place], shift[place] = change.gain, change.shift
+    return stack._replace(gain=gain, shift=shift)
