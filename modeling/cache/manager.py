@@ -1,6 +1,5 @@
 """Which pages and rows belong to whom. All on the host: the device sees only the page table."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from modeling.arrays import Array, ceil_div, ranges
 from modeling.cache.allocator import Allocator
 from modeling.cache.layout import Layout
 from modeling.cache.radix import Node, RadixTree
+from modeling.cache.snapshots import Snapshots
 from modeling.cache.table import RequestTable
 from modeling.cache.windows import WindowPages
 
@@ -39,11 +39,10 @@ class CacheManager:
         self.tree = RadixTree(self.page_size)
         self.allocator = Allocator(layout.pages)
         self.windows = WindowPages(layout.window_pages, layout.pages) if self.window else None
+        self.snapshots = Snapshots(layout.requests + 1, layout.snapshots)
         self._copy_row = copy_row
-        self._snapshots: OrderedDict[Node, None] = OrderedDict()
-        self._spare_snapshots = list(range(layout.requests + layout.snapshots, layout.requests, -1))
         self._nodes: dict[int, Node] = {}
-        self._duplicates: list[tuple[Array, Array]] = []
+        self._duplicates: dict[int, list[tuple[Array, Array]]] = {}
         # For each row, in pages: how many it has, how many of those the tree owns, and the first with a window page.
         self._held, self._published, self._window_start = np.zeros((3, layout.requests + 1), np.int64)
 
@@ -76,10 +75,13 @@ class CacheManager:
             visible = self.windows.of[match.pages[first:]]
             self.windows.hold(visible)
             self.table.write(entries[first:] + self.table.window_offset, visible)
-        if match.snapshot:
-            self._snapshots.move_to_end(match.snapshot)
-            self._copy_row(match.snapshot.snapshot, row)
         return row
+
+    def restore(self, row: int, match: Match) -> None:
+        """Give a row that was just opened, and that is going to run, the carried state of its match."""
+        if match.snapshot:
+            self.snapshots.want(match.snapshot)
+            self._copy_row(match.snapshot.snapshot, row)
 
     def could_hold(self, rows: Array, lengths: Array, spare: int = 0) -> bool:
         """Whether `rows` could reach `lengths` chunk by chunk, and leave `spare` pages."""
@@ -117,26 +119,30 @@ class CacheManager:
             self._nodes[row], known = self.tree.extend(self._nodes[row], tokens, self.table.pages_of(row, first, end))
             self._published[row] = end
             if len(known):
-                self._duplicates.append((self.table.start[row] + first + np.arange(len(known)), known))
+                entries = self.table.start[row] + first + np.arange(len(known))
+                self._duplicates.setdefault(row, []).append((entries, known))
 
     def settle(self, rows: Array, lengths: Array) -> None:
         """After a step is queued: let go of pages that the tree had already, and of those that left the window."""
-        self._drop_duplicates()
+        for row in list(self._duplicates):
+            self._drop_duplicates(row)
         if self.windows:
             self._release_window(rows, self._first_visible(lengths))
 
-    def snapshot(self, row: int, length: int) -> None:
+    def snapshot(self, row: int, length: int, wanted: bool) -> None:
         """Keep the carried state of `row`, which must stand exactly after its `length` published tokens."""
         node = self._nodes[row]
-        if self.carried and length and length == self._published[row] * self.page_size and not node.snapshot:
-            if not self._spare_snapshots:
-                self._drop_snapshot(next(iter(self._snapshots)))
-            node.snapshot, self._snapshots[node] = self._spare_snapshots.pop(), None
+        if not self.carried or not length or length != self._published[row] * self.page_size:
+            return
+        if node.snapshot:
+            if wanted:
+                self.snapshots.want(node)
+        elif self.snapshots.add(node, wanted):
             self._copy_row(row, node.snapshot)
 
     def close(self, row: int) -> None:
         """Return everything of `row` that it has not published."""
-        self._drop_duplicates()
+        self._drop_duplicates(row)
         if self.windows:
             self._release_window(np.array([row]), self._held[[row]])
         self._free(self.table.pages_of(row, int(self._published[row]), int(self._held[row])))
@@ -154,7 +160,7 @@ class CacheManager:
         private = int((self._held - self._published)[rows].sum())
         assert self.allocator.free + self.tree.pages + private == self.layout.pages
         assert self.table.rows_in_use == len(rows)
-        assert len(self._snapshots) + len(self._spare_snapshots) == self.layout.snapshots
+        assert len(set(self.snapshots.rows) - {0}) == len(self.snapshots.rows) == self.layout.snapshots
         assert len(rows) or self.tree.unlocked_pages == self.tree.pages
         if self.windows:
             entries = ranges(self.table.start[rows] + self._window_start[rows], (self._held - self._window_start)[rows])
@@ -177,9 +183,9 @@ class CacheManager:
         self.windows.release(self.table.pages[entries])
         self._window_start[rows] = ends
 
-    def _drop_duplicates(self) -> None:
-        while self._duplicates:
-            entries, known = self._duplicates.pop()
+    def _drop_duplicates(self, row: int) -> None:
+        """Not before its step is queued, or that step would write to pages that others are reading."""
+        for entries, known in self._duplicates.pop(row, ()):
             if self.windows:
                 self.windows.bequeath(self.table.pages[entries], known)
             self._free(self.table.pages[entries])
@@ -194,9 +200,4 @@ class CacheManager:
         node = self.tree.evict()
         self._free(node.pages)
         if node.snapshot:
-            self._drop_snapshot(node)
-
-    def _drop_snapshot(self, node: Node) -> None:
-        del self._snapshots[node]
-        self._spare_snapshots.append(node.snapshot)
-        node.snapshot = 0
+            self.snapshots.drop(node)

@@ -59,7 +59,7 @@ class Scheduler:
         self.waiting: deque[Request] = deque()
         self._chunk_tokens, self._stats, self._admitted = chunk_tokens, stats, admitted
         self._prefilling: list[int] = []
-        self._branches = Branches(cache.page_size)
+        self._branches = Branches(cache.page_size, cache.snapshots.safe)
         self._decoders: tuple[bytes, Array, SharedPrefixes | None] | None = None
 
     def schedule(self, in_flight: bool) -> Step | None:
@@ -92,8 +92,8 @@ class Scheduler:
         ends = step.first + step.counts
         self.cache.settle(step.rows, ends)
         for row, end in zip(step.rows[step.decoding :].tolist(), ends[step.decoding :].tolist(), strict=True):
-            if self._branches.reached(self.rows.requests[row], end):
-                self.cache.snapshot(row, end)
+            if point := self._branches.reached(self.rows.requests[row], end):
+                self.cache.snapshot(row, end, point.wanted)
 
     def release(self, row: int) -> Request:
         """Take a request off its row. What it has computed stays in the cache."""
@@ -101,7 +101,7 @@ class Scheduler:
         if computed <= self.rows.known[row]:
             self.cache.publish(row, computed)
             if self.rows.decoding[row]:
-                self.cache.snapshot(row, computed)
+                self.cache.snapshot(row, computed, wanted=False)
         if row in self._prefilling:
             self._prefilling.remove(row)
         request, self._decoders = self.rows.leave(row), None
@@ -159,6 +159,9 @@ class Scheduler:
         return None
 
     def _admit(self, request: Request, match: Match) -> int | None:
+        points = self._branches.find(request, match, self.waiting) if self.cache.carried and self.cache.sharing else []
+        if points and not self._branches.can_keep(points):
+            return None
         row = self.cache.open(request.identity, request.tokens, request.prompt_length + request.max_new_tokens, match)
         if row is None:
             return None
@@ -171,8 +174,8 @@ class Scheduler:
         self.waiting.popleft()
         self.rows.enter(row, request, match.length)
         self._prefilling.append(row)
-        if self.cache.carried and self.cache.sharing:
-            self._branches.promise(request, match, self.waiting)
+        self.cache.restore(row, match)
+        self._branches.promise(request, points)
         if not request.started:
             request.started = True
             self._stats.requests += 1

@@ -1,0 +1,126 @@
+"""Recurrent, indexed and compressed layers beside transformers: one request of 32,768 tokens, random bfloat16 weights.
+
+Widths are the published ones, which are the defaults of transformers' configs. Layers and experts are cut to fit.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+import modeling
+from benchmarks.measure import Figure, ceilings, random_tokens, wall_seconds
+from modeling.attention import AttentionSpec, Spec
+from modeling.attention.compressed import CompressedSpec
+from modeling.attention.indexed import IndexedSpec
+from modeling.attention.recurrent import RecurrentSpec
+
+CONTEXT, STEPS, PEER_STEPS = 32768, 256, 16
+DECODE_GAIN, PREFILL_GAIN = 5, 2
+_LONG = {"max_position_embeddings": 262144}
+_V32 = {"num_hidden_layers": 4, "first_k_dense_replace": 1, "n_routed_experts": 16}
+_V4 = {"num_hidden_layers": 8, "compress_ratios": [0, 0, *[4, 128] * 3], "n_routed_experts": 16}
+# Each with the tokens that transformers takes at a time: it holds the indexer's scores for every head at once.
+SHAPES = {
+    "Qwen3.5-9B": ({"model_type": "qwen3_5_text", **_LONG}, CONTEXT),
+    "Qwen3-Next": ({"model_type": "qwen3_next", "num_hidden_layers": 8, "num_experts": 64, **_LONG}, CONTEXT),
+    "DeepSeek-V3.2": ({"model_type": "deepseek_v32", **_V32}, 1024),
+    "DeepSeek-V4": ({"model_type": "deepseek_v4", **_V4}, 1024),
+}
+
+
+def spread_hash_routes(model: nn.Module) -> None:
+    """A table of zeros would send every token to one expert."""
+    for name, table in model.state_dict().items():
+        if name.endswith("tid2eid"):
+            merit = torch.rand(len(table), model.config.n_routed_experts, device=table.device)
+            table.copy_(merit.topk(table.shape[1]).indices)
+
+
+def measure(lm: modeling.LanguageModel) -> tuple[float, float]:
+    """Tokens a second in prefill and decode. The decoding call resumes from the cache, and that is in its time."""
+    for steps in (4, STEPS):
+        prompt = random_tokens(CONTEXT, lm.model.vocab_size)
+        prefill = wall_seconds(lambda: lm.complete([prompt], max_new_tokens=1))  # noqa: B023
+        decode = wall_seconds(lambda: lm.complete([[*prompt, 10]], max_new_tokens=steps, ignore_eos=True))  # noqa: B023
+    return CONTEXT / prefill, STEPS / decode
+
+
+@torch.no_grad()
+def measure_transformers(shape: Mapping[str, Any], chunk: int, device: str = "cuda") -> tuple[float, float]:
+    """With its default attention and experts, and without cuDNN's attention, which plans again for each length."""
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+    from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
+
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**shape), dtype=torch.bfloat16).eval()
+    spread_hash_routes(model)
+
+    def feed(count: int, size: int) -> None:
+        for ids in torch.tensor([random_tokens(count, model.config.vocab_size)], device=device).split(size, 1):
+            model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1).logits.argmax(-1)
+
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        for length in (CONTEXT // 8, CONTEXT):
+            cache = DynamicCache(config=model.config)
+            prefill = wall_seconds(lambda: feed(length, chunk))  # noqa: B023
+            feed(4, 1)
+        return CONTEXT / prefill, PEER_STEPS / wall_seconds(lambda: feed(PEER_STEPS, 1))
+
+
+def layer_work(spec: Spec, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The least bytes of state and the multiply-adds that a layer needs for a token that ends each of `lengths`."""
+    if isinstance(spec, AttentionSpec):
+        size = spec.head_dim + spec.value_dim
+        return 2 * spec.kv_heads * size * lengths, spec.heads * size * lengths
+    if isinstance(spec, RecurrentSpec):
+        cells = np.full_like(lengths, spec.value_heads * spec.key_dim * spec.value_dim)
+        return 2 * 4 * cells, 3 * cells
+    if isinstance(spec, IndexedSpec):
+        own, window, entries = spec.latent, 0, lengths
+        size, products = own.rank + own.rotary.width, own.heads * (2 * own.rank + own.rotary.width)
+    else:
+        assert isinstance(spec, CompressedSpec)
+        window, entries = np.minimum(lengths, spec.window), lengths // spec.ratio if spec.ratio else 0
+        size, products = spec.size, spec.heads * 2 * spec.size
+    if not (indexer := spec.indexer):
+        return 2 * size * (window + entries), products * (window + entries)
+    seen, scored = window + np.minimum(entries, indexer.picks), entries * (entries > indexer.picks) * indexer.size
+    return 2 * (size * seen + scored), products * seen + indexer.heads * scored
+
+
+def limits(lm: modeling.LanguageModel) -> tuple[float, float]:
+    """Prefill's multiply-adds at the card's matrix rate, and decode's bytes at its copy rate, in tokens a second."""
+    active = 0.0
+    for name, weight in lm.model.layers.named_parameters():
+        if weight.is_floating_point():
+            active += weight.numel() * (lm.config.num_experts_per_tok / len(weight) if ".experts." in name else 1)
+    reads, products = sum(np.array(layer_work(spec, np.arange(1, CONTEXT + 1))) for spec in lm.model.specs)
+    weights = 2 * (active + math.prod(lm.model.lm_head.weight.shape))
+    return ceilings().matmul / (2 * (active + products.mean())), ceilings().copy / (weights + reads[-1])
+
+
+def load(shape: Mapping[str, Any]) -> modeling.LanguageModel:
+    lm = modeling.from_config(shape, dtype="bfloat16", max_cache_tokens=3 * CONTEXT)
+    spread_hash_routes(lm.model)
+    return lm
+
+
+def compare(name: str, lm: modeling.LanguageModel) -> Iterator[Figure]:
+    results = zip(measure(lm), limits(lm), measure_transformers(*SHAPES[name]), strict=True)
+    torch.cuda.empty_cache()
+    for (phase, gain), (rate, limit, peer) in zip(
+        (("prefill", PREFILL_GAIN), ("decode", DECODE_GAIN)), results, strict=True
+    ):
+        note = f"transformers {peer:,.1f}: {rate / peer:.1f} times"
+        yield Figure(f"{phase} at 32K, {name}", rate, "tok/s", limit, gain * peer, note=note)
+
+
+def run() -> Iterator[Figure]:
+    ceilings()
+    for name, (shape, _) in SHAPES.items():
+        with load(shape) as lm:
+            yield from compare(name, lm)

@@ -1,0 +1,150 @@
+"""Compressed layers in plain torch."""
+
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from modeling.arrays import Array, ranges, running_total, spread, upload
+from modeling.attention import ForwardBatch, LayerState, Plan, RotarySpec, copied, matched, rebound
+from modeling.attention.backends.picking import PickingBackend, Sight, int32, plan_sight
+from modeling.attention.compressed import CompressedInputs, CompressedSpec, Pooling
+from modeling.kernels.reference import pooling
+from modeling.kernels.reference.sparse import Window
+from modeling.kernels.reference.turn import Scatter
+
+
+class Strip(NamedTuple):
+    """A chunk would overwrite its ring before its first queries had read it, so the step attends over a copy.
+
+    The copy has `length` rows: each request's old window, and then its new tokens.
+    """
+
+    length: int
+    old_slots: Tensor
+    old_places: Tensor
+    kept_slots: Tensor
+    kept_places: Tensor
+
+
+class WindowPlan(Plan):
+    """For each token: its row in the rings or the strip, and the first row of its window."""
+
+    positions: Tensor = copied()
+    slots: Tensor = copied()
+    starts: Tensor = copied()
+    strip: Strip | None = rebound()
+
+
+class Groups(Plan):
+    """The work list of `pool`. For each item: the position of its entry, and its slot, or -1 while it is open."""
+
+    rows: Tensor = copied()
+    items: Tensor = copied()
+    positions: Tensor = copied()
+    slots: Tensor = copied()
+    longest: int = matched()
+
+
+class CompressedPlan(Plan):
+    window: WindowPlan = copied()
+    groups: Groups | None = copied()
+    sight: Sight | None = copied()
+
+
+def _plan_window(batch: ForwardBatch, size: int) -> WindowPlan:
+    rings, positions = batch.rows * size, batch.positions
+    if batch.decode:
+        return WindowPlan(positions=positions, slots=rings + positions % size, starts=rings, strip=None)
+    new, end = batch.q_lens_host, batch.kv_lens_host
+    first = end - new
+    old, kept = np.minimum(first, size - 1), np.minimum(new, size)
+    bounds = running_total(old + new)
+    shift = bounds[1:] - end
+
+    def ring_and_strip(starts: Array, counts: Array) -> tuple[Tensor, Tensor]:
+        request, position = spread(counts)[0], ranges(starts, counts)
+        owner, age, place = upload(np.stack([request, position % size, position + shift[request]]), batch.device)
+        return rings[owner] + age, place
+
+    position, own = ranges(first, new), np.repeat(shift, new)
+    return WindowPlan(
+        positions=positions,
+        slots=int32(position + own),
+        starts=int32(np.maximum(position - size + 1, 0) + own),
+        strip=Strip(int(bounds[-1]), *ring_and_strip(first - old, old), *ring_and_strip(end - kept, kept)),
+    )
+
+
+def _plan_groups(batch: ForwardBatch, ratio: int, span: int) -> Groups:
+    new, ends = batch.q_lens_host, batch.kv_lens_host
+    firsts = ends - new
+    request, index = spread((ends - 1) // ratio - firsts // ratio + span)
+    first, end = firsts[request], ends[request]
+    entry = first // ratio + index
+    opens_at, closes_at = np.maximum(entry + 1 - span, 0) * ratio, (entry + 1) * ratio
+    position, closes = np.maximum(opens_at, first), closes_at <= end
+    columns = {
+        "request": request,
+        "token": running_total(new)[request] + position - first,
+        "count": np.minimum(closes_at, end) - position,
+        "position": position,
+        "entry": entry,
+        "resumes": opens_at < first,
+        "closes": closes,
+        "unused": np.zeros_like(entry),
+    }
+    last_slots = batch.table.slots_host(request, np.minimum(closes_at, end) - 1)
+    return Groups(
+        rows=batch.rows,
+        items=int32(np.stack([columns[name] for name in pooling.ITEM_FIELDS], 1)),
+        positions=int32(entry * ratio),
+        slots=int32(np.where(closes, last_slots // ratio, -1)),
+        longest=int(new.max()),
+    )
+
+
+class Compressed(PickingBackend[CompressedSpec]):
+    pool = staticmethod(pooling.pool)
+
+    def plan(self, spec: CompressedSpec, batch: ForwardBatch, into: CompressedPlan | None = None) -> CompressedPlan:
+        return CompressedPlan(
+            window=_plan_window(batch, spec.window),
+            groups=_plan_groups(batch, spec.ratio, spec.span) if spec.ratio else None,
+            sight=plan_sight(batch, spec.ratio, spec.indexer) if spec.ratio else None,
+        ).place(batch.device, into)
+
+    def run(self, spec: CompressedSpec, inputs: CompressedInputs, state: LayerState, plan: CompressedPlan) -> Tensor:
+        positions, device, entries = plan.window.positions, inputs.q.device, None
+        window = self._advance_window(spec, inputs, state["window"].flatten(0, 1), plan.window)
+        if plan.groups and plan.sight and inputs.entries:
+            part = self._compress("entries", inputs.entries, spec.rotary, spec.eps, state, plan.groups)
+            keys = None
+            if spec.indexer and inputs.index_keys:
+                keys = self._compress(
+                    "index_keys", inputs.index_keys, spec.indexer.rotary, spec.eps, state, plan.groups
+                )
+            entries = self.entries(part, plan.sight, spec.indexer, inputs.index_queries, keys)
+        q = self.turn(inputs.q, positions, self.turning(spec.rotary, device), spec.eps)
+        out = self.attend(q, None, window, entries, spec.size**-0.5, inputs.sinks)
+        return self.turn(out, positions, self.turning(spec.rotary, device, back=True))
+
+    def _advance_window(
+        self, spec: CompressedSpec, inputs: CompressedInputs, rings: Tensor, plan: WindowPlan
+    ) -> Window:
+        strip, how = plan.strip, self.turning(spec.rotary, rings.device)
+        vectors = rings.new_empty(strip.length, spec.size) if strip else rings
+        self.turn(inputs.kv[:, None], plan.positions, how, spec.eps, inputs.kv_norm, Scatter(vectors, plan.slots))
+        if strip:
+            vectors.index_copy_(0, strip.old_places, rings.index_select(0, strip.old_slots))
+            rings.index_copy_(0, strip.kept_slots, vectors.index_select(0, strip.kept_places))
+        return Window(vectors, plan.starts, plan.positions, spec.window)
+
+    def _compress(
+        self, name: str, new: Pooling, rotary: RotarySpec, eps: float, state: LayerState, groups: Groups
+    ) -> Tensor:
+        """Add the step's tokens to the open entries of the part `name`, and store those that close."""
+        pooled = self.pool(*new[:3], state[f"open_{name}"], groups.rows, groups.items, groups.longest)
+        to = Scatter(state[name].flatten(0, 1), groups.slots)
+        self.turn(pooled[:, None], groups.positions, self.turning(rotary, pooled.device), eps, new.norm, to)
+        return state[name]

@@ -1,0 +1,72 @@
+"""Indexed attention: a small learned scorer picks the entries that each query attends to."""
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from torch import Tensor
+
+from modeling import checks
+from modeling.attention.latent import LatentInputs, LatentSpec
+from modeling.attention.spec import RotarySpec, Spec
+from modeling.attention.state import StatePart
+from modeling.errors import ModelingError
+
+
+@dataclass(frozen=True)
+class IndexerSpec:
+    """score(query, entry) = sum over heads of weight * relu(q . key), with one key of `size` channels for each entry.
+
+    All attention heads share a query's `picks` best entries. Ties go to the earliest entry. `context` is the longest
+    sequence, which bounds the room for a query's scores.
+    """
+
+    heads: int
+    size: int
+    picks: int
+    rotary: RotarySpec
+    context: int
+
+    def __post_init__(self) -> None:
+        for name in ("heads", "size", "picks", "context"):
+            checks.integer(f"An indexer's {name}", getattr(self, name), least=1)
+        if self.rotary.offset < 0 or self.rotary.offset + self.rotary.width > self.size:
+            raise ModelingError(f"{self.rotary.width} rotary channels do not fit in an indexer head of {self.size}.")
+
+    def describe(self) -> str:
+        return f"the best {self.picks} by an indexer with {self.heads} heads of {self.size}"
+
+
+class IndexQueries(NamedTuple):
+    q: Tensor
+    """[tokens, heads, size], not yet rotated."""
+    weights: Tensor
+    """[tokens, heads]"""
+
+
+@dataclass(frozen=True)
+class IndexedSpec(Spec):
+    """Latent attention over the tokens that an indexer picks. A token need not pick itself."""
+
+    kind: ClassVar[str] = "indexed"
+
+    latent: LatentSpec
+    indexer: IndexerSpec
+
+    @property
+    def max_length(self) -> int:
+        return min(self.latent.max_length or self.indexer.context, self.indexer.context)
+
+    def state(self) -> tuple[StatePart, ...]:
+        return (*self.latent.state(), StatePart("index_keys", (self.indexer.size,)))
+
+    def describe(self) -> str:
+        return f"{self.latent.describe()}, over {self.indexer.describe()}"
+
+
+class IndexedInputs(NamedTuple):
+    """What a backend gets for an `IndexedSpec`. It returns [tokens, heads, value size]."""
+
+    latent: LatentInputs
+    index_queries: IndexQueries
+    index_key: Tensor
+    """[tokens, size], not yet rotated."""

@@ -1,0 +1,47 @@
+"""The gated delta rule in block form, and its convolution, over padded requests. All in float32.
+
+N requests, L tokens, C channels, H value heads, K key size, V value size.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+BLOCK = 64
+UNIT_EPS = 1e-6
+
+
+def convolve(inputs: Tensor, filters: Tensor) -> Tensor:
+    """inputs [N, taps - 1 + L, C] start with the history; filters [C, taps]. Returns [N, L, C], after silu."""
+    taps = filters.shape[1]
+    length = inputs.shape[1] - taps + 1
+    out = inputs[:, :length] * filters[:, 0].float()
+    for tap in range(1, taps):
+        out.addcmul_(inputs[:, tap : tap + length], filters[:, tap].float())
+    return F.silu(out)
+
+
+def unit(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(-1, keepdim=True) + UNIT_EPS)
+
+
+def delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, strength: Tensor, log_decay: Tensor, memory: Tensor
+) -> tuple[Tensor, Tensor]:
+    """q, k [N, H, L, K]; v [N, H, L, V]; strength, log_decay [N, H, L, 1]; memory [N, H, K, V].
+
+    Returns the outputs [N, H, L, V] and the memory after the last token. A token whose strength and log_decay are 0
+    leaves the memory as it was.
+    """
+    outputs = []
+    blocks = zip(*(x.split(BLOCK, 2) for x in (q, k, v, strength, log_decay)), strict=True)
+    for queries, keys, values, strengths, log_decays in blocks:
+        total = log_decays.cumsum(2)
+        since_start, between = total.exp(), (total - total.mT).tril().exp().tril()
+        # Each token writes what the memory fails to predict, and that memory holds the block's earlier writes.
+        errors = strengths * (values - since_start * (keys @ memory))
+        overlaps = strengths * (keys @ keys.mT) * between
+        writes = torch.linalg.solve_triangular(overlaps, errors, upper=False, unitriangular=True)
+        outputs.append(since_start * (queries @ memory) + (queries @ keys.mT * between) @ writes)
+        memory = since_start[:, :, -1:] * memory + (keys * between[:, :, -1:].mT).mT @ writes
+    return torch.cat(outputs, 2), memory

@@ -1,0 +1,16 @@
+"""Gates on the outputs of heads."""
+
+import torch
+from torch import Tensor
+
+from modeling.kernels.reference.norm import Normalisation, normalise
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    """x * sigmoid(gate), both [tokens, heads, size]."""
+    return (x * torch.sigmoid(gate.float())).to(x.dtype)
+
+
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """RMSNorm of each head, times silu(gate). Both are [tokens, heads, size]."""
+    return (normalise(x.float(), Normalisation(weight, eps)) * torch.nn.functional.silu(gate.float())).to(x.dtype)

@@ -1,0 +1,49 @@
+"""The indexer: each query's best entries, by a weighted sum of rectified dot products."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+RUN = 64
+"""Queries are scored in runs: int32 rows of (token, count). A run crosses no request, and no multiple of this."""
+
+
+class Visible(NamedTuple):
+    """Query t sees its request's first (positions[t] + 1) // ratio entries, and no query sees more than `most`.
+
+    With P entries in a page, entry e lies in the page `pages[starts[t] + e // P]`.
+    """
+
+    pages: Tensor
+    starts: Tensor
+    positions: Tensor
+    ratio: int
+    most: int
+
+    def counts(self) -> Tensor:
+        """[tokens, 1]"""
+        return (self.positions[:, None] + 1) // self.ratio
+
+    def slots(self, tokens: int | slice, entries: Tensor, page: int) -> Tensor:
+        """Where the `entries` of these queries lie. For one that is not visible the slot means nothing."""
+        entries = entries.where(entries < self.counts()[tokens], 0)
+        return self.pages[self.starts[tokens, None] + entries // page] * page + entries % page
+
+
+def pick(q: Tensor, weights: Tensor, keys: Tensor, visible: Visible, runs: Tensor, count: int) -> Tensor:
+    """The slots of each query's `count` best entries, earliest first: [tokens, count]. Ties go to the earliest.
+
+    q: [tokens, heads, size]; weights: [tokens, heads]; keys: [pages, page size, size]. A query that sees fewer entries
+    takes them all, and the rest of its row means nothing.
+    """
+    entries, counts = torch.arange(visible.most, device=q.device), visible.counts()
+    picks, seen = entries[:count].repeat(len(q), 1), counts[:, 0].tolist()
+    for token, length in runs.tolist():
+        own, last = slice(token, token + length), token + length - 1
+        if seen[last] > count:
+            gathered = keys.flatten(0, 1)[visible.slots(last, entries[: seen[last]], keys.shape[1])]
+            scores = (weights[own, None].float() @ (q[own].float() @ gathered.float().T).relu_())[:, 0]
+            scores.masked_fill_(entries[: seen[last]] >= counts[own], -torch.inf)
+            picks[own] = scores.argsort(dim=1, descending=True, stable=True)[:, :count].sort().values
+    return visible.slots(slice(None), picks, keys.shape[1]).int()

@@ -1,0 +1,41 @@
+"""Softmax pooling of tokens into entries, which can stop and resume at any token."""
+
+import torch
+from torch import Tensor
+
+ITEM_FIELDS = ("request", "token", "count", "position", "entry", "resumes", "closes", "unused")
+"""The int32 columns of a work list. An item adds `count` tokens, the first at `position`, to one entry of a request.
+
+It `resumes` if earlier steps added to that entry, and `closes` it if no later step will.
+"""
+
+
+def pool(
+    values: Tensor, gates: Tensor, bias: Tensor, unfinished: Tensor, rows: Tensor, items: Tensor, longest: int
+) -> Tensor:
+    """Each item's entry so far: [items, size] in float32. No request adds more than `longest` tokens.
+
+    values, gates: [tokens, span * size]; bias: [ratio, span * size]. Until it closes, entry e of a request is kept in
+    `unfinished[row, e % span]` as [peak, mass, sum].
+    """
+    ratio, (_, span, _, size) = len(bias), unfinished.shape
+    request, token, count, position, entry, resumes, closes, _ = items.long().unbind(1)
+    row, place = rows[request], torch.arange(min(longest, span * ratio), device=items.device)
+    real, place = place < count[:, None], torch.minimum(place, count[:, None] - 1)
+    token, position = token[:, None] + place, position[:, None] + place
+    share = position // ratio - entry[:, None] + span - 1
+
+    empty = unfinished.new_zeros(3, size)
+    empty[0] = -torch.inf
+    peak, mass, total = unfinished[row, entry % span].where(resumes[:, None, None] != 0, empty).unbind(1)
+    logits = (
+        gates.unflatten(1, (span, size))[token, share].float() + bias.view(ratio, span, size)[position % ratio, share]
+    )
+    new_peak = torch.maximum(peak, logits.amax(1))
+    weights, shrink = (logits - new_peak[:, None]).exp() * real[..., None], (peak - new_peak).exp()
+    mass = mass * shrink + weights.sum(1)
+    total = total * shrink + (weights * values.unflatten(1, (span, size))[token, share]).sum(1)
+
+    kept = closes == 0
+    unfinished[row[kept], entry[kept] % span] = torch.stack([new_peak, mass, total], 1)[kept]
+    return total / mass

@@ -1,0 +1,41 @@
+"""The twins of `reference.gate`."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from modeling.kernels.triton.launch import await_inputs, block, chained
+
+
+@triton.jit
+def _gate(
+    x, gate, weight, out, eps, STRIDES: tl.constexpr,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
+    channel = tl.arange(0, BLOCK)[None, :]
+    place, inside = (token * HEADS + head) * SIZE + channel, (head < HEADS) & (channel < SIZE)
+    await_inputs(CHAINED)
+    y = tl.load(x + place, inside, 0.0).to(tl.float32)
+    z = tl.load(gate + token * STRIDES[0] + head * STRIDES[1] + channel * STRIDES[2], inside, 0.0).to(tl.float32)
+    if weight is not None:
+        gain = tl.load(weight + channel, channel < SIZE, 0.0).to(tl.float32)
+        y *= tl.rsqrt(tl.sum(y * y, 1) / SIZE + eps)[:, None] * gain * z
+    tl.store(out + place, y * tl.sigmoid(z), inside)
+
+
+def _launch(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    (tokens, heads, size), out = x.shape, x.new_empty(x.shape)
+    together = min(block(heads), max(1024 // block(size), 1))
+    _gate[tokens, triton.cdiv(heads, together)](
+        x.contiguous(), gate, weight, out, eps, gate.stride(), heads, size, together, block(size), **chained(x.device)
+    )
+    return out
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    return _launch(x, gate, None, 0.0)
+
+
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _launch(x, gate, weight, eps)

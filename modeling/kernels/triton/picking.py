@@ -1,0 +1,116 @@
+"""The twin of `reference.picking`.
+
+A program gathers one tile of keys through the page table and keeps it on the chip for a whole run of queries, so a long
+prefill reads its pages no more often than it would read a flat copy of them.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from modeling.kernels.reference.picking import RUN, Visible
+from modeling.kernels.triton.launch import await_inputs, block, card, chained, packed
+
+MAX_SCORES = 1 << 26
+"""Queries are taken in slices, so that about this many scores exist at a time."""
+LOWEST = tl.constexpr(-(1 << 31))
+
+
+@triton.jit(do_not_specialize=["first", "end"])
+def _score(
+    q, weights, keys, ranks, pages, starts, positions, runs, first, end, q_stride, weight_stride, width,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, RATIO: tl.constexpr, PICKS: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    """Scores as int32 ranks, which are in the order of the floats."""
+    token, count = tl.load(runs + 2 * tl.program_id(0)), tl.load(runs + 2 * tl.program_id(0) + 1)
+    seen = (tl.load(positions + token) + count) // RATIO
+    pages += tl.load(starts + token)
+    await_inputs(CHAINED)
+    if (token < first) | (token >= end) | (seen <= PICKS):
+        return
+    head, channel = tl.arange(0, BLOCK_H), tl.arange(0, BLOCK)[None, :]
+    is_query = (head < HEADS)[:, None] & (channel < SIZE)
+    for start in range(tl.program_id(1) * KEYS, seen, tl.num_programs(1) * KEYS):
+        entry = start + tl.arange(0, KEYS)
+        slot = tl.load(pages + entry // PAGE, entry < seen, 0).to(tl.int64) * PAGE + entry % PAGE
+        k = tl.load(keys + slot[:, None] * SIZE + channel, (entry < seen)[:, None] & (channel < SIZE), 0.0)
+        for place in range(count):
+            own = token.to(tl.int64) + place
+            query = tl.load(q + own * q_stride + head[:, None] * SIZE + channel, is_query, 0.0)
+            weight = tl.load(weights + own * weight_stride + head, head < HEADS, 0.0).to(tl.float32)
+            score = tl.sum(tl.maximum(tl.dot(k, tl.trans(query), input_precision="ieee"), 0.0) * weight[None, :], 1)
+            bits = score.to(tl.int32, bitcast=True)
+            rank = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)  # -0.0 ties with 0.0
+            tl.store(ranks + (own - first) * width + entry, rank, entry < seen)
+
+
+@triton.jit(do_not_specialize=["first"])
+def _select(
+    ranks, picks, pages, starts, positions, first, width,
+    PAGE: tl.constexpr, RATIO: tl.constexpr, PICKS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    token, lane = first + tl.program_id(0), tl.arange(0, BLOCK)
+    seen = (tl.load(positions + token) + 1) // RATIO
+    pages += tl.load(starts + token)
+    ranks += tl.program_id(0).to(tl.int64) * width
+    picks += token.to(tl.int64) * PICKS
+    await_inputs(CHAINED)
+
+    # Find the rank of the last pick, two bits a pass. `reached` entries are at or above `bar`, and `beyond` are above
+    # every value that the bar may still take.
+    bar, step = tl.full((), LOWEST, tl.int32), tl.full((), 1 << 30, tl.int32)
+    reached, beyond = seen, tl.full((), 0, tl.int32)
+    while (reached > PICKS) & (step > 0):
+        low, middle, high = bar + step, bar + step + step, bar + step + step + step
+        lows, middles, highs = lane * 0, lane * 0, lane * 0
+        for start in range(0, seen, BLOCK):
+            rank = tl.load(ranks + start + lane, start + lane < width, LOWEST)
+            rank = tl.where(start + lane < seen, rank, LOWEST)
+            lows += (rank >= low).to(tl.int32)
+            middles += (rank >= middle).to(tl.int32)
+            highs += (rank >= high).to(tl.int32)
+        a, b, c = tl.sum(lows), tl.sum(middles), tl.sum(highs)
+        bar = tl.where(c >= PICKS, high, tl.where(b >= PICKS, middle, tl.where(a >= PICKS, low, bar)))
+        reached = tl.where(c >= PICKS, c, tl.where(b >= PICKS, b, tl.where(a >= PICKS, a, reached)))
+        beyond = tl.where(c >= PICKS, beyond, tl.where(b >= PICKS, c, tl.where(a >= PICKS, b, a)))
+        step = step >> 2
+
+    room = tl.where(reached > PICKS, PICKS - beyond, PICKS)  # for those that tie with the bar
+    above_so_far, ties_so_far = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
+    for start in range(0, seen, BLOCK):
+        entry = start + lane
+        rank = tl.load(ranks + entry, (entry < width) & (seen > PICKS), LOWEST)
+        is_above, is_tie = (entry < seen) & (rank > bar), (entry < seen) & (rank == bar)
+        both = is_above.to(tl.int32) + (is_tie.to(tl.int32) << 16)
+        running, total = tl.cumsum(both, 0), tl.sum(both)
+        above, ties = above_so_far + (running & 0xFFFF), ties_so_far + (running >> 16)
+        chosen = is_above | (is_tie & (ties <= room))
+        slot = tl.load(pages + entry // PAGE, chosen, 0) * PAGE + entry % PAGE
+        tl.store(picks + above + tl.minimum(ties, room) - 1, slot, chosen)
+        above_so_far += total & 0xFFFF
+        ties_so_far += total >> 16
+
+
+def pick(q: Tensor, weights: Tensor, keys: Tensor, visible: Visible, runs: Tensor, count: int) -> Tensor:
+    q, weights, (tokens, heads, size), page = packed(q), packed(weights), q.shape, keys.shape[1]
+    width = triton.cdiv(min(visible.most, len(keys) * page), 16) * 16
+    rows = min(max(MAX_SCORES // width // RUN, 1) * RUN, tokens)
+    ranks, picks = q.new_empty(rows, width, dtype=torch.int32), q.new_empty(tokens, count, dtype=torch.int32)
+    processors, hopper = card(q.device)[:2]
+    tile = 128 if hopper and q.dtype.itemsize == 2 else 32
+    splits = min(triton.cdiv(width, tile), triton.cdiv(8 * processors * tokens, len(runs) * rows))
+    lanes, warps = (8192, 16) if hopper and rows <= processors else (1024, 4)
+    for first in range(0, tokens, rows):
+        end = min(first + rows, tokens)
+        _score[len(runs), splits](
+            q, weights, keys, ranks, *visible[:3], runs, first, end, q.stride(0), weights.stride(0), width,
+            heads, size, page, visible.ratio, count, block(heads, 16), block(size, 16), tile,
+            num_stages=2, **chained(q.device),
+        )  # fmt: skip
+        _select[(end - first,)](
+            ranks, picks, *visible[:3], first, width, page, visible.ratio, count, lanes,
+            num_warps=warps, **chained(q.device),
+        )  # fmt: skip
+    return picks

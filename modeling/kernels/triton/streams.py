@@ -1,0 +1,120 @@
+"""The twins of `reference.streams`."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from modeling.kernels.reference.streams import Mixer
+from modeling.kernels.triton.launch import await_inputs, block, chained
+
+FEW_TOKENS = 256
+"""Up to here the projection is cut into many short parts, to fill the card."""
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _project(
+    streams, weight, products, squares, tokens,
+    WIDTH: tl.constexpr, LOGITS: tl.constexpr, PART: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK_L: tl.constexpr, PRECISION: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    """One part of each token's products with the weight, and of its sum of squares."""
+    token, logit = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK_L)
+    product, square = tl.zeros((ROWS, BLOCK_L), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
+    await_inputs(CHAINED)
+    for start in range(0, PART, COLUMNS):
+        column = tl.program_id(1) * PART + start + tl.arange(0, COLUMNS)[None, :]
+        x = tl.load(streams + token[:, None] * WIDTH + column, (token < tokens)[:, None] & (column < WIDTH), 0.0)
+        w = tl.load(weight + logit[:, None] * WIDTH + column, (logit < LOGITS)[:, None] & (column < WIDTH), 0.0)
+        x = x.to(tl.float32)
+        product = tl.dot(x, tl.trans(w), product, input_precision=PRECISION)
+        square += x * x
+    place = token * tl.num_programs(1) + tl.program_id(1)
+    tl.store(products + place[:, None] * BLOCK_L + logit, product, (token < tokens)[:, None])
+    tl.store(squares + place, tl.sum(square, 1), token < tokens)
+
+
+@triton.jit
+def _logits(products, base, scale, rms, index, live, PARTS: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_L: tl.constexpr):
+    part = tl.arange(0, BLOCK_P)[:, None]
+    total = tl.sum(tl.load(products + part * BLOCK_L + index[None, :], (part < PARTS) & live[None, :], 0.0), 0)
+    return total * (tl.load(scale) / rms) + tl.load(base + index, live, 0.0)
+
+
+@triton.jit
+def _read(
+    streams, products, squares, base, scale, out, weights,
+    COUNT: tl.constexpr, HIDDEN: tl.constexpr, NORM_EPS: tl.constexpr, EPS: tl.constexpr, ROUNDS: tl.constexpr,
+    PARTS: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_L: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+):  # fmt: skip
+    """The programs of a token each read some channels, and one more works out the weights to write with."""
+    token, part = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_P)
+    stream, pair = tl.arange(0, BLOCK_S), tl.arange(0, BLOCK_S * BLOCK_S)
+    i, j = stream[:, None], stream[None, :]
+    products += token * (PARTS * BLOCK_L)
+    await_inputs(CHAINED)
+    rms = tl.sqrt(tl.sum(tl.load(squares + token * PARTS + part, part < PARTS, 0.0)) / (COUNT * HIDDEN) + NORM_EPS)
+    if tl.program_id(1) * BLOCK < HIDDEN:
+        channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+        x = tl.load(streams + (token * COUNT + i) * HIDDEN + channel, (i < COUNT) & (channel < HIDDEN), 0.0)
+        shares = tl.sigmoid(_logits(products, base, scale, rms, stream, stream < COUNT, PARTS, BLOCK_P, BLOCK_L)) + EPS
+        tl.store(out + token * HIDDEN + channel, tl.sum(shares[:, None] * x.to(tl.float32), 0), channel < HIDDEN)
+    elif ROUNDS > 0:
+        own, live = weights + token * (COUNT + COUNT * COUNT), (i < COUNT) & (j < COUNT)
+        gains = _logits(products, base, scale + 1, rms, COUNT + stream, stream < COUNT, PARTS, BLOCK_P, BLOCK_L)
+        tl.store(own + stream, 2 * tl.sigmoid(gains), stream < COUNT)
+        cell = (2 + pair // BLOCK_S) * COUNT + pair % BLOCK_S
+        mix = _logits(products, base, scale + 2, rms, cell, cell < (2 + COUNT) * COUNT, PARTS, BLOCK_P, BLOCK_L)
+        mix = tl.where(j < COUNT, tl.reshape(mix, (BLOCK_S, BLOCK_S)), float("-inf"))
+        mix = tl.exp(mix - tl.max(mix, 1)[:, None])
+        mix = tl.where(live, mix / tl.sum(mix, 1)[:, None] + EPS, 0.0)
+        mix /= tl.sum(mix, 0)[None, :] + EPS
+        for _ in range(ROUNDS - 1):
+            mix /= tl.sum(mix, 1)[:, None] + EPS
+            mix /= tl.sum(mix, 0)[None, :] + EPS
+        tl.store(own + (1 + i) * COUNT + j, mix, live)
+
+
+def read_streams(streams: Tensor, mixer: Mixer) -> tuple[Tensor, Tensor | None]:
+    streams, (tokens, count, hidden), (logits, width) = streams.contiguous(), streams.shape, mixer.weight.shape
+    rows, columns, most_parts = (16, 128, 32) if tokens <= FEW_TOKENS else (64, 64, 4)
+    part = triton.cdiv(width, most_parts * columns) * columns
+    parts, padded, channels = triton.cdiv(width, part), block(logits, 16), min(block(hidden), 512)
+    products, squares = mixer.weight.new_empty(tokens, parts, padded), mixer.weight.new_empty(tokens, parts)
+    _project[triton.cdiv(tokens, rows), parts](
+        streams, mixer.weight, products, squares, tokens, width, logits, part, rows, columns, padded,
+        "ieee" if streams.dtype == torch.float32 else None, **chained(streams.device),
+    )  # fmt: skip
+    out = streams.new_empty(tokens, hidden)
+    weights = products.new_empty(tokens, 1 + count, count) if mixer.rounds else None
+    _read[tokens, triton.cdiv(hidden, channels) + bool(mixer.rounds)](
+        streams, products, squares, mixer.base, mixer.scale, out, weights, count, hidden, *mixer[3:],
+        parts, block(parts), padded, block(count), channels, num_warps=1, **chained(streams.device),
+    )  # fmt: skip
+    return out, weights
+
+
+@triton.jit
+def _write(
+    streams, y, weights, out,
+    COUNT: tl.constexpr, HIDDEN: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    token, j = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_S)[:, None]
+    channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    weights += token * (COUNT + COUNT * COUNT) + j
+    await_inputs(CHAINED)
+    new = tl.load(weights, j < COUNT) * tl.load(y + token * HIDDEN + channel, channel < HIDDEN).to(tl.float32)
+    for i in tl.static_range(COUNT):
+        old = tl.load(streams + (token * COUNT + i) * HIDDEN + channel, channel < HIDDEN).to(tl.float32)
+        new += tl.load(weights + (1 + i) * COUNT, j < COUNT) * old
+    tl.store(out + (token * COUNT + j) * HIDDEN + channel, new, (j < COUNT) & (channel < HIDDEN))
+
+
+def write_streams(streams: Tensor, y: Tensor, weights: Tensor) -> Tensor:
+    (tokens, count, hidden), out = streams.shape, streams.new_empty(streams.shape)
+    channels = min(block(hidden), 1024)
+    _write[tokens, triton.cdiv(hidden, channels)](
+        streams.contiguous(), y.contiguous(), weights, out, count, hidden, block(count), channels, **chained(y.device)
+    )
+    return out

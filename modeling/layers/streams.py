@@ -1,0 +1,51 @@
+"""Hyper-connections: a residual of several streams, held as [tokens, streams, hidden]."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from modeling import checks
+from modeling.kernels.reference.streams import Mixer, read_streams, write_streams
+from modeling.layers.twins import Twinned
+from modeling.layers.weights import parameter
+
+
+class StreamReader(nn.Module):
+    """A weighted sum of the streams, with weights that are made from the streams themselves."""
+
+    read = Twinned(read_streams)
+
+    def __init__(self, streams: int, hidden: int, norm_eps: float, eps: float, rounds: int = 0) -> None:
+        super().__init__()
+        checks.integer("The number of residual streams", streams, least=1)
+        logits = streams * (2 + streams) if rounds else streams
+        self.fn = parameter(logits, streams * hidden, dtype=torch.float32)
+        self.base = parameter(logits, dtype=torch.float32)
+        self.scale = parameter(3 if rounds else 1, dtype=torch.float32)
+        self.settings = float(norm_eps), checks.positive("The epsilon of a hyper-connection", eps), rounds
+
+    def operands(self) -> Mixer:
+        return Mixer(self.fn, self.base, self.scale, *self.settings)
+
+    def merge(self, streams: Tensor) -> Tensor:
+        return self.read(streams, self.operands())[0]
+
+
+class HyperConnection(StreamReader):
+    """In place of x + block(x): the block reads a sum of the streams, and its output is added to mixtures of them.
+
+    `rounds` of Sinkhorn balancing make the mixture doubly stochastic, so that it neither grows nor shrinks the signal.
+    """
+
+    write = Twinned(write_streams)
+
+    def __init__(self, streams: int, hidden: int, norm_eps: float, eps: float, rounds: int) -> None:
+        super().__init__(
+            streams, hidden, norm_eps, eps, checks.integer("The number of Sinkhorn rounds", rounds, least=1)
+        )
+
+    def forward(self, streams: Tensor, block: Callable[[Tensor], Tensor]) -> Tensor:
+        x, weights = self.read(streams, self.operands())
+        assert weights is not None
+        return self.write(streams, block(x), weights)

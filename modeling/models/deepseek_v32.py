@@ -1,0 +1,71 @@
+"""DeepSeek-V3.2: V3, with an indexer in each layer that picks the tokens to attend to."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from modeling.attention import ForwardBatch, StatefulLayer
+from modeling.attention.indexed import IndexedInputs, IndexedSpec, IndexerSpec, IndexQueries
+from modeling.attention.latent import LatentInputs
+from modeling.layers import LayerNorm, Linear, Norm, RMSNorm
+from modeling.layers.rotary import context_length
+from modeling.models import deepseek_v3
+from modeling.models.deepseek_v2 import LATENT_EPS, latent_spec
+
+
+def indexed_spec(config: Any) -> IndexedSpec:
+    """The indexer turns the first channels of its heads, and pairs them by halves."""
+    latent = latent_spec(config)
+    sizes = config.index_n_heads, config.index_head_dim, config.index_topk
+    return IndexedSpec(latent, IndexerSpec(*sizes, replace(latent.rotary, adjacent=False), context_length(config)))
+
+
+class Attention(nn.Module):
+    def __init__(self, config: Any, spec: IndexedSpec) -> None:
+        super().__init__()
+        hidden, q_rank, latent, indexer = config.hidden_size, config.q_lora_rank, spec.latent, spec.indexer
+        self.qkv_a_proj = Linear(
+            hidden,
+            {
+                "q_a_proj": q_rank,
+                "kv_a_proj_with_mqa": latent.rank + latent.rotary.width,
+                "indexer.wk": indexer.size,
+                "indexer.weights_proj": indexer.heads,
+            },
+        )
+        self.q_a_layernorm, self.kv_a_layernorm = RMSNorm(q_rank, LATENT_EPS), RMSNorm(latent.rank, LATENT_EPS)
+        self.indexer = nn.ModuleDict({"k_norm": LayerNorm(indexer.size, LATENT_EPS)})
+        queries = {"q_b_proj": (latent.heads, latent.head_dim), "indexer.wq_b": (indexer.heads, indexer.size)}
+        self.queries = Linear(q_rank, queries, "column")
+        self.kv_b_proj = Linear(latent.rank, (latent.heads, latent.plain_dim + latent.value_dim), "column")
+        self.attention = StatefulLayer(spec)
+        self.o_proj = Linear((latent.heads, latent.value_dim), hidden, "row")
+
+    def forward(self, x: Tensor, batch: ForwardBatch, norm: Norm, residual: Tensor) -> Tensor:
+        spec = self.attention.spec
+        heads, rank = spec.latent.heads, spec.latent.rank
+        q_latent, kv, index_key, index_weights = self.qkv_a_proj.split(self.qkv_a_proj(x, norm))
+        q, index_q = self.queries.split(self.queries(q_latent, self.q_a_layernorm))
+        expansion = self.kv_b_proj.weight.unflatten(0, (heads, -1))
+        inputs = IndexedInputs(
+            LatentInputs(q.unflatten(1, (heads, -1)), self.kv_a_layernorm(kv[:, :rank]), kv[:, rank:], expansion),
+            IndexQueries(index_q.unflatten(1, (spec.indexer.heads, -1)), index_weights),
+            self.indexer["k_norm"](index_key),
+        )
+        return self.o_proj(self.attention.run(inputs, batch).flatten(1), residual=residual)
+
+
+class Model(deepseek_v3.Model):
+    implemented: ClassVar[Mapping[str, Any]] = {
+        **deepseek_v3.Model.implemented,
+        "attention_bias": (False,),
+        "rope_interleave": (True,),
+    }
+
+    def attention(self, config: Any, index: int) -> nn.Module:
+        return Attention(config, indexed_spec(config))
+
+    def is_sparse(self, config: Any, index: int) -> bool:
+        return config.mlp_layer_types[index] == "sparse"

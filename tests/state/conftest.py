@@ -1,0 +1,3 @@
+from tests.support.stateful import stateful
+
+__all__ = ["stateful"]

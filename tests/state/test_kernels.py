@@ -1,0 +1,169 @@
+"""The Triton backend against the torch one, layer by layer. A card gets the published sizes as well as odd ones."""
+
+import numpy as np
+import pytest
+import torch
+
+from modeling.attention import ForwardBatch, LayerState, RotarySpec
+from modeling.attention.backends.reference import TorchBackend
+from modeling.attention.backends.triton import TritonBackend
+from modeling.attention.compressed import CompressedInputs, CompressedSpec, Pooling
+from modeling.attention.indexed import IndexedInputs, IndexedSpec, IndexerSpec, IndexQueries
+from modeling.attention.latent import LatentInputs, LatentSpec
+from modeling.attention.recurrent import RecurrentInputs, RecurrentSpec
+from modeling.cache.layout import Layout
+from modeling.kernels.reference import gate, picking, streams
+from modeling.kernels.reference.picking import Visible
+from modeling.layers.twins import Twinned
+from tests.support.setups import DEVICE, needs_triton
+
+pytestmark = needs_triton
+BOUNDS = {torch.float32: 2e-5, torch.bfloat16: 1.2e-2}
+gpu = pytest.mark.gpu
+
+
+def rotary(width, offset=0, adjacent=True):
+    return RotarySpec(tuple(0.7**i for i in range(width // 2)), adjacent, offset, amplitude=1.1)
+
+
+def assert_near(found, exact, dtype):
+    """For each token, so that one wrong token shows."""
+    error = (found.float() - exact).flatten(1).norm(dim=1) / exact.flatten(1).norm(dim=1)
+    assert error.max() <= BOUNDS[dtype]
+
+
+def make_inputs(spec, count, dtype, seed):
+    """Values that bfloat16 holds exactly, so that every dtype gets the same ones."""
+    generator = torch.Generator(DEVICE).manual_seed(seed)
+
+    def draw(*shape, scale=1.0, shift=0.0):
+        return (torch.randn(shape, generator=generator, device=DEVICE) * scale + shift).bfloat16().to(dtype)
+
+    def queries(indexer):
+        return IndexQueries(draw(count, indexer.heads, indexer.size), draw(count, indexer.heads))
+
+    def pooling(size):
+        width = spec.span * size
+        return Pooling(draw(count, width), draw(count, width), draw(spec.ratio, width).float(), draw(size))
+
+    if isinstance(spec, RecurrentSpec):
+        heads = spec.value_heads
+        gates = draw(count, heads), draw(count, heads, scale=3), draw(heads).float(), draw(heads, shift=-4).float()
+        return RecurrentInputs(draw(count, spec.channels), draw(spec.channels, spec.taps), *gates)
+    if isinstance(spec, IndexedSpec):
+        own = spec.latent
+        expansion = draw(own.heads, own.plain_dim + own.value_dim, own.rank, scale=own.rank**-0.5)
+        q, key = draw(count, own.heads, own.head_dim), draw(count, own.rotary.width)
+        latent = LatentInputs(q, draw(count, own.rank), key, expansion)
+        return IndexedInputs(latent, queries(spec.indexer), draw(count, spec.indexer.size))
+    return CompressedInputs(
+        draw(count, spec.heads, spec.size),
+        draw(count, spec.size),
+        draw(spec.size),
+        draw(spec.heads).float(),
+        spec.ratio and pooling(spec.size),
+        spec.indexer and pooling(spec.indexer.size),
+        spec.indexer and queries(spec.indexer),
+    )
+
+
+def run_steps(backend, spec, dtype, steps):
+    """The outputs of `steps`, each the new tokens of three requests, on scattered pages and rows that held NaN."""
+    width = -(-int(np.sum(steps, 0).max()) // spec.page_size)
+    layout = Layout(spec.state(), dtype, spec.page_size, pages=3 * width, requests=4)
+    parts = {
+        p.name: torch.full(layout.shape(p), torch.nan, dtype=p.dtype or dtype, device=DEVICE) for p in spec.state()
+    }
+    table = (torch.randperm(3 * width, generator=torch.Generator().manual_seed(0)) + 1).view(3, width).to(DEVICE)
+    assert not backend.unsupported(spec, DEVICE, dtype)
+    outputs = []
+    for seed, (new, lengths) in enumerate(zip(steps, np.cumsum(steps, 0), strict=True)):
+        batch = ForwardBatch.from_block_table(table, new, lengths, spec.page_size, rows=[4, 1, 2])
+        inputs = make_inputs(spec, sum(new), dtype, seed)
+        outputs.append(backend.run(spec, inputs, LayerState(0, parts), backend.plan(spec, batch)))
+    return torch.cat(outputs)
+
+
+def published_indexer(picks, offset):
+    return IndexerSpec(64, 128, picks, rotary(64, offset), context=4096)
+
+
+SHORT = [(1, 1, 1), (17, 2, 1), (1, 1, 1), (3, 1, 9), (1, 1, 1)]
+LONG = [(700, 1, 127), (1, 1, 1), (3, 2, 130), (1, 1, 1), (1, 1, 1)]
+V4 = {"heads": 64, "size": 512, "window": 128, "rotary": rotary(64, 448), "eps": 1e-6}
+ODD = {
+    "recurrent": (RecurrentSpec(1, 2, 12, 40, taps=4), [(1, 1, 1), (131, 2, 1), (1, 1, 1), (3, 1, 64), (1, 1, 1)]),
+    "indexed": (
+        IndexedSpec(LatentSpec(3, 24, 8, 12, rotary(4), 0.3), IndexerSpec(3, 12, 5, rotary(4, 0, False), 64)),
+        SHORT,
+    ),
+    "overlapped": (CompressedSpec(3, 24, 5, rotary(8, 16), 1e-6, 2, 2, IndexerSpec(3, 12, 4, rotary(8, 4), 64)), SHORT),
+    "pooled": (CompressedSpec(17, 16, 3, rotary(4, 12), 1e-6, ratio=16), SHORT),
+}
+# Rounding would flip close picks, so these indexers pick all. `pick` has a test of its own.
+PUBLISHED = {
+    "recurrent": RecurrentSpec(16, 32, 128, 128, taps=4),
+    "indexed": IndexedSpec(LatentSpec(128, 512, 128, 128, rotary(64), 192**-0.5), published_indexer(2048, 0)),
+    "overlapped": CompressedSpec(**V4, ratio=4, span=2, indexer=published_indexer(512, 64)),
+    "pooled": CompressedSpec(**V4, ratio=128),
+}
+
+
+@pytest.mark.parametrize(
+    ("spec", "steps", "dtype"),
+    [
+        *(pytest.param(*case, torch.float32, id=name) for name, case in ODD.items()),
+        *(
+            pytest.param(spec, LONG, torch.bfloat16, id=f"{name}-published", marks=gpu)
+            for name, spec in PUBLISHED.items()
+        ),
+    ],
+)
+def test_a_layer_matches_its_torch_definition(spec, steps, dtype):
+    exact = run_steps(TorchBackend(), spec, torch.float32, steps)
+    assert_near(run_steps(TritonBackend(), spec, dtype, steps), exact, dtype)
+
+
+@pytest.mark.parametrize(
+    ("heads", "size", "length", "count", "dtype"),
+    [(2, 4, 1100, 70, torch.float32), pytest.param(64, 128, 40000, 2048, torch.bfloat16, marks=gpu)],
+)
+def test_picks_are_exact_among_ties_and_across_slices(heads, size, length, count, dtype, monkeypatch):
+    """Small integers make every score exact, and many equal."""
+    monkeypatch.setattr("modeling.kernels.triton.picking.MAX_SCORES", 1)
+    torch.manual_seed(0)
+    positions = torch.tensor([*range(count - 61, count + 1), *range(length - 4, length)], device=DEVICE).int()
+    runs = torch.tensor([[0, 62], [62, 2], [64, 2]], device=DEVICE).int()
+    shapes = (66, heads, size), (66, heads), (length // 4, 4, size)
+    q, weights, keys = (torch.randint(-2, 3, shape, device=DEVICE).to(dtype) for shape in shapes)
+    weights[-1] = -weights[-1].abs()
+    pages = torch.randperm(length // 4, device=DEVICE).int()
+    visible = Visible(pages, torch.zeros_like(positions), positions, 1, length)
+    meant = torch.arange(count, device=DEVICE) < visible.counts()
+    found = Twinned(picking.pick).twin("triton")(q, weights, keys, visible, runs, count)
+    assert torch.equal(found[meant], picking.pick(q, weights, keys, visible, runs, count)[meant])
+
+
+@pytest.mark.parametrize(
+    ("tokens", "count", "hidden", "dtype"),
+    [(3, 3, 600, torch.float32), *(pytest.param(n, 4, 4096, torch.bfloat16, marks=gpu) for n in (1, 300))],
+)
+def test_streams_match_their_torch_definition(tokens, count, hidden, dtype):
+    torch.manual_seed(0)
+    x, y = (torch.randn(tokens, *shape, hidden, device=DEVICE).to(dtype) for shape in ([count], []))
+    logits = count * (2 + count)
+    weight, base, scale = (torch.randn(*shape, device=DEVICE) for shape in ((logits, count * hidden), [logits], [3]))
+    mixer = streams.Mixer(weight / hidden**0.5, base, scale, 1e-6, 1e-3, rounds=5)
+    read, write = (Twinned(function).twin("triton") for function in (streams.read_streams, streams.write_streams))
+    (found, weights), (exact, exact_weights) = read(x, mixer), streams.read_streams(x.float(), mixer)
+    assert_near(found, exact, dtype)
+    assert_near(write(x, y, weights), streams.write_streams(x.float(), y.float(), exact_weights), dtype)
+    head = mixer._replace(weight=mixer.weight[:count], base=base[:count], scale=scale[:1], rounds=0)
+    assert_near(read(x, head)[0], exact, dtype)
+
+
+def test_gates_match_their_torch_definitions():
+    torch.manual_seed(0)
+    x, z = torch.randn(3, 5, 2, 300, device=DEVICE).unbind(2)
+    for function, more in ((gate.sigmoid_gate, ()), (gate.gated_norm, (torch.randn(300, device=DEVICE), 0.1))):
+        assert_near(Twinned(function).twin("triton")(x, z, *more), function(x, z, *more), torch.float32)
