@@ -19,7 +19,8 @@ from modeling.attention.indexed import IndexedSpec
 from modeling.attention.recurrent import RecurrentSpec
 
 CONTEXT, STEPS, PEER_STEPS = 32768, 256, 16
-DECODE_GAIN, PREFILL_GAIN = 5, 2
+GAINS = {"prefill": 2, "decode": 5}
+"""The targets, as multiples of transformers' rate."""
 _LONG = {"max_position_embeddings": 262144}
 _V32 = {"num_hidden_layers": 4, "first_k_dense_replace": 1, "n_routed_experts": 16}
 _V4 = {"num_hidden_layers": 8, "compress_ratios": [0, 0, *[4, 128] * 3], "n_routed_experts": 16}
@@ -103,24 +104,21 @@ def limits(lm: modeling.LanguageModel) -> tuple[float, float]:
     return ceilings().matmul / (2 * (active + products.mean())), ceilings().copy / (weights + reads[-1])
 
 
-def load(shape: Mapping[str, Any]) -> modeling.LanguageModel:
-    lm = modeling.from_config(shape, dtype="bfloat16", max_cache_tokens=3 * CONTEXT)
-    spread_hash_routes(lm.model)
-    return lm
+def measure_ours(shape: Mapping[str, Any]) -> tuple[tuple[float, float], tuple[float, float]]:
+    with modeling.from_config(shape, dtype="bfloat16", max_cache_tokens=2 * CONTEXT) as lm:
+        spread_hash_routes(lm.model)
+        return measure(lm), limits(lm)
 
 
-def compare(name: str, lm: modeling.LanguageModel) -> Iterator[Figure]:
-    results = zip(measure(lm), limits(lm), measure_transformers(*SHAPES[name]), strict=True)
-    torch.cuda.empty_cache()
-    for (phase, gain), (rate, limit, peer) in zip(
-        (("prefill", PREFILL_GAIN), ("decode", DECODE_GAIN)), results, strict=True
-    ):
+def compare(name: str) -> Iterator[Figure]:
+    shape, chunk = SHAPES[name]
+    results = zip(GAINS.items(), *measure_ours(shape), measure_transformers(shape, chunk), strict=True)
+    for (phase, gain), rate, limit, peer in results:
         note = f"transformers {peer:,.1f}: {rate / peer:.1f} times"
         yield Figure(f"{phase} at 32K, {name}", rate, "tok/s", limit, gain * peer, note=note)
 
 
 def run() -> Iterator[Figure]:
     ceilings()
-    for name, (shape, _) in SHAPES.items():
-        with load(shape) as lm:
-            yield from compare(name, lm)
+    for name in SHAPES:
+        yield from compare(name)
