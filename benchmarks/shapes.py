@@ -21,6 +21,7 @@ def _shape(
 
 LLAMA_8B = _shape("llama", 128256, 4096, 14336, 32, 32)
 LLAMA_1B = _shape("llama", 128256, 2048, 8192, 16, 32, tie_word_embeddings=True)
+SMOLLM2_135M = _shape("llama", 49152, 576, 1536, 30, 9, num_key_value_heads=3, tie_word_embeddings=True)
 QWEN3_8B = _shape("qwen3", 151936, 4096, 12288, 36, 32, head_dim=128)
 GEMMA2_9B = _shape("gemma2", 256000, 3584, 14336, 42, 16, head_dim=256, max_position_embeddings=8192)
 

@@ -16,20 +16,20 @@ def ceil_div(a: Any, b: Any) -> Any:
 def running_total(counts: Array) -> Array:
     """[0, counts[0], counts[0] + counts[1], ...]"""
     totals = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, out=totals[1:])
+    totals[1:] = counts.cumsum()
     return totals
 
 
 def spread(counts: Array) -> tuple[Array, Array]:
     """For runs of `counts` items laid end to end: the run of each item, and its place in that run."""
-    run = np.repeat(np.arange(len(counts)), counts)
-    return run, np.arange(len(run)) - running_total(counts)[run]
+    run = np.arange(len(counts)).repeat(counts)
+    return run, np.arange(len(run)) - (counts.cumsum() - counts)[run]
 
 
 def ranges(starts: Array, counts: Array) -> Array:
     """The concatenation of range(start, start + count)."""
-    run, place = spread(counts)
-    return starts[run] + place
+    shifts = (starts + counts - counts.cumsum()).repeat(counts)
+    return shifts + np.arange(len(shifts))
 
 
 def common_prefix(a: Array, b: Array) -> int:
@@ -41,8 +41,8 @@ def common_prefix(a: Array, b: Array) -> int:
 def upload(source: Array | torch.Tensor, device: torch.device, into: torch.Tensor | None = None) -> torch.Tensor:
     """Copy to `device` without waiting for the work that is queued there."""
     tensor = torch.from_numpy(source) if isinstance(source, np.ndarray) else source
-    if tensor.device.type == "cpu" and device.type in ("cuda", "xpu"):
-        tensor = tensor.pin_memory()
+    if tensor.is_cpu and device.type in ("cuda", "xpu"):
+        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(tensor)
     if into is None:
         return tensor.to(device, non_blocking=True)
     return into.copy_(tensor, non_blocking=True)

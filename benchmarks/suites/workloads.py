@@ -29,9 +29,15 @@ def latency(lm: modeling.LanguageModel) -> tuple[float, float]:
     return tokens_per_second(lm, lambda: [random_tokens(128, lm.model.vocab_size)], 256), 1 / Limits(lm).one_token()
 
 
+def prompt_lengths() -> list[int]:
+    """Those of the peers' script, which draws each length and then its tokens: 149,918 in all."""
+    draws = random.Random(0)
+    return [len([draws.randrange(10, 128256) for _ in range(draws.randint(100, 1024))]) for _ in range(REQUESTS)]
+
+
 def throughput(lm: modeling.LanguageModel) -> tuple[float, float]:
     """256 prompts of 100 to 1,024, and 256 out each."""
-    lengths, new, limits = random.Random(0).choices(range(100, 1025), k=REQUESTS), 256, Limits(lm)
+    lengths, new, limits = prompt_lengths(), 256, Limits(lm)
     rate = tokens_per_second(lm, lambda: [random_tokens(n, lm.model.vocab_size) for n in lengths], new)
     reads = sum(length + step for length in lengths for step in range(1, new))
     return rate, REQUESTS * new / _least_seconds(limits, sum(lengths), new, reads)

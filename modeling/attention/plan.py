@@ -4,7 +4,7 @@ A graph remembers addresses, so a new step's plan is poured into the captured on
 """
 
 import dataclasses
-from typing import Any, Self, dataclass_transform
+from typing import Any, ClassVar, Self, dataclass_transform
 
 import torch
 
@@ -30,8 +30,11 @@ def rebound() -> Any:
 class Plan:
     """Subclasses become dataclasses, and each field must be `matched()`, `copied()` or `rebound()`."""
 
+    _fields: ClassVar[tuple[dataclasses.Field[Any], ...]]
+
     def __init_subclass__(cls) -> None:
-        for field in dataclasses.fields(dataclasses.dataclass(eq=False)(cls)):  # type: ignore[arg-type]
+        cls._fields = dataclasses.fields(dataclasses.dataclass(eq=False)(cls))  # type: ignore[arg-type]
+        for field in cls._fields:
             if "refresh" not in field.metadata:
                 raise TypeError(f"{cls.__name__}.{field.name} needs a refresh class: matched(), copied() or rebound().")
 
@@ -40,9 +43,11 @@ class Plan:
         if into is not None and type(into) is not type(self):
             raise TypeError(f"A {type(into).__name__} cannot be refreshed from a {type(self).__name__}.")
         target = self if into is None else into
-        for field in dataclasses.fields(self):  # type: ignore[arg-type]
+        for field in self._fields:
             new, old = getattr(self, field.name), getattr(target, field.name)
             refresh = field.metadata["refresh"]
+            if into is not None and new is old:
+                continue
             if refresh == "rebind":
                 setattr(target, field.name, new)
             elif into is not None and _outline(refresh, new) != _outline(refresh, old):

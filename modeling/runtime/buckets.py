@@ -5,6 +5,8 @@ from bisect import bisect_left
 DECODE_REQUESTS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
 PREFILL_TOKENS = (16, 32, 64, 128, 192, 256, 384, 512)
 PREFILL_REQUESTS = (1, 2, 8, 32)
+BORROWED_STEPS = 16
+"""A capture takes as long as ten or twenty steps, and a draining batch passes through most sizes in fewer."""
 
 
 def _round_up(count: int, sizes: tuple[int, ...]) -> int | None:

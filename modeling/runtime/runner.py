@@ -1,5 +1,6 @@
 """Turns a scheduled step into device work, eagerly or by replaying a graph. It never waits for the device."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from modeling.devices import Device
 from modeling.layers import CausalLM
 from modeling.layers.twins import bind_twins
 from modeling.runtime.adapters import MIXED, Adapters
-from modeling.runtime.buckets import graph_shape
+from modeling.runtime.buckets import BORROWED_STEPS, DECODE_REQUESTS, graph_shape
 from modeling.runtime.passes import run_in_passes
 from modeling.runtime.probes import with_every_layer
 from modeling.runtime.rows import Rows
@@ -56,6 +57,7 @@ class Runner:
         bind_twins(self.sampler, device.kernels)
         self.adapters = Adapters(model, device.kernels)
         self.graphs: dict[Hashable, _Graph] = {}
+        self._sightings: Counter[Hashable] = Counter()
         self._capture, self._context = capture, context
         self._pages = torch.from_numpy(np.zeros(len(table.pages), np.int32)).to(device.torch)
         self._last_tokens = torch.zeros(len(table.start), dtype=torch.int32, device=device.torch)
@@ -82,12 +84,15 @@ class Runner:
         if not every_layer and self._capture >= (Capture.DECODE if step.decode else Capture.ALWAYS):
             shape = graph_shape(int(step.counts.sum()), len(step.rows), step.decode, self._context)
         needs = self.sampler.needs(step.rows[step.sampling]) if len(step.sampling) else None
+        kind = (step.decode, step.shared is None, route, needs, steer)
+        if shape is not None and step.decode and (shape, *kind) not in self.graphs:
+            shape = self._borrow(shape, kind)
         padded = step if shape is None else _pad(step, *shape)
         arrays = self._inputs(padded, rows, needs, static=shape is not None)
         if route == MIXED:
             arrays["adapters"] = self.adapters.places(rows.adapter[padded.rows]).repeat(padded.counts).astype(np.int32)
 
-        key = (shape, step.decode, step.shared is None, route, needs, steer)
+        key = (shape, *kind)
         if graph := self.graphs.get(key):
             staged = graph.staged
             staged.refill(arrays)
@@ -114,6 +119,14 @@ class Runner:
             steering = _steering(rows, step.rows[step.sampling].tolist())
             return Output(output.hidden, self._choose(output.hidden, staged.tensors, needs, route, steering))
         return output
+
+    def _borrow(self, shape: tuple[int, int], kind: tuple[Hashable, ...]) -> tuple[int, int]:
+        """A larger decode shape that has a graph, until `shape` has come up often enough to be worth its own."""
+        self._sightings[shape, kind] += 1
+        if self._sightings[shape, kind] > BORROWED_STEPS:
+            return shape
+        larger = ((size, size) for size in DECODE_REQUESTS if size > shape[0])
+        return next((other for other in larger if (other, *kind) in self.graphs), shape)
 
     def _inputs(self, step: Step, rows: Rows, needs: Needs | None, static: bool) -> dict[str, Array]:
         table, (request, place) = rows.table, spread(step.counts)

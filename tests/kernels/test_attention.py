@@ -18,6 +18,7 @@ def rotary(width, **settings):
 
 SPECS = {
     "grouped": AttentionSpec(8, 2, 128, rotary=rotary(128)),
+    "size 64": AttentionSpec(9, 3, 64, rotary=rotary(64)),
     "odd sizes": AttentionSpec(6, 2, 24, value_dim=40, rotary=rotary(12, adjacent=True, offset=4, amplitude=1.2)),
     "size 256, window, cap": AttentionSpec(2, 1, 256, window=70, soft_cap=2.0, rotary=rotary(64)),
     "sinks, short window": AttentionSpec(4, 1, 64, window=5, sinks=True, scale=0.3),
@@ -149,3 +150,27 @@ def test_pool_past_two_to_the_31_elements():
     assert case.state["keys"].numel() > 2**31
     case.step([300, 40])
     case.step([1, 1])
+
+
+@needs_triton
+@pytest.mark.parametrize("name", ["size 64", "size 256, window, cap"])
+def test_a_decode_plan_serves_the_next_steps_until_it_is_made_anew(name):
+    case = Case("triton", SPECS[name], torch.float16, [200, 100], page=16)
+    case.step([126, 20])
+    plan = case.step([1, 1], static=True)
+    planned = plan.work.planned
+    for _ in range(31 if GPU else 3):
+        case.step([1, 1], into=plan, static=True)
+    assert plan.work.planned is planned
+    case.step([30, 1])
+    case.step([1, 1], into=plan, static=True)
+    assert plan.work.planned is not planned
+
+
+@pytest.mark.gpu
+def test_the_hopper_kernel_passes_its_trial():
+    from modeling.kernels.triton.prefill import trial
+
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs a Hopper card")
+    assert trial(DEVICE) is None

@@ -69,3 +69,14 @@ def test_summary_of_logits(random):
     assert best.tolist() == exact_best.tolist()
     assert best[1] == 4100 and best[3:].tolist() == [-1] * 3
     torch.testing.assert_close(total[:3], exact_total[:3])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_gated_product_of_many_tokens(dtype):
+    from modeling.kernels.triton.gated_matmul import pays
+
+    x, weight = torch.randn(2501, 328, dtype=dtype, device=DEVICE), torch.randn(2 * 4104, 328, device=DEVICE) / 18
+    arguments = (x, weight.to(dtype), None, None, Activation("gelu_tanh", gated=True, limit=2.0, shift=1.0))
+    assert pays(x, arguments[1], arguments[4]) == (torch.cuda.get_device_capability()[0] in (9, 10))
+    check(linear.linear, *arguments)

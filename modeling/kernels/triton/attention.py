@@ -5,6 +5,7 @@ one KV head), so each key is loaded once for the whole group. An item either fin
 result with its log-sum-exp, which `merge` joins.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -14,8 +15,11 @@ from torch import Tensor
 
 from modeling.kernels.triton.launch import LOG2E, await_inputs, block, card, chained, packed, tanh
 
-ITEM_FIELDS = ("token", "count", "position", "page_start", "key_start", "key_end", "split", "unused")
-"""The int32 columns of a work list. `split` is -1 for an item that finishes its tokens. A count of 0 is padding."""
+ITEM_FIELDS = ("token", "count", "position", "page_start", "key_start", "key_end", "split", "last")
+"""The int32 columns of a work list. `split` is -1 for an item that finishes its tokens. A count of 0 is padding.
+
+`last` is 1 for the one-token item that holds its request's newest key.
+"""
 
 
 class Tile(NamedTuple):
@@ -24,15 +28,29 @@ class Tile(NamedTuple):
     warps: int
     stages: int
 
+    @property
+    def resident(self) -> int:
+        """How many one-token programs keep a processor busy."""
+        return 8 if self.warps < 4 else 4
 
-def choose_tile(group: int, head_dim: int, dtype: torch.dtype, device: torch.device, one_token: bool) -> Tile:
-    """Kernel settings by shape. Tiles shrink with the bytes of a key, to fit shared memory."""
+
+def choose_tile(
+    group: int, head_dim: int, dtype: torch.dtype, device: torch.device, one_token: bool, alone: bool = False
+) -> Tile:
+    """Kernel settings by shape. Tiles shrink with the bytes of a key, to fit shared memory.
+
+    Many requests are read fastest by many small programs. A request that is `alone` waits least for few wide ones.
+    """
     key_bytes = block(head_dim, 16) * dtype.itemsize
     if not card(device).hopper or dtype.itemsize > 2:
         return Tile(block(group, 16 if one_token or key_bytes > 512 else 32), 32 if key_bytes <= 512 else 16, 4, 2)
-    if one_token:
-        return Tile(block(group, 16), 64 if key_bytes <= 256 else 32, 4, 3)
-    return Tile(128, 64, 4, 3) if key_bytes <= 256 else Tile(128, 32, 8, 3)
+    if not one_token:
+        return Tile(128, 64 if key_bytes <= 256 else 32, 8, 5)
+    if alone:
+        return Tile(block(group, 16), 64, 4, 2)
+    if group <= 16 and key_bytes <= 256:
+        return Tile(16, 32, 1, 3) if key_bytes == 256 else Tile(16, 64, 2, 3)
+    return Tile(block(group, 16), 64 if key_bytes <= 256 else 32, 4, 3)
 
 
 class Scoring(NamedTuple):
@@ -70,9 +88,9 @@ def _scan(
     for first in range(start, end, KEYS):
         key = first + tl.arange(0, KEYS)
         stored = key < key_end if MASKED else tl.full((KEYS,), True, tl.int1)
-        page = tl.load(pages + key // PAGE, stored, 0).to(tl.int64)
-        k_rows = (keys + page * K_STRIDES[0] + key % PAGE * K_STRIDES[1])[:, None]
-        v_rows = (values + page * V_STRIDES[0] + key % PAGE * V_STRIDES[1])[:, None]
+        page, place = tl.load(pages + key.to(tl.uint32) // PAGE, stored, 0).to(tl.int64), key.to(tl.uint32) % PAGE
+        k_rows = (keys + page * K_STRIDES[0] + place * K_STRIDES[1])[:, None]
+        v_rows = (values + page * V_STRIDES[0] + place * V_STRIDES[1])[:, None]
         k = tl.load(k_rows + channel, stored[:, None] & (channel < DIM), 0.0).to(q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
 
@@ -99,7 +117,7 @@ def _scan(
 
 @triton.jit
 def _attend(
-    q, keys, values, out, items, pages, slopes, sinks, spans, partial_outputs, partial_totals, q_stride,
+    q, keys, values, out, items, pages, positions, slopes, sinks, spans, partial_outputs, partial_totals, q_stride,
     K_STRIDES: tl.constexpr, V_STRIDES: tl.constexpr, PAGE: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
     SCALE: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr,
@@ -110,7 +128,12 @@ def _attend(
     first_token, count, first_position = tl.load(item), tl.load(item + 1), tl.load(item + 2)
     pages += tl.load(item + 3)
     key_start, key_end, split = tl.load(item + 4), tl.load(item + 5), tl.load(item + 6)
-    await_inputs(CHAINED)
+    if positions is not None:
+        first_position = tl.load(positions + first_token)
+        key_end = tl.where(tl.load(item + 7) == 1, first_position + 1, key_end)
+        if WINDOW is not None:
+            key_start = tl.maximum(key_start, first_position + 1 - WINDOW)
+    await_inputs(CHAINED, BRIEF=True)
     if count == 0:
         return
 
@@ -172,12 +195,16 @@ def attend(
     scoring: Scoring,
     tile: Tile,
     partials: Partials,
+    positions: Tensor | None = None,
 ) -> None:
-    """q, out: [tokens, heads, size]. keys, values: [pages, page size, KV heads, size], contiguous in the last axis."""
+    """q, out: [tokens, heads, size]. keys, values: [pages, page size, KV heads, size], contiguous in the last axis.
+
+    One-token items follow `positions`, so a list stays right while its requests grow by less than its shortest split.
+    """
     q = packed(q)
     (_, page, kv_heads, dim), v_dim = keys.shape, values.shape[-1]
     _attend[(len(items) * kv_heads,)](
-        q, keys, values, out, items, pages, scoring.slopes, scoring.sinks, *partials, q.stride(0),
+        q, keys, values, out, items, pages, positions, scoring.slopes, scoring.sinks, *partials, q.stride(0),
         keys.stride()[:3], values.stride()[:3], page, kv_heads, q.shape[1] // kv_heads, dim, v_dim,
         scoring.scale, scoring.window, scoring.soft_cap,
         tile.rows, tile.keys, block(dim, 16), block(v_dim, 16), tile.rows > 16,
@@ -188,32 +215,37 @@ def attend(
 @triton.jit
 def _merge(
     out, sinks, spans, outputs, totals,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, TOGETHER: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):  # fmt: skip
-    token, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
+    token, head = tl.program_id(0), tl.program_id(1) * TOGETHER + tl.arange(0, TOGETHER)
     first, count = tl.load(spans + 2 * token), tl.load(spans + 2 * token + 1)
     await_inputs(CHAINED)
     if count == 0:
         return
     channel = tl.arange(0, BLOCK)
-    acc, peak, mass = tl.zeros((BLOCK,), tl.float32), -1e30, 0.0
+    acc = tl.zeros((TOGETHER, BLOCK), tl.float32)
+    peak, mass = tl.full((TOGETHER,), -1e30, tl.float32), tl.zeros((TOGETHER,), tl.float32)
     for start in range(0, count, SPLITS):
-        split = start + tl.arange(0, SPLITS)
-        place = (first + split).to(tl.int64) * HEADS + head
-        total = tl.load(totals + place, split < count, float("-inf"))
-        output = tl.load(outputs + place[:, None] * SIZE + channel, (split < count)[:, None] & (channel < SIZE), 0.0)
-        new_peak = tl.maximum(peak, tl.max(total))
-        weights, shrink = tl.exp2(total - new_peak), tl.exp2(peak - new_peak)
-        acc = acc * shrink + tl.sum(output * weights[:, None], 0)
-        peak, mass = new_peak, mass * shrink + tl.sum(weights)
+        split = start + tl.arange(0, SPLITS)[None, :]
+        place, inside = (first + split).to(tl.int64) * HEADS + head[:, None], split < count
+        total = tl.load(totals + place, inside, float("-inf"))
+        output = tl.load(outputs + place[:, :, None] * SIZE + channel, inside[:, :, None] & (channel < SIZE), 0.0)
+        new_peak = tl.maximum(peak, tl.max(total, 1))
+        weights, shrink = tl.exp2(total - new_peak[:, None]), tl.exp2(peak - new_peak)
+        acc = acc * shrink[:, None] + tl.sum(output * weights[:, :, None], 1)
+        peak, mass = new_peak, mass * shrink + tl.sum(weights, 1)
     if sinks is not None:
         mass += tl.exp2(tl.load(sinks + head).to(tl.float32) * LOG2E - peak)
-    tl.store(out + tl.program_id(0).to(tl.int64) * SIZE + channel, acc / mass, channel < SIZE)
+    rows = out + (token.to(tl.int64) * HEADS + head)[:, None] * SIZE
+    tl.store(rows + channel, acc / mass[:, None], (channel < SIZE)[None, :])
 
 
 def merge(out: Tensor, partials: Partials, sinks: Tensor | None = None) -> None:
     """Finish the tokens that were split. `totals` are in base 2."""
     _, heads, size = out.shape
-    _merge[(len(partials.spans) * heads,)](
-        out, sinks, *partials, heads, size, max(2048 // block(size), 4), block(size), num_warps=1, **chained(out.device)
-    )
+    together = 1 if len(partials.spans) == 1 else math.gcd(heads, 4)
+    _merge[len(partials.spans), heads // together](
+        out, sinks, *partials, heads, size, together, max(2048 // block(size), 4), block(size),
+        num_warps=together, **chained(out.device),
+    )  # fmt: skip

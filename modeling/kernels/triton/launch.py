@@ -40,10 +40,14 @@ def chained(device: torch.device) -> dict[str, Any]:
 
 
 @triton.jit
-def await_inputs(CHAINED: tl.constexpr):
+def await_inputs(CHAINED: tl.constexpr, BRIEF: tl.constexpr = False):
+    """A BRIEF kernel lets the next one start before its own wait, so that a run of them is ready all at once."""
     if CHAINED:
+        if BRIEF:
+            gdc_launch_dependents()
         gdc_wait()
-        gdc_launch_dependents()
+        if not BRIEF:
+            gdc_launch_dependents()
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """The twin of `reference.linear`.
 
 One token is a matrix-vector product bound by the weights' bytes, so everything around it is folded into one kernel.
-More tokens go to the vendor's matrix product, which also adds the residual.
+More tokens go to the vendor's matrix product, which also adds the residual, or to `gated_matmul`.
 """
 
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from torch import Tensor
 from modeling.kernels.reference.activation import Activation
 from modeling.kernels.reference.norm import Normalisation
 from modeling.kernels.triton.activation import activate, apply, apply_gated
+from modeling.kernels.triton.gated_matmul import gated_matmul, pays
 from modeling.kernels.triton.launch import INTERPRETED, await_inputs, block, chained
 from modeling.kernels.triton.norm import normalise
 
@@ -25,12 +26,21 @@ class Tile(NamedTuple):
 
 
 def choose_tile(outputs: int, inputs: int, gated: bool) -> Tile:
+    """From a sweep over the layers of 1B and 8B models on an H200."""
     if INTERPRETED:
         return Tile(128, min(block(inputs), 64), 4)
-    columns = min(block(inputs), 2048)
-    while inputs % columns and columns > 512:
-        columns //= 2
-    return Tile(max((4096 if gated else 8192) // columns, 1), columns, 4)
+    if outputs > inputs and inputs % 2048:
+        tile = Tile(2, 1024, 2)
+    elif gated:
+        tile = Tile(2, 2048, 4) if inputs > 2048 else Tile(4, 1024, 4)
+    elif outputs > inputs or (inputs > 8192 and outputs >= 4096):
+        tile = Tile(8, 2048, 8)
+    elif inputs > 2048:
+        tile = Tile(4, 2048, 8) if inputs <= 4096 else Tile(2, 2048, 4)
+    else:
+        tile = Tile(4, 1024, 4)
+    columns = min(block(inputs), tile.columns)
+    return Tile(min(tile.rows * tile.columns // columns, 32), columns, tile.warps)
 
 
 @triton.jit
@@ -57,7 +67,7 @@ def _matvec(
     tile = _load_tile(rows, inside, column, INPUTS)
     if GATED:
         up_tile = _load_tile(up_rows, inside, column, INPUTS)
-    await_inputs(CHAINED)
+    await_inputs(CHAINED)  # Not BRIEF: an adapter's kernel that follows takes its own start as proof that x is ready.
 
     # A thread's eight neighbouring products are summed at once; sums across threads wait until the end.
     total = tl.zeros((ROWS, COLUMNS // 8), tl.float32)
@@ -135,7 +145,10 @@ def linear(
         x = normalise(x, norm)
     if residual is not None and bias is None and activation is None and residual is not x:
         return residual.addmm_(x, weight.T)
-    y = F.linear(x, weight, bias)
-    if activation is not None:
-        y = activate(y, activation)
+    if activation is None:
+        y = F.linear(x, weight, bias)
+    elif bias is None and pays(x, weight, activation):
+        y = gated_matmul(x, weight, activation)
+    else:
+        y = activate(F.linear(x, weight, bias), activation)
     return y if residual is None else y.add_(residual)

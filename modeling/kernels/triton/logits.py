@@ -17,7 +17,7 @@ def _summarise_pieces(
 ):  # fmt: skip
     piece = tl.program_id(0)
     token = piece % PIECES * PIECE + tl.arange(0, PIECE)
-    await_inputs(CHAINED)
+    await_inputs(CHAINED, BRIEF=True)
     x = tl.load(logits + (piece // PIECES).to(tl.int64) * stride + token, token < VOCABULARY, float("-inf")).to(
         tl.float32
     )

@@ -22,7 +22,7 @@ def _normalise(
     own = head * (SIZE * PER_HEAD) + channel
     if weight is not None:
         gain = tl.load(weight + own, inside).to(tl.float32) + OFFSET
-    await_inputs(CHAINED)
+    await_inputs(CHAINED, BRIEF=True)
 
     y = tl.load(x + token * x_stride + place, inside, 0.0).to(tl.float32)
     if residual is not None:

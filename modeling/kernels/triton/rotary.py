@@ -66,7 +66,7 @@ def _rotate_and_store(
         pair = tl.arange(0, BLOCK_P)
         angle = tl.load(positions + token).to(tl.float32) * tl.load(frequencies + pair, pair < PAIRS, 0.0)
         cos, sin = (tl.cos(angle) * AMPLITUDE)[None, :], (tl.sin(angle) * AMPLITUDE)[None, :]
-    await_inputs(CHAINED)
+    await_inputs(CHAINED, BRIEF=True)
 
     v_channel = tl.arange(0, BLOCK_V)[None, :]
     is_value = is_kv_head & (v_channel < V_DIM)

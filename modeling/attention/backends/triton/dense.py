@@ -8,11 +8,11 @@ from modeling.attention.backends.triton.work import Work, plan_work
 from modeling.attention.plan import copied, matched
 from modeling.kernels.triton.attention import Scoring, Tile, attend, choose_tile, merge, new_partials
 from modeling.kernels.triton.launch import card
+from modeling.kernels.triton.prefill import attend_many
 from modeling.kernels.triton.rotary import Rotary, rotate_and_store
 
 MAX_HEAD_DIM = 256
 MAX_GROUP = 128
-PROGRAMS_PER_PROCESSOR = 3
 
 
 class DensePlan(Plan):
@@ -48,15 +48,18 @@ class Dense(Backend[AttentionSpec]):
 
     def plan(self, spec: AttentionSpec, batch: ForwardBatch, into: DensePlan | None = None) -> DensePlan:
         table, device, group = batch.table_for(spec.lifetime), batch.device, spec.heads // spec.kv_heads
-        many, one = (
-            choose_tile(group, max(spec.head_dim, spec.value_dim), self._dtype, device, o) for o in (False, True)
-        )
-        slots = max(card(device).processors * PROGRAMS_PER_PROCESSOR // spec.kv_heads, 1)
+        if into is not None and into.work.still_fits(batch, table):
+            work, (many, one) = into.work, into.tiles
+        else:
+            size, alone = max(spec.head_dim, spec.value_dim), len(batch.q_lens_host) == 1
+            many, one = (choose_tile(group, size, self._dtype, device, single, alone) for single in (False, True))
+            slots = max(card(device).processors * one.resident // spec.kv_heads, 1)
+            work = plan_work(batch, table, spec.window, many.rows // group, slots, share=spec.alibi is None)
         return DensePlan(
             positions=batch.positions,
             slots=table.slots,
             pages=table.pages,
-            work=plan_work(batch, table, spec.window, many.rows // group, slots, share=spec.alibi is None),
+            work=work,
             frequencies=self._constants(spec.rotary.frequencies, device) if spec.rotary else None,
             slopes=self._constants(spec.alibi, device) if spec.alibi else None,
             tiles=(many, one),
@@ -83,9 +86,12 @@ class Dense(Backend[AttentionSpec]):
         prefill, decode, shared, spans = plan.work.lists()
         many, one = plan.tiles
         partials = new_partials(spans, plan.work.partial_rows, spec.heads, spec.value_dim)
-        for items, tile in ((prefill, many), (shared, many), (decode, one)):
+        keys, values = state["keys"], state["values"]
+        for items in (prefill, shared):
             if len(items):
-                attend(q, state["keys"], state["values"], out, items, plan.pages, scoring, tile, partials)
+                attend_many(q, keys, values, out, items, plan.pages, scoring, many, partials)
+        if len(decode):
+            attend(q, keys, values, out, decode, plan.pages, scoring, one, partials, plan.positions)
         if len(spans):
             merge(out, partials, sinks)
         return out

@@ -7,12 +7,14 @@ import numpy as np
 import torch
 
 from modeling.arrays import Array, ceil_div, ranges, running_total, spread
-from modeling.attention import ForwardBatch, PageTable, Plan, copied, matched
+from modeling.attention import ForwardBatch, PageTable, Plan, copied, matched, rebound
 from modeling.kernels.triton.attention import ITEM_FIELDS
 
 SPLIT_GRAIN = 64
 """Key ranges are cut at multiples of this."""
 MAX_SPLITS = 64
+SHARED_GROUPS = 16
+"""Only so many shared prefixes, those that save most, are attended once. With fewer items than this they are split."""
 SHARED_SPLITS = 4
 
 
@@ -22,6 +24,16 @@ class Work(Plan):
     packed: torch.Tensor = copied()
     sizes: tuple[int, int, int, int] = matched()
     partial_rows: int = matched()
+    planned: tuple[Array, Array, object] = rebound()
+    """The page starts, lengths and shared prefixes that the lists were made for."""
+
+    def still_fits(self, batch: ForwardBatch, table: PageTable) -> bool:
+        """Whether the same requests decode a few tokens later, as a kernel that follows positions can serve."""
+        starts, lengths, shared = self.planned
+        if not batch.decode or batch.shared is not shared or table.starts_host.tobytes() != starts.tobytes():
+            return False
+        growth = batch.kv_lens_host - lengths
+        return growth.min() >= 0 and growth.max() < SPLIT_GRAIN // 2
 
     def lists(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
         """Items of many tokens, of one token and of shared prefixes; and the spans."""
@@ -64,14 +76,15 @@ def _prefill(batch: ForwardBatch, table: PageTable, chosen: Array, window: int |
 def _shared(batch: ForwardBatch, table: PageTable, tile: int) -> tuple[Array, Array, Array]:
     """The items of a decode batch's shared prefixes, and for each request the keys and splits that they cover."""
     assert batch.shared is not None
-    first, counts, lengths = batch.shared
-    step = ceil_div(lengths, SHARED_SPLITS * SPLIT_GRAIN) * SPLIT_GRAIN
+    best = np.argsort((1 - batch.shared.counts) * batch.shared.lengths, kind="stable")[:SHARED_GROUPS]
+    first, counts, lengths = (column[best] for column in batch.shared)
+    tiles, requests = ceil_div(counts, tile), len(batch.q_lens_host)
+    step = ceil_div(lengths, np.clip(SHARED_GROUPS // tiles.sum(), 1, SHARED_SPLITS) * SPLIT_GRAIN) * SPLIT_GRAIN
     splits = ceil_div(lengths, step)
-    group, index = spread(ceil_div(counts, tile) * splits)
+    group, index = spread(tiles * splits)
     offset, split = index // splits[group] * tile, index % splits[group]
-    requests = len(batch.q_lens_host)
     items = _items(
-        (requests // tile + requests // 2) * SHARED_SPLITS if batch.static else None,
+        requests // tile + SHARED_GROUPS if batch.static else None,
         token=first[group] + offset,
         count=np.minimum(counts[group] - offset, tile),
         position=lengths[group],
@@ -92,12 +105,13 @@ def plan_work(batch: ForwardBatch, table: PageTable, window: int | None, tile: i
     With `share`, a prefix that requests have in common is attended once for all of them.
     """
     q_lens, kv_lens = batch.q_lens_host, batch.kv_lens_host
+    planned = (table.starts_host.copy(), kv_lens.copy(), batch.shared)
     none = np.zeros((0, len(ITEM_FIELDS)), np.int32)
     single = (q_lens == 1) & (batch.decode or not batch.static)
     prefill = none if batch.decode else _prefill(batch, table, ~single, window, tile)
     requests = np.flatnonzero(single)
     if not len(requests):
-        return Work(packed=torch.from_numpy(prefill), sizes=(len(prefill), 0, 0, 0), partial_rows=0)
+        return Work(packed=torch.from_numpy(prefill), sizes=(len(prefill), 0, 0, 0), partial_rows=0, planned=planned)
 
     token, end = running_total(q_lens)[requests], kv_lens[requests]
     shared, start, taken = none, _first_key(end - 1, window), np.zeros_like(end)
@@ -121,15 +135,12 @@ def plan_work(batch: ForwardBatch, table: PageTable, window: int | None, tile: i
         key_start=start[owner] + split * step[owner],
         key_end=np.minimum(start[owner] + (split + 1) * step[owner], end[owner]),
         split=np.where(partial[owner] > 0, split + taken[owner], -1),
+        last=split + 1 == splits[owner],
     )
 
     tokens, per_item = int(token[-1]) + 1, len(ITEM_FIELDS) // 2
     spans = np.zeros((ceil_div(tokens, per_item) * per_item, 2), np.int32)
     spans[token, 0], spans[token, 1] = running_total(partial)[:-1], partial
-    return Work(
-        packed=torch.from_numpy(np.concatenate([prefill, decode, shared, spans.reshape(-1, len(ITEM_FIELDS))])),
-        sizes=(len(prefill), len(decode), len(shared), tokens),
-        partial_rows=room + (len(requests) * SHARED_SPLITS if len(shared) else 0)
-        if batch.static
-        else int(partial.sum()),
-    )
+    partial_rows = room + bool(len(shared)) * len(requests) * SHARED_SPLITS if batch.static else int(partial.sum())
+    packed = np.concatenate([prefill, decode, shared, spans.reshape(-1, len(ITEM_FIELDS))])
+    return Work(torch.from_numpy(packed), (len(prefill), len(decode), len(shared), tokens), partial_rows, planned)

@@ -1,0 +1,66 @@
+"""From `from_pretrained` to the first token of the 8B in a new process, with weights that were just written to disk."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from safetensors.torch import save_file
+
+import modeling
+from benchmarks.measure import Figure, ceilings
+from benchmarks.shapes import LLAMA_8B
+
+SHARDS = 8
+CHILD = """
+import json, sys, time
+from pathlib import Path
+import modeling
+
+def compiled():
+    return len(list(Path(sys.argv[2]).glob("*/*.cubin")))
+
+start = time.perf_counter()
+lm = modeling.from_pretrained(sys.argv[1])
+lm.complete([list(range(10, 138))], max_new_tokens=1)
+seconds, before = time.perf_counter() - start, compiled()
+for requests, shared, own in [(1, 0, 1), (3, 0, 17), (1, 0, 3001), (70, 400, 5), (300, 0, 2)]:
+    lm.complete([[7] * shared + [100 + i] * own for i in range(requests)], max_new_tokens=3, ignore_eos=True)
+lm.score([([5] * 33, [6] * 7)])
+print(json.dumps([seconds, before, compiled() - before]))
+"""
+
+
+def _write_checkpoint(folder: Path) -> None:
+    with modeling.from_config(LLAMA_8B, max_cache_tokens=1, attention="torch") as lm:
+        weights = lm.model.state_dict()
+        files = {name: f"model-{i % SHARDS + 1:05}-of-{SHARDS:05}.safetensors" for i, name in enumerate(weights)}
+
+        def write(file: str) -> None:
+            save_file({name: weights[name].cpu() for name in files if files[name] == file}, folder / file)
+
+        with ThreadPoolExecutor(SHARDS) as pool:
+            list(pool.map(write, set(files.values())))
+        weights.clear()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    (folder / "config.json").write_text(json.dumps(LLAMA_8B))
+
+
+def run() -> Iterator[Figure]:
+    ceilings()
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as kernels:
+        _write_checkpoint(Path(folder))
+        for cache, target in (("cold", 60), ("warm", 10)):
+            command, environment = (
+                [sys.executable, "-c", CHILD, folder, kernels],
+                os.environ | {"TRITON_CACHE_DIR": kernels},
+            )
+            seconds, early, late = json.loads(subprocess.check_output(command, env=environment))
+            yield Figure(f"first token, 8B, {cache} kernel cache", seconds, "s", target=target, lower_is_better=True)
+            if cache == "cold":
+                note = f"over other lengths and batch sizes; {early} by the first token"
+                yield Figure("kernels compiled in mid-run", late, "", target=0, lower_is_better=True, note=note)
