@@ -25,13 +25,15 @@ def compiled():
     return len(list(Path(sys.argv[2]).glob("*/*.cubin")))
 
 start = time.perf_counter()
+from transformers import LlamaConfig  # from_pretrained would do this; here its time can be told apart
+imports = time.perf_counter() - start
 lm = modeling.from_pretrained(sys.argv[1])
 lm.complete([list(range(10, 138))], max_new_tokens=1)
 seconds, before = time.perf_counter() - start, compiled()
 for requests, shared, own in [(1, 0, 1), (3, 0, 17), (1, 0, 3001), (70, 400, 5), (300, 0, 2)]:
     lm.complete([[7] * shared + [100 + i] * own for i in range(requests)], max_new_tokens=3, ignore_eos=True)
 lm.score([([5] * 33, [6] * 7)])
-print(json.dumps([seconds, before, compiled() - before]))
+print(json.dumps([seconds, imports, before, compiled() - before]))
 """
 
 
@@ -59,8 +61,9 @@ def run() -> Iterator[Figure]:
                 [sys.executable, "-c", CHILD, folder, kernels],
                 os.environ | {"TRITON_CACHE_DIR": kernels},
             )
-            seconds, early, late = json.loads(subprocess.check_output(command, env=environment))
-            yield Figure(f"first token, 8B, {cache} kernel cache", seconds, "s", target=target, lower_is_better=True)
+            seconds, imports, early, late = json.loads(subprocess.check_output(command, env=environment))
+            name, note = f"first token, 8B, {cache} kernel cache", f"{imports:.1f} s of it import transformers"
+            yield Figure(name, seconds, "s", target=target, lower_is_better=True, note=note)
             if cache == "cold":
                 note = f"over other lengths and batch sizes; {early} by the first token"
                 yield Figure("kernels compiled in mid-run", late, "", target=0, lower_is_better=True, note=note)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from modeling.arrays import upload
 from modeling.errors import ModelingError
 from modeling.layers import CausalLM, Norm
 from modeling.layers.weights import FixedParameter
@@ -18,6 +19,7 @@ from modeling.loading.targets import Targets
 from modeling.options import DTYPES
 
 COPY_THREADS = 8
+COPY_BYTES = 16 << 20
 _NUMBER = r"(?<=\.)\d+(?=\.)"
 
 
@@ -116,10 +118,17 @@ class Checkpoint:
     def _copy(self, tensors: Iterable[Stored]) -> None:
         def copy(stored: Stored) -> None:
             for name, tensor in self._targets.place(stored):
-                self._targets.by_name[name].view(self._targets.model).copy_(tensor)
+                _write(self._targets.by_name[name].view(self._targets.model), tensor)
 
         with ThreadPoolExecutor(min(COPY_THREADS, torch.get_num_threads())) as pool:
             list(pool.map(copy, tensors))
+
+
+def _write(target: torch.Tensor, value: torch.Tensor) -> None:
+    """To a device in pinned pieces, so that threads read their files at once while earlier pieces travel."""
+    rows = max(COPY_BYTES * len(value) // max(value.nbytes, 1), 1) if value.dim() else None
+    for part, piece in zip(target.split(rows), value.split(rows), strict=True) if rows else [(target, value)]:
+        upload(piece, target.device, into=part)
 
 
 def randomise(model: nn.Module, seed: int = 0) -> None:
