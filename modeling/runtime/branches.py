@@ -30,7 +30,18 @@ class Branches:
         self._page_size, self._safe = page_size, safe
         self._points: dict[Request, list[Point]] = {}
 
-    def find(self, request: Request, match: Match, waiting: Iterable[Request]) -> list[Point]:
+    def promise(self, request: Request, match: Match, waiting: Iterable[Request]) -> bool:
+        """False, with nothing promised, if its snapshots would push out those promised before or their common start."""
+        points = self._find(request, match, waiting)
+        if more := sum(point.wanted for point in points):
+            promised = sum(point.wanted for own in self._points.values() for point in own)
+            if promised and promised + more >= self._safe:
+                return False
+        if points:
+            self._points[request] = points
+        return True
+
+    def _find(self, request: Request, match: Match, waiting: Iterable[Request]) -> list[Point]:
         """Where `request` parts from the tree and from the other requests."""
         others = (o for o in islice(waiting, LOOKAHEAD) if o is not request and o.identity == request.identity)
         seen = {match.branch, *(common_prefix(request.tokens, other.reusable) for other in others)}
@@ -43,16 +54,6 @@ class Branches:
             if (whole := length - length % self._page_size) >= points[-1].length + MIN_GAIN:
                 points.append(Point(whole, wanted))
         return points[1:]
-
-    def can_keep(self, points: list[Point]) -> bool:
-        """Whether these would leave room for those promised before, and for the one that they all start from."""
-        promised = sum(point.wanted for own in self._points.values() for point in own)
-        more = sum(point.wanted for point in points)
-        return not promised or not more or promised + more < self._safe
-
-    def promise(self, request: Request, points: list[Point]) -> None:
-        if points:
-            self._points[request] = points
 
     def worth_waiting(self, request: Request, match: Match) -> bool:
         """Whether a promised snapshot would let `request` resume later than it can now."""

@@ -159,23 +159,22 @@ class Scheduler:
         return None
 
     def _admit(self, request: Request, match: Match) -> int | None:
-        points = self._branches.find(request, match, self.waiting) if self.cache.carried and self.cache.sharing else []
-        if points and not self._branches.can_keep(points):
-            return None
         row = self.cache.open(request.identity, request.tokens, request.prompt_length + request.max_new_tokens, match)
         if row is None:
             return None
         prompts = np.array([*self._prefilling, row])
         self.rows.length[row] = len(request.tokens)
         spare = int(self.rows.decoding.sum())
-        if self.rows.requests and not self.cache.could_hold(prompts, self.rows.length[prompts], spare):
+        fits = not self.rows.requests or self.cache.could_hold(prompts, self.rows.length[prompts], spare)
+        if fits and self.cache.carried and self.cache.sharing:
+            fits = self._branches.promise(request, match, self.waiting)
+        if not fits:
             self.cache.close(row)
             return None
         self.waiting.popleft()
         self.rows.enter(row, request, match.length)
         self._prefilling.append(row)
         self.cache.restore(row, match)
-        self._branches.promise(request, points)
         if not request.started:
             request.started = True
             self._stats.requests += 1

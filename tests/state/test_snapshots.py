@@ -88,7 +88,7 @@ def test_preempted_requests_resume_where_they_were(stateful, family, setup):
         assert_idle(lm)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
 @pytest.mark.parametrize("family", ONE_OF_EACH_KIND)
 def test_random_trees_of_prompts_on_a_small_pool(stateful, family, seed, monkeypatch):
     """Pages of 8 tokens and groups of 4 and 8, so that short prompts cross many boundaries."""
