@@ -49,9 +49,10 @@ class Router(nn.Module):
         self.bias = parameter(experts) if bias else None
         self.e_score_correction_bias = buffer(experts, dtype=torch.float32) if corrected else None
 
-    def forward(self, x: Tensor, ids: Tensor | None = None) -> Routes:
-        """`ids` [tokens, top_k] are experts that were chosen in another way, and need only their weights."""
-        return self.route(x, self.weight, self.bias, self.routing, self.e_score_correction_bias, ids)
+    def forward(self, x: Tensor, norm: Norm | None = None, ids: Tensor | None = None) -> tuple[Tensor, Routes]:
+        """norm(x) and its routes. `ids` [tokens, top_k] are experts chosen in another way, which need only weights."""
+        operands = norm.operands() if norm else None
+        return self.route(x, self.weight, self.bias, self.routing, self.e_score_correction_bias, ids, operands)
 
 
 class Experts(nn.Module):
@@ -107,8 +108,7 @@ class MixtureOfExperts(nn.Module):
         self, x: Tensor, norm: Norm | None = None, residual: Tensor | None = None, ids: Tensor | None = None
     ) -> Tensor:
         """residual + mixture(norm(x)). `residual` may be overwritten. `ids` are as for `Router`."""
-        x = norm(x) if norm else x
-        routes = self.gate(x, ids)
+        x, routes = self.gate(x, norm, ids)
         if self.shared_experts and self.shared_expert_gate:
             shared, share = self.shared_experts(x), self.shared_expert_gate(x).sigmoid()
             residual = shared * share if residual is None else residual.addcmul(shared, share)

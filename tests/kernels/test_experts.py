@@ -5,6 +5,7 @@ import torch
 
 from modeling.kernels.reference.activation import Activation, activate
 from modeling.kernels.reference.experts import Stacked, mix_experts
+from modeling.kernels.reference.norm import Normalisation
 from modeling.kernels.reference.routing import Routes, Routing, route
 from modeling.layers.twins import Twinned
 from tests.support.setups import DEVICE, needs_triton
@@ -37,13 +38,22 @@ def test_routing_twin(routing, tokens):
     arguments = x, random(36, 136, dtype=x.dtype, scale=0.2), random(36, dtype=x.dtype), routing, random(36, scale=0.1)
     given = torch.randint(36, (tokens, routing.top_k), device=DEVICE)
     for ids in (None, given):
-        torch.testing.assert_close(spread(twin(*arguments, ids), 36), spread(route(*arguments, ids), 36))
+        torch.testing.assert_close(spread(twin(*arguments, ids)[1], 36), spread(route(*arguments, ids)[1], 36))
+
+
+@needs_triton
+@pytest.mark.parametrize(("tokens", "centred"), [(1, False), (1, True), (9, False)])
+def test_routing_twin_with_a_norm(tokens, centred):
+    norm = Normalisation(random(72), 0.1, centred=centred, offset=1.0)
+    arguments = random(tokens, 72), random(6, 72, scale=0.2), None, Routing(2), None, None, norm
+    (normed, routes), (exact, exact_routes) = Twinned(route).twin("triton")(*arguments), route(*arguments)
+    torch.testing.assert_close((normed, spread(routes, 6)), (exact, spread(exact_routes, 6)))
 
 
 @needs_triton
 def test_nan_is_routed_to_real_experts_and_reaches_the_weights():
     x = torch.full((2, 16), torch.nan, device=DEVICE)
-    ids, weights = Twinned(route).twin("triton")(x, random(36, 16), None, ROUTINGS["best two of groups"])
+    _, (ids, weights) = Twinned(route).twin("triton")(x, random(36, 16), None, ROUTINGS["best two of groups"])
     assert ((ids >= 0) & (ids < 36)).all() and weights.isnan().all()
 
 
@@ -77,6 +87,6 @@ def test_experts_twin(tokens, experts, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 4, 40, 300, 3000])
+@pytest.mark.parametrize("tokens", [1, 4, 40, 150, 500, 3000])
 def test_experts_twin_at_full_size(tokens):
     check_mixture(Twinned(mix_experts).twin("triton"), torch.bfloat16, tokens, 64, 2048, 1408, top_k=6)

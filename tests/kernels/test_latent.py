@@ -37,7 +37,7 @@ def definition(spec, q, latent, key, expansion, new):
 
 
 def check(name, spec, dtype, requests, page=1, shared=0):
-    """`requests` are (new tokens, all tokens), and have their first `shared` in common. Returns the last step's plan."""
+    """`requests` are (new tokens, all tokens), and have their first `shared` in common. Returns the last plan."""
     torch.manual_seed(0)
     backend = registry.backends[name]()
     assert not backend.unsupported(spec, DEVICE, dtype)

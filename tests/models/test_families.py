@@ -4,14 +4,15 @@ import pytest
 import torch
 
 from tests.support.agreement import assert_agrees, assert_close
-from tests.support.families import CONFIGS, GOLDEN_NAMES, Golden, make
+from tests.support.families import CONFIGS, GOLDEN_NAMES, Golden, make, make_without_choice
 from tests.support.setups import GPU_BFLOAT16, GPU_FLOAT32, INTERPRETED, TORCH, load
 
 
 @pytest.mark.parametrize("setup", [TORCH, GPU_FLOAT32, GPU_BFLOAT16])
 @pytest.mark.parametrize("name", [*CONFIGS, *GOLDEN_NAMES])
 def test_family_agrees_with_its_oracle(name, setup, tmp_path):
-    assert_agrees(make(name, tmp_path), setup)
+    half = setup.get("dtype") == torch.bfloat16
+    assert_agrees((make_without_choice if half else make)(name, tmp_path), setup)
 
 
 @pytest.mark.parametrize("setup", [TORCH, GPU_FLOAT32])
@@ -35,6 +36,11 @@ def test_latent_attention_runs_on_an_ordinary_pool(name, setup, tmp_path):
     assert_agrees(tiny, setup, kv_pool="mha")
     assert "keeps keys, values" in load(tiny.folder, kv_pool="mha").explain()
     assert "keeps latents" in load(tiny.folder).explain()
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "gpt_oss"])
+def test_bfloat16_on_the_cpu(name, tmp_path):
+    assert_agrees(make_without_choice(name, tmp_path), {"device": "cpu", "dtype": torch.bfloat16})
 
 
 @pytest.mark.slow

@@ -87,7 +87,7 @@ class Golden(Tiny):
     def __init__(self, name):
         stored = load_file(GOLDEN / name / "expected.safetensors")
         self.folder, self.ids, self.expected = GOLDEN / name, stored["input_ids"][0].tolist(), stored["logits"][0]
-        self._model = functools.cache(
+        self.loaded = functools.cache(
             lambda dtype: modeling.from_pretrained(
                 self.folder, device="cpu", dtype=dtype, prefix_cache=False, max_cache_tokens=256
             )
@@ -95,11 +95,36 @@ class Golden(Tiny):
         assert (self.logits(self.ids) - self.expected).abs().max() <= 1e-4
 
     def logits(self, ids, dtype=torch.float32, device="cpu"):
-        return self._model(dtype)(torch.tensor([list(ids)])).logits[0].float()
+        return self.loaded(dtype)(torch.tensor([list(ids)])).logits[0].float()
 
 
 def make(name, folder):
     return save_tiny(folder, CONFIGS[name]) if name in CONFIGS else Golden(name)
+
+
+def make_without_choice(name, folder):
+    """As `make`, but every token takes every expert.
+
+    In 16 bits, a near tie sends the odd token to another expert, in transformers and here but not on the same tokens.
+    That one token then outweighs the rounding error of all the rest, which is what the 16-bit bound is about.
+    """
+
+    def without_choice(config):
+        if "ffn_config" in config:
+            return config | {
+                "ffn_config": config["ffn_config"] | {"moe_top_k": config["ffn_config"]["moe_num_experts"]}
+            }
+        counts = [config[key] for key in ("num_experts", "num_local_experts", "n_routed_experts") if key in config]
+        groups = {"topk_group": config["n_group"]} if "n_group" in config else {}
+        return config | {"num_experts_per_tok": counts[0], **groups} if counts else config
+
+    if name in CONFIGS:
+        return save_tiny(folder, without_choice(CONFIGS[name]))
+    golden = Golden(name)
+    config, weights = read(golden.folder)
+    golden.folder = write(folder, without_choice(config), weights)
+    golden.loaded.cache_clear()
+    return golden
 
 
 def read(folder):

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from modeling.kernels.reference.norm import Normalisation, normalise
+
 SCORES: dict[str, Callable[[Tensor], Tensor]] = {
     "softmax": lambda logits: logits.softmax(-1),
     "sigmoid": torch.sigmoid,
@@ -44,11 +46,14 @@ def route(
     routing: Routing,
     preference: Tensor | None = None,
     ids: Tensor | None = None,
-) -> Routes:
-    """`preference` [experts] is added to the scores for the choice, but not for the weights. `ids` replace the choice.
+    norm: Normalisation | None = None,
+) -> tuple[Tensor, Routes]:
+    """norm(x), which the experts need too, and its routes.
 
+    `preference` [experts] is added to the scores for the choice, but not for the weights. `ids` replace the choice.
     The logits are float32: rounded ones would tie, and a tie sends a token to another expert.
     """
+    x = x if norm is None else normalise(x, norm)
     scores = SCORES[routing.scores](F.linear(x.float(), weight.float(), None if bias is None else bias.float()))
     if ids is None:
         merit = scores if preference is None else scores + preference
@@ -61,4 +66,4 @@ def route(
     weights = scores.gather(1, ids.long())
     if routing.norm is not None:
         weights = weights / (torch.linalg.vector_norm(weights, routing.norm, -1, keepdim=True) + 1e-20)
-    return Routes(ids, weights * routing.scale)
+    return x, Routes(ids, weights * routing.scale)

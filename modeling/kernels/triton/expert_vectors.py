@@ -1,5 +1,7 @@
 """Experts for a few tokens: two kernels of matrix-vector products, bound by the chosen weights' bytes."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -11,10 +13,20 @@ from modeling.kernels.reference.routing import Routes
 from modeling.kernels.triton.activation import apply_gated
 from modeling.kernels.triton.launch import INTERPRETED, await_inputs, block, chained
 
-TILE = 8192
-"""The weights that a program loads at a time."""
-ROWS = 32 if INTERPRETED else 2
-"""The outputs of a program."""
+
+class Tile(NamedTuple):
+    outputs: int
+    weights: int
+    """So many are loaded at a time."""
+    warps: int
+
+    def columns(self, inputs: int, rows_per_output: int) -> int:
+        return max(min(block(inputs), self.weights // (self.outputs * rows_per_output)), 8)
+
+
+# From a sweep over the experts of Qwen3-30B-A3B and DeepSeek-V2-Lite on an H200.
+GATE_UP = Tile(32, 8192, 4) if INTERPRETED else Tile(1, 4096, 4)
+DOWN = Tile(32, 4096, 4) if INTERPRETED else Tile(4, 8192, 8)
 
 
 @triton.jit
@@ -73,22 +85,18 @@ def _down(
     tl.store(out + token * SIZE + output, total, output < SIZE)
 
 
-def _columns(inputs: int, rows: int) -> int:
-    return max(min(block(inputs), TILE // rows), 8)
-
-
 def mix_few(
     x: Tensor, routes: Routes, gate_up: Stacked, down: Stacked, activation: Activation, residual: Tensor | None
 ) -> Tensor:
     """`mix_experts` for contiguous tensors. An expert that two tokens choose is read twice."""
     (tokens, top_k), (_, size, width), launch = routes.ids.shape, down.weight.shape, chained(x.device)
     inner, out = x.new_empty(tokens * top_k, width), torch.empty_like(x)
-    _gate_up[triton.cdiv(width, ROWS), tokens * top_k](
+    _gate_up[triton.cdiv(width, GATE_UP.outputs), tokens * top_k](
         x, *gate_up, routes.ids, inner, width, size, top_k, activation.function, activation.limit, activation.shift,
-        ROWS, _columns(size, 2 * ROWS), **launch,
+        GATE_UP.outputs, GATE_UP.columns(size, 2), num_warps=GATE_UP.warps, **launch,
     )  # fmt: skip
-    _down[triton.cdiv(size, ROWS), tokens](
+    _down[triton.cdiv(size, DOWN.outputs), tokens](
         inner, *down, *routes, residual, out, width, size, top_k,
-        block(top_k), ROWS, _columns(width, ROWS * block(top_k)), **launch,
+        block(top_k), DOWN.outputs, DOWN.columns(width, block(top_k)), num_warps=DOWN.warps, **launch,
     )  # fmt: skip
     return out

@@ -37,9 +37,11 @@ def choose_tile(pairs_per_expert: float, dtype: torch.dtype, device: torch.devic
         return Tile(16, 64, 32, 4, 2)
     if pairs_per_expert <= 8:
         return Tile(16, 64, 128, 4, 3)
-    if pairs_per_expert <= 64 or not card(device).hopper:
+    if not card(device).hopper:
         return Tile(64, 128, 64, 4, 3)
-    return Tile(128, 256, 64, 8, 4)
+    if pairs_per_expert <= 24:
+        return Tile(32, 64, 128, 4, 4)
+    return Tile(64 if pairs_per_expert <= 64 else 128, 256, 64, 8, 4)
 
 
 @triton.jit(do_not_specialize=["pairs"])

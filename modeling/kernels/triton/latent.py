@@ -28,11 +28,18 @@ class Tile(NamedTuple):
     """The programs that a processor runs at once."""
 
 
-def choose_tile(rows: int, dtype: torch.dtype, device: torch.device) -> Tile:
-    """Kernel settings for items that have `rows` to offer."""
-    if not card(device).hopper or dtype.itemsize > 2:
-        return Tile(16, 16, 4, 1 if dtype.itemsize > 2 else 2, 2)
-    return Tile(16, 32, 4, 3, 2) if rows <= 16 else Tile(64, 64, 8, 2, 1)
+PIPELINED = Tile(64, 64, 8, 2, 1)
+"""The tile of `latent_hopper`."""
+
+
+def choose_tile(rank: int, rotary: int, dtype: torch.dtype, device: torch.device) -> Tile:
+    if dtype.itemsize > 2:
+        return Tile(16, 16, 4, 1, 2)
+    if not card(device).hopper:
+        return Tile(16, 32, 4, 2, 2)
+    if (rank, rotary) == (512, 64) and triton.runtime.driver.active.get_current_target().arch == 90:
+        return PIPELINED
+    return Tile(16, 64, 4, 3, 1)
 
 
 @triton.jit
@@ -180,8 +187,14 @@ def attend(
     """
     (_, heads, rank), rotary = q.shape, turned.shape[-1]
     programs = triton.cdiv(heads, tile.rows)
-    _attend[(len(items) * programs,)](
+    grid, launch = (len(items) * programs,), {"num_warps": tile.warps, **chained(q.device)}
+    arguments = (
         q.contiguous(), turned.contiguous(), latents, out, items, pages, *partials,
         latents.stride()[:2], latents.shape[1], heads, rank, rotary, scale, programs, tile.rows, tile.keys,
-        block(rank, 16), block(rotary, 16), num_warps=tile.warps, num_stages=tile.stages, **chained(q.device),
     )  # fmt: skip
+    if tile == PIPELINED:
+        from modeling.kernels.triton.latent_hopper import attend_pipelined
+
+        attend_pipelined[grid](*arguments, **launch)
+    else:
+        _attend[grid](*arguments, block(rank, 16), block(rotary, 16), num_stages=tile.stages, **launch)

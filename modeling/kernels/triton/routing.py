@@ -5,19 +5,30 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from modeling.kernels.reference.norm import Normalisation
 from modeling.kernels.reference.routing import Routes, Routing
 from modeling.kernels.triton.launch import INTERPRETED, await_inputs, block, chained
+from modeling.kernels.triton.norm import normalise
 
 FEW_TOKENS = 1 if INTERPRETED else 8
 
 
 @triton.jit
-def _few_logits(x, weight, out, EXPERTS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
+def _few_logits(
+    x, weight, gain, normed, out, eps,
+    EXPERTS: tl.constexpr, SIZE: tl.constexpr, OFFSET: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    """With a `gain`, every program normalises its token, and the first one keeps the result."""
     expert, token, channel = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
     row = tl.load(weight + expert * SIZE + channel, channel < SIZE, 0.0)
+    if gain is not None:
+        factor = tl.load(gain + channel, channel < SIZE, 0.0).to(tl.float32) + OFFSET
     await_inputs(CHAINED)
-    values = tl.load(x + token * SIZE + channel, channel < SIZE, 0.0)
-    tl.store(out + token * EXPERTS + expert, tl.sum(row.to(tl.float32) * values.to(tl.float32)))
+    values = tl.load(x + token * SIZE + channel, channel < SIZE, 0.0).to(tl.float32)
+    if gain is not None:
+        values *= tl.rsqrt(tl.sum(values * values) / SIZE + eps) * factor
+        tl.store(normed + token * SIZE + channel, values, (channel < SIZE) & (expert == 0))
+    tl.store(out + token * EXPERTS + expert, tl.sum(row.to(tl.float32) * values))
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -112,11 +123,16 @@ def route(
     routing: Routing,
     preference: Tensor | None = None,
     ids: Tensor | None = None,
-) -> Routes:
+    norm: Normalisation | None = None,
+) -> tuple[Tensor, Routes]:
     x, tokens, (experts, size), launch = x.contiguous(), len(x), weight.shape, chained(x.device)
     logits = x.new_empty(tokens, experts, dtype=torch.float32)
+    if norm is not None and (tokens > FEW_TOKENS or norm.centred or norm.weight is None or norm.bias is not None):
+        x, norm = normalise(x, norm), None
+    normed = x if norm is None else torch.empty_like(x)
     if tokens <= FEW_TOKENS:
-        _few_logits[experts, tokens](x, weight, logits, experts, size, block(size), **launch)
+        gain, eps, offset = (None, 0.0, 0.0) if norm is None else (norm.weight, norm.eps, norm.offset)
+        _few_logits[experts, tokens](x, weight, gain, normed, logits, eps, experts, size, offset, block(size), **launch)
     else:
         grid = (triton.cdiv(tokens, 32) * triton.cdiv(experts, 32),)
         _logits[grid](x, weight, logits, tokens, experts, size, **launch)
@@ -125,4 +141,4 @@ def route(
         logits, bias, preference, None if ids is None else ids.contiguous(), *routes, experts, *routing,
         block(routing.groups), block(experts // routing.groups), block(routing.top_k), num_warps=1, **launch,
     )  # fmt: skip
-    return routes
+    return normed, routes

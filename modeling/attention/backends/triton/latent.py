@@ -28,8 +28,7 @@ class Write(Plan):
 class Absorbed(Plan):
     pages: Tensor = copied()
     work: Work = copied()
-    tiles: tuple[Tile, Tile] = matched()
-    """For items of many tokens, and of one."""
+    tile: Tile = matched()
 
 
 class Latent(LatentBackend):
@@ -57,11 +56,11 @@ class Latent(LatentBackend):
         return Write(positions=batch.positions, slots=batch.table.slots, frequencies=frequencies)
 
     def plan_absorbed(self, spec: LatentSpec, batch: ForwardBatch) -> Absorbed:
-        many, one = (choose_tile(tokens * spec.heads, self._dtype, batch.device) for tokens in (64, 1))
-        slots = max(card(batch.device).processors * one.resident // ceil_div(spec.heads, one.rows), 1)
-        tokens = max(many.rows // spec.heads, 1)
+        tile = choose_tile(spec.rank, spec.rotary.width, self._dtype, batch.device)
+        slots = max(card(batch.device).processors * tile.resident // ceil_div(spec.heads, tile.rows), 1)
+        tokens = max(tile.rows // spec.heads, 1)
         work = plan_work(batch, batch.table, None, tokens, slots, share=tokens > 1)
-        return Absorbed(pages=batch.table.pages, work=work, tiles=(many, one))
+        return Absorbed(pages=batch.table.pages, work=work, tile=tile)
 
     def plan_dense(self, spec: AttentionSpec, batch: ForwardBatch) -> DensePlan:
         return self._dense.plan(spec, batch)
@@ -78,12 +77,11 @@ class Latent(LatentBackend):
 
     def attend(self, spec: LatentSpec, q: Tensor, turned: Tensor, latents: Tensor, plan: Absorbed) -> Tensor:
         """The mix of latents that each head's query [`q` | `turned`] asks for."""
-        out, (many, one) = q.new_empty(q.shape), plan.tiles
-        prefill, decode, shared, spans = plan.work.lists()
+        out, (*lists, spans) = q.new_empty(q.shape), plan.work.lists()
         partials = new_partials(spans, plan.work.partial_rows, spec.heads, spec.rank)
-        for items, tile in ((prefill, many), (shared, many), (decode, one)):
+        for items in lists:
             if len(items):
-                attend(q, turned, latents, out, items, plan.pages, spec.scale, tile, partials)
+                attend(q, turned, latents, out, items, plan.pages, spec.scale, plan.tile, partials)
         if len(spans):
             merge(out, partials)
         return out
