@@ -1,5 +1,7 @@
-"""Baichuan 1 and 2. No config key names the variant: the 13B models use ALiBi, and the second generation normalises
-the rows of its head."""
+"""Baichuan 1 and 2: Llama, with ALiBi in the 13B models and a normalised head in the second generation.
+
+No config key names the variant, so it is told from keys that only one of them has.
+"""
 
 from typing import Any
 
@@ -14,9 +16,12 @@ def uses_alibi(config: Any) -> bool:
     return config.max_position_embeddings is None or config.hidden_size == 5120
 
 
+def is_second_generation(config: Any) -> bool:
+    return config.vocab_size >= 125696 or hasattr(config, "z_loss_weight")
+
+
 def normalised_head(weight: Tensor, config: Any) -> Tensor:
-    second_generation = config.vocab_size >= 125696 or hasattr(config, "z_loss_weight")
-    return F.normalize(weight.float(), dim=-1) if second_generation else weight
+    return F.normalize(weight.float(), dim=-1) if is_second_generation(config) else weight
 
 
 class Model(llama.Model):
