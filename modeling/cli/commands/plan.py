@@ -1,0 +1,148 @@
+"""Show what a model needs, and what would run it, from its config alone."""
+
+import argparse
+import json
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from modeling import ModelingError, registry
+from modeling.attention import EveryToken, LastTokens, OnePer, PerRequest
+from modeling.cache.layout import Layout, format_bytes, plan_layout
+from modeling.cli.loading import add_load_arguments, load_options
+from modeling.devices import Device
+from modeling.loading.config import declared_dtype, parse_config
+from modeling.loading.source import Source, read_json
+from modeling.loading.weights import build_empty, weight_bytes
+from modeling.options import Options
+from modeling.runtime.load import context_length
+
+_UNITS = {"B": 1} | {
+    f"{letter}{suffix}": base**power
+    for power, letter in enumerate("KMGT", 1)
+    for suffix, base in (("B", 1000), ("IB", 1024))
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL_OR_CONFIG", help="a hub id, a folder or a config.json")
+    parser.add_argument("--memory", help="such as 80GB or 24GiB (default: what the device has free)")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    add_load_arguments(parser)
+
+
+def parse_memory(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *([A-Z]+)", text.strip().upper())
+    if not found or found[2] not in _UNITS or not float(found[1]):
+        raise ModelingError(f"--memory must be a positive number with a unit, such as 80GB or 24GiB, not {text!r}.")
+    return int(float(found[1]) * _UNITS[found[2]])
+
+
+def _device(name: str) -> Device:
+    """The device that `name` stands for. One that this machine lacks is known by its type and its backends."""
+    wanted = registry.devices[name.partition(":")[0]] if name != "auto" else None
+    if wanted is None or not wanted.missing():
+        return registry.find_device(name)[0]
+
+    class Absent(Device):
+        type, backends = wanted.type, wanted.backends
+
+        @classmethod
+        def missing(cls) -> str | None:
+            return wanted.missing()
+
+        def free_memory(self) -> int:
+            raise ModelingError(f"This machine has no {name} device, so say how much memory it has with --memory.")
+
+    return Absent()
+
+
+def _read_config(name: str, options: Options) -> tuple[dict[str, Any], str]:
+    if options.base is not None:
+        raise ModelingError("--base is for adapters. Plan the base itself.")
+    if not os.path.isfile(name):
+        name = str(Source(name, options.revision, **options.hub).fetch("config.json"))
+    elif options.revision:
+        raise ModelingError(f"--revision applies to hub ids, but {name} is a file.")
+    return read_json(Path(name)), name
+
+
+def plan(name: str, memory: int | None, options: Options) -> dict[str, Any]:
+    raw, origin = _read_config(name, options)
+    notes, stored = [], declared_dtype(raw)
+    if raw.pop("quantization_config", None):
+        stored = stored or torch.bfloat16
+        notes.append("The checkpoint is quantised. These are the sizes of its weights once unpacked.")
+    model, device = build_empty(*parse_config(raw, origin), origin), _device(options.device)
+    dtype = options.dtype or stored or torch.float32
+    if (chosen := device.choose_dtype(options.dtype, dtype)[0]) != dtype:
+        if options.device == "auto":
+            notes.append(f"The sizes are for the stored dtype, but {device.name} would compute in {_named(chosen)}.")
+        else:
+            dtype = chosen
+    resolution = registry.resolve(model.specs, device, replace(options, dtype=dtype))
+    memory, weights, context = memory or device.free_memory(), weight_bytes(model, dtype), context_length(model)
+
+    # With no pages or rows, a layout holds just the one of each that is kept for padding.
+    unit = layout = Layout(tuple(resolution.parts), dtype, resolution.page_size)
+    budget = int((memory - weights) * options.memory_fraction)
+    if budget <= 0:
+        notes.append("The weights do not fit.")
+    else:
+        try:
+            layout = plan_layout(unit.parts, dtype, unit.page_size, context, budget, options.max_cache_tokens)
+        except ModelingError as error:
+            notes.append(str(error))
+    return {
+        "model_type": model.config.model_type,
+        "parameters": model.parameter_count,
+        "dtype": _named(dtype),
+        "device": device.name,
+        "context_length": context,
+        "weight_bytes": weights,
+        "cache_bytes_per_token": unit.bytes(EveryToken, OnePer) // unit.page_size,
+        "window": unit.window or None,
+        "window_bytes_per_token": unit.bytes(LastTokens) // unit.page_size,
+        "state_bytes_per_request": unit.bytes(PerRequest),
+        "memory_bytes": memory,
+        "memory_fraction": options.memory_fraction,
+        "tokens": layout.tokens,
+        "groups": [
+            {"layers": list(g.layers), "spec": g.spec.describe(), "backend": g.backend_name, "pool": g.pool_name}
+            for g in resolution.groups
+        ],
+        "notes": notes,
+    }
+
+
+def _named(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _lines(found: dict[str, Any]) -> list[str]:
+    cache = f"{format_bytes(found['cache_bytes_per_token'])} a token"
+    if found["window"]:
+        cache += f", plus {format_bytes(found['window_bytes_per_token'])} for each of the last {found['window']:,}"
+    if found["state_bytes_per_request"]:
+        cache += f", plus {format_bytes(found['state_bytes_per_request'])} a request"
+    return [
+        f"model: {found['model_type']}, context of {found['context_length']:,} tokens",
+        f"parameters: {found['parameters']:,}",
+        f"weights: {format_bytes(found['weight_bytes'])} in {found['dtype']}",
+        f"cache: {cache}",
+        f"tokens that fit: {found['tokens']:,}, in {found['memory_fraction']:.0%} of what the weights leave of "
+        f"{format_bytes(found['memory_bytes'])}",
+        f"device: {found['device']}",
+        *(f"{len(g['layers'])} x {g['spec']}: backend {g['backend']}, pool {g['pool']}" for g in found["groups"]),
+        *found["notes"],
+    ]
+
+
+def run(arguments: argparse.Namespace) -> None:
+    memory = None if arguments.memory is None else parse_memory(arguments.memory)
+    found = plan(arguments.model, memory, Options.parse(load_options(arguments)))
+    print(json.dumps(found, indent=2) if arguments.json else "\n".join(_lines(found)))
