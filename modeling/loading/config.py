@@ -76,6 +76,8 @@ def _own_config(raw: dict[str, Any], family: str, model_class: type[CausalLM]) -
     rotary = values.pop("rope_scaling", None) or values.get("rope_parameters") or {}
     kind = rotary.get("rope_type", rotary.get("type", "default"))
     values["rope_parameters"] = {"rope_theta": values.pop("rope_theta", 10000.0), **rotary, "rope_type": kind}
+    if values.get("partial_rotary_factor") is not None:
+        values["rope_parameters"].setdefault("partial_rotary_factor", values["partial_rotary_factor"])
     config = PreTrainedConfig()
     for key, value in values.items():
         if key != "torch_dtype":
