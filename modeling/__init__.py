@@ -2,6 +2,9 @@
 
 from modeling import registry
 from modeling.errors import ModelingError
+from modeling.evaluation.comparison import Sweep
+from modeling.evaluation.evaluate import Evaluation, evaluate
+from modeling.evaluation.sweep import sweep
 from modeling.runtime.completion import Completion
 from modeling.runtime.language_model import LanguageModel
 from modeling.runtime.load import from_config, from_pretrained
@@ -11,11 +14,15 @@ from modeling.runtime.scoring import Score
 __version__ = "0.1.0"
 __all__ = [
     "Completion",
+    "Evaluation",
     "LanguageModel",
     "ModelingError",
     "Perplexity",
     "Score",
+    "Sweep",
+    "evaluate",
     "from_config",
     "from_pretrained",
     "registry",
+    "sweep",
 ]

@@ -10,6 +10,7 @@ import torch
 from modeling import checks
 from modeling.arrays import Array
 from modeling.errors import ModelingError, unknown
+from modeling.loading.generation import token_ids
 from modeling.runtime.detokenizer import Detokenizer, decode
 from modeling.runtime.engine import Engine
 from modeling.runtime.prompts import Prompts
@@ -45,6 +46,8 @@ class CompletionOptions(TypedDict, total=False):
     frequency_penalty: float | None
     seed: int | Sequence[int] | None
     stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    """These count as EOS ids, even with `ignore_eos`."""
     ignore_eos: bool
     logprobs: bool
 
@@ -84,6 +87,7 @@ def make_requests(
         raise ModelingError(f"stop must be a non-empty string or a list of them, not {given['stop']!r}.")
     if checks.flag("ignore_eos", given.get("ignore_eos", False)):
         eos = ()
+    eos = (*eos, *token_ids(given.get("stop_token_ids"), "stop_token_ids"))
     purpose = "Streaming" if stream else "A stop string"
     return [
         Request(

@@ -36,9 +36,9 @@ def from_pretrained(name: str | os.PathLike[str], **options: Any) -> LanguageMod
     if not is_adapter(source):
         if settings.base is not None:
             raise ModelingError(f"base= is for adapters, but {source} has no adapter_config.json.")
-        return _load(source, settings)
+        return load_source(source, settings)
     files = open_adapter(source)
-    lm = _load(find_base(source, files.config, settings), settings)
+    lm = load_source(find_base(source, files.config, settings), settings)
     try:
         lm._variants.add(files, "default", own_tokenizer=True)
     except BaseException:
@@ -64,7 +64,8 @@ def find_base(adapter: Source, config: AdapterConfig, settings: Options) -> Sour
     return base
 
 
-def _load(source: Source, settings: Options) -> LanguageModel:
+def load_source(source: Source, settings: Options) -> LanguageModel:
+    """A whole model."""
     if "config.json" not in source and source.local and (found := trainer_checkpoints(source.folder)):
         raise ModelingError(
             f"{source} holds no model, only {len(found)} Trainer checkpoint(s). "

@@ -1,7 +1,9 @@
 """From what users pass, text, messages or ids, to checked token arrays."""
 
+import array
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,6 +28,13 @@ def as_list(values: Any, name: str) -> list[Any]:
     if isinstance(values, bytes | Mapping | set) or not isinstance(values, Iterable):
         raise ModelingError(f"{name} must be a list, not a {type(values).__name__}.")
     return list(values)
+
+
+def _as_array(values: Any) -> Array:
+    if isinstance(values, list | tuple) and values and type(values[0]) is int:
+        with suppress(TypeError, OverflowError):  # Three times as fast as numpy, and the device waits meanwhile.
+            return np.frombuffer(array.array("q", values), np.int64)
+    return np.asarray(values.cpu() if isinstance(values, torch.Tensor) else values)
 
 
 class Prompts:
@@ -73,7 +82,7 @@ class Prompts:
         if is_messages(values):
             raise ModelingError(f"{what} is a list of messages. Those go to chat or stream.")
         try:
-            ids = np.asarray(values.cpu() if isinstance(values, torch.Tensor) else values)
+            ids = _as_array(values)
         except (ValueError, TypeError, RuntimeError):
             ids = np.asarray(None)
         if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
@@ -100,8 +109,8 @@ class Prompts:
             raise ModelingError(f"{what} is empty.")
         return self.fitting(self.encode(prompt, what), what)
 
-    def render(self, messages: Messages) -> str:
-        """The text of a conversation, open for the assistant's answer."""
+    def render(self, messages: Messages, leave_open: bool = False) -> str:
+        """The text of a conversation, up to the assistant's answer; or with `leave_open`, up to its last word."""
         tokenizer = self.need_tokenizer("Chat")
         if not is_messages(messages) or not all(
             "role" in m and ("content" in m or "tool_calls" in m) for m in messages
@@ -110,7 +119,9 @@ class Prompts:
         if not tokenizer.chat_template:
             raise ModelingError("This model's tokenizer has no chat template. Pass plain text to complete or stream.")
         try:
-            return tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False)
+            return tokenizer.apply_chat_template(
+                list(messages), add_generation_prompt=not leave_open, continue_final_message=leave_open, tokenize=False
+            )
         except Exception as error:  # a template raises what it likes
             raise ModelingError(f"The chat template rejects these messages: {error}") from error
 

@@ -1,0 +1,46 @@
+"""Measure perplexity, multiple-choice accuracy or exact match on a data file."""
+
+import argparse
+import json
+from pathlib import Path
+
+from modeling import ModelingError, from_pretrained
+from modeling.cli.loading import add_load_arguments, load_options
+from modeling.cli.tasks import add_task_arguments, print_notes, task_options
+from modeling.evaluation.evaluate import run_task
+from modeling.evaluation.files import RECORD_FORMATS, check_writable, write_records
+from modeling.evaluation.metrics import METRICS
+from modeling.evaluation.task import Task
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a hub id, a folder, an adapter or a checkpoint")
+    add_task_arguments(parser)
+    parser.add_argument(
+        "--output", type=Path, metavar="FILE", help="write each example's result: .jsonl, .json or .csv"
+    )
+    add_load_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if output := arguments.output:
+        if output.suffix.lower() not in RECORD_FORMATS:
+            raise ModelingError(f"--output {output} must end in one of {', '.join(RECORD_FORMATS)}.")
+        check_writable(output, [arguments.data, arguments.shots_from])
+    task = Task(arguments.data, task_options(arguments))
+    print_notes(task.notes)
+    with from_pretrained(arguments.model, **load_options(arguments)) as lm:
+        result = run_task(lm, task, "evaluating")
+    if output:
+        write_records(output, result.examples)
+    if arguments.json:
+        names = {"version": 1, "model": arguments.model, "data": arguments.data, "task": result.task}
+        print(
+            json.dumps(
+                names | {"examples": len(result.examples), "metrics": result.metrics, "notes": result.notes}, indent=2
+            )
+        )
+        return
+    print(f"{arguments.model}: {task.describe()}")
+    for name, value in result.metrics.items():
+        print(f"{name:<15}{METRICS[name].show(value):>9}")

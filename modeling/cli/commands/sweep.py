@@ -1,0 +1,25 @@
+"""Compare every checkpoint of a training run with its base, and write an HTML report."""
+
+import argparse
+import json
+
+from modeling import sweep
+from modeling.cli.loading import add_load_arguments, load_options
+from modeling.cli.tasks import add_task_arguments, print_notes, task_options
+from modeling.evaluation.metrics import METRICS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run_folder", help="the Trainer's output folder, with its checkpoint-N folders")
+    add_task_arguments(parser)
+    parser.add_argument("--metric", choices=METRICS, help="what the best is chosen by (default: the task's first)")
+    parser.add_argument("--output", metavar="FOLDER", help="for the report and the results (default: RUN_FOLDER/sweep)")
+    add_load_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    options = task_options(arguments) | load_options(arguments)
+    result = sweep(arguments.run_folder, arguments.data, output=arguments.output, metric=arguments.metric, **options)
+    print_notes(result.notes)
+    print(json.dumps(result.to_dict(), indent=2) if arguments.json else f"{result}\nReport: {result.report}")
+    return 1 if result.failures else 0

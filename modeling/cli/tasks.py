@@ -1,0 +1,60 @@
+"""The options of `evaluate` as flags."""
+
+import argparse
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from modeling.evaluation.answers import READINGS
+from modeling.evaluation.examples import KINDS
+from modeling.evaluation.tables import SPLITS
+
+
+def _with_newlines(text: str) -> str:
+    return text.replace("\\n", "\n")
+
+
+def _column(text: str) -> tuple[str, list[str]]:
+    part, _, names = text.partition("=")
+    if not names:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form PART=NAME, as in prompt=question")
+    return part, names.split(",")
+
+
+_FLAGS: dict[str, dict[str, Any]] = {
+    "task": {"choices": KINDS, "help": "default: what the columns suggest"},
+    "answer_as": {"choices": READINGS, "help": "how an answer names its choice, where that is ambiguous"},
+    "split": {"choices": SPLITS, "help": "what one example of plain text is (default: line)"},
+    "limit": {"type": int, "metavar": "N", "help": "evaluate only the first N examples"},
+    "shots": {"type": int, "metavar": "N", "help": "put the first N examples before each of the others"},
+    "shots_from": {"metavar": "FILE", "help": "take the shots from this file instead"},
+    "template": {"type": _with_newlines, "help": r"such as 'Q: {prompt}\nA:'; with {choices}, letters are scored"},
+    "chat": {"action": "store_true", "default": None, "help": "put prompts through the chat template"},
+    "system": {"metavar": "TEXT", "help": "a system message, with --chat"},
+    "max_new_tokens": {"type": int, "metavar": "N", "help": "the longest generated answer (default 64)"},
+    "stop": {"type": _with_newlines, "action": "append", "metavar": "TEXT", "help": "end an answer before this"},
+    "extract": {"metavar": "REGEX", "help": "compare only the last match in output and answer"},
+    "window": {"type": int, "metavar": "N", "help": "the most tokens of context in a long text"},
+    "stride": {"type": int, "metavar": "N", "help": "how far each window advances (default: the window)"},
+}
+
+
+def add_task_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("data", help="a JSON Lines, JSON, CSV or plain text file")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    group = parser.add_argument_group("the task")
+    parts = "which column is the text, messages, prompt, choices or answer; may be repeated"
+    group.add_argument("--column", type=_column, action="append", metavar="PART=NAME[,NAME]", help=parts)
+    for name, settings in _FLAGS.items():
+        group.add_argument(f"--{name.replace('_', '-')}", **settings)
+
+
+def task_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {"columns": arguments.column and dict(arguments.column)} | {
+        name: getattr(arguments, name) for name in _FLAGS
+    }
+
+
+def print_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        print(f"modeling: note: {note}", file=sys.stderr)

@@ -1,0 +1,69 @@
+"""Metrics as ratios of sums over examples, which is what lets one bootstrap serve them all."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from modeling.arrays import Array
+
+Record: TypeAlias = Mapping[str, Any]
+RESAMPLES = 2000
+CONFIDENCE = 0.95
+
+
+class Metric(NamedTuple):
+    """finish(sum of `top` / sum of `bottom`), over the fields of records. No `bottom` counts the examples."""
+
+    top: str
+    bottom: str | None = None
+    finish: Callable[[Any], Any] | None = None
+
+    @property
+    def is_share(self) -> bool:
+        """A share of the examples, of which more is better. The other metrics are losses."""
+        return self.bottom is None
+
+    def terms(self, records: Sequence[Record]) -> Array:
+        return np.array([(record[self.top], record[self.bottom] if self.bottom else 1) for record in records], float)
+
+    def of_sums(self, sums: Array) -> Any:
+        ratio = sums[..., 0] / sums[..., 1]
+        return self.finish(ratio) if self.finish else ratio
+
+    def value(self, records: Sequence[Record]) -> float:
+        return float(self.of_sums(self.terms(records).sum(0)))
+
+    def show(self, value: float, signed: bool = False) -> str:
+        sign = "+" if signed else ""
+        return format(value, sign + (".1%" if self.is_share else ".3f" if abs(value) < 1e6 else ".3e"))
+
+
+METRICS = {
+    "perplexity": Metric("logprob", "tokens", lambda mean: np.exp(np.minimum(-mean, 700))),
+    "bits_per_byte": Metric("logprob", "bytes", lambda mean: -mean / math.log(2)),
+    "accuracy": Metric("correct"),
+    "accuracy_norm": Metric("correct_norm"),
+    "exact_match": Metric("exact"),
+    "loose_match": Metric("loose"),
+}
+METRICS_OF = {
+    "perplexity": ("perplexity", "bits_per_byte"),
+    "choice": ("accuracy", "accuracy_norm"),
+    "generate": ("exact_match", "loose_match"),
+}
+
+
+def paired_interval(metric: Metric, base: Sequence[Record], other: Sequence[Record]) -> tuple[float, float] | None:
+    """The percentile interval of other minus base, with both measured on the same draws. One example gives none."""
+    if (count := len(base)) < 2:
+        return None
+    terms, generator = np.concatenate([metric.terms(base), metric.terms(other)], 1), np.random.default_rng(0)
+    sums = np.stack(
+        [np.bincount(generator.integers(count, size=count), minlength=count) @ terms for _ in range(RESAMPLES)]
+    )
+    low, high = np.quantile(
+        metric.of_sums(sums[:, 2:]) - metric.of_sums(sums[:, :2]), [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2]
+    )
+    return float(low), float(high)

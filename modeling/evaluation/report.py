@@ -1,0 +1,102 @@
+"""A sweep as one HTML file, with no scripts and nothing to fetch."""
+
+import math
+from importlib import resources
+from typing import Any, NamedTuple
+
+from modeling.evaluation.comparison import Sweep, SweepRow
+from modeling.evaluation.metrics import CONFIDENCE, METRICS, RESAMPLES, Record
+
+SHOWN_EXAMPLES = 8
+WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 860, 330, 76, 836, 26, 282
+
+
+class _Axis(NamedTuple):
+    ticks: list[float]
+    start: float
+    end: float
+
+    def place(self, value: float) -> float:
+        share = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
+        return round(self.start + share * (self.end - self.start), 1)
+
+
+def _ticks(values: list[float], least_step: float) -> list[float]:
+    """Round numbers that enclose `values`."""
+    rough = max((max(values) - min(values)) / 5, least_step)
+    unit = 10.0 ** math.floor(math.log10(rough))
+    step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
+    first = math.floor(min(values) / step + 1e-9)
+    return [index * step for index in range(first, max(math.ceil(max(values) / step - 1e-9), first + 1) + 1)]
+
+
+def _chart(sweep: Sweep) -> dict[str, Any]:
+    metric, base = METRICS[sweep.metric], sweep.rows[0].metrics[sweep.metric]
+    # The interval is of the change, so it is drawn from the base's value.
+    spans = [[base + end for end in row.interval or ()] for row in sweep.rows]
+    spans = [[min(max(end, 0), 1 if metric.is_share else math.inf) for end in span] for span in spans]
+    values = [row.metrics[sweep.metric] for row in sweep.rows]
+    x = _Axis(_ticks([row.step for row in sweep.rows], 1), LEFT, RIGHT)
+    y = _Axis(_ticks([*values, *(end for span in spans for end in span)], max(1e-3, min(values) * 1e-6)), BOTTOM, TOP)
+    points = [
+        {
+            "row": row,
+            "x": x.place(row.step),
+            "y": y.place(value),
+            "span": [*map(y.place, span)],
+            "value": metric.show(value),
+        }
+        for row, value, span in zip(sweep.rows, values, spans, strict=True)
+    ]
+    return {
+        "points": points,
+        "x_ticks": [(x.place(tick), f"{tick:,.0f}") for tick in x.ticks],
+        "y_ticks": [(y.place(tick), f"{100 * tick:g}%" if metric.is_share else f"{tick:g}") for tick in y.ticks],
+        "base": y.place(base),
+    }
+
+
+def _merit(record: Record) -> tuple[float, str]:
+    """How well one example went, as a number that rises with it and in words."""
+    if "answer_probability" in record:
+        return record[
+            "answer_probability"
+        ], f"chose “{record['prediction']}”\nP(answer) = {record['answer_probability']:.0%}"
+    if "exact" in record:
+        return record["exact"] + record["loose"], f"wrote “{record['output'].strip()}”"
+    bits = -record["logprob"] / math.log(2) / record["bytes"]
+    return -bits, f"{bits:.2f} bits per byte"
+
+
+def _changed_most(base: SweepRow, other: SweepRow) -> dict[str, list[dict[str, Any]]]:
+    changes: list[dict[str, Any]] = []
+    for before, after in zip(base.examples, other.examples, strict=True):
+        (old, old_words), (new, new_words) = _merit(before), _merit(after)
+        changes.append({"gain": new - old, "example": after, "before": old_words, "after": new_words})
+    changes.sort(key=lambda change: -abs(change["gain"]))
+    return {
+        "Improved most": [change for change in changes if change["gain"] > 0][:SHOWN_EXAMPLES],
+        "Worsened most": [change for change in changes if change["gain"] < 0][:SHOWN_EXAMPLES],
+    }
+
+
+def render(sweep: Sweep) -> str:
+    import jinja2
+
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    template = environment.from_string(
+        resources.files("modeling.evaluation").joinpath("report.html").read_text("utf-8")
+    )
+    compared = sweep.rows[-1] if sweep.best is sweep.rows[0] else sweep.best
+    return template.render(
+        sweep=sweep,
+        chart=_chart(sweep),
+        frame={"width": WIDTH, "height": HEIGHT, "left": LEFT, "right": RIGHT, "bottom": BOTTOM},
+        direction="higher" if METRICS[sweep.metric].is_share else "lower",
+        compared=compared,
+        changed=_changed_most(sweep.rows[0], compared),
+        confidence=f"{CONFIDENCE:.0%}",
+        resamples=f"{RESAMPLES:,}",
+    )

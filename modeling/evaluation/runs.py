@@ -1,0 +1,72 @@
+"""What a Trainer's output folder holds."""
+
+import hashlib
+from pathlib import Path
+from typing import NamedTuple
+
+from modeling.errors import ModelingError
+from modeling.loading.adapter_files import CONFIG, names_same_model, read_config
+from modeling.loading.source import Source, trainer_checkpoints
+from modeling.options import Options
+from modeling.runtime.load import find_base
+
+
+class Saved(NamedTuple):
+    name: str
+    step: int
+    source: Source
+
+    @property
+    def is_adapter(self) -> bool:
+        return CONFIG in self.source
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes when a file that could affect results does. A hub folder is named after its commit."""
+        folder = self.source.folder
+        files = sorted(path for path in folder.iterdir() if path.is_file()) if self.source.local else []
+        wanted = (path for path in files if any(part in path.name for part in ("model", "config", "token", "template")))
+        marks = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in wanted]
+        return hashlib.sha256(ascii(marks if self.source.local else folder).encode()).hexdigest()
+
+
+def find_saved(folder: Path) -> list[Saved]:
+    """Every checkpoint-N by step, and then the final model if the folder itself holds one."""
+    if not folder.is_dir():
+        raise ModelingError(f"There is no folder {folder}.")
+    saved = [Saved(path.name, step, Source(path)) for step, path in trainer_checkpoints(folder)]
+    if CONFIG in (top := Source(folder)) or "config.json" in top:
+        step = top.json("trainer_state.json").get("global_step") if "trainer_state.json" in top else None
+        saved.append(Saved("final", step if isinstance(step, int) else saved[-1].step if saved else 1, top))
+    if not saved:
+        raise ModelingError(f"{folder} holds no checkpoint-N folder and no model. Name the Trainer's output_dir.")
+    return saved
+
+
+def find_run_base(saved: list[Saved], settings: Options) -> Source | None:
+    """None for full weights that do not say what they started from."""
+    if settings.base is not None:
+        return Source(settings.base, settings.revision, settings.subfolder, **settings.hub)
+    if settings.revision or settings.subfolder:
+        raise ModelingError("In a sweep, revision and subfolder apply to the model that base= (--base) names.")
+    configs, problems = [], []
+    for one in saved:
+        try:
+            configs += [(one, read_config(one.source))] if one.is_adapter else []
+        except ModelingError as error:
+            problems.append(error)
+    if problems and not configs:
+        raise problems[0]
+    for one, config in configs[1:]:
+        if not names_same_model(str(config.base), str(configs[0][1].base)):
+            raise ModelingError(
+                f"{configs[0][0].name} was trained on {configs[0][1].base}, but {one.name} on {config.base}. "
+                "If these are one model, name it with base= (--base)."
+            )
+    if configs:
+        return find_base(configs[0][0].source, configs[0][1], settings)
+    first = saved[0].source
+    try:
+        return Source(first.json("config.json").get("_name_or_path") or "", **settings.hub)
+    except ModelingError:
+        return None

@@ -1,0 +1,163 @@
+"""Evaluates the base and every checkpoint of a run, in one loaded model."""
+
+import functools
+import json
+import os
+from collections.abc import Mapping
+from contextlib import closing, suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from modeling.errors import ModelingError, unknown
+from modeling.evaluation.comparison import Sweep, compare
+from modeling.evaluation.evaluate import Evaluation, run_task, summarise
+from modeling.evaluation.examples import Data
+from modeling.evaluation.files import check_writable, write_text
+from modeling.evaluation.metrics import METRICS_OF
+from modeling.evaluation.report import render
+from modeling.evaluation.runs import Saved, find_run_base, find_saved
+from modeling.evaluation.task import Task, TaskOptions
+from modeling.loading.adapter_files import is_adapter, open_adapter
+from modeling.loading.generation import load_generation_settings
+from modeling.loading.source import Source
+from modeling.loading.tokenizer import load_tokenizer
+from modeling.options import Options
+from modeling.runtime.language_model import LanguageModel
+from modeling.runtime.load import load_source
+
+RESULTS_VERSION = 1
+"""Raise it when records change in form or meaning: results on disk are then computed again."""
+
+
+class _Bench:
+    """One model, which takes each checkpoint in turn. It is not loaded until a result is missing."""
+
+    def __init__(self, base: Source, last: Source, settings: Options) -> None:
+        self._base, self._last, self._settings = base, last, settings
+        self._lm: LanguageModel | None = None
+        self._base_tokenizer: Any = None
+
+    def open(self) -> LanguageModel:
+        if self._lm is None:
+            self._lm = load_source(self._base, self._settings)
+            self._base_tokenizer = self._lm.tokenizer
+        return self._lm
+
+    def close(self) -> None:
+        if self._lm:
+            self._lm.close()
+        self._lm = None
+
+    @functools.cached_property
+    def _chat_tokenizer(self) -> Any:
+        """The run's template serves the base too, so that both answer the same prompts."""
+        with suppress(ModelingError):
+            if getattr(tokenizer := load_tokenizer(self._last, self.open().config), "chat_template", None):
+                return tokenizer
+        return self._base_tokenizer
+
+    def evaluate(self, saved: Saved, task: Task, label: str | None) -> Evaluation:
+        lm, source = self.open(), saved.source
+        chat_tokenizer = self._chat_tokenizer if task.chat else None
+        for name in lm.adapters:
+            lm.unload_adapter(name)
+        if source is not self._base and is_adapter(source):
+            lm._variants.add(open_adapter(source), saved.name)
+        elif source is not self._base:
+            try:
+                lm.update_weights(source.folder)
+                lm.generation_config = load_generation_settings(source, lm.config)
+            except ModelingError:  # Another shape, such as a grown vocabulary. If it is damaged, this says so too.
+                self.close()
+                lm = self._lm = load_source(source, self._settings)
+        own = None if source is self._base else load_tokenizer(source, lm.config)
+        lm.tokenizer = self._base_tokenizer if own is None else own
+        return run_task(lm, task, label, chat_tokenizer)
+
+
+def _recall(path: Path, key: list[Any], task: Task) -> Evaluation | None:
+    """The result of an earlier sweep, if it is whole and was made from the same inputs."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        content = json.loads(path.read_bytes())
+        if (content["version"], content["key"], len(content["examples"])) == (RESULTS_VERSION, key, len(task.examples)):
+            return summarise(task, content["examples"])
+    return None
+
+
+def sweep(
+    run_folder: str | os.PathLike[str],
+    data: Data,
+    *,
+    output: str | os.PathLike[str] | None = None,
+    metric: str | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> Sweep:
+    """Compare every checkpoint of a Trainer's output folder with the base, on a file or a list of examples.
+
+    `options` are those of `evaluate` and of `from_pretrained`. The report and the results go to the folder
+    `output`, by default `run_folder/sweep`. Results that are there already are used again, if nothing has changed.
+    """
+    folder = Path(run_folder).expanduser()
+    saved = find_saved(folder)
+    task = Task(data, {name: options.pop(name) for name in TaskOptions.__annotations__ if name in options})
+    if metric is not None and metric not in METRICS_OF[task.kind]:
+        raise unknown(f"metric for a {task.kind} task", metric, METRICS_OF[task.kind])
+    settings, notes = Options.parse(options), list(task.notes)
+    destination = folder / "sweep" if output is None else Path(output).expanduser()
+    if destination.suffix == ".html":
+        raise ModelingError(f"output names the folder for the report and the results, not a file like {destination}.")
+    check_writable(destination / "report.html")
+    if source := find_run_base(saved, settings):
+        saved.insert(0, Saved("base", 0, source))
+    else:
+        notes.append(f"The run does not name its base, so {saved[0].name} stands in for it. Pass --base to include it.")
+
+    results, failures = _evaluate_all(saved, task, settings, destination / "results", progress)
+    base = results[saved[0].name]
+    if len(results) == 1 and failures:
+        raise ModelingError("No checkpoint could be evaluated. {}: {}".format(*next(iter(failures.items()))))
+    if task.kind == "perplexity" and len({sum(r["tokens"] for r in own.examples) for own in results.values()}) > 1:
+        notes.append("The models split the text into different tokens, so only bits_per_byte compares them fairly.")
+        metric = metric or "bits_per_byte"
+    notes += _unchanged(results, base)
+    metric = metric or METRICS_OF[task.kind][0]
+    rows = [compare(one.name, one.step, results[one.name], base, metric) for one in saved if one.name in results]
+    result = Sweep(
+        str(folder), str(saved[0].source), task.describe(), metric, rows, failures, notes, destination / "report.html"
+    )
+    write_text(result.report, render(result))
+    return result
+
+
+def _unchanged(results: Mapping[str, Evaluation], base: Evaluation) -> list[str]:
+    same = [name for name, own in results.items() if own is not base and own.examples == base.examples]
+    return [f"The results of {', '.join(same)} equal those of the base on every example."] if same else []
+
+
+def _evaluate_all(
+    saved: list[Saved], task: Task, settings: Options, folder: Path, progress: bool
+) -> tuple[dict[str, Evaluation], dict[str, str]]:
+    base, results, failures = saved[0], {}, {}
+    common = [task.fingerprint, repr(settings), base.fingerprint, task.chat and saved[-1].fingerprint]
+    common += [metadata.version(package) for package in ("torch", "transformers")]
+    # Full weights overwrite the base's, so they come after all the adapters.
+    ordered = [base, *sorted(saved[1:], key=lambda one: not one.is_adapter)]
+    with closing(_Bench(base.source, saved[-1].source, settings)) as bench:
+        for one in tqdm(ordered, desc="sweep", unit="checkpoint", disable=not progress):
+            path, key = folder / f"{one.name}.json", [*common, one.fingerprint]
+            if not (result := _recall(path, key, task)):
+                bench.open()
+                try:
+                    result = bench.evaluate(one, task, one.name if progress else None)
+                except ModelingError as error:  # A checkpoint that is still being written must not cost the others.
+                    if one is base:
+                        raise
+                    failures[one.name] = str(error)
+                    continue
+                write_text(path, json.dumps({"version": RESULTS_VERSION, "key": key, "examples": result.examples}))
+            results[one.name] = result
+    return results, failures

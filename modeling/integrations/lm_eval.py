@@ -1,0 +1,205 @@
+"""A model for lm-evaluation-harness. Importing this module registers it under the name "modeling"."""
+
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import lm_eval.models  # noqa: F401  The built-in models load only into an empty registry, so they must come first.
+import numpy as np
+import torch
+from lm_eval.api.model import TemplateLM
+from lm_eval.api.registry import register_model
+from lm_eval.models.utils import normalize_gen_kwargs
+from tqdm.auto import tqdm
+
+from modeling import checks
+from modeling.errors import ModelingError
+from modeling.runtime import scoring
+from modeling.runtime.boundary import encode_pair
+from modeling.runtime.generate_settings import Settings
+from modeling.runtime.language_model import LanguageModel
+from modeling.runtime.load import from_pretrained
+from modeling.runtime.perplexity import windows
+from modeling.runtime.prompts import Prompts
+from modeling.runtime.scoring import Score, Scored
+
+REQUESTS_A_CALL = 2048
+_log = logging.getLogger("lm_eval.modeling")
+
+
+class _HarnessPrompts(Prompts):
+    """With the harness's say on special tokens."""
+
+    def __init__(self, own: Prompts, add_bos_token: bool | None, prefix_token_id: int | None) -> None:
+        super().__init__(own.tokenizer, own.vocabulary, own.context, own.adapter)
+        self._special = add_bos_token is not False
+        self._prefix = own.opening("a request") if prefix_token_id is None else own.ids([prefix_token_id], "the prefix")
+        self._prefix_text = own.tokenizer.decode(self._prefix.tolist())
+
+    def opening(self, what: str) -> Any:
+        return self._prefix
+
+    def encode(self, prompt: Any, what: str, special_tokens: bool = True) -> Any:
+        opened = isinstance(prompt, str) and prompt.startswith(self._prefix_text)
+        return super().encode(prompt, what, special_tokens and self._special and not opened)
+
+
+@register_model("modeling")
+class ModelingLM(TemplateLM):
+    """`pretrained` is what `from_pretrained` takes, or a loaded model. `peft` is an adapter to load on top.
+
+    Batches are formed by the engine, so `batch_size` and `max_batch_size`, which the harness always passes, have no
+    say. `options` go to `from_pretrained`.
+    """
+
+    def __init__(
+        self,
+        pretrained: str | LanguageModel | None = None,
+        peft: str | None = None,
+        max_length: int | None = None,
+        add_bos_token: bool | None = None,
+        prefix_token_id: int | None = None,
+        batch_size: int | str | None = None,
+        max_batch_size: int | None = None,
+        device: str | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        if pretrained is None:
+            raise ModelingError("Name the model, as in --model_args pretrained=FOLDER_OR_HUB_ID.")
+        if isinstance(pretrained, LanguageModel):
+            if options:
+                raise ModelingError(f"{', '.join(options)} cannot be applied to a model that is loaded already.")
+            self.lm = pretrained.to(device) if device else pretrained
+        else:
+            # The harness's command line says cuda:0 unless it is told otherwise, even with no GPU.
+            unsaid = device is None or (device == "cuda:0" and not torch.cuda.is_available())
+            self.lm = from_pretrained(pretrained, device="auto" if unsaid else device, **options)
+        if peft:
+            self.lm.load_adapter(peft)
+        context = self.lm._engine.context
+        self.max_length = context if max_length is None else checks.integer("max_length", max_length, least=2)
+        if self.max_length > context:
+            raise ModelingError(f"max_length={max_length} is more than the model's context length of {context}.")
+        self._device, self._special_tokens = self.lm.device, (add_bos_token, prefix_token_id)
+        self.tokenizer = self.lm._variants.one().need_tokenizer("lm-eval")
+
+    @property
+    def eot_token_id(self) -> int:
+        return self.tokenizer.eos_token_id
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.tokenizer.name_or_path.replace("/", "__")
+
+    def get_model_info(self) -> dict[str, Any]:
+        return {"model_num_parameters": self.lm.num_parameters(), "model_dtype": str(self.lm.dtype)}
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        return self.lm._variants.one().render(chat_history, leave_open=not add_generation_prompt)
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        return self._prompts().encode(string, "a request", add_special_tokens is not False).tolist()
+
+    def loglikelihood(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
+        results: dict[int, tuple[float, bool]] = {}
+        # Sorted, so that requests with one context fall into one call.
+        for batch in _batches(sorted(range(len(requests)), key=lambda i: requests[i].args), disable_tqdm):
+            prompts, pairs = self._prompts(), [requests[i].args for i in batch]
+            prompts.prepare(text for context, ending in pairs for text in (context.rstrip(), context + ending))
+            sequences = [
+                encode_pair(prompts, context, ending, _name(requests[i]), "lm-eval")
+                for i, (context, ending) in zip(batch, pairs, strict=True)
+            ]
+            for index, score in zip(batch, self._score(sequences), strict=True):
+                results[index] = (score.logprob, score.is_greedy)
+                self.cache_hook.add_partial("loglikelihood", requests[index].args, results[index])
+        return [results[index] for index in range(len(requests))]
+
+    def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
+        prompts = self._prompts()
+        sequences = [encode_pair(prompts, context, ending, "a request") for _, context, ending in requests]
+        return [(score.logprob, score.is_greedy) for score in self._score(sequences)]
+
+    def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
+        results = []
+        for batch in _batches(requests, disable_tqdm):
+            prompts, parts = self._prompts(), []
+            prompts.prepare(request.args[0] for request in batch)
+            for request in batch:
+                tokens = np.concatenate([prompts.opening(""), prompts.encode(request.args[0], _name(request))])
+                parts.append(list(windows(Scored(tokens, 1, prompts.adapter), self.max_length, self.max_length)))
+            scores = iter(self._score([window for own in parts for window in own]))
+            for request, own in zip(batch, parts, strict=True):
+                results.append(float(sum(next(scores).logprob for _ in own)))
+                self.cache_hook.add_partial("loglikelihood_rolling", request.args, results[-1])
+        return results
+
+    def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
+        groups: dict[str, list[int]] = {}
+        for index, request in enumerate(requests):
+            groups.setdefault(json.dumps(request.args[1], sort_keys=True, default=str), []).append(index)
+        results = [""] * len(requests)
+        for group in groups.values():
+            options = self._completion_options(requests[group[0]].args[1])
+            if (room := self.max_length - options["max_new_tokens"]) < 1:
+                raise ModelingError(
+                    f"max_gen_toks={options['max_new_tokens']} leaves no room in {self.max_length} tokens."
+                )
+            for batch in _batches(group, disable_tqdm):
+                prompts = self._prompts()
+                prompts.prepare(requests[index].args[0] for index in batch)
+                encoded = [prompts.encode(requests[index].args[0], _name(requests[index])) for index in batch]
+                _warn_if_cut(sum(len(ids) > room for ids in encoded), room)
+                outputs = self.lm.complete(
+                    [ids[-room:] if len(ids) else prompts.opening("") for ids in encoded], **options
+                )
+                for index, output in zip(batch, outputs, strict=True):
+                    results[index] = output.text
+                    self.cache_hook.add_partial("generate_until", requests[index].args, output.text)
+        return results
+
+    def _prompts(self) -> Prompts:
+        return _HarnessPrompts(self.lm._variants.one(), *self._special_tokens)
+
+    def _score(self, sequences: Sequence[Scored]) -> list[Score]:
+        """Like the harness, this keeps the end of a sequence that is too long."""
+        cuts = [max(len(sequence.tokens) - 1 - self.max_length, 0) for sequence in sequences]
+        if any(cut >= sequence.start for cut, sequence in zip(cuts, sequences, strict=True)):
+            raise ModelingError(f"A continuation is longer than max_length={self.max_length}.")
+        _warn_if_cut(sum(map(bool, cuts)), self.max_length)
+        kept = [Scored(s.tokens[cut:], s.start - cut, s.adapter) for cut, s in zip(cuts, sequences, strict=True)]
+        return scoring.score(self.lm._predictor, kept)
+
+    def _completion_options(self, given: dict[str, Any]) -> dict[str, Any]:
+        """A task's options over the model's generation config, as the harness's `hf` model has it."""
+        options = dict(normalize_gen_kwargs(given, 256))
+        until, count = [text for text in options.pop("until") if text], options.pop("max_gen_toks")
+        settings = Settings(self.lm.generation_config, options)
+        if settings.needs_scores or settings.copies > 1 or options.keys() & {"max_length", "stop_strings", "max_time"}:
+            raise ModelingError(f"The generation options {options} go beyond sampling, which is not implemented.")
+        special = {token.content: i for i, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        ends = [special[text] for text in (*until, self.tokenizer.eos_token) if text in special]
+        return asdict(settings.sampling) | {
+            "max_new_tokens": count,
+            "stop": until,
+            "stop_token_ids": [*ends, *settings.eos],
+        }
+
+
+def _name(request: Any) -> str:
+    return f"document {request.doc_id} of {request.task_name}"
+
+
+def _warn_if_cut(count: int, room: int) -> None:
+    if count:
+        _log.warning("%d request(s) are longer than %d tokens, and lose their start.", count, room)
+
+
+def _batches(items: Sequence[Any], quiet: bool) -> Iterator[Sequence[Any]]:
+    with tqdm(total=len(items), desc="Running requests", disable=quiet) as bar:
+        for start in range(0, len(items), REQUESTS_A_CALL):
+            yield (batch := items[start : start + REQUESTS_A_CALL])
+            bar.update(len(batch))

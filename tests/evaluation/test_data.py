@@ -1,0 +1,136 @@
+import json
+
+import pytest
+
+from modeling import ModelingError
+from modeling.evaluation.examples import read_examples
+from modeling.evaluation.task import Task
+
+EXPECTED = [("Où, ça?", ("ici", "là", "non"), ("là",)), ("Two\nlines", ("x", "y", "z"), ("x",))]
+ROWS = [{"question": q, "choices": list(choices), "answer": answer} for q, choices, (answer,) in EXPECTED]
+CSV = 'question,A,B,C,answer\n"Où, ça?",ici,là,non,B\n"Two\nlines",x,y,z,A\n'
+
+
+def lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def answered(*answers, **changes):
+    return lines(row | {"answer": answer} | changes for row, answer in zip(ROWS, answers, strict=True))
+
+
+def read(tmp_path, name, content, **options):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_examples(tmp_path / name, **options)
+
+
+FORMS = {
+    "text.jsonl": lines(ROWS),
+    "index.jsonl": answered(1, 0),
+    "from one.jsonl": lines([ROWS[0] | {"answer": "2"}, ROWS[1] | {"answer": 1.0}]),
+    "letters.jsonl": answered("b", "(A)"),
+    "mixed.jsonl": answered("LÀ", 0),
+    "windows.jsonl": "\ufeff" + lines(ROWS).replace("\n", "\r\n\r\n"),
+    "lines.json": lines(ROWS),
+    "pretty.jsonl": json.dumps(ROWS, indent=2),
+    "wrapped.json": json.dumps({"version": 3, "data": ROWS}),
+    "by column.json": json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]}),
+    "labelled.jsonl": lines(
+        {"Question": q, "choices": {"text": c, "label": ["1", "2", "3"]}, "answerKey": str(c.index(a) + 1)}
+        for q, c, (a,) in EXPECTED
+    ),
+    "plain.csv": CSV,
+    "unicode.txt": CSV.replace(",", "\t").replace("ù\t", "ù,").encode("utf-16"),
+    "latin.csv": CSV.encode("cp1252"),
+    "excel.csv": '\ufeffsep=;\r\nMy "quiz;;\r\n;;\r\n Question ;Option 1;Option 2;Option 3;Correct Answer;;\r\n'
+    'Où, ça?;ici;là;non;là;;\r\n;;;;\r\n\r\n"Two\r\nlines";x;y;z;x\r\n',
+    "pandas.csv": ",question,choices,label\n0,\"Où, ça?\",\"['ici', 'là', 'non']\",1\n"
+    "1,\"Two\nlines\",['x' 'y' 'z'],0\n",
+    "bars.csv": 'QUESTION,CHOICES,ANSWER\n"Où, ça?",ici | là | non,1\n"Two\nlines",x|y|z,0\n',
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_reads_the_same(name, tmp_path):
+    found = read(tmp_path, name, FORMS[name], answer_as="index1" if name == "from one.jsonl" else None)
+    assert [(e.prompt, e.choices, e.answers) for e in found.items] == EXPECTED
+    assert (found.kind, bool(found.notes)) == ("choice", name == "latin.csv")
+
+
+@pytest.mark.parametrize(
+    ("answers", "right", "note"), [((3, 1), ["non", "x"], "from 1"), ((2, 1), ["non", "y"], "from 0")]
+)
+def test_the_origin_of_an_index_is_reported_when_no_answer_is_0(answers, right, note, tmp_path):
+    found = read(tmp_path, "a.jsonl", answered(*answers))
+    assert [e.answers[0] for e in found.items] == right and f"counted {note}" in found.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", lines(ROWS) + '\n{"question": "cut', "line 4: .*not valid JSON"),
+        ("a.jsonl", lines([*ROWS, {"question": "q", "choices": ["a", "b"]}]), "line 3: the answer is missing"),
+        ("a.jsonl", lines([*ROWS, 7]), "line 3: an example must be"),
+        ("a.jsonl", answered(0, 3), "line 2: the answer '3' names none of the 3 choices"),
+        ("a.jsonl", answered(0, -1), "line 2: the answer '-1'"),
+        ("a.jsonl", answered(True, 0), "line 1: the answer 'True'"),
+        ("a.jsonl", answered(2, 1, choices=["1", "2", "3"]), r"line 1: .*'2' \(as text\) or '3' \(as index0\)"),
+        ("a.jsonl", answered("A", "B", choices=["B", "A"]), "line 1: .*--answer-as"),
+        ("a.jsonl", answered(0, 0, choices=["only"]), "line 1: the choices must be a list of two"),
+        ("a.jsonl", answered(0, 0, context="c"), "line 1: the prompt may be question or context"),
+        ("a.jsonl", answered(0, 0, Answer=1), "line 1: .*the same column"),
+        ("a.jsonl", lines([{"q": "a", "r": "b"}]), "the columns q, r make no task"),
+        ("a.jsonl", lines([{"messages": [{"role": "user", "content": "Hi"}]}]), "line 1: the last message"),
+        ("a.json", json.dumps([ROWS[0], ROWS[1] | {"question": ""}], indent=1), "line 11: the question is missing"),
+        ("a.csv", CSV + "q,a,b,c,d,A\n", "line 5: 6 cells under a header of 5"),
+        ("a.csv", CSV + '"q,a,b,c,A\n', "line 5: .*stray quote"),
+        ("a.csv", CSV + "q,a,,c,A\n", "line 5: the choice 2 is missing"),
+        ("a.csv", "question,answer,Answer\nq,a,b\n", "line 1: .*'answer' twice"),
+        ("a.csv", "x,y\n1,2\n", "no header"),
+        ("a.csv", "question,answer\n", "no examples"),
+        ("a.txt", "é\n".encode() + b"\xff\n", "line 2: .*UTF-8"),
+        ("a.xlsx", b"PK\x03\x04", "workbook"),
+    ],
+)
+def test_bad_and_ambiguous_data_is_named_with_its_line(name, content, message, tmp_path):
+    with pytest.raises(ModelingError, match=message):
+        read(tmp_path, name, content)
+
+
+@pytest.mark.parametrize(
+    ("split", "texts"), [(None, ["a", "b", "c"]), ("paragraph", ["a\nb", "c"]), ("file", ["a\nb\n \nc\n"])]
+)
+def test_plain_text(split, texts, tmp_path):
+    assert [e.answers[0] for e in read(tmp_path, "a.txt", "\ufeffa\r\nb\r\n \r\nc\r\n", split=split).items] == texts
+
+
+def test_columns_by_name_and_the_kinds_that_they_suggest(tmp_path):
+    found = read(
+        tmp_path, "a.csv", "Frage;Hinweis;Lösung\nq;h;a\n", columns={"prompt": ["hinweis", "Frage"], "answer": "Lösung"}
+    )
+    assert (found.kind, found.items[0].prompt, found.items[0].answers) == ("generate", "h\n\nq", ("a",))
+    assert read_examples([{"prompt": "q", "completion": "a"}]).kind == "perplexity"
+
+
+def test_shots_are_held_out_and_a_template_may_list_the_choices():
+    task = Task(ROWS, {"shots": 1, "template": "Q: {prompt}\n{choices}\nA:"})
+    (example,) = task.examples
+    assert (
+        task.context(example, None) == "Q: Où, ça?\nA. ici\nB. là\nC. non\nA: B\n\nQ: Two\nlines\nA. x\nB. y\nC. z\nA:"
+    )
+    assert (example.choices, example.answers) == (("A", "B", "C"), ("A",))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"shots": 2}, "too few"),
+        ({"window": 8}, "window applies only"),
+        ({"system": "Be brief."}, "system applies only"),
+        ({"template": "Q: {question}"}, "must hold {prompt}"),
+        ({"shot": 1}, "Did you mean 'shots'"),
+    ],
+)
+def test_an_option_that_cannot_apply_is_refused(options, message):
+    with pytest.raises(ModelingError, match=message):
+        Task(ROWS, options)

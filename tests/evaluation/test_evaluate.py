@@ -1,0 +1,83 @@
+import csv
+import json
+import math
+
+import numpy as np
+import pytest
+
+import modeling
+from modeling.cli import main
+from modeling.evaluation.metrics import METRICS, paired_interval
+from tests.support.setups import load
+
+ROWS = [{"question": f"={n}+{n}?", "choices": ["no", "maybe so", f"{2 * n}"], "answer": "ABC"[n % 3]} for n in range(7)]
+
+
+@pytest.fixture(scope="module")
+def lm(llama):
+    return load(llama.folder)
+
+
+def ids(lm, text):
+    return lm.tokenizer(text, add_special_tokens=False).input_ids
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_few_shot_choices(chat, llama, lm):
+    result, plain, by_length = modeling.evaluate(lm, ROWS, shots=1, chat=chat), [], []
+    for number, (row, record) in enumerate(zip(ROWS[1:], result.examples, strict=True), 1):
+        context, space = f"<s>=0+0? no\n\n{row['question']}", " "
+        if chat:
+            context, space = f"<s><turn>user: =0+0?<turn>assistant: no<turn>user: {row['question']}<turn>assistant:", ""
+        logprobs = [llama.logprobs(ids(lm, context), ids(lm, space + choice)).sum().item() for choice in row["choices"]]
+        assert record["logprobs"] == pytest.approx(logprobs, abs=1e-3)
+        plain.append(np.argmax(logprobs) == number % 3)
+        by_length.append(np.argmax(np.array(logprobs) / [len(choice) for choice in row["choices"]]) == number % 3)
+    assert result.metrics == pytest.approx({"accuracy": np.mean(plain), "accuracy_norm": np.mean(by_length)})
+
+
+def test_perplexity_of_texts_and_of_answers(llama, lm):
+    total = sum(llama.logprobs([1], ids(lm, text)).sum().item() for text in ("é one", "two"))
+    expected = {"perplexity": math.exp(-total / 9), "bits_per_byte": -total / 9 / math.log(2)}
+    assert modeling.evaluate(lm, ["é one", "two"]).metrics == pytest.approx(expected, rel=1e-4)
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}]
+    total = llama.logprobs(ids(lm, "<s><turn>user: Hi<turn>assistant:"), ids(lm, "Ho")).sum().item()
+    assert modeling.evaluate(lm, [{"messages": messages}]).metrics["perplexity"] == pytest.approx(
+        math.exp(-total / 2), rel=1e-4
+    )
+
+
+def test_generated_answers(llama, lm):
+    said = lm.tokenizer.decode(llama.greedy(ids(lm, "<s>Say:"), 12), skip_special_tokens=True).split("\n")[0].strip()
+    rows = [{"question": "Say:", "answer": answer} for answer in (said, f"{said}.", "other", ["other", said])]
+    assert modeling.evaluate(lm, rows, max_new_tokens=12).metrics == {"exact_match": 0.5, "loose_match": 0.75}
+    assert (
+        modeling.evaluate(
+            lm, [{"question": "Say:", "answer": f"So {said[-1]}"}], max_new_tokens=12, extract=r"\S"
+        ).metrics["exact_match"]
+        == 1
+    )
+
+
+def test_an_example_that_is_too_long_is_named(lm):
+    with pytest.raises(modeling.ModelingError, match=r"item 2: the example has \d+ tokens"):
+        modeling.evaluate(lm, [ROWS[0], ROWS[1] | {"question": "x" * 2000}])
+
+
+def test_the_command_keeps_text_from_becoming_a_formula(llama, lm, tmp_path, capsys):
+    (data := tmp_path / "data.json").write_text(json.dumps(ROWS))
+    command = ["eval", str(llama.folder), str(data), "--device", "cpu", "--json", "--output"]
+    assert main([*command, str(tmp_path / "out.csv")]) == 0
+    assert json.loads(capsys.readouterr().out)["metrics"] == modeling.evaluate(lm, ROWS).metrics
+    with (tmp_path / "out.csv").open(encoding="utf-8-sig", newline="") as file:
+        assert [row["prompt"] for row in csv.DictReader(file)] == [f"'{row['question']}" for row in ROWS]
+    assert main([*command, str(data)]) == 1 and "would be overwritten" in capsys.readouterr().err
+
+
+def test_the_interval_is_paired_and_as_wide_as_theory_says():
+    generator = np.random.default_rng(0)
+    base = generator.random(2000) < 0.5
+    other = base | (generator.random(2000) < 0.1)
+    gain = other.astype(float) - base
+    interval = paired_interval(METRICS["accuracy"], *([{"correct": hit} for hit in hits] for hits in (base, other)))
+    assert interval == pytest.approx(gain.mean() + np.array([-1.96, 1.96]) * gain.std() / 2000**0.5, abs=1e-3)

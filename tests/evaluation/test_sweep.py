@@ -1,0 +1,120 @@
+import json
+import math
+import re
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from transformers import AutoTokenizer
+
+import modeling
+from modeling.cli import main
+from modeling.evaluation import sweep as sweeping
+from tests.support.adapters import save_adapter
+from tests.support.tiny import LLAMA, save_tiny
+
+TEXTS = ["<script>alert(1)</script>", "one & two", "three", '"><img src=x>']
+OPTIONS = {"device": "cpu", "progress": False}
+
+
+@pytest.fixture(scope="module")
+def trained(llama, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    return folder, {
+        "base": llama,
+        "checkpoint-2": save_tiny(folder / "checkpoint-2", LLAMA, 1),
+        "checkpoint-10": save_adapter(llama.folder, folder / "checkpoint-10", 2),
+        "checkpoint-30": save_adapter(llama.folder, folder / "checkpoint-30", 3, use_dora=True),
+    }
+
+
+@pytest.fixture
+def run(trained, tmp_path):
+    return shutil.copytree(trained[0], tmp_path / "run")
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    made = {"load_source": 0, "run_task": 0, "interrupt at": 0}
+    for name in ("load_source", "run_task"):
+        real = getattr(sweeping, name)
+
+        def counted(*arguments, name=name, real=real):
+            made[name] += 1
+            if made["interrupt at"] == made[name]:
+                raise KeyboardInterrupt
+            return real(*arguments)
+
+        monkeypatch.setattr(sweeping, name, counted)
+    return made
+
+
+def perplexity(tiny, llama):
+    encoded = AutoTokenizer.from_pretrained(llama.folder)(TEXTS).input_ids
+    return math.exp(-sum(tiny.logprobs(ids[:1], ids[1:]).sum() for ids in encoded) / len("".join(TEXTS)))
+
+
+def test_adapters_and_full_weights_with_the_base_loaded_once(run, trained, llama, calls):
+    result, expected = modeling.sweep(run, TEXTS, **OPTIONS), {n: perplexity(t, llama) for n, t in trained[1].items()}
+    assert [(row.name, row.metrics["perplexity"]) for row in result.rows] == [
+        (name, pytest.approx(value, rel=1e-4)) for name, value in expected.items()
+    ]
+    assert (result.best.name, calls["load_source"]) == (min(expected, key=expected.get), 1)
+    assert all(row.interval[0] <= row.change <= row.interval[1] for row in result.rows[1:])
+    page = result.report.read_text()
+    assert "&lt;script&gt;alert(1)" in page and not re.search("<script|<img|https?://", page)
+
+
+def test_an_interrupted_sweep_resumes_and_a_changed_input_does_not(run, llama, calls):
+    calls["interrupt at"] = 3
+    with pytest.raises(KeyboardInterrupt):
+        modeling.sweep(run, TEXTS, **OPTIONS)
+    first = modeling.sweep(run, TEXTS, **OPTIONS)
+    assert (calls["run_task"], calls["load_source"]) == (5, 2)
+    calls["interrupt at"] = 0
+    assert modeling.sweep(run, TEXTS, **OPTIONS) == first and (calls["run_task"], calls["load_source"]) == (5, 2)
+
+    new = save_adapter(llama.folder, run / "checkpoint-10", 9)
+    (run / "sweep" / "results" / "base.json").write_text('{"version": 1, "ke')
+    assert modeling.sweep(run, TEXTS, **OPTIONS).rows[2].metrics["perplexity"] == pytest.approx(
+        perplexity(new, llama), rel=1e-4
+    )
+    assert calls["run_task"] == 7
+    modeling.sweep(run, TEXTS[::-1], **OPTIONS)
+    assert calls["run_task"] == 11
+
+
+def test_a_damaged_checkpoint_does_not_cost_the_others(run, llama, tmp_path, capsys):
+    (run / "checkpoint-10" / "adapter_model.safetensors").write_bytes(b"")
+    (run / "checkpoint-1").mkdir()
+    grown = save_tiny(run / "checkpoint-40", LLAMA | {"vocab_size": 300})
+    (data := tmp_path / "data.txt").write_text("\n".join(TEXTS))
+    assert main(["sweep", str(run), str(data), "--json", "--device", "cpu"]) == 1
+    result = json.loads(capsys.readouterr().out)
+    assert [row["step"] for row in result["rows"]] == [0, 2, 30, 40]
+    assert result["rows"][-1]["metrics"]["perplexity"] == pytest.approx(perplexity(grown, llama), rel=1e-4)
+    assert "truncated" in result["failures"]["checkpoint-10"] and "checkpoint-1" in result["failures"]
+
+
+def test_full_weights_that_do_not_name_their_base(llama, tmp_path):
+    for step in (1, 2):
+        shutil.copytree(llama.folder, tmp_path / f"checkpoint-{step}")
+    result = modeling.sweep(tmp_path, TEXTS, **OPTIONS)
+    assert "checkpoint-1 stands in" in result.notes[0] and result.best.name == "checkpoint-1"
+    result = modeling.sweep(tmp_path, TEXTS, base=llama.folder, **OPTIONS)
+    assert "equal those of the base" in result.notes[0] and "No checkpoint beats the base" in str(result)
+    with pytest.raises(modeling.ModelingError, match="no checkpoint-N folder"):
+        modeling.sweep(tmp_path / "sweep", TEXTS)
+
+
+@pytest.mark.slow
+def test_the_example_run_beats_its_base(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train_lora.py", str(tmp_path), "--steps", "12"])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "train_lora.py"), run_name="__main__")
+    result = modeling.sweep(tmp_path, tmp_path / "held_out.jsonl", **OPTIONS)
+    assert len(result.rows) == 7 and result.best.verdict == "better"
+    logged = json.loads((tmp_path / "checkpoint-12" / "trainer_state.json").read_text())["log_history"]
+    live = {entry["step"]: entry["eval_accuracy"] for entry in logged if "eval_accuracy" in entry}
+    assert live == {row.step: row.metrics["accuracy"] for row in result.rows[::3]}

@@ -1,0 +1,91 @@
+"""The real harness, on local tasks of its three request types, against its own `hf` model."""
+
+import json
+import os
+
+import pytest
+
+from modeling.cli import main
+from tests.support.setups import load
+
+os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # datasets would report each local file that it loads.
+lm_eval = pytest.importorskip("lm_eval")
+
+FACTS = [("France", "Paris"), ("Italy", "Rome"), ("Japan", "Tokyo"), ("Peru", "Lima"), ("Kenya", "Nairobi")]
+DOCUMENTS = [
+    {"country": country, "city": city, "choices": [city, "Oslo", "the moon"], "text": f"{city} lies in {country}. " * n}
+    for (country, city), n in zip(FACTS, (1, 2, 3, 9, 30), strict=True)
+]
+ASK = {"doc_to_text": "The capital of {{country}} is", "fewshot_split": "test", "num_fewshot": 2}
+TASKS = {
+    "pick": {"output_type": "multiple_choice", "doc_to_choice": "choices", "doc_to_target": 0, **ASK},
+    "spaced": {"output_type": "loglikelihood", "doc_to_text": "In {{country}}: ", "doc_to_target": "city"},
+    "bare": {"output_type": "loglikelihood", "doc_to_text": "", "doc_to_target": "city"},
+    "roll": {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "text"},
+    "write": {
+        "output_type": "generate_until",
+        "doc_to_target": "city",
+        **ASK,
+        "generation_kwargs": {"until": ["\n", "."], "max_gen_toks": 8, "do_sample": False},
+        "metric_list": [{"metric": "exact_match", "regexes_to_ignore": ["^ "], "aggregation": "mean"}],
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tasks")
+    (folder / "data.jsonl").write_text("\n".join(map(json.dumps, DOCUMENTS)))
+    files = {"data_files": {"test": str(folder / "data.jsonl")}, "cache_dir": str(folder / "cache")}
+    for name, task in TASKS.items():
+        common = {"task": name, "dataset_path": "json", "dataset_kwargs": files, "test_split": "test"}
+        (folder / f"{name}.yaml").write_text(json.dumps(common | task))
+    return folder
+
+
+def evaluate(folder, model, arguments=None, tasks=TASKS, **options):
+    from lm_eval.tasks import TaskManager
+
+    import modeling.integrations.lm_eval  # noqa: F401
+
+    manager = TaskManager(include_path=str(folder), include_defaults=False)
+    options |= {"tasks": list(tasks), "task_manager": manager, "bootstrap_iters": 0, "device": "cpu", "batch_size": 3}
+    return lm_eval.simple_evaluate(model, arguments, **options)
+
+
+def flat(value):
+    return [leaf for item in value for leaf in flat(item)] if isinstance(value, list | tuple) else [value]
+
+
+def assert_same(ours, theirs):
+    for task, samples in theirs["samples"].items():
+        found, expected = (flat([s["resps"] for s in own]) for own in (ours["samples"][task], samples))
+        assert found == [pytest.approx(x, abs=1e-3) if isinstance(x, float) else x for x in expected], task
+        metrics = {name: value for name, value in theirs["results"][task].items() if isinstance(value, float)}
+        assert metrics and {name: ours["results"][task][name] for name in metrics} == pytest.approx(metrics, rel=1e-3)
+
+
+@pytest.mark.parametrize("chat", [False, True])
+@pytest.mark.parametrize("name", ["tiny", pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", marks=pytest.mark.slow)])
+def test_equals_the_hf_model(name, chat, llama, folder):
+    arguments = {"pretrained": str(llama.folder) if name == "tiny" else name, "dtype": "float32", "max_length": 64}
+    options = {"apply_chat_template": True, "fewshot_as_multiturn": True, "tasks": ["pick", "write"]} if chat else {}
+    assert_same(*(evaluate(folder, model, dict(arguments), **options) for model in ("modeling", "hf")))
+
+
+def test_the_hf_model_takes_ours_as_an_object(llama, folder):
+    from lm_eval.models.huggingface import HFLM
+
+    models = [
+        HFLM(model, tokenizer=str(llama.folder), max_length=64, batch_size=3)
+        for model in (load(llama.folder), llama.oracle)
+    ]
+    assert_same(*(evaluate(folder, model) for model in models))
+
+
+@pytest.mark.slow
+def test_the_launcher(llama, folder, capsys):
+    arguments = ["--model_args", f"pretrained={llama.folder}", "--tasks", "pick,roll", "--include_path", str(folder)]
+    assert main(["lm-eval", *arguments]) == 0
+    table = capsys.readouterr().out
+    assert table.startswith("modeling") and "acc_norm" in table and "bits_per_byte" in table
