@@ -12,7 +12,7 @@ from modeling.attention.indexed import IndexedInputs, IndexedSpec, IndexerSpec, 
 from modeling.attention.latent import LatentInputs, LatentSpec
 from modeling.attention.recurrent import RecurrentInputs, RecurrentSpec
 from modeling.cache.layout import Layout
-from modeling.kernels.reference import gate, picking, streams
+from modeling.kernels.reference import gate, picking, sparse, streams
 from modeling.kernels.reference.picking import Visible
 from modeling.layers.twins import Twinned
 from tests.support.setups import DEVICE, needs_triton
@@ -122,6 +122,17 @@ PUBLISHED = {
 def test_a_layer_matches_its_torch_definition(spec, steps, dtype):
     exact = run_steps(TorchBackend(), spec, torch.float32, steps)
     assert_near(run_steps(TritonBackend(), spec, dtype, steps), exact, dtype)
+
+
+def test_a_lone_query_is_split_over_the_card_even_where_a_split_gets_no_vector():
+    torch.manual_seed(0)
+    q, vectors, part, sinks = (torch.randn(shape, device=DEVICE) for shape in ((1, 3, 24), (40, 24), (9, 8, 24), [3]))
+    pages, start = torch.randperm(9, device=DEVICE).int(), torch.ones(1, dtype=torch.int32, device=DEVICE)
+    for position in (0, 130):
+        window = sparse.Window(vectors, start, start * position, 20)
+        entries = sparse.Entries(part, Visible(pages, start, window.positions, 4, 64), None)
+        found = Twinned(sparse.attend_sparse).twin("triton")(q, None, window, entries, 0.3, sinks)
+        assert_near(found, sparse.attend_sparse(q, None, window, entries, 0.3, sinks), torch.float32)
 
 
 @pytest.mark.parametrize(
