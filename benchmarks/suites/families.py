@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import modeling
 from benchmarks.measure import BF16, PEERS_CARD, Figure, ceilings, kernel_seconds, random_tokens, wall_seconds
@@ -90,19 +91,16 @@ def peer(config: Mapping[str, Any]) -> float:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     with torch.device("cuda"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config)).eval()
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=torch.bfloat16).eval()
     ids = torch.tensor([random_tokens(PROMPT, config["vocab_size"])], device="cuda")
 
     def seconds(count: int) -> float:
         return wall_seconds(lambda: model.generate(ids, max_new_tokens=count, min_new_tokens=count, do_sample=False))
 
-    with torch.nn.attention.sdpa_kernel(_WITHOUT_CUDNN):
+    # cuDNN's attention plans again for each new length, which would slow transformers down.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         seconds(3)
         return PEER_OUTPUT / (seconds(PEER_OUTPUT + 1) - seconds(1))
-
-
-_WITHOUT_CUDNN = [getattr(torch.nn.attention.SDPBackend, name) for name in ("FLASH_ATTENTION", "EFFICIENT_ATTENTION")]
-"""cuDNN's attention plans again for each new length, which would slow transformers down."""
 
 
 def _free_memory() -> None:

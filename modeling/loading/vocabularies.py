@@ -115,8 +115,9 @@ class VocabularyTokenizer(PreTrainedTokenizer):
         ids = [
             i for i in ids if (not (skip_special_tokens and added[i].special) if i in added else i < self.vocab_size)
         ]
-        for is_added, run in itertools.groupby(ids, added.__contains__):
-            parts.append("".join(added[i].content for i in run) if is_added else self.vocabulary.decode(list(run)))
+        for is_added, group in itertools.groupby(ids, added.__contains__):
+            run = list(group)
+            parts.append("".join(added[i].content for i in run) if is_added else self.vocabulary.decode(run))
         return "".join(parts)
 
 

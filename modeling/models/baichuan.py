@@ -30,8 +30,11 @@ class Model(llama.Model):
     implemented = {"rope_parameters": (llama.PLAIN_ROTARY,), "tie_word_embeddings": (False,)}
 
     def attention(self, config: Any, index: int) -> nn.Module:
-        positions = {"rotary": None, "alibi": alibi_slopes(config.num_attention_heads)} if uses_alibi(config) else {}
-        return SelfAttention(config.hidden_size, llama.attention_spec(config, **positions))
+        if uses_alibi(config):
+            spec = llama.attention_spec(config, rotary=None, alibi=alibi_slopes(config.num_attention_heads))
+        else:
+            spec = llama.attention_spec(config)
+        return SelfAttention(config.hidden_size, spec)
 
     @property
     def context_length(self) -> int:

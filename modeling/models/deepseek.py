@@ -1,6 +1,7 @@
 """DeepSeek-MoE: Llama with many small experts and a few shared ones."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from torch import nn
 
@@ -15,7 +16,7 @@ class Model(llama.Model):
         "first_k_dense_replace": 0,
         "norm_topk_prob": False,
     }
-    implemented = {"scoring_func": ("softmax",)}
+    implemented: ClassVar[Mapping[str, Any]] = {"scoring_func": ("softmax",)}
 
     def feed_forward(self, config: Any, index: int) -> nn.Module:
         if not self.is_sparse(config, index):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -22,7 +22,7 @@ class DropDraftLayers(Rule):
 
 class Model(deepseek_v2.Model):
     weight_rules = (*deepseek_v2.Model.weight_rules, DropDraftLayers(r"^layers\.(\d+)\."))
-    implemented = {"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",)}
+    implemented: ClassVar[Mapping[str, Any]] = {"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",)}
 
     def attention(self, config: Any, index: int) -> nn.Module:
         return deepseek_v2.Attention(config, deepseek_v2.latent_spec(config, adjacent=bool(config.rope_interleave)))

@@ -44,8 +44,7 @@ def parse_memory(text: str) -> int:
 
 def _device(name: str) -> Device:
     """The device that `name` stands for. One that this machine lacks is known by its type and its backends."""
-    wanted = registry.devices[name.partition(":")[0]] if name != "auto" else None
-    if wanted is None or not wanted.missing():
+    if name == "auto" or not (wanted := registry.devices[name.partition(":")[0]]).missing():
         return registry.find_device(name)[0]
 
     class Absent(Device):
