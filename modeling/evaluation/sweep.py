@@ -25,6 +25,7 @@ from modeling.loading.generation import load_generation_settings
 from modeling.loading.source import Source
 from modeling.loading.tokenizer import load_tokenizer
 from modeling.options import Options
+from modeling.registry import find_device
 from modeling.runtime.language_model import LanguageModel
 from modeling.runtime.load import load_source
 
@@ -143,6 +144,7 @@ def _evaluate_all(
 ) -> tuple[dict[str, Evaluation], dict[str, str]]:
     base, results, failures = saved[0], {}, {}
     common = [task.fingerprint, repr(settings), base.fingerprint, task.chat and saved[-1].fingerprint]
+    common += [find_device(settings.device)[0].name]
     common += [metadata.version(package) for package in ("torch", "transformers")]
     # Full weights overwrite the base's, so they come after all the adapters.
     ordered = [base, *sorted(saved[1:], key=lambda one: not one.is_adapter)]

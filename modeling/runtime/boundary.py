@@ -47,7 +47,9 @@ def encode_pair(prompts: Prompts, context: Any, continuation: Any, what: str, bo
     if start == 0:
         if not isinstance(context, str):
             raise ModelingError(f"The context of {what} is empty: the first scored token needs one before it.")
-        tokens, start = np.concatenate([prompts.opening(what), tokens]), 1
+        opening, start = prompts.opening(what), 1
+        if len(tokens) == 1 or tokens[0] != opening[0]:
+            tokens = np.concatenate([opening, tokens])
     return Scored(tokens, start, prompts.adapter)
 
 

@@ -70,7 +70,9 @@ def assert_same(ours, theirs):
 def test_equals_the_hf_model(name, chat, llama, folder):
     arguments = {"pretrained": str(llama.folder) if name == "tiny" else name, "dtype": "float32", "max_length": 64}
     options = {"apply_chat_template": True, "fewshot_as_multiturn": True, "tasks": ["pick", "write"]} if chat else {}
-    assert_same(*(evaluate(folder, model, dict(arguments), **options) for model in ("modeling", "hf")))
+    # torch's float32 log_softmax on the CPU is itself 2e-3 off on the longest text, against a run in float64.
+    expected = evaluate(folder, "hf", arguments | {"softmax_dtype": "float64"}, **options)
+    assert_same(evaluate(folder, "modeling", arguments, **options), expected)
 
 
 def test_the_hf_model_takes_ours_as_an_object(llama, folder):

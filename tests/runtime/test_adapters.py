@@ -121,11 +121,11 @@ def test_adapters_mix_in_one_batch(setup, llama, lora, tmp_path):
     assert_idle(lm)
 
 
-@pytest.mark.parametrize("setup", [GPU_BFLOAT16])
+@pytest.mark.parametrize("setup", [pytest.param({"dtype": torch.bfloat16}, id="cpu"), GPU_BFLOAT16])
 @pytest.mark.parametrize("dora", [False, True])
 def test_bfloat16_is_as_close_as_peft(setup, dora, llama, tmp_path):
     exact, lm = save_adapter(llama.folder, tmp_path, use_dora=dora), load(llama.folder, setup)
-    rival = Tiny(tmp_path, PeftModel.from_pretrained(load_oracle(llama.folder, torch.bfloat16), tmp_path).cuda())
+    rival = Tiny(tmp_path, PeftModel.from_pretrained(load_oracle(llama.folder, torch.bfloat16), tmp_path).to(lm.device))
     lm.load_adapter(tmp_path)
     assert_close(logits(lm), exact.logits(PROMPT), rival.logits(PROMPT))
     (out,) = lm.complete([PROMPT], max_new_tokens=100, ignore_eos=True, logprobs=True)
@@ -249,6 +249,14 @@ def test_what_does_not_fit_is_refused_by_name_and_changes_nothing(settings, chan
     with pytest.raises(ModelingError, match=message):
         lm.load_adapter(folder)
     assert_close(logits(lm), lora.logits(PROMPT))
+
+
+@pytest.mark.parametrize("setup", [GPU_FLOAT32])
+def test_nan_is_found_on_the_device(setup, llama, lora):
+    tensors = load_file(lora.folder / "adapter_model.safetensors")
+    tensors[f"{Q}.lora_B.weight"][3, 1] = torch.nan
+    with pytest.raises(ModelingError, match="holds NaN"):
+        load(llama.folder, setup).load_adapter(tensors, config=lora.folder)
 
 
 def test_names(llama, lora):

@@ -29,6 +29,7 @@ def test_every_eos_id_stops(llama, setup, tmp_path):
     assert (lm.stats.computed_tokens, lm.stats.generated_tokens) == (11, 4)
     (out,) = lm.complete([prompt], max_new_tokens=10, ignore_eos=True)
     assert (out.token_ids, out.finish_reason) == (expected, "length")
+    assert lm.complete([prompt], ignore_eos=True, stop_token_ids=[expected[1]])[0].token_ids == expected[:2]
     assert_idle(lm)
 
 

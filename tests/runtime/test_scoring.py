@@ -57,6 +57,7 @@ def test_a_token_that_spans_the_join(llama):
         (("ca", "b"), "joint", ([3], [5])),
         (("ca", "bc"), "joint", ([3], [5, 3])),
         (("a", "bc"), "joint", ([0], [5, 3])),
+        (("", "</s>ab"), "joint", ([0], [5])),
         (("ca", "bc"), "lm-eval", ([3, 1], [3])),
         (("a ", "c"), "lm-eval", ([1], [6])),
         (("", "ab"), "lm-eval", ([0], [5])),
