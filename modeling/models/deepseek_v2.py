@@ -1,6 +1,7 @@
 """DeepSeek-V2: DeepSeek-MoE with latent attention, and experts in groups."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -56,7 +57,10 @@ class Attention(nn.Module):
 
 class Model(deepseek.Model):
     config_defaults = {}
-    implemented = {"scoring_func": ("softmax",), "topk_method": ("greedy", "group_limited_greedy")}
+    implemented: ClassVar[Mapping[str, Any]] = {
+        "scoring_func": ("softmax",),
+        "topk_method": ("greedy", "group_limited_greedy"),
+    }
 
     def attention(self, config: Any, index: int) -> nn.Module:
         return Attention(config, latent_spec(config))
