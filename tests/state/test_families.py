@@ -1,4 +1,3 @@
-import json
 import re
 import shutil
 
@@ -11,7 +10,7 @@ import modeling
 from modeling import ModelingError
 from tests.support.agreement import assert_agrees, assert_close
 from tests.support.setups import GPU_BFLOAT16, GPU_FLOAT32, INTERPRETED, QUEUED, TORCH, load, on_gpu
-from tests.support.stateful import CONFIGS, FAMILIES, ONE_OF_EACH_KIND
+from tests.support.stateful import CONFIGS, FAMILIES, ONE_OF_EACH_KIND, save_stateful
 from tests.support.tiny import tokens
 
 CPU_BFLOAT16 = pytest.param({"device": "cpu", "dtype": torch.bfloat16}, id="bfloat16")
@@ -61,6 +60,22 @@ def test_decoding_crosses_group_and_page_boundaries(stateful, family, setup):
 def test_chunks_may_be_cut_anywhere(stateful, family, chunk, setup):
     tiny, prompt = stateful(family), tokens(262, seed=chunk)
     with load(tiny.folder, setup, chunk_tokens=chunk) as lm:
+        assert_close(lm(torch.tensor([prompt])).logits[0], tiny.logits(prompt))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen3_5_text", {"attention_bias": True, "tie_word_embeddings": True, "linear_conv_kernel_dim": 2}),
+        ("qwen3_5_text", {"layer_types": ["linear_attention"] * 3}),
+        ("qwen3_next", {"decoder_sparse_step": 2, "norm_topk_prob": True, "mlp_only_layers": []}),
+        ("deepseek_v4", {"scoring_func": "sigmoid", "mlp_bias": True, "hc_mult": 1, "hc_sinkhorn_iters": 1}),
+        ("deepseek_v4", {"compress_ratios": [0, 0, 0], "sliding_window": 128}),
+    ],
+)
+def test_config_options_are_honoured(family, changes, tmp_path):
+    tiny, prompt = save_stateful(tmp_path, family, **changes), tokens(150, seed=1)
+    with load(tiny.folder, chunk_tokens=70) as lm:
         assert_close(lm(torch.tensor([prompt])).logits[0], tiny.logits(prompt))
 
 
@@ -145,4 +160,4 @@ def test_a_routing_table_with_an_unknown_expert_is_refused(stateful, expert, tmp
 )
 def test_a_config_that_cannot_be_honoured_is_refused(family, changes, cause):
     with pytest.raises(ModelingError, match=cause):
-        modeling.from_config(json.loads(json.dumps({"model_type": family, **CONFIGS[family], **changes})), device="cpu")
+        modeling.from_config({"model_type": family, **CONFIGS[family], **changes}, device="cpu")
