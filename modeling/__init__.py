@@ -5,6 +5,7 @@ from modeling.errors import ModelingError
 from modeling.evaluation.comparison import Sweep
 from modeling.evaluation.evaluate import Evaluation, evaluate
 from modeling.evaluation.sweep import sweep
+from modeling.loading.assembly import load_model
 from modeling.runtime.completion import Completion
 from modeling.runtime.language_model import LanguageModel
 from modeling.runtime.load import from_config, from_pretrained
@@ -23,6 +24,7 @@ __all__ = [
     "evaluate",
     "from_config",
     "from_pretrained",
+    "load_model",
     "registry",
     "sweep",
 ]

@@ -72,13 +72,14 @@ backends: Registry[Backend] = Registry(
     {
         "torch": "modeling.attention.backends.reference:TorchBackend",
         "triton": "modeling.attention.backends.triton:TritonBackend",
+        "flat_paged": "modeling.attention.backends.flat_paged:FlatPagedBackend",
     },
 )
 pools: Registry[Pool] = Registry(
     "pool", Pool, {"paged": "modeling.cache.pools:Pool", "mha": "modeling.cache.pools:MhaPool"}
 )
 devices: Registry[Device] = Registry(
-    "device", Device, {"cuda": "modeling.devices.cuda:Cuda", "cpu": "modeling.devices.cpu:Cpu"}
+    "device", Device, {name: f"modeling.devices.{name}:{name.title()}" for name in ("cuda", "xpu", "hpu", "cpu")}
 )
 
 

@@ -2,7 +2,9 @@
 
 from modeling.attention.backend import Backend, Capture
 from modeling.attention.batch import ForwardBatch, PageTable
+from modeling.attention.hosting import attach_state, state_parts
 from modeling.attention.layer import RadixAttention, StatefulLayer
+from modeling.attention.metadata import MetadataView
 from modeling.attention.plan import Plan, copied, matched, rebound
 from modeling.attention.spec import AttentionInputs, AttentionSpec, RotarySpec, Spec
 from modeling.attention.state import EveryToken, LastTokens, LayerState, OnePer, PerRequest, StatePart
@@ -16,6 +18,7 @@ __all__ = [
     "ForwardBatch",
     "LastTokens",
     "LayerState",
+    "MetadataView",
     "OnePer",
     "PageTable",
     "PerRequest",
@@ -25,7 +28,9 @@ __all__ = [
     "Spec",
     "StatePart",
     "StatefulLayer",
+    "attach_state",
     "copied",
     "matched",
     "rebound",
+    "state_parts",
 ]

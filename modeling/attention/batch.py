@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import torch
@@ -10,6 +10,8 @@ import torch
 from modeling.arrays import Array, ranges, running_total, upload
 from modeling.attention.state import LastTokens, Lifetime
 from modeling.errors import ModelingError
+
+Lengths: TypeAlias = Sequence[int] | Array | torch.Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,8 +75,15 @@ class ForwardBatch:
     shared: SharedPrefixes | None = None
     adapters: torch.Tensor | None = None
     """[T]: the adapter slot of each token, 0 for the base. None when every token uses the base."""
+    dp_token_counts: tuple[int, ...] = ()
+    """When each rank has its own requests: the tokens of this step on every rank. Attention does not read it."""
+    dp_is_decode: tuple[bool, ...] = ()
     plans: dict[Any, Any] = field(default_factory=dict, repr=False)
     """Filled as layers ask for their plans."""
+
+    def __post_init__(self) -> None:
+        if len(self.dp_token_counts) != len(self.dp_is_decode):
+            raise ModelingError("dp_token_counts and dp_is_decode must both have one entry for each rank.")
 
     @property
     def device(self) -> torch.device:
@@ -85,25 +94,48 @@ class ForwardBatch:
 
     @classmethod
     def from_block_table(
-        cls,
-        block_table: torch.Tensor,
-        q_lens: Sequence[int] | Array,
-        kv_lens: Sequence[int] | Array,
-        page_size: int,
-        rows: Sequence[int] | Array | None = None,
+        cls, block_table: torch.Tensor, q_lens: Lengths, kv_lens: Lengths, page_size: int, rows: Lengths | None = None
     ) -> Self:
-        """A batch over a [B, pages] table of page numbers, on that table's device."""
-        count, width = block_table.shape
-        new, total = np.asarray(q_lens, np.int64), np.asarray(kv_lens, np.int64)
-        if not len(new) == len(total) == count:
-            raise ModelingError(f"{count} block-table rows, {len(new)} q_lens and {len(total)} kv_lens must agree.")
-        if ((new < 1) | (new > total) | (total > width * page_size)).any():
-            raise ModelingError(f"Each request needs 1 <= q_len <= kv_len <= {width * page_size}, the table's room.")
+        """A batch over a host's [B, pages] table of page numbers, on that table's device. `rows` default to 1..B."""
+        if block_table.dim() != 2:
+            raise ModelingError(f"A block table is [requests, pages], not {list(block_table.shape)}.")
+        bounds = np.arange(len(block_table) + 1) * block_table.shape[1]
+        return cls._over(block_table.reshape(-1), bounds, _host(q_lens), _host(kv_lens), page_size, rows)
+
+    @classmethod
+    def from_csr(
+        cls,
+        qo_indptr: Lengths,
+        kv_indptr: Lengths,
+        kv_indices: torch.Tensor,
+        last_page_len: Lengths,
+        page_size: int,
+        rows: Lengths | None = None,
+    ) -> Self:
+        """A batch over page lists in FlashInfer's layout, on the device of `kv_indices`."""
+        bounds, last = _host(kv_indptr), _host(last_page_len)
+        if len(last) != len(bounds) - 1 or ((last < 1) | (last > page_size)).any():
+            raise ModelingError(f"last_page_len needs a value from 1 to {page_size} for each request, not {last}.")
+        if bounds.min() < 0 or bounds.max() > len(kv_indices):
+            raise ModelingError(f"kv_indptr leaves the {len(kv_indices)} pages of kv_indices.")
+        kv_lens = (np.diff(bounds) - 1) * page_size + last
+        return cls._over(kv_indices, bounds, np.diff(_host(qo_indptr)), kv_lens, page_size, rows)
+
+    @classmethod
+    def _over(
+        cls, pages: torch.Tensor, bounds: Array, new: Array, total: Array, page_size: int, rows: Lengths | None
+    ) -> Self:
+        starts, own_rows = bounds[:-1], np.arange(1, len(bounds)) if rows is None else _host(rows)
+        if not len(new) == len(total) == len(own_rows) == len(starts) > 0:
+            counts = f"{len(new)} query lengths, {len(total)} KV lengths and {len(own_rows)} rows"
+            raise ModelingError(f"There are pages for {len(starts)} requests, but {counts}.")
+        if (wrong := (new < 1) | (new > total) | (total > np.diff(bounds) * page_size)).any():
+            raise ModelingError(f"Request {wrong.argmax()} breaks 1 <= query length <= KV length <= room in its pages.")
 
         def on_device(values: Array) -> torch.Tensor:
-            return upload(values.astype(np.int32), block_table.device)
+            return upload(values.astype(np.int32), pages.device)
 
-        pages, starts = block_table.to(torch.int32).reshape(-1), np.arange(count) * width
+        pages = pages.to(torch.int32).contiguous()
         pages_host, positions = pages.cpu().numpy(), ranges(total - new, new)
         table = PageTable(
             page_size=page_size,
@@ -117,10 +149,14 @@ class ForwardBatch:
             positions=on_device(positions),
             q_starts=on_device(running_total(new)),
             kv_lens=on_device(total),
-            rows=on_device(np.arange(1, count + 1) if rows is None else np.asarray(rows)),
+            rows=on_device(own_rows),
             q_lens_host=new,
             kv_lens_host=total,
             table=table,
             window_table=table,
             decode=bool((new == 1).all()),
         )
+
+
+def _host(values: Lengths) -> Array:
+    return np.array(values.tolist() if isinstance(values, torch.Tensor) else values, np.int64)

@@ -25,6 +25,8 @@ class Binding:
 
     def plan(self, batch: ForwardBatch) -> Any:
         if self not in batch.plans:
+            if (limit := self.spec.max_length) and batch.kv_lens_host.max() > limit:
+                raise ModelingError(f"This model's rotary scaling is implemented for up to {limit} tokens.")
             batch.plans[self] = self.backend.plan(self.spec, batch)
         return batch.plans[self]
 
@@ -41,6 +43,8 @@ class StatefulLayer(nn.Module, Generic[SpecT]):
     def run(self, inputs: Any, batch: ForwardBatch) -> torch.Tensor:
         if self.binding is None:
             raise ModelingError("This layer has no backend: load its model with from_pretrained or load_model.")
+        if self.state.page_size not in (None, batch.table.page_size):
+            raise ModelingError(f"The batch has pages of {batch.table.page_size}, the cache of {self.state.page_size}.")
         return self.binding.backend.run(self.binding.spec, inputs, self.state, self.binding.plan(batch))
 
     def extra_repr(self) -> str:

@@ -8,6 +8,7 @@ import torch
 
 from modeling.attention.state import EveryToken, LastTokens, Lifetime, StatePart
 from modeling.errors import ModelingError
+from modeling.kernels.reference.rotary import rotate, rotation
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,11 @@ class RotarySpec:
     @property
     def width(self) -> int:
         return 2 * len(self.frequencies)
+
+    def apply(self, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        """x [tokens, heads, size] turned, in plain torch, for a backend that has no rotary kernel of its own."""
+        frequencies = torch.tensor(self.frequencies, dtype=torch.float32, device=x.device)
+        return rotate(x, rotation(positions, frequencies, self.amplitude, self.adjacent, self.offset))
 
 
 class Spec(ABC):

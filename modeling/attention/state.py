@@ -6,6 +6,8 @@ from typing import TypeAlias
 
 import torch
 
+from modeling.errors import ModelingError
+
 
 @dataclass(frozen=True)
 class EveryToken:
@@ -63,6 +65,10 @@ class LayerState:
 
     layer: int
     parts: Mapping[str, torch.Tensor]
+    page_size: int | None = None
+    """Set for a host's tensors, so that its batches can be checked against them."""
 
     def __getitem__(self, name: str) -> torch.Tensor:
+        if name not in self.parts:
+            raise ModelingError(f"Layer {self.layer} has no storage for its {name}. Give it some with attach_state.")
         return self.parts[name]

@@ -3,7 +3,6 @@
 import functools
 import gc
 import importlib.util
-import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TypeVar
@@ -11,6 +10,7 @@ from typing import TypeVar
 import torch
 
 from modeling.devices.base import Device
+from modeling.devices.queued import download_until, fall_back, replaying
 from modeling.errors import ModelingError
 
 T = TypeVar("T")
@@ -61,22 +61,14 @@ class Cuda(Device):
         dtype, reason = super().choose_dtype(asked, stored)
         major, minor = torch.cuda.get_device_capability(self.torch)
         if dtype == torch.bfloat16 and major < 8:
-            dtype, reason = torch.float16, f"sm{major}{minor} has no bfloat16"
-            warnings.warn(f"Computing in float16, because {reason}.", stacklevel=2)
+            return fall_back(torch.float16, f"sm{major}{minor} has no bfloat16")
         return dtype, reason
 
     def active(self) -> AbstractContextManager[object]:
         return torch.cuda.device(self.torch)
 
     def download(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
-        copy, arrived = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
-        arrived.record()
-
-        def wait() -> torch.Tensor:
-            arrived.synchronize()
-            return copy
-
-        return wait
+        return download_until(torch.cuda.Event(), tensor)
 
     def capture(self, work: Callable[[], T]) -> Callable[[], T]:
         graph = torch.cuda.CUDAGraph()
@@ -97,12 +89,7 @@ class Cuda(Device):
         finally:
             if collecting:
                 gc.enable()
-
-        def replay() -> T:
-            graph.replay()
-            return result
-
-        return replay
+        return replaying(graph, result)
 
     def synchronize(self) -> None:
         torch.cuda.current_stream(self.torch).synchronize()

@@ -2,27 +2,25 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from modeling import registry
 from modeling.attention import Capture
 from modeling.cache.layout import format_bytes, plan_layout
 from modeling.errors import ModelingError
 from modeling.layers import CausalLM
 from modeling.loading.adapter_config import AdapterConfig
 from modeling.loading.adapter_files import is_adapter, open_adapter
-from modeling.loading.binding import attach_storage, bind
-from modeling.loading.checkpoint import find_weight_files
+from modeling.loading.assembly import materialise, open_model, place
+from modeling.loading.binding import attach_storage
 from modeling.loading.config import declared_dtype, parse_config
 from modeling.loading.generation import load_generation_settings
-from modeling.loading.source import Source, read_json, trainer_checkpoints
+from modeling.loading.source import Source, read_json
 from modeling.loading.tokenizer import load_tokenizer
-from modeling.loading.weights import Checkpoint, NoHead, allocate, build_empty, randomise, weight_bytes
+from modeling.loading.weights import Checkpoint, NoHead, build_empty, weight_bytes
 from modeling.options import Options
 from modeling.runtime.engine import Engine
 from modeling.runtime.language_model import LanguageModel
@@ -66,15 +64,8 @@ def find_base(adapter: Source, config: AdapterConfig, settings: Options) -> Sour
 
 def load_source(source: Source, settings: Options) -> LanguageModel:
     """A whole model."""
-    if "config.json" not in source and source.local and (found := trainer_checkpoints(source.folder)):
-        raise ModelingError(
-            f"{source} holds no model, only {len(found)} Trainer checkpoint(s). "
-            f"Load one, such as {found[-1][1]}, or compare them all with `modeling sweep`."
-        )
-    origin = str(source.fetch("config.json"))
-    raw = source.json("config.json")
-    model = build_empty(*parse_config(raw, origin), origin)
-    return _start(model, raw, settings, source, Checkpoint(model, find_weight_files(source), str(source)))
+    model, checkpoint = open_model(source)
+    return _start(model, checkpoint.dtype, settings, source, checkpoint)
 
 
 def from_config(config: str | os.PathLike[str] | Mapping[str, Any], **options: Any) -> LanguageModel:
@@ -91,7 +82,9 @@ def from_config(config: str | os.PathLike[str] | Mapping[str, Any], **options: A
         raise ModelingError("base= is for adapters, which from_config does not load.")
     if source is None and (settings.revision or settings.subfolder):
         raise ModelingError("revision and subfolder apply only to a hub id or a folder.")
-    return _start(build_empty(*parse_config(raw, origin), origin), raw, settings, source, None)
+    return _start(
+        build_empty(*parse_config(raw, origin), origin), declared_dtype(raw) or torch.float32, settings, source, None
+    )
 
 
 def context_length(model: CausalLM) -> int:
@@ -102,27 +95,15 @@ def context_length(model: CausalLM) -> int:
 @torch.inference_mode(False)
 @torch.no_grad()
 def _start(
-    model: CausalLM, raw: Mapping[str, Any], options: Options, source: Source | None, checkpoint: Checkpoint | None
+    model: CausalLM, stored: torch.dtype, options: Options, source: Source | None, checkpoint: Checkpoint | None
 ) -> LanguageModel:
-    device, device_reason = registry.find_device(options.device)
-    stored = checkpoint.dtype if checkpoint else declared_dtype(raw) or torch.float32
-    dtype, dtype_reason = device.choose_dtype(options.dtype, stored)
-    resolution = registry.resolve(model.specs, device, replace(options, dtype=dtype))
+    placement = place(model, stored, options)
+    (device, dtype, resolution), context = placement[:3], context_length(model)
     generation = load_generation_settings(source, model.config)
     tokenizer = load_tokenizer(source, model.config) if source else None
 
-    free, context = device.free_memory(), context_length(model)
-    if (needed := weight_bytes(model, dtype)) > free:
-        raise ModelingError(
-            f"The weights take {format_bytes(needed)} in {dtype}, but {device.name} has {format_bytes(free)} free."
-        )
+    materialise(model, placement, checkpoint)
     with device.active():
-        allocate(model, device.torch, dtype)
-        if checkpoint:
-            checkpoint.load()
-        else:
-            randomise(model)
-        bind(model, resolution, device, dtype)
         budget = int(device.free_memory() * options.memory_fraction)
         layout = plan_layout(resolution.parts, dtype, resolution.page_size, context, budget, options.max_cache_tokens)
         carried = attach_storage(model, resolution, layout, device)
@@ -137,8 +118,8 @@ def _start(
     graphs = {Capture.NEVER: "none", Capture.DECODE: "decode", Capture.ALWAYS: "decode and short prefill"}[capture]
     report = (
         f"model: {model.config.model_type}, {parameters:,} parameters, context of {context:,} tokens, from {weights}\n"
-        f"device: {device.name} ({device_reason}); layer kernels: {device.kernels}; graphs: {graphs}\n"
-        f"dtype: {str(dtype).removeprefix('torch.')} ({dtype_reason})\n"
+        f"device: {device.name} ({placement.device_reason}); layer kernels: {device.kernels}; graphs: {graphs}\n"
+        f"dtype: {str(dtype).removeprefix('torch.')} ({placement.dtype_reason})\n"
         f"{resolution}\n"
         f"memory: weights {format_bytes(weight_bytes(model, dtype))}; cache {layout.describe()}"
     )

@@ -5,6 +5,7 @@ import torch
 from modeling.attention import AttentionInputs, AttentionSpec, Backend, ForwardBatch, LayerState, Plan, rebound
 from modeling.attention.backends.constants import Constants
 from modeling.attention.backends.reference.blocks import Block, cut_into_blocks
+from modeling.attention.spec import RotarySpec
 from modeling.kernels.reference.attention import attend, gather, store
 from modeling.kernels.reference.rotary import Rotation, rotate, rotation
 
@@ -15,6 +16,23 @@ class DensePlan(Plan):
     rotation: Rotation | None = rebound()
 
 
+def plan_rotation(rotary: RotarySpec | None, batch: ForwardBatch, constants: Constants) -> Rotation | None:
+    if rotary is None:
+        return None
+    frequencies = constants(rotary.frequencies, batch.device)
+    return rotation(batch.positions, frequencies, rotary.amplitude, rotary.adjacent, rotary.offset)
+
+
+def rotate_and_store(
+    inputs: AttentionInputs, state: LayerState, slots: torch.Tensor, turn: Rotation | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the turned queries and keys."""
+    q, k = (inputs.q, inputs.k) if turn is None else (rotate(inputs.q, turn), rotate(inputs.k, turn))
+    store(state["keys"], slots, k)
+    store(state["values"], slots, inputs.v)
+    return q, k
+
+
 class Dense(Backend[AttentionSpec]):
     def __init__(self) -> None:
         self._constants = Constants()
@@ -23,20 +41,12 @@ class Dense(Backend[AttentionSpec]):
         return []
 
     def plan(self, spec: AttentionSpec, batch: ForwardBatch, into: DensePlan | None = None) -> DensePlan:
-        table, turn = batch.table_for(spec.lifetime), None
-        if rotary := spec.rotary:
-            frequencies = self._constants(rotary.frequencies, batch.device)
-            turn = rotation(batch.positions, frequencies, rotary.amplitude, rotary.adjacent, rotary.offset)
+        table, turn = batch.table_for(spec.lifetime), plan_rotation(spec.rotary, batch, self._constants)
         blocks = cut_into_blocks(batch, table, spec.window)
         return DensePlan(slots=table.slots.long(), blocks=blocks, rotation=turn).place(batch.device, into)
 
     def run(self, spec: AttentionSpec, inputs: AttentionInputs, state: LayerState, plan: DensePlan) -> torch.Tensor:
-        q, k, v, sinks = inputs
-        if plan.rotation is not None:
-            q, k = rotate(q, plan.rotation), rotate(k, plan.rotation)
-        store(state["keys"], plan.slots, k)
-        store(state["values"], plan.slots, v)
-
+        (q, _), sinks = rotate_and_store(inputs, state, plan.slots, plan.rotation), inputs.sinks
         out = q.new_empty(q.shape[0], spec.heads, spec.value_dim)
         for block in plan.blocks:
             bias = None

@@ -1,0 +1,81 @@
+"""From files to a module that is filled and bound to its backends, with no cache or scheduler."""
+
+import os
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from modeling import registry
+from modeling.cache.layout import format_bytes
+from modeling.devices import Device
+from modeling.errors import ModelingError
+from modeling.layers import CausalLM
+from modeling.loading.adapter_files import is_adapter
+from modeling.loading.binding import bind
+from modeling.loading.checkpoint import find_weight_files
+from modeling.loading.config import parse_config
+from modeling.loading.source import Source, trainer_checkpoints
+from modeling.loading.weights import Checkpoint, allocate, build_empty, randomise, weight_bytes
+from modeling.options import Options
+
+ENGINE_OPTIONS = ("max_cache_tokens", "memory_fraction", "chunk_tokens", "prefix_cache", "graphs", "base")
+
+
+class Placement(NamedTuple):
+    device: Device
+    dtype: torch.dtype
+    resolution: registry.Resolution
+    device_reason: str
+    dtype_reason: str
+
+
+def open_model(source: Source) -> tuple[CausalLM, Checkpoint]:
+    """The model on the meta device, and the checkpoint that is known to fill it."""
+    if "config.json" not in source and source.local and (found := trainer_checkpoints(source.folder)):
+        raise ModelingError(
+            f"{source} holds no model, only {len(found)} Trainer checkpoint(s). "
+            f"Load one, such as {found[-1][1]}, or compare them all with `modeling sweep`."
+        )
+    origin = str(source.fetch("config.json"))
+    model = build_empty(*parse_config(source.json("config.json"), origin), origin)
+    return model, Checkpoint(model, find_weight_files(source), str(source))
+
+
+def place(model: CausalLM, stored: torch.dtype, options: Options) -> Placement:
+    """Decide what runs where. No memory is taken."""
+    device, device_reason = registry.find_device(options.device)
+    dtype, dtype_reason = device.choose_dtype(options.dtype, stored)
+    resolution = registry.resolve(model.specs, device, replace(options, dtype=dtype))
+    return Placement(device, dtype, resolution, device_reason, dtype_reason)
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def materialise(model: CausalLM, placement: Placement, checkpoint: Checkpoint | None) -> None:
+    """Allocate the weights, fill them from `checkpoint` or at random, and bind kernels and backends."""
+    device, dtype, resolution = placement[:3]
+    if (needed := weight_bytes(model, dtype)) > (free := device.free_memory()):
+        raise ModelingError(
+            f"The weights take {format_bytes(needed)} in {dtype}, but {device.name} has {format_bytes(free)} free."
+        )
+    with device.active():
+        allocate(model, device.torch, dtype)
+        if checkpoint:
+            checkpoint.load()
+        else:
+            randomise(model)
+        bind(model, resolution, device, dtype)
+
+
+def load_model(name: str | os.PathLike[str], **options: Any) -> CausalLM:
+    """The bare module with its `.specs`, for an engine that owns the cache. See docs/embedding.md."""
+    for option in options.keys() & ENGINE_OPTIONS:
+        raise ModelingError(f"{option} is an option of our runtime, which load_model leaves out.")
+    settings = Options.parse(options)
+    source = Source(name, settings.revision, settings.subfolder, **settings.hub)
+    if is_adapter(source):
+        raise ModelingError(f"{source} is an adapter, which needs our runtime. Merge it, or use from_pretrained.")
+    model, checkpoint = open_model(source)
+    materialise(model, place(model, checkpoint.dtype, settings), checkpoint)
+    return model
