@@ -11,7 +11,7 @@ from modeling.evaluation.metrics import CONFIDENCE, METRICS, Record, paired_inte
 
 @dataclass(frozen=True)
 class SweepRow:
-    """`change` and `interval` are of the sweep's metric, as this row's value minus the base's."""
+    """`change` and `interval` are of the sweep's metric: this value minus the base's, or for perplexity, over it."""
 
     name: str
     step: int
@@ -19,7 +19,7 @@ class SweepRow:
     change: float | None
     interval: tuple[float, float] | None
     verdict: str
-    """"better" or "worse" where the interval leaves out 0, else "unclear". Empty for the base."""
+    """"better" or "worse" where the interval leaves out "no change", else "unclear". Empty for the base."""
     examples: list[Record] = field(repr=False)
 
 
@@ -28,9 +28,9 @@ def compare(name: str, step: int, own: Evaluation, base: Evaluation, metric_name
         return SweepRow(name, step, own.metrics, None, None, "", own.examples)
     metric, verdict = METRICS[metric_name], "unclear"
     interval = paired_interval(metric, base.examples, own.examples)
-    if interval and (interval[0] > 0 or interval[1] < 0):
-        verdict = "better" if (interval[0] > 0) == metric.is_share else "worse"
-    change = own.metrics[metric_name] - base.metrics[metric_name]
+    if interval and not interval[0] <= (none := metric.change(1, 1)) <= interval[1]:
+        verdict = "better" if (interval[0] > none) == metric.is_share else "worse"
+    change = metric.change(base.metrics[metric_name], own.metrics[metric_name])
     return SweepRow(name, step, own.metrics, change, interval, verdict, own.examples)
 
 
@@ -63,15 +63,15 @@ class Sweep:
 
     def table(self) -> list[list[str]]:
         """As text, with the header first."""
-        show, best = METRICS[self.metric].show, self.best
+        show, best = METRICS[self.metric].show_change, self.best
         names = sorted(best.metrics, key=lambda name: name != self.metric)
         cells = [["checkpoint", "step", *names, "change", f"{CONFIDENCE:.0%} interval", "verdict"]]
         for row in self.rows:
             cells.append(
                 [
                     *(row.name, str(row.step), *(METRICS[name].show(row.metrics[name]) for name in names)),
-                    "" if row.change is None else show(row.change, True),
-                    " to ".join(show(end, True) for end in row.interval or ()),
+                    "" if row.change is None else show(row.change),
+                    " to ".join(show(end) for end in row.interval or ()),
                     ", ".join(filter(None, [row.verdict, "best" * (row is best)])),
                 ]
             )

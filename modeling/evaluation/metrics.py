@@ -19,6 +19,8 @@ class Metric(NamedTuple):
     top: str
     bottom: str | None = None
     finish: Callable[[Any], Any] | None = None
+    by_ratio: bool = False
+    """Its change is a ratio. A difference of perplexities would show little but the larger one's noise."""
 
     @property
     def is_share(self) -> bool:
@@ -35,13 +37,21 @@ class Metric(NamedTuple):
     def value(self, records: Sequence[Record]) -> float:
         return float(self.of_sums(self.terms(records).sum(0)))
 
-    def show(self, value: float, signed: bool = False) -> str:
-        sign = "+" if signed else ""
+    def change(self, base: Any, other: Any) -> Any:
+        return other / base if self.by_ratio else other - base
+
+    def changed(self, base: float, change: float) -> float:
+        return base * change if self.by_ratio else base + change
+
+    def show_change(self, change: float) -> str:
+        return f"x{change:#.4g}" if self.by_ratio else self.show(change, "+")
+
+    def show(self, value: float, sign: str = "") -> str:
         return format(value, sign + (".1%" if self.is_share else ".3f" if abs(value) < 1e6 else ".3e"))
 
 
 METRICS = {
-    "perplexity": Metric("logprob", "tokens", lambda mean: np.exp(np.minimum(-mean, 700))),
+    "perplexity": Metric("logprob", "tokens", lambda mean: np.exp(np.minimum(-mean, 300)), by_ratio=True),
     "bits_per_byte": Metric("logprob", "bytes", lambda mean: -mean / math.log(2)),
     "accuracy": Metric("correct"),
     "accuracy_norm": Metric("correct_norm"),
@@ -56,14 +66,13 @@ METRICS_OF = {
 
 
 def paired_interval(metric: Metric, base: Sequence[Record], other: Sequence[Record]) -> tuple[float, float] | None:
-    """The percentile interval of other minus base, with both measured on the same draws. One example gives none."""
+    """The percentile interval of the change, with both measured on the same draws. One example gives none."""
     if (count := len(base)) < 2:
         return None
     terms, generator = np.concatenate([metric.terms(base), metric.terms(other)], 1), np.random.default_rng(0)
     sums = np.stack(
         [np.bincount(generator.integers(count, size=count), minlength=count) @ terms for _ in range(RESAMPLES)]
     )
-    low, high = np.quantile(
-        metric.of_sums(sums[:, 2:]) - metric.of_sums(sums[:, :2]), [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2]
-    )
+    changes = metric.change(metric.of_sums(sums[:, :2]), metric.of_sums(sums[:, 2:]))
+    low, high = np.quantile(changes, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
     return float(low), float(high)

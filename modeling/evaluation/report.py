@@ -1,6 +1,7 @@
 """A sweep as one HTML file, with no scripts and nothing to fetch."""
 
 import math
+from collections.abc import Callable
 from importlib import resources
 from typing import Any, NamedTuple
 
@@ -15,9 +16,11 @@ class _Axis(NamedTuple):
     ticks: list[float]
     start: float
     end: float
+    scale: Callable[[float], float] = float
 
     def place(self, value: float) -> float:
-        share = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
+        low, high = self.scale(self.ticks[0]), self.scale(self.ticks[-1])
+        share = (self.scale(value) - low) / (high - low)
         return round(self.start + share * (self.end - self.start), 1)
 
 
@@ -33,11 +36,15 @@ def _ticks(values: list[float], least_step: float) -> list[float]:
 def _chart(sweep: Sweep) -> dict[str, Any]:
     metric, base = METRICS[sweep.metric], sweep.rows[0].metrics[sweep.metric]
     # The interval is of the change, so it is drawn from the base's value.
-    spans = [[base + end for end in row.interval or ()] for row in sweep.rows]
+    spans = [[metric.changed(base, end) for end in row.interval or ()] for row in sweep.rows]
     spans = [[min(max(end, 0), 1 if metric.is_share else math.inf) for end in span] for span in spans]
     values = [row.metrics[sweep.metric] for row in sweep.rows]
     x = _Axis(_ticks([row.step for row in sweep.rows], 1), LEFT, RIGHT)
-    y = _Axis(_ticks([*values, *(end for span in spans for end in span)], max(1e-3, min(values) * 1e-6)), BOTTOM, TOP)
+    drawn = [*values, *(end for span in spans for end in span)]
+    if metric.by_ratio and max(drawn) > 20 * min(drawn):
+        y = _Axis([10**power for power in _ticks(list(map(math.log10, drawn)), 1)], BOTTOM, TOP, math.log10)
+    else:
+        y = _Axis(_ticks(drawn, max(1e-3, min(values) * 1e-5)), BOTTOM, TOP)
     points = [
         {
             "row": row,
@@ -59,9 +66,8 @@ def _chart(sweep: Sweep) -> dict[str, Any]:
 def _merit(record: Record) -> tuple[float, str]:
     """How well one example went, as a number that rises with it and in words."""
     if "answer_probability" in record:
-        return record[
-            "answer_probability"
-        ], f"chose “{record['prediction']}”\nP(answer) = {record['answer_probability']:.0%}"
+        probability = record["answer_probability"]
+        return probability, f"chose “{record['prediction']}”\nP(answer) = {probability:.0%}"
     if "exact" in record:
         return record["exact"] + record["loose"], f"wrote “{record['output'].strip()}”"
     bits = -record["logprob"] / math.log(2) / record["bytes"]

@@ -63,6 +63,9 @@ def test_adapters_and_full_weights_with_the_base_loaded_once(run, trained, llama
     ]
     assert (result.best.name, calls["load_source"]) == (min(expected, key=expected.get), 1)
     assert all(row.interval[0] <= row.change <= row.interval[1] for row in result.rows[1:])
+    for row in result.rows[1:]:
+        assert row.change == pytest.approx(expected[row.name] / expected["base"], rel=1e-3)
+        assert row.verdict == ("better" if row.interval[1] < 1 else "worse" if row.interval[0] > 1 else "unclear")
     page = result.report.read_text()
     assert "&lt;script&gt;alert(1)" in page and not re.search("<script|<img|https?://", page)
 
@@ -111,10 +114,10 @@ def test_full_weights_that_do_not_name_their_base(llama, tmp_path):
 
 @pytest.mark.slow
 def test_the_example_run_beats_its_base(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["train_lora.py", str(tmp_path), "--steps", "12"])
+    monkeypatch.setattr(sys, "argv", ["train_lora.py", str(tmp_path)])
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "train_lora.py"), run_name="__main__")
     result = modeling.sweep(tmp_path, tmp_path / "held_out.jsonl", **OPTIONS)
     assert len(result.rows) == 7 and result.best.verdict == "better"
-    logged = json.loads((tmp_path / "checkpoint-12" / "trainer_state.json").read_text())["log_history"]
+    logged = json.loads((tmp_path / "checkpoint-24" / "trainer_state.json").read_text())["log_history"]
     live = {entry["step"]: entry["eval_accuracy"] for entry in logged if "eval_accuracy" in entry}
     assert live == {row.step: row.metrics["accuracy"] for row in result.rows[::3]}

@@ -170,3 +170,14 @@ def test_calls_that_change_nothing_pass(llama, lm):
 def test_what_is_not_implemented_is_refused(lm, call, message):
     with pytest.raises(ModelingError, match=message):
         call(lm)
+
+
+def test_local_files_only_looks_in_the_cache_that_it_is_given(llama, tmp_path):
+    with pytest.raises(ModelingError, match="local_files_only"):
+        load("someone/tiny", cache_dir=tmp_path, local_files_only=True)
+    repository, commit = tmp_path / "models--someone--tiny", "0" * 40
+    shutil.copytree(llama.folder, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    lm = load("someone/tiny", cache_dir=tmp_path, local_files_only=True, token=False)
+    assert_close(lm(IDS[:1]).logits[0], llama.logits(tokens(7, 0)))
