@@ -43,8 +43,11 @@ class Work(Plan):
 
 
 def _items(room: int | None, **columns: Array | int) -> Array:
-    """Rows of ITEM_FIELDS, the longest first so that short ones fill the card's tail."""
-    lengths = np.asarray(columns["key_end"] - columns["key_start"])
+    """Rows of ITEM_FIELDS, the longest first so that short ones fill the card's tail.
+
+    Lengths count in whole blocks. That keeps a request's tiles together, and they find its keys in the L2 cache.
+    """
+    lengths = ceil_div(columns["key_end"] - columns["key_start"], 2 * SPLIT_GRAIN)
     items = np.zeros((len(lengths) if room is None else room, len(ITEM_FIELDS)), np.int32)
     for name, column in columns.items():
         items[: len(lengths), ITEM_FIELDS.index(name)] = column
