@@ -32,6 +32,12 @@ def test_16_bit_error_is_near_that_of_transformers(stateful, family, setup):
     assert_agrees(tiny, setup, length=263, chunk=67, steps=32)
 
 
+@pytest.mark.parametrize("setup", [GPU_BFLOAT16])
+def test_16_bit_error_with_recurrent_heads_of_the_published_size(stateful, setup):
+    tiny = stateful("qwen3_5_text", linear_key_head_dim=128, linear_value_head_dim=128)
+    assert_agrees(tiny, setup, length=263, chunk=67, steps=32)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("setup", [INTERPRETED])
 @pytest.mark.parametrize("family", ONE_OF_EACH_KIND)

@@ -18,7 +18,7 @@ from modeling.layers.twins import Twinned
 from tests.support.setups import DEVICE, needs_triton
 
 pytestmark = needs_triton
-BOUNDS = {torch.float32: 2e-5, torch.bfloat16: 1.2e-2}
+BOUNDS = {torch.float32: 2e-5, torch.bfloat16: 1.2e-2, torch.float16: 1.2e-2 / 8}
 gpu = pytest.mark.gpu
 
 
@@ -124,6 +124,25 @@ def test_a_layer_matches_its_torch_definition(spec, steps, dtype):
     assert_near(run_steps(TritonBackend(), spec, dtype, steps), exact, dtype)
 
 
+@gpu
+@pytest.mark.parametrize(
+    ("spec", "dtype"),
+    [
+        pytest.param(RecurrentSpec(8, 16, 16, 8, taps=4), torch.bfloat16, id="recurrent-16x8"),
+        pytest.param(RecurrentSpec(8, 16, 32, 32, taps=4), torch.float16, id="recurrent-32x32"),
+        pytest.param(RecurrentSpec(8, 16, 64, 128, taps=4), torch.bfloat16, id="recurrent-64x128"),
+        pytest.param(RecurrentSpec(16, 16, 128, 128, taps=4), torch.bfloat16, id="recurrent-16-heads"),
+        pytest.param(RecurrentSpec(16, 48, 128, 128, taps=4), torch.float16, id="recurrent-48-heads"),
+        pytest.param(CompressedSpec(32, 16, 40, rotary(4, 12), 1e-6, ratio=16), torch.bfloat16, id="pooled-narrow"),
+        pytest.param(CompressedSpec(**V4 | {"heads": 128}, ratio=128), torch.float16, id="pooled-128-heads"),
+    ],
+)
+def test_other_sizes_match_in_16_bits(spec, dtype):
+    """Each size compiles to other matrix instructions, which no interpreter can check."""
+    exact = run_steps(TorchBackend(), spec, torch.float32, LONG)
+    assert_near(run_steps(TritonBackend(), spec, dtype, LONG), exact, dtype)
+
+
 def test_a_lone_query_is_split_over_the_card_even_where_a_split_gets_no_vector():
     torch.manual_seed(0)
     q, vectors, part, sinks = (torch.randn(shape, device=DEVICE) for shape in ((1, 3, 24), (40, 24), (9, 8, 24), [3]))
@@ -137,7 +156,11 @@ def test_a_lone_query_is_split_over_the_card_even_where_a_split_gets_no_vector()
 
 @pytest.mark.parametrize(
     ("heads", "size", "length", "count", "dtype"),
-    [(2, 4, 1100, 70, torch.float32), pytest.param(64, 128, 40000, 2048, torch.bfloat16, marks=gpu)],
+    [
+        (2, 4, 1100, 70, torch.float32),
+        pytest.param(64, 128, 40000, 2048, torch.bfloat16, marks=gpu),
+        pytest.param(16, 16, 1100, 70, torch.bfloat16, marks=gpu),
+    ],
 )
 def test_picks_are_exact_among_ties_and_across_slices(heads, size, length, count, dtype, monkeypatch):
     """Small integers make every score exact, and many equal."""

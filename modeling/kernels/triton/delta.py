@@ -216,6 +216,19 @@ def _scan(
     tl.store(cells, s, inside)
 
 
+def _tiling(heads: Heads, qkv: Tensor) -> tuple[int, int, int, int]:
+    """The key and value channels of a tile, warps and stages.
+
+    With narrow tiles, Triton 3.6 gets these kernels wrong on Hopper's warpgroup products. Two warps keep off those.
+    """
+    keys, values = block(heads.key_dim, 16), block(heads.value_dim, 16)
+    if qkv.dtype == torch.float32:
+        return keys, values, 8, 1
+    if heads.key_dim == heads.value_dim == 128:
+        return keys, values, 4, 2 if card(qkv.device).hopper else 1
+    return keys, values, 2, 1
+
+
 def scan(
     qkv: Tensor, gates: Gates, memory: Tensor, out: Tensor, blocks: Tensor, requests: Tensor, rows: Tensor, heads: Heads
 ) -> None:
@@ -225,13 +238,13 @@ def scan(
         *(qkv.new_empty(*shape, size) for size in (heads.key_dim, heads.value_dim, BLOCK)),
         qkv.new_empty(shape, dtype=torch.float32),
     )
-    keys, values, wide = block(heads.key_dim, 16), block(heads.value_dim, 16), qkv.dtype == torch.float32
-    precision, columns = "ieee" if wide else None, min(values, 32)
+    keys, values, warps, stages = _tiling(heads, qkv)
+    precision, columns = "ieee" if qkv.dtype == torch.float32 else None, min(values, 32)
     _solve[len(blocks), heads.value_heads](
         qkv, b, a, gates.a_bias, gates.log_rate, *solved, blocks, rows, b.stride(0), a.stride(0),
-        *heads, BLOCK, BLOCK.bit_length() - 1, keys, values, precision, num_warps=8 if wide else 4, num_stages=1,
+        *heads, BLOCK, BLOCK.bit_length() - 1, keys, values, precision, num_warps=warps, num_stages=1,
     )  # fmt: skip
     _scan[len(requests), heads.value_heads, triton.cdiv(heads.value_dim, columns)](
         qkv, *solved, memory, out, requests, rows, *heads, BLOCK, keys, columns, precision,
-        num_warps=8 if wide else 4, num_stages=2 if card(qkv.device).hopper and not wide else 1,
+        num_warps=warps, num_stages=stages,
     )  # fmt: skip

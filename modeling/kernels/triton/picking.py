@@ -99,7 +99,8 @@ def pick(q: Tensor, weights: Tensor, keys: Tensor, visible: Visible, runs: Tenso
     rows = min(max(MAX_SCORES // width // RUN, 1) * RUN, tokens)
     ranks, picks = q.new_empty(rows, width, dtype=torch.int32), q.new_empty(tokens, count, dtype=torch.int32)
     processors, hopper = card(q.device)[:2]
-    tile = 128 if hopper and q.dtype.itemsize == 2 else 32
+    # Tiles of under 64 keys keep off the warpgroup products, which Triton 3.6 can get wrong for narrow operands.
+    tile = 128 if hopper and q.dtype.itemsize == 2 and (heads, size) == (64, 128) else 32
     splits = min(triton.cdiv(width, tile), triton.cdiv(8 * processors * tokens, len(runs) * rows))
     lanes, warps = (8192, 16) if hopper and rows <= processors else (1024, 4)
     for first in range(0, tokens, rows):

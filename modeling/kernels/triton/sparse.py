@@ -94,11 +94,14 @@ def _join(
 
 
 def _tile(q: Tensor) -> tuple[int, int, int, int]:
-    """The heads and vectors of a tile, warps and stages."""
+    """The heads and vectors of a tile, warps and stages.
+
+    Tiles of 16 heads keep off Hopper's warpgroup products, which Triton 3.6 can get wrong for narrow operands.
+    """
     processors, hopper = card(q.device)[:2]
     if not hopper or q.dtype.itemsize > 2:
         return 16, 16, 4, 1
-    if q.shape[1] <= 16 or q.shape[0] * q.shape[1] <= 16 * processors:
+    if q.shape[1] <= 16 or q.shape[2] < 512 or q.shape[0] * q.shape[1] <= 16 * processors:
         return 16, 32, 4, 3
     return 64, 64, 8, 2
 
