@@ -122,6 +122,15 @@ class ForwardBatch:
         return cls._over(kv_indices, bounds, np.diff(_host(qo_indptr)), kv_lens, page_size, rows)
 
     @classmethod
+    def from_positions(cls, positions: torch.Tensor) -> Self:
+        """A batch that lists no requests, for a host whose attention has its own metadata. Models read only positions."""
+        none, none_host = positions[:0], np.zeros(0, np.int64)
+        table = PageTable(page_size=1, pages=none, starts=none, slots=none, pages_host=none_host, starts_host=none_host)
+        tensors = {"positions": positions, "q_starts": none, "kv_lens": none, "rows": none}
+        arrays = {"q_lens_host": none_host, "kv_lens_host": none_host}
+        return cls(**tensors, **arrays, table=table, window_table=table, decode=False)  # type: ignore[arg-type]
+
+    @classmethod
     def _over(
         cls, pages: torch.Tensor, bounds: Array, new: Array, total: Array, page_size: int, rows: Lengths | None
     ) -> Self:

@@ -46,7 +46,18 @@ class Dense(Backend[AttentionSpec]):
         return DensePlan(slots=table.slots.long(), blocks=blocks, rotation=turn).place(batch.device, into)
 
     def run(self, spec: AttentionSpec, inputs: AttentionInputs, state: LayerState, plan: DensePlan) -> torch.Tensor:
-        (q, _), sinks = rotate_and_store(inputs, state, plan.slots, plan.rotation), inputs.sinks
+        q, _ = rotate_and_store(inputs, state, plan.slots, plan.rotation)
+        return self.attend(spec, q, state, plan, inputs.sinks)
+
+    def attend(
+        self,
+        spec: AttentionSpec,
+        q: torch.Tensor,
+        state: LayerState,
+        plan: DensePlan,
+        sinks: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Attention of rotated queries over keys that are already stored."""
         out = q.new_empty(q.shape[0], spec.heads, spec.value_dim)
         for block in plan.blocks:
             bias = None
