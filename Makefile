@@ -10,7 +10,7 @@ run: .venv/installed
 test: .venv/installed
 	$(BIN)/pytest -q -n 2 -m "not slow"
 
-test-slow: .venv/installed
+test-slow: .venv/installed .venv-vllm/installed
 	$(BIN)/pytest -q -m slow
 
 lint: .venv/installed
@@ -22,4 +22,9 @@ lint: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c constraints.txt -e ".[test,lint]"
+	touch $@
+
+.venv-vllm/installed: pyproject.toml constraints.txt tests/hosts/install_vllm.py
+	$(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/python tests/hosts/install_vllm.py
 	touch $@

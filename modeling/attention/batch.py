@@ -123,7 +123,7 @@ class ForwardBatch:
 
     @classmethod
     def from_positions(cls, positions: torch.Tensor) -> Self:
-        """A batch that lists no requests, for a host whose attention has its own metadata. Models read only positions."""
+        """A batch that lists no requests, for a host whose attention has its own metadata."""
         none, none_host = positions[:0], np.zeros(0, np.int64)
         table = PageTable(page_size=1, pages=none, starts=none, slots=none, pages_host=none_host, starts_host=none_host)
         tensors = {"positions": positions, "q_starts": none, "kv_lens": none, "rows": none}

@@ -1,0 +1,93 @@
+"""Run in vLLM's environment: reads [[folder, prompts], ...] and writes the greedy tokens, or the refusal, for each.
+
+The makers' wheel has no CPU kernels, so five of its operations are given here in Python. Scheduler, block manager,
+prefix cache, loader and attention layer are vLLM's own.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+os.environ.update(
+    VLLM_TARGET_DEVICE="cpu",
+    VLLM_HOST_IP="127.0.0.1",
+    GLOO_SOCKET_IFNAME="lo",
+    VLLM_NO_USAGE_STATS="1",
+    DO_NOT_TRACK="1",
+    VLLM_CPU_OMP_THREADS_BIND="nobind",
+    VLLM_ENABLE_V1_MULTIPROCESSING="0",
+    OMP_NUM_THREADS="1",
+)
+
+import torch
+import vllm
+from vllm import _custom_ops
+
+from modeling import ModelingError
+
+
+def slot_mapping(query_start_loc, positions, block_table, out, block_size):
+    request = torch.repeat_interleave(query_start_loc.diff().long())
+    positions = positions[: len(request)]
+    out[: len(request)] = block_table[request, positions // block_size] * block_size + positions % block_size
+
+
+def store(key, value, key_cache, value_cache, slots, *_, **__):
+    for new, cache in ((key, key_cache), (value, value_cache)):
+        cache[slots // cache.shape[2], :, slots % cache.shape[2]] = new[: len(slots)]
+
+
+def attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, block_table, scale, **features):
+    for request, length in enumerate(seq_lens.tolist()):
+        rows = slice(*query_start_loc[request : request + 2].tolist())
+        k, v = (
+            cache[block_table[request]].transpose(0, 1).flatten(1, 2)[:, :length] for cache in (key_cache, value_cache)
+        )
+        k, v = (x.repeat_interleave(query.shape[1] // len(x), 0) for x in (k, v))
+        scores = query[rows].transpose(0, 1) @ k.mT * scale
+        distance = torch.arange(length - scores.shape[1], length)[:, None] - torch.arange(length)
+        if cap := features["softcap"]:
+            scores = cap * (scores / cap).tanh()
+        if features["alibi_slopes"] is not None:
+            scores = scores - features["alibi_slopes"][:, None, None] * distance
+        window = features["sliding_window"] if features["sliding_window"] > 0 else length
+        scores = scores.masked_fill((distance < 0) | (distance >= window), -torch.inf)
+        total = scores.logsumexp(-1, keepdim=True)
+        total = total if features["s_aux"] is None else total.logaddexp(features["s_aux"][:, None, None])
+        output[rows] = ((scores - total).exp() @ v.nan_to_num()).transpose(0, 1)
+
+
+torch.ops._C.init_cpu_memory_env = lambda *_: None
+torch.ops._C.compute_slot_mapping_kernel_impl = slot_mapping
+_custom_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+_custom_ops.cpu_attn_reshape_and_cache = store
+_custom_ops.cpu_attention_with_kv_cache = attend
+
+
+def greedy(folder, prompts):
+    try:
+        engine = vllm.LLM(
+            folder,
+            config_format="modeling",
+            dtype="float32",
+            enforce_eager=True,
+            max_model_len=128,
+            max_num_seqs=8,
+            max_num_batched_tokens=64,
+            block_size=32,
+            kv_cache_memory_bytes=128 << 20,
+            gpu_memory_utilization=0.1,
+            skip_tokenizer_init=True,
+        )
+    except ModelingError as error:
+        return str(error)
+    settings = vllm.SamplingParams(temperature=0, max_tokens=12, ignore_eos=True, detokenize=False)
+    rounds = [engine.generate([{"prompt_token_ids": p} for p in prompts], settings, use_tqdm=False) for _ in range(2)]
+    assert any(result.num_cached_tokens for result in rounds[1])
+    return [[list(result.outputs[0].token_ids) for result in results] for results in rounds]
+
+
+if __name__ == "__main__":
+    jobs, results = map(Path, sys.argv[1:])
+    results.write_text(json.dumps([greedy(*job) for job in json.loads(jobs.read_text())]))
