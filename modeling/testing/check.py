@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -80,7 +80,7 @@ def _shared_prefix(start: Callable[..., Scenario], page: int) -> Scenario:
 
 def _addresses(plan: Any) -> Iterator[int]:
     """Of the tensors that a graph would have captured."""
-    for field in fields(plan) if isinstance(plan, Plan) and is_dataclass(plan) else ():
+    for field in plan._fields if isinstance(plan, Plan) else ():
         value = getattr(plan, field.name)
         if field.metadata["refresh"] != "rebind" or isinstance(value, torch.Tensor):
             yield from [value.data_ptr()] if isinstance(value, torch.Tensor) else _addresses(value)

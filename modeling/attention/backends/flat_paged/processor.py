@@ -73,7 +73,7 @@ class MetadataProcessor:
         # From here on, a request begins with the first page that it can see.
         columns = (offsets[:-1], q_lens, cached - first * page_size, starts + first)
         buckets: dict[tuple[int, ...], list[int]] = {}
-        for index in np.flatnonzero(q_lens > 1):
+        for index in np.flatnonzero(q_lens > 1).tolist():
             bucket = self.config.prompt_bucket(1, q_lens[index], ceil_div(columns[2][index], page_size))
             buckets.setdefault(bucket, []).append(index)
         shared = (pages, page_size, window, int(offsets[-1]))
@@ -97,8 +97,14 @@ class MetadataProcessor:
             distance = (cached + query).astype(np.int32)[:, :, None] - keys.astype(np.int32)[:, None]
             bias = _bias((distance >= 0) & (distance < window) if window else distance >= 0)[:, None]
         tokens = offsets + np.minimum(query, q_lens - 1)
-        arrays = (tokens, np.where(real, tokens, spare), pages[starts + block].astype(np.int64), cached[:, 0].copy())
-        return PromptMetadata(*map(torch.from_numpy, arrays), attn_bias=bias, kernel_window=kernel_window)  # type: ignore[misc]
+        return PromptMetadata(
+            tokens=torch.from_numpy(tokens),
+            targets=torch.from_numpy(np.where(real, tokens, spare)),
+            block_list=torch.from_numpy(pages[starts + block].astype(np.int64)),
+            context_lens=torch.from_numpy(cached[:, 0].copy()),
+            attn_bias=bias,
+            kernel_window=kernel_window,
+        )
 
     def _decode(self, columns: Array, pages: Array, page_size: int, window: int | None, spare: int) -> DecodeMetadata:
         offsets, _, position, starts = columns
