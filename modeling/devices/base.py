@@ -21,6 +21,8 @@ class Device(ABC):
     asynchronous: ClassVar[bool] = False
     """Work is queued, so it pays to prepare the next step before this one's results are in."""
     graphs: ClassVar[bool] = False
+    step_tokens: ClassVar[int | None] = None
+    """The most tokens that are worth computing in one step, where more are slower."""
 
     def __init__(self, index: int | None = None) -> None:
         self.torch = torch.device(self.type) if index is None else torch.device(self.type, index)

@@ -21,6 +21,7 @@ def _container_room() -> float:
 
 class Cpu(Device):
     type = "cpu"
+    step_tokens = 1024  # Larger activations leave the caches, and the allocator maps fresh pages for each.
 
     def __init__(self, index: int | None = None) -> None:
         super().__init__(None)

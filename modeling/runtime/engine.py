@@ -167,7 +167,8 @@ class Engine:
             torch._foreach_copy_([part[target] for part in self._carried], [part[source] for part in self._carried])
 
         cache = CacheManager(self.layout, self.context, self._options.prefix_cache, copy_row)
-        return Scheduler(cache, self._options.chunk_tokens, self.stats, lambda *row: self.runner.sampler.admit(*row))
+        chunk = min(self._options.chunk_tokens, self.device.step_tokens or self._options.chunk_tokens)
+        return Scheduler(cache, chunk, self.stats, lambda *row: self.runner.sampler.admit(*row))
 
     def _tidy(self) -> None:
         if not self._consistent:
