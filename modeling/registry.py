@@ -73,6 +73,8 @@ backends: Registry[Backend] = Registry(
         "torch": "modeling.attention.backends.reference:TorchBackend",
         "triton": "modeling.attention.backends.triton:TritonBackend",
         "flat_paged": "modeling.attention.backends.flat_paged:FlatPagedBackend",
+        "double_sparsity": "modeling.attention.backends.double_sparsity:DoubleSparsity",
+        "hip_attention": "modeling.attention.backends.hip_attention:HipAttention",
     },
 )
 pools: Registry[Pool] = Registry(
@@ -132,7 +134,7 @@ class Group:
 
     @property
     def parts(self) -> tuple[StatePart, ...]:
-        return (*self.spec.state(), *self.backend.extra_state(self.spec))
+        return self.backend.state(self.spec)
 
     def __str__(self) -> str:
         first, last = self.layers[0], self.layers[-1]
@@ -161,6 +163,14 @@ class Resolution:
     @property
     def capture(self) -> Capture:
         return min((group.backend.capture(group.spec) for group in self.groups), default=Capture.NEVER)
+
+    @property
+    def approximate(self) -> bool:
+        return any(group.backend.approximates(group.spec) for group in self.groups)
+
+    def context_length(self, trained: int) -> int:
+        """The longest sequence that every layer gets right, in a model made for `trained` positions."""
+        return min((group.backend.context_length(group.spec, trained) for group in self.groups), default=trained)
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.groups))

@@ -7,7 +7,7 @@ from modeling.attention.layer import RadixAttention, StatefulLayer
 from modeling.attention.metadata import MetadataView
 from modeling.attention.plan import Plan, copied, matched, rebound
 from modeling.attention.spec import AttentionInputs, AttentionSpec, RotarySpec, Spec
-from modeling.attention.state import EveryToken, LastTokens, LayerState, OnePer, PerRequest, StatePart
+from modeling.attention.state import EveryToken, Fixed, LastTokens, LayerState, OnePer, PerRequest, StatePart
 
 __all__ = [
     "AttentionInputs",
@@ -15,6 +15,7 @@ __all__ = [
     "Backend",
     "Capture",
     "EveryToken",
+    "Fixed",
     "ForwardBatch",
     "LastTokens",
     "LayerState",

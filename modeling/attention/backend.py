@@ -1,9 +1,9 @@
 """The contract that every attention backend meets."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
-from typing import Any, Generic
+from typing import Any, ClassVar, Generic
 
 import torch
 from typing_extensions import TypeVar
@@ -29,6 +29,11 @@ class Backend(ABC, Generic[SpecT]):
     `attention_options` are the keyword arguments of the constructor.
     """
 
+    precise: ClassVar[bool] = False
+    """Whether it honours the `cache_dtype` and `invariant` of dense and latent specs."""
+    exact_options: ClassVar[Mapping[str, Any]] = {}
+    """For a backend that approximates: options with which `check-backend` can hold it to exact results."""
+
     @abstractmethod
     def unsupported(self, spec: SpecT, device: torch.device, dtype: torch.dtype) -> list[str]:
         """Every reason why this backend cannot run `spec` exactly as written. Empty if it can."""
@@ -47,6 +52,21 @@ class Backend(ABC, Generic[SpecT]):
     def extra_state(self, spec: SpecT) -> tuple[StatePart, ...]:
         """Parts that this backend keeps beside those of the spec. They count when the pool is sized."""
         return ()
+
+    def state(self, spec: SpecT) -> tuple[StatePart, ...]:
+        """Every part that is stored for a layer. Override it to move the spec's own parts to the host."""
+        return (*spec.state(), *self.extra_state(spec))
+
+    def context_length(self, spec: SpecT, trained: int) -> int:
+        """The longest sequence that this backend serves for `spec`, in a model made for `trained` positions."""
+        return min(trained, spec.max_length or trained)
+
+    def approximates(self, spec: SpecT) -> bool:
+        """Whether a token's result depends on its being generated, or on the later tokens of its page.
+
+        A scheduler then cuts prompts only between pages, computes generated tokens one at a time, and shares none.
+        """
+        return False
 
     def page_size(self, spec: SpecT) -> int:
         """The number of tokens in a page must be a multiple of this."""

@@ -64,6 +64,7 @@ class ForwardBatch:
     """[B]: each request's row in per-request state. Row 0 is for padding and may appear many times."""
     q_lens_host: Array
     kv_lens_host: Array
+    rows_host: Array
     table: PageTable
     window_table: PageTable
     """For `LastTokens` parts. Pages that have left the window are gone, and their entries must not be followed."""
@@ -73,6 +74,8 @@ class ForwardBatch:
     static: bool = False
     """The step runs in a captured graph: a plan's shapes may depend only on T, B, `decode` and `shared is None`."""
     shared: SharedPrefixes | None = None
+    prompt_lens_host: Array | None = None
+    """[B], if known. A request's later tokens are generated ones, which a backend that approximates treats apart."""
     adapters: torch.Tensor | None = None
     """[T]: the adapter slot of each token, 0 for the base. None when every token uses the base."""
     dp_token_counts: tuple[int, ...] = ()
@@ -88,6 +91,14 @@ class ForwardBatch:
     @property
     def device(self) -> torch.device:
         return self.positions.device
+
+    def decode_steps(self) -> Array:
+        """[B]: how many generated tokens each request has computed before this step, or -1 if it is in its prompt.
+
+        Without prompt lengths, every lone query counts as the first generated token of its request.
+        """
+        before = 0 if self.prompt_lens_host is None else self.kv_lens_host - 1 - self.prompt_lens_host
+        return np.where(self.q_lens_host == 1, np.maximum(before, -1), -1)
 
     def table_for(self, lifetime: Lifetime) -> PageTable:
         return self.window_table if isinstance(lifetime, LastTokens) else self.table
@@ -127,7 +138,7 @@ class ForwardBatch:
         none, none_host = positions[:0], np.zeros(0, np.int64)
         table = PageTable(page_size=1, pages=none, starts=none, slots=none, pages_host=none_host, starts_host=none_host)
         tensors = {"positions": positions, "q_starts": none, "kv_lens": none, "rows": none}
-        arrays = {"q_lens_host": none_host, "kv_lens_host": none_host}
+        arrays = {"q_lens_host": none_host, "kv_lens_host": none_host, "rows_host": none_host}
         return cls(**tensors, **arrays, table=table, window_table=table, decode=False)  # type: ignore[arg-type]
 
     @classmethod
@@ -161,6 +172,7 @@ class ForwardBatch:
             rows=on_device(own_rows),
             q_lens_host=new,
             kv_lens_host=total,
+            rows_host=own_rows,
             table=table,
             window_table=table,
             decode=bool((new == 1).all()),

@@ -6,14 +6,14 @@ from torch import Tensor, nn
 
 from modeling.attention.layer import StatefulLayer, stateful_layers
 from modeling.attention.spec import Spec
-from modeling.attention.state import LayerState, OnePer, PerRequest, StatePart
+from modeling.attention.state import Fixed, LayerState, OnePer, PerRequest, StatePart
 from modeling.errors import ModelingError
 
 
 def _parts(layer: StatefulLayer[Spec]) -> tuple[StatePart, ...]:
     if layer.binding is None:
         raise ModelingError("This model has no backend: load it with load_model.")
-    return (*layer.binding.spec.state(), *layer.binding.backend.extra_state(layer.binding.spec))
+    return layer.binding.backend.state(layer.binding.spec)
 
 
 def state_parts(model: nn.Module) -> list[tuple[StatePart, ...]]:
@@ -41,7 +41,10 @@ def attach_state(model: nn.Module, tensors: Sequence[Mapping[str, Tensor]], page
             raise ModelingError(f"Layer {index} keeps {[part.name for part in parts]}, but {list(given)} came for it.")
         for part in parts:
             _check(f"{part.name} of layer {index}", part, given[part.name], page_size, strided=spec.kind == "dense")
-            if given[part.name].device != weight.device:
+            if part.on_host and not weight.is_cpu:
+                if not given[part.name].is_pinned():
+                    raise ModelingError(f"{part.name} of layer {index} must be in pinned host memory.")
+            elif given[part.name].device != weight.device:
                 raise ModelingError(f"{part.name} of layer {index} is not on {weight.device}, where the model is.")
     for index, (layer, given) in enumerate(zip(layers, tensors, strict=True)):
         layer.state = LayerState(index, dict(given), page_size)
@@ -50,7 +53,10 @@ def attach_state(model: nn.Module, tensors: Sequence[Mapping[str, Tensor]], page
 def _check(what: str, part: StatePart, tensor: Tensor, page_size: int, strided: bool) -> None:
     entries = page_size // part.lifetime.tokens if isinstance(part.lifetime, OnePer) else page_size
     expected = part.shape if isinstance(part.lifetime, PerRequest) else (entries, *part.shape)
-    if tensor.shape[1:] != expected:
+    if isinstance(part.lifetime, Fixed):
+        if tensor.shape != part.shape or tensor.any():
+            raise ModelingError(f"{what} must be zeros of shape {list(part.shape)}.")
+    elif tensor.shape[1:] != expected:
         raise ModelingError(f"{what} has shape {list(tensor.shape)}, but must be [any, {str(list(expected))[1:]}.")
     if part.dtype not in (None, tensor.dtype):
         raise ModelingError(f"{what} must be {part.dtype}, not {tensor.dtype}.")

@@ -25,7 +25,8 @@ class Binding:
 
     def plan(self, batch: ForwardBatch) -> Any:
         if self not in batch.plans:
-            if (limit := self.spec.max_length) and batch.kv_lens_host.max(initial=0) > limit:
+            limit = self.spec.max_length and self.backend.context_length(self.spec, self.spec.max_length)
+            if limit and batch.kv_lens_host.max(initial=0) > limit:
                 raise ModelingError(f"This model's rotary scaling is implemented for up to {limit} tokens.")
             batch.plans[self] = self.backend.plan(self.spec, batch)
         return batch.plans[self]

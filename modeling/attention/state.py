@@ -42,17 +42,26 @@ class PerRequest:
     carried: bool = True
 
 
-Lifetime: TypeAlias = EveryToken | LastTokens | OnePer | PerRequest
+@dataclass(frozen=True)
+class Fixed:
+    """One entry for the whole layer, however large the pool. Stored as [*shape], and all zeros at first."""
+
+
+Lifetime: TypeAlias = EveryToken | LastTokens | OnePer | PerRequest | Fixed
 
 
 @dataclass(frozen=True)
 class StatePart:
-    """One tensor of a layer's state. With no `dtype` it takes that of the cache."""
+    """One tensor of a layer's state. With no `dtype` it takes that of the cache.
+
+    A part `on_host` lies in the host's memory, pinned so that the device's kernels can reach it.
+    """
 
     name: str
     shape: tuple[int, ...]
     lifetime: Lifetime = EveryToken()
     dtype: torch.dtype | None = None
+    on_host: bool = False
 
     @property
     def carried(self) -> bool:

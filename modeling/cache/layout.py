@@ -4,10 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import psutil
 import torch
 
 from modeling.arrays import ceil_div
-from modeling.attention import EveryToken, LastTokens, OnePer, PerRequest, StatePart
+from modeling.attention import EveryToken, Fixed, LastTokens, OnePer, PerRequest, StatePart
 from modeling.errors import ModelingError
 
 MAX_REQUESTS = 512
@@ -44,6 +45,8 @@ class Layout:
     window_pages: int = 0
     requests: int = 0
     snapshots: int = 0
+    approximate: bool = False
+    """Whether a backend `approximates`."""
 
     @property
     def tokens(self) -> int:
@@ -68,11 +71,21 @@ class Layout:
                 return (self.window_pages + 1, self.page_size, *part.shape)
             case PerRequest(carried):
                 return (1 + self.requests + carried * self.snapshots, *part.shape)
+            case Fixed():
+                return part.shape
+
+    def _bytes_of(self, part: StatePart) -> int:
+        return math.prod(self.shape(part)) * (part.dtype or self.dtype).itemsize
 
     def bytes(self, *lifetimes: type) -> int:
-        """The bytes of the parts with these kinds of lifetime, or of all parts."""
+        """The bytes on the device of the parts with these kinds of lifetime, or of all parts."""
         chosen = (part for part in self.parts if not lifetimes or isinstance(part.lifetime, lifetimes))
-        return sum(math.prod(self.shape(part)) * (part.dtype or self.dtype).itemsize for part in chosen)
+        return sum(self._bytes_of(part) for part in chosen if not part.on_host)
+
+    @property
+    def host_bytes(self) -> int:
+        """torch pins memory in powers of two."""
+        return sum(1 << (self._bytes_of(part) - 1).bit_length() for part in self.parts if part.on_host)
 
     def describe(self) -> str:
         sizes = [f"{self.tokens:,} tokens in pages of {self.page_size}", f"{self.requests} requests at once"]
@@ -80,13 +93,25 @@ class Layout:
             sizes.append(f"{self.window_pages * self.page_size:,} tokens for window layers")
         if self.snapshots:
             sizes.append(f"{self.snapshots} snapshots")
-        return f"{format_bytes(self.bytes())}: {', '.join(sizes)}"
+        host = f", and {format_bytes(self.host_bytes)} on the host" if self.host_bytes else ""
+        return f"{format_bytes(self.bytes())}{host}: {', '.join(sizes)}"
 
 
 def plan_layout(
-    parts: Sequence[StatePart], dtype: torch.dtype, page_size: int, context: int, budget: int, tokens: int | None = None
+    parts: Sequence[StatePart],
+    dtype: torch.dtype,
+    page_size: int,
+    context: int,
+    budget: int,
+    tokens: int | None = None,
+    host_fraction: float = 0.5,
 ) -> Layout:
-    """The largest layout within `budget` bytes, or the one that holds `tokens`."""
+    """The largest layout within `budget` bytes, or the one that holds `tokens`.
+
+    Parts on the host take at most `host_fraction` of its free memory. Pinned memory is lost to every other program, so
+    without `tokens` they hold no more than one whole context.
+    """
+    host_budget = int(psutil.virtual_memory().available * host_fraction)
     empty = Layout(tuple(parts), dtype, page_size)
     window, carried, row_bytes = empty.window, empty.carried, empty.bytes(PerRequest)
 
@@ -109,12 +134,17 @@ def plan_layout(
     low, high = 1, ceil_div(max(min(MAX_REQUESTS * context, MAX_TOKENS), context), page_size)
     if tokens is not None:
         low = high = ceil_div(tokens, page_size)
-    if (least := holding(low).bytes()) > budget:
-        raise ModelingError(
-            f"A cache of {low * page_size:,} tokens takes {format_bytes(least)}, but its budget is "
-            f"{format_bytes(budget)}. Raise memory_fraction, lower max_cache_tokens or free some memory."
-        )
+    elif empty.host_bytes:
+        high = ceil_div(context, page_size)
+    least = holding(low)
+    for taken, room, where in ((least.bytes(), budget, ""), (least.host_bytes, host_budget, " on the host")):
+        if taken > room:
+            raise ModelingError(
+                f"A cache of {least.tokens:,} tokens takes {format_bytes(taken)}{where}, but its budget is "
+                f"{format_bytes(room)}. Raise memory_fraction, lower max_cache_tokens or free some memory."
+            )
     while low < high:
         middle = (low + high + 1) // 2
-        low, high = (middle, high) if holding(middle).bytes() <= budget else (low, middle - 1)
+        fits = (trial := holding(middle)).bytes() <= budget and trial.host_bytes <= host_budget
+        low, high = (middle, high) if fits else (low, middle - 1)
     return holding(low)

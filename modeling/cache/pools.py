@@ -2,7 +2,7 @@
 
 import torch
 
-from modeling.attention import Spec, StatePart
+from modeling.attention import Fixed, Spec, StatePart
 
 
 class Pool:
@@ -20,7 +20,10 @@ class Pool:
         self, part: StatePart, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
     ) -> torch.Tensor:
         """Storage for one part of one layer. Left unwritten, host memory is taken only as it fills."""
-        return torch.empty(shape, dtype=dtype, device=device)
+        new = torch.zeros if isinstance(part.lifetime, Fixed) else torch.empty
+        if part.on_host and device.type != "cpu":
+            return new(shape, dtype=dtype, device="cpu", pin_memory=True)
+        return new(shape, dtype=dtype, device=device)
 
 
 class MhaPool(Pool):

@@ -44,7 +44,7 @@ def make_row(origin: str, place: str, value: Any) -> Row:
 
 def read_rows(path: Path, is_column: Callable[[str], bool], split: str | None, notes: list[str]) -> list[Row]:
     """`is_column` knows a header by its keys. What had to be assumed is added to `notes`."""
-    text, suffix = _read_text(path, notes), path.suffix.lower()
+    text, suffix = read_text(path, notes), path.suffix.lower()
     if split is not None and split not in SPLITS:
         raise unknown("split", split, SPLITS)
     looks_like_json = re.match(r'\s*(\{\s*"|\[\s*[{"])', text) is not None
@@ -64,7 +64,7 @@ def read_rows(path: Path, is_column: Callable[[str], bool], split: str | None, n
     return [Row(lines.at(piece.start()), {"text": piece[0]}) for piece in pieces if piece[0].strip()]
 
 
-def _read_text(path: Path, notes: list[str]) -> str:
+def read_text(path: Path, notes: list[str]) -> str:
     try:
         if path.is_file():
             refuse_lfs_pointer(path)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -87,25 +88,22 @@ def from_config(config: str | os.PathLike[str] | Mapping[str, Any], **options: A
     )
 
 
-def context_length(model: CausalLM) -> int:
-    """The longest sequence that every layer gets right."""
-    return min(model.context_length, *(spec.max_length or model.context_length for spec in model.specs))
-
-
 @torch.inference_mode(False)
 @torch.no_grad()
 def _start(
     model: CausalLM, stored: torch.dtype, options: Options, source: Source | None, checkpoint: Checkpoint | None
 ) -> LanguageModel:
     placement = place(model, stored, options)
-    (device, dtype, resolution), context = placement[:3], context_length(model)
+    device, dtype, resolution = placement[:3]
+    context = resolution.context_length(model.context_length)
     generation = load_generation_settings(source, model.config)
     tokenizer = load_tokenizer(source, model.config) if source else None
 
     materialise(model, placement, checkpoint)
     with device.active():
         budget = int(device.free_memory() * options.memory_fraction)
-        layout = plan_layout(resolution.parts, dtype, resolution.page_size, context, budget, options.max_cache_tokens)
+        sizes = (resolution.page_size, context, budget, options.max_cache_tokens, options.memory_fraction)
+        layout = replace(plan_layout(resolution.parts, dtype, *sizes), approximate=resolution.approximate)
         carried = attach_storage(model, resolution, layout, device)
         capture = resolution.capture if options.graphs and device.graphs else Capture.NEVER
         engine = Engine(model, device, layout, carried, capture, context, options)

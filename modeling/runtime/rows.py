@@ -24,6 +24,8 @@ class Rows:
         """Tokens, counting those that the device has yet to choose."""
         self.known = np.zeros(count, np.int64)
         """Tokens that the host has."""
+        self.prompt = np.zeros(count, np.int64)
+        """Tokens that were given, not generated."""
         self.limit = np.zeros(count, np.int64)
         self.decoding = np.zeros(count, bool)
         self.adapter = np.zeros(count, np.int32)
@@ -36,7 +38,7 @@ class Rows:
     def enter(self, row: int, request: Request, computed: int) -> None:
         self.computed[row] = computed
         self.length[row] = self.known[row] = len(request.tokens)
-        self.limit[row] = request.prompt_length + request.max_new_tokens
+        self.prompt[row], self.limit[row] = request.prompt_length, request.prompt_length + request.max_new_tokens
         self.adapter[row], self._watched[row] = request.adapter, request.watch is not None
         if (short := len(request.eos) - self._eos.shape[1]) > 0:
             self._eos = np.pad(self._eos, ((0, 0), (0, short)), constant_values=-2)

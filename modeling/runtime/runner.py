@@ -96,13 +96,13 @@ class Runner:
         if graph := self.graphs.get(key):
             staged = graph.staged
             staged.refill(arrays)
-            batch = _batch(padded, rows.table, self._pages, staged.tensors, static=True)
+            batch = _batch(padded, rows, self._pages, staged.tensors, static=True)
             for binding, plan in graph.plans.items():
                 binding.backend.plan(binding.spec, batch, into=plan)
             output = graph.replay()
         else:
             staged = Staged(arrays, self.device.torch)
-            batch = _batch(padded, rows.table, self._pages, staged.tensors, static=shape is not None)
+            batch = _batch(padded, rows, self._pages, staged.tensors, static=shape is not None)
 
             def work() -> Output:
                 with self.adapters.applied(route, batch.adapters):
@@ -205,7 +205,9 @@ def _page_changes(table: RequestTable, entries: Array) -> dict[str, Array]:
     return {"changed_entries": entries, "changed_pages": table.pages[entries]}
 
 
-def _batch(step: Step, table: RequestTable, pages: Tensor, inputs: dict[str, Tensor], static: bool) -> ForwardBatch:
+def _batch(step: Step, rows: Rows, pages: Tensor, inputs: dict[str, Tensor], static: bool) -> ForwardBatch:
+    table = rows.table
+
     def page_table(name: str, offset: int) -> PageTable:
         return PageTable(
             page_size=table.page_size,
@@ -224,6 +226,8 @@ def _batch(step: Step, table: RequestTable, pages: Tensor, inputs: dict[str, Ten
         rows=inputs["rows"],
         q_lens_host=step.counts,
         kv_lens_host=step.first + step.counts,
+        rows_host=step.rows,
+        prompt_lens_host=rows.prompt[step.rows],
         table=main,
         window_table=page_table("window_", table.window_offset) if table.window_offset else main,
         decode=step.decode,

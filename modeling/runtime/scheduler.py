@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from modeling.arrays import Array
+from modeling.arrays import Array, ceil_div
 from modeling.attention.batch import SharedPrefixes
 from modeling.cache.manager import CacheManager, Match
 from modeling.cache.sharing import group_by_prefix
@@ -99,7 +99,7 @@ class Scheduler:
         """Take a request off its row. What it has computed stays in the cache."""
         computed = int(self.rows.computed[row])
         if computed <= self.rows.known[row]:
-            self.cache.publish(row, computed)
+            self._publish(row, computed)
             if self.rows.decoding[row]:
                 self.cache.snapshot(row, computed, wanted=False)
         if row in self._prefilling:
@@ -108,6 +108,9 @@ class Scheduler:
         self._branches.forget(request)
         self.cache.close(row)
         return request
+
+    def _publish(self, row: int, length: int) -> None:
+        self.cache.publish(row, min(length, int(self.rows.prompt[row])) if self.cache.layout.approximate else length)
 
     def _decoding_rows(self) -> tuple[Array, SharedPrefixes | None]:
         ready = self.rows.decoding & (self.rows.length < self.rows.limit)
@@ -125,7 +128,7 @@ class Scheduler:
         budget = max(self._chunk_tokens - decoders, (self._chunk_tokens + 1) // 2)
         chunks, pending = [], deque(self._prefilling)
         deferred: list[Request] = []
-        while budget:
+        while budget > 0:
             row = pending.popleft() if pending else self._admit_next(deferred) if may_admit else None
             if row is None:
                 break
@@ -137,12 +140,15 @@ class Scheduler:
         return chunks
 
     def _advance(self, row: int, first: int, budget: int) -> int:
-        length = int(self.rows.length[row])
-        end = min(self._branches.next_point(self.rows.requests[row]) or length, first + budget, self.cache.reach(row))
+        length, most = int(self.rows.length[row]), first + budget
+        if self.cache.layout.approximate:  # The steps that it would take alone, and had it never been preempted.
+            prompt, page = int(self.rows.prompt[row]), self.cache.page_size
+            most = min(ceil_div(most, page) * page, prompt) if first < prompt else first + 1
+        end = min(self._branches.next_point(self.rows.requests[row]) or length, most, self.cache.reach(row))
         if end <= first:
             return 0
         self.cache.grow(np.array([row]), np.array([end]))
-        self.cache.publish(row, end)
+        self._publish(row, end)
         self.rows.computed[row] = end
         if end == length:
             self._prefilling.remove(row)

@@ -130,13 +130,18 @@ def _cases(backend: Backend) -> Iterator[tuple[str, AttentionSpec | LatentSpec, 
 def check_backend(
     backend: str | Backend, device: str = "auto", dtype: Any = "auto", options: Mapping[str, Any] | None = None
 ) -> Report:
-    """Run a backend on every dense and latent feature that it does not refuse. Unwritten slots always hold NaN."""
+    """Run a backend on every dense and latent feature that it does not refuse. Unwritten slots always hold NaN.
+
+    A backend that approximates is built with its `exact_options`, under the given ones.
+    """
     settings = Options.parse(
         {"attention": backend, "device": device, "dtype": dtype, "attention_options": options or {}}
     )
     place, _ = registry.find_device(settings.device)
     chosen, _ = place.choose_dtype(settings.dtype, torch.bfloat16)
-    built = backend if isinstance(backend, Backend) else registry.make_backend(backend, settings.attention_options)
+    built = backend
+    if isinstance(built, str):
+        built = registry.make_backend(built, {**registry.backends[built].exact_options, **settings.attention_options})
     results = []
     with place.active(), torch.inference_mode():
         for name, spec, play, page in _cases(built):

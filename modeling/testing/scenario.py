@@ -59,7 +59,7 @@ class Scenario:
             x[1:, :count] = x[0, :count]
         self._exact = [self._define(*(x[i, :length] for x in self._inputs)) for i, length in enumerate(lengths)]
 
-        parts, pages = (*spec.state(), *backend.extra_state(spec)), first_page + self._table.numel()
+        parts, pages = backend.state(spec), first_page + self._table.numel()
         layout = Layout(parts, dtype, page_size, pages, window_pages=pages, requests=len(lengths))
         storage = {part.name: Pool().allocate(part, layout.shape(part), part.dtype or dtype, device) for part in parts}
         for tensor in storage.values():

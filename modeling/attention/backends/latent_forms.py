@@ -56,6 +56,7 @@ def _part(batch: ForwardBatch, requests: Array, table: PageTable, starts: Array)
         q_starts=on_device(running_total(q_lens)),
         kv_lens=on_device(kv_lens),
         rows=batch.rows.index_select(0, on_device(requests)),
+        rows_host=batch.rows_host[requests],
         q_lens_host=q_lens,
         kv_lens_host=kv_lens,
         table=table,
@@ -91,7 +92,7 @@ class LatentBackend(Backend[LatentSpec]):
     def plan(self, spec: LatentSpec, batch: ForwardBatch, into: LatentPlan | None = None) -> LatentPlan:
         q_lens, write = batch.q_lens_host, self.plan_write(spec, batch)
         long = (q_lens >= MIN_EXPANDED_QUERIES) & spec.cheaper_expanded(q_lens, batch.kv_lens_host)
-        if batch.static or not long.any():
+        if batch.static or spec.invariant or not long.any():
             plan = LatentPlan(write=write, absorbed=self.plan_absorbed(spec, batch), expanded=None)
             return plan.place(batch.device, into)
         absorbed, short = None, np.flatnonzero(~long)

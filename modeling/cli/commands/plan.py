@@ -19,7 +19,6 @@ from modeling.loading.config import declared_dtype, parse_config
 from modeling.loading.source import Source, read_json
 from modeling.loading.weights import build_empty, weight_bytes
 from modeling.options import Options
-from modeling.runtime.load import context_length
 
 _UNITS = {"B": 1} | {
     f"{letter}{suffix}": base**power
@@ -84,7 +83,8 @@ def plan(name: str, memory: int | None, options: Options) -> dict[str, Any]:
         else:
             dtype = chosen
     resolution = registry.resolve(model.specs, device, replace(options, dtype=dtype))
-    memory, weights, context = memory or device.free_memory(), weight_bytes(model, dtype), context_length(model)
+    memory, weights = memory or device.free_memory(), weight_bytes(model, dtype)
+    context = resolution.context_length(model.context_length)
 
     # With no pages or rows, a layout holds just the one of each that is kept for padding.
     unit = layout = Layout(tuple(resolution.parts), dtype, resolution.page_size)
@@ -93,9 +93,12 @@ def plan(name: str, memory: int | None, options: Options) -> dict[str, Any]:
         notes.append("The weights do not fit.")
     else:
         try:
-            layout = plan_layout(unit.parts, dtype, unit.page_size, context, budget, options.max_cache_tokens)
+            sizes = (unit.page_size, context, budget, options.max_cache_tokens, options.memory_fraction)
+            layout = plan_layout(unit.parts, dtype, *sizes)
         except ModelingError as error:
             notes.append(str(error))
+        if layout.pages and layout.host_bytes:
+            notes.append(f"The cache also takes {format_bytes(layout.host_bytes)} of this host's memory.")
     return {
         "model_type": model.config.model_type,
         "parameters": model.parameter_count,

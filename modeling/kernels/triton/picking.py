@@ -46,17 +46,10 @@ def _score(
             tl.store(ranks + (own - first) * width + entry, rank, entry < seen)
 
 
-@triton.jit(do_not_specialize=["first"])
-def _select(
-    ranks, picks, pages, starts, positions, first, width,
-    PAGE: tl.constexpr, RATIO: tl.constexpr, PICKS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
-):  # fmt: skip
-    token, lane = first + tl.program_id(0), tl.arange(0, BLOCK)
-    seen = (tl.load(positions + token) + 1) // RATIO
-    pages += tl.load(starts + token)
-    ranks += tl.program_id(0).to(tl.int64) * width
-    picks += token.to(tl.int64) * PICKS
-    await_inputs(CHAINED)
+@triton.jit
+def select(ranks, picks, pages, seen, width, PAGE: tl.constexpr, PICKS: tl.constexpr, BLOCK: tl.constexpr):
+    """Write the slots of the best of the first `seen` ranks, earliest first. With no `pages`, write their numbers."""
+    lane = tl.arange(0, BLOCK)
 
     # Find the rank of the last pick, two bits a pass. `reached` entries are at or above `bar`, and `beyond` are above
     # every value that the bar may still take.
@@ -87,10 +80,24 @@ def _select(
         running, total = tl.cumsum(both, 0), tl.sum(both)
         above, ties = above_so_far + (running & 0xFFFF), ties_so_far + (running >> 16)
         chosen = is_above | (is_tie & (ties <= room))
-        slot = tl.load(pages + entry // PAGE, chosen, 0) * PAGE + entry % PAGE
+        slot = entry if pages is None else tl.load(pages + entry // PAGE, chosen, 0) * PAGE + entry % PAGE
         tl.store(picks + above + tl.minimum(ties, room) - 1, slot, chosen)
         above_so_far += total & 0xFFFF
         ties_so_far += total >> 16
+
+
+@triton.jit(do_not_specialize=["first"])
+def _select(
+    ranks, picks, pages, starts, positions, first, width,
+    PAGE: tl.constexpr, RATIO: tl.constexpr, PICKS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    token = first + tl.program_id(0)
+    seen = (tl.load(positions + token) + 1) // RATIO
+    pages += tl.load(starts + token)
+    ranks += tl.program_id(0).to(tl.int64) * width
+    picks += token.to(tl.int64) * PICKS
+    await_inputs(CHAINED)
+    select(ranks, picks, pages, seen, width, PAGE, PICKS, BLOCK)
 
 
 def pick(q: Tensor, weights: Tensor, keys: Tensor, visible: Visible, runs: Tensor, count: int) -> Tensor:

@@ -1,0 +1,120 @@
+"""Ranks tokens by a few channels of their keys, kept in a label cache, and attends exactly to the best of them."""
+
+import importlib
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from modeling import checks
+from modeling.arrays import ceil_div, ranges, running_total, upload
+from modeling.attention import AttentionInputs, AttentionSpec, ForwardBatch, LayerState, Plan, Spec, StatePart, copied
+from modeling.attention.backends.approximate import Approximate, Writing
+from modeling.attention.backends.double_sparsity.channels import TYPES, ChannelFile
+from modeling.errors import unknown
+from modeling.kernels.reference import heavy
+
+HEAVY_CHANNELS = 32
+EVERY_CHANNEL = "all"
+SPLIT_TOKENS = 256
+MAX_SPLITS = 32
+
+
+class SparsityPlan(Plan):
+    writing: Writing = copied()
+    pages: torch.Tensor = copied()
+    queries: torch.Tensor = copied()
+    spans: torch.Tensor = copied()
+    """Both as in `heavy.Queries`."""
+    dense: Any = copied()
+    """The exact backend's plan, in which a sparse request sees one token."""
+
+
+class DoubleSparsity(Approximate):
+    """Prompts are dense, and so is decoding below `threshold` tokens. docs/long-context.md describes the options."""
+
+    exact_options: ClassVar[Mapping[str, Any]] = {"channels": EVERY_CHANNEL, "heavy_tokens": 128, "threshold": 16}
+
+    def __init__(
+        self,
+        channels: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+        channel_type: str = "qk",
+        heavy_channels: int | None = None,
+        heavy_tokens: int = 256,
+        threshold: int = 4096,
+        share_tokens: bool = False,
+        kernels: str = "auto",
+    ) -> None:
+        super().__init__(kernels)
+        if not isinstance(channel_type, str) or channel_type not in TYPES:
+            raise unknown("channel_type", channel_type, TYPES)
+        self._asked_width = (
+            None if heavy_channels is None else checks.integer("heavy_channels", heavy_channels, least=1)
+        )
+        self._tokens = checks.integer("heavy_tokens", heavy_tokens, least=1)
+        self._splits = min(ceil_div(self._tokens, SPLIT_TOKENS), MAX_SPLITS)
+        self._threshold = checks.integer("threshold", threshold, least=0)
+        self._shared = checks.flag("share_tokens", share_tokens)
+        every = isinstance(channels, str) and channels == EVERY_CHANNEL
+        self._file = None if every else ChannelFile(channels, channel_type)
+        self._channels: dict[int, torch.Tensor] = {}
+
+    def _width(self, spec: AttentionSpec) -> int:
+        return min(self._asked_width or HEAVY_CHANNELS, spec.head_dim) if self._file else spec.head_dim
+
+    def _unsupported(self, spec: AttentionSpec, device: torch.device) -> list[str]:
+        if self._asked_width in (None, self._width(spec)):
+            return []
+        return [f"heavy_channels is {self._asked_width}, but {self._width(spec)} channels are all that a head has"]
+
+    def extra_state(self, spec: Any) -> tuple[StatePart, ...]:
+        return (StatePart("labels", (spec.kv_heads, self._width(spec))),) if self.approximates(spec) else ()
+
+    def prepare(self, specs: Sequence[Spec], device: torch.device, dtype: torch.dtype) -> None:
+        super().prepare(specs, device, dtype)
+        self._steps = importlib.import_module(f"modeling.kernels.{'triton' if self._triton else 'reference'}.heavy")
+        if self._triton:
+            self._dense = importlib.import_module("modeling.attention.backends.triton.dense").Dense()
+        if self._file:
+            self._file.check_layers(len(specs))
+        for layer, spec in enumerate(specs):
+            if isinstance(spec, AttentionSpec) and self.approximates(spec):
+                every = torch.arange(spec.head_dim).repeat(spec.kv_heads, 1)
+                order = self._file.order(layer, spec) if self._file else every
+                self._channels[layer] = order[:, : self._width(spec)].contiguous().to(device)
+
+    def _plan(self, spec: AttentionSpec, batch: ForwardBatch, into: SparsityPlan | None) -> SparsityPlan:
+        q_lens, kv_lens, table = batch.q_lens_host, batch.kv_lens_host, batch.table
+        sparse = (batch.decode_steps() >= 0) & (kv_lens >= self._threshold)
+        queries = np.stack([running_total(q_lens)[:-1], kv_lens * sparse, table.starts_host], 1).astype(np.int32)
+        queries, spans = queries if batch.static else queries[sparse], np.zeros((q_lens.sum(), 2), np.int32)
+        spans[queries[:, 0]] = self._splits * np.stack([np.arange(len(queries)), queries[:, 1] > 0], 1)
+        seen = np.where(sparse, 1, kv_lens)
+        rest = replace(batch, kv_lens_host=seen, shared=None)
+        if self._triton:  # Its decode kernel follows the positions.
+            rest = replace(rest, positions=upload(ranges(seen - q_lens, q_lens).astype(np.int32), batch.device))
+        return SparsityPlan(
+            writing=Writing(batch.positions, table.slots),
+            pages=table.pages,
+            queries=torch.from_numpy(queries),
+            spans=torch.from_numpy(spans),
+            dense=self._exact.plan(spec, rest, into and into.dense),
+        ).place(batch.device, into)
+
+    def _run(self, spec: AttentionSpec, inputs: AttentionInputs, state: LayerState, plan: SparsityPlan) -> torch.Tensor:
+        q = self._write(inputs, state, plan.writing, spec.rotary)
+        if self._triton:
+            out = self._dense.attend(spec, q, state, plan.dense, inputs.sinks)
+        else:
+            out = self._exact.run(spec, inputs, state, plan.dense)
+        keys, labels, channels = state["keys"], state["labels"], self._channels[state.layer]
+        self._steps.store_labels(keys, labels, channels, plan.writing.slots)
+        if len(plan.queries):
+            scoring = (spec.scale, spec.soft_cap, self._slopes(spec, q.device))
+            queries = heavy.Queries(q, plan.queries, plan.pages, plan.spans, self._splits, *scoring)
+            picks = self._steps.pick(queries, labels, channels, self._tokens, self._shared)
+            self._steps.attend_picked(queries, keys, state["values"], picks, inputs.sinks, out)
+        return out

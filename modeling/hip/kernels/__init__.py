@@ -1,0 +1,7 @@
+"""The Triton twins of `definition`."""
+
+from modeling.hip.kernels.attention import attend
+from modeling.hip.kernels.pruning import prune
+from modeling.hip.kernels.reading import fetch
+
+__all__ = ["attend", "fetch", "prune"]

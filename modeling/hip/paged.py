@@ -1,0 +1,54 @@
+"""The one function that an engine calls for each layer."""
+
+import importlib
+
+import torch
+from torch import Tensor
+
+from modeling.hip import definition
+from modeling.hip.config import BLOCK, Config
+from modeling.hip.inputs import Cache, Scoring
+from modeling.hip.offload import Bank, stage_prompts
+from modeling.hip.refresh import Blocks
+
+
+def attend(
+    q: Tensor,
+    cache: Cache,
+    blocks: Blocks,
+    masks: Tensor,
+    config: Config,
+    scoring: Scoring,
+    bank: Bank | None = None,
+    triton: bool = False,
+) -> Tensor:
+    """q [tokens, heads, size] over keys and values that are already stored. Returns [tokens, heads, value size].
+
+    `masks` is the layer's int32 [rows, config.mask_offsets[-1]], which is updated. `blocks.generated` must be on the
+    device, and `blocks.prompts` on the host. With a `bank`, the cache may lie in pinned host memory. With `triton`
+    the kernels run in place of the definition, and a step without prompts can be captured in a graph.
+    """
+    steps = importlib.import_module("modeling.hip.kernels") if triton else definition
+    q, out = q.contiguous(), q.new_empty(*q.shape[:2], cache.values.shape[-1])
+    # Unrotated keys stand at position 0, so pruning sees every one of them from just outside the window.
+    probing = scoring.turns.apply(q, config.window) if scoring.turns else q
+
+    if len(blocks.prompts):
+        if bank:
+            source, listed = stage_prompts(cache, blocks.prompts, steps.fetch)
+        else:
+            source, listed = cache, blocks.prompts.to(q.device, non_blocking=True)
+        passing = masks.new_empty(len(listed), masks.shape[1])
+        longest = int(blocks.prompts[:, 5].max())
+        steps.prune(probing, source, None, listed, passing, config, scoring, BLOCK, longest)
+        steps.attend(q, source, None, listed, passing, config, scoring, BLOCK, out)
+
+    if len(listed := blocks.generated):
+        longest = min(len(cache.keys), len(cache.pages)) * cache.keys.shape[1]
+        steps.prune(probing, cache, bank, listed, masks, config, scoring, 1, longest)
+        if bank:
+            places = torch.arange(min(config.most_attended, longest), device=q.device)
+            positions, real = definition.attended(listed, masks, config, places)
+            bank.admit(cache, cache.slots(listed[:, 3:4], positions).flatten(), real.flatten(), steps.fetch)
+        steps.attend(q, cache, bank, listed, masks, config, scoring, 1, out)
+    return out

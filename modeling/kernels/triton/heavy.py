@@ -1,0 +1,217 @@
+"""The twin of `reference.heavy`.
+
+Labels are narrow, so a program reads those of several KV heads as one row and multiplies them by a block-diagonal
+matrix of queries.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from modeling.kernels.reference.heavy import ANCHORS, Queries
+from modeling.kernels.triton.attention import merge, new_partials
+from modeling.kernels.triton.launch import LOG2E, await_inputs, block, card, chained, packed, tanh
+from modeling.kernels.triton.picking import select
+
+
+@triton.jit
+def _store_labels(
+    keys, labels, channels, slots,
+    K_STRIDES: tl.constexpr, L_STRIDES: tl.constexpr, PAGE: tl.constexpr, COUNT: tl.constexpr, HEAVY: tl.constexpr,
+    BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    slot, entry = tl.load(slots + tl.program_id(0)).to(tl.int64), tl.arange(0, BLOCK)
+    channel, kv_head = tl.load(channels + entry, entry < COUNT, 0), (entry // HEAVY).to(tl.int64)
+    keys += slot // PAGE * K_STRIDES[0] + slot % PAGE * K_STRIDES[1]
+    labels += slot // PAGE * L_STRIDES[0] + slot % PAGE * L_STRIDES[1]
+    await_inputs(CHAINED)
+    label = tl.load(keys + kv_head * K_STRIDES[2] + channel, entry < COUNT)
+    tl.store(labels + kv_head * L_STRIDES[2] + entry % HEAVY, label, entry < COUNT)
+
+
+def store_labels(keys: Tensor, labels: Tensor, channels: Tensor, slots: Tensor) -> None:
+    _store_labels[(len(slots),)](
+        keys, labels, channels, slots, keys.stride()[:3], labels.stride()[:3], keys.shape[1],
+        channels.numel(), channels.shape[1], block(channels.numel()), **chained(keys.device),
+    )  # fmt: skip
+
+
+@triton.jit
+def _scored(dots, slope, distance, SCALE: tl.constexpr, CAP: tl.constexpr):
+    scores = dots * SCALE if CAP is None else CAP * tanh(dots * (SCALE / CAP))
+    if slope is not None:
+        scores -= slope * distance
+    return scores
+
+
+@triton.jit
+def _label_scores(
+    labels, inside, query, slope, pages, position, length,
+    STRIDES: tl.constexpr, PAGE: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
+):  # fmt: skip
+    page, place = tl.load(pages + position.to(tl.uint32) // PAGE).to(tl.int64), position.to(tl.uint32) % PAGE
+    seen = tl.load(labels + (page * STRIDES[0] + place * STRIDES[1])[:, None], inside, 0.0).to(query.dtype)
+    return _scored(tl.dot(seen, query, input_precision="ieee"), slope, (length - 1 - position)[:, None], SCALE, CAP)
+
+
+@triton.jit
+def _rank_tokens(
+    q, labels, channels, listed, pages, slopes, ranks, q_stride, width,
+    STRIDES: tl.constexpr, PAGE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
+    HEAVY: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, PICKS: tl.constexpr, ANCHORS: tl.constexpr,
+    TOGETHER: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_R: tl.constexpr, KEYS: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    """With ANCHORS, the heads of a group share one row of ranks."""
+    request, first_head = tl.program_id(0).to(tl.int64), tl.program_id(1) * TOGETHER
+    token, length = tl.load(listed + 3 * request).to(tl.int64), tl.load(listed + 3 * request + 1)
+    pages += tl.load(listed + 3 * request + 2)
+    await_inputs(CHAINED)
+    if (length <= PICKS) | (tl.program_id(2) * KEYS >= length):
+        return
+    entry, column = tl.arange(0, TOGETHER * BLOCK_R), tl.arange(0, TOGETHER * BLOCK_G)
+    kv_head, owner = first_head + entry // BLOCK_R, first_head + column // BLOCK_G
+    inside = (kv_head < KV_HEADS) & (entry % BLOCK_R < HEAVY)
+    head = tl.minimum(owner, KV_HEADS - 1) * GROUP + tl.minimum(column % BLOCK_G, GROUP - 1)
+    channel = tl.load(channels + kv_head * HEAVY + entry % BLOCK_R, inside, 0)
+    on_diagonal = inside[:, None] & (kv_head[:, None] == owner[None, :])
+    query = tl.load(q + token * q_stride + head[None, :] * DIM + channel[:, None], on_diagonal, 0.0)
+    slope = None if slopes is None else tl.load(slopes + head)[None, :]
+    labels += (kv_head.to(tl.int64) * STRIDES[2] + entry % BLOCK_R)[None, :]
+
+    if ANCHORS is None:
+        row, written = request * (KV_HEADS * GROUP) + head, (owner < KV_HEADS) & (column % BLOCK_G < GROUP)
+    else:
+        end = tl.arange(0, 2 * ANCHORS)
+        ends = tl.minimum(tl.maximum(tl.where(end < ANCHORS, end, length - 2 * ANCHORS + end), 0), length - 1)
+        at_ends = _label_scores(labels, inside[None, :], query, slope, pages, ends, length, STRIDES, PAGE, SCALE, CAP)
+        anchor, unit = tl.max(at_ends, 0)[None, :], first_head + tl.arange(0, TOGETHER)
+        row, written = request * KV_HEADS + unit, unit < KV_HEADS
+    for first in range(tl.program_id(2) * KEYS, length, tl.num_programs(2) * KEYS):
+        position = first + tl.arange(0, KEYS)
+        stored = tl.minimum(position, length - 1)
+        score = _label_scores(labels, inside[None, :], query, slope, pages, stored, length, STRIDES, PAGE, SCALE, CAP)
+        if ANCHORS is not None:
+            score = tl.max(tl.reshape(score - anchor, (KEYS, TOGETHER, BLOCK_G)), 2)
+        bits = score.to(tl.int32, bitcast=True)
+        rank = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+        tl.store(ranks + row[None, :] * width + position[:, None], rank, written[None, :] & (position < width)[:, None])
+
+
+@triton.jit
+def _pick_tokens(
+    ranks, picks, listed, width, UNITS: tl.constexpr, PICKS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
+):
+    row = tl.program_id(0).to(tl.int64)
+    length = tl.load(listed + row // UNITS * 3 + 1)
+    await_inputs(CHAINED)
+    select(ranks + row * width, picks + row * PICKS, None, length, width, 1, PICKS, BLOCK)
+
+
+def _rank_tile(q: Tensor) -> tuple[int, int, int, int]:
+    """The most label channels and the tokens of a tile, warps and stages."""
+    return (128, 128, 4, 3) if card(q.device).hopper and q.dtype.itemsize == 2 else (64, 32, 4, 1)
+
+
+def _select_tile(rows: int, device: torch.device) -> tuple[int, int]:
+    """Lanes and warps."""
+    return (8192, 16) if card(device).hopper and rows <= 4 * card(device).processors else (1024, 4)
+
+
+def pick(queries: Queries, labels: Tensor, channels: Tensor, count: int, shared: bool) -> Tensor:
+    q, (_, page, kv_heads, heavy) = packed(queries.q), labels.shape
+    (_, heads, dim), (widest, keys, warps, stages) = q.shape, _rank_tile(q)
+    group, units, longest = (
+        heads // kv_heads,
+        kv_heads if shared else heads,
+        min(len(labels), len(queries.pages)) * page,
+    )
+    together = max(min(block(kv_heads), widest // block(heavy), 64 // block(group)), 1)
+    least, count, width = max(16 // together, 1), min(count, longest), triton.cdiv(longest, 16) * 16
+    picks = queries.listed.new_empty(len(queries.listed), units, count)
+
+    # Requests are taken in slices, so that their ranks take no more room than the keys of one layer.
+    most = min(max(kv_heads * dim * q.dtype.itemsize // (4 * units), 1), len(picks))
+    ranks, programs = picks.new_empty(most * units, width), triton.cdiv(kv_heads, together)
+    for listed, own in zip(queries.listed.split(most), picks.split(most), strict=True):
+        splits = min(triton.cdiv(width, keys), triton.cdiv(16 * card(q.device).processors, len(listed) * programs))
+        _rank_tokens[len(listed), programs, splits](
+            q, labels, channels, listed, queries.pages, queries.slopes, ranks, q.stride(0), width,
+            labels.stride()[:3], page, kv_heads, group, dim, heavy, queries.scale, queries.soft_cap, count,
+            ANCHORS if shared else None, together, block(group, least), block(heavy, least), keys,
+            num_warps=warps, num_stages=stages, **chained(q.device),
+        )  # fmt: skip
+        lanes, select_warps = _select_tile(len(listed) * units, q.device)
+        _pick_tokens[(len(listed) * units,)](
+            ranks, own, listed, width, units, count, lanes, num_warps=select_warps, **chained(q.device)
+        )
+    return picks
+
+
+@triton.jit
+def _attend_picked(
+    q, keys, values, picks, listed, pages, slopes, outputs, totals, q_stride,
+    K_STRIDES: tl.constexpr, V_STRIDES: tl.constexpr, PAGE: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr,
+    SHARING: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
+    PICKS: tl.constexpr, STEP: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    """The rows of a tile are the SHARING heads that have one list of picks."""
+    unit, split, request = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
+    token, length = tl.load(listed + 3 * request).to(tl.int64), tl.load(listed + 3 * request + 1)
+    pages += tl.load(listed + 3 * request + 2)
+    await_inputs(CHAINED)
+    if length == 0:
+        return
+    row, channel, v_channel = tl.arange(0, ROWS), tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_V)[None, :]
+    head, count = unit * SHARING + tl.minimum(row, SHARING - 1), tl.minimum(length, PICKS)
+    query = tl.load(q + token * q_stride + head[:, None] * DIM + channel, channel < DIM, 0.0)
+    slope = None if slopes is None else tl.load(slopes + head)[:, None]
+    keys += (unit * SHARING // GROUP).to(tl.int64) * K_STRIDES[2]
+    values += (unit * SHARING // GROUP).to(tl.int64) * V_STRIDES[2]
+    picks += (request * (HEADS // SHARING) + unit) * PICKS
+
+    acc = tl.zeros((ROWS, BLOCK_V), tl.float32)
+    peak, mass = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
+    for first in range(split * STEP, tl.minimum(split * STEP + STEP, count), KEYS):
+        index = first + tl.arange(0, KEYS)
+        position = tl.load(picks + tl.minimum(index, count - 1))
+        page, place = tl.load(pages + position.to(tl.uint32) // PAGE).to(tl.int64), position.to(tl.uint32) % PAGE
+        k = tl.load((keys + page * K_STRIDES[0] + place * K_STRIDES[1])[:, None] + channel, channel < DIM, 0.0)
+        v = tl.load((values + page * V_STRIDES[0] + place * V_STRIDES[1])[:, None] + v_channel, v_channel < V_DIM, 0.0)
+        dots = tl.dot(query, tl.trans(k.to(query.dtype)), input_precision="ieee")
+        scores = _scored(dots, slope, (length - 1 - position)[None, :], SCALE, CAP) * LOG2E
+        scores = tl.where((index < count)[None, :], scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        acc = tl.dot(weights.to(query.dtype), v.to(query.dtype), acc * shrink[:, None], input_precision="ieee")
+        peak, mass = new_peak, mass * shrink + tl.sum(weights, 1)
+
+    own, mass = (request * tl.num_programs(1) + split) * HEADS + head, tl.maximum(mass, 1e-30)
+    written = (row < SHARING)[:, None] & (v_channel < V_DIM)
+    tl.store(outputs + own[:, None] * V_DIM + v_channel, acc * (1 / mass)[:, None], written)
+    tl.store(totals + own, peak + tl.log2(mass), row < SHARING)
+
+
+def _attend_tile(q: Tensor, size: int) -> tuple[int, int, int]:
+    """The keys of a tile, warps and stages."""
+    if card(q.device).hopper and q.dtype.itemsize == 2:
+        return 32, 2 if size <= 128 else 4, 4
+    return 32 if size * q.dtype.itemsize <= 256 else 16, 4, 1
+
+
+def attend_picked(
+    queries: Queries, keys: Tensor, values: Tensor, picks: Tensor, sinks: Tensor | None, out: Tensor
+) -> None:
+    q, (requests, units, count), (_, page, kv_heads, dim) = packed(queries.q), picks.shape, keys.shape
+    (_, heads, v_dim), splits = out.shape, queries.splits
+    tile, warps, stages = _attend_tile(q, max(dim, v_dim))
+    partials = new_partials(queries.spans, requests * splits, heads, v_dim)
+    _attend_picked[units, splits, requests](
+        q, keys, values, picks, queries.listed, queries.pages, queries.slopes, *partials[1:], q.stride(0),
+        keys.stride()[:3], values.stride()[:3], page, heads, heads // kv_heads, heads // units, dim, v_dim,
+        queries.scale, queries.soft_cap, count, triton.cdiv(count, splits * tile) * tile,
+        block(heads // units, 16), tile, block(dim, 16), block(v_dim, 16),
+        num_warps=warps, num_stages=stages, **chained(q.device),
+    )  # fmt: skip
+    merge(out, partials, sinks)
