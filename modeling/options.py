@@ -14,6 +14,7 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 _DTYPE_SPELLINGS = DTYPES | {"float": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16}
 _DTYPE_SPELLINGS |= {"half": torch.float16, "fp16": torch.float16}
 
+PARALLEL = ("tensor_parallel", "expert_parallel", "data_parallel")
 
 _EXACT_ATTENTION = ("eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention")
 
@@ -69,6 +70,8 @@ class Options:
     quantize: str | None = None
     deterministic: bool = False
     tensor_parallel: int = 1
+    expert_parallel: int = 1
+    data_parallel: int = 1
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -93,7 +96,28 @@ class Options:
     def hub(self) -> dict[str, Any]:
         return {"token": self.token, "cache_dir": self.cache_dir, "local_files_only": self.local_files_only}
 
+    @property
+    def parallel(self) -> dict[str, int]:
+        """The options that ask for more than one process."""
+        return {name: getattr(self, name) for name in PARALLEL if getattr(self, name) > 1}
+
+    @property
+    def processes(self) -> int:
+        return self.tensor_parallel * self.expert_parallel * self.data_parallel
+
+    def _check_parallel(self) -> None:
+        for name in PARALLEL:
+            checks.integer(name, getattr(self, name), least=1)
+        if self.tensor_parallel > 1 and self.expert_parallel > 1:
+            raise ModelingError("tensor_parallel and expert_parallel cannot be combined. Choose one.")
+        if self.deterministic and self.processes > self.data_parallel:
+            raise ModelingError(
+                "deterministic=True cannot hold with tensor_parallel or expert_parallel: the order in which the ranks' "
+                "outputs are added depends on the batch."
+            )
+
     def __post_init__(self) -> None:
+        self._check_parallel()
         checks.positive("memory_fraction", self.memory_fraction, most=1)
         checks.integer("chunk_tokens", self.chunk_tokens, least=1)
         if self.max_cache_tokens is not None:
@@ -106,6 +130,6 @@ class Options:
             raise ModelingError(f"attention_options must be a mapping, not {self.attention_options!r}.")
         if self.attention_options and (self.attention == "auto" or isinstance(self.attention, Backend)):
             raise ModelingError("attention_options need attention= to name the backend that they are for.")
-        for name in ("kv_cache_dtype", "quantize", "deterministic", "tensor_parallel"):
+        for name in ("kv_cache_dtype", "quantize", "deterministic"):
             if getattr(self, name) != getattr(Options, name):
                 raise ModelingError(f"{name}={getattr(self, name)!r} is not implemented.")

@@ -4,6 +4,8 @@ import argparse
 import json
 from typing import Any
 
+from modeling.parallel.world import launched
+
 _FLAGS: dict[str, dict[str, Any]] = {
     "device": {"help": "auto, cpu, cuda, cuda:1, ..."},
     "dtype": {"help": "auto, float32, bfloat16 or float16"},
@@ -15,6 +17,13 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "max_cache_tokens": {"type": int, "help": "the size of the cache"},
     "memory_fraction": {"type": float, "help": "the most of the free memory that the cache takes (default 0.5)"},
     "chunk_tokens": {"type": int, "help": "the most tokens in a step (default 8192)"},
+    "tensor_parallel": {"type": int, "metavar": "N", "help": "under torchrun: split each layer over N ranks"},
+    "expert_parallel": {"type": int, "metavar": "N", "help": "under torchrun: share out the experts among N ranks"},
+    "data_parallel": {
+        "type": int,
+        "metavar": "N",
+        "help": "under torchrun: copies of the model (default: all that fit)",
+    },
 }
 
 
@@ -25,4 +34,7 @@ def add_load_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def load_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: value for name in _FLAGS if (value := getattr(arguments, name)) is not None}
+    """Under torchrun, the ranks that one copy of the model does not need hold more copies."""
+    given = {name: value for name in _FLAGS if (value := getattr(arguments, name)) is not None}
+    width = max(given.get("tensor_parallel", 1) * given.get("expert_parallel", 1), 1)
+    return {"data_parallel": copies, **given} if (copies := launched()[1] // width) > 1 else given

@@ -18,6 +18,8 @@ class Device(ABC):
     backends: ClassVar[tuple[str, ...]] = ("torch",)
     """The backends that attention="auto" tries, in order."""
     collectives: ClassVar[str] = "gloo"
+    numbered: ClassVar[bool] = False
+    """A process sees all of its machine's cards, so each rank takes the one with its own number."""
     asynchronous: ClassVar[bool] = False
     """Work is queued, so it pays to prepare the next step before this one's results are in."""
     graphs: ClassVar[bool] = False

@@ -30,6 +30,7 @@ class Cuda(Device):
     type = "cuda"
     backends = ("triton", "torch")
     collectives = "nccl"
+    numbered = True
     asynchronous = True
     graphs = True
 

@@ -18,6 +18,7 @@ class Xpu(Device):
     type = "xpu"
     backends = ("triton", "torch")
     collectives = "xccl"
+    numbered = True
     asynchronous = True
     graphs = hasattr(torch.xpu, "XPUGraph")
 

@@ -19,6 +19,10 @@ Size: TypeAlias = int | tuple[int, int]
 """A number of channels, or (heads, channels of a head) where a head must stay whole."""
 
 
+class Whole(int):
+    """A number of outputs of a column layer that cannot be split, because all heads need them."""
+
+
 def channels(size: Size) -> int:
     return size if isinstance(size, int) else math.prod(size)
 
@@ -39,6 +43,7 @@ class Linear(nn.Module):
         self.inputs, self.role = inputs, role
         self.segments = dict(outputs) if isinstance(outputs, Mapping) else {"": outputs}
         self.widths = [channels(size) for size in self.segments.values()]
+        """Of the outputs that this device computes. `inputs`, `segments` and `pieces` describe the whole layer."""
         self.weight = parameter(sum(self.widths), channels(inputs))
         self.bias = parameter(sum(self.widths)) if bias else None
 
@@ -54,7 +59,8 @@ class Linear(nn.Module):
 
     def pieces(self, path: str) -> Iterator[Piece]:
         parent, start = path[: path.rfind(".") + 1], 0
-        for segment, width in zip(self.segments, self.widths, strict=True):
+        for segment, size in self.segments.items():
+            width = channels(size)
             for name in ("weight", "bias"):
                 if segment and getattr(self, name) is not None:
                     yield Piece(f"{parent}{segment}.{name}", name, (slice(start, start + width),))

@@ -26,6 +26,8 @@ class CausalLM(nn.Module):
     """Config keys that change the arithmetic, with the values that the family implements. Others are refused."""
 
     lm_head: Head
+    held_elsewhere = 0
+    """The number of parameters that other devices hold in place of this one."""
 
     def __init__(self, config: Any) -> None:
         super().__init__()
@@ -53,7 +55,7 @@ class CausalLM(nn.Module):
     @property
     def parameter_count(self) -> int:
         """As publishers count: tied weights once, and no buffers."""
-        return sum(parameter.numel() for parameter in self.parameters() if not isinstance(parameter, Buffer))
+        return self.held_elsewhere + sum(own.numel() for own in self.parameters() if not isinstance(own, Buffer))
 
     @property
     def context_length(self) -> int:

@@ -91,7 +91,10 @@ def _merged(weight: Tensor, factors: Factors) -> tuple[Tensor, Tensor | None]:
     merged = torch.addmm(weight.float(), factors.up.float(), factors.down.float(), alpha=factors.scale)
     if factors.magnitude is None:
         return merged, None
-    gain = factors.magnitude.float() / merged.norm(dim=1).clamp(min=1e-30)
+    lengths, share = merged.norm(dim=1), factors.target.share
+    if share and share.axis == 1:
+        lengths = share.ranks.sum(lengths.square()).sqrt()
+    gain = factors.magnitude.float() / lengths.clamp(min=1e-30)
     return merged.mul_(gain[:, None]), gain
 
 

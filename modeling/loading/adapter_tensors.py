@@ -12,6 +12,8 @@ from modeling.layers import CausalLM, Embedding, Transpose
 from modeling.loading.adapter_config import AdapterConfig
 from modeling.loading.checkpoint import Stored
 from modeling.loading.targets import Target, Targets
+from modeling.parallel.experts import is_spread
+from modeling.parallel.shares import Share
 
 _WRAPPERS = re.compile(r"^((module|_orig_mod)\.)*(base_model\.model\.)?|(?<=\.)(_orig_mod|base_layer)\.")
 # In a live model's state dict the adapter's name, usually "default", follows the kind of tensor.
@@ -54,6 +56,14 @@ class AdapterTensors:
 
 def is_embedding(model: CausalLM, parameter: str) -> bool:
     return isinstance(model.get_submodule(parameter.rpartition(".")[0]), Embedding)
+
+
+def _held_factors(roles: dict[str, Tensor], share: Share) -> dict[str, Tensor]:
+    """A rank that holds some of a weight's outputs needs those of the factors, and likewise for inputs."""
+    if share.axis == 0:
+        return {role: own if role == "down" else share.take(own).clone() for role, own in roles.items()}
+    bias = {"bias": share._replace(axis=None).take(roles["bias"])} if "bias" in roles else {}
+    return roles | bias | {"down": share.take(roles["down"]).contiguous()}
 
 
 def place_adapter(model: CausalLM, config: AdapterConfig, tensors: list[Stored]) -> AdapterTensors:
@@ -112,7 +122,7 @@ class _Placer:
         return ours and len(target.view(self.model)) == self.model.vocab_size
 
     def _shape(self, target: Target) -> tuple[int, ...]:
-        shape = tuple(target.view(self.model).shape)
+        shape = target.stored_shape(self.model)
         return (self.placed.vocabulary, *shape[1:]) if self._has_a_row_per_token(target) else shape
 
     def _target(self, name: str, stored: Stored) -> Target:
@@ -120,7 +130,13 @@ class _Placer:
             raise ModelingError(
                 f"{stored.origin}: the tensor {stored.name} has no place in this model. Was it trained on another base?"
             )
-        return self.targets.by_name[name]
+        target = self.targets.by_name[name]
+        if is_spread(self.model.get_submodule(target.parameter.rpartition(".")[0])):
+            raise ModelingError(
+                f"{stored.origin}: {stored.name} changes routed experts, which under expert_parallel also serve other "
+                "ranks' requests. Merge the adapter with peft, or use tensor_parallel."
+            )
+        return target
 
     def _check_shape(self, stored: Stored, found: tuple[int, ...], expected: tuple[int, ...]) -> None:
         if tuple(found) != tuple(expected):
@@ -147,7 +163,8 @@ class _Placer:
         for stored, target, tensor in found.values():
             self._check_shape(stored, tensor.shape, self._shape(target))
             held = target.view(self.model)
-            if not torch.equal(copy := self._copy(stored, tensor, held.dtype), held):
+            copy = self._copy(stored, target.take(tensor), held.dtype)
+            if target.share or not torch.equal(copy, held):  # Ranks must not decide by their own shares.
                 self.placed.replaced.append((target, copy))
             else:  # peft also stores the frozen embedding beside its factors.
                 self._finite.pop()
@@ -202,6 +219,7 @@ class _Placer:
                 raise ModelingError(f"{some.origin}: {some.name} does not suit the kind of layer that {module} is.")
             self._check_shape(down, down.tensor.shape, (rank, expected[1]))
             self._check_shape(up, own["up"].shape, (expected[0], rank))
+            own = _held_factors(own, target.share) if target.share else own
             self.placed.factors.append(
                 Factors(target, own["down"], own["up"], config.scale(module), own.get("magnitude"), own.get("bias"))
             )

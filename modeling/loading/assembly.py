@@ -17,9 +17,9 @@ from modeling.loading.checkpoint import find_weight_files
 from modeling.loading.config import parse_config
 from modeling.loading.source import Source, trainer_checkpoints
 from modeling.loading.weights import Checkpoint, allocate, build_empty, randomise, weight_bytes
-from modeling.options import Options
+from modeling.options import PARALLEL, Options
 
-ENGINE_OPTIONS = ("max_cache_tokens", "memory_fraction", "chunk_tokens", "prefix_cache", "graphs", "base")
+ENGINE_OPTIONS = ("max_cache_tokens", "memory_fraction", "chunk_tokens", "prefix_cache", "graphs", "base", *PARALLEL)
 
 
 class Placement(NamedTuple):

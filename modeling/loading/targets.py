@@ -10,6 +10,7 @@ from modeling.errors import ModelingError
 from modeling.layers import CausalLM, Drop, Rename
 from modeling.layers.weights import Packed, Rules
 from modeling.loading.checkpoint import Stored
+from modeling.parallel.shares import Share, shares_of
 
 COMMON_RULES = (Rename(r"^((module|_orig_mod)\.)+", ""), Rename(r"\._orig_mod\.", "."), Drop(r"inv_freq$"))
 _PLAIN_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -20,9 +21,17 @@ class Target(NamedTuple):
 
     parameter: str
     where: tuple[int | slice, ...] = ()
+    share: Share | None = None
+    """On one of several ranks: the part of the stored tensor that goes `where`."""
 
     def view(self, model: nn.Module) -> Tensor:
         return model.get_parameter(self.parameter).data[self.where]
+
+    def stored_shape(self, model: nn.Module) -> tuple[int, ...]:
+        return self.share.shape if self.share else tuple(self.view(model).shape)
+
+    def take(self, stored: Tensor) -> Tensor:
+        return self.share.take(stored) if self.share else stored
 
 
 class Targets:
@@ -36,14 +45,18 @@ class Targets:
         self.tied_to: dict[str, str] = {}
         """For a parameter that is another one under a second name, the first name."""
         first_names: dict[nn.Parameter, str] = {}
+        shares = shares_of(model)
         for name, parameter in model.named_parameters(remove_duplicate=False):
-            self.by_name[name] = Target(name)
+            self.by_name[name] = Target(name, (), shares.get(name))
             if first_names.setdefault(parameter, name) != name:
                 self.tied_to[name] = first_names[parameter]
         for path, module in model.named_modules():
             for piece in module.pieces(path) if hasattr(module, "pieces") and isinstance(module, Packed) else ():
-                self.by_name[piece.name] = target = Target(f"{path}.{piece.parameter}", piece.where)
-                self.pieces.setdefault(target.parameter, []).append(piece.name)
+                name = f"{path}.{piece.parameter}"
+                where, share = shares[name].piece(piece.where) if name in shares else (piece.where, None)
+                self.by_name[piece.name] = Target(name, where, share)
+                if not (share and share.empty):
+                    self.pieces.setdefault(name, []).append(piece.name)
 
     def translate(self, stored: Stored, rules: Rules | None = None) -> dict[str, Tensor]:
         """What the model's rules, or `rules` in their place, make of a stored tensor."""
@@ -65,14 +78,15 @@ class Targets:
         for name, tensor in self.translate(stored).items():
             if name not in self.by_name:
                 raise ModelingError(f"{where} has no place in the model that the config describes.")
-            expected = self.by_name[name].view(self.model)
-            if tensor.shape != expected.shape:
-                raise ModelingError(
-                    f"{where} has shape {list(tensor.shape)}, but the config asks for {list(expected.shape)}."
-                )
+            target = self.by_name[name]
+            if target.share and target.share.empty:
+                continue
+            expected = target.view(self.model)
+            if tensor.shape != (shape := target.share.shape if target.share else expected.shape):
+                raise ModelingError(f"{where} has shape {list(tensor.shape)}, but the config asks for {list(shape)}.")
             if not _converts(tensor.dtype, expected.dtype):
                 raise ModelingError(f"{where} is stored as {tensor.dtype}, which cannot stand for {expected.dtype}.")
-            yield name, tensor
+            yield name, target.take(tensor)
 
     def check(self, tensors: Iterable[Stored]) -> dict[str, Stored]:
         """The tensor, as a meta tensor, that fills each piece. No piece may be filled twice. Nothing is written."""

@@ -101,6 +101,10 @@ class Checkpoint:
             values[stored.tensor.dtype] += stored.tensor.numel()
         return next((dtype for dtype, _ in values.most_common() if dtype in DTYPES.values()), torch.float32)
 
+    def follow_shares(self) -> None:
+        """The model has been divided among ranks. From now on only this rank's share is read."""
+        self._targets = Targets(self._targets.model)
+
     def load(self) -> None:
         """Fill the model's allocated parameters, with one file mapped at a time."""
         targets, model = self._targets, self._targets.model

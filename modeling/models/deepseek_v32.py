@@ -10,6 +10,7 @@ from modeling.attention import ForwardBatch, StatefulLayer
 from modeling.attention.indexed import IndexedInputs, IndexedSpec, IndexerSpec, IndexQueries
 from modeling.attention.latent import LatentInputs
 from modeling.layers import LayerNorm, Linear, Norm, RMSNorm
+from modeling.layers.linear import Size, Whole
 from modeling.layers.rotary import context_length
 from modeling.models import deepseek_v3
 from modeling.models.deepseek_v2 import LATENT_EPS, latent_spec
@@ -37,7 +38,8 @@ class Attention(nn.Module):
         )
         self.q_a_layernorm, self.kv_a_layernorm = RMSNorm(q_rank, LATENT_EPS), RMSNorm(latent.rank, LATENT_EPS)
         self.indexer = nn.ModuleDict({"k_norm": LayerNorm(indexer.size, LATENT_EPS)})
-        queries = {"q_b_proj": (latent.heads, latent.head_dim), "indexer.wq_b": (indexer.heads, indexer.size)}
+        queries: dict[str, Size] = {"q_b_proj": (latent.heads, latent.head_dim)}
+        queries["indexer.wq_b"] = Whole(indexer.heads * indexer.size)
         self.queries = Linear(q_rank, queries, "column")
         self.kv_b_proj = Linear(latent.rank, (latent.heads, latent.plain_dim + latent.value_dim), "column")
         self.attention = StatefulLayer(spec)

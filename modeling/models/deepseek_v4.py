@@ -29,7 +29,7 @@ from modeling.layers import (
     rotary_from_config,
 )
 from modeling.layers.grouped import GroupedLinear
-from modeling.layers.linear import Size
+from modeling.layers.linear import Size, Whole
 from modeling.layers.rotary import context_length
 from modeling.layers.streams import HyperConnection, StreamReader
 from modeling.layers.weights import buffer
@@ -102,7 +102,7 @@ class Attention(nn.Module):
         if indexer := spec.indexer:
             first |= {f"compressor.indexer.{name}_proj": spec.span * indexer.size for name in ("kv", "gate")}
             first["compressor.indexer.scorer.weights_proj"] = indexer.heads
-            queries["compressor.indexer.q_b_proj"] = (indexer.heads, indexer.size)
+            queries["compressor.indexer.q_b_proj"] = Whole(indexer.heads * indexer.size)
         self.first = Linear(config.hidden_size, first)
         self.q_a_norm, self.kv_norm = RMSNorm(config.q_lora_rank, spec.eps), RMSNorm(spec.size, spec.eps)
         self.queries = Linear(config.q_lora_rank, queries, "column")

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,6 +13,7 @@ from modeling.arrays import Array
 from modeling.layers import CausalLM
 from modeling.layers.twins import bind_twins
 from modeling.loading.adapter import Adapter
+from modeling.parallel.sums import inside_sum
 from modeling.runtime.adapted import Mixture, adapt
 
 BASE, MIXED = 0, -1
@@ -82,7 +84,8 @@ class Adapters:
             swaps.append((model.get_submodule(path)._parameters, attribute, parameter))
         for path in {path for adapter in adapters for path in adapter.changes}:
             changes = [adapter.changes.get(path) for adapter in adapters]
-            wrapper = adapt(model.get_submodule(path), changes, self._mixture if route == MIXED else None)
+            wrap = partial(adapt, changes=changes, mixture=self._mixture if route == MIXED else None)
+            wrapper = inside_sum(model.get_submodule(path), wrap)
             bind_twins(wrapper, self._kernels)
             parent, _, attribute = path.rpartition(".")
             swaps.append((model.get_submodule(parent)._modules, attribute, wrapper))

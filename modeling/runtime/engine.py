@@ -3,8 +3,8 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing, contextmanager
-from typing import NamedTuple
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -19,12 +19,15 @@ from modeling.errors import ModelingError
 from modeling.layers import CausalLM
 from modeling.loading.adapter import Adapter, build_adapter
 from modeling.options import Options
+from modeling.parallel.world import World
 from modeling.runtime.adapters import MIXED
 from modeling.runtime.probes import WeightWatch
 from modeling.runtime.request import Job, Request
 from modeling.runtime.rows import NOT_FINITE
 from modeling.runtime.runner import Runner
 from modeling.runtime.scheduler import Scheduler, Stats, Step
+
+T = TypeVar("T")
 
 
 def not_finite() -> ModelingError:
@@ -47,6 +50,8 @@ class _InFlight(NamedTuple):
 class Engine:
     """On an asynchronous device each step is queued before the results of the one before it are read."""
 
+    runner_class = Runner
+
     def __init__(
         self,
         model: CausalLM,
@@ -56,9 +61,10 @@ class Engine:
         capture: Capture,
         context: int,
         options: Options,
+        world: World,
     ) -> None:
         self.model, self.device, self.layout, self.context = model, device, layout, context
-        self.stats = Stats()
+        self.world, self.stats = world, Stats()
         self._carried, self._options = carried, options
         self._jobs: dict[Job, None] = {}
         self._lock, self._holder = threading.Lock(), 0
@@ -67,7 +73,7 @@ class Engine:
         self._closed = False
         self._watch = WeightWatch(model)
         self.scheduler = self._new_scheduler()
-        self.runner = Runner(model, device, self.scheduler.cache.table, capture, context)
+        self.runner = self.runner_class(model, device, self.scheduler.cache.table, capture, context, world.model)
 
     def run(self, job: Job) -> None:
         with closing(self.steps(job)) as steps:
@@ -113,6 +119,14 @@ class Engine:
                     yield
             finally:
                 self._holder = 0
+
+    def together(self, topic: str) -> AbstractContextManager[None]:
+        """A block that all ranks of this model run at once, and that fails on all or none. Use it under `exclusive`."""
+        return nullcontext()
+
+    def agreed(self, value: T) -> T:
+        """For a choice that steers a call, but hangs on a clock or a generator: one that holds for all its ranks."""
+        return value
 
     def flush(self) -> None:
         """Forget every cached prefix. Running requests start again from their tokens. Call it under `exclusive`."""

@@ -100,7 +100,7 @@ def _processed_columns(
         sheet.scores = None if sheet.scores is None else (*sheet.scores, scores)
         sheet.logits = None if sheet.logits is None else (*sheet.logits, logits)
         tokens = torch.multinomial(scores.softmax(-1), 1)[:, 0] if settings["do_sample"] else scores.argmax(-1)
-        yield tokens.cpu().numpy()
+        yield engine.agreed(tokens.cpu().numpy())
         written = sheet.ids[:, -1].clamp(max=batch.vocabulary - 1).int().cpu().numpy()
         rows = [np.append(row, token) for row, token in zip(rows, written, strict=True)]
 
@@ -125,6 +125,8 @@ def generate(engine: Engine, batch: Padded, settings: Settings, tokenizer: Any) 
         with closing(columns):
             for _, column in zip(range(count), columns, strict=False):
                 sheet.append(column)
+                if criteria:
+                    sheet.finished = engine.agreed(sheet.finished)
                 if sheet.finished.all():
                     break
         if streamer is not None:

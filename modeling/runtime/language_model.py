@@ -213,9 +213,10 @@ class LanguageModel(ModuleSurface):
     def update_weights(self, folder_or_mapping: str | os.PathLike[str] | Mapping[str, torch.Tensor]) -> None:
         """Overwrite the base weights, all or nothing. A mapping may be partial. Loaded adapters stay on top."""
         engine = self._engine
-        weights = folder_or_mapping if isinstance(folder_or_mapping, Mapping) else Source(folder_or_mapping)
         with engine.exclusive():
-            update = Update(engine.model, weights)
+            with engine.together("update_weights"):
+                weights = folder_or_mapping if isinstance(folder_or_mapping, Mapping) else Source(folder_or_mapping)
+                update = Update(engine.model, weights)
             try:
                 update.apply()
             finally:

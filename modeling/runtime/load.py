@@ -23,8 +23,13 @@ from modeling.loading.source import Source, read_json
 from modeling.loading.tokenizer import load_tokenizer
 from modeling.loading.weights import Checkpoint, NoHead, build_empty, weight_bytes
 from modeling.options import Options
+from modeling.parallel.division import check_backends, divide
+from modeling.parallel.ranks import ALONE
+from modeling.parallel.world import check_balance, join, least_free_memory, on_own_card
 from modeling.runtime.engine import Engine
 from modeling.runtime.language_model import LanguageModel
+from modeling.runtime.lockstep import LockstepEngine
+from modeling.runtime.mirrored import MirroredEngine
 from modeling.runtime.request import Job, Request
 
 
@@ -93,20 +98,31 @@ def from_config(config: str | os.PathLike[str] | Mapping[str, Any], **options: A
 def _start(
     model: CausalLM, stored: torch.dtype, options: Options, source: Source | None, checkpoint: Checkpoint | None
 ) -> LanguageModel:
+    world, options = join(options), on_own_card(options)
+    division = divide(model, options, world.model)
+    if checkpoint and world.model.size > 1:
+        checkpoint.follow_shares()
     placement = place(model, stored, options)
+    check_backends(placement.resolution, options)
     device, dtype, resolution = placement[:3]
     context = resolution.context_length(model.context_length)
     generation = load_generation_settings(source, model.config)
     tokenizer = load_tokenizer(source, model.config) if source else None
 
-    materialise(model, placement, checkpoint)
+    mirrors = world.model if options.tensor_parallel > 1 else ALONE  # Their pools must be alike.
+    check_balance(mirrors, device)
+    with world.model.together("loading"):
+        materialise(model, placement, checkpoint)
     with device.active():
-        budget = int(device.free_memory() * options.memory_fraction)
+        budget = int(least_free_memory(mirrors, device) * options.memory_fraction)
         sizes = (resolution.page_size, context, budget, options.max_cache_tokens, options.memory_fraction)
         layout = replace(plan_layout(resolution.parts, dtype, *sizes), approximate=resolution.approximate)
         carried = attach_storage(model, resolution, layout, device)
-        capture = resolution.capture if options.graphs and device.graphs else Capture.NEVER
-        engine = Engine(model, device, layout, carried, capture, context, options)
+        capturable = options.graphs and device.graphs and world.model.capturable(device.torch)
+        capture = resolution.capture if capturable else Capture.NEVER
+        capture = min(capture, Capture.DECODE) if options.expert_parallel > 1 else capture
+        kind = MirroredEngine if mirrors.size > 1 else LockstepEngine if options.expert_parallel > 1 else Engine
+        engine = kind(model, device, layout, carried, capture, context, options, world)
     if device.asynchronous and device.kernels != "reference" and not isinstance(model.lm_head, NoHead):
         _compile_kernels(engine)
 
@@ -121,7 +137,7 @@ def _start(
         f"{resolution}\n"
         f"memory: weights {format_bytes(weight_bytes(model, dtype))}; cache {layout.describe()}"
     )
-    return LanguageModel(engine, tokenizer, generation, dtype, name, report)
+    return LanguageModel(engine, tokenizer, generation, dtype, name, "\n".join([report, *division]))
 
 
 def _compile_kernels(engine: Engine) -> None:

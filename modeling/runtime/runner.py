@@ -16,6 +16,7 @@ from modeling.cache.table import RequestTable
 from modeling.devices import Device
 from modeling.layers import CausalLM
 from modeling.layers.twins import bind_twins
+from modeling.parallel.ranks import Ranks
 from modeling.runtime.adapters import MIXED, Adapters
 from modeling.runtime.buckets import BORROWED_STEPS, DECODE_REQUESTS, graph_shape
 from modeling.runtime.passes import run_in_passes
@@ -34,7 +35,7 @@ class Output(NamedTuple):
     """As `Sampler.choose` returns them."""
 
 
-class _Graph(NamedTuple):
+class Graph(NamedTuple):
     staged: Staged
     plans: dict[Any, Any]
     replay: Callable[[], Output]
@@ -51,12 +52,14 @@ class Runner:
     So there is no dummy run, nothing is computed twice, and graphs are planned by the same code as other steps.
     """
 
-    def __init__(self, model: CausalLM, device: Device, table: RequestTable, capture: Capture, context: int) -> None:
-        self.model, self.device = model, device
+    def __init__(
+        self, model: CausalLM, device: Device, table: RequestTable, capture: Capture, context: int, ranks: Ranks
+    ) -> None:
+        self.model, self.device, self.ranks = model, device, ranks
         self.sampler = Sampler(len(table.start) - 1, model.vocab_size, device.torch)
         bind_twins(self.sampler, device.kernels)
         self.adapters = Adapters(model, device.kernels)
-        self.graphs: dict[Hashable, _Graph] = {}
+        self.graphs: dict[Hashable, Graph] = {}
         self._sightings: Counter[Hashable] = Counter()
         self._capture, self._context = capture, context
         self._pages = torch.from_numpy(np.zeros(len(table.pages), np.int32)).to(device.torch)
@@ -80,29 +83,25 @@ class Runner:
             self.device.release()
 
     def _run_pass(self, step: Step, rows: Rows, steer: bool, every_layer: bool) -> Output:
-        shape, route = None, self.adapters.route(rows.adapter[step.rows])
-        if not every_layer and self._capture >= (Capture.DECODE if step.decode else Capture.ALWAYS):
-            shape = graph_shape(int(step.counts.sum()), len(step.rows), step.decode, self._context)
+        route = self.adapters.route(rows.adapter[step.rows])
         needs = self.sampler.needs(step.rows[step.sampling]) if len(step.sampling) else None
         kind = (step.decode, step.shared is None, route, needs, steer)
-        if shape is not None and step.decode and (shape, *kind) not in self.graphs:
-            shape = self._borrow(shape, kind)
+        shape = self._shape(step, kind, every_layer)
         padded = step if shape is None else _pad(step, *shape)
         arrays = self._inputs(padded, rows, needs, static=shape is not None)
         if route == MIXED:
             arrays["adapters"] = self.adapters.places(rows.adapter[padded.rows]).repeat(padded.counts).astype(np.int32)
 
-        key = (shape, *kind)
-        if graph := self.graphs.get(key):
+        if shape is not None and (graph := self._graph(shape, kind)):
             staged = graph.staged
             staged.refill(arrays)
-            batch = _batch(padded, rows, self._pages, staged.tensors, static=True)
+            batch = self._batch(padded, rows, staged.tensors, static=True)
             for binding, plan in graph.plans.items():
                 binding.backend.plan(binding.spec, batch, into=plan)
             output = graph.replay()
         else:
             staged = Staged(arrays, self.device.torch)
-            batch = _batch(padded, rows, self._pages, staged.tensors, static=shape is not None)
+            batch = self._batch(padded, rows, staged.tensors, static=shape is not None)
 
             def work() -> Output:
                 with self.adapters.applied(route, batch.adapters):
@@ -114,11 +113,26 @@ class Runner:
 
             output = work()
             if shape is not None:
-                self.graphs[key] = _Graph(staged, batch.plans, self.device.capture(work), route)
+                self.graphs[shape, *kind] = Graph(staged, batch.plans, self.device.capture(work), route)
         if steer and needs is not None:
             steering = _steering(rows, step.rows[step.sampling].tolist())
             return Output(output.hidden, self._choose(output.hidden, staged.tensors, needs, route, steering))
         return output
+
+    def _shape(self, step: Step, kind: tuple[Hashable, ...], every_layer: bool) -> tuple[int, int] | None:
+        """The tokens and requests of the step's graph, or None if it runs without one."""
+        if every_layer or self._capture < (Capture.DECODE if step.decode else Capture.ALWAYS):
+            return None
+        shape = graph_shape(int(step.counts.sum()), len(step.rows), step.decode, self._context)
+        if shape is not None and step.decode and (shape, *kind) not in self.graphs:
+            return self._borrow(shape, kind)
+        return shape
+
+    def _graph(self, shape: tuple[int, int], kind: tuple[Hashable, ...]) -> Graph | None:
+        return self.graphs.get((shape, *kind))
+
+    def _batch(self, step: Step, rows: Rows, inputs: dict[str, Tensor], static: bool) -> ForwardBatch:
+        return _batch(step, rows, self._pages, inputs, static)
 
     def _borrow(self, shape: tuple[int, int], kind: tuple[Hashable, ...]) -> tuple[int, int]:
         """A larger decode shape that has a graph, until `shape` has come up often enough to be worth its own."""

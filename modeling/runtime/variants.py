@@ -98,15 +98,14 @@ class Variants:
         engine = self._engine
         with engine.exclusive(), torch.inference_mode(False):
             engine.notice_weights()
-            tensors = place_adapter(engine.model, files.config, files.tensors)
-            if (
-                checks.flag("merge", merge)
-                and (size := merged_bytes(engine.model, tensors)) > engine.device.free_memory()
-            ):
-                raise ModelingError(
-                    f"merge=True keeps a merged copy of each targeted weight, {format_bytes(size)} in all, which does "
-                    "not fit. Lower memory_fraction, or leave the adapter unmerged."
-                )
+            with engine.together("load_adapter"):
+                tensors = place_adapter(engine.model, files.config, files.tensors)
+                size = merged_bytes(engine.model, tensors) if checks.flag("merge", merge) else 0
+                if size and size > engine.device.free_memory():
+                    raise ModelingError(
+                        f"merge=True keeps a merged copy of each targeted weight, {format_bytes(size)} in all, which "
+                        "does not fit. Lower memory_fraction, or leave the adapter unmerged."
+                    )
             adapter = build_adapter(engine.model, tensors, merge)
             own_tokenizer |= tensors.vocabulary != engine.model.vocab_size or bool(tensors.tokens)
             tokenizer = load_tokenizer(files.source, engine.model.config) if own_tokenizer and files.source else None

@@ -1,0 +1,108 @@
+"""Joins the processes that `torchrun` started, and gives each its card and its group."""
+
+import atexit
+import functools
+import os
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from modeling import registry
+from modeling.cache.layout import format_bytes
+from modeling.devices import Device
+from modeling.errors import ModelingError
+from modeling.options import Options
+from modeling.parallel.ranks import ALONE, Ranks
+
+BALANCE = 0.9
+"""The least share of the best-off rank's free memory that every rank must have before loading."""
+
+
+class World(NamedTuple):
+    everyone: Ranks = ALONE
+    model: Ranks = ALONE
+    """The neighbouring ranks that hold one copy of the weights between them."""
+
+
+def launched() -> tuple[int, int]:
+    """This process's rank and the number of processes, whether or not they have been joined."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    try:
+        return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    except ValueError as error:
+        raise ModelingError(f"The environment's RANK and WORLD_SIZE must be numbers: {error}.") from error
+
+
+def on_own_card(options: Options) -> Options:
+    """With the device's index taken from the rank's number on its machine, unless one is given."""
+    if options.processes == 1 or ":" in options.device or "LOCAL_RANK" not in os.environ:
+        return options
+    if not (device := registry.find_device(options.device)[0]).numbered:
+        return options
+    return replace(
+        options, device=f"{device.type if options.device == 'auto' else options.device}:{os.environ['LOCAL_RANK']}"
+    )
+
+
+def join(options: Options) -> World:
+    """Starts the process group if there is none. All ranks must call it."""
+    if options.processes == 1:
+        return World()
+    size, width = launched()[1], options.tensor_parallel * options.expert_parallel
+    if size != options.processes:
+        asked = ", ".join(f"{name}={count}" for name, count in options.parallel.items())
+        advice = f"Start the script with `torchrun --nproc-per-node {options.processes}`"
+        advice += f", or pass data_parallel={size // width}." if size > 1 and size % width == 0 else "."
+        raise ModelingError(f"{asked} needs {options.processes} processes, but this run has {size}. {advice}")
+    device = registry.find_device(on_own_card(options).device)[0]
+    with device.active():
+        if not dist.is_initialized():
+            _start(device)
+        return World(_split(dist.group.WORLD, size, None), _split(dist.group.WORLD, width, device.torch))
+
+
+def _start(device: Device) -> None:
+    try:
+        dist.init_process_group(device.collectives)
+    except (RuntimeError, ValueError, AssertionError) as error:
+        raise ModelingError(f"The {device.collectives} process group cannot be started: {error}") from error
+    if device.collectives == "gloo":  # NCCL's would wait for every graph that holds one of its collectives.
+        atexit.register(_stop)
+
+
+def _stop() -> None:
+    _split.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@functools.cache
+def _split(world: object, width: int, device: torch.device | None) -> Ranks:
+    """This rank's run of `width` neighbours, in groups that carry nothing of the script's. `world` is only a key."""
+    if width == 1:
+        return ALONE
+    hosts, rank = dist.new_subgroups(width, backend="gloo")[0], dist.get_rank() % width
+    if device is None:
+        return Ranks(rank, width, hosts)
+    ranks = Ranks(rank, width, hosts, dist.new_subgroups(width, backend="gloo" if device.type == "cpu" else None)[0])
+    ranks.sum(torch.zeros(1, device=device))  # The library takes its buffers now, before memory is measured.
+    return ranks
+
+
+def check_balance(ranks: Ranks, device: Device) -> None:
+    """Every rank's pool is as small as the smallest, so a card that something else has filled wastes the others."""
+    if ranks.size == 1:
+        return
+    free = [own for (own,) in ranks.exchange("loading", device.free_memory())]
+    if min(free) < BALANCE * max(free):
+        raise ModelingError(
+            f"The ranks' memory is unbalanced: rank {free.index(min(free))} has {format_bytes(min(free))} free, and "
+            f"rank {free.index(max(free))} has {format_bytes(max(free))}. Is another process using one of the cards?"
+        )
+
+
+def least_free_memory(ranks: Ranks, device: Device) -> int:
+    return min(own for (own,) in ranks.exchange("sizing the cache", device.free_memory()))
