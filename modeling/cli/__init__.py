@@ -2,13 +2,16 @@
 
 import argparse
 import importlib
+import io
 import os
 import pkgutil
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext, redirect_stdout
 
 from modeling import ModelingError, __version__
 from modeling.cli import commands
+from modeling.parallel.world import launched
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -26,7 +29,8 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     parsed = _parser().parse_args(arguments)
     try:
-        return parsed.run(parsed) or 0
+        with redirect_stdout(io.StringIO()) if launched()[0] else nullcontext():  # The first rank speaks for all.
+            return parsed.run(parsed) or 0
     except ModelingError as error:
         print(f"modeling: {error}", file=sys.stderr)
         return 1

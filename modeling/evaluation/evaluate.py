@@ -14,6 +14,7 @@ from modeling.arrays import common_prefix
 from modeling.errors import ModelingError
 from modeling.evaluation.examples import Data, Example
 from modeling.evaluation.metrics import METRICS, METRICS_OF, Record
+from modeling.evaluation.splitting import share_out
 from modeling.evaluation.task import Task, TaskOptions, join
 from modeling.runtime.language_model import LanguageModel
 from modeling.runtime.prompts import Prompt
@@ -45,7 +46,10 @@ def evaluate(lm: LanguageModel, data: Data, *, progress: bool = False, **options
 
 
 def run_task(lm: LanguageModel, task: Task, label: str | None, chat_tokenizer: Any = None) -> Evaluation:
-    """With a `label` there is a progress bar. `chat_tokenizer` lends its chat template."""
+    """With a `label` there is a progress bar. `chat_tokenizer` lends its chat template.
+
+    Several ranks share out the examples, and each gets all the records.
+    """
     if lm.tokenizer is None:
         raise ModelingError(f"Evaluating text needs a tokenizer, and {lm.name_or_path or 'this model'} has none.")
     run = _Run(lm, task, lm.tokenizer if chat_tokenizer is None else chat_tokenizer)
@@ -55,13 +59,25 @@ def run_task(lm: LanguageModel, task: Task, label: str | None, chat_tokenizer: A
         "choice": run.choices,
         "generate": run.generate,
     }
-    size, records = EXAMPLES_A_CALL.get(lm.device.type, EXAMPLES_A_CALL["other"]), list[Record]()
-    with tqdm(total=len(task.examples), desc=label, unit="example", leave=False, disable=label is None) as bar:
-        for start in range(0, len(task.examples), size):
-            batch = task.examples[start : start + size]
-            records += [{"place": e.place} | own for e, own in zip(batch, methods[task.kind](batch), strict=True)]
-            bar.update(len(batch))
-    return summarise(task, records)
+    engine, size = lm._engine, EXAMPLES_A_CALL.get(lm.device.type, EXAMPLES_A_CALL["other"])
+    everyone, (lane, lanes) = engine.world.everyone, engine.world.lanes
+    if everyone.size > 1 and len(set(everyone.gather("evaluate", task.fingerprint))) > 1:
+        raise ModelingError(f"The ranks read different examples or options for {task.origin}. All need the same.")
+    shares, records, quiet = share_out(task.examples, lanes), dict[int, Record](), label is None or everyone.rank > 0
+    with tqdm(total=len(task.examples), desc=label, unit="example", leave=False, disable=quiet) as bar:
+        for start in range(0, max(map(len, shares)), size):
+            indices = shares[lane][start : start + size]
+            batch = [task.examples[index] for index in indices]
+            with everyone.together("evaluate"):
+                try:
+                    found = list(methods[task.kind](batch)) if batch else []
+                finally:
+                    engine.meet("evaluate")
+            own = {i: {"place": e.place} | record for i, e, record in zip(indices, batch, found, strict=True)}
+            for part in everyone.gather("evaluate", own):
+                records |= part
+            bar.update(len(records) - bar.n)
+    return summarise(task, [records[index] for index in range(len(task.examples))])
 
 
 def _loose(text: str) -> list[str]:

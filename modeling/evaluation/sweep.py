@@ -5,6 +5,7 @@ import json
 import os
 from collections.abc import Mapping
 from contextlib import closing, suppress
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ from modeling.loading.generation import load_generation_settings
 from modeling.loading.source import Source
 from modeling.loading.tokenizer import load_tokenizer
 from modeling.options import Options
+from modeling.parallel.ranks import RankLost, Ranks
+from modeling.parallel.world import join, on_own_card
 from modeling.registry import find_device
 from modeling.runtime.language_model import LanguageModel
 from modeling.runtime.load import load_source
@@ -60,9 +63,14 @@ class _Bench:
                 return tokenizer
         return self._base_tokenizer
 
-    def evaluate(self, saved: Saved, task: Task, label: str | None) -> Evaluation:
+    def evaluate(self, saved: Saved, task: Task, label: str | None, everyone: Ranks) -> Evaluation:
+        with everyone.together(saved.name):
+            chat_tokenizer = self._chat_tokenizer if task.chat else None
+            lm = self._take(saved)
+        return run_task(lm, task, label, chat_tokenizer)
+
+    def _take(self, saved: Saved) -> LanguageModel:
         lm, source = self.open(), saved.source
-        chat_tokenizer = self._chat_tokenizer if task.chat else None
         for name in lm.adapters:
             lm.unload_adapter(name)
         if source is not self._base and is_adapter(source):
@@ -76,7 +84,7 @@ class _Bench:
                 lm = self._lm = load_source(source, self._settings)
         own = None if source is self._base else load_tokenizer(source, lm.config)
         lm.tokenizer = self._base_tokenizer if own is None else own
-        return run_task(lm, task, label, chat_tokenizer)
+        return lm
 
 
 def _recall(path: Path, key: list[Any], task: Task) -> Evaluation | None:
@@ -111,13 +119,19 @@ def sweep(
     destination = folder / "sweep" if output is None else Path(output).expanduser()
     if destination.suffix == ".html":
         raise ModelingError(f"output names the folder for the report and the results, not a file like {destination}.")
-    check_writable(destination / "report.html")
+    everyone = join(settings).everyone
+    with everyone.together("sweep"):
+        if everyone.rank == 0:
+            check_writable(destination / "report.html")
+    seen = everyone.gather("sweep", {one.name for one in saved})  # Training may add one while the ranks look.
+    if not (saved := [one for one in saved if all(one.name in names for names in seen)]):
+        raise ModelingError(f"No checkpoint of {folder} is there on every rank's machine.")
     if source := find_run_base(saved, settings):
         saved.insert(0, Saved("base", 0, source))
     else:
         notes.append(f"The run does not name its base, so {saved[0].name} stands in for it. Pass --base to include it.")
 
-    results, failures = _evaluate_all(saved, task, settings, destination / "results", progress)
+    results, failures = _evaluate_all(saved, task, settings, destination / "results", progress, everyone)
     base = results[saved[0].name]
     if len(results) == 1 and failures:
         raise ModelingError("No checkpoint could be evaluated. {}: {}".format(*next(iter(failures.items()))))
@@ -130,8 +144,14 @@ def sweep(
     result = Sweep(
         str(folder), str(saved[0].source), task.describe(), metric, rows, failures, notes, destination / "report.html"
     )
-    write_text(result.report, render(result))
+    _write_once(result.report, render(result), everyone)
     return result
+
+
+def _write_once(path: Path, text: str, everyone: Ranks) -> None:
+    with everyone.together("sweep"):
+        if everyone.rank == 0:
+            write_text(path, text)
 
 
 def _unchanged(results: Mapping[str, Evaluation], base: Evaluation) -> list[str]:
@@ -140,26 +160,33 @@ def _unchanged(results: Mapping[str, Evaluation], base: Evaluation) -> list[str]
 
 
 def _evaluate_all(
-    saved: list[Saved], task: Task, settings: Options, folder: Path, progress: bool
+    saved: list[Saved], task: Task, settings: Options, folder: Path, progress: bool, everyone: Ranks
 ) -> tuple[dict[str, Evaluation], dict[str, str]]:
     base, results, failures = saved[0], {}, {}
-    common = [task.fingerprint, repr(settings), base.fingerprint, task.chat and saved[-1].fingerprint]
-    common += [find_device(settings.device)[0].name]
+    common = [
+        task.fingerprint,
+        repr(replace(settings, data_parallel=1)),
+        base.fingerprint,
+        task.chat and saved[-1].fingerprint,
+    ]
+    common += [find_device(on_own_card(settings).device)[0].name]
     common += [metadata.version(package) for package in ("torch", "transformers")]
     # Full weights overwrite the base's, so they come after all the adapters.
     ordered = [base, *sorted(saved[1:], key=lambda one: not one.is_adapter)]
     with closing(_Bench(base.source, saved[-1].source, settings)) as bench:
-        for one in tqdm(ordered, desc="sweep", unit="checkpoint", disable=not progress):
+        for one in tqdm(ordered, desc="sweep", unit="checkpoint", disable=not progress or everyone.rank > 0):
             path, key = folder / f"{one.name}.json", [*common, one.fingerprint]
-            if not (result := _recall(path, key, task)):
-                bench.open()
+            if not (result := everyone.gather("sweep", None if everyone.rank else _recall(path, key, task))[0]):
+                with everyone.together("sweep"):
+                    bench.open()
                 try:
-                    result = bench.evaluate(one, task, one.name if progress else None)
+                    result = bench.evaluate(one, task, one.name if progress else None, everyone)
                 except ModelingError as error:  # A checkpoint that is still being written must not cost the others.
-                    if one is base:
+                    if one is base or isinstance(error, RankLost):
                         raise
                     failures[one.name] = str(error)
                     continue
-                write_text(path, json.dumps({"version": RESULTS_VERSION, "key": key, "examples": result.examples}))
+                content = {"version": RESULTS_VERSION, "key": key, "examples": result.examples}
+                _write_once(path, json.dumps(content), everyone)
             results[one.name] = result
     return results, failures

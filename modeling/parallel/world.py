@@ -24,6 +24,18 @@ class World(NamedTuple):
     everyone: Ranks = ALONE
     model: Ranks = ALONE
     """The neighbouring ranks that hold one copy of the weights between them."""
+    mirrored: bool = False
+    """Those ranks all run the same requests."""
+
+    @property
+    def lanes(self) -> tuple[int, int]:
+        """This rank's number among the caches that take requests of their own, and how many there are."""
+        return self.everyone.rank // self.mirrors.size, self.everyone.size // self.mirrors.size
+
+    @property
+    def mirrors(self) -> Ranks:
+        """The ranks that run this one's requests, and whose pools must therefore be alike."""
+        return self.model if self.mirrored else ALONE
 
 
 def launched() -> tuple[int, int]:
@@ -61,7 +73,8 @@ def join(options: Options) -> World:
     with device.active():
         if not dist.is_initialized():
             _start(device)
-        return World(_split(dist.group.WORLD, size, None), _split(dist.group.WORLD, width, device.torch))
+        everyone, model = _split(dist.group.WORLD, size, None), _split(dist.group.WORLD, width, device.torch)
+    return World(everyone, model, options.tensor_parallel > 1)
 
 
 def _start(device: Device) -> None:

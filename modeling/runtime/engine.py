@@ -124,6 +124,9 @@ class Engine:
         """A block that all ranks of this model run at once, and that fails on all or none. Use it under `exclusive`."""
         return nullcontext()
 
+    def meet(self, topic: str) -> None:
+        """Stay at the service of this model's other ranks until they come here too."""
+
     def agreed(self, value: T) -> T:
         """For a choice that steers a call, but hangs on a clock or a generator: one that holds for all its ranks."""
         return value

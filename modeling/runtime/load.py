@@ -19,12 +19,12 @@ from modeling.loading.assembly import materialise, open_model, place
 from modeling.loading.binding import attach_storage
 from modeling.loading.config import declared_dtype, parse_config
 from modeling.loading.generation import load_generation_settings
+from modeling.loading.quantised.packing import describe_packing
 from modeling.loading.source import Source, read_json
 from modeling.loading.tokenizer import load_tokenizer
 from modeling.loading.weights import Checkpoint, NoHead, build_empty, weight_bytes
 from modeling.options import Options
 from modeling.parallel.division import check_backends, divide
-from modeling.parallel.ranks import ALONE
 from modeling.parallel.world import check_balance, join, least_free_memory, on_own_card
 from modeling.runtime.engine import Engine
 from modeling.runtime.language_model import LanguageModel
@@ -109,19 +109,18 @@ def _start(
     generation = load_generation_settings(source, model.config)
     tokenizer = load_tokenizer(source, model.config) if source else None
 
-    mirrors = world.model if options.tensor_parallel > 1 else ALONE  # Their pools must be alike.
-    check_balance(mirrors, device)
+    check_balance(world.mirrors, device)
     with world.model.together("loading"):
         materialise(model, placement, checkpoint)
     with device.active():
-        budget = int(least_free_memory(mirrors, device) * options.memory_fraction)
+        budget = int(least_free_memory(world.mirrors, device) * options.memory_fraction)
         sizes = (resolution.page_size, context, budget, options.max_cache_tokens, options.memory_fraction)
         layout = replace(plan_layout(resolution.parts, dtype, *sizes), approximate=resolution.approximate)
         carried = attach_storage(model, resolution, layout, device)
         capturable = options.graphs and device.graphs and world.model.capturable(device.torch)
         capture = resolution.capture if capturable else Capture.NEVER
         capture = min(capture, Capture.DECODE) if options.expert_parallel > 1 else capture
-        kind = MirroredEngine if mirrors.size > 1 else LockstepEngine if options.expert_parallel > 1 else Engine
+        kind = MirroredEngine if world.mirrored else LockstepEngine if options.expert_parallel > 1 else Engine
         engine = kind(model, device, layout, carried, capture, context, options, world)
     if device.asynchronous and device.kernels != "reference" and not isinstance(model.lm_head, NoHead):
         _compile_kernels(engine)
@@ -130,11 +129,13 @@ def _start(
     model.config._name_or_path = name
     weights = f"{len(checkpoint.files)} weight file(s) of {source}" if checkpoint else "random weights"
     graphs = {Capture.NEVER: "none", Capture.DECODE: "decode", Capture.ALWAYS: "decode and short prefill"}[capture]
+    precision = f"quantised: {packing}\n" if (packing := describe_packing(model)) else ""
+    precision += "deterministic: results do not depend on the batch\n" * model.invariant
     report = (
         f"model: {model.config.model_type}, {parameters:,} parameters, context of {context:,} tokens, from {weights}\n"
         f"device: {device.name} ({placement.device_reason}); layer kernels: {device.kernels}; graphs: {graphs}\n"
         f"dtype: {str(dtype).removeprefix('torch.')} ({placement.dtype_reason})\n"
-        f"{resolution}\n"
+        f"{precision}{resolution}\n"
         f"memory: weights {format_bytes(weight_bytes(model, dtype))}; cache {layout.describe()}"
     )
     return LanguageModel(engine, tokenizer, generation, dtype, name, "\n".join([report, *division]))

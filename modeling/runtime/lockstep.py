@@ -98,9 +98,13 @@ class LockstepEngine(Engine):
         with self.world.model.together(topic):
             yield
 
+    def meet(self, topic: str) -> None:
+        with self.exclusive():
+            self._stand_by(topic)
+
     def close(self) -> None:
-        with suppress(ModelingError), self.exclusive():
-            self._stand_by("close")
+        with suppress(ModelingError):
+            self.meet("close")
         super().close()
 
     @torch.inference_mode()

@@ -11,6 +11,7 @@ from modeling.evaluation.evaluate import run_task
 from modeling.evaluation.files import RECORD_FORMATS, check_writable, write_records
 from modeling.evaluation.metrics import METRICS
 from modeling.evaluation.task import Task
+from modeling.parallel.world import launched
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if output := arguments.output:
+    if output := arguments.output if launched()[0] == 0 else None:
         if output.suffix.lower() not in RECORD_FORMATS:
             raise ModelingError(f"--output {output} must end in one of {', '.join(RECORD_FORMATS)}.")
         check_writable(output, [arguments.data, arguments.shots_from])

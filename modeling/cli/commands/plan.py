@@ -16,9 +16,13 @@ from modeling.cache.layout import Layout, format_bytes, plan_layout
 from modeling.cli.loading import add_load_arguments, load_options
 from modeling.devices import Device
 from modeling.loading.config import declared_dtype, parse_config
+from modeling.loading.quantised.formats import format_of
+from modeling.loading.quantised.packing import describe_packing, pack_weights
 from modeling.loading.source import Source, read_json
 from modeling.loading.weights import build_empty, weight_bytes
 from modeling.options import Options
+from modeling.parallel.division import check_backends, divide
+from modeling.parallel.ranks import Ranks
 
 _UNITS = {"B": 1} | {
     f"{letter}{suffix}": base**power
@@ -72,17 +76,21 @@ def _read_config(name: str, options: Options) -> tuple[dict[str, Any], str]:
 def plan(name: str, memory: int | None, options: Options) -> dict[str, Any]:
     raw, origin = _read_config(name, options)
     notes, stored = [], declared_dtype(raw)
-    if raw.pop("quantization_config", None):
-        stored = stored or torch.bfloat16
-        notes.append("The checkpoint is quantised. These are the sizes of its weights once unpacked.")
     model, device = build_empty(*parse_config(raw, origin), origin), _device(options.device)
+    pack_weights(model, options.quantize)
+    if format_of(model.config):
+        stored = stored or torch.bfloat16
+        notes.append("The checkpoint is quantised. Any layers that it leaves plain take more than is counted here.")
     dtype = options.dtype or stored or torch.float32
     if (chosen := device.choose_dtype(options.dtype, dtype)[0]) != dtype:
         if options.device == "auto":
             notes.append(f"The sizes are for the stored dtype, but {device.name} would compute in {_named(chosen)}.")
         else:
             dtype = chosen
+    if division := divide(model, options, Ranks(0, options.tensor_parallel * options.expert_parallel)):
+        notes += ["The weights and the cache are those of one rank.", *division]
     resolution = registry.resolve(model.specs, device, replace(options, dtype=dtype))
+    check_backends(resolution, options)
     memory, weights = memory or device.free_memory(), weight_bytes(model, dtype)
     context = resolution.context_length(model.context_length)
 
@@ -103,6 +111,8 @@ def plan(name: str, memory: int | None, options: Options) -> dict[str, Any]:
         "model_type": model.config.model_type,
         "parameters": model.parameter_count,
         "dtype": _named(dtype),
+        "quantised": describe_packing(model),
+        "kv_cache_dtype": options.kv_cache_dtype,
         "device": device.name,
         "context_length": context,
         "weight_bytes": weights,
@@ -131,10 +141,11 @@ def _lines(found: dict[str, Any]) -> list[str]:
         cache += f", plus {format_bytes(found['window_bytes_per_token'])} for each of the last {found['window']:,}"
     if found["state_bytes_per_request"]:
         cache += f", plus {format_bytes(found['state_bytes_per_request'])} a request"
+    packing = f", with {found['quantised']}" if found["quantised"] else ""
     return [
         f"model: {found['model_type']}, context of {found['context_length']:,} tokens",
         f"parameters: {found['parameters']:,}",
-        f"weights: {format_bytes(found['weight_bytes'])} in {found['dtype']}",
+        f"weights: {format_bytes(found['weight_bytes'])} in {found['dtype']}{packing}",
         f"cache: {cache}",
         f"tokens that fit: {found['tokens']:,}, in {found['memory_fraction']:.0%} of what the weights leave of "
         f"{format_bytes(found['memory_bytes'])}",

@@ -1,0 +1,34 @@
+"""Shares out examples among copies of a model."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from os.path import commonprefix
+
+import numpy as np
+
+from modeling.evaluation.examples import Example
+
+SLACK = 0.1
+"""A cut may move by so much of one copy's work, to fall between examples that have less in common."""
+
+
+def _opening(example: Example) -> str:
+    """What the model reads first, apart from the shots, which all examples share."""
+    turns = "".join(f"{message['role']}\n{message['content']}\n" for message in example.messages)
+    return turns + example.prompt or example.answers[0]
+
+
+def share_out(examples: Sequence[Example], copies: int) -> list[list[int]]:
+    """The indices of each copy's examples. Those that start alike go to one copy, whose cache computes the start once."""
+    if copies == 1:
+        return [list(range(len(examples)))]
+    openings = [_opening(example) for example in examples]
+    order = sorted(range(len(examples)), key=openings.__getitem__)
+    shared = np.array([0, *(len(commonprefix([openings[a], openings[b]])) for a, b in pairwise(order)), 0])
+    done = np.cumsum([0, *(len(openings[index]) + 1 for index in order)])
+    cuts, work = [0], done[-1] / copies
+    for copy in range(1, copies):
+        distance = np.abs(done - copy * work)
+        near = np.flatnonzero(distance <= distance.min() + SLACK * work)
+        cuts.append(max(int(min(near, key=lambda cut: (shared[cut], distance[cut]))), cuts[-1]))
+    return [order[start:end] for start, end in pairwise([*cuts, len(order)])]
