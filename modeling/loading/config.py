@@ -9,6 +9,7 @@ import torch
 from modeling import registry
 from modeling.errors import ModelingError, unknown
 from modeling.layers import CausalLM
+from modeling.loading.quantised.formats import parse_format
 from modeling.options import DTYPES
 
 _WHOLE_CHECKPOINT = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings", "quantization_config")
@@ -91,9 +92,7 @@ def parse_config(content: Mapping[str, Any], origin: str) -> tuple[type[CausalLM
 
     family = find_family(content, origin)
     model_class, raw = registry.models[family], _text_part(copy.deepcopy(dict(content)), origin)
-    if quantised := raw.get("quantization_config"):
-        method = quantised.get("quant_method") if isinstance(quantised, dict) else quantised
-        raise ModelingError(f"{origin}: checkpoints quantised with {method!r} are not implemented.")
+    parse_format(raw.get("quantization_config"), origin)
     _one_rotary_spelling(raw, origin)
     try:
         if _in_transformers(raw) and not model_class.config_defaults:
