@@ -9,6 +9,7 @@ import torch
 from modeling import registry
 from modeling.errors import ModelingError, unknown
 from modeling.layers import CausalLM
+from modeling.loading.limits import check_limits
 from modeling.loading.quantised.formats import parse_format
 from modeling.options import DTYPES
 
@@ -90,6 +91,7 @@ def parse_config(content: Mapping[str, Any], origin: str) -> tuple[type[CausalLM
     """The model class for a config.json, and the config with that family's defaults filled in."""
     from transformers import CONFIG_MAPPING
 
+    check_limits(content, origin)
     family = find_family(content, origin)
     model_class, raw = registry.models[family], _text_part(copy.deepcopy(dict(content)), origin)
     parse_format(raw.get("quantization_config"), origin)
