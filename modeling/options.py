@@ -14,6 +14,8 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 _DTYPE_SPELLINGS = DTYPES | {"float": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16}
 _DTYPE_SPELLINGS |= {"half": torch.float16, "fp16": torch.float16}
 
+CACHE_DTYPES = {"auto": None, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+QUANTIZE = ("int8", "fp8", "int4")
 PARALLEL = ("tensor_parallel", "expert_parallel", "data_parallel")
 
 _EXACT_ATTENTION = ("eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention")
@@ -130,6 +132,7 @@ class Options:
             raise ModelingError(f"attention_options must be a mapping, not {self.attention_options!r}.")
         if self.attention_options and (self.attention == "auto" or isinstance(self.attention, Backend)):
             raise ModelingError("attention_options need attention= to name the backend that they are for.")
-        for name in ("kv_cache_dtype", "quantize", "deterministic"):
-            if getattr(self, name) != getattr(Options, name):
-                raise ModelingError(f"{name}={getattr(self, name)!r} is not implemented.")
+        if self.kv_cache_dtype not in tuple(CACHE_DTYPES):
+            raise unknown("kv_cache_dtype", self.kv_cache_dtype, CACHE_DTYPES)
+        if self.quantize not in (None, *QUANTIZE):
+            raise unknown("quantize", self.quantize, QUANTIZE)

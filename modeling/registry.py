@@ -14,11 +14,12 @@ import torch
 
 from modeling import models as _families
 from modeling.attention import Backend, Capture, Spec, StatePart
+from modeling.attention.precision import with_precision
 from modeling.cache import Pool
 from modeling.devices import Device
 from modeling.errors import ModelingError, unknown
 from modeling.layers import CausalLM
-from modeling.options import Options
+from modeling.options import CACHE_DTYPES, Options
 
 __all__ = ["Resolution", "register_backend", "register_device", "register_model", "register_pool", "resolve"]
 
@@ -140,10 +141,11 @@ class Group:
         first, last = self.layers[0], self.layers[-1]
         in_a_row = last - first == len(self.layers) - 1 > 0
         layers = f"{first}-{last}" if in_a_row else ", ".join(map(str, self.layers))
+        narrow = f" in {dtype}".replace("torch.", "") if (dtype := getattr(self.spec, "cache_dtype", None)) else ""
         return (
             f"layers {layers}: {self.spec.describe()}\n"
             f"  backend: {self.backend_name} ({self.reason})\n"
-            f"  pool: {self.pool_name} (keeps {', '.join(part.name for part in self.parts)})"
+            f"  pool: {self.pool_name} (keeps {', '.join(part.name for part in self.parts)}{narrow})"
         )
 
 
@@ -199,8 +201,10 @@ def resolve(specs: Sequence[Spec], device: Device, options: Options) -> Resoluti
         if reasons := pool.unsupported(spec):
             raise ModelingError(f"The pool {pool_name!r} cannot hold {what}: {'; '.join(reasons)}.")
         stored, refusals = pool.stored(spec), list[str]()
+        stored, precision = with_precision(stored, CACHE_DTYPES[options.kv_cache_dtype], options.deterministic, what)
         for name, backend in candidates.items():
-            if not (reasons := backend().unsupported(stored, device.torch, dtype)):
+            reasons = [] if backend().precise else [f"it does not implement {option}" for option in precision]
+            if not (reasons := reasons or backend().unsupported(stored, device.torch, dtype)):
                 reason = f"the first that fits on {device.type}" if asked == "auto" else "as asked"
                 groups.append(
                     Group(tuple(indices), stored, pool_name, pool, name, backend(), "; ".join([reason, *refusals]))

@@ -1,6 +1,6 @@
 """Multi-head latent attention (MLA): every head's key and value are made from one small vector a token."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -29,6 +29,9 @@ class LatentSpec(Spec):
     value_dim: int
     rotary: RotarySpec
     scale: float
+    cache_dtype: torch.dtype | None = field(default=None, kw_only=True)
+    invariant: bool = field(default=False, kw_only=True)
+    """Both as in `AttentionSpec`."""
 
     def __post_init__(self) -> None:
         if min(self.heads, self.rank, self.plain_dim, self.value_dim) < 1 or self.rotary.offset:
@@ -40,7 +43,7 @@ class LatentSpec(Spec):
 
     def state(self) -> tuple[StatePart, ...]:
         """[latent | rotary key], with the key already turned."""
-        return (StatePart("latents", (self.rank + self.rotary.width,)),)
+        return (StatePart("latents", (self.rank + self.rotary.width,), dtype=self.cache_dtype),)
 
     def describe(self) -> str:
         return (

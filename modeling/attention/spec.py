@@ -71,6 +71,8 @@ class AttentionSpec(Spec):
     score = soft_cap * tanh(scale * q.k / soft_cap) + alibi[h] * (key position - query position), over the last
     `window` tokens, the query's own included. With `sinks`, one learned logit a head joins the softmax, with no value.
     `scale` defaults to head_dim ** -0.5 and `value_dim` to head_dim.
+
+    `cache_dtype` and `invariant` come from the options `kv_cache_dtype` and `deterministic`, never from a model.
     """
 
     kind: ClassVar[str] = "dense"
@@ -85,6 +87,8 @@ class AttentionSpec(Spec):
     sinks: bool = False
     alibi: tuple[float, ...] | None = field(default=None, repr=False)
     rotary: RotarySpec | None = None
+    cache_dtype: torch.dtype | None = None
+    invariant: bool = False
 
     def __post_init__(self) -> None:
         if min(self.heads, self.kv_heads, self.head_dim) < 1 or self.heads % self.kv_heads:
@@ -107,8 +111,8 @@ class AttentionSpec(Spec):
 
     def state(self) -> tuple[StatePart, ...]:
         return (
-            StatePart("keys", (self.kv_heads, self.head_dim), self.lifetime),
-            StatePart("values", (self.kv_heads, self.value_dim), self.lifetime),
+            StatePart("keys", (self.kv_heads, self.head_dim), self.lifetime, self.cache_dtype),
+            StatePart("values", (self.kv_heads, self.value_dim), self.lifetime, self.cache_dtype),
         )
 
     def describe(self) -> str:

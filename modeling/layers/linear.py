@@ -19,6 +19,10 @@ Size: TypeAlias = int | tuple[int, int]
 """A number of channels, or (heads, channels of a head) where a head must stay whole."""
 
 
+NEVER_CALLED = ("kv_b_proj",)
+"""Linear layers whose weight is handed to attention. It stays unpacked, and an adapter on it is always merged."""
+
+
 class Whole(int):
     """A number of outputs of a column layer that cannot be split, because all heads need them."""
 

@@ -26,6 +26,8 @@ class CausalLM(nn.Module):
     """Config keys that change the arithmetic, with the values that the family implements. Others are refused."""
 
     lm_head: Head
+    invariant = False
+    """Set by the loader, when the layers are bound to kernels whose results do not depend on the batch."""
     held_elsewhere = 0
     """The number of parameters that other devices hold in place of this one."""
 

@@ -8,10 +8,9 @@ from torch import Tensor, nn
 from modeling.errors import ModelingError
 from modeling.kernels.reference.low_rank import LowRank
 from modeling.layers import CausalLM, Embedding, Linear
+from modeling.layers.linear import NEVER_CALLED
 from modeling.loading.adapter_tensors import AdapterTensors, Factors, is_embedding
 
-NEVER_CALLED = ("kv_b_proj",)
-"""Linear layers whose weight is handed to attention. Like routers and experts, they can only be merged."""
 RANK_MULTIPLE = 8
 """Matrix products are far slower on rows that are not aligned to 16 bytes."""
 

@@ -15,6 +15,7 @@ from modeling.loading.adapter_files import is_adapter
 from modeling.loading.binding import bind
 from modeling.loading.checkpoint import find_weight_files
 from modeling.loading.config import parse_config
+from modeling.loading.quantised.packing import pack_weights
 from modeling.loading.source import Source, trainer_checkpoints
 from modeling.loading.weights import Checkpoint, allocate, build_empty, randomise, weight_bytes
 from modeling.options import PARALLEL, Options
@@ -28,6 +29,7 @@ class Placement(NamedTuple):
     resolution: registry.Resolution
     device_reason: str
     dtype_reason: str
+    quantize: str | None = None
 
 
 def open_model(source: Source) -> tuple[CausalLM, Checkpoint]:
@@ -47,7 +49,7 @@ def place(model: CausalLM, stored: torch.dtype, options: Options) -> Placement:
     device, device_reason = registry.find_device(options.device)
     dtype, dtype_reason = device.choose_dtype(options.dtype, stored)
     resolution = registry.resolve(model.specs, device, replace(options, dtype=dtype))
-    return Placement(device, dtype, resolution, device_reason, dtype_reason)
+    return Placement(device, dtype, resolution, device_reason, dtype_reason, options.quantize)
 
 
 @torch.inference_mode(False)
@@ -55,6 +57,7 @@ def place(model: CausalLM, stored: torch.dtype, options: Options) -> Placement:
 def materialise(model: CausalLM, placement: Placement, checkpoint: Checkpoint | None) -> None:
     """Allocate the weights, fill them from `checkpoint` or at random, and bind kernels and backends."""
     device, dtype, resolution = placement[:3]
+    pack_weights(model, placement.quantize, checkpoint.pieces() if checkpoint else None)
     if (needed := weight_bytes(model, dtype)) > (free := device.free_memory()):
         raise ModelingError(
             f"The weights take {format_bytes(needed)} in {dtype}, but {device.name} has {format_bytes(free)} free."

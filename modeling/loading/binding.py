@@ -9,13 +9,15 @@ from modeling.attention import LayerState
 from modeling.attention.layer import Binding, stateful_layers
 from modeling.cache.layout import Layout
 from modeling.devices import Device
+from modeling.layers import CausalLM
 from modeling.layers.twins import bind_twins
 from modeling.registry import Resolution
 
 
-def bind(model: nn.Module, resolution: Resolution, device: Device, dtype: torch.dtype) -> None:
+def bind(model: CausalLM, resolution: Resolution, device: Device, dtype: torch.dtype) -> None:
+    model.invariant = any(getattr(group.spec, "invariant", False) for group in resolution.groups)
     for module in model.modules():
-        bind_twins(module, device.kernels)
+        bind_twins(module, device.kernels, model.invariant)
     layers = list(stateful_layers(model))
     for group in resolution.groups:
         binding = Binding(group.backend, group.spec)

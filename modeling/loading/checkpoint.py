@@ -23,6 +23,8 @@ class Stored(NamedTuple):
     origin: str
     name: str
     tensor: torch.Tensor
+    upright: bool = False
+    """Its format stores it as [out, in], so a family's `Transpose` rules do not apply."""
 
 
 def from_mapping(tensors: Mapping[str, Any], origin: str) -> list[Stored]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from modeling.errors import ModelingError
-from modeling.layers import CausalLM, Drop, Rename
+from modeling.layers import CausalLM, Drop, Rename, Transpose
 from modeling.layers.weights import Packed, Rules
 from modeling.loading.checkpoint import Stored
 from modeling.parallel.shares import Share, shares_of
@@ -62,6 +62,8 @@ class Targets:
         """What the model's rules, or `rules` in their place, make of a stored tensor."""
         tensors = {stored.name: stored.tensor}
         for rule in (*COMMON_RULES, *(self.model.weight_rules if rules is None else rules)):
+            if stored.upright and isinstance(rule, Transpose):
+                continue
             for name in [name for name in tensors if rule.matches(name)]:
                 try:
                     tensors |= rule.apply(name, tensors.pop(name), self.model.config)

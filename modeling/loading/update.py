@@ -11,6 +11,7 @@ from modeling.layers import CausalLM
 from modeling.loading.adapter_files import is_adapter
 from modeling.loading.checkpoint import Stored, find_weight_files, from_mapping, read_weight_file
 from modeling.loading.config import parse_config
+from modeling.loading.quantised.formats import format_of
 from modeling.loading.source import Source
 from modeling.loading.targets import Targets
 from modeling.loading.weights import Checkpoint, build_empty, untie
@@ -25,6 +26,8 @@ _NOT_ARITHMETIC = (
 def _check_same_config(model: CausalLM, source: Source) -> None:
     origin = str(source.fetch("config.json"))
     model_class, config = parse_config(source.json("config.json"), origin)
+    if format_of(config):
+        raise ModelingError(f"{source} is quantised, and update_weights takes plain weights. Use from_pretrained.")
     ours, theirs = model.config.to_dict(), build_empty(model_class, config, origin).config.to_dict()
     for key in sorted(ours.keys() & theirs.keys()):
         if ours[key] != theirs[key] and not key.endswith(_NOT_ARITHMETIC):
@@ -44,6 +47,11 @@ class Update:
 
     def __init__(self, model: CausalLM, weights: Source | Mapping[str, Any]) -> None:
         self._model, self._targets = model, Targets(model)
+        if form := format_of(model.config):
+            raise ModelingError(
+                f"update_weights is not implemented for a checkpoint quantised as {form.layout}. "
+                "Load a plain one with quantize=, which rounds each update as it arrives."
+            )
         self._read: Callable[[], Iterable[Stored]]
         # Pairs of parameters that the config ties and this model holds apart. A folder stores only the first.
         self._retied: dict[str, str] = {}

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,13 @@ from torch import nn
 
 from modeling.arrays import upload
 from modeling.errors import ModelingError
+from modeling.kernels.reference.packed import PackedWeight, plain
 from modeling.layers import CausalLM, Norm
 from modeling.layers.weights import FixedParameter
 from modeling.loading.checkpoint import Stored, read_weight_file
-from modeling.loading.targets import Targets
+from modeling.loading.quantised.formats import format_of
+from modeling.loading.quantised.reader import QuantisedFiles
+from modeling.loading.targets import Target, Targets
 from modeling.options import DTYPES
 
 COPY_THREADS = 8
@@ -45,7 +48,10 @@ def _held_dtype(parameter: nn.Parameter, dtype: torch.dtype) -> torch.dtype:
 
 
 def weight_bytes(model: nn.Module, dtype: torch.dtype) -> int:
-    return sum(parameter.numel() * _held_dtype(parameter, dtype).itemsize for parameter in model.parameters())
+    return sum(
+        p.packed_bytes if isinstance(p, PackedWeight) else p.numel() * _held_dtype(p, dtype).itemsize
+        for p in model.parameters()
+    )
 
 
 def allocate(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
@@ -53,7 +59,10 @@ def allocate(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None
     made: dict[nn.Parameter, nn.Parameter] = {}
     for module in model.modules():
         for name, empty in list(module.named_parameters(recurse=False)):
-            if empty not in made:
+            if isinstance(empty, PackedWeight):
+                blank = PackedWeight.blank(empty.shape, empty.scheme, empty.order is not None, dtype, device)
+                made[empty] = nn.Parameter(blank, requires_grad=False)
+            elif empty not in made:
                 storage = torch.empty(empty.shape, dtype=_held_dtype(empty, dtype), device=device)
                 made[empty] = type(empty)(storage, requires_grad=False)
             setattr(module, name, made[empty])
@@ -83,7 +92,9 @@ class Checkpoint:
 
     def __init__(self, model: CausalLM, files: Sequence[Path], origin: str) -> None:
         self.files, self._targets = files, Targets(model)
-        self._filled = self._targets.check(stored for file in files for stored in read_weight_file(file))
+        form = format_of(model.config)
+        self._quantised = form and QuantisedFiles(files, form, self._targets)
+        self._filled = self._targets.check(self._headers())
         missing, classes = self._targets.missing(self._filled), getattr(model.config, "architectures", None) or [""]
         if missing == ["lm_head.weight"] and re.search(r"(?<!LMHead)Model$", str(classes[0])):
             model.add_module("lm_head", NoHead(model.vocab_size))
@@ -93,12 +104,25 @@ class Checkpoint:
             where = files[0] if len(files) == 1 else origin
             raise ModelingError(f"{where} lacks tensors that the config calls for: {names}{more}.")
 
+    def _read(self, file: Path, values: bool = True) -> Iterator[Stored]:
+        return self._quantised.read(file, values) if self._quantised else read_weight_file(file)
+
+    def _headers(self) -> Iterator[Stored]:
+        for file in self.files:
+            yield from (stored._replace(tensor=stored.tensor.to("meta")) for stored in self._read(file, values=False))
+
+    def pieces(self) -> Iterator[tuple[Target, torch.Tensor]]:
+        """What `load` will write, as meta tensors."""
+        for stored in self._headers():
+            yield from ((self._targets.by_name[name], tensor) for name, tensor in self._targets.place(stored))
+
     @property
     def dtype(self) -> torch.dtype:
         """The dtype in which most values are stored."""
         values: Counter[torch.dtype] = Counter()
         for stored in self._filled.values():
-            values[stored.tensor.dtype] += stored.tensor.numel()
+            if not isinstance(stored.tensor, PackedWeight):
+                values[stored.tensor.dtype] += stored.tensor.numel()
         return next((dtype for dtype, _ in values.most_common() if dtype in DTYPES.values()), torch.float32)
 
     def follow_shares(self) -> None:
@@ -112,7 +136,7 @@ class Checkpoint:
         for name in twice:
             untie(model, name)
         for file in self.files:
-            self._copy(read_weight_file(file))
+            self._copy(self._read(file))
         for name in twice:
             first = model.get_parameter(targets.tied_to[name])
             if torch.equal(first, model.get_parameter(name)):
@@ -130,6 +154,10 @@ class Checkpoint:
 
 def _write(target: torch.Tensor, value: torch.Tensor) -> None:
     """To a device in pinned pieces, so that threads read their files at once while earlier pieces travel."""
+    if isinstance(target, PackedWeight):
+        target.copy_(value)
+        return
+    value = plain(value)
     rows = max(COPY_BYTES * len(value) // max(value.nbytes, 1), 1) if value.dim() else None
     for part, piece in zip(target.split(rows), value.split(rows), strict=True) if rows else [(target, value)]:
         upload(piece, target.device, into=part)
@@ -142,6 +170,9 @@ def randomise(model: nn.Module, seed: int = 0) -> None:
         for name, parameter in module.named_parameters(recurse=False):
             if not parameter.is_floating_point():
                 parameter.zero_()
+            elif isinstance(parameter, PackedWeight):
+                values = parameter.new_empty(parameter.shape)
+                parameter.copy_(values.normal_(0, 0.02, generator=generator))
             elif isinstance(module, Norm) and name == "weight":
                 parameter.fill_(1 - module.offset)
             else:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from modeling.arrays import upload
 from modeling.errors import ModelingError
 from modeling.kernels.reference.activation import Activation, activate
+from modeling.kernels.reference.linear import linear
 from modeling.kernels.reference.low_rank import LowRank, amend
 from modeling.layers import Embedding, Norm
 from modeling.layers.twins import Twinned
@@ -92,8 +93,30 @@ class AdaptedEmbedding(Adapted):
         return self._rescale(self.base(ids) + self._expand(self.change.down.index_select(1, ids).T))
 
 
-def adapt(base: nn.Module, changes: Sequence[LowRank | None], mixture: Mixture | None = None) -> Adapted:
-    return (AdaptedEmbedding if isinstance(base, Embedding) else AdaptedLinear)(base, changes, mixture)
+class Invariant(Adapted):
+    """Either kind of layer with one change, by the same arithmetic for any number of tokens."""
+
+    linear = Twinned(linear)
+    activate = Twinned(activate)
+
+    def forward(
+        self, x: Tensor, norm: Norm | None = None, activation: Activation | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        (down, up, gain, shift), x = self.change, norm(x) if norm else x
+        if isinstance(self.base, Embedding):
+            y = self.linear(down.T.index_select(0, x), up, residual=self.base(x))
+        else:
+            y = self.base(x, residual=self.linear(self.linear(x, down), up))
+        if gain is not None and shift is not None:
+            y = (y * gain + shift).to(y.dtype)
+        if activation is not None:
+            y = self.activate(y, activation)
+        return y if residual is None else y.add_(residual)
+
+
+def adapt(base: nn.Module, changes: Sequence[LowRank | None], mixture: Mixture | None, invariant: bool) -> Adapted:
+    kind = Invariant if invariant else AdaptedEmbedding if isinstance(base, Embedding) else AdaptedLinear
+    return kind(base, changes, mixture)
 
 
 def _stacked(changes: Sequence[LowRank | None], present: list[LowRank]) -> LowRank:

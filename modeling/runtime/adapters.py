@@ -25,7 +25,8 @@ _Swap: TypeAlias = tuple[dict[str, Any], str, Any]
 class Adapters:
     """By slot. A slot is never used twice, so it also serves as the identity of cached prefixes.
 
-    The base and all adapters that only add low-rank changes can share a pass. One that replaces parameters runs alone.
+    The base and all adapters that only add low-rank changes can share a pass. One that replaces parameters runs alone,
+    as does any in a model whose results must not depend on the batch.
     """
 
     def __init__(self, model: CausalLM, kernels: str) -> None:
@@ -72,7 +73,8 @@ class Adapters:
             _put(originals)
 
     def _changed(self, slot: int) -> None:
-        self._sharing = [BASE, *sorted(slot for slot, adapter in self.loaded.items() if not adapter.parameters)]
+        sharing = (slot for slot, adapter in self.loaded.items() if not (adapter.parameters or self._model.invariant))
+        self._sharing = [BASE, *sorted(sharing)]
         self._swaps.pop(slot, None)
         self._swaps.pop(MIXED, None)
 
@@ -84,9 +86,11 @@ class Adapters:
             swaps.append((model.get_submodule(path)._parameters, attribute, parameter))
         for path in {path for adapter in adapters for path in adapter.changes}:
             changes = [adapter.changes.get(path) for adapter in adapters]
-            wrap = partial(adapt, changes=changes, mixture=self._mixture if route == MIXED else None)
+            wrap = partial(
+                adapt, invariant=model.invariant, changes=changes, mixture=self._mixture if route == MIXED else None
+            )
             wrapper = inside_sum(model.get_submodule(path), wrap)
-            bind_twins(wrapper, self._kernels)
+            bind_twins(wrapper, self._kernels, model.invariant)
             parent, _, attribute = path.rpartition(".")
             swaps.append((model.get_submodule(parent)._modules, attribute, wrapper))
         return swaps

@@ -57,7 +57,7 @@ class Runner:
     ) -> None:
         self.model, self.device, self.ranks = model, device, ranks
         self.sampler = Sampler(len(table.start) - 1, model.vocab_size, device.torch)
-        bind_twins(self.sampler, device.kernels)
+        bind_twins(self.sampler, device.kernels, model.invariant)
         self.adapters = Adapters(model, device.kernels)
         self.graphs: dict[Hashable, Graph] = {}
         self._sightings: Counter[Hashable] = Counter()

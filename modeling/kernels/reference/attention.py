@@ -8,8 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
+def is_fp8(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1
+
+
 def store(part: Tensor, slots: Tensor, entries: Tensor) -> None:
     """Write `entries` [tokens, ...] into `part` [pages, page size, ...]."""
+    if is_fp8(part.dtype):  # torch indexes FP8 only as bytes, and would overflow where this saturates.
+        largest = torch.finfo(part.dtype).max
+        part, entries = part.view(torch.uint8), entries.clamp(-largest, largest).to(part.dtype).view(torch.uint8)
     if part.is_contiguous():
         part.flatten(0, 1).index_copy_(0, slots, entries.to(part.dtype))
     else:
@@ -18,6 +25,8 @@ def store(part: Tensor, slots: Tensor, entries: Tensor) -> None:
 
 def gather(part: Tensor, slots: Tensor, dtype: torch.dtype) -> Tensor:
     """The entries of `part` [pages, page size, ...] at `slots`, as [*slots.shape, ...]."""
+    if is_fp8(part.dtype):
+        return gather(part.view(torch.uint8), slots, torch.uint8).view(part.dtype).to(dtype)
     if part.is_contiguous():
         return part.flatten(0, 1).index_select(0, slots.flatten()).unflatten(0, slots.shape).to(dtype)
     return part[slots // part.shape[1], slots % part.shape[1]].to(dtype)

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from modeling.kernels.reference.activation import Activation, activate
 from modeling.kernels.reference.norm import Normalisation, normalise
+from modeling.kernels.reference.packed import PackedWeight
 
 FEW_TOKENS = 64
 LARGE_WEIGHT = 1 << 17
+UNPACKED_VALUES = 1 << 20
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -27,6 +29,12 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return y if bias is None else y.add_(bias)
 
 
+def _packed_product(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+    """Unpacked a few rows at a time, which are multiplied while they are still in the processor's cache."""
+    y = torch.cat([F.linear(x, rows) for rows in weight.split(max(UNPACKED_VALUES // x.shape[-1], 1))], -1)
+    return y if bias is None else y.add_(bias)
+
+
 def linear(
     x: Tensor,
     weight: Tensor,
@@ -36,7 +44,8 @@ def linear(
     residual: Tensor | None = None,
 ) -> Tensor:
     """residual + activation(norm(x) @ weight.T + bias), for x of [tokens, in]. `residual` may be overwritten."""
-    y = _product(x if norm is None else normalise(x, norm), weight, bias)
+    x = x if norm is None else normalise(x, norm)
+    y = _packed_product(x, weight, bias) if isinstance(weight, PackedWeight) else _product(x, weight, bias)
     if activation is not None:
         y = activate(y, activation)
     return y if residual is None else y.add_(residual)

@@ -29,5 +29,5 @@ def rotate(x: Tensor, turn: Rotation) -> Tensor:
     whole = width == x.shape[-1]
     part = x if whole else x.narrow(-1, turn.offset, width)
     partner = part.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) if turn.adjacent else part.roll(width // 2, -1)
-    turned = torch.addcmul(part * turn.cos, partner, turn.sin).to(x.dtype)
+    turned = (part * turn.cos).add_(partner * turn.sin).to(x.dtype)  # addcmul may round by the batch's shape
     return turned if whole else x.slice_scatter(turned, -1, turn.offset, turn.offset + width)

@@ -13,11 +13,16 @@ def penalise(
 
 
 def truncate(scores: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
-    """Apply top-k, then top-p, then min-p. Tokens that tie with the last one kept stay too."""
+    """Apply top-k, then top-p, then min-p. Tokens that tie with the last one kept stay too.
+
+    Shares are summed as integers. The order of a float sum depends on the number of rows, and would move the cut.
+    """
     ranked = scores.sort(-1, descending=True).values
     kth = ranked.gather(-1, top_k.long() - 1)
-    shares = ranked.masked_fill(ranked < kth, -torch.inf).softmax(-1)
-    kept = ((shares.cumsum(-1) - shares < top_p) | (top_p >= 1)) & (shares >= min_p * shares[:, :1])
+    shares = (ranked.masked_fill(ranked < kth, -torch.inf) - ranked[:, :1]).exp()
+    units = (shares * 2.0**40).long()
+    sums = units.cumsum(-1)
+    kept = ((sums - units < top_p * sums[:, -1:]) | (top_p >= 1)) & (shares >= min_p)
     last = ranked.gather(-1, (kept.sum(-1, keepdim=True) - 1).clamp(min=0))
     return scores.masked_fill(scores < torch.maximum(kth, last), -torch.inf)
 

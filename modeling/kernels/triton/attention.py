@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from modeling.kernels.triton.launch import LOG2E, await_inputs, block, card, chained, packed, tanh
+from modeling.kernels.triton.rounding import meeting, widen
 
 ITEM_FIELDS = ("token", "count", "position", "page_start", "key_start", "key_end", "split", "last")
 """The int32 columns of a work list. `split` is -1 for an item that finishes its tokens. A count of 0 is padding.
@@ -27,6 +28,8 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
+    invariant: bool = False
+    """Whether a token's result must not depend on the item that holds it."""
 
     @property
     def resident(self) -> int:
@@ -51,6 +54,13 @@ def choose_tile(
     if group <= 16 and key_bytes <= 256:
         return Tile(16, 32, 1, 3) if key_bytes == 256 else Tile(16, 64, 2, 3)
     return Tile(block(group, 16), 64 if key_bytes <= 256 else 32, 4, 3)
+
+
+def invariant_tile(group: int, head_dim: int, dtype: torch.dtype, device: torch.device) -> Tile:
+    """One tile for prefill and decoding, so that both run the very same code."""
+    if card(device).hopper and dtype.itemsize == 2 and head_dim in (64, 128) and group <= 64:
+        return Tile(64, 64, 4, 3, True)
+    return choose_tile(group, head_dim, torch.float32, device, one_token=False)._replace(invariant=True)
 
 
 class Scoring(NamedTuple):
@@ -81,17 +91,22 @@ def _scan(
     acc, peak, mass, q, keys, values, pages, position, slope, start, end, key_end,
     K_STRIDES: tl.constexpr, V_STRIDES: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
     SCALE: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr, ALIBI: tl.constexpr,
-    KEYS: tl.constexpr, MASKED: tl.constexpr,
+    KEYS: tl.constexpr, MASKED: tl.constexpr, ALIGNED: tl.constexpr = False,
 ):  # fmt: skip
-    """Fold keys [start, end) into a running softmax in base 2. Unless MASKED, every row sees every one of them."""
+    """Fold keys [start, end) into a running softmax in base 2. Unless MASKED, every row sees every one of them.
+
+    ALIGNED blocks begin at multiples of KEYS, so a row meets the same blocks in whichever item it lies.
+    """
     channel, v_channel = tl.arange(0, q.shape[1])[None, :], tl.arange(0, acc.shape[1])[None, :]
-    for first in range(start, end, KEYS):
+    for first in range(start // KEYS * KEYS if ALIGNED else start, end, KEYS):
         key = first + tl.arange(0, KEYS)
         stored = key < key_end if MASKED else tl.full((KEYS,), True, tl.int1)
+        if ALIGNED and WINDOW is not None:
+            stored &= key >= start
         page, place = tl.load(pages + key.to(tl.uint32) // PAGE, stored, 0).to(tl.int64), key.to(tl.uint32) % PAGE
         k_rows = (keys + page * K_STRIDES[0] + place * K_STRIDES[1])[:, None]
         v_rows = (values + page * V_STRIDES[0] + place * V_STRIDES[1])[:, None]
-        k = tl.load(k_rows + channel, stored[:, None] & (channel < DIM), 0.0).to(q.dtype)
+        k = widen(tl.load(k_rows + channel, stored[:, None] & (channel < DIM), 0.0), q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
 
         factor: tl.constexpr = LOG2E if CAP is not None or ALIBI else SCALE * LOG2E
@@ -110,7 +125,7 @@ def _scan(
         new_peak = tl.maximum(peak, tl.max(scores, 1) * factor)
         weights, shrink = tl.exp2(scores * factor - new_peak[:, None]), tl.exp2(peak - new_peak)
         peak, mass = new_peak, mass * shrink + tl.sum(weights, 1)
-        v = tl.load(v_rows + v_channel, stored[:, None] & (v_channel < V_DIM), 0.0).to(q.dtype)
+        v = widen(tl.load(v_rows + v_channel, stored[:, None] & (v_channel < V_DIM), 0.0), q.dtype)
         acc = tl.dot(weights.to(q.dtype), v, acc * shrink[:, None], input_precision="ieee")
     return acc, peak, mass
 
@@ -122,7 +137,7 @@ def _attend(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
     SCALE: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr, EDGES: tl.constexpr,
-    CHAINED: tl.constexpr,
+    ALIGNED: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     item, kv_head = items + tl.program_id(0) // KV_HEADS * 8, tl.program_id(0) % KV_HEADS
     first_token, count, first_position = tl.load(item), tl.load(item + 1), tl.load(item + 2)
@@ -146,6 +161,7 @@ def _attend(
     live = row // GROUP < count
     channel, v_channel = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_V)[None, :]
     query = tl.load(q + (token * q_stride + head * DIM)[:, None] + channel, live[:, None] & (channel < DIM), 0.0)
+    query = meeting(query, keys)
     keys += kv_head.to(tl.int64) * K_STRIDES[2]
     values += kv_head.to(tl.int64) * V_STRIDES[2]
     ALIBI: tl.constexpr = slopes is not None
@@ -169,7 +185,7 @@ def _attend(
         key_start = diagonal
     acc, peak, mass = _scan(
         acc, peak, mass, query, keys, values, pages, position, slope, key_start, key_end, key_end,
-        K_STRIDES, V_STRIDES, PAGE, DIM, V_DIM, SCALE, WINDOW, CAP, ALIBI, KEYS, True,
+        K_STRIDES, V_STRIDES, PAGE, DIM, V_DIM, SCALE, WINDOW, CAP, ALIBI, KEYS, True, ALIGNED,
     )  # fmt: skip
 
     written = live[:, None] & (v_channel < V_DIM)
@@ -207,7 +223,7 @@ def attend(
         q, keys, values, out, items, pages, positions, scoring.slopes, scoring.sinks, *partials, q.stride(0),
         keys.stride()[:3], values.stride()[:3], page, kv_heads, q.shape[1] // kv_heads, dim, v_dim,
         scoring.scale, scoring.window, scoring.soft_cap,
-        tile.rows, tile.keys, block(dim, 16), block(v_dim, 16), tile.rows > 16,
+        tile.rows, tile.keys, block(dim, 16), block(v_dim, 16), tile.rows > 16 and not tile.invariant, tile.invariant,
         num_warps=tile.warps, num_stages=tile.stages, **chained(q.device),
     )  # fmt: skip
 

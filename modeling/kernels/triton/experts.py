@@ -13,10 +13,13 @@ from torch import Tensor
 
 from modeling.kernels.reference.activation import Activation
 from modeling.kernels.reference.experts import Stacked
+from modeling.kernels.reference.packed import PackedWeight
 from modeling.kernels.reference.routing import Routes
 from modeling.kernels.triton.activation import apply_gated
+from modeling.kernels.triton.codes import load_tile, operands
 from modeling.kernels.triton.expert_vectors import mix_few
 from modeling.kernels.triton.launch import await_inputs, block, card, chained
+from modeling.kernels.triton.packed_vectors import packed_matvec
 
 SORT_BLOCK = 2048
 SUM_BLOCK = 1024
@@ -62,7 +65,9 @@ def _sort(ids, order, counts, pairs, BLOCK: tl.constexpr, CHAINED: tl.constexpr)
 
 @triton.jit
 def _grouped(
-    x, weight, bias, order, counts, out,
+    x, weight, scales, zeros, bias, order, counts, out,
+    CODE: tl.constexpr, BITS: tl.constexpr, MIDDLE: tl.constexpr, GROUP: tl.constexpr, GROUPS: tl.constexpr,
+    STRIDE: tl.constexpr,
     EXPERTS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, PAIRS_PER_ROW: tl.constexpr,
     FUNCTION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
     BLOCK_E: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_O: tl.constexpr, BLOCK_I: tl.constexpr, CHAINED: tl.constexpr,
@@ -91,10 +96,18 @@ def _grouped(
     output += expert.to(tl.int64) * OUTPUTS
     channel = tl.arange(0, BLOCK_I)
     x += (pair // PAIRS_PER_ROW * INPUTS)[:, None] + channel[None, :]
-    weight += (output * INPUTS)[None, :] + channel[:, None]
+    if CODE is None:
+        weight += (output * INPUTS)[None, :] + channel[:, None]
     total = tl.zeros((BLOCK_P, BLOCK_O), tl.float32)
     for start in range(0, INPUTS, BLOCK_I):
-        if INPUTS % BLOCK_I == 0:
+        if CODE is not None:
+            values = tl.load(x + start, (start + channel < INPUTS)[None, :] | (INPUTS % BLOCK_I == 0), 0.0)
+            rows = load_tile(
+                weight, scales, zeros, output[:, None], start, INPUTS, BLOCK_I,
+                CODE, BITS, MIDDLE, GROUP, GROUPS, STRIDE,
+            )  # fmt: skip
+            rows = tl.trans(rows.to(values.dtype))
+        elif INPUTS % BLOCK_I == 0:
             values, rows = tl.load(x + start), tl.load(weight + start)
         else:
             inside = start + channel < INPUTS
@@ -128,25 +141,46 @@ def _sum(
     tl.store(out + token * SIZE + channel, total, channel < SIZE)
 
 
+def _in_code_order(rows: Tensor, weight: Tensor, ids: Tensor) -> Tensor:
+    """Where each expert has an order of its own, each pair gets a row of its own."""
+    if not isinstance(weight, PackedWeight) or weight.order is None:
+        return rows
+    orders = weight.order.index_select(0, ids.flatten()).view(len(rows), -1)
+    return rows.gather(1, orders.long()).view(ids.numel(), -1)
+
+
 def mix_experts(
-    x: Tensor, routes: Routes, gate_up: Stacked, down: Stacked, activation: Activation, residual: Tensor | None = None
+    x: Tensor,
+    routes: Routes,
+    gate_up: Stacked,
+    down: Stacked,
+    activation: Activation,
+    residual: Tensor | None = None,
+    load: int | None = None,
 ) -> Tensor:
+    """With a `load`, the kernels are those for so many pairs an expert, however many there are."""
     x, residual = x.contiguous(), None if residual is None else residual.contiguous()
     routes = Routes(routes.ids.contiguous(), routes.weights.contiguous())
     (tokens, top_k), pairs, experts, launch = routes.ids.shape, routes.ids.numel(), len(down.weight), chained(x.device)
-    if tokens == 1 or 2 * pairs <= experts:
+    packed = [isinstance(layer.weight, PackedWeight) for layer in (gate_up, down)]
+    few = load is None and (tokens == 1 or 2 * pairs <= experts) and packed[0] == packed[1]
+    if few and not any(packed):
         return mix_few(x, routes, gate_up, down, activation, residual)
 
-    order, counts = x.new_empty(pairs, dtype=torch.int32), x.new_empty(experts, dtype=torch.int32)
-    _sort[(experts,)](routes.ids, order, counts, pairs, SORT_BLOCK, num_warps=8, **launch)
-    tile = choose_tile(pairs / experts, x.dtype, x.device)
+    if not few:
+        order, counts = x.new_empty(pairs, dtype=torch.int32), x.new_empty(experts, dtype=torch.int32)
+        _sort[(experts,)](routes.ids, order, counts, pairs, SORT_BLOCK, num_warps=8, **launch)
+    tile = choose_tile(load or pairs / experts, x.dtype, x.device)
     tiles = triton.cdiv(pairs // tile.pairs + min(experts, pairs), BAND.value) * BAND.value
 
     def product(rows: Tensor, layer: Stacked, function: Activation | None) -> Tensor:
-        _, outputs, inputs = layer.weight.shape
+        rows = _in_code_order(rows, layer.weight, routes.ids)
+        if few and isinstance(layer.weight, PackedWeight):
+            return packed_matvec(rows, layer.weight, layer.bias, None, function, None, routes.ids)
+        (_, outputs, inputs), (*parts, form) = layer.weight.shape, operands(layer.weight)
         out = x.new_empty(pairs, outputs // 2 if function else outputs)
         _grouped[(tiles * triton.cdiv(outputs, tile.outputs),)](
-            rows, *layer, order, counts, out, experts, outputs, inputs, pairs // len(rows),
+            rows, *parts, layer.bias, order, counts, out, *form, experts, outputs, inputs, pairs // len(rows),
             *(function or (None, False, None, 0.0)), block(experts), *tile[:3],
             num_warps=tile.warps, num_stages=tile.stages, **launch,
         )  # fmt: skip

@@ -13,7 +13,9 @@ from torch import Tensor
 
 from modeling.kernels.triton.attention import ITEM_FIELDS, Partials
 from modeling.kernels.triton.launch import LOG2E, await_inputs, block, card, chained, packed
+from modeling.kernels.triton.prefill import gluon_works
 from modeling.kernels.triton.rotary import Rotary
+from modeling.kernels.triton.rounding import meeting, narrow, widen
 
 FEW_TOKENS = 16
 FIELDS = tl.constexpr(len(ITEM_FIELDS))
@@ -32,12 +34,12 @@ PIPELINED = Tile(64, 64, 8, 2, 1)
 """The tile of `latent_hopper`."""
 
 
-def choose_tile(rank: int, rotary: int, dtype: torch.dtype, device: torch.device) -> Tile:
+def choose_tile(rank: int, rotary: int, dtype: torch.dtype, device: torch.device, fp8: bool = False) -> Tile:
     if dtype.itemsize > 2:
         return Tile(16, 16, 4, 1, 2)
     if not card(device).hopper:
         return Tile(16, 32, 4, 2, 2)
-    if (rank, rotary) == (512, 64) and triton.runtime.driver.active.get_current_target().arch == 90:
+    if (rank, rotary, fp8) == (512, 64, False) and gluon_works(device):
         return PIPELINED
     return Tile(16, 64, 4, 3, 1)
 
@@ -67,8 +69,9 @@ def _write(
     key += token * key_stride
     new_q = tl.load(q + own[None, :], live) * cos[None, :] + tl.load(q + partner[None, :], live) * sin[None, :]
     new_key = tl.load(key + own, inside) * cos + tl.load(key + partner, inside) * sin
-    tl.store(entry + channel, tl.load(latent + token * latent_stride + channel, channel < RANK), channel < RANK)
-    tl.store(entry + RANK + own, new_key, inside)
+    new_latent = tl.load(latent + token * latent_stride + channel, channel < RANK)
+    tl.store(entry + channel, narrow(new_latent, latents.dtype.element_ty), channel < RANK)
+    tl.store(entry + RANK + own, narrow(new_key, latents.dtype.element_ty), inside)
     tl.store(turned + (token * HEADS + head) * (2 * PAIRS) + own[None, :], new_q, live)
 
 
@@ -93,8 +96,8 @@ def _per_head(
     HEADS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
     TOKENS: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_O: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
-    head, output = tl.program_id(1), (tl.program_id(0) * BLOCK_O + tl.arange(0, BLOCK_O))[None, :]
-    token, channel = tl.arange(0, TOKENS)[:, None], tl.arange(0, BLOCK_I)
+    head, output = tl.program_id(2), (tl.program_id(1) * BLOCK_O + tl.arange(0, BLOCK_O))[None, :]
+    token, channel = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None], tl.arange(0, BLOCK_I)
     weight += head * W_STRIDES[0] + channel[:, None] * W_STRIDES[1] + output * W_STRIDES[2]
     tile = tl.load(weight, (channel < INPUTS)[:, None] & (output < OUTPUTS), 0.0)
     await_inputs(CHAINED)
@@ -103,15 +106,15 @@ def _per_head(
     tl.store(out + (token * HEADS + head) * OUTPUTS + output, y, (token < tokens) & (output < OUTPUTS))
 
 
-def per_head(x: Tensor, weight: Tensor) -> Tensor:
+def per_head(x: Tensor, weight: Tensor, invariant: bool = False) -> Tensor:
     """x [tokens, heads, in] times weight [heads, in, out], each head by itself."""
     tokens, (heads, inputs, outputs) = len(x), weight.shape
     out = x.new_empty(tokens, heads, outputs)
-    if tokens > FEW_TOKENS:
+    if tokens > FEW_TOKENS and not invariant:
         torch.bmm(x.transpose(0, 1), weight, out=out.transpose(0, 1))
         return out
     together = max(min(8192 // block(inputs), block(outputs)), 16)
-    _per_head[triton.cdiv(outputs, together), heads](
+    _per_head[triton.cdiv(tokens, FEW_TOKENS), triton.cdiv(outputs, together), heads](
         x, weight, out, tokens, x.stride(), weight.stride(), heads, inputs, outputs,
         FEW_TOKENS, block(inputs, 16), together, **chained(x.device),
     )  # fmt: skip
@@ -140,6 +143,7 @@ def _attend(
     in_latent, in_rotary = (channel < RANK) | (RANK == BLOCK_R), (turned_channel < ROTARY) | (ROTARY == BLOCK_T)
     query = tl.load(q + place[:, None] * RANK + channel, live[:, None] & in_latent, 0.0)
     turned_query = tl.load(turned + place[:, None] * ROTARY + turned_channel, live[:, None] & in_rotary, 0.0)
+    query, turned_query = meeting(query, latents), meeting(turned_query, latents)
 
     acc = tl.zeros((ROWS, BLOCK_R), tl.float32)
     peak, mass = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
@@ -149,8 +153,8 @@ def _attend(
     for first in range(key_start, key_end, KEYS):
         key = first + step
         entries = (latents + page.to(tl.int64) * STRIDES[0] + tl.minimum(key, key_end - 1) % PAGE * STRIDES[1])[:, None]
-        latent = tl.load(entries + channel, in_latent, 0.0).to(query.dtype)
-        rotary_key = tl.load(entries + RANK + turned_channel, in_rotary, 0.0).to(query.dtype)
+        latent = widen(tl.load(entries + channel, in_latent, 0.0), query.dtype)
+        rotary_key = widen(tl.load(entries + RANK + turned_channel, in_rotary, 0.0), query.dtype)
         page = tl.load(pages + tl.minimum(key + KEYS, key_end - 1) // PAGE)
 
         scores = tl.dot(turned_query, tl.trans(rotary_key), input_precision="ieee")

@@ -13,10 +13,14 @@ from torch import Tensor
 
 from modeling.kernels.reference.activation import Activation
 from modeling.kernels.reference.norm import Normalisation
+from modeling.kernels.reference.packed import PackedWeight
 from modeling.kernels.triton.activation import activate, apply, apply_gated
+from modeling.kernels.triton.codes import unpack
 from modeling.kernels.triton.gated_matmul import gated_matmul, pays
 from modeling.kernels.triton.launch import INTERPRETED, await_inputs, block, chained
 from modeling.kernels.triton.norm import normalise
+from modeling.kernels.triton.packed_linear import DECODED_TOKENS, in_code_order, packed_linear, rounds_inputs
+from modeling.kernels.triton.products import Ending
 
 
 class Tile(NamedTuple):
@@ -139,6 +143,10 @@ def linear(
     activation: Activation | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
+    if isinstance(weight, PackedWeight):
+        if len(x) <= DECODED_TOKENS or rounds_inputs(x, weight):
+            return packed_linear(x, weight, norm, Ending(bias, activation, residual))
+        x, norm, weight = in_code_order(x if norm is None else normalise(x, norm), weight), None, unpack(weight)
     if x.shape[0] == 1 and weight.is_contiguous():
         return matvec(x, weight, bias, norm, activation, residual)
     if norm is not None:

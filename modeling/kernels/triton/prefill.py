@@ -26,9 +26,11 @@ def attend_many(
     partials: Partials,
 ) -> None:
     """As `attention.attend`."""
-    plain = all(feature is None for feature in (scoring.window, scoring.soft_cap, scoring.slopes, scoring.sinks))
+    plain = not tile.invariant and all(
+        feature is None for feature in (scoring.window, scoring.soft_cap, scoring.slopes, scoring.sinks)
+    )
     alike = q.dtype == keys.dtype and keys.shape == values.shape and keys.stride() == values.stride()
-    if plain and alike and q.dtype.itemsize == 2 and q.shape[-1] in (64, 128) and _hopper_works(q.device):
+    if plain and alike and q.dtype.itemsize == 2 and q.shape[-1] in (64, 128) and gluon_works(q.device):
         from modeling.kernels.triton import hopper_attention
 
         hopper_attention.attend(q, keys, values, out, items, pages, scoring.scale, partials)
@@ -37,9 +39,12 @@ def attend_many(
 
 
 @functools.cache
-def _hopper_works(device: torch.device) -> bool:
-    if not card(device).hopper or device.type != "cuda" or torch.cuda.get_device_capability(device)[0] != 9:
+def gluon_works(device: torch.device) -> bool:
+    """Whether the kernels that are written in Gluon for Hopper may be used."""
+    if not card(device).hopper or triton.runtime.driver.active.get_current_target().arch != 90:
         return False
+    if device.type != "cuda":  # They are only being compiled.
+        return True
     if fault := None if triton.__version__.startswith(PROVEN_TRITON) else trial(device):
         warnings.warn(
             f"Prefill uses the portable kernel: under Triton {triton.__version__} Hopper's {fault}.", stacklevel=1

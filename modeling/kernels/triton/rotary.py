@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from modeling.kernels.triton.launch import await_inputs, block, chained, packed
+from modeling.kernels.triton.rounding import narrow
 
 
 class Rotary(NamedTuple):
@@ -33,6 +34,7 @@ def _load_turned(heads, inside, cos, sin, PAIRS: tl.constexpr, ADJACENT: tl.cons
 
 @triton.jit
 def _store_turned(heads, inside, a, b, PAIRS: tl.constexpr, ADJACENT: tl.constexpr, BLOCK_P: tl.constexpr):
+    a, b = narrow(a, heads.dtype.element_ty), narrow(b, heads.dtype.element_ty)
     if ADJACENT:
         channel = tl.arange(0, 2 * BLOCK_P)[None, :]
         tl.store(
@@ -76,11 +78,12 @@ def _rotate_and_store(
         ka, kb = _load_turned(k_from + OFFSET, is_kv_head, cos, sin, PAIRS, ADJACENT, BLOCK_P)
         _store_turned(q_to + OFFSET, is_head, qa, qb, PAIRS, ADJACENT, BLOCK_P)
         _store_turned(k_to + OFFSET, is_kv_head, ka, kb, PAIRS, ADJACENT, BLOCK_P)
-    tl.store(v_to + v_channel, value, is_value)
+    tl.store(v_to + v_channel, narrow(value, values.dtype.element_ty), is_value)
     if 2 * PAIRS < DIM:
         channel = tl.arange(0, BLOCK_D)[None, :]
         still = (channel < OFFSET) | ((channel >= OFFSET + 2 * PAIRS) & (channel < DIM))
-        tl.store(k_to + channel, tl.load(k_from + channel, is_kv_head & still), is_kv_head & still)
+        key = tl.load(k_from + channel, is_kv_head & still)
+        tl.store(k_to + channel, narrow(key, keys.dtype.element_ty), is_kv_head & still)
         if PAIRS > 0:
             tl.store(q_to + channel, tl.load(q_from + channel, is_head & still), is_head & still)
 

@@ -124,13 +124,14 @@ def route(
     preference: Tensor | None = None,
     ids: Tensor | None = None,
     norm: Normalisation | None = None,
+    few_tokens: int = FEW_TOKENS,
 ) -> tuple[Tensor, Routes]:
     x, tokens, (experts, size), launch = x.contiguous(), len(x), weight.shape, chained(x.device)
     logits = x.new_empty(tokens, experts, dtype=torch.float32)
-    if norm is not None and (tokens > FEW_TOKENS or norm.centred or norm.weight is None or norm.bias is not None):
+    if norm is not None and (tokens > few_tokens or norm.centred or norm.weight is None or norm.bias is not None):
         x, norm = normalise(x, norm), None
     normed = x if norm is None else torch.empty_like(x)
-    if tokens <= FEW_TOKENS:
+    if tokens <= few_tokens:
         gain, eps, offset = (None, 0.0, 0.0) if norm is None else (norm.weight, norm.eps, norm.offset)
         _few_logits[experts, tokens](x, weight, gain, normed, logits, eps, experts, size, offset, block(size), **launch)
     else:

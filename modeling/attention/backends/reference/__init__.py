@@ -7,3 +7,4 @@ class TorchBackend(ByKind):
     """The reference, in plain torch operations, for any device."""
 
     package = __name__
+    precise = True

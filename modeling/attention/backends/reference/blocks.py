@@ -34,6 +34,24 @@ class Block(NamedTuple):
         return causal if window is None else causal & (self.k_positions > self.q_positions - window)
 
 
+def cut_into_tokens(batch: ForwardBatch, table: PageTable, window: int | None) -> list[Block]:
+    """A block for each token, with exactly its keys. Its shapes, and so its bits, do not depend on the batch."""
+    blocks: list[Block] = []
+    tokens = torch.arange(len(batch.positions), device=batch.device)[None]
+    for request, (new, length) in enumerate(zip(batch.q_lens_host.tolist(), batch.kv_lens_host.tolist(), strict=True)):
+        positions = np.arange(max(length - new - window + 1, 0) if window else 0, length)[None]
+        slots, places = (
+            upload(table.slots_host(request, positions), batch.device),
+            upload(positions, batch.device)[None],
+        )
+        for end in range(positions.size - new + 1, positions.size + 1):
+            keys, token = slice(max(end - window, 0) if window else 0, end), len(blocks)
+            blocks.append(
+                Block(tokens[:, token : token + 1], slots[:, keys], places[..., end - 1 : end], places[..., keys])
+            )
+    return blocks
+
+
 def cut_into_blocks(batch: ForwardBatch, table: PageTable, window: int | None) -> list[Block]:
     q_lens, kv_lens = batch.q_lens_host, batch.kv_lens_host
     request, tile = spread(ceil_div(q_lens, QUERY_TILE))

@@ -4,7 +4,7 @@ import torch
 
 from modeling.attention import AttentionInputs, AttentionSpec, Backend, ForwardBatch, LayerState, Plan, rebound
 from modeling.attention.backends.constants import Constants
-from modeling.attention.backends.reference.blocks import Block, cut_into_blocks
+from modeling.attention.backends.reference.blocks import Block, cut_into_blocks, cut_into_tokens
 from modeling.attention.spec import RotarySpec
 from modeling.kernels.reference.attention import attend, gather, store
 from modeling.kernels.reference.rotary import Rotation, rotate, rotation
@@ -42,7 +42,7 @@ class Dense(Backend[AttentionSpec]):
 
     def plan(self, spec: AttentionSpec, batch: ForwardBatch, into: DensePlan | None = None) -> DensePlan:
         table, turn = batch.table_for(spec.lifetime), plan_rotation(spec.rotary, batch, self._constants)
-        blocks = cut_into_blocks(batch, table, spec.window)
+        blocks = (cut_into_tokens if spec.invariant else cut_into_blocks)(batch, table, spec.window)
         return DensePlan(slots=table.slots.long(), blocks=blocks, rotation=turn).place(batch.device, into)
 
     def run(self, spec: AttentionSpec, inputs: AttentionInputs, state: LayerState, plan: DensePlan) -> torch.Tensor:

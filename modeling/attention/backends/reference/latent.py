@@ -6,7 +6,7 @@ from torch import Tensor
 from modeling.attention import AttentionSpec, ForwardBatch, Plan, rebound
 from modeling.attention.backends.constants import Constants
 from modeling.attention.backends.latent_forms import LatentBackend
-from modeling.attention.backends.reference.blocks import Block, cut_into_blocks
+from modeling.attention.backends.reference.blocks import Block, cut_into_blocks, cut_into_tokens
 from modeling.attention.latent import LatentInputs, LatentSpec
 from modeling.kernels.reference.attention import attend, gather, store
 from modeling.kernels.reference.rotary import Rotation, rotate, rotation
@@ -34,7 +34,7 @@ class Latent(LatentBackend):
         return Write(slots=batch.table.slots.long(), rotation=turn)
 
     def plan_absorbed(self, spec: LatentSpec, batch: ForwardBatch) -> Blocks:
-        return Blocks(blocks=cut_into_blocks(batch, batch.table, None))
+        return Blocks(blocks=(cut_into_tokens if spec.invariant else cut_into_blocks)(batch, batch.table, None))
 
     def plan_dense(self, spec: AttentionSpec, batch: ForwardBatch) -> list[Block]:
         return cut_into_blocks(batch, batch.table, None)
@@ -47,14 +47,19 @@ class Latent(LatentBackend):
     def absorbed(
         self, spec: LatentSpec, plain: Tensor, turned: Tensor, expansion: Tensor, latents: Tensor, plan: Blocks
     ) -> Tensor:
-        q = torch.cat([torch.einsum("thp,hpr->thr", plain, expansion[:, : spec.plain_dim]), turned], -1)
+        def per_head(x: Tensor, weight: Tensor) -> Tensor:
+            if spec.invariant:
+                return torch.stack([torch.bmm(token[:, None].clone(), weight)[:, 0] for token in x.contiguous()])
+            return torch.einsum("thi,hio->tho", x, weight)
+
+        q = torch.cat([per_head(plain, expansion[:, : spec.plain_dim]), turned], -1)
         mixed = q.new_empty(*q.shape[:2], spec.rank)
         for block in plan.blocks:
             # All heads read the same keys, so they become more queries of a single head.
             rows, stored = q[block.tokens].flatten(1, 2)[:, :, None], gather(latents, block.slots, q.dtype)[:, :, None]
             out = attend(rows, stored, stored, block.visible(None).repeat_interleave(spec.heads, 1), spec.scale)
             mixed[block.tokens] = out[:, :, 0, : spec.rank].unflatten(1, (-1, spec.heads))
-        return torch.einsum("thr,hvr->thv", mixed, expansion[:, spec.plain_dim :])
+        return per_head(mixed, expansion[:, spec.plain_dim :].mT)
 
     def dense(self, spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor, plan: list[Block]) -> Tensor:
         out = q.new_empty(*q.shape[:2], spec.value_dim)

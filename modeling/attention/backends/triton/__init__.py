@@ -25,6 +25,7 @@ class TritonBackend(ByKind):
     """Paged Triton kernels that run inside captured graphs."""
 
     package = __name__
+    precise = True
 
     def unsupported(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> list[str]:
         return why_no_triton(device, dtype) or super().unsupported(spec, device, dtype)

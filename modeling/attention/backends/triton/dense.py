@@ -4,15 +4,19 @@ import torch
 
 from modeling.attention import AttentionInputs, AttentionSpec, Backend, Capture, ForwardBatch, LayerState, Plan
 from modeling.attention.backends.constants import Constants
-from modeling.attention.backends.triton.work import Work, plan_work
+from modeling.attention.backends.triton.work import Work, plan_whole, plan_work
 from modeling.attention.plan import copied, matched
-from modeling.kernels.triton.attention import Scoring, Tile, attend, choose_tile, merge, new_partials
+from modeling.kernels.triton.attention import Scoring, Tile, attend, choose_tile, invariant_tile, merge, new_partials
 from modeling.kernels.triton.launch import card
 from modeling.kernels.triton.prefill import attend_many
 from modeling.kernels.triton.rotary import Rotary, rotate_and_store
 
 MAX_HEAD_DIM = 256
 MAX_GROUP = 128
+
+
+def _has_e4m3(device: torch.device) -> bool:
+    return device.type != "cuda" or not torch.cuda.is_available() or torch.cuda.get_device_capability(device) >= (8, 9)
 
 
 class DensePlan(Plan):
@@ -37,6 +41,7 @@ class Dense(Backend[AttentionSpec]):
             f"heads of size {size} exceed {MAX_HEAD_DIM}": size > MAX_HEAD_DIM,
             f"{group} query heads on a KV head exceed {MAX_GROUP}": group > MAX_GROUP,
             f"the score scale {spec.scale} is negative": spec.scale < 0,
+            "this card has no e4m3 instructions": spec.cache_dtype == torch.float8_e4m3fn and not _has_e4m3(device),
         }
         return [reason for reason, holds in limits.items() if holds]
 
@@ -48,10 +53,14 @@ class Dense(Backend[AttentionSpec]):
 
     def plan(self, spec: AttentionSpec, batch: ForwardBatch, into: DensePlan | None = None) -> DensePlan:
         table, device, group = batch.table_for(spec.lifetime), batch.device, spec.heads // spec.kv_heads
-        if into is not None and into.work.still_fits(batch, table):
+        size = max(spec.head_dim, spec.value_dim)
+        if spec.invariant:
+            many = one = invariant_tile(group, size, self._dtype, device)
+            work = plan_whole(batch, table, spec.window, many.rows // group)
+        elif into is not None and into.work.still_fits(batch, table):
             work, (many, one) = into.work, into.tiles
         else:
-            size, alone = max(spec.head_dim, spec.value_dim), len(batch.q_lens_host) == 1
+            alone = len(batch.q_lens_host) == 1
             many, one = (choose_tile(group, size, self._dtype, device, single, alone) for single in (False, True))
             slots = max(card(device).processors * one.resident // spec.kv_heads, 1)
             work = plan_work(batch, table, spec.window, many.rows // group, slots, share=spec.alibi is None)

@@ -1,5 +1,7 @@
 """Latent attention on the Triton kernels."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -8,7 +10,7 @@ from modeling.attention import AttentionSpec, Capture, ForwardBatch, LayerState,
 from modeling.attention.backends.constants import Constants
 from modeling.attention.backends.latent_forms import LatentBackend
 from modeling.attention.backends.triton.dense import Dense, DensePlan
-from modeling.attention.backends.triton.work import Work, plan_work
+from modeling.attention.backends.triton.work import Work, plan_whole, plan_work
 from modeling.attention.latent import LatentInputs, LatentSpec
 from modeling.kernels.triton.attention import merge, new_partials
 from modeling.kernels.triton.latent import Tile, attend, choose_tile, per_head, write
@@ -42,7 +44,7 @@ class Latent(LatentBackend):
             f"a rotary key of {spec.rotary.width} exceeds {MAX_ROTARY}": spec.rotary.width > MAX_ROTARY,
         }
         own = [reason for reason, holds in limits.items() if holds]
-        return own + self._dense.unsupported(spec.as_dense(), device, dtype)
+        return own + self._dense.unsupported(replace(spec.as_dense(), cache_dtype=spec.cache_dtype), device, dtype)
 
     def capture(self, spec: LatentSpec) -> Capture:
         return Capture.ALWAYS
@@ -56,10 +58,13 @@ class Latent(LatentBackend):
         return Write(positions=batch.positions, slots=batch.table.slots, frequencies=frequencies)
 
     def plan_absorbed(self, spec: LatentSpec, batch: ForwardBatch) -> Absorbed:
-        tile = choose_tile(spec.rank, spec.rotary.width, self._dtype, batch.device)
+        tile = choose_tile(spec.rank, spec.rotary.width, self._dtype, batch.device, spec.cache_dtype is not None)
         slots = max(card(batch.device).processors * tile.resident // ceil_div(spec.heads, tile.rows), 1)
         tokens = max(tile.rows // spec.heads, 1)
-        work = plan_work(batch, batch.table, None, tokens, slots, share=tokens > 1)
+        if spec.invariant:
+            work = plan_whole(batch, batch.table, None, tokens)
+        else:
+            work = plan_work(batch, batch.table, None, tokens, slots, share=tokens > 1)
         return Absorbed(pages=batch.table.pages, work=work, tile=tile)
 
     def plan_dense(self, spec: AttentionSpec, batch: ForwardBatch) -> DensePlan:
@@ -72,8 +77,10 @@ class Latent(LatentBackend):
     def absorbed(
         self, spec: LatentSpec, plain: Tensor, turned: Tensor, expansion: Tensor, latents: Tensor, plan: Absorbed
     ) -> Tensor:
-        mixed = self.attend(spec, per_head(plain, expansion[:, : spec.plain_dim]), turned, latents, plan)
-        return per_head(mixed, expansion[:, spec.plain_dim :].mT)
+        mixed = self.attend(
+            spec, per_head(plain, expansion[:, : spec.plain_dim], spec.invariant), turned, latents, plan
+        )
+        return per_head(mixed, expansion[:, spec.plain_dim :].mT, spec.invariant)
 
     def attend(self, spec: LatentSpec, q: Tensor, turned: Tensor, latents: Tensor, plan: Absorbed) -> Tensor:
         """The mix of latents that each head's query [`q` | `turned`] asks for."""

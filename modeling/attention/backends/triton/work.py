@@ -102,6 +102,13 @@ def _shared(batch: ForwardBatch, table: PageTable, tile: int) -> tuple[Array, Ar
     return items, covered, taken
 
 
+def plan_whole(batch: ForwardBatch, table: PageTable, window: int | None, tile: int) -> Work:
+    """Only items of many tokens, even for one: no keys are split or shared, so no result depends on the batch."""
+    items = _prefill(batch, table, np.ones(len(batch.q_lens_host), bool), window, tile)
+    planned = (table.starts_host, batch.kv_lens_host, None)
+    return Work(packed=torch.from_numpy(items), sizes=(len(items), 0, 0, 0), partial_rows=0, planned=planned)
+
+
 def plan_work(batch: ForwardBatch, table: PageTable, window: int | None, tile: int, slots: int, share: bool) -> Work:
     """`tile` is the number of tokens in an item of many. `slots` is the number of items that the card runs at once.
 

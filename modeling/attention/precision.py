@@ -1,0 +1,21 @@
+"""Carries the options `kv_cache_dtype` and `deterministic` to the kinds of layer that can honour them."""
+
+from dataclasses import replace
+
+import torch
+
+from modeling.attention.latent import LatentSpec
+from modeling.attention.spec import AttentionSpec, Spec
+from modeling.attention.state import PerRequest
+from modeling.errors import ModelingError
+
+
+def with_precision(spec: Spec, cache_dtype: torch.dtype | None, invariant: bool, what: str) -> tuple[Spec, list[str]]:
+    """The spec to run, and the options that its backend must implement. A layer with no keys keeps its dtype."""
+    keeps_tokens = not all(isinstance(part.lifetime, PerRequest) for part in spec.state())
+    asked = ["kv_cache_dtype"] * (cache_dtype is not None and keeps_tokens) + ["deterministic=True"] * invariant
+    if not asked:
+        return spec, asked
+    if not isinstance(spec, AttentionSpec | LatentSpec) or spec.kind not in ("dense", "latent"):
+        raise ModelingError(f"{asked[-1]} is for dense and latent layers, but {what} is of the kind {spec.kind!r}.")
+    return replace(spec, cache_dtype=cache_dtype, invariant=invariant), asked

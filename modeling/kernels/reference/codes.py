@@ -1,0 +1,111 @@
+"""Weights as small codes with scales. Every checkpoint format is brought into this one form."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+BITS = {"uint4": 4, "e2m1": 4, "uint8": 8, "e4m3": 8}
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+E4M3_MAX = 448.0
+
+
+class Scheme(NamedTuple):
+    """weight = (code - zero) * scale, with one scale and zero for each `group` inputs of a row, or with 0, for all.
+
+    An integer code with no zeros of its own counts from the middle of its range. A uint8 scale is 2 ** (byte - 127).
+    """
+
+    code: str
+    group: int = 0
+    scale_dtype: torch.dtype = torch.float32
+    zeros: bool = False
+    rounds_inputs: bool = False
+    """Whether a product of many tokens may round them to e4m3 too."""
+
+    @property
+    def bits(self) -> int:
+        return BITS[self.code]
+
+    @property
+    def middle(self) -> int:
+        return 1 << (self.bits - 1) if self.code.startswith("uint") else 0
+
+    def groups(self, inputs: int) -> int:
+        return -(-inputs // self.group) if self.group else 1
+
+    def row_bytes(self, inputs: int) -> int:
+        return -(-inputs * self.bits // 8)
+
+    def __str__(self) -> str:
+        return f"{self.code.removeprefix('u')} with a scale for each {f'{self.group} inputs' if self.group else 'row'}"
+
+
+class Parts(NamedTuple):
+    codes: Tensor
+    """uint8 [..., out, bytes], low nibble first. Rows may have padding at their end."""
+    scales: Tensor
+    """[..., out, groups]"""
+    zeros: Tensor | None = None
+    """uint8 [..., out, groups]"""
+
+
+def nibbles(codes: Tensor) -> Tensor:
+    return torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
+
+
+def pair_nibbles(values: Tensor) -> Tensor:
+    values = F.pad(values, (0, 1)) if values.shape[-1] % 2 else values
+    return values[..., 0::2] | values[..., 1::2] << 4
+
+
+def _grouped(values: Tensor, scheme: Scheme) -> Tensor:
+    """[..., groups, group], with the last group filled up with zeros."""
+    if not scheme.group:
+        return values[..., None, :]
+    missing = -values.shape[-1] % scheme.group
+    return (F.pad(values, (0, missing)) if missing else values).unflatten(-1, (-1, scheme.group))
+
+
+def decode(parts: Parts, scheme: Scheme, inputs: int) -> Tensor:
+    """The float32 weight."""
+    codes = (nibbles(parts.codes) if scheme.bits == 4 else parts.codes)[..., :inputs]
+    if scheme.code == "e2m1":
+        values = torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=codes.device)[codes.int()]
+    else:
+        values = (codes.view(torch.float8_e4m3fn) if scheme.code == "e4m3" else codes).float()
+    values, scales = _grouped(values, scheme), parts.scales.float()
+    if scheme.middle:
+        values -= scheme.middle if parts.zeros is None else parts.zeros[..., None]
+    values *= ((scales - 127).exp2() if parts.scales.dtype == torch.uint8 else scales)[..., None]
+    return values.flatten(-2)[..., :inputs]
+
+
+def _encode_e2m1(values: Tensor) -> tuple[Tensor, Tensor]:
+    exponents = (values.abs().amax(-1, keepdim=True) / _E2M1[-1]).log2().ceil().clamp(-126, 127)
+    levels = values.new_tensor(_E2M1)
+    codes = torch.bucketize(values.abs() / exponents.exp2(), (levels[1:] + levels[:-1]) / 2) + 8 * (values < 0)
+    return codes.to(torch.uint8), (exponents + 127).to(torch.uint8)
+
+
+def encode(weight: Tensor, scheme: Scheme) -> Parts:
+    """Round to the nearest code. The scales span each group's range, zero included."""
+    values, top = _grouped(weight.float(), scheme), (1 << scheme.bits) - 1
+    if scheme.code == "e2m1":
+        codes, scales = _encode_e2m1(values)
+        return Parts(pair_nibbles(codes.flatten(-2)[..., : weight.shape[-1]]), scales[..., 0])
+    low, high = values.amin(-1, keepdim=True).clamp(max=0), values.amax(-1, keepdim=True).clamp(min=0)
+    if scheme.zeros:
+        scales = (high - low) / top
+    else:
+        scales = torch.maximum(high, -low) / (scheme.middle - 1 if scheme.middle else E4M3_MAX)
+    scales = scales.clamp(min=torch.finfo(scheme.scale_dtype).tiny).to(scheme.scale_dtype)
+    values, zeros = values / scales, (-low / scales).round().clamp(0, top) if scheme.zeros else None
+    if scheme.middle:
+        codes = (values.round() + (scheme.middle if zeros is None else zeros)).clamp(0, top).to(torch.uint8)
+    else:
+        codes = values.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
+    codes = codes.flatten(-2)[..., : weight.shape[-1]]
+    codes = pair_nibbles(codes) if scheme.bits == 4 else codes
+    return Parts(codes, scales[..., 0], None if zeros is None else zeros[..., 0].to(torch.uint8))

@@ -1,0 +1,42 @@
+"""The twins of `reference.invariant`. Those that are only imported already work on each token by itself."""
+
+from functools import partial
+
+from torch import Tensor
+
+from modeling.kernels.reference.activation import Activation
+from modeling.kernels.reference.norm import Normalisation
+from modeling.kernels.reference.packed import PackedWeight
+from modeling.kernels.triton import experts, routing
+from modeling.kernels.triton.activation import activate
+from modeling.kernels.triton.launch import INTERPRETED
+from modeling.kernels.triton.logits import summarise
+from modeling.kernels.triton.norm import normalise
+from modeling.kernels.triton.packed_linear import in_code_order
+from modeling.kernels.triton.products import Ending, Tile, can_stream, product, streamed_product, streamed_tile
+
+__all__ = ["activate", "linear", "mix_experts", "normalise", "route", "summarise"]
+
+PAIRS_PER_EXPERT = 16
+"""Experts always get the tile for this load."""
+
+mix_experts = partial(experts.mix_experts, load=PAIRS_PER_EXPERT)
+route = partial(routing.route, few_tokens=0)
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    norm: Normalisation | None = None,
+    activation: Activation | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """The weight alone picks the kernel. Hopper's tensor cores sum alike in tiles of any size, so those may vary."""
+    x, ending = x if norm is None else normalise(x, norm), Ending(bias, activation, residual)
+    if not isinstance(weight, PackedWeight) and can_stream(weight):
+        return streamed_product(x, weight, ending, streamed_tile(len(x), weight), x.dtype, None)
+    tile = Tile(32, 64, 32, 4, 2) if x.itemsize > 2 or INTERPRETED else Tile(64, 64, 64, 4, 4)
+    return product(
+        in_code_order(x, weight), weight if isinstance(weight, PackedWeight) else weight.contiguous(), ending, tile
+    )

@@ -1,0 +1,56 @@
+"""`linear` for a packed weight: which kernel takes how many tokens."""
+
+import torch
+import triton
+from torch import Tensor
+
+from modeling.kernels.reference.norm import Normalisation
+from modeling.kernels.reference.packed import PackedWeight
+from modeling.kernels.triton.launch import INTERPRETED, card
+from modeling.kernels.triton.norm import normalise
+from modeling.kernels.triton.packed_vectors import packed_matvec
+from modeling.kernels.triton.products import Ending, Tile, can_stream, product, streamed_product, streamed_tile
+from modeling.kernels.triton.rounding import round_tokens
+
+EXACT_TOKENS = 16
+"""Up to so many, the weights' bytes set the pace, and rounding the inputs would gain nothing."""
+DECODED_TOKENS = 256
+"""With more, a weight is unpacked once for the plain product, in place of once for each tile."""
+
+
+def choose_tile(tokens: int, outputs: int, inputs: int, x: Tensor) -> Tile:
+    if x.itemsize > 2 or INTERPRETED:
+        tile = Tile(32, 64, 32, 4, 2)
+    elif tokens <= 64:
+        tile = Tile(16 if tokens <= 16 else 64, 64, 128, 4, 3)
+    else:
+        tile = Tile(128, 128, 64, 8, 3)
+    wanted = card(x.device).processors * (4 if tile.warps == 4 else 1)
+    splits = min(wanted // triton.cdiv(outputs, tile.outputs), inputs // (4 * tile.depth), 8)
+    return tile._replace(splits=1 << max(splits.bit_length() - 1, 0))
+
+
+def in_code_order(x: Tensor, weight: Tensor) -> Tensor:
+    return x.index_select(1, weight.order) if isinstance(weight, PackedWeight) and weight.order is not None else x
+
+
+def rounds_inputs(x: Tensor, weight: PackedWeight) -> bool:
+    scheme = weight.scheme
+    by_row = scheme.rounds_inputs and not scheme.group and scheme.scale_dtype != torch.uint8
+    return by_row and len(x) > EXACT_TOKENS and x.itemsize == 2 and can_stream(weight.parts.codes)
+
+
+def packed_linear(x: Tensor, weight: PackedWeight, norm: Normalisation | None, ending: Ending) -> Tensor:
+    (outputs, inputs), rounded = weight.extent, rounds_inputs(x, weight)
+    if norm is not None:
+        folds = not norm.centred and norm.weight is not None and norm.bias is None and weight.order is None
+        if not (folds and (rounded or len(x) == 1)):
+            x, norm = normalise(x, norm), None
+    x = in_code_order(x, weight)
+    if len(x) == 1:
+        return packed_matvec(x, weight, ending.bias, norm, ending.activation, ending.residual)
+    if not rounded:
+        return product(x, weight, ending, choose_tile(len(x), outputs, inputs, x))
+    codes = weight.parts.codes.view(torch.float8_e4m3fn)
+    (narrow, scales), tile = round_tokens(x, norm, codes.shape[1]), streamed_tile(len(x), codes)
+    return streamed_product(narrow, codes, ending, tile, x.dtype, (scales, weight.parts.scales))

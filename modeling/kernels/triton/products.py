@@ -1,0 +1,213 @@
+"""Products of many tokens in tiles, for plain and packed weights, with bias, activation and residual folded in.
+
+Unless a tile has `splits`, each output is summed in the order of the inputs, so other tokens cannot change its bits.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from modeling.kernels.reference.activation import Activation
+from modeling.kernels.triton.activation import apply, apply_gated
+from modeling.kernels.triton.codes import load_tile, operands
+from modeling.kernels.triton.launch import await_inputs, card, chained
+
+BAND = tl.constexpr(16)
+"""Rows of tiles that are walked together, so that their inputs stay in the L2 cache."""
+JOINED = 512
+
+
+class Tile(NamedTuple):
+    tokens: int
+    outputs: int
+    depth: int
+    warps: int
+    stages: int
+    splits: int = 1
+    """So many programs share the inputs of a tile, to fill the card."""
+
+
+class Ending(NamedTuple):
+    """What follows the product."""
+
+    bias: Tensor | None = None
+    activation: Activation | None = None
+    residual: Tensor | None = None
+
+    @property
+    def gated(self) -> bool:
+        return self.activation is not None and self.activation.gated
+
+    def arguments(self) -> tuple[object, ...]:
+        residual = None if self.residual is None else self.residual.contiguous()
+        return self.bias, residual, *(self.activation or (None, False, None, 0.0))
+
+
+@triton.jit
+def _finish(
+    y, up, token, output, out, tokens, bias, residual,
+    FUNCTION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    place, inside = token.to(tl.int64) * WIDTH + output, (token < tokens) & (output < WIDTH)
+    if bias is not None:
+        y += tl.load(bias + output, output < WIDTH).to(tl.float32)
+        if GATED:
+            up += tl.load(bias + WIDTH + output, output < WIDTH).to(tl.float32)
+    y = apply_gated(y, up, FUNCTION, LIMIT, SHIFT) if GATED else apply(y, FUNCTION)
+    if residual is not None:
+        y += tl.load(residual + place, inside).to(tl.float32)
+    tl.store(out + place, y, inside)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _join(
+    partials, out, tokens, bias, residual,
+    FUNCTION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
+    OUTPUTS: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    WIDTH: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
+    token, output = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    await_inputs(CHAINED)
+    y, up = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for split in tl.static_range(SPLITS):
+        own = partials + (split * tokens + token) * OUTPUTS + output
+        y += tl.load(own, output < WIDTH)
+        if GATED:
+            up += tl.load(own + WIDTH, output < WIDTH)
+    _finish(y, up, token, output, out, tokens, bias, residual, FUNCTION, GATED, LIMIT, SHIFT, WIDTH)
+
+
+def _outputs(x: Tensor, outputs: int, ending: Ending, tile: Tile, dtype: torch.dtype) -> tuple[Tensor, Tensor, Ending]:
+    """The result, and the tensor and ending for the product's kernel, which with splits leaves only sums."""
+    out = x.new_empty(len(x), outputs // (1 + ending.gated), dtype=dtype)
+    if tile.splits == 1:
+        return out, out, ending
+    return out, x.new_empty(tile.splits, len(x), outputs, dtype=torch.float32), Ending()
+
+
+def _joined(out: Tensor, partials: Tensor, ending: Ending) -> Tensor:
+    if partials is not out:
+        splits, tokens, outputs = partials.shape
+        _join[triton.cdiv(out.shape[1], JOINED), tokens](
+            partials, out, tokens, *ending.arguments(), outputs, splits, JOINED, **chained(out.device)
+        )
+    return out
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _product(
+    x, codes, scales, zeros, out, tokens, bias, residual,
+    FUNCTION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
+    CODE: tl.constexpr, BITS: tl.constexpr, MIDDLE: tl.constexpr, GROUP: tl.constexpr, GROUPS: tl.constexpr,
+    STRIDE: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    """The weight is the left operand, which the tensor cores take from registers, where it is decoded."""
+    WIDTH: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
+    SHARE: tl.constexpr = (INPUTS + DEPTH * SPLITS - 1) // (DEPTH * SPLITS) * DEPTH
+    token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS))[:, None]
+    row = tl.minimum(tl.program_id(1) * ROWS + tl.arange(0, ROWS), OUTPUTS - 1)
+    if GATED:
+        row = row // 2 + row % 2 * WIDTH
+    row, channel = row.to(tl.int64)[:, None], tl.arange(0, DEPTH)[None, :]
+    x += tl.minimum(token, tokens - 1).to(tl.int64) * INPUTS + channel
+    await_inputs(CHAINED)
+
+    total, first = tl.zeros((ROWS, TOKENS), tl.float32), tl.program_id(2) * SHARE
+    for step in range(tl.cdiv(tl.minimum(INPUTS - first, SHARE), DEPTH)):
+        start = first + step * DEPTH
+        values = tl.load(x + start, (start + channel < INPUTS) | (INPUTS % DEPTH == 0), 0.0)
+        tile = load_tile(codes, scales, zeros, row, start, INPUTS, DEPTH, CODE, BITS, MIDDLE, GROUP, GROUPS, STRIDE)
+        total = tl.dot(tile.to(values.dtype), tl.trans(values), total, input_precision="ieee")
+
+    y, up = tl.trans(total), 0.0
+    if GATED:
+        y, up = tl.split(tl.reshape(y, (TOKENS, ROWS // 2, 2)))
+    output = (tl.program_id(1) * y.shape[1] + tl.arange(0, y.shape[1]))[None, :]
+    out += tl.program_id(2) * tokens * WIDTH
+    _finish(y, up, token, output, out, tokens, bias, residual, FUNCTION, GATED, LIMIT, SHIFT, WIDTH)
+
+
+def product(x: Tensor, weight: Tensor, ending: Ending, tile: Tile) -> Tensor:
+    """For any card and dtype. `x` is in the order of the weight's codes."""
+    (tokens, inputs), (*parts, form) = x.shape, operands(weight)
+    outputs = len(parts[0])  # type: ignore[arg-type]
+    out, target, own = _outputs(x, outputs, ending, tile, x.dtype)
+    _product[triton.cdiv(tokens, tile.tokens), triton.cdiv(outputs, tile.outputs), tile.splits](
+        x.contiguous(), *parts, target, tokens, *own.arguments(), *form, outputs, inputs,
+        *tile[:3], tile.splits, num_warps=tile.warps, num_stages=tile.stages, **chained(x.device),
+    )  # fmt: skip
+    return _joined(out, target, ending)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _streamed_product(
+    x, weight, x_scales, scales, out, tokens, bias, residual,
+    FUNCTION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    """A tile has two halves: gate and up, or two neighbouring runs of outputs."""
+    WIDTH: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
+    HALF: tl.constexpr = ROWS // 2
+    ACROSS: tl.constexpr = HALF if GATED else ROWS
+    STEPS: tl.constexpr = (INPUTS + DEPTH * SPLITS - 1) // (DEPTH * SPLITS)
+    rows, columns = tl.cdiv(tokens, TOKENS), tl.cdiv(WIDTH, ACROSS)
+    band = columns * BAND
+    out += tl.program_id(1) * tokens * WIDTH
+    await_inputs(CHAINED)
+    for tile in tl.range(tl.program_id(0), rows * columns, tl.num_programs(0), flatten=True):
+        first, within = tile // band * BAND, tile % band
+        height = tl.minimum(rows - first, BAND)
+        row, column = (first + within % height) * TOKENS, within // height * ACROSS
+        acc = tl.zeros((TOKENS, ROWS), tl.float32)
+        for step in range(STEPS):
+            start = (tl.program_id(1) * STEPS + step) * DEPTH
+            acc = tl.dot(x.load([row, start]), weight.load([0, column, start]).reshape(ROWS, DEPTH).T, acc)
+
+        left, right = acc.reshape(TOKENS, 2, HALF).permute(0, 2, 1).split()
+        token, output = (row + tl.arange(0, TOKENS))[:, None], (column + tl.arange(0, HALF))[None, :]
+        if scales is not None:
+            factor, other = tl.load(x_scales + token, token < tokens), output + (WIDTH if GATED else HALF)
+            left = left * factor * tl.load(scales + output, output < WIDTH).to(tl.float32)
+            right = right * factor * tl.load(scales + other, other < OUTPUTS).to(tl.float32)
+        _finish(left, right, token, output, out, tokens, bias, residual, FUNCTION, GATED, LIMIT, SHIFT, WIDTH)
+        if not GATED:
+            _finish(right, 0.0, token, output + HALF, out, tokens, bias, residual, FUNCTION, False, LIMIT, SHIFT, WIDTH)
+
+
+def can_stream(weight: Tensor) -> bool:
+    """Whether the card has Hopper's copy engine, and that can read this matrix."""
+    aligned = weight.is_contiguous() and weight.data_ptr() % 16 == weight.shape[1] * weight.itemsize % 16 == 0
+    return card(weight.device).hopper and weight.itemsize <= 2 and aligned and weight.shape[1] >= 128
+
+
+def streamed_product(
+    x: Tensor, weight: Tensor, ending: Ending, tile: Tile, dtype: torch.dtype, scales: tuple[Tensor, Tensor] | None
+) -> Tensor:
+    """For `x` and `weight` of one dtype. `scales` are one for each token and one for each output."""
+    (tokens, inputs), outputs = x.shape, len(weight)
+    x = x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
+    out, target, own = _outputs(x, outputs, ending, tile, dtype)
+    halves = 1 + own.gated
+    tiles = triton.cdiv(tokens, tile.tokens) * triton.cdiv(outputs // halves, tile.outputs // halves)
+    _streamed_product[min(tiles, max(card(x.device).processors // tile.splits, 1)), tile.splits](
+        TensorDescriptor(x, [tokens, inputs], [inputs, 1], [tile.tokens, tile.depth]),
+        TensorDescriptor.from_tensor(weight.view(halves, -1, inputs), [halves, tile.outputs // halves, tile.depth]),
+        *(scales or (None, None)), target, tokens, *own.arguments(), outputs, inputs,
+        *tile[:3], tile.splits, num_warps=tile.warps, num_stages=tile.stages, **chained(x.device),
+    )  # fmt: skip
+    return _joined(out, target, ending)
+
+
+def streamed_tile(tokens: int, weight: Tensor) -> Tile:
+    """The smallest tile of which the card can run all at once."""
+    depth, processors = 128 // weight.itemsize, card(weight.device).processors
+    for tile in (Tile(64, 64, depth, 4, 8), Tile(128, 64, depth, 4, 8), Tile(128, 128, depth, 8, 5)):
+        if triton.cdiv(tokens, tile.tokens) * triton.cdiv(len(weight), tile.outputs) <= processors:
+            return tile
+    return Tile(64, 256, depth, 4, 4) if tokens <= 64 else Tile(128, 256, depth, 8, 4)

@@ -1,0 +1,81 @@
+"""Rounding to FP8, for the cache and for the inputs of FP8 products."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from modeling.kernels.reference.norm import Normalisation
+from modeling.kernels.triton.launch import INTERPRETED, await_inputs, block, chained, packed
+
+_BY_HAND = tl.constexpr(INTERPRETED)
+"""The interpreter's own FP8 casts get ties and subnormals wrong."""
+
+
+@triton.jit
+def narrow(x, DTYPE: tl.constexpr):
+    """`x` as DTYPE. FP8 saturates in place of overflowing, and NaN stays NaN."""
+    if DTYPE.primitive_bitwidth == 8:
+        E4M3: tl.constexpr = tl.float8e4nv == DTYPE
+        LARGEST: tl.constexpr = 448.0 if E4M3 else 57344.0
+        x = x.to(tl.float32)
+        x = tl.where(x > LARGEST, LARGEST, tl.where(x < -LARGEST, -LARGEST, x))
+        if _BY_HAND:
+            DROPPED: tl.constexpr = 20 if E4M3 else 21
+            bits = (tl.abs(x) * (2.0**-120 if E4M3 else 2.0**-112)).to(tl.int32, bitcast=True)
+            code = (bits + (1 << DROPPED - 1) - 1 + (bits >> DROPPED & 1)) >> DROPPED
+            code = tl.where(x == x, code, 127) | x.to(tl.int32, bitcast=True) >> 24 & 128
+            return code.to(tl.uint8).to(DTYPE, bitcast=True)
+        else:
+            return x.to(DTYPE)
+    else:
+        return x.to(DTYPE)
+
+
+@triton.jit
+def widen(x, DTYPE: tl.constexpr):
+    if _BY_HAND and x.dtype.primitive_bitwidth == 8:
+        bits = x.to(tl.int8, bitcast=True).to(tl.int16)
+        if x.dtype == tl.float8e4nv:
+            x = tl.where(bits & 127 == 127, float("nan"), (bits << 7 & ~0x4000).to(tl.float16, bitcast=True) * 256)
+        else:
+            x = (bits << 8).to(tl.float16, bitcast=True)
+    return x.to(DTYPE)
+
+
+@triton.jit
+def meeting(query, cache):
+    """A 16-bit query meets FP8 keys as float16, to which the card widens them at a third of the cost of bfloat16."""
+    if cache.dtype.element_ty.primitive_bitwidth == 8 and query.dtype == tl.bfloat16:
+        wide = query.to(tl.float32)
+        return tl.where(wide > 65504, 65504, tl.where(wide < -65504, -65504, wide)).to(tl.float16)
+    else:
+        return query
+
+
+@triton.jit
+def _round_tokens(
+    x, gain, out, scales, x_stride, eps,
+    SIZE: tl.constexpr, WIDTH: tl.constexpr, OFFSET: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    await_inputs(CHAINED)
+    y, factor = tl.load(x + token * x_stride + channel, channel < SIZE, 0.0).to(tl.float32), 1.0
+    if gain is not None:
+        factor = tl.rsqrt(tl.sum(y * y) / SIZE + eps)
+        y *= tl.load(gain + channel, channel < SIZE, 0.0).to(tl.float32) + OFFSET
+    scale = tl.maximum(tl.max(tl.abs(y)), 1e-30) / 448
+    tl.store(scales + token, scale * factor)
+    tl.store(out + token * WIDTH + channel, narrow(y * (1 / scale), tl.float8e4nv), channel < WIDTH)
+
+
+def round_tokens(x: Tensor, norm: Normalisation | None, width: int) -> tuple[Tensor, Tensor]:
+    """The RMSNorm of `x` as e4m3, filled up with zeros to `width`, and each token's scale."""
+    x, (tokens, size) = packed(x), x.shape
+    out, scales = x.new_empty(tokens, width, dtype=torch.float8_e4m3fn), x.new_empty(tokens, dtype=torch.float32)
+    gain, eps, offset = (None, 0.0, 0.0) if norm is None else (norm.weight, norm.eps, norm.offset)
+    _round_tokens[(tokens,)](
+        x, gain, out, scales, x.stride(0), eps, size, width, offset, block(width),
+        num_warps=8 if size > 4096 else 4, **chained(x.device),
+    )  # fmt: skip
+    return out, scales

@@ -1,0 +1,111 @@
+"""From the tensors in which each format stores a weight to one `PackedWeight`. All of it works on meta tensors too."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from modeling.kernels.reference.codes import Parts, nibbles, pair_nibbles
+from modeling.kernels.reference.packed import PackedWeight
+from modeling.loading.quantised.formats import FP4, Format
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
+_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
+"""The nibble of a word that holds each of its eight outputs."""
+
+
+def _expect(name: str, tensor: Tensor, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> Tensor:
+    if tensor.shape != shape or tensor.dtype not in dtypes:
+        raise ValueError(
+            f"its {name} is {list(tensor.shape)} of {tensor.dtype}, but should be {list(shape)} of {dtypes[0]}"
+        )
+    return tensor
+
+
+def _fp8(codes: Tensor, others: Mapping[str, Tensor], form: Format) -> PackedWeight:
+    """FP8 in blocks, rows or whole; or DeepSeek-V4's FP4, two to a byte. A block's scale is repeated for its rows."""
+    if len(others) != 1:
+        raise ValueError(f"it needs one tensor of scales, but has {', '.join(others) or 'none'}")
+    assert form.linears is not None
+    ((name, scales),), (*outer, outputs, inputs) = others.items(), codes.shape
+    scheme, rows = form.linears, form.block_rows
+    if codes.dtype != torch.float8_e4m3fn:
+        scheme, rows, inputs = FP4, 1, 2 * inputs
+    if not scheme.group and scales.numel() == codes.shape[:-2].numel():
+        scales, rows = scales.reshape(*outer, 1, 1), outputs
+    elif not scheme.group and scales.dim() < codes.dim():
+        scales = scales[..., None]
+    _expect(name, scales, (*outer, -(-outputs // rows), scheme.groups(inputs)), _FLOATS + _EXPONENTS)
+    scales = scales.view(torch.uint8) if scales.dtype in _EXPONENTS else scales.float()
+    scales = scales.index_select(-2, torch.arange(outputs, device=scales.device) // rows)
+    return PackedWeight(Parts(codes.view(torch.uint8), scales), scheme._replace(scale_dtype=scales.dtype), inputs)
+
+
+def _mxfp4(blocks: Tensor, others: Mapping[str, Tensor], form: Format) -> PackedWeight:
+    _expect("blocks", blocks, (*blocks.shape[:3], 16), (torch.uint8,))
+    scales = _expect("scales", others["_scales"], blocks.shape[:3], _EXPONENTS).view(torch.uint8)
+    return PackedWeight(Parts(blocks.flatten(2), scales), FP4, blocks.shape[2] * 32)
+
+
+def _unpacked_words(words: Tensor) -> Tensor:
+    return nibbles(words.contiguous().view(torch.uint8))
+
+
+def _four_bits(
+    codes: Tensor, zeros: Callable[[Tensor], Tensor], others: Mapping[str, Tensor], form: Format, order: Tensor | None
+) -> PackedWeight:
+    assert form.linears is not None
+    outputs, inputs = len(codes), 2 * codes.shape[1]
+    groups = form.linears.groups(inputs)
+    scales = _expect("scales", others[".scales"], (groups, outputs), _FLOATS[::-1])
+    words = _expect("qzeros", others[".qzeros"], (groups, -(-outputs // 8)), (torch.int32,))
+    parts = Parts(codes, scales.T, zeros(_unpacked_words(words))[:, :outputs].T)
+    return PackedWeight(parts, form.linears._replace(scale_dtype=scales.dtype), inputs, order=order)
+
+
+def _awq(words: Tensor, others: Mapping[str, Tensor], form: Format) -> PackedWeight:
+    def in_order(values: Tensor) -> Tensor:
+        return values.unflatten(1, (-1, 8))[..., _AWQ_PLACES].flatten(1)
+
+    values = _unpacked_words(_expect("qweight", words, words.shape[:2], (torch.int32,)))
+    return _four_bits(in_order(values[0::2] | values[1::2] << 4).T.contiguous(), in_order, others, form, None)
+
+
+def _gptq(words: Tensor, others: Mapping[str, Tensor], form: Format) -> PackedWeight:
+    """With act-order, the columns are sorted by group, and a product takes its inputs in that order."""
+    assert form.linears is not None
+    codes, order = _expect("qweight", words, words.shape[:2], (torch.int32,)).T.contiguous().view(torch.uint8), None
+    if ".g_idx" in others:
+        inputs = 8 * len(words)
+        groups = _expect("g_idx", others[".g_idx"], (inputs,), (torch.int32, torch.int64)).long()
+        regular, ranked = torch.arange(inputs) // (form.linears.group or inputs), groups.sort(stable=True)
+        if not torch.equal(ranked.values, regular):
+            raise ValueError("its g_idx does not form groups of the config's group_size")
+        if not torch.equal(groups, regular):
+            order = ranked.indices.int()
+            codes = pair_nibbles(nibbles(codes).index_select(1, order.to(codes.device)))
+    return _four_bits(codes, lambda zeros: zeros + 1, others, form, order)
+
+
+class Layout(NamedTuple):
+    """Codes whose name has the ending `codes` stand for the tensor with the ending `weight`."""
+
+    codes: str
+    weight: str
+    others: tuple[str, ...]
+    read: Callable[[Tensor, Mapping[str, Tensor], Format], PackedWeight]
+    upright: bool = True
+    """Whether the result is [out, in] even in a family whose plain checkpoints are not."""
+
+
+LAYOUTS = {
+    "fp8": (
+        Layout(".weight", ".weight", (".weight_scale_inv", ".weight_scale", ".scale"), _fp8, upright=False),
+        Layout("_proj", "_proj", ("_proj_scale_inv",), _fp8, upright=False),
+    ),
+    "mxfp4": (Layout("_blocks", "", ("_scales",), _mxfp4),),
+    "awq": (Layout(".qweight", ".weight", (".qzeros", ".scales"), _awq),),
+    "gptq": (Layout(".qweight", ".weight", (".qzeros", ".scales", ".g_idx"), _gptq),),
+}

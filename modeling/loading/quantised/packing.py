@@ -1,0 +1,76 @@
+"""Decides, on the meta device, which of a model's weights are held packed."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from modeling.errors import ModelingError
+from modeling.kernels.reference.codes import Scheme
+from modeling.kernels.reference.packed import PackedWeight, alike
+from modeling.layers import CausalLM, Experts, Head, Linear
+from modeling.layers.linear import NEVER_CALLED
+from modeling.loading.quantised.formats import format_of
+from modeling.loading.targets import Target
+
+SCHEMES = {
+    "int8": Scheme("uint8"),
+    "fp8": Scheme("e4m3", rounds_inputs=True),
+    "int4": Scheme("uint4", 128, torch.bfloat16, zeros=True),
+}
+"""For `quantize=`."""
+
+
+def _packable(model: CausalLM) -> Iterator[tuple[str, nn.Module, str]]:
+    """The weights that only a product reads: their full names, modules and attributes."""
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    for path, module in model.named_modules():
+        if isinstance(module, Experts):
+            yield from ((f"{path}.{name}", module, name) for name in ("gate_up_proj", "down_proj"))
+        elif isinstance(module, Linear) and not path.endswith(NEVER_CALLED) and uses[id(module.weight)] == 1:
+            yield f"{path}.weight", module, "weight"
+
+
+def _hold(module: nn.Module, attribute: str, scheme: Scheme | None, ordered: bool = False) -> None:
+    if scheme and scheme.group % 8 == 0:  # Kernels read a word of codes at a time.
+        blank = PackedWeight.blank(getattr(module, attribute).shape, scheme, ordered, torch.float32, "meta")
+        setattr(module, attribute, nn.Parameter(blank, requires_grad=False))
+
+
+def _hold_as_stored(model: CausalLM, stored: Iterable[tuple[Target, Tensor]]) -> None:
+    """A weight whose pieces cannot share a product, as when only some are quantised, is unpacked as it loads."""
+    matrices: dict[str, dict[object, list[Tensor]]] = defaultdict(lambda: defaultdict(list))
+    for target, tensor in stored:
+        expert = target.where[0] if target.where and isinstance(target.where[0], int) else None
+        matrices[target.parameter][expert].append(tensor)
+    for name, module, attribute in _packable(model):
+        if all(map(alike, groups := matrices[name].values())):
+            kinds = {(t.scheme, t.order is not None) for group in groups for t in group if isinstance(t, PackedWeight)}
+            if len(kinds) == 1:
+                _hold(module, attribute, *kinds.pop())
+
+
+def pack_weights(model: CausalLM, quantize: str | None, stored: Iterable[tuple[Target, Tensor]] | None = None) -> None:
+    """Follow `quantize`, or the `stored` tensors of a quantised checkpoint, or lacking those, its config."""
+    form = format_of(model.config)
+    if form and quantize:
+        raise ModelingError(f"quantize={quantize!r} is for plain checkpoints, but this one is {form.layout} already.")
+    if form and stored is not None:
+        _hold_as_stored(model, stored)
+    elif form or quantize:
+        linears, experts = (form.linears, form.experts) if form else [SCHEMES[str(quantize)]] * 2
+        for _, module, attribute in _packable(model):
+            if not isinstance(module, Head):
+                _hold(module, attribute, experts if isinstance(module, Experts) else linears)
+
+
+def describe_packing(model: CausalLM) -> str | None:
+    values: Counter[str] = Counter()
+    for parameter in model.parameters():
+        if isinstance(parameter, PackedWeight):
+            values[str(parameter.scheme)] += parameter.numel()
+    if not values and not format_of(model.config):
+        return None
+    shares = [f"{count / model.parameter_count:.0%} of the parameters as {kind}" for kind, count in values.items()]
+    return "; ".join(shares) or "no weight can stay packed, so all are unpacked"

@@ -1,0 +1,76 @@
+"""Reads weight files so that each quantised weight appears as one tensor, under the name that a plain one has."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from modeling.errors import ModelingError
+from modeling.kernels.reference.packed import PackedWeight
+from modeling.loading.checkpoint import Stored, read_weight_file
+from modeling.loading.quantised.formats import Format
+from modeling.loading.quantised.layouts import LAYOUTS, Layout
+from modeling.loading.targets import Targets
+
+_CODES = (torch.float8_e4m3fn, torch.float4_e2m1fn_x2, torch.int8, torch.uint8, torch.int32)
+
+
+class QuantisedFiles:
+    """Each layer is judged by the tensors that it has, since some stay plain. Those may lie in different files."""
+
+    def __init__(self, files: Sequence[Path], form: Format, targets: Targets) -> None:
+        self._form, self._targets = form, targets
+        self._homes: dict[str, Path] = {}
+        self._layouts: dict[str, Layout] = {}
+        for file in files:
+            for stored in read_weight_file(file):
+                if self._homes.setdefault(stored.name, file) != file:
+                    raise ModelingError(f"{stored.name} is in both {file} and {self._homes[stored.name]}.")
+                for layout in LAYOUTS[form.layout]:
+                    if stored.name.endswith(layout.codes) and stored.tensor.dtype in _CODES:
+                        self._layouts[stored.name] = layout
+        self._companions = {name for codes in self._layouts for name in self._others(codes).values()}
+
+    def _others(self, codes: str) -> dict[str, str]:
+        layout = self._layouts[codes]
+        names = {ending: codes.removesuffix(layout.codes) + ending for ending in layout.others}
+        return {ending: name for ending, name in names.items() if name in self._homes}
+
+    def read(self, file: Path, values: bool = True) -> Iterator[Stored]:
+        """Without `values`, codes and scales are meta tensors."""
+        opened = functools.cache(lambda path: {stored.name: stored for stored in read_weight_file(path)})
+
+        def fetch(name: str) -> torch.Tensor:
+            tensor = opened(self._homes[name])[name].tensor
+            return tensor if values or name.endswith(".g_idx") else tensor.to("meta")
+
+        for name, stored in opened(file).items():
+            if layout := self._layouts.get(name):
+                others = {ending: fetch(other) for ending, other in self._others(name).items()}
+                try:
+                    weight = layout.read(fetch(name), others, self._form)
+                    _refuse_nan(weight)
+                except KeyError as error:
+                    lacking = name.removesuffix(layout.codes) + error.args[0]
+                    raise ModelingError(f"{file}: the quantised tensor {name} lacks its {lacking}.") from error
+                except (ValueError, RuntimeError, IndexError) as error:
+                    raise ModelingError(f"{file}: the quantised tensor {name} cannot be read: {error}.") from error
+                yield Stored(stored.origin, name.removesuffix(layout.codes) + layout.weight, weight, layout.upright)
+            elif name not in self._companions and not self._is_filler(stored):
+                yield stored
+
+    def _is_filler(self, stored: Stored) -> bool:
+        """AutoGPTQ wrote a bias of zeros for layers that have none."""
+        if stored.name.removesuffix(".bias") + ".qweight" not in self._layouts or stored.tensor.any():
+            return False
+        return not any(name in self._targets.by_name for name in self._targets.translate(stored))
+
+
+def _refuse_nan(weight: PackedWeight) -> None:
+    """The kernels would read FP8's NaN as a number."""
+    codes = weight.parts.codes
+    if weight.scheme.code != "e4m3" or codes.is_meta or not codes.numel():
+        return
+    if codes.max() == 255 or codes.view(torch.int8).max() == 127:
+        raise ValueError("it holds NaN")
