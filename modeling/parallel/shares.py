@@ -44,6 +44,9 @@ class Share(NamedTuple):
         if self.axis is None:
             return where, self._replace(shape=shape)
         span, axis = spans[self.axis], sum(isinstance(span, range) for span in spans[: self.axis])
+        if self.axis >= len(where):
+            return where, self._replace(shape=shape, axis=axis)
+        indices = list(where)
         if isinstance(span, int):
             indices[self.axis] = self.held_before(span)
             runs = (range(shape[0]),) if any(span in run for run in self.runs) else ()

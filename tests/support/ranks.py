@@ -14,7 +14,8 @@ PATIENCE = 180
 """Seconds after which a silent rank counts as hung."""
 LOOPBACK = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo")
 
-_CONTEXT = multiprocessing.get_context("forkserver")
+# A fork saves each rank its imports, but those may start CUDA, which does not survive one.
+_CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
 _CONTEXT.set_forkserver_preload(["modeling", "tests.support.families", "transformers.models.llama.modeling_llama"])
 
 

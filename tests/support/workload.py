@@ -1,10 +1,42 @@
 """One run of everything that a model does, for comparing ranks with one process."""
 
+import pytest
 import torch
 
+import modeling
+from modeling.attention import Capture
+from modeling.attention.backends.reference import TorchBackend
 from tests.support.agreement import assert_close
-from tests.support.setups import assert_idle, load
+from tests.support.setups import QueuedCpu, assert_idle, load
 from tests.support.tiny import tokens
+
+
+class ReplayingCpu(QueuedCpu):
+    """Takes the runtime down its path with graphs, without the cost of Triton's interpreter."""
+
+    graphs = True
+
+    def capture(self, work):
+        return work
+
+
+class Replayable(TorchBackend):
+    """Its plans are boxes, so that a replay finds the plan of the step that it stands for."""
+
+    def capture(self, spec):
+        return Capture.ALWAYS
+
+    def plan(self, spec, batch, into=None):
+        box = [] if into is None else into
+        box[:] = [super().plan(spec, batch)]
+        return box
+
+    def run(self, spec, inputs, state, plan):
+        return super().run(spec, inputs, state, plan[0])
+
+
+modeling.registry.register_device("replaying_cpu", ReplayingCpu)
+REPLAYED = pytest.param({"device": "replaying_cpu", "attention": Replayable()}, id="replayed")
 
 
 def workload(lm, variant=0):

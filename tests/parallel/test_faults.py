@@ -1,0 +1,137 @@
+"""What cannot be split is refused by name, and a rank that fails ends the run."""
+
+import json
+import os
+import signal
+from contextlib import closing
+
+import pytest
+import torch
+
+import modeling
+from modeling import ModelingError
+from modeling.cli import main
+from modeling.layers import NormedAttention, RMSNorm
+from modeling.models import llama as llama_family
+from tests.support import families, stateful
+from tests.support.ranks import Processes
+from tests.support.setups import load
+from tests.support.tiny import LLAMA, tokens
+
+
+@pytest.mark.parametrize(
+    ("config", "flag", "message"),
+    [
+        (LLAMA, "--tensor-parallel=3", "tensor_parallel=3 does not divide the 4 attention heads of layers.0.self_attn"),
+        (LLAMA | {"intermediate_size": 97}, "--tensor-parallel=2", "the 97 channels of layers.0.mlp"),
+        (
+            LLAMA | {"hidden_size": 96, "num_attention_heads": 6, "num_key_value_heads": 3},
+            "--tensor-parallel=2",
+            "the 3 KV heads of layers.0.self_attn, and is not a multiple of them",
+        ),
+        (
+            families.CONFIGS["qwen3_moe"] | {"moe_intermediate_size": 33},
+            "--tensor-parallel=2",
+            "the 33 channels in each expert of layers.0.mlp",
+        ),
+        (stateful.CONFIGS["deepseek_v4"] | {"model_type": "deepseek_v4"}, "--tensor-parallel=4", "the 2 groups of"),
+        (families.CONFIGS["gpt_oss"], "--expert-parallel=4", "does not divide the 6 experts of layers.0.mlp.experts"),
+        (LLAMA, "--expert-parallel=2", "this llama model has none"),
+        (LLAMA, "--tensor-parallel=2 --attention=hip_attention", "'hip_attention' cannot run with tensor_parallel"),
+    ],
+)
+def test_what_cannot_be_split_is_named(config, flag, message, tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert main(["plan", str(tmp_path / "config.json"), "--device=cpu", *flag.split()]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_plan_gives_the_sizes_of_one_rank(llama, capsys):
+    def plan(*flags):
+        main(["plan", str(llama.folder), "--json", "--device=cpu", *flags])
+        return json.loads(capsys.readouterr().out)
+
+    whole, half = plan(), plan("--tensor-parallel=2")
+    projections = sum(own.nbytes for name, own in llama.oracle.named_parameters() if "_proj" in name)
+    assert half["weight_bytes"] == whole["weight_bytes"] - projections // 2
+    assert (half["parameters"], 2 * half["cache_bytes_per_token"]) == (
+        whole["parameters"],
+        whole["cache_bytes_per_token"],
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tensor_parallel": 2}, "needs 2 processes, but this run has 1. Start the script with `torchrun"),
+        ({"tensor_parallel": 2, "expert_parallel": 2}, "cannot be combined"),
+        ({"expert_parallel": 2, "deterministic": True}, "deterministic=True cannot hold"),
+        ({"data_parallel": 0}, "data_parallel"),
+        ({"tensor_parallel": "2"}, "tensor_parallel"),
+    ],
+)
+def test_bad_options(options, message, llama):
+    with pytest.raises(ModelingError, match=message):
+        load(llama.folder, **options)
+
+
+def test_the_bare_model_is_not_split(llama):
+    with pytest.raises(ModelingError, match="tensor_parallel is an option of our runtime"):
+        modeling.load_model(llama.folder, tensor_parallel=2)
+
+
+class AcrossHeads(NormedAttention):
+    def project(self, x, norm):
+        q, k, v = self.qkv_proj.split(self.qkv_proj(x, norm))
+        return self.q_norm(q), self.k_norm(k), v
+
+
+class NormedAcrossHeads(llama_family.Model):
+    def attention(self, config, index):
+        return AcrossHeads(
+            config.hidden_size, llama_family.attention_spec(config), RMSNorm(64, 1e-6), RMSNorm(32, 1e-6)
+        )
+
+
+def run_plugin(rank, folder, **options):
+    modeling.registry.register_model("olmo2", NormedAcrossHeads)
+    try:
+        with load(folder, **options) as lm:
+            return lm(torch.tensor([tokens(9, 0)])).logits, lm.explain()
+    finally:
+        del modeling.registry.models.entries["olmo2"]
+
+
+def test_a_block_that_cannot_be_split_stays_whole_and_says_so(llama, two, tmp_path):
+    config, weights = families.read(llama.folder)
+    for name, size in (("q", 64), ("k", 32)):
+        weights |= {f"model.layers.{layer}.self_attn.{name}_norm.weight": torch.rand(size) for layer in (0, 1)}
+    folder = families.write(tmp_path, config | {"model_type": "olmo2"}, weights)
+    logits, report = two(run_plugin, folder, tensor_parallel=2)[1]
+    torch.testing.assert_close(logits, run_plugin(0, folder)[0], rtol=0, atol=1e-4)
+    assert "2 x dense layer: whole on every rank, because a norm spans its heads" in report
+    assert "2 x GatedMLP: 48 of 96 channels" in report
+
+
+def fail_in_mid_step(rank, folder, how, **options):
+    def fail(*_):
+        if how == "killed":
+            os.kill(os.getpid(), signal.SIGKILL)
+        raise MemoryError("out of memory")
+
+    try:
+        with load(folder, **options) as lm:
+            if rank:
+                lm.model.layers[1].register_forward_pre_hook(fail)
+            lm.complete([tokens(9, 0)])
+    except (ModelingError, MemoryError) as error:
+        return str(error)
+
+
+@pytest.mark.parametrize("how", ["killed", "survives its error"])
+@pytest.mark.parametrize("option", ["tensor_parallel", "expert_parallel"])
+def test_a_failing_rank_ends_the_run_with_an_error(option, how, family):
+    with closing(Processes(2)) as processes:
+        first, second = processes(fail_in_mid_step, family("mixtral").folder, how, **{option: 2})
+    assert "Rank 0 lost contact with another rank" in first
+    assert second == (None if how == "killed" else "out of memory")
