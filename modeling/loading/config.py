@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from modeling import registry
+from modeling import checks, registry
 from modeling.errors import ModelingError, unknown
 from modeling.layers import CausalLM
 from modeling.loading.limits import check_limits
@@ -73,6 +73,9 @@ def _own_config(raw: dict[str, Any], family: str, model_class: type[CausalLM]) -
     """A config for a family that transformers has no class for, with the keys spelled as in those that it has."""
     from transformers import PreTrainedConfig
 
+    for key, default in model_class.config_defaults.items():
+        if isinstance(default, int | float) and raw.get(key) is not None:
+            (checks.flag if isinstance(default, bool) else checks.number)(key, raw[key])
     values = {**model_class.config_defaults, **raw, "model_type": family}
     values |= {usual: values[own] for usual, own in model_class.config_aliases.items() if own in values}
     rotary = values.pop("rope_scaling", None) or values.get("rope_parameters") or {}

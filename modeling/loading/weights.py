@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from modeling import checks
 from modeling.arrays import upload
 from modeling.errors import ModelingError
 from modeling.kernels.reference.packed import PackedWeight, plain
@@ -38,7 +39,10 @@ def build_empty(model_class: type[CausalLM], config: Any, origin: str) -> Causal
     """The model on the meta device."""
     try:
         with torch.device("meta"):
-            return model_class(config).eval()
+            model = model_class(config).eval()
+        checks.integer("The context length", model.context_length, least=1)
+        checks.integer("The number of layers", len(model.specs), least=1)
+        return model
     except (ModelingError, AttributeError, ArithmeticError, LookupError, TypeError, ValueError, RuntimeError) as error:
         raise ModelingError(f"{origin} does not describe a model that can be built: {error}") from error
 
