@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from os.path import commonprefix
 
 import numpy as np
 
+from modeling.arrays import common_prefix
 from modeling.evaluation.examples import Example
 
 SLACK = 0.1
@@ -19,12 +19,13 @@ def _opening(example: Example) -> str:
 
 
 def share_out(examples: Sequence[Example], copies: int) -> list[list[int]]:
-    """The indices of each copy's examples. Those that start alike go to one copy, whose cache computes the start once."""
+    """The indices of each copy's examples. Those that start alike go to one, whose cache computes the start once."""
     if copies == 1:
         return [list(range(len(examples)))]
-    openings = [_opening(example) for example in examples]
+    openings = [_opening(example).encode(errors="replace") for example in examples]
     order = sorted(range(len(examples)), key=openings.__getitem__)
-    shared = np.array([0, *(len(commonprefix([openings[a], openings[b]])) for a, b in pairwise(order)), 0])
+    arrays = (np.frombuffer(openings[index], np.uint8) for index in order)
+    shared = np.array([0, *(common_prefix(one, other) for one, other in pairwise(arrays)), 0])
     done = np.cumsum([0, *(len(openings[index]) + 1 for index in order)])
     cuts, work = [0], done[-1] / copies
     for copy in range(1, copies):

@@ -19,7 +19,8 @@ class _Pass:
     """What the experts need of the running pass's batch, which a model does not hand to its MLPs."""
 
     def __init__(self, ranks: Ranks) -> None:
-        self.ranks, self.counts, self.static = ranks, (0,), False
+        self.ranks, self.static = ranks, False
+        self.counts: tuple[int, ...] = ()
 
     def begin(self, model: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
         batch: ForwardBatch = named["batch"] if "batch" in named else arguments[1]

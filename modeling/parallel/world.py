@@ -105,6 +105,13 @@ def _split(world: object, width: int, device: torch.device | None) -> Ranks:
     return ranks
 
 
+def check_alike(ranks: Ranks, description: str) -> None:
+    """Ranks that hold parts of different models, or run them differently, would exchange nonsense or wait for ever."""
+    for rank, other in enumerate(described := ranks.gather("loading", description)):
+        if other != described[0]:
+            raise ModelingError(f"Rank 0 is loading {described[0]}, but rank {rank} is loading {other}.")
+
+
 def check_balance(ranks: Ranks, device: Device) -> None:
     """Every rank's pool is as small as the smallest, so a card that something else has filled wastes the others."""
     if ranks.size == 1:

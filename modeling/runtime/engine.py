@@ -124,6 +124,10 @@ class Engine:
         """A block that all ranks of this model run at once, and that fails on all or none. Use it under `exclusive`."""
         return nullcontext()
 
+    def one_call(self) -> AbstractContextManager[None]:
+        """Around a call of several jobs, which this model's other ranks must serve to its end."""
+        return nullcontext()
+
     def meet(self, topic: str) -> None:
         """Stay at the service of this model's other ranks until they come here too."""
 

@@ -122,7 +122,7 @@ def generate(engine: Engine, batch: Padded, settings: Settings, tokenizer: Any) 
             columns = _trailing_columns(engine, _requests(batch, settings, count), sheet)
         if streamer is not None:
             streamer.put(batch.ids.cpu())
-        with closing(columns):
+        with engine.one_call(), closing(columns):
             for _, column in zip(range(count), columns, strict=False):
                 sheet.append(column)
                 if criteria:

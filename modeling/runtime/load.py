@@ -25,7 +25,7 @@ from modeling.loading.tokenizer import load_tokenizer
 from modeling.loading.weights import Checkpoint, NoHead, build_empty, weight_bytes
 from modeling.options import Options
 from modeling.parallel.division import check_backends, divide
-from modeling.parallel.world import check_balance, join, least_free_memory, on_own_card
+from modeling.parallel.world import check_alike, check_balance, join, least_free_memory, on_own_card
 from modeling.runtime.engine import Engine
 from modeling.runtime.language_model import LanguageModel
 from modeling.runtime.lockstep import LockstepEngine
@@ -109,6 +109,7 @@ def _start(
     generation = load_generation_settings(source, model.config)
     tokenizer = load_tokenizer(source, model.config) if source else None
 
+    check_alike(world.model, f"{model.parameter_count:,} parameters in {dtype} with graphs={options.graphs}")
     check_balance(world.mirrors, device)
     with world.model.together("loading"):
         materialise(model, placement, checkpoint)

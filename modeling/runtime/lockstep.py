@@ -1,5 +1,6 @@
 """The engine of an expert-parallel rank: its requests are its own, but all ranks pass through the model at once."""
 
+import sys
 import threading
 import zlib
 from collections.abc import Generator, Hashable, Iterator
@@ -83,12 +84,20 @@ class LockstepEngine(Engine):
 
     runner: LockstepRunner
     runner_class = LockstepRunner
+    _open_calls = 0
 
     def steps(self, job: Job) -> Generator[None, None, None]:
-        try:
+        with self.one_call():
             yield from super().steps(job)
+
+    @contextmanager
+    def one_call(self) -> Iterator[None]:
+        self._open_calls += 1
+        try:
+            yield
         finally:
-            if self._holder != threading.get_ident() and not self._closed and not self.world.model.lost:
+            self._open_calls -= 1
+            if not (self._open_calls or self._closed or self.world.model.lost or self._holder == threading.get_ident()):
                 with self.exclusive():
                     self._stand_by(None)
 
@@ -103,8 +112,9 @@ class LockstepEngine(Engine):
             self._stand_by(topic)
 
     def close(self) -> None:
-        with suppress(ModelingError):
-            self.meet("close")
+        if sys.exception() is None:  # The others may be waiting for something that this rank will now never do.
+            with suppress(ModelingError):
+                self.meet("close")
         super().close()
 
     @torch.inference_mode()

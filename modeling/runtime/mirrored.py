@@ -48,7 +48,7 @@ class MirroredRunner(Runner):
                 self.ranks.leave()
             raise
 
-    def _choose(self, hidden: Tensor, inputs: dict[str, Tensor], needs: Needs, *others: Any) -> Tensor:  # type: ignore[override]
+    def _choose(self, hidden: Tensor, inputs: dict[str, Tensor], needs: Needs, *others: Any) -> Tensor:
         """Cards may round differently, and processes have seeds of their own."""
         choices = self.ranks.follow_first(super()._choose(hidden, inputs, needs, *others))
         self._last_tokens.index_copy_(0, inputs["sampling_rows"], choices[0].clamp(min=0))

@@ -95,6 +95,7 @@ def token_logprobs(engine: Engine, sequences: Sequence[Scored]) -> tuple[Array, 
 
 def score(engine: Engine, sequences: Sequence[Scored]) -> list[Score]:
     if not sequences:
+        engine.run(Job([]))  # Other ranks may need this one's experts.
         return []
     logprobs, greedy = token_logprobs(engine, sequences)
     cuts = running_total(np.array([len(tokens) - start for tokens, start, _ in sequences]))[1:-1]

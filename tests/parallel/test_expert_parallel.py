@@ -51,6 +51,20 @@ def test_steps_that_are_queued_ahead_or_replayed(setup, family, two):
         assert_same(found, alone(folder, rank))
 
 
+def call_unevenly(rank, folder):
+    with load(folder, **TWO) as lm:
+        scores = lm.score([(PROMPT, [5])] * rank)
+        dist.barrier()
+        ids = lm.generate(torch.tensor([PROMPT]), max_new_tokens=1 + 3 * rank, suppress_tokens=[0])  # A job a token.
+        dist.barrier()
+        return len(scores), ids[0, len(PROMPT) :].tolist()
+
+
+def test_a_call_returns_only_when_no_rank_needs_it(family, two):
+    tiny = family("mixtral")
+    assert two(call_unevenly, tiny.folder) == [(0, tiny.greedy(PROMPT, 1)), (1, tiny.greedy(PROMPT, 4))]
+
+
 def call_only_on_the_first(rank, folder):
     with load(folder, **TWO) as lm:
         return None if rank else workload(lm)

@@ -1,8 +1,17 @@
 """Ranks equal one process, for every family."""
 
-import pytest
+from contextlib import closing
 
+import pytest
+import torch
+
+import modeling
 from tests.support import families, stateful
+from tests.support.agreement import assert_close
+from tests.support.quantised import quantise
+from tests.support.ranks import Processes
+from tests.support.setups import load
+from tests.support.tiny import tokens
 from tests.support.workload import alone, assert_same, run_workload
 
 EVERY_FAMILY = [*families.CONFIGS, *families.GOLDEN_NAMES, *stateful.FAMILIES]
@@ -41,3 +50,47 @@ def test_experts_on_four_ranks(options, family, four):
 def test_latent_attention_on_an_ordinary_pool(family, two):
     folder = family("deepseek_v2").folder
     assert_same(two(run_workload, folder, tensor_parallel=2, kv_pool="mha")[1], alone(folder))
+
+
+def run_packed(rank, folder, **options):
+    with load(folder, **options) as lm:
+        return lm(torch.tensor([tokens(20, 0)])).logits[0], lm.explain()
+
+
+@pytest.mark.parametrize(
+    ("name", "form", "option"),
+    [
+        ("mixtral", "awq", "tensor_parallel"),
+        ("mixtral", "awq", "expert_parallel"),
+        ("llama", "gptq-act-order", "tensor_parallel"),
+        ("deepseek_v3", "fp8-block", "tensor_parallel"),
+        ("gpt_oss", "mxfp4", "tensor_parallel"),
+        ("gpt_oss", "mxfp4", "expert_parallel"),
+    ],
+)
+def test_quantised_checkpoints(name, form, option, family, two, tmp_path):
+    folder, plain = quantise(family(name), form, tmp_path)
+    for logits, report in two(run_packed, folder, **{option: 2}):
+        assert_close(logits, plain.logits(tokens(20, 0)))
+        assert "of the parameters as" in report
+
+
+def test_each_rank_rounds_its_own_share(family, two):
+    tiny = family("llama")
+    exact, rounded = tiny.logits(tokens(20, 0)), run_packed(0, tiny.folder, quantize="int8")[0]
+    logits, report = two(run_packed, tiny.folder, quantize="int8", tensor_parallel=2)[1]
+    assert_close(logits, exact, rounded)
+    assert "of the parameters as" in report
+
+
+def complete_texts(rank, name, **options):
+    with modeling.from_pretrained(name, device="cpu", max_cache_tokens=256, **options) as lm:
+        return lm.complete(["The capital of France is", "def fibonacci(n):"], max_new_tokens=12)
+
+
+@pytest.mark.slow
+def test_smollm2_on_three_ranks():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    expected = complete_texts(0, name)
+    with closing(Processes(3)) as three:
+        assert three(complete_texts, name, tensor_parallel=3) == [expected] * 3

@@ -7,6 +7,7 @@ from contextlib import closing
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import modeling
 from modeling import ModelingError
@@ -126,6 +127,36 @@ def fail_in_mid_step(rank, folder, how, **options):
             lm.complete([tokens(9, 0)])
     except (ModelingError, MemoryError) as error:
         return str(error)
+
+
+def raise_outside_a_call(rank, folder):
+    try:
+        with load(folder, expert_parallel=2):
+            if rank:
+                raise KeyError
+            dist.barrier()
+    except KeyError:
+        os._exit(1)
+    except RuntimeError as error:
+        return str(error)
+
+
+def test_an_error_in_the_script_does_not_wait_to_close(family):
+    with closing(Processes(2)) as processes:
+        first, _ = processes(raise_outside_a_call, family("mixtral").folder)
+    assert "peer" in first
+
+
+def load_differently(rank, folder):
+    with pytest.raises(ModelingError, match=r"in torch\.float32 .* but rank 1 is loading .* in torch\.bfloat16"):
+        load(folder, tensor_parallel=2, dtype=["float32", "bfloat16"][rank])
+    with pytest.raises(ModelingError, match="needs 4 processes, but this run has 2"):
+        load(folder, tensor_parallel=2, data_parallel=2)
+    return True
+
+
+def test_ranks_must_load_the_same_model(llama, two):
+    assert two(load_differently, llama.folder) == [True, True]
 
 
 @pytest.mark.parametrize("how", ["killed", "survives its error"])

@@ -77,6 +77,8 @@ def plan(name: str, memory: int | None, options: Options) -> dict[str, Any]:
     raw, origin = _read_config(name, options)
     notes, stored = [], declared_dtype(raw)
     model, device = build_empty(*parse_config(raw, origin), origin), _device(options.device)
+    if division := divide(model, options, Ranks(0, options.tensor_parallel * options.expert_parallel)):
+        notes += ["The weights and the cache are those of one rank.", *division]
     pack_weights(model, options.quantize)
     if format_of(model.config):
         stored = stored or torch.bfloat16
@@ -87,8 +89,6 @@ def plan(name: str, memory: int | None, options: Options) -> dict[str, Any]:
             notes.append(f"The sizes are for the stored dtype, but {device.name} would compute in {_named(chosen)}.")
         else:
             dtype = chosen
-    if division := divide(model, options, Ranks(0, options.tensor_parallel * options.expert_parallel)):
-        notes += ["The weights and the cache are those of one rank.", *division]
     resolution = registry.resolve(model.specs, device, replace(options, dtype=dtype))
     check_backends(resolution, options)
     memory, weights = memory or device.free_memory(), weight_bytes(model, dtype)
