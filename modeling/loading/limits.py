@@ -9,7 +9,7 @@ from modeling.errors import ModelingError
 MAX_DEPTH = 16
 MAX_VALUES = 200_000
 _COUNTS = {
-    re.compile(r"(^|_)layers?$|^n_layer|dense_replace$"): 1024,
+    re.compile(r"(^|_)layers?$|^n_layer|dense_replace$|_iters$"): 1024,
     re.compile(r"experts$"): 16384,
     re.compile(r"heads?$|query_group_num$|head_dim$|kv_channels$"): 65536,
     re.compile(r"^num_labels$"): 100_000,
