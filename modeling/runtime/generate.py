@@ -2,11 +2,11 @@
 
 Its callbacks see the whole padded batch, one column at a time, while the engine advances each row on its own. Stopping
 criteria can trail behind the engine. Whatever changes scores cannot, so then each column is a job of its own, which
-finds the tokens before it in the prefix cache.
+finds the tokens before it in the prefix cache, or under a backend that approximates, in the row kept for its series.
 """
 
-from collections.abc import Generator, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from modeling.runtime.completion import fresh_seeds
 from modeling.runtime.engine import Engine
 from modeling.runtime.generate_settings import Settings
 from modeling.runtime.padded import NoCache, Padded
-from modeling.runtime.request import Job, Request
+from modeling.runtime.request import Job, Request, Series
 
 
 class _Sheet:
@@ -80,16 +80,31 @@ def _trailing_columns(engine: Engine, requests: list[Request], sheet: _Sheet) ->
                 column += 1
 
 
+@contextmanager
+def _series(engine: Engine, batch: Padded, count: int) -> Iterator[Sequence[Series | None]]:
+    """One for each row, where they are needed."""
+    if not engine.layout.approximate:
+        yield [None] * len(batch.rows)
+        return
+    series = [Series(len(row), min(len(row) + count, engine.layout.tokens + 1)) for row in batch.rows]
+    try:
+        yield series
+    finally:
+        with engine.exclusive():
+            for own in series:
+                engine.scheduler.end_series(own)
+
+
 def _processed_columns(
-    engine: Engine, batch: Padded, settings: Settings, sheet: _Sheet
+    engine: Engine, batch: Padded, settings: Settings, sheet: _Sheet, series: Sequence[Series | None]
 ) -> Generator[Array, None, None]:
     device, rows = engine.device.torch, list(batch.rows)
     processors = settings.processors(batch.ids.shape[1], device)
     while True:
         logits = torch.empty(len(rows), batch.vocabulary, dtype=torch.float32, device=device)
         requests = [
-            Request(row, 1, steer=lambda _, own, place=place: place.copy_(own), adapter=adapter)  # type: ignore[misc]
-            for row, place, adapter in zip(rows, logits, batch.adapters, strict=True)
+            Request(row, 1, steer=lambda _, own, place=place: place.copy_(own), adapter=adapter, series=part_of)  # type: ignore[misc]
+            for row, place, adapter, part_of in zip(rows, logits, batch.adapters, series, strict=True)
         ]
         engine.run(Job(requests))
         scores, ids = logits.clone(), sheet.ids.to(device)
@@ -116,14 +131,15 @@ def generate(engine: Engine, batch: Padded, settings: Settings, tokenizer: Any) 
     criteria, streamer = settings.criteria(tokenizer), settings["streamer"]
     sheet = _Sheet(batch.ids, count, settings, criteria)
     if settings.needs_scores or criteria or streamer is not None:
-        if settings.needs_scores:
-            columns = _processed_columns(engine, batch, settings, sheet)
-        else:
-            columns = _trailing_columns(engine, _requests(batch, settings, count), sheet)
         if streamer is not None:
             streamer.put(batch.ids.cpu())
-        with engine.one_call(), closing(columns):
-            for _, column in zip(range(count), columns, strict=False):
+        with engine.one_call(), ExitStack() as stack:
+            if settings.needs_scores:
+                series = stack.enter_context(_series(engine, batch, count))
+                columns = _processed_columns(engine, batch, settings, sheet, series)
+            else:
+                columns = _trailing_columns(engine, _requests(batch, settings, count), sheet)
+            for _, column in zip(range(count), stack.enter_context(closing(columns)), strict=False):
                 sheet.append(column)
                 if criteria:
                     sheet.finished = engine.agreed(sheet.finished)

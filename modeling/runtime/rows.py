@@ -38,7 +38,8 @@ class Rows:
     def enter(self, row: int, request: Request, computed: int) -> None:
         self.computed[row] = computed
         self.length[row] = self.known[row] = len(request.tokens)
-        self.prompt[row], self.limit[row] = request.prompt_length, request.prompt_length + request.max_new_tokens
+        self.prompt[row] = (request.series or request).prompt_length
+        self.limit[row] = request.prompt_length + request.max_new_tokens
         self.adapter[row], self._watched[row] = request.adapter, request.watch is not None
         if (short := len(request.eos) - self._eos.shape[1]) > 0:
             self._eos = np.pad(self._eos, ((0, 0), (0, short)), constant_values=-2)

@@ -12,7 +12,7 @@ from modeling.attention.batch import SharedPrefixes
 from modeling.cache.manager import CacheManager, Match
 from modeling.cache.sharing import group_by_prefix
 from modeling.runtime.branches import LOOKAHEAD, Branches
-from modeling.runtime.request import Request
+from modeling.runtime.request import Request, Series
 from modeling.runtime.rows import Rows
 
 
@@ -59,6 +59,8 @@ class Scheduler:
         self.waiting: deque[Request] = deque()
         self._chunk_tokens, self._stats, self._admitted = chunk_tokens, stats, admitted
         self._prefilling: list[int] = []
+        self._parked: dict[Series, tuple[int, int]] = {}
+        """Rows that wait for the next request of their series, and the tokens that they hold."""
         self._branches = Branches(cache.page_size, cache.snapshots.safe)
         self._decoders: tuple[bytes, Array, SharedPrefixes | None] | None = None
 
@@ -71,6 +73,9 @@ class Scheduler:
                 chunks = self._prefill(len(decoders), may_admit)
                 if chunks or len(decoders):
                     break
+            if self._parked and not in_flight and (rows.requests or self.waiting):
+                self.end_series(next(iter(self._parked)))
+                continue
             if in_flight or not rows.requests:
                 return None
             self._preempt()
@@ -106,8 +111,16 @@ class Scheduler:
             self._prefilling.remove(row)
         request, self._decoders = self.rows.leave(row), None
         self._branches.forget(request)
-        self.cache.close(row)
+        if request.series and computed == request.prompt_length:
+            self._parked[request.series] = (row, computed)
+        else:
+            self.cache.close(row)
         return request
+
+    def end_series(self, series: Series) -> None:
+        """Give up the row that is kept for it, if there is one."""
+        if series in self._parked:
+            self.cache.close(self._parked.pop(series)[0])
 
     def _publish(self, row: int, length: int) -> None:
         self.cache.publish(row, min(length, int(self.rows.prompt[row])) if self.cache.layout.approximate else length)
@@ -158,14 +171,26 @@ class Scheduler:
         """Give a row to the first waiting request that need not wait for another's snapshot."""
         while self.waiting and len(deferred) < LOOKAHEAD and len(self.rows.requests) < self.cache.layout.requests:
             request = self.waiting[0]
-            match = self.cache.match(request.identity, request.reusable)
+            if request.series in self._parked:
+                return self._resume(request, *self._parked.pop(request.series))
+            given = (request.series or request).prompt_length if self.cache.layout.approximate else None
+            match = self.cache.match(request.identity, request.reusable[:given])
             if not self._branches.worth_waiting(request, match):
                 return self._admit(request, match)
             deferred.append(self.waiting.popleft())
         return None
 
+    def _resume(self, request: Request, row: int, computed: int) -> int:
+        self.cache.table.tokens_of(row, computed, len(request.tokens))[:] = request.tokens[computed:]
+        self.waiting.popleft()
+        self.rows.enter(row, request, computed)
+        self._prefilling.append(row)
+        self._admitted(row, request)
+        return row
+
     def _admit(self, request: Request, match: Match) -> int | None:
-        row = self.cache.open(request.identity, request.tokens, request.prompt_length + request.max_new_tokens, match)
+        limit = request.series.limit if request.series else request.prompt_length + request.max_new_tokens
+        row = self.cache.open(request.identity, request.tokens, limit, match)
         if row is None:
             return None
         prompts = np.array([*self._prefilling, row])

@@ -104,11 +104,12 @@ def _join_splits(
     tl.store(out + channel, tl.sum(found * shares[:, None], 0) / tl.sum(shares), channel < SIZE)
 
 
-def _tile(q: Tensor, rows: int, width: int, turned: bool) -> tuple[int, int, int, int]:
-    """The rows and keys of a tile, warps and stages."""
+def _tile(q: Tensor, rows: int, sizes: tuple[int, int], turned: bool) -> tuple[int, int, int, int]:
+    """The rows and keys of a tile, warps and stages. Narrow heads keep off the warpgroup products."""
+    width, narrow = padded(max(sizes)), min(sizes) < 64
     if not has_large_tiles(q.device) or q.dtype.itemsize > 2:
         return 16, 32 if width * q.dtype.itemsize <= 256 else 16, 4, 1
-    if rows <= 16:
+    if rows <= 16 or narrow:
         return 16, 32, 2, 3 if turned else 4
     if width > 128:
         return min(padded(rows), 64), 32, 4, 2
@@ -128,7 +129,7 @@ def attend(
 ) -> None:
     (_, page, kv_heads, size), (_, heads, v_size) = cache.keys.shape, out.shape
     group, (chunk, keep, _), most = heads // kv_heads, config.stages[-1], config.most_attended
-    rows, keys, warps, stages = _tile(q, queries * group, padded(max(size, v_size)), bool(scoring.turns))
+    rows, keys, warps, stages = _tile(q, queries * group, (size, v_size), bool(scoring.turns))
     step = most if queries > 1 else triton.cdiv(most, MAX_SPLITS * SPLIT_KEYS) * SPLIT_KEYS
     parts, splits, results, totals = triton.cdiv(queries * group, rows), triton.cdiv(most, step), out, None
     if splits > 1:

@@ -126,10 +126,14 @@ def _keep(
 
 
 def _tile(q: Tensor, rows: int) -> tuple[int, int, int]:
-    """The query rows and the chunks of a tile, and its warps."""
+    """The query rows and the chunks of a tile, and its warps.
+
+    Tiles of 32 chunks keep off Hopper's warpgroup products, which Triton 3.6 can get wrong for narrow operands.
+    """
     key_bytes = padded(q.shape[2]) * q.dtype.itemsize
-    room = 1 << 16 if has_large_tiles(q.device) and q.dtype.itemsize == 2 else 1 << 14
-    return min(padded(rows), room // key_bytes, 256), 64 if q.dtype.itemsize == 2 else 32, 4
+    if has_large_tiles(q.device) and q.dtype.itemsize == 2 and min(rows, q.shape[2]) >= 64:
+        return min(padded(rows), (1 << 16) // key_bytes, 256), 64, 4
+    return min(padded(rows), (1 << 14) // key_bytes, 64), 32, 4
 
 
 def prune(

@@ -109,8 +109,11 @@ def _pick_tokens(
 
 
 def _rank_tile(q: Tensor) -> tuple[int, int, int, int]:
-    """The most label channels and the tokens of a tile, warps and stages."""
-    return (128, 128, 4, 3) if card(q.device).hopper and q.dtype.itemsize == 2 else (64, 32, 4, 1)
+    """The most label channels and the tokens of a tile, warps and stages.
+
+    Two warps keep off Hopper's warpgroup products, which Triton 3.6 can get wrong for narrow operands.
+    """
+    return (128, 64, 2, 3) if card(q.device).hopper and q.dtype.itemsize == 2 else (64, 32, 4, 1)
 
 
 def _select_tile(rows: int, device: torch.device) -> tuple[int, int]:
