@@ -73,6 +73,7 @@ backends: Registry[Backend] = Registry(
     {
         "torch": "modeling.attention.backends.reference:TorchBackend",
         "triton": "modeling.attention.backends.triton:TritonBackend",
+        "flashinfer": "modeling.attention.backends.flashinfer:FlashInferBackend",
         "flat_paged": "modeling.attention.backends.flat_paged:FlatPagedBackend",
         "double_sparsity": "modeling.attention.backends.double_sparsity:DoubleSparsity",
         "hip_attention": "modeling.attention.backends.hip_attention:HipAttention",

@@ -1,4 +1,4 @@
-"""The host's books at scale, on the CPU with a tiny model: memory over 100,000 requests, and time by number of pairs."""
+"""The host's books at scale, with a tiny model on the CPU: memory over 100,000 requests, and time a scored pair."""
 
 import time
 from collections.abc import Iterator

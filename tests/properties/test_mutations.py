@@ -111,7 +111,8 @@ def test_safetensors_headers(llama, tmp_path):
 
 
 DATA = {
-    "data.jsonl": b'{"question": "Up?", "choices": ["yes", "no"], "answer": 0}\n{"question": "In?", "choices": ["a", "b"], "answer": "B"}\n',
+    "data.jsonl": b'{"question": "Up?", "choices": ["yes", "no"], "answer": 0}\n'
+    b'{"question": "In?", "choices": ["a", "b"], "answer": "B"}\n',
     "data.csv": b'question,A,B,answer\n"Up, or down?",up,down,A\nIn?,in,out,2\n',
 }
 

@@ -1,0 +1,61 @@
+"""FlashInfer's wrapper objects, which hold a step's plan and are used again from step to step."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from modeling.arrays import Array, ceil_div, ranges, running_total
+from modeling.attention import ForwardBatch, PageTable
+
+WORKSPACE_BYTES = 256 << 20
+
+
+class Pages(NamedTuple):
+    """In pinned host memory, where FlashInfer reads them without waiting for the device."""
+
+    q_starts: Tensor
+    starts: Tensor
+    pages: Tensor
+    last_page_lens: Tensor
+    kv_lens: Tensor
+
+
+def visible_pages(batch: ForwardBatch, table: PageTable, window: int | None) -> Pages:
+    """Each request from the first page that its window touches: those before it may be gone."""
+    q_lens, kv_lens, size = batch.q_lens_host, batch.kv_lens_host, table.page_size
+    first = np.maximum(kv_lens - q_lens - window + 1, 0) // size if window else np.zeros_like(kv_lens)
+    lengths = kv_lens - first * size
+    counts = ceil_div(lengths, size)
+    pages: Array = table.pages_host[ranges(table.starts_host + first, counts)]
+    arrays = (running_total(q_lens), running_total(counts), pages, (lengths - 1) % size + 1, lengths)
+    return Pages(*(torch.from_numpy(array.astype(np.int32)).pin_memory() for array in arrays))
+
+
+class Wrappers:
+    def __init__(self) -> None:
+        self._made: dict[Hashable, tuple[Any, torch.cuda.Event]] = {}
+        self._buffers: dict[Hashable, Tensor] = {}
+
+    def buffer(self, key: Hashable, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        if (key, size, device) not in self._buffers:
+            self._buffers[key, size, device] = torch.zeros(size, dtype=dtype, device=device)
+        return self._buffers[key, size, device]
+
+    @contextmanager
+    def planning(self, key: Hashable, device: torch.device, make: Callable[[Tensor], Any]) -> Iterator[Any]:
+        """The wrapper for `key`, made from the workspace if it is new, and safe to plan.
+
+        A plan leaves through pinned memory of the wrapper's own, so the last one must have left before the next is
+        written. That was queued a whole step ago.
+        """
+        if (key, device) not in self._made:
+            workspace = self.buffer("workspace", WORKSPACE_BYTES, torch.uint8, device)
+            self._made[key, device] = make(workspace), torch.cuda.Event()
+        wrapper, sent = self._made[key, device]
+        sent.synchronize()
+        yield wrapper
+        sent.record()
