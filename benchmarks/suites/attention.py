@@ -20,7 +20,8 @@ def case(requests: int, new: int, length: int, spec: AttentionSpec = SPEC, page:
 
     pages = torch.randperm(requests * length // page, device="cuda").view(requests, -1)
     batch = ForwardBatch.from_block_table(pages, [new] * requests, [length] * requests, page)
-    state = LayerState(0, {part.name: torch.randn(pages.numel(), page, *part.shape, **BF16) for part in spec.state()})
+    parts = {part.name: torch.randn(pages.numel(), page, *part.shape, **BF16) for part in spec.state()}
+    state = LayerState(0, {name: part.to(spec.cache_dtype or part.dtype) for name, part in parts.items()})
     q, backend = torch.randn(requests * new, spec.heads, spec.head_dim, **BF16), Dense()
     backend.prepare([spec], q.device, q.dtype)
     plan = backend.plan(spec, replace(batch, static=batch.decode))  # as the runtime plans them

@@ -18,6 +18,7 @@ class Format(NamedTuple):
     linears: Scheme | None
     experts: Scheme | None
     block_rows: int = 1
+    act_order: bool = False
 
 
 def _require(settings: Mapping[str, Any], **allowed: tuple[Any, ...]) -> None:
@@ -97,7 +98,8 @@ def _awq(settings: Mapping[str, Any]) -> Format:
 def _gptq(settings: Mapping[str, Any]) -> Format:
     _require(settings, checkpoint_format=(None, "gptq"), format=(None, "gptq"), pack_dtype=(None, "int32"))
     _require(settings, is_marlin_format=(None, False), dynamic=(None, {}), rotation=(None,))
-    return _four_bits("gptq", settings)
+    ordered = bool(settings.get("desc_act")) and settings.get("group_size") != -1
+    return _four_bits("gptq", settings)._replace(act_order=ordered)
 
 
 _METHODS: dict[str, Callable[[Mapping[str, Any]], Format]] = {

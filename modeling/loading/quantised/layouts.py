@@ -77,7 +77,7 @@ def _gptq(words: Tensor, others: Mapping[str, Tensor], form: Format) -> PackedWe
     """With act-order, the columns are sorted by group, and a product takes its inputs in that order."""
     assert form.linears is not None
     codes, order = _expect("qweight", words, words.shape[:2], (torch.int32,)).T.contiguous().view(torch.uint8), None
-    if ".g_idx" in others:
+    if form.act_order or ".g_idx" in others:
         inputs = 8 * len(words)
         groups = _expect("g_idx", others[".g_idx"], (inputs,), (torch.int32, torch.int64)).long()
         regular, ranked = torch.arange(inputs) // (form.linears.group or inputs), groups.sort(stable=True)
