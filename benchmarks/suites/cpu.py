@@ -12,7 +12,7 @@ from benchmarks.shapes import SMOLLM2_135M
 
 CASES = {
     "CPU, one request": ([64], 64, 1.3),
-    "CPU, 32 requests of 16-256": (random.Random(0).choices(range(16, 257), k=32), 32, 2.0),
+    "CPU, 32 requests of 16-256": (random.Random(0).choices(range(16, 257), k=32), 64, 2.0),
 }
 """Prompt lengths, new tokens for each, and the speed-up that we aim for."""
 
