@@ -11,7 +11,7 @@ from contextlib import nullcontext, redirect_stdout
 
 from modeling import ModelingError, __version__
 from modeling.cli import commands
-from modeling.parallel.world import launched
+from modeling.cli.loading import speaks
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -29,7 +29,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     parsed = _parser().parse_args(arguments)
     try:
-        with redirect_stdout(io.StringIO()) if launched()[0] else nullcontext():  # The first rank speaks for all.
+        with nullcontext() if speaks(parsed) else redirect_stdout(io.StringIO()):
             return parsed.run(parsed) or 0
     except ModelingError as error:
         print(f"modeling: {error}", file=sys.stderr)

@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import os
 from typing import Any
 
+from modeling.options import PARALLEL
 from modeling.parallel.world import launched
 
 _FLAGS: dict[str, dict[str, Any]] = {
@@ -40,4 +42,11 @@ def load_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Under torchrun, the ranks that one copy of the model does not need hold more copies."""
     given = {name: value for name in _FLAGS if (value := getattr(arguments, name)) is not None}
     width = max(given.get("tensor_parallel", 1) * given.get("expert_parallel", 1), 1)
-    return {"data_parallel": copies, **given} if (copies := launched()[1] // width) > 1 else given
+    copies = launched()[1] // width if "TORCHELASTIC_RUN_ID" in os.environ else 1
+    return {"data_parallel": copies, **given} if copies > 1 else given
+
+
+def speaks(arguments: argparse.Namespace) -> bool:
+    """Of the ranks that run one command together, only the first prints and writes its results."""
+    together = hasattr(arguments, "data_parallel") and any(load_options(arguments).get(n, 1) > 1 for n in PARALLEL)
+    return not together or launched()[0] == 0

@@ -12,6 +12,7 @@ from modeling.evaluation.evaluate import run_task
 from modeling.evaluation.examples import Data
 from modeling.evaluation.metrics import METRICS
 from modeling.evaluation.task import Task, TaskOptions
+from modeling.options import Options
 from modeling.runtime.language_model import LanguageModel
 from modeling.runtime.load import from_pretrained
 
@@ -32,6 +33,8 @@ class EvaluationCallback(TrainerCallback):
         **options: Unpack[TaskOptions],
     ) -> None:
         self._task, self._base, self._load_options = Task(data, options), base, load_options or {}
+        for name in Options.parse(self._load_options).parallel:
+            raise ModelingError(f"The callback evaluates on the Trainer's first rank only, so it cannot take {name}.")
         self._every = None if every is None else checks.integer("every", every, least=1)
         self._lm: LanguageModel | None = None
         self.history: list[dict[str, float]] = []

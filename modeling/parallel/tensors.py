@@ -12,7 +12,7 @@ from modeling.attention.compressed import CompressedSpec
 from modeling.attention.indexed import IndexedSpec
 from modeling.attention.latent import LatentSpec
 from modeling.errors import ModelingError
-from modeling.layers import Linear, MixtureOfExperts, Norm
+from modeling.layers import Experts, Linear, MixtureOfExperts, Norm
 from modeling.layers.gated import GatedDeltaNet
 from modeling.layers.grouped import GroupedLinear
 from modeling.layers.linear import Size, Whole, channels
@@ -27,9 +27,11 @@ def split_tensors(model: nn.Module, ranks: Ranks) -> list[str]:
 
     def visit(path: str, module: nn.Module) -> None:
         block = _Block(path, module, ranks)
-        if isinstance(module, MixtureOfExperts):
+        if type(module).forward is MixtureOfExperts.forward:
             done[block.split_mixture()] += 1
             return
+        if isinstance(module, Experts):
+            done["experts: whole on every rank, because they are not in a plain MixtureOfExperts"] += 1
         if block.columns or block.rows or block.stateful:
             done[block.split()] += 1
         for name, child in module.named_children():
@@ -92,6 +94,8 @@ class _Block:
             return None
         sizes = [size for layer in self.columns for size in layer.segments.values() if not isinstance(size, Whole)]
         if not self.stateful:
+            if set(sizes) != {self.rows[0].inputs}:  # Such as a gate and its values in one segment.
+                return "its column layers' segments are not the inputs of its row layer"
             return "it has more than linear layers" if self._has_other_parameters() else None
         spec = self.stateful[0].spec
         if type(spec) not in (AttentionSpec, LatentSpec, IndexedSpec, CompressedSpec):

@@ -12,8 +12,10 @@ import torch.distributed as dist
 import modeling
 from modeling import ModelingError
 from modeling.cli import main
-from modeling.layers import NormedAttention, RMSNorm
+from modeling.layers import GatedMLP, Linear, NormedAttention, RMSNorm
 from modeling.models import llama as llama_family
+from modeling.parallel.ranks import Ranks
+from modeling.parallel.tensors import split_tensors
 from tests.support import families, stateful
 from tests.support.ranks import Processes
 from tests.support.setups import load
@@ -112,6 +114,21 @@ def test_a_block_that_cannot_be_split_stays_whole_and_says_so(llama, two, tmp_pa
     torch.testing.assert_close(logits, run_plugin(0, folder)[0], rtol=0, atol=1e-4)
     assert "2 x dense layer: whole on every rank, because a norm spans its heads" in report
     assert "2 x GatedMLP: 48 of 96 channels" in report
+
+
+def test_a_gate_that_is_not_a_segment_of_its_own_is_not_cut_through():
+    with torch.device("meta"):
+        mlp = GatedMLP(8, 16)
+        mlp.gate_up_proj = Linear(8, 32, "column")
+    (line,) = split_tensors(mlp, Ranks(0, 2))
+    assert "whole on every rank" in line and mlp.gate_up_proj.weight.shape == (32, 8)
+
+
+def test_a_lone_command_ignores_a_launcher_that_it_was_not_started_by(llama, monkeypatch, capsys):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert main(["plan", str(llama.folder), "--device=cpu"]) == 0
+    assert "model: llama" in (printed := capsys.readouterr().out) and "data_parallel" not in printed
 
 
 def fail_in_mid_step(rank, folder, how, **options):

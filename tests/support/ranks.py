@@ -1,5 +1,6 @@
 """Processes on loopback, with the environment that torchrun would give them, that run functions on request."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -28,6 +29,7 @@ def free_port():
 def _serve(pipe, environment):
     os.environ.update(environment)
     torch.set_num_threads(1)
+    gc.freeze()  # Closing a model collects, which would go through all that has been imported.
     while True:
         try:
             function, arguments, options = pipe.recv()

@@ -5,13 +5,12 @@ import json
 from pathlib import Path
 
 from modeling import ModelingError, from_pretrained
-from modeling.cli.loading import add_load_arguments, load_options
+from modeling.cli.loading import add_load_arguments, load_options, speaks
 from modeling.cli.tasks import add_task_arguments, print_notes, task_options
 from modeling.evaluation.evaluate import run_task
 from modeling.evaluation.files import RECORD_FORMATS, check_writable, write_records
 from modeling.evaluation.metrics import METRICS
 from modeling.evaluation.task import Task
-from modeling.parallel.world import launched
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if output := arguments.output if launched()[0] == 0 else None:
+    if output := arguments.output if speaks(arguments) else None:
         if output.suffix.lower() not in RECORD_FORMATS:
             raise ModelingError(f"--output {output} must end in one of {', '.join(RECORD_FORMATS)}.")
         check_writable(output, [arguments.data, arguments.shots_from])
