@@ -12,7 +12,10 @@ VERSION = "0.31.0"
 
 
 def pip(*arguments):
-    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-warn-conflicts", "-c", "constraints.txt", *arguments], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "-q", "--no-warn-conflicts", "-c", "constraints.txt", *arguments],
+        check=True,
+    )
 
 
 pip("--no-deps", f"vllm=={VERSION}")
