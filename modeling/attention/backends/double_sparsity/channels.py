@@ -36,8 +36,8 @@ class ChannelFile:
         self._name = "given as channels" if isinstance(source, Mapping) else str(source)
         content, self._kind = source if isinstance(source, Mapping) else self._read(Path(source).expanduser()), kind
         version = content.get(VERSION_KEY, VERSION)
-        if type(version) is not int or not 1 <= version <= VERSION:
-            raise self._error(f"has version {version!r}, and this release reads up to version {VERSION}")
+        if version not in range(1, VERSION + 1):
+            raise self._error(f"has version {version!r}, where this release needs a number from 1 to {VERSION}")
         found = (
             (re.fullmatch(rf"model\.layers\.(\d{{1,6}})\.self_attn\.{kind}_proj", str(name)), name) for name in content
         )
