@@ -168,3 +168,12 @@ def test_plan_counts_what_a_loaded_model_holds(config, options, tmp_path, capsys
         assert found["weight_bytes"] == sum(part.nbytes for part in held) < 4 * found["parameters"]
         assert logits(lm).isfinite().all()
     assert not options or found["cache_bytes_per_token"] == 2 * 2 * 2 * 16
+
+
+@pytest.mark.slow
+def test_eight_bits_cost_smollm2_under_three_percent_of_perplexity():
+    from benchmarks.suites.precision_quality import perplexity
+
+    exact = perplexity(topic_names=("types",))
+    for options in ({"quantize": "int8"}, {"quantize": "fp8"}, {"kv_cache_dtype": "fp8_e4m3"}):
+        assert exact != perplexity(topic_names=("types",), **options) == pytest.approx(exact, rel=0.03)

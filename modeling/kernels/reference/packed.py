@@ -95,14 +95,14 @@ class PackedWeight(Tensor):
     def narrow(self, dim: int, start: int, length: int) -> Tensor:  # type: ignore[override]
         return self[(slice(None),) * (dim % len(self.extent)) + (slice(start, start + length),)]
 
-    def split(self, size: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:  # type: ignore[override]
+    def split(self, size: int | Sequence[int], dim: int = 0) -> tuple[Tensor, ...]:
         cuts = torch.empty(self.extent[dim], device="meta").split(size)
         return tuple(self.narrow(dim, int(cut.storage_offset()), len(cut)) for cut in cuts)
 
-    def chunk(self, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:  # type: ignore[override]
+    def chunk(self, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
         return self.split(-(-self.extent[dim] // chunks), dim)
 
-    def index_select(self, dim: int, index: Tensor) -> Tensor:  # type: ignore[override]
+    def index_select(self, dim: int, index: Tensor) -> Tensor:
         if dim % len(self.extent) != len(self.extent) - 2:
             return self.unpacked().index_select(dim, index)
         return self._mapped(lambda part: part.index_select(-2, index), self.order)
@@ -126,7 +126,7 @@ class PackedWeight(Tensor):
     def packed_bytes(self) -> int:
         return sum(part.nbytes for part in (*self.parts, self.order) if part is not None)
 
-    def copy_(self, source: Tensor, non_blocking: bool = False) -> Tensor:  # type: ignore[override]
+    def copy_(self, source: Tensor, non_blocking: bool = False) -> Tensor:
         """Take over codes of the same scheme as they are, or round plain values to this one's."""
         device, rows = self.parts.codes.device, max(PIECE_VALUES // math.prod(self.extent[1:]), 1)
         ordered = self.order is not None

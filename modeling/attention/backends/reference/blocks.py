@@ -41,7 +41,7 @@ def cut_into_tokens(batch: ForwardBatch, table: PageTable, window: int | None) -
     for request, (new, length) in enumerate(zip(batch.q_lens_host.tolist(), batch.kv_lens_host.tolist(), strict=True)):
         positions = np.arange(max(length - new - window + 1, 0) if window else 0, length)[None]
         slots, places = (
-            upload(table.slots_host(request, positions), batch.device),
+            upload(table.slots_host(np.array(request), positions), batch.device),
             upload(positions, batch.device)[None],
         )
         for end in range(positions.size - new + 1, positions.size + 1):
