@@ -98,7 +98,7 @@ def test_long_sequences_in_bfloat16(make, spec):
     ("device", "kernels", "dtype"),
     [
         ("cpu", "torch", torch.float32),
-        pytest.param("cpu", "triton", torch.float32, marks=needs_interpreter),
+        pytest.param("cpu", "triton", torch.float32, marks=[needs_interpreter, pytest.mark.slow]),
         pytest.param("cuda", "triton", torch.float32, marks=pytest.mark.gpu),
         pytest.param("cuda", "triton", torch.bfloat16, marks=pytest.mark.gpu),
     ],
@@ -114,3 +114,25 @@ def test_offload_changes_no_bit(device, kernels, dtype):
         steps_counted, attended, hits = layer.state["bank_counts"].tolist()
         assert steps_counted == 5 and 0 < hits < attended
         assert layer.state["keys"].is_cpu and layer.state["bank_keys"].device.type == device
+
+
+@pytest.mark.parametrize(
+    ("device", "length", "count"),
+    [
+        pytest.param("cpu", 8192, 600, marks=needs_interpreter),
+        pytest.param("cuda", 1 << 17, 8192, marks=pytest.mark.gpu),
+    ],
+)
+def test_top_places_is_exact_whatever_its_sample_says(device, length, count):
+    from modeling.kernels.triton.top import top_places
+
+    ranks = torch.randint(-(1 << 31), 1 << 31, (6, length), generator=torch.Generator().manual_seed(0))
+    ranks[1] = ranks[1] % 5 - 9
+    ranks[2] = ranks[2].sort().values
+    ranks[3] = -ranks[3].abs() // 2
+    ranks[3, :: length // 2048] = torch.arange(2048) << 10  # The sample holds only the highest.
+    lengths, picks = [length - 37, length, count - 1], torch.zeros(3, 2, count, dtype=torch.int32, device=device)
+    top_places(ranks.int().to(device), torch.tensor(lengths, dtype=torch.int32, device=device), picks)
+    for row, found in enumerate(picks.flatten(0, 1).cpu()):
+        expected = ranks[row, : lengths[row // 2]].argsort(descending=True, stable=True)[:count].sort().values
+        assert found[: len(expected)].tolist() == expected.tolist()

@@ -110,7 +110,7 @@ def _tile(q: Tensor, rows: int, sizes: tuple[int, int], turned: bool) -> tuple[i
     if not has_large_tiles(q.device) or q.dtype.itemsize > 2:
         return 16, 32 if width * q.dtype.itemsize <= 256 else 16, 4, 1
     if rows <= 16 or narrow:
-        return 16, 32, 2, 3 if turned else 4
+        return (16, 32, 2, 3) if narrow else (16, 64 if width <= 128 else 32, 4, 3)
     if width > 128:
         return min(padded(rows), 64), 32, 4, 2
     return min(padded(rows), 128), 64, 8 if rows > 64 else 4, 2 if turned else 4

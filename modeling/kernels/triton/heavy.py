@@ -4,7 +4,6 @@ Labels are narrow, so a program reads those of several KV heads as one row and m
 matrix of queries.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,7 +11,7 @@ from torch import Tensor
 from modeling.kernels.reference.heavy import ANCHORS, Queries
 from modeling.kernels.triton.attention import merge, new_partials
 from modeling.kernels.triton.launch import LOG2E, await_inputs, block, card, chained, packed, tanh
-from modeling.kernels.triton.picking import select
+from modeling.kernels.triton.top import top_places
 
 
 @triton.jit
@@ -98,27 +97,12 @@ def _rank_tokens(
         tl.store(ranks + row[None, :] * width + position[:, None], rank, written[None, :] & (position < width)[:, None])
 
 
-@triton.jit
-def _pick_tokens(
-    ranks, picks, listed, width, UNITS: tl.constexpr, PICKS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
-):
-    row = tl.program_id(0).to(tl.int64)
-    length = tl.load(listed + row // UNITS * 3 + 1)
-    await_inputs(CHAINED)
-    select(ranks + row * width, picks + row * PICKS, None, length, width, 1, PICKS, BLOCK)
-
-
 def _rank_tile(q: Tensor) -> tuple[int, int, int, int]:
     """The most label channels and the tokens of a tile, warps and stages.
 
     Two warps keep off Hopper's warpgroup products, which Triton 3.6 can get wrong for narrow operands.
     """
     return (128, 64, 2, 3) if card(q.device).hopper and q.dtype.itemsize == 2 else (64, 32, 4, 1)
-
-
-def _select_tile(rows: int, device: torch.device) -> tuple[int, int]:
-    """Lanes and warps."""
-    return (8192, 16) if card(device).hopper and rows <= 4 * card(device).processors else (1024, 4)
 
 
 def pick(queries: Queries, labels: Tensor, channels: Tensor, count: int, shared: bool) -> Tensor:
@@ -133,7 +117,7 @@ def pick(queries: Queries, labels: Tensor, channels: Tensor, count: int, shared:
     least, count, width = max(16 // together, 1), min(count, longest), triton.cdiv(longest, 16) * 16
     picks = queries.listed.new_empty(len(queries.listed), units, count)
 
-    # Requests are taken in slices, so that their ranks take no more room than the keys of one layer.
+    # Requests are taken in slices, so that each buffer of ranks is no larger than the keys of one layer.
     most = min(max(kv_heads * dim * q.dtype.itemsize // (4 * units), 1), len(picks))
     ranks, programs = picks.new_empty(most * units, width), triton.cdiv(kv_heads, together)
     for listed, own in zip(queries.listed.split(most), picks.split(most), strict=True):
@@ -144,10 +128,7 @@ def pick(queries: Queries, labels: Tensor, channels: Tensor, count: int, shared:
             ANCHORS if shared else None, together, block(group, least), block(heavy, least), keys,
             num_warps=warps, num_stages=stages, **chained(q.device),
         )  # fmt: skip
-        lanes, select_warps = _select_tile(len(listed) * units, q.device)
-        _pick_tokens[(len(listed) * units,)](
-            ranks, own, listed, width, units, count, lanes, num_warps=select_warps, **chained(q.device)
-        )
+        top_places(ranks[: len(listed) * units], listed[:, 1], own)
     return picks
 
 
@@ -199,7 +180,7 @@ def _attend_picked(
 def _attend_tile(q: Tensor, size: int) -> tuple[int, int, int]:
     """The keys of a tile, warps and stages."""
     if card(q.device).hopper and q.dtype.itemsize == 2:
-        return 32, 2 if size <= 128 else 4, 4
+        return (64, 2, 3) if size <= 128 else (32, 4, 4)
     return 32 if size * q.dtype.itemsize <= 256 else 16, 4, 1
 
 

@@ -48,7 +48,7 @@ def _score(
 
 @triton.jit
 def select(ranks, picks, pages, seen, width, PAGE: tl.constexpr, PICKS: tl.constexpr, BLOCK: tl.constexpr):
-    """Write the slots of the best of the first `seen` ranks, earliest first. With no `pages`, write their numbers."""
+    """Write the slots of the best of the first `seen` ranks, earliest first."""
     lane = tl.arange(0, BLOCK)
 
     # Find the rank of the last pick, two bits a pass. `reached` entries are at or above `bar`, and `beyond` are above
@@ -80,7 +80,7 @@ def select(ranks, picks, pages, seen, width, PAGE: tl.constexpr, PICKS: tl.const
         running, total = tl.cumsum(both, 0), tl.sum(both)
         above, ties = above_so_far + (running & 0xFFFF), ties_so_far + (running >> 16)
         chosen = is_above | (is_tie & (ties <= room))
-        slot = entry if pages is None else tl.load(pages + entry // PAGE, chosen, 0) * PAGE + entry % PAGE
+        slot = tl.load(pages + entry // PAGE, chosen, 0) * PAGE + entry % PAGE
         tl.store(picks + above + tl.minimum(ties, room) - 1, slot, chosen)
         above_so_far += total & 0xFFFF
         ties_so_far += total >> 16
