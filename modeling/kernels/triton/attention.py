@@ -56,6 +56,13 @@ def choose_tile(
     return Tile(block(group, 16), 64 if key_bytes <= 256 else 32, 4, 3)
 
 
+def fp8_tile(tile: Tile, head_dim: int, device: torch.device, alone: bool) -> tuple[Tile, int]:
+    """The one-token tile for an FP8 cache, and its `resident`: smaller keys need more loads in flight."""
+    if not card(device).hopper or head_dim != 128 or tile.rows > 16 or (tile.keys, tile.warps) == (32, 4):
+        return tile, tile.resident
+    return Tile(16, 32, 1, 5 if alone else 3), 12
+
+
 def invariant_tile(group: int, head_dim: int, dtype: torch.dtype, device: torch.device) -> Tile:
     """One tile for prefill and decoding, so that both run the very same code."""
     if card(device).hopper and dtype.itemsize == 2 and head_dim in (64, 128) and group <= 64:

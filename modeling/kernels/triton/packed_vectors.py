@@ -2,6 +2,7 @@
 
 At four bits the card has time for about four instructions a weight. So a code is never converted: masked out of its
 word, it is read as a tiny float32 (a subnormal one for integers), and the inputs are enlarged to make up for that.
+Only e4m3 on Hopper, which has an instruction for it, is cheaper to convert.
 """
 
 from typing import NamedTuple
@@ -14,8 +15,8 @@ from modeling.kernels.reference.activation import Activation
 from modeling.kernels.reference.norm import Normalisation
 from modeling.kernels.reference.packed import PackedWeight
 from modeling.kernels.triton.activation import apply, apply_gated
-from modeling.kernels.triton.codes import E2M1_BITS, E4M3_BITS, operands, widen_integer, widen_scale
-from modeling.kernels.triton.launch import INTERPRETED, await_inputs, block, chained
+from modeling.kernels.triton.codes import E2M1_BITS, E4M3_BITS, operands, widen_scale
+from modeling.kernels.triton.launch import INTERPRETED, await_inputs, block, card, chained
 
 ENLARGED = tl.constexpr(2.0**90)
 _SHRUNK = {"uint4": 149, "uint8": 149, "e4m3": 120, "e2m1": 126}
@@ -28,10 +29,16 @@ class Tile(NamedTuple):
 
 
 def choose_tile(outputs: int, inputs: int, bits: int) -> Tile:
+    """From a sweep over the layers of an 8B model on an H100."""
     if INTERPRETED:
         return Tile(128, 1)
-    chunks = inputs * bits // 128
-    return Tile(8, min(block(triton.cdiv(chunks, 32)), 4 if outputs <= 8192 else 2))
+    if inputs > 8192:
+        tile = Tile(4 if bits == 4 else 8, 4)
+    elif bits == 8:
+        tile = Tile(4, 2 if 4096 < outputs <= 8192 else 4)
+    else:
+        tile = Tile(8, 4) if outputs > 8192 else Tile(8 if outputs > 4096 else 4, 2)
+    return tile._replace(warps=min(tile.warps, block(triton.cdiv(inputs * bits, 32 * 128))))
 
 
 @triton.jit
@@ -67,8 +74,22 @@ def _unstack(tile):
 
 
 @triton.jit
+def _converted(word, LANE: tl.constexpr):
+    """One of a word's four e4m3 codes. The assembler converts each pair only once."""
+    code: tl.constexpr = (
+        "{ .reg .b16 a, b, c, d; .reg .b32 p; mov.b32 {a, b}, $1; cvt.rn.f16x2.e4m3x2 p, "
+        + ("a" if LANE < 2 else "b")
+        + "; mov.b32 {c, d}, p; cvt.f32.f16 $0, "
+        + ("c; }" if LANE % 2 == 0 else "d; }")
+    )
+    return tl.inline_asm_elementwise(code, "=f,r", [word], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
 def _lane_product(word, value, LANE: tl.constexpr, CODE: tl.constexpr):
-    if CODE == "uint4":  # A nibble stays where it is in its half of the word.
+    if CODE == "native":
+        bits = _converted(word, LANE)
+    elif CODE == "uint4":  # A nibble stays where it is in its half of the word.
         bits = word >> (LANE // 4 * 16) & (15 << LANE % 4 * 4)
         value *= ENLARGED / (1 << LANE % 4 * 4)
     else:
@@ -137,7 +158,7 @@ def _packed_matvec(
             total, whole_sum = total + products, whole_sum + input_sum
         else:
             if zeros is not None:
-                products -= (widen_integer(zero) - 2.0**23) * (input_sum * UNIT)
+                products -= zero.to(tl.int32).to(tl.float32, bitcast=True) * (input_sum * ENLARGED)
             elif MIDDLE > 0:
                 products -= input_sum * (MIDDLE * UNIT)
             total += products * widen_scale(scale)
@@ -176,12 +197,15 @@ def packed_matvec(
     """`x` is in the order of the codes, and `norm` an RMSNorm. With `experts`, each gives one row of the result."""
     (outputs, inputs), (*parts, form) = weight.extent[-2:], operands(weight)
     pairs, tile = 1 if experts is None else experts.numel(), tile or choose_tile(outputs, inputs, form.bits)
+    unit = ENLARGED.value * 2.0 ** -_SHRUNK[weight.scheme.code]
+    if form.code == "e4m3" and card(x.device).hopper:
+        form, unit = form._replace(code="native"), 1.0
     gain, eps, offset = (None, 0.0, 0.0) if norm is None else (norm.weight, norm.eps, norm.offset)
     out = x.new_empty(pairs, outputs // 2 if activation and activation.gated else outputs)
     _packed_matvec[triton.cdiv(outputs, tile.rows), pairs](
         x.contiguous(), *parts, bias, gain, None if residual is None else residual.contiguous(), experts, out, eps,
         outputs, inputs, pairs // len(x), offset, *(activation or (None, False, None, 0.0)),
-        *form, ENLARGED.value * 2.0 ** -_SHRUNK[weight.scheme.code],
+        *form, unit,
         tile.rows, 32 * tile.warps, 1 if form.group * form.bits % 128 else 4, num_warps=tile.warps, **chained(x.device),
     )  # fmt: skip
     return out

@@ -72,5 +72,6 @@ def describe_packing(model: CausalLM) -> str | None:
             values[str(parameter.scheme)] += parameter.numel()
     if not values and not format_of(model.config):
         return None
-    shares = [f"{count / model.parameter_count:.0%} of the parameters as {kind}" for kind, count in values.items()]
+    held = model.parameter_count - model.held_elsewhere
+    shares = [f"{count / held:.0%} of the parameters as {kind}" for kind, count in values.items()]
     return "; ".join(shares) or "no weight can stay packed, so all are unpacked"

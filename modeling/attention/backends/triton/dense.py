@@ -6,7 +6,16 @@ from modeling.attention import AttentionInputs, AttentionSpec, Backend, Capture,
 from modeling.attention.backends.constants import Constants
 from modeling.attention.backends.triton.work import Work, plan_whole, plan_work
 from modeling.attention.plan import copied, matched
-from modeling.kernels.triton.attention import Scoring, Tile, attend, choose_tile, invariant_tile, merge, new_partials
+from modeling.kernels.triton.attention import (
+    Scoring,
+    Tile,
+    attend,
+    choose_tile,
+    fp8_tile,
+    invariant_tile,
+    merge,
+    new_partials,
+)
 from modeling.kernels.triton.launch import card
 from modeling.kernels.triton.prefill import attend_many
 from modeling.kernels.triton.rotary import Rotary, rotate_and_store
@@ -62,7 +71,8 @@ class Dense(Backend[AttentionSpec]):
         else:
             alone = len(batch.q_lens_host) == 1
             many, one = (choose_tile(group, size, self._dtype, device, single, alone) for single in (False, True))
-            slots = max(card(device).processors * one.resident // spec.kv_heads, 1)
+            one, resident = fp8_tile(one, size, device, alone) if spec.cache_dtype else (one, one.resident)
+            slots = max(card(device).processors * resident // spec.kv_heads, 1)
             work = plan_work(batch, table, spec.window, many.rows // group, slots, share=spec.alibi is None)
         return DensePlan(
             positions=batch.positions,
