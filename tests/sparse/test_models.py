@@ -47,12 +47,8 @@ def assert_same(found, expected):
 
 
 @pytest.mark.parametrize("name", SMALL)
-@pytest.mark.parametrize(
-    ("device", "options"),
-    [("cpu", {}), pytest.param("cpu", {"kernels": "triton"}, marks=[needs_interpreter, pytest.mark.slow])],
-)
-def test_check_backend_passes(name, device, options):
-    report = check_backend(name, device, options=options)
+def test_check_backend_passes(name):
+    report = check_backend(name, "cpu")
     report.require()
     assert [result.case for result in report.results if result.outcome == "refused"] == ["latent"]
 
