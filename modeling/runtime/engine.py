@@ -67,7 +67,7 @@ class Engine:
         self.world, self.stats = world, Stats()
         self._carried, self._options = carried, options
         self._jobs: dict[Job, None] = {}
-        self._lock, self._holder = threading.Lock(), 0
+        self._lock, self._holder = threading.RLock(), 0
         self._in_flight: _InFlight | None = None
         self._consistent = True
         self._closed = False
