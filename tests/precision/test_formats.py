@@ -32,9 +32,10 @@ def packed_names(lm):
 @pytest.mark.parametrize("setup", [TORCH, GPU_FLOAT32, GPU_BFLOAT16])
 @pytest.mark.parametrize(("family", "name"), CASES)
 def test_a_format_equals_its_unpacked_weights(family, name, setup, tmp_path):
-    maker = make_without_choice if setup.get("dtype") == torch.bfloat16 else make
+    """In 16 bits more tokens are decoded: among a few dozen, a single one can outweigh the error of all the rest."""
+    maker, steps = (make_without_choice, 60) if setup.get("dtype") == torch.bfloat16 else (make, 12)
     folder, plain = quantise(maker(family, tmp_path / "tiny"), name, tmp_path)
-    assert_agrees(served_from(folder, plain), setup)
+    assert_agrees(served_from(folder, plain), setup, steps=steps)
     with load(folder, setup) as lm:
         wanted = [key for key, _ in lm.model.named_parameters() if key.endswith(("_proj.weight", "_proj"))]
         wanted = [key for key in wanted if "kv_b_proj" not in key and (name != "mxfp4" or "experts" in key)]
