@@ -1,0 +1,65 @@
+"""x @ weight.T + bias. In float32 on the CPU, the fastest form depends on the processor and on the number of tokens."""
+
+import functools
+import math
+import platform
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+LARGE_WEIGHT = 1 << 17
+
+
+def in_blocks(x: Tensor, weight: Tensor) -> Tensor:
+    """As a batch of row blocks, which gets every core where MKL would give so few tokens one."""
+    count = math.gcd(len(weight), 4 << (torch.get_num_threads() - 1).bit_length())
+    blocks = weight.view(count, -1, weight.shape[1])
+    if len(x) == 1:
+        return torch.bmm(blocks, x.T.expand(count, -1, -1)).view(1, -1)
+    return torch.bmm(x.expand(count, -1, -1), blocks.mT).transpose(0, 1).reshape(len(x), -1)
+
+
+def transposed(x: Tensor, weight: Tensor) -> Tensor:
+    """With the weight on the left, which MKL multiplies up to twice as fast on Intel's processors."""
+    return (weight @ x.T).T.contiguous()
+
+
+def with_onednn(x: Tensor, weight: Tensor) -> Tensor:
+    """By the operation that `torch.compile` emits. Unlike MKL, oneDNN uses the widest vectors of any maker.
+
+    It keeps code for each shape, gigabytes in the end, so the tokens are padded to one of eight sizes per doubling.
+    """
+    padding = -len(x) % (1 << max(len(x).bit_length() - 4, 0))
+    rows = F.pad(x, (0, 0, 0, padding)) if padding else x.contiguous()
+    y: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+    return y[: len(x)]
+
+
+Form = Callable[[Tensor, Tensor], Tensor]
+FORMS: dict[str, dict[range, Form]] = {
+    "GenuineIntel": {range(7, 49): transposed},
+    "AuthenticAMD": {range(1, 3): in_blocks, range(3, sys.maxsize): with_onednn},
+}
+"""By the processor's maker: the numbers of tokens for which a form beats `F.linear`."""
+
+
+@functools.cache
+def _forms_here() -> dict[range, Form]:
+    if not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
+        return {}
+    listing = Path("/proc/cpuinfo")
+    description = listing.read_text() if listing.exists() else platform.processor()
+    return next((forms for maker, forms in FORMS.items() if maker in description), {})
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    large = x.is_cpu and x.dtype == torch.float32 and x.dim() == 2 and weight.numel() >= LARGE_WEIGHT
+    if large and weight.is_contiguous() and not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
+        for tokens, form in _forms_here().items():
+            if x.shape[0] in tokens:
+                return form(x, weight) if bias is None else form(x, weight).add_(bias)
+    return F.linear(x, weight, bias)
