@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from modeling import checks
@@ -39,7 +39,8 @@ class AdapterConfig:
         )
         self._rank = checks.integer(f"{origin}: r", raw.get("r"), least=1)
         self._alpha = checks.number(f"{origin}: lora_alpha", raw.get("lora_alpha"))
-        self._ranks, self._alphas = self._patterns("rank_pattern"), self._patterns("alpha_pattern")
+        self._ranks = self._patterns("rank_pattern", checks.integer)
+        self._alphas = self._patterns("alpha_pattern", checks.number)
         self._targets, self._excluded = self._selector("target_modules"), self._selector("exclude_modules")
         self.saved = self._list("modules_to_save", str)
         self._layers = self._list("layers_to_transform", int)
@@ -103,12 +104,12 @@ class AdapterConfig:
         except re.error as error:
             raise ModelingError(f"{self.origin}: {key} holds a bad regular expression: {error}.") from error
 
-    def _patterns(self, key: str) -> list[tuple[re.Pattern[str], float]]:
+    def _patterns(self, key: str, check: Callable[[str, object], float]) -> list[tuple[re.Pattern[str], float]]:
         given = self._raw.get(key) or {}
         if not isinstance(given, Mapping):
             raise ModelingError(f"{self.origin}: {key} must be an object, not {given!r}.")
         return [
-            (self._compile(key, rf"(.*\.)?({pattern})$"), checks.number(f"{self.origin}: {key}[{pattern!r}]", value))
+            (self._compile(key, rf"(.*\.)?({pattern})$"), check(f"{self.origin}: {key}[{pattern!r}]", value))
             for pattern, value in given.items()
         ]
 

@@ -5,7 +5,7 @@ from typing import Any
 from tokenizers import AddedToken
 
 from modeling import checks
-from modeling.loading.source import Source, refuse_lfs_pointer
+from modeling.loading.source import Source, refuse_lfs_pointer, text_encoding
 from modeling.loading.vocabularies import GlmTokenizer, Ranks, Vocabulary, VocabularyTokenizer, read_vocabulary
 from modeling.models.baichuan import is_second_generation
 
@@ -69,7 +69,7 @@ def from_vocabulary_file(source: Source, config: Any) -> VocabularyTokenizer:
     settings: dict[str, Any] = {**vocabulary.named, **named, "added_tokens_decoder": _listed_tokens(source, stored)}
     settings |= {key: stored[key] for key in ("chat_template", "padding_side", "model_max_length") if stored.get(key)}
     if "chat_template.jinja" in source:
-        settings["chat_template"] = source.fetch("chat_template.jinja").read_text(encoding="utf-8-sig")
+        settings["chat_template"] = (file := source.fetch("chat_template.jinja")).read_text(text_encoding(file))
     elif isinstance(templates := settings.get("chat_template"), list):
         settings["chat_template"] = {entry["name"]: entry["template"] for entry in templates}
 

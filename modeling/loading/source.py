@@ -19,13 +19,28 @@ def refuse_lfs_pointer(path: Path) -> None:
             raise ModelingError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
 
 
+def text_encoding(path: Path) -> str:
+    """UTF-8, unless the first bytes say otherwise."""
+    with path.open("rb") as file:
+        return json.detect_encoding(file.read(4))
+
+
+def unambiguous_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An `object_pairs_hook`. Without it, the last of two values for a key silently wins."""
+    content = dict(pairs)
+    for key, value in pairs if len(content) < len(pairs) else ():
+        if value is not content[key] and value != content[key]:
+            raise ValueError(f"the key {key!r:.60} is given twice, as {value!r:.60} and as {content[key]!r:.60}")
+    return content
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """A JSON object, in any Unicode encoding, with or without a byte order mark."""
     try:
         refuse_lfs_pointer(path)
         if path.stat().st_size > MAX_JSON_BYTES:
             raise ModelingError(f"{path} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB for a JSON file.")
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), object_pairs_hook=unambiguous_object)
     except OSError as error:
         raise ModelingError(f"{path} cannot be read: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
@@ -35,10 +50,22 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def user_path(name: str | os.PathLike[str]) -> Path:
+    """With ~ expanded. One that names no user stays, and is then simply not found."""
+    return Path(os.path.expanduser(name))
+
+
+def list_folder(folder: Path) -> list[Path]:
+    try:
+        return list(folder.iterdir())
+    except OSError as error:
+        raise ModelingError(f"{folder} cannot be read: {error.strerror}.") from error
+
+
 def trainer_checkpoints(folder: Path) -> list[tuple[int, Path]]:
     """The checkpoint-N folders of a Trainer's output folder, by step."""
-    found = ((re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in folder.iterdir() if path.is_dir())
-    return sorted((int(match[1]), path) for match, path in found if match)
+    found = ((re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in list_folder(folder))
+    return sorted((int(match[1]), path) for match, path in found if match and os.path.isdir(path))
 
 
 class Source:
@@ -52,15 +79,15 @@ class Source:
             raise ModelingError(f"A model is named by a folder or a hub id, not by {name!r}.")
         self.name, self.subfolder = os.fspath(name), subfolder
         self._hub = {"revision": revision, **hub}
-        local = Path(name).expanduser()
+        local = user_path(name)
         self.local = os.path.exists(local)
         if self.local:
             self.folder = local / subfolder
-            if not self.folder.is_dir():
+            if not os.path.isdir(self.folder):
                 raise ModelingError(f"{self.folder} is not a folder. Name the folder that holds config.json.")
             if revision not in (None, "main"):
                 raise ModelingError(f"revision={revision!r} applies to hub ids, but {self.name} is a local folder.")
-            self.files = {path.name for path in self.folder.iterdir()}
+            self.files = {path.name for path in list_folder(self.folder)}
         else:
             self._open_repository(is_path=not isinstance(name, str))
 

@@ -1,9 +1,14 @@
 """A folder's tokenizer."""
 
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from modeling.errors import ModelingError
-from modeling.loading.source import Source
+from modeling.loading.source import Source, read_json, refuse_lfs_pointer, text_encoding
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 OTHER_FILES = (
@@ -13,30 +18,66 @@ OTHER_FILES = (
     "merges.txt",
     "chat_template.jinja",
     "chat_template.json",
+    "config.json",
 )
+MORE_TEMPLATES = "additional_chat_templates"
 
 
 def load_tokenizer(source: Source, config: Any) -> Any:
     """A transformers tokenizer, or None if the folder has none."""
-    if not any(file in source for file in VOCABULARY_FILES):
+    if not (vocabularies := [file for file in VOCABULARY_FILES if file in source]):
         return None
-    source.fetch_all(file for file in (*VOCABULARY_FILES, *OTHER_FILES) if file in source)
+    if vocabularies == ["vocab.json"] and "merges.txt" not in source:  # transformers would go on without them.
+        raise ModelingError(f"The tokenizer of {source} has a vocab.json, but no merges.txt.")
+    files = source.fetch_all(file for file in (*VOCABULARY_FILES, *OTHER_FILES) if file in source)
     try:
-        tokenizer = _build(source, config)
+        tokenizer = _build(source, files, config)
         tokenizer("a", verbose=False)  # Some settings are read only now.
     except Exception as error:  # tokenizers raises a bare Exception for a damaged file
-        raise ModelingError(f"The tokenizer of {source} cannot be loaded: {error}") from error
+        raise ModelingError(f"The tokenizer of {source} cannot be loaded: {_damage(files) or error}") from error
+    tokenizer.name_or_path = str(source.folder)
     return tokenizer
 
 
-def _build(source: Source, config: Any) -> Any:
+def _build(source: Source, files: Sequence[Path], config: Any) -> Any:
     from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
 
-    if type(config) is PreTrainedConfig:  # transformers does not know the family, so it would guess at the class.
-        if "tokenizer.model" in source:
-            from modeling.loading.remote_tokenizers import from_vocabulary_file
+    if "chat_template.jinja" in source:  # Any text is a valid template.
+        refuse_lfs_pointer(source.fetch("chat_template.jinja"))
+    foreign = type(config) is PreTrainedConfig  # transformers does not know the family, so it would guess at the class.
+    if foreign and "tokenizer.model" in source:
+        from modeling.loading.remote_tokenizers import from_vocabulary_file
 
-            return from_vocabulary_file(source, config)
-        if "tokenizer.json" in source:
-            return PreTrainedTokenizerFast.from_pretrained(source.folder, local_files_only=True)
-    return AutoTokenizer.from_pretrained(source.folder, config=config, trust_remote_code=False, local_files_only=True)
+        return from_vocabulary_file(source, config)
+    with _in_plain_utf8(source.folder, files) as folder:
+        if foreign and "tokenizer.json" in source:
+            return PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
+        return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False, local_files_only=True)
+
+
+@contextmanager
+def _in_plain_utf8(folder: Path, files: Sequence[Path]) -> Iterator[Path]:
+    """The folder, or a copy of `files` if one has a byte order mark, which transformers rejects or takes for text."""
+    marked = [path for path in files if path.suffix != ".model" and text_encoding(path) != "utf-8"]
+    if not marked:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as copy:
+        for path in files:
+            content = path.read_text(text_encoding(path)).encode() if path in marked else path.read_bytes()
+            Path(copy, path.name).write_bytes(content)
+        if (folder / MORE_TEMPLATES).is_dir():
+            shutil.copytree(folder / MORE_TEMPLATES, Path(copy, MORE_TEMPLATES))
+        yield Path(copy)
+
+
+def _damage(files: Sequence[Path]) -> ModelingError | None:
+    """What is plainly wrong with one of the files. The errors of transformers do not say which it is."""
+    for path in files:
+        try:
+            (read_json if path.suffix == ".json" else refuse_lfs_pointer)(path)
+        except ModelingError as error:
+            return error
+        except OSError:
+            continue
+    return None

@@ -8,8 +8,9 @@ from safetensors.torch import load_file, save_file
 
 import modeling
 from modeling import ModelingError
+from tests.support.adapters import save_adapter
 from tests.support.setups import load
-from tests.support.tiny import GPT2, LLAMA, save_tiny, tokens
+from tests.support.tiny import GPT2, LLAMA, save_tiny, save_tokenizer, tokens
 
 IDS = tokens(12, 0)
 K_PROJ = "model.layers.1.self_attn.k_proj.weight"
@@ -113,14 +114,61 @@ def test_errors_name_file_and_tensor(folder, message):
         load(folder)
 
 
-@pytest.mark.parametrize("content", ["truncated", "Git LFS"])
-def test_damaged_files(folder, content):
-    path = folder / "model.safetensors"
-    path.write_bytes(
-        path.read_bytes()[:-100] if content == "truncated" else b"version https://git-lfs.github.com/spec/v1\n"
-    )
-    with pytest.raises(ModelingError, match=rf"model\.safetensors.*{content}"):
+LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\n"
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "message"),
+    [
+        ("model.safetensors", lambda content: content[:-100], "truncated"),
+        ("model.safetensors", lambda _: b"", "truncated"),
+        ("model.safetensors", lambda _: LFS_POINTER, "Git LFS"),
+        ("generation_config.json", lambda _: b'{"eos_token_id": [2, 7],}', "not valid JSON.*line 1"),
+        ("config.json", lambda content: b'{"rms_norm_eps": 0.1,' + content[1:], "'rms_norm_eps' is given twice"),
+        ("tokenizer.json", lambda content: content[:-100], "not valid JSON"),
+        ("tokenizer.json", lambda _: LFS_POINTER, "Git LFS"),
+        ("tokenizer_config.json", lambda _: b"[]", "must hold a JSON object"),
+        ("chat_template.jinja", lambda _: LFS_POINTER, "Git LFS"),
+    ],
+)
+def test_damaged_files(folder, file, damage, message):
+    (folder / file).write_bytes(damage((folder / file).read_bytes()))
+    with pytest.raises(ModelingError, match=rf"/{file}.*{message}"):
         load(folder)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_every_text_file_as_windows_saves_it(encoding, tmp_path):
+    tiny, tokenizer = save_tiny(tmp_path, LLAMA, max_shard_size="100KB"), save_tokenizer(tmp_path)
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [2, 7], "eos_token_id": [2, 7]}')
+    for path in [*tmp_path.glob("*.json"), tmp_path / "chat_template.jinja"]:
+        path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
+    lm, messages = assert_loads(tmp_path, tiny), [{"role": "user", "content": "Où?"}]
+    assert lm.tokenizer.apply_chat_template(messages) == tokenizer.apply_chat_template(messages)
+    assert (lm.generation_config.eos_token_id, lm.tokenizer.name_or_path) == ([2, 7], str(tmp_path))
+
+
+def test_a_stored_nan_gives_no_tokens(folder):
+    rewrite(folder, lambda w: w | {K_PROJ: w[K_PROJ].fill_diagonal_(torch.nan)})
+    with pytest.raises(ModelingError, match="not finite"):
+        load(folder).complete([IDS], max_new_tokens=1)
+
+
+def test_the_trainers_use_cache_does_not_cost_the_context(folder, llama):
+    edit_config(folder, use_cache=False)
+    (score,) = load(folder).score([(IDS, [8, 9])])
+    assert score.logprob == pytest.approx(llama.logprobs(IDS, [8, 9]).sum().item(), abs=1e-4)
+
+
+def test_a_compiled_adapter_as_windows_saves_it(llama, tmp_path):
+    peft, weights = save_adapter(llama.folder, tmp_path), tmp_path / "adapter_model.safetensors"
+    save_file({f"_orig_mod.{name}": tensor.clone() for name, tensor in load_file(weights).items()}, weights)
+    config = json.loads((path := tmp_path / "adapter_config.json").read_text())
+    path.write_text(json.dumps(config, indent=2), "utf-8-sig", newline="\r\n")
+    assert_loads(tmp_path, peft)
+    path.write_text(json.dumps(config | {"rank_pattern": {"q_proj": 4.5}}))
+    with pytest.raises(ModelingError, match=r"rank_pattern.* must be an integer, not 4\.5"):
+        load(tmp_path)
 
 
 BAD_CONFIGS = {
@@ -160,4 +208,15 @@ def test_a_mistyped_path_is_named(tmp_path):
     with pytest.raises(ModelingError, match=r"no folder .*absent"):
         load(tmp_path / "absent")
     with pytest.raises(ModelingError, match=r"has no config\.json"):
+        load(tmp_path)
+    with pytest.raises(ModelingError, match="no folder ~nobody-at-all"):
+        load("~nobody-at-all/model")
+
+
+def test_a_folder_that_may_not_be_read_is_named(tmp_path, monkeypatch):
+    def refuse(_):
+        raise PermissionError(13, "Permission denied")
+
+    monkeypatch.setattr(type(tmp_path), "iterdir", refuse)
+    with pytest.raises(ModelingError, match=f"{tmp_path.name} cannot be read: Permission denied"):
         load(tmp_path)

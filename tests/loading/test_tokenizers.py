@@ -17,7 +17,7 @@ from modeling.loading.tokenizer import load_tokenizer
 from modeling.loading.vocabularies import GPT4_SPLIT
 from tests.support.families import GOLDEN, read, write
 from tests.support.setups import load
-from tests.support.tiny import save_tokenizer
+from tests.support.tiny import GPT2, save_tokenizer
 
 LINES = ["people sop up philosophy", "the quick brown fox, 12345 times", "你好 世界", "it's a lazy dog's life"] * 20
 TEXTS = ["people sop up philosophy", "  two  spaces\n\nand lines ", "你好, unseen 🙂 1234567", "it's"]
@@ -145,6 +145,15 @@ def test_tokenizer_json_is_taken_as_it_is(family, tmp_path):
 def test_a_damaged_vocabulary_is_named(content, tmp_path):
     with pytest.raises(ModelingError, match="tokenizer of"):
         build(tmp_path, "internlm2", content)
+
+
+def test_a_vocabulary_needs_its_merges(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(GPT2))
+    (tmp_path / "vocab.json").write_text(json.dumps({"a": 0, "b": 1, "ab": 2, "<|endoftext|>": 3}))
+    with pytest.raises(ModelingError, match=r"no merges\.txt"):
+        tokenizer_in(tmp_path)
+    (tmp_path / "merges.txt").write_bytes(b"\xef\xbb\xbf#version: 0.2\r\na b\r\n")
+    assert tokenizer_in(tmp_path)("aba").input_ids == [2, 0]
 
 
 def test_text_works_as_well_as_ids(pieces, tmp_path):
