@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from modeling.evaluation.answers import READINGS
-from modeling.evaluation.examples import KINDS
+from modeling.evaluation.columns import KINDS
 from modeling.evaluation.tables import SPLITS
 
 

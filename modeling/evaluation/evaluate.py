@@ -15,7 +15,7 @@ from modeling.errors import ModelingError
 from modeling.evaluation.examples import Data, Example
 from modeling.evaluation.metrics import METRICS, METRICS_OF, Record
 from modeling.evaluation.splitting import share_out
-from modeling.evaluation.task import Task, TaskOptions, join
+from modeling.evaluation.task import Task, TaskOptions, as_continuation
 from modeling.runtime.language_model import LanguageModel
 from modeling.runtime.prompts import Prompt
 
@@ -115,7 +115,7 @@ class _Run:
         for example in batch:
             context = self._task.context(example, self._chat_tokenizer)
             if not self._task.chat:
-                pairs += [(context, join(context, ending)) for ending in endings(example)]
+                pairs += [(context, as_continuation(context, ending)) for ending in endings(example)]
                 continue
             head, *wholes = map(np.array, self._ids([context, *(context + ending for ending in endings(example))]))
             pairs += [(whole[: common_prefix(head, whole)], whole[common_prefix(head, whole) :]) for whole in wholes]

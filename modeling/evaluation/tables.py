@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from modeling.errors import ModelingError, unknown
-from modeling.loading.source import refuse_lfs_pointer
+from modeling.loading.source import refuse_lfs_pointer, unambiguous_object
 
 SPLITS = {"line": r"[^\n]+", "paragraph": r"[^\n]*\S[^\n]*(\n[^\n]*\S[^\n]*)*", "file": r"(?s).+"}
 _DELIMITERS = ",;\t|"
@@ -36,7 +36,7 @@ def make_row(origin: str, place: str, value: Any) -> Row:
         return Row(place, {"text": value})
     if not isinstance(value, Mapping):
         raise ModelingError(f"{origin}, {place}: an example must be an object or a text, not {value!r:.60}.")
-    cells = {column_key(name): cell for name, cell in value.items()}
+    cells = {column_key(name): cell.tolist() if hasattr(cell, "tolist") else cell for name, cell in value.items()}
     if len(cells) < len(value):
         raise ModelingError(f"{origin}, {place}: two of the names {', '.join(map(str, value))} mean the same column.")
     return Row(place, cells)
@@ -52,6 +52,7 @@ def read_rows(path: Path, is_column: Callable[[str], bool], split: str | None, n
         return [make_row(str(path), place, value) for place, value in _json_values(path, text)]
     if suffix in (".csv", ".tsv", ".json", ".jsonl", ".ndjson") and split is not None:
         raise ModelingError(f"split applies to plain text, which {path} is not.")
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     header = _find_header(text, is_column, suffix) if split is None else None
     if suffix in (".csv", ".tsv") or (header and header.line == 0 and header.known > 1):
         if header is None:
@@ -104,7 +105,7 @@ class _Lines:
 
 
 def _scan(path: Path, text: str, start: int, end: int, gap: re.Pattern[str]) -> Iterator[tuple[str, Any]]:
-    lines, decoder = _Lines(text), json.JSONDecoder()
+    lines, decoder = _Lines(text), json.JSONDecoder(object_pairs_hook=unambiguous_object)
     while (skipped := gap.match(text, start)) and (start := skipped.end()) < end:
         place = lines.at(start)
         try:
@@ -142,14 +143,13 @@ def _find_header(text: str, is_column: Callable[[str], bool], suffix: str) -> _H
     found = []
     for number, line in enumerate(text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN]):
         for delimiter in "\t" + _DELIMITERS if suffix == ".tsv" else _DELIMITERS:
-            keys = {column_key(cell) for cell in line.split(delimiter)}
-            found.append(_Header(sum(map(is_column, keys)), number, delimiter))
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            found.append(_Header(sum(map(is_column, set(map(column_key, cells)))), number, delimiter))
     best = max(found, key=lambda header: header.known)
     return best if best.known else None
 
 
 def _csv_rows(path: Path, text: str, header: _Header) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     body = io.StringIO(text.split("\n", header.line)[-1])
     reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True, strict=True)
     names: list[str] = []
@@ -163,7 +163,7 @@ def _csv_rows(path: Path, text: str, header: _Header) -> Iterator[Row]:
             raise ModelingError(f"{path}, {place}: the row that starts here has a stray quote ({error}).") from error
         keys = list(map(column_key, cells))
         if not names:
-            names = keys
+            names = keys[: max((i for i, key in enumerate(keys, 1) if key), default=0)]
             if twice := [name for name in names if name and names.count(name) > 1]:
                 raise ModelingError(f"{path}, {place}: the header has the column {twice[0]!r} twice.")
         elif any(cells[len(names) :]):
@@ -171,5 +171,5 @@ def _csv_rows(path: Path, text: str, header: _Header) -> Iterator[Row]:
                 f"{path}, {place}: {len(cells)} cells under a header of {len(names)}. "
                 f"Put quotes around a cell that holds {header.delimiter!r}."
             )
-        elif any(cells) and keys != names:
+        elif any(cells) and keys[: len(names)] != names:
             yield Row(place, {name: cell for name, cell in zip(names, cells + [""] * len(names), strict=False) if name})

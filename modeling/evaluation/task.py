@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 
 from modeling import checks
 from modeling.errors import ModelingError, unknown
-from modeling.evaluation.examples import Data, Example, read_examples
+from modeling.evaluation.examples import SURROGATE, Data, Example, read_examples
 from modeling.runtime.prompts import Prompts
 
 
@@ -34,9 +34,16 @@ class TaskOptions(TypedDict, total=False):
     stride: int | None
 
 
-def join(context: str, answer: str) -> str:
+_TEXT_OPTIONS = ("task", "answer_as", "split", "template", "system", "extract")
+
+
+def as_continuation(context: str, answer: str) -> str:
     """The answer as it follows its context: after a space, unless either of them brings whitespace."""
     return answer if context[-1:].isspace() or answer[:1].isspace() else f" {answer}"
+
+
+def _content(example: Example) -> str:
+    return ascii(replace(example, place=""))
 
 
 class Task:
@@ -46,6 +53,11 @@ class Task:
         for name in options.keys() - TaskOptions.__annotations__.keys():
             raise unknown("option", name, TaskOptions.__annotations__)
         self.options = given = {name: value for name, value in options.items() if value is not None}
+        for name in given.keys() & _TEXT_OPTIONS:
+            if not isinstance(given[name], str):
+                raise ModelingError(f"{name} must be text, not {given[name]!r:.60}.")
+            if SURROGATE.search(given[name]):
+                raise ModelingError(f"{name} is not valid Unicode: {given[name]!r:.60}.")
         reading = [given.get(name) for name in ("columns", "answer_as", "split")]
         read = read_examples(data, given.get("task"), *reading)
         self.origin, self.kind, self.notes, examples = read.origin, read.kind, read.notes, read.items
@@ -68,6 +80,9 @@ class Task:
             raise ModelingError(f"{len(pool)} example(s) are too few for {count} shots and something to evaluate.")
         limit = checks.integer("limit", given.get("limit", len(examples)), least=1)
         self.shots, self.examples = ([self._filled(e) for e in part] for part in (pool[:count], examples[:limit]))
+        shown = {_content(shot) for shot in self.shots}
+        if shown and (leaked := sum(_content(example) in shown for example in self.examples)):
+            self.notes.append(f"{leaked} of the examples are also shots, so the model is shown their answers.")
 
     @property
     def fingerprint(self) -> str:
@@ -90,7 +105,9 @@ class Task:
     def context(self, example: Example, chat_tokenizer: Any) -> str:
         """All the text before the example's answer. Every example has the same shots, so they are computed once."""
         if not self.chat:
-            return "\n\n".join([*(s.prompt + join(s.prompt, s.answers[0]) for s in self.shots), example.prompt])
+            return "\n\n".join(
+                [*(s.prompt + as_continuation(s.prompt, s.answers[0]) for s in self.shots), example.prompt]
+            )
         messages = [{"role": "system", "content": self.options["system"]}] if "system" in self.options else []
         for turn in (*self.shots, example):
             messages += turn.messages or [{"role": "user", "content": turn.prompt}]  # type: ignore[arg-type]
@@ -116,6 +133,10 @@ class Task:
 
     def _check_options(self, has_messages: bool) -> None:
         given = self.options
+        if has_messages and given.get("chat") is False:
+            raise ModelingError(f"chat=False cannot hold: the messages of {self.origin} need the chat template.")
+        if given.get("extract") == "":
+            raise ModelingError("extract must not be empty.")
         for names, apply, what in (
             (("shots", "shots_from", "chat"), not self.whole_texts, "examples with a prompt"),
             (("template",), not self.whole_texts and not has_messages, "examples with a prompt column"),
@@ -127,10 +148,10 @@ class Task:
                 raise ModelingError(f"{name} applies only to {what}, and {self.origin} is read as a {self.kind} task.")
         for name in given.keys() & {"window", "stride", "max_new_tokens"}:
             checks.integer(name, given[name], least=1)
-        fields = set(re.findall(r"\{(\w+)}", str(self._template)))
+        fields = set(re.findall(r"\{(\w+)}", self._template))
         if "prompt" not in fields or fields - {"prompt", "choices"}:
             raise ModelingError(f"The template {self._template!r} must hold {{prompt}}, and may hold {{choices}}.")
         try:
             re.compile(given.get("extract", ""))
-        except (re.error, TypeError) as error:
+        except (re.error, OverflowError) as error:
             raise ModelingError(f"extract is not a regular expression: {error}.") from error

@@ -1,5 +1,7 @@
+import io
 import json
 
+import numpy as np
 import pytest
 
 from modeling import ModelingError
@@ -9,6 +11,7 @@ from modeling.evaluation.task import Task
 EXPECTED = [("Où, ça?", ("ici", "là", "non"), ("là",)), ("Two\nlines", ("x", "y", "z"), ("x",))]
 ROWS = [{"question": q, "choices": list(choices), "answer": answer} for q, choices, (answer,) in EXPECTED]
 CSV = 'question,A,B,C,answer\n"Où, ça?",ici,là,non,B\n"Two\nlines",x,y,z,A\n'
+REPLY = {"role": "assistant", "content": "Ho"}
 
 
 def lines(rows):
@@ -82,6 +85,11 @@ def test_the_origin_of_an_index_is_reported_when_no_answer_is_0(answers, right, 
         ("a.jsonl", lines([{"q": "a", "r": "b"}]), "the columns q, r make no task"),
         ("a.jsonl", lines([{"messages": [{"role": "user", "content": "Hi"}]}]), "line 1: the last message"),
         ("a.json", json.dumps([ROWS[0], ROWS[1] | {"question": ""}], indent=1), "line 11: the question is missing"),
+        ("a.jsonl", '{"question": "q", "answer": "a", "answer": "b"}', "line 1: .*'answer' is given twice"),
+        ("a.jsonl", lines([{"messages": [{"role": "user", "content": None}, REPLY]}]), "line 1: .*message 1 .*text"),
+        ("a.jsonl", lines([{"messages": [{"role": "user", "content": "\ud83d"}, REPLY]}]), "line 1: .*surrogate"),
+        ("a.jsonl", lines([{"messages": [REPLY], "choices": ["a", "b"], "answer": 1}]), "choices need a prompt"),
+        ("a.csv", "question,answer,,\nWell, is it?,yes,\n", "line 2: 4 cells under a header of 2"),
         ("a.csv", CSV + "q,a,b,c,d,A\n", "line 5: 6 cells under a header of 5"),
         ("a.csv", CSV + '"q,a,b,c,A\n', "line 5: .*stray quote"),
         ("a.csv", CSV + "q,a,,c,A\n", "line 5: the choice 2 is missing"),
@@ -112,6 +120,33 @@ def test_columns_by_name_and_the_kinds_that_they_suggest(tmp_path):
     assert read_examples([{"prompt": "q", "completion": "a"}]).kind == "perplexity"
 
 
+def test_a_row_that_lists_letters_or_column_names_is_not_the_header(tmp_path):
+    texts = ["first", "Pick a, b, c, d", "Give input, output, answer, label"]
+    found = read(tmp_path, "a.csv", "text\n" + "".join(f'"{text}"\n' for text in texts))
+    assert [e.answers[0] for e in found.items] == texts
+    found = read(tmp_path, "a.csv", "question,choices,answer\nq,x|y,y\nr,z|a|b|c|d|e|f,a\n", answer_as="text")
+    assert [e.answers[0] for e in found.items] == ["y", "a"]
+
+
+def test_a_data_frame_gives_its_rows_and_an_open_file_is_refused():
+    frame = pytest.importorskip("pandas").DataFrame([row | {"choices": np.array(row["choices"])} for row in ROWS])
+    assert [(e.prompt, e.choices, e.answers) for e in read_examples(frame).items] == EXPECTED
+    with pytest.raises(ModelingError, match="path"):
+        read_examples(io.StringIO(lines(ROWS)))
+
+
+def test_a_named_column_is_used_or_refused():
+    row = {"question": "q", "answer": "a", "chat": [{"role": "user", "content": "Hi"}], "text": "t"}
+    assert read_examples([row], columns={"messages": "chat"}).items[0].messages == tuple(row["chat"])
+    with pytest.raises(ModelingError, match="named as the prompt would go unused"):
+        read_examples([{"q": "q", "text": "t"}], columns={"prompt": "q"})
+
+
+def test_an_example_that_is_also_a_shot_is_reported():
+    assert "1 of the examples are also shots" in Task(ROWS, {"shots": 1, "shots_from": ROWS}).notes[0]
+    assert Task(ROWS, {"shots": 1}).notes == []
+
+
 def test_shots_are_held_out_and_a_template_may_list_the_choices():
     task = Task(ROWS, {"shots": 1, "template": "Q: {prompt}\n{choices}\nA:"})
     (example,) = task.examples
@@ -128,9 +163,19 @@ def test_shots_are_held_out_and_a_template_may_list_the_choices():
         ({"window": 8}, "window applies only"),
         ({"system": "Be brief."}, "system applies only"),
         ({"template": "Q: {question}"}, "must hold {prompt}"),
+        ({"task": "generate", "extract": ""}, "extract must not be empty"),
+        ({"chat": True, "system": 5}, "system must be text"),
+        ({"template": "\udce9 {prompt}"}, "template is not valid Unicode"),
+        ({"columns": ["question"]}, "columns must map"),
+        ({"columns": {"prompt": []}}, "columns must map"),
         ({"shot": 1}, "Did you mean 'shots'"),
     ],
 )
 def test_an_option_that_cannot_apply_is_refused(options, message):
     with pytest.raises(ModelingError, match=message):
         Task(ROWS, options)
+
+
+def test_messages_cannot_go_without_the_chat_template():
+    with pytest.raises(ModelingError, match="chat=False"):
+        Task([{"messages": [{"role": "user", "content": "Hi"}, REPLY]}], {"chat": False})

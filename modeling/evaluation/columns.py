@@ -1,0 +1,92 @@
+"""Which column plays which part, and what kind of task that makes."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+from modeling.errors import ModelingError, unknown
+from modeling.evaluation.tables import column_key
+
+Parts: TypeAlias = dict[str, list[str]]
+"""For each part, the keys of its columns."""
+
+KINDS = ("perplexity", "choice", "generate")
+_COMPLETIONS = ("completion", "response", "output", "continuation")
+_USUAL_KEYS = {
+    "text": ("text", "content", "document"),
+    "messages": ("messages", "conversation"),
+    "prompt": ("prompt", "question", "query", "context", "ctx", "input", "instruction", "problem", "goal", "passage"),
+    "choices": ("choices", "options", "endings"),
+    "answer": ("answer", "answers", "answerkey", "correctanswer", "correct", "label", "target", "gold", *_COMPLETIONS),
+}
+_JOINABLE = ("prompt", "text")
+_ONE_CHOICE = re.compile(r"(choice|option|ending|answer|sol)([a-j]|\d\d?)|[a-j]")
+
+
+def named_parts(columns: Mapping[str, str | Sequence[str]]) -> Parts:
+    """What the user says."""
+    if not isinstance(columns, Mapping) or not all(isinstance(n, Sequence) and n for n in columns.values()):
+        raise ModelingError(f"columns must map each part to one or more names, but is {columns!r:.80}.")
+    for part in columns.keys() - _USUAL_KEYS.keys():
+        raise unknown("part for a column", part, _USUAL_KEYS)
+    return {
+        part: [column_key(n) for n in ([names] if isinstance(names, str) else names)] for part, names in columns.items()
+    }
+
+
+def marks_header(key: str, named: Parts) -> bool:
+    """Whether a cell suggests that its row is the header. A single letter is as likely to be a choice or an answer."""
+    listed = any(key in keys for keys in (*_USUAL_KEYS.values(), *named.values()))
+    return listed or (len(key) > 1 and _ONE_CHOICE.fullmatch(key) is not None)
+
+
+def assign_parts(present: Sequence[str], named: Parts, kind: str | None, where: str) -> tuple[Parts, str]:
+    """The columns that are read, and the kind of task: `kind`, or else the one that they suggest."""
+    parts = _candidates(present, named, kind, where)
+    used, suggested = _suggestion(parts, named)
+    if (used == ["text"] and (not parts["text"] or kind not in (None, "perplexity"))) or kind == "choice" != suggested:
+        raise ModelingError(
+            f"{where}: the columns {', '.join(present)} make no {kind + ' ' if kind else ''}task. It takes text or "
+            "messages; or a question and an answer, with choices for multiple choice. "
+            "Name yours with --column, as in --column prompt=NAME."
+        )
+    if "messages" in used and parts["choices"] and parts["answer"] and kind is None:
+        raise ModelingError(f"{where}: choices need a prompt column, not messages. To ignore them, pass --task.")
+    for part in named.keys() - used:
+        raise ModelingError(
+            f"{where}: the column named as the {part} would go unused, since the task reads only {', '.join(used)}."
+        )
+    for part in used:
+        if part != "choices" and len(keys := parts[part]) > 1 and not (part in named and part in _JOINABLE):
+            join = f", or join them with --column {part}={','.join(keys)}" * (part in _JOINABLE)
+            raise ModelingError(
+                f"{where}: the {part} may be {' or '.join(keys)}. Name one with --column {part}=NAME{join}."
+            )
+    return {part: keys if part in used else [] for part, keys in parts.items()}, kind or suggested
+
+
+def _candidates(present: Sequence[str], named: Parts, kind: str | None, where: str) -> Parts:
+    taken = {key for keys in named.values() for key in keys}
+    for key in taken - set(present):
+        raise ModelingError(f"{where}: {unknown('column', key, present)}")
+    free = [key for key in present if key not in taken]
+    parts = {part: [key for key in free if key in keys] for part, keys in _USUAL_KEYS.items()}
+    if not parts["choices"] and len(several := [key for key in free if _ONE_CHOICE.fullmatch(key)]) > 1:
+        parts["choices"] = sorted(several, key=lambda key: (len(key), key))
+    elif len(parts["choices"]) > 1 and "choices" not in named:
+        raise ModelingError(f"{where}: the choices may be {' or '.join(parts['choices'])}. Name one with --column.")
+    parts |= named
+    if not parts["prompt"] and "text" not in named and parts["answer"] and (parts["choices"] or kind == "generate"):
+        parts["prompt"] = parts["text"]
+    return parts
+
+
+def _suggestion(parts: Parts, named: Parts) -> tuple[list[str], str]:
+    """The parts to read, and the kind of task that they make."""
+    has_question = parts["prompt"] and parts["answer"]
+    if "text" in named or not (parts["messages"] or has_question):
+        return ["text"], "perplexity"
+    if "messages" in named or not has_question:
+        return ["messages", "answer"], "generate" if parts["answer"] else "perplexity"
+    kind = "choice" if parts["choices"] else "perplexity" if parts["answer"][0] in _COMPLETIONS else "generate"
+    return ["prompt", "choices", "answer"], kind
