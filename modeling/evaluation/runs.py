@@ -1,14 +1,19 @@
 """What a Trainer's output folder holds."""
 
 import hashlib
+import os
 from pathlib import Path
 from typing import NamedTuple
 
 from modeling.errors import ModelingError
+from modeling.evaluation.results import file_marks
 from modeling.loading.adapter_files import CONFIG, names_same_model, read_config
 from modeling.loading.source import Source, trainer_checkpoints
 from modeling.options import Options
 from modeling.runtime.load import find_base
+
+_READ_FILES = ("model", "safetensors", "config", "token", "vocab", "merges", "template")
+"""Parts of the names of the files that loading reads."""
 
 
 class Saved(NamedTuple):
@@ -23,16 +28,14 @@ class Saved(NamedTuple):
     @property
     def fingerprint(self) -> str:
         """Changes when a file that could affect results does. A hub folder is named after its commit."""
-        folder = self.source.folder
-        files = sorted(path for path in folder.iterdir() if path.is_file()) if self.source.local else []
-        wanted = (path for path in files if any(part in path.name for part in ("model", "config", "token", "template")))
-        marks = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in wanted]
-        return hashlib.sha256(ascii(marks if self.source.local else folder).encode()).hexdigest()
+        source = self.source
+        wanted = (source.folder / file for file in source.files if any(part in file for part in _READ_FILES))
+        return hashlib.sha256(ascii(file_marks(wanted) if source.local else source.folder).encode()).hexdigest()
 
 
 def find_saved(folder: Path) -> list[Saved]:
     """Every checkpoint-N by step, and then the final model if the folder itself holds one."""
-    if not folder.is_dir():
+    if not os.path.isdir(folder):
         raise ModelingError(f"There is no folder {folder}.")
     saved = [Saved(path.name, step, Source(path)) for step, path in trainer_checkpoints(folder)]
     if CONFIG in (top := Source(folder)) or "config.json" in top:

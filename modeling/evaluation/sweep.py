@@ -1,7 +1,6 @@
 """Evaluates the base and every checkpoint of a run, in one loaded model."""
 
 import functools
-import json
 import os
 from collections.abc import Mapping
 from contextlib import closing, suppress
@@ -16,14 +15,15 @@ from modeling.errors import ModelingError, unknown
 from modeling.evaluation.comparison import Sweep, compare
 from modeling.evaluation.evaluate import Evaluation, run_task, summarise
 from modeling.evaluation.examples import Data
-from modeling.evaluation.files import check_writable, write_text
 from modeling.evaluation.metrics import METRICS_OF
+from modeling.evaluation.outputs import RECORD_FORMATS, check_writable, write_text
 from modeling.evaluation.report import render
+from modeling.evaluation.results import file_marks, recall, stored_form
 from modeling.evaluation.runs import Saved, find_run_base, find_saved
 from modeling.evaluation.task import Task, TaskOptions
 from modeling.loading.adapter_files import is_adapter, open_adapter
 from modeling.loading.generation import load_generation_settings
-from modeling.loading.source import Source
+from modeling.loading.source import Source, user_path
 from modeling.loading.tokenizer import load_tokenizer
 from modeling.options import Options
 from modeling.parallel.ranks import RankLost, Ranks
@@ -32,11 +32,8 @@ from modeling.registry import find_device
 from modeling.runtime.language_model import LanguageModel
 from modeling.runtime.load import load_source
 
-RESULTS_VERSION = 1
-"""Raise it when records change in form or meaning: results on disk are then computed again."""
 
-
-class _Bench:
+class _SharedModel:
     """One model, which takes each checkpoint in turn. It is not loaded until a result is missing."""
 
     def __init__(self, base: Source, last: Source, settings: Options) -> None:
@@ -87,15 +84,6 @@ class _Bench:
         return lm
 
 
-def _recall(path: Path, key: list[Any], task: Task) -> Evaluation | None:
-    """The result of an earlier sweep, if it is whole and was made from the same inputs."""
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        content = json.loads(path.read_bytes())
-        if (content["version"], content["key"], len(content["examples"])) == (RESULTS_VERSION, key, len(task.examples)):
-            return summarise(task, content["examples"])
-    return None
-
-
 def sweep(
     run_folder: str | os.PathLike[str],
     data: Data,
@@ -110,19 +98,20 @@ def sweep(
     `options` are those of `evaluate` and of `from_pretrained`. The report and the results go to the folder
     `output`, by default `run_folder/sweep`. Results that are there already are used again, if nothing has changed.
     """
-    folder = Path(run_folder).expanduser()
+    folder = user_path(run_folder)
     saved = find_saved(folder)
     task = Task(data, {name: options.pop(name) for name in TaskOptions.__annotations__ if name in options})
     if metric is not None and metric not in METRICS_OF[task.kind]:
         raise unknown(f"metric for a {task.kind} task", metric, METRICS_OF[task.kind])
     settings, notes = Options.parse(options), list(task.notes)
-    destination = folder / "sweep" if output is None else Path(output).expanduser()
-    if destination.suffix == ".html":
+    destination = folder / "sweep" if output is None else user_path(output)
+    if destination.suffix.lower() in (".html", *RECORD_FORMATS):
         raise ModelingError(f"output names the folder for the report and the results, not a file like {destination}.")
     everyone = join(settings).everyone
     with everyone.together("sweep"):
         if everyone.rank == 0:
             check_writable(destination / "report.html")
+            check_writable(destination / "results" / "base.json")
     seen = everyone.gather("sweep", {one.name for one in saved})  # Training may add one while the ranks look.
     if not (saved := [one for one in saved if all(one.name in names for names in seen)]):
         raise ModelingError(f"No checkpoint of {folder} is there on every rank's machine.")
@@ -163,9 +152,11 @@ def _evaluate_all(
     saved: list[Saved], task: Task, settings: Options, folder: Path, progress: bool, everyone: Ranks
 ) -> tuple[dict[str, Evaluation], dict[str, str]]:
     base, results, failures = saved[0], {}, {}
+    option_files = (user_path(v) for v in settings.attention_options.values() if isinstance(v, str | os.PathLike))
     common = [
         task.fingerprint,
         repr(replace(settings, data_parallel=1)),
+        ascii(file_marks(option_files)),
         base.fingerprint,
         task.chat and saved[-1].fingerprint,
     ]
@@ -173,20 +164,21 @@ def _evaluate_all(
     common += [metadata.version(package) for package in ("torch", "transformers")]
     # Full weights overwrite the base's, so they come after all the adapters.
     ordered = [base, *sorted(saved[1:], key=lambda one: not one.is_adapter)]
-    with closing(_Bench(base.source, saved[-1].source, settings)) as bench:
+    with closing(_SharedModel(base.source, saved[-1].source, settings)) as model:
         for one in tqdm(ordered, desc="sweep", unit="checkpoint", disable=not progress or everyone.rank > 0):
             path, key = folder / f"{one.name}.json", [*common, one.fingerprint]
-            if not (result := everyone.gather("sweep", None if everyone.rank else _recall(path, key, task))[0]):
+            if records := everyone.gather("sweep", None if everyone.rank else recall(path, key))[0]:
+                result = summarise(task, records)
+            else:
                 with everyone.together("sweep"):
-                    bench.open()
+                    model.open()
                 try:
-                    result = bench.evaluate(one, task, one.name if progress else None, everyone)
+                    result = model.evaluate(one, task, one.name if progress else None, everyone)
                 except ModelingError as error:  # A checkpoint that is still being written must not cost the others.
                     if one is base or isinstance(error, RankLost):
                         raise
                     failures[one.name] = str(error)
                     continue
-                content = {"version": RESULTS_VERSION, "key": key, "examples": result.examples}
-                _write_once(path, json.dumps(content), everyone)
+                _write_once(path, stored_form(key, result.examples), everyone)
             results[one.name] = result
     return results, failures

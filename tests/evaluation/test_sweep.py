@@ -10,9 +10,11 @@ import pytest
 from transformers import AutoTokenizer
 
 import modeling
+from modeling.attention import AttentionSpec
 from modeling.cli import main
 from modeling.evaluation import sweep as sweeping
 from tests.support.adapters import save_adapter
+from tests.support.sparse import channel_file
 from tests.support.tiny import LLAMA, save_tiny
 
 TEXTS = ["<script>alert(1)</script>", "one & two", "three", '"><img src=x>']
@@ -87,6 +89,39 @@ def test_an_interrupted_sweep_resumes_and_a_changed_input_does_not(run, llama, c
     assert calls["run_task"] == 7
     modeling.sweep(run, TEXTS[::-1], **OPTIONS)
     assert calls["run_task"] == 11
+
+
+def test_a_stored_result_is_used_only_as_it_was_written(llama, tmp_path, calls):
+    folder = shutil.copytree(llama.folder, tmp_path / "checkpoint-1")
+    first, path = modeling.sweep(tmp_path, TEXTS, **OPTIONS), tmp_path / "sweep" / "results" / "checkpoint-1.json"
+    path.write_text(json.dumps(json.loads(path.read_text()), indent=2), "utf-8-sig", newline="\r\n")
+    assert modeling.sweep(tmp_path, TEXTS, **OPTIONS) == first and calls["run_task"] == 1
+    content = json.loads(path.read_bytes())
+    content["examples"][0]["logprob"] = None
+    path.write_text(json.dumps(content))
+    assert modeling.sweep(tmp_path, TEXTS, **OPTIONS) == first and calls["run_task"] == 2
+    (folder / "merges.txt").write_text("")
+    assert modeling.sweep(tmp_path, TEXTS, **OPTIONS) == first and calls["run_task"] == 3
+
+
+def test_a_changed_channel_file_is_noticed(llama, tmp_path, calls):
+    shutil.copytree(llama.folder, tmp_path / "checkpoint-1")
+    channels, path = channel_file(AttentionSpec(4, 2, 16), layers=2), tmp_path / "channels.json"
+    options = OPTIONS | {"attention": "double_sparsity", "attention_options": {"channels": str(path)}}
+    for content in (channels, {key: [row[::-1] for row in rows] for key, rows in channels.items() if "proj" in key}):
+        path.write_text(json.dumps(content))
+        modeling.sweep(tmp_path, TEXTS[:1], **options)
+    assert calls["run_task"] == 2
+
+
+def test_a_checkpoint_that_the_trainer_removes_meanwhile_does_not_cost_the_others(run, monkeypatch):
+    def run_task(*arguments, real=sweeping.run_task):
+        shutil.rmtree(run / "checkpoint-10", ignore_errors=True)
+        return real(*arguments)
+
+    monkeypatch.setattr(sweeping, "run_task", run_task)
+    result = modeling.sweep(run, TEXTS, **OPTIONS)
+    assert [row.step for row in result.rows] == [0, 2, 30] and "No such file" in result.failures["checkpoint-10"]
 
 
 def test_a_damaged_checkpoint_does_not_cost_the_others(run, llama, tmp_path, capsys):

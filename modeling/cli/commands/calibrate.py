@@ -7,7 +7,7 @@ from pathlib import Path
 
 from modeling.cli.loading import add_load_arguments, load_options
 from modeling.evaluation.calibration import calibrate
-from modeling.evaluation.files import check_writable, write_text
+from modeling.evaluation.outputs import check_writable, write_text
 from modeling.evaluation.tables import read_text
 
 

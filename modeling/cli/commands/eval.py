@@ -8,8 +8,8 @@ from modeling import ModelingError, from_pretrained
 from modeling.cli.loading import add_load_arguments, load_options, speaks
 from modeling.cli.tasks import add_task_arguments, print_notes, task_options
 from modeling.evaluation.evaluate import run_task
-from modeling.evaluation.files import RECORD_FORMATS, check_writable, write_records
 from modeling.evaluation.metrics import METRICS
+from modeling.evaluation.outputs import RECORD_FORMATS, check_writable, write_records
 from modeling.evaluation.task import Task
 
 

@@ -11,29 +11,38 @@ from typing import Any
 
 from modeling.errors import ModelingError
 from modeling.evaluation.metrics import Record
+from modeling.loading.source import user_path
 
 RECORD_FORMATS = (".jsonl", ".json", ".csv")
+RECORDS_VERSION = 1
 
 
 def write_text(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    target = Path(os.path.realpath(path))
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
-            partial.replace(path)
+            with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise ModelingError(f"{path} cannot be written: {error.strerror}.") from error
 
 
-def check_writable(path: Path, inputs: Sequence[Any] = ()) -> None:
+def check_writable(path: Path, inputs: Sequence[str | Path | None] = ()) -> None:
     """Before the work whose result is to go there."""
-    if any(isinstance(other, str | os.PathLike) and Path(other).resolve() == path.resolve() for other in inputs):
+    target = Path(os.path.realpath(path))
+    if any(other and os.path.realpath(user_path(other)) == str(target) for other in inputs):
         raise ModelingError(f"{path} is an input, and would be overwritten. Name another file.")
-    nearest = next(folder for folder in path.absolute().parents if folder.exists())
-    if path.is_dir() or not nearest.is_dir() or not os.access(nearest, os.W_OK):
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ModelingError(f"{path} is not a regular file. Name another place with --output.")
+    nearest = next(folder for folder in target.parents if os.path.exists(folder))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise ModelingError(f"{path} cannot be written. Name another place with --output.")
 
 
@@ -46,6 +55,7 @@ def _csv_cell(value: Any) -> Any:
 
 def write_records(path: Path, records: Sequence[Record]) -> None:
     """In the format of the path's suffix, which is one of RECORD_FORMATS."""
+    records = [{"version": RECORDS_VERSION, **record} for record in records]
     if path.suffix.lower() == ".csv":
         table = io.StringIO()
         csv.writer(table, quoting=csv.QUOTE_NONNUMERIC).writerows(
