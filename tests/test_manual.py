@@ -25,6 +25,11 @@ def test_links(page):
     assert page == PAGES[0] or f"docs/{page.name}" in PAGES[0].read_text()
 
 
+def test_the_table_of_backends_is_the_registrys():
+    table = subprocess.check_output([sys.executable, "-m", "tests.support.backend_table"], cwd=ROOT, text=True)
+    assert f"\n\n{table}\n" in (ROOT / "docs/models.md").read_text()
+
+
 @pytest.fixture(scope="module")
 def after_the_readme(tmp_path_factory):
     """A folder in which the README's fine-tune has been trained."""

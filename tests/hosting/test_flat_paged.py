@@ -8,6 +8,7 @@ from modeling.attention.backends.flat_paged.config import FlatPagedConfig, round
 from modeling.attention.backends.flat_paged.processor import MetadataProcessor
 from modeling.testing import check_backend
 from tests.support.agreement import assert_agrees
+from tests.support.families import make
 from tests.support.setups import GPU_BFLOAT16, TORCH, load
 from tests.support.tiny import LLAMA, save_tiny, tokens
 
@@ -69,6 +70,11 @@ def test_other_settings_are_exact_too(options):
 def test_a_model_with_a_window(setup, tmp_path):
     tiny = save_tiny(tmp_path, LLAMA | {"model_type": "mistral", "sliding_window": 9})
     assert_agrees(tiny, setup | {"attention": "flat_paged", "graphs": False}, attention_options=SMALL)
+
+
+def test_a_latent_model_on_an_ordinary_pool(tmp_path):
+    setup = {"device": "cpu", "attention": "flat_paged", "kv_pool": "mha"}
+    assert_agrees(make("deepseek_v3", tmp_path), setup, attention_options=SMALL)
 
 
 def test_bad_options(llama):

@@ -16,7 +16,9 @@ from modeling.evaluation.calibration import calibrate
 from modeling.runtime.request import Job, Request, Sampling
 from modeling.testing import check_backend
 from tests.support.agreement import assert_agrees
+from tests.support.families import make
 from tests.support.setups import assert_idle, load, needs_interpreter
+from tests.support.stateful import save_stateful
 from tests.support.tiny import GPT2, LLAMA, save_tiny, tokens
 
 STAGES = [{"chunk": 8, "keep": 32, "refresh": 4}, {"chunk": 2, "keep": 8, "refresh": 2}]
@@ -65,6 +67,31 @@ def test_a_budget_that_covers_the_context_is_exact(llama, name, device, dtype):
 @pytest.mark.parametrize("config", [WINDOWED, GPT2], ids=["window layers and soft cap", "learned positions"])
 def test_other_families(tmp_path, name, config):
     assert_agrees(save_tiny(tmp_path, config), setup(name, covering(name)), length=100)
+
+
+@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize(
+    ("family", "pool"),
+    [("gpt_oss", "paged"), ("baichuan2_alibi", "paged"), ("deepseek_v3", "mha"), ("qwen3_5_text", "paged")],
+    ids=["sinks", "ALiBi", "latent", "recurrent"],
+)
+def test_other_kinds_of_layer(tmp_path, name, family, pool):
+    tiny = save_stateful(tmp_path, family) if family == "qwen3_5_text" else make(family, tmp_path)
+    assert_agrees(tiny, setup(name, covering(name)), length=100, kv_pool=pool)
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_a_hybrid_model_resumes_from_its_snapshots_with_a_small_budget(tmp_path, name):
+    tiny, chosen = save_stateful(tmp_path, "qwen3_5_text"), setup(name, SMALL[name])
+    prompts = [tokens(300, 1)[:280] + tokens(9 + seed, seed) for seed in (2, 3, 4)]
+    with load(tiny.folder, chosen, prefix_cache=False) as lm:
+        alone = [outputs(lm, [prompt])[0] for prompt in prompts]
+    assert alone[0][0] != tiny.greedy(prompts[0], 10)
+    with load(tiny.folder, chosen, chunk_tokens=50) as lm:
+        assert_same(outputs(lm, prompts), alone)
+        assert_same(outputs(lm, prompts[::-1]), alone[::-1])
+        assert lm.stats.reused_tokens
+        assert_idle(lm)
 
 
 @pytest.mark.parametrize("name", SMALL)
