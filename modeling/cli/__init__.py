@@ -7,15 +7,26 @@ import os
 import pkgutil
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext, redirect_stdout
+from contextlib import nullcontext, redirect_stdout, suppress
+from typing import Any, NoReturn
 
 from modeling import ModelingError, __version__
 from modeling.cli import commands
-from modeling.cli.loading import speaks
+from modeling.cli.load_flags import speaks
+
+
+class _Parser(argparse.ArgumentParser):
+    """It takes no abbreviations, since one command's --memory would be another's --memory-fraction."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message.rstrip('.')}. See `{self.prog} --help`.\n")
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="modeling", description="Run and evaluate language models.")
+    parser = _Parser(prog="modeling", description="Run and evaluate language models.")
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for found in pkgutil.iter_modules(commands.__path__):
@@ -26,17 +37,32 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _flush_or_drop_output() -> None:
+    """Python would try again on exit, and print a second error."""
+    try:
+        print(end="", flush=True)
+    except OSError:
+        with suppress(OSError):
+            descriptor = sys.stdout.fileno()
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parsed = _parser().parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A model may write what the terminal's encoding lacks.
     try:
         with nullcontext() if speaks(parsed) else redirect_stdout(io.StringIO()):
-            return parsed.run(parsed) or 0
-    except ModelingError as error:
+            status = parsed.run(parsed) or 0
+        print(end="", flush=True)
+        return status
+    except BrokenPipeError:
+        _flush_or_drop_output()
+        return 141
+    except (ModelingError, OSError) as error:
+        _flush_or_drop_output()
         print(f"modeling: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("\nmodeling: interrupted", file=sys.stderr)
         return 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python would flush it again on exit.
-        return 141

@@ -1,6 +1,5 @@
 """Reads JSON Lines, JSON, CSV and plain text as people save them, and remembers the line of every row."""
 
-import codecs
 import csv
 import io
 import json
@@ -10,7 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from modeling.errors import ModelingError, unknown
-from modeling.loading.source import refuse_lfs_pointer, unambiguous_object
+from modeling.evaluation.decoding import read_text
+from modeling.loading.source import unambiguous_object
 
 SPLITS = {"line": r"[^\n]+", "paragraph": r"[^\n]*\S[^\n]*(\n[^\n]*\S[^\n]*)*", "file": r"(?s).+"}
 _DELIMITERS = ",;\t|"
@@ -63,34 +63,6 @@ def read_rows(path: Path, is_column: Callable[[str], bool], split: str | None, n
         return list(_csv_rows(path, text, header))
     lines, pieces = _Lines(text), re.finditer(SPLITS[split or "line"], text)
     return [Row(lines.at(piece.start()), {"text": piece[0]}) for piece in pieces if piece[0].strip()]
-
-
-def read_text(path: Path, notes: list[str]) -> str:
-    try:
-        if path.is_file():
-            refuse_lfs_pointer(path)
-        content = path.read_bytes()
-    except OSError as error:
-        raise ModelingError(f"{path} cannot be read: {error.strerror}.") from error
-    if content.startswith((b"PK\x03\x04", b"PAR1", b"\x1f\x8b", b"\xd0\xcf\x11\xe0")):
-        raise ModelingError(f"{path} is a workbook, Parquet or an archive. Save it as CSV, JSON Lines or plain text.")
-    encoding = json.detect_encoding(content)
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError as error:
-        # What Excel saves in western Europe and America. A file with some valid UTF-8 is damaged instead.
-        if (
-            encoding != "utf-8"
-            or not content.decode(errors="ignore").isascii()
-            or re.search(rb"[\x80-\xff]{4}", content)
-        ):
-            line = content[: error.start].count(b"\n") + 1
-            raise ModelingError(f"{path}, line {line}: this is not {encoding}. Save the file as UTF-8.") from error
-        text = codecs.decode(content, "cp1252", "replace")
-        notes.append(f"{path} is not UTF-8, and was read as Windows-1252.")
-    if "\0" in text:
-        raise ModelingError(f"{path} is not a text file: it holds zero bytes.")
-    return re.sub(r"\r+\n|\r", "\n", text).lstrip("\ufeff").removesuffix("\x1a")
 
 
 class _Lines:

@@ -2,19 +2,19 @@
 
 import argparse
 import json
-import sys
-from pathlib import Path
 
-from modeling.cli.loading import add_load_arguments, load_options
+from modeling.cli.load_flags import add_load_arguments, load_options
+from modeling.cli.printing import print_notes
 from modeling.evaluation.calibration import calibrate
+from modeling.evaluation.decoding import read_text
 from modeling.evaluation.outputs import check_writable, write_text
-from modeling.evaluation.tables import read_text
+from modeling.loading.source import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub id or a folder")
-    parser.add_argument("text", nargs="+", type=Path, help="plain text files, like those that the model will read")
-    parser.add_argument("-o", "--output", type=Path, default=Path("channels.json"), help="default: channels.json")
+    parser.add_argument("text", nargs="+", type=user_path, help="plain text files, like those that the model will read")
+    parser.add_argument("-o", "--output", type=user_path, default="channels.json", help="default: channels.json")
     parser.add_argument("--block", type=int, default=512, help="the tokens in a piece of the text (default 512)")
     parser.add_argument("--blocks", type=int, default=256, help="the most pieces that are read (default 256)")
     add_load_arguments(parser)
@@ -24,8 +24,7 @@ def run(arguments: argparse.Namespace) -> None:
     check_writable(arguments.output, arguments.text)
     notes: list[str] = []
     texts = [read_text(path, notes) for path in arguments.text]
-    for note in notes:
-        print(note, file=sys.stderr)
+    print_notes(notes)
     content = calibrate(arguments.model, texts, arguments.block, arguments.blocks, **load_options(arguments))
     write_text(arguments.output, json.dumps(content, separators=(",", ":")) + "\n")
     print(arguments.output)

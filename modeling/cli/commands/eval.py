@@ -1,23 +1,23 @@
 """Measure perplexity, multiple-choice accuracy or exact match on a data file."""
 
 import argparse
-import json
-from pathlib import Path
 
 from modeling import ModelingError, from_pretrained
-from modeling.cli.loading import add_load_arguments, load_options, speaks
-from modeling.cli.tasks import add_task_arguments, print_notes, task_options
+from modeling.cli.load_flags import add_load_arguments, load_options, speaks
+from modeling.cli.printing import print_json, print_notes
+from modeling.cli.task_flags import add_task_arguments, task_options
 from modeling.evaluation.evaluate import run_task
 from modeling.evaluation.metrics import METRICS
 from modeling.evaluation.outputs import RECORD_FORMATS, check_writable, write_records
 from modeling.evaluation.task import Task
+from modeling.loading.source import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub id, a folder, an adapter or a checkpoint")
     add_task_arguments(parser)
     parser.add_argument(
-        "--output", type=Path, metavar="FILE", help="write each example's result: .jsonl, .json or .csv"
+        "--output", type=user_path, metavar="FILE", help="write each example's result: .jsonl, .json or .csv"
     )
     add_load_arguments(parser)
 
@@ -34,12 +34,8 @@ def run(arguments: argparse.Namespace) -> None:
     if output:
         write_records(output, result.examples)
     if arguments.json:
-        names = {"version": 1, "model": arguments.model, "data": arguments.data, "task": result.task}
-        print(
-            json.dumps(
-                names | {"examples": len(result.examples), "metrics": result.metrics, "notes": result.notes}, indent=2
-            )
-        )
+        names = {"model": arguments.model, "data": arguments.data, "task": result.task}
+        print_json(names | {"examples": len(result.examples), "metrics": result.metrics, "notes": result.notes})
         return
     print(f"{arguments.model}: {task.describe()}")
     for name, value in result.metrics.items():

@@ -4,7 +4,10 @@ import argparse
 import sys
 
 from modeling import ModelingError, from_pretrained
-from modeling.cli.loading import add_load_arguments, load_options
+from modeling.cli.load_flags import add_load_arguments, load_options
+from modeling.cli.printing import print_notes
+from modeling.cli.values import with_newlines
+from modeling.evaluation.decoding import decode_text
 
 _SAMPLING = {
     "max_new_tokens": int,
@@ -15,6 +18,7 @@ _SAMPLING = {
     "repetition_penalty": float,
     "seed": int,
 }
+_NEED_TEMPERATURE = ("top_k", "top_p", "min_p", "seed")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,21 +26,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", help="the text, or - to read it from standard input")
     parser.add_argument("--raw", action="store_true", help="continue the text without the chat template")
     parser.add_argument("--explain", action="store_true", help="first print to stderr what runs where")
-    parser.add_argument("--stop", action="append", help="end before this text; may be repeated")
+    parser.add_argument("--stop", type=with_newlines, action="append", help="end before this text; may be repeated")
     for name, kind in _SAMPLING.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=kind)
     add_load_arguments(parser)
 
 
-def run(arguments: argparse.Namespace) -> None:
-    prompt = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
+def _read_prompt(given: str) -> str:
+    notes: list[str] = []
+    prompt = decode_text(sys.stdin.buffer.read(), "Standard input", notes) if given == "-" else given
+    print_notes(notes)
     if not prompt:
         raise ModelingError("The prompt is empty.")
+    return prompt
+
+
+def run(arguments: argparse.Namespace) -> None:
+    for name in () if arguments.temperature else _NEED_TEMPERATURE:
+        if getattr(arguments, name) is not None:
+            raise ModelingError(f"--{name.replace('_', '-')} applies only to sampling. Add a --temperature above 0.")
+    text = _read_prompt(arguments.prompt)
     lm = from_pretrained(arguments.model, **load_options(arguments))
     if arguments.explain:
         print(lm.explain(), file=sys.stderr)
-    if not arguments.raw and getattr(lm.tokenizer, "chat_template", None):
-        prompt = [{"role": "user", "content": prompt}]
-    for piece in lm.stream(prompt, **{name: getattr(arguments, name) for name in (*_SAMPLING, "stop")}):
+    chat = not arguments.raw and getattr(lm.tokenizer, "chat_template", None)
+    options = {name: getattr(arguments, name) for name in (*_SAMPLING, "stop")}
+    for piece in lm.stream([{"role": "user", "content": text}] if chat else text, **options):
         print(piece, end="", flush=True)
     print()

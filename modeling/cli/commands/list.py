@@ -2,10 +2,10 @@
 
 import argparse
 import inspect
-import json
 from typing import Any
 
 from modeling import ModelingError, registry
+from modeling.cli.printing import print_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> None:
     tables = (registry.models, registry.backends, registry.pools, registry.devices)
     listing = {f"{table.what}s": {name: _about(table, name) for name in sorted(table.entries)} for table in tables}
     if arguments.json:
-        print(json.dumps(listing, indent=2))
+        print_json(listing)
         return
     for heading, entries in listing.items():
         print(heading)

@@ -26,5 +26,9 @@ def run(arguments: argparse.Namespace) -> None:
     ours, sys.argv = sys.argv, ["modeling lm-eval", *passed]
     try:
         cli_evaluate()
+    except (ModelingError, BrokenPipeError):
+        raise
+    except Exception as error:  # The harness reports bad arguments and task files with errors of many kinds.
+        raise ModelingError(f"lm-eval: {type(error).__name__}: {error}") from error
     finally:
         sys.argv = ours

@@ -1,7 +1,6 @@
 """Show what a model needs, and what would run it, from its config alone."""
 
 import argparse
-import json
 import os
 import re
 from dataclasses import replace
@@ -13,7 +12,8 @@ import torch
 from modeling import ModelingError, registry
 from modeling.attention import EveryToken, LastTokens, OnePer, PerRequest
 from modeling.cache.layout import Layout, format_bytes, plan_layout
-from modeling.cli.loading import add_load_arguments, load_options
+from modeling.cli.load_flags import add_load_arguments, load_options
+from modeling.cli.printing import print_json
 from modeling.devices import Device
 from modeling.loading.config import declared_dtype, parse_config
 from modeling.loading.quantised.formats import format_of
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def parse_memory(text: str) -> int:
     found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *([A-Z]+)", text.strip().upper())
-    if not found or found[2] not in _UNITS or not float(found[1]):
+    if not found or found[2] not in _UNITS or float(found[1]) * _UNITS[found[2]] < 1:
         raise ModelingError(f"--memory must be a positive number with a unit, such as 80GB or 24GiB, not {text!r}.")
     return int(float(found[1]) * _UNITS[found[2]])
 
@@ -49,6 +49,8 @@ def _device(name: str) -> Device:
     """The device that `name` stands for. One that this machine lacks is known by its type and its backends."""
     if name == "auto" or not (wanted := registry.devices[name.partition(":")[0]]).missing():
         return registry.find_device(name)[0]
+    if not re.fullmatch(r"[^:]+(:\d+)?", name):
+        raise ModelingError(f"{name!r} is not a device: the index after the colon must be a number.")
 
     class Absent(Device):
         type, backends = wanted.type, wanted.backends
@@ -158,4 +160,7 @@ def _lines(found: dict[str, Any]) -> list[str]:
 def run(arguments: argparse.Namespace) -> None:
     memory = None if arguments.memory is None else parse_memory(arguments.memory)
     found = plan(arguments.model, memory, Options.parse(load_options(arguments)))
-    print(json.dumps(found, indent=2) if arguments.json else "\n".join(_lines(found)))
+    if arguments.json:
+        print_json(found)
+    else:
+        print("\n".join(_lines(found)))

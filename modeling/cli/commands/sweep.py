@@ -1,11 +1,11 @@
 """Compare every checkpoint of a training run with its base, and write an HTML report."""
 
 import argparse
-import json
 
 from modeling import sweep
-from modeling.cli.loading import add_load_arguments, load_options
-from modeling.cli.tasks import add_task_arguments, print_notes, task_options
+from modeling.cli.load_flags import add_load_arguments, load_options
+from modeling.cli.printing import print_json, print_notes
+from modeling.cli.task_flags import add_task_arguments, task_options
 from modeling.evaluation.metrics import METRICS
 
 
@@ -21,5 +21,8 @@ def run(arguments: argparse.Namespace) -> int:
     options = task_options(arguments) | load_options(arguments)
     result = sweep(arguments.run_folder, arguments.data, output=arguments.output, metric=arguments.metric, **options)
     print_notes(result.notes)
-    print(json.dumps(result.to_dict(), indent=2) if arguments.json else f"{result}\nReport: {result.report}")
+    if arguments.json:
+        print_json(result.to_dict())
+    else:
+        print(f"{result}\nReport: {result.report}")
     return 1 if result.failures else 0

@@ -1,7 +1,7 @@
 """Run a checkpoint here and in transformers, and name the first layer that departs."""
 
 import argparse
-import json
+import copy
 import math
 import sys
 from collections.abc import Callable
@@ -13,10 +13,12 @@ from torch import Tensor, nn
 
 import modeling
 from modeling import ModelingError, checks
-from modeling.cli.loading import add_load_arguments, load_options
+from modeling.cli.load_flags import add_load_arguments, load_options
+from modeling.cli.printing import print_json
 from modeling.loading.adapter_files import is_adapter
 from modeling.loading.config import parse_config
 from modeling.loading.source import Source
+from modeling.loading.weights import build_empty
 from modeling.models import dbrx, gemma
 from modeling.options import Options
 
@@ -74,7 +76,7 @@ def _error(found: Tensor, exact: Tensor) -> float:
 
 
 def verify(name: str, count: int, tolerance: float, given: dict[str, Any]) -> dict[str, Any]:
-    from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
+    from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
     given = {"max_cache_tokens": count + 1, **given, "graphs": False}
     options = Options.parse(given)
@@ -82,17 +84,19 @@ def verify(name: str, count: int, tolerance: float, given: dict[str, Any]) -> di
     if is_adapter(source):
         raise ModelingError(f"{source} is an adapter. verify compares whole checkpoints.")
     raw = source.json("config.json")
-    _, config = parse_config(raw, str(source))
+    model_class, config = parse_config(raw, str(source))
     if raw.get("model_type") not in CONFIG_MAPPING or config.model_type not in CONFIG_MAPPING:
         raise ModelingError(f"transformers has no code for {config.model_type} models, so there is nothing to compare.")
+    if count > (context := build_empty(model_class, copy.deepcopy(config), str(source)).context_length):
+        raise ModelingError(f"--tokens is {count}, more than the model's context length of {context}.")
 
     print(f"Running {source} here.", file=sys.stderr)
     with modeling.from_pretrained(name, **given | {"dtype": dtype}) as lm:
         ids = torch.randint(lm.model.vocab_size, (1, count), generator=torch.Generator().manual_seed(0))
-        device, layers = lm.model.lm_head.weight.device, config.num_hidden_layers
+        device, layers = lm.device, config.num_hidden_layers
         found = _trace(lm.model, layers, lambda: lm(ids).logits)
 
-    oracle_config = AutoConfig.from_pretrained(source.folder, trust_remote_code=False)
+    oracle_config = CONFIG_MAPPING[raw["model_type"]].from_dict(raw)
     notes = _correct(oracle_config, config)
 
     def in_transformers(dtype: torch.dtype) -> dict[str, Tensor]:
@@ -101,7 +105,7 @@ def verify(name: str, count: int, tolerance: float, given: dict[str, Any]) -> di
         try:
             oracle = AutoModelForCausalLM.from_pretrained(source.folder, config=oracle_config, **settings).eval()
             return _trace(oracle.get_decoder(), layers, lambda: oracle(ids.to(device), use_cache=False).logits)
-        except (OSError, ValueError, RuntimeError) as error:
+        except Exception as error:  # transformers and the packages that it needs fail in many ways
             raise ModelingError(f"transformers cannot run {source}: {error}") from error
 
     exact = in_transformers(torch.float32)
@@ -119,7 +123,7 @@ def run(arguments: argparse.Namespace) -> int:
     found = verify(arguments.model, count, checks.positive("--tolerance", arguments.tolerance), load_options(arguments))
     first = found["first_departure"]
     if arguments.json:
-        print(json.dumps(found, indent=2))
+        print_json(found)
     else:
         print(f"{'':<12}{'error':>12}{'bound':>12}")
         for stage in found["stages"]:

@@ -1,10 +1,10 @@
 """The options of `from_pretrained` as flags."""
 
 import argparse
-import json
 import os
 from typing import Any
 
+from modeling.cli.values import json_object
 from modeling.options import PARALLEL
 from modeling.parallel.world import launched
 
@@ -14,7 +14,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "revision": {"help": "a branch, tag or commit of a hub id"},
     "base": {"help": "the base model of an adapter or a run, in place of the one that it names"},
     "attention": {"help": "auto, or a backend from `modeling list`"},
-    "attention_options": {"type": json.loads, "metavar": "JSON", "help": "the backend's options, as a JSON object"},
+    "attention_options": {"type": json_object, "metavar": "JSON", "help": "the backend's options, as a JSON object"},
     "kv_pool": {"help": "auto, or a pool from `modeling list`"},
     "kv_cache_dtype": {"help": "auto, fp8_e4m3 or fp8_e5m2"},
     "quantize": {"help": "int8, fp8 or int4: round the weights as they load"},

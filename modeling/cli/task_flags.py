@@ -1,17 +1,13 @@
 """The options of `evaluate` as flags."""
 
 import argparse
-import sys
-from collections.abc import Iterable
 from typing import Any
 
+from modeling import ModelingError
+from modeling.cli.values import with_newlines
 from modeling.evaluation.answers import READINGS
 from modeling.evaluation.columns import KINDS
 from modeling.evaluation.tables import SPLITS
-
-
-def _with_newlines(text: str) -> str:
-    return text.replace("\\n", "\n")
 
 
 def _column(text: str) -> tuple[str, list[str]]:
@@ -28,11 +24,11 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "limit": {"type": int, "metavar": "N", "help": "evaluate only the first N examples"},
     "shots": {"type": int, "metavar": "N", "help": "put the first N examples before each of the others"},
     "shots_from": {"metavar": "FILE", "help": "take the shots from this file instead"},
-    "template": {"type": _with_newlines, "help": r"such as 'Q: {prompt}\nA:'; with {choices}, letters are scored"},
+    "template": {"type": with_newlines, "help": r"such as 'Q: {prompt}\nA:'; with {choices}, letters are scored"},
     "chat": {"action": "store_true", "default": None, "help": "put prompts through the chat template"},
     "system": {"metavar": "TEXT", "help": "a system message, with --chat"},
     "max_new_tokens": {"type": int, "metavar": "N", "help": "the longest generated answer (default 64)"},
-    "stop": {"type": _with_newlines, "action": "append", "metavar": "TEXT", "help": "end an answer before this"},
+    "stop": {"type": with_newlines, "action": "append", "metavar": "TEXT", "help": "end an answer before this"},
     "extract": {"metavar": "REGEX", "help": "compare only the last match in output and answer"},
     "window": {"type": int, "metavar": "N", "help": "the most tokens of context in a long text"},
     "stride": {"type": int, "metavar": "N", "help": "how far each window advances (default: the window)"},
@@ -50,11 +46,8 @@ def add_task_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def task_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {"columns": arguments.column and dict(arguments.column)} | {
-        name: getattr(arguments, name) for name in _FLAGS
-    }
-
-
-def print_notes(notes: Iterable[str]) -> None:
-    for note in notes:
-        print(f"modeling: note: {note}", file=sys.stderr)
+    columns: dict[str, list[str]] = {}
+    for part, names in arguments.column or ():
+        if columns.setdefault(part, names) != names:
+            raise ModelingError(f"--column names the {part} twice. For several columns, write {part}=NAME,NAME.")
+    return {"columns": columns or None} | {name: getattr(arguments, name) for name in _FLAGS}
