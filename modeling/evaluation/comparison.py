@@ -84,10 +84,10 @@ class Sweep:
 
     def __str__(self) -> str:
         failures = [f"{name} failed: {reason}" for name, reason in self.failures.items()]
-        return "\n".join([self.task, "", *aligned(self.table()), "", self.headline(), *failures])
+        return "\n".join([self.task, "", *_aligned(self.table()), "", self.headline(), *failures])
 
 
-def aligned(cells: Sequence[Sequence[str]]) -> list[str]:
+def _aligned(cells: Sequence[Sequence[str]]) -> list[str]:
     """The first and last columns are words; those between are numbers."""
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return [

@@ -17,16 +17,14 @@ from modeling.parallel.shares import Share
 
 _WRAPPERS = re.compile(r"^((module|_orig_mod)\.)*(base_model\.model\.)?|(?<=\.)(_orig_mod|base_layer)\.")
 # In a live model's state dict the adapter's name, usually "default", follows the kind of tensor.
-_ROLES = {
-    "down": r"lora_A(\.[^.]+)?\.weight",
-    "up": r"lora_B(\.[^.]+)?\.weight",
+_ROLE_ENDINGS = {
+    "down": r"lora_A(\.[^.]+)?\.weight|lora_embedding_A(\.[^.]+)?",
+    "up": r"lora_B(\.[^.]+)?\.weight|lora_embedding_B(\.[^.]+)?",
     "bias": r"lora_B(\.[^.]+)?\.bias",
-    "down ": r"lora_embedding_A(\.[^.]+)?",
-    "up ": r"lora_embedding_B(\.[^.]+)?",
     "magnitude": r"lora_magnitude_vector(\.[^.]+)?(\.weight)?",
     "tokens": r"token_adapter\.trainable_tokens_delta(\.[^.]+)?",
 }
-_ROLE_PATTERNS = [(role.strip(), re.compile(rf"(.+)\.{tail}")) for role, tail in _ROLES.items()]
+_ROLE_PATTERNS = [(role, re.compile(rf"(.+)\.(?:{ending})")) for role, ending in _ROLE_ENDINGS.items()]
 
 
 class Factors(NamedTuple):

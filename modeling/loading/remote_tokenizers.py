@@ -6,7 +6,7 @@ from tokenizers import AddedToken
 
 from modeling import checks
 from modeling.loading.source import Source, refuse_lfs_pointer, text_encoding
-from modeling.loading.vocabularies import GlmTokenizer, Ranks, Vocabulary, VocabularyTokenizer, read_vocabulary
+from modeling.loading.vocabularies import GlmTokenizer, RankedTokens, Vocabulary, VocabularyTokenizer, read_vocabulary
 from modeling.models.baichuan import is_second_generation
 
 GLM_MARKERS = ("[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>")
@@ -35,7 +35,7 @@ def _listed_tokens(source: Source, stored: dict[str, Any]) -> dict[int, AddedTok
 def _glm(vocabulary: Vocabulary, config: Any, settings: dict[str, Any]) -> VocabularyTokenizer:
     """The special ids follow the last piece."""
     names = [*GLM_MARKERS, *(() if "chatglm2" in config.name_or_path.lower() else GLM_ROLES)]
-    if isinstance(vocabulary, Ranks):
+    if isinstance(vocabulary, RankedTokens):
         names.insert(0, "<|endoftext|>")
         settings = {"eos_token": names[0], "pad_token": names[0]} | settings
     first = len(vocabulary.pieces)

@@ -43,7 +43,7 @@ class SentencePieces:
         return self._model.decode(ids)
 
 
-class Ranks:
+class RankedTokens:
     """tiktoken's format: a base64 token and its rank on each line."""
 
     def __init__(self, content: bytes) -> None:
@@ -68,7 +68,7 @@ def read_vocabulary(path: Path) -> Vocabulary:
     if not (content := path.read_bytes()):
         raise ValueError(f"{path.name} is empty")
     is_ranks = re.match(rb"(\xef\xbb\xbf)?\s*[A-Za-z0-9+/=]+[ \t]+\d+\s", content)
-    return Ranks(content) if is_ranks else SentencePieces(content)
+    return RankedTokens(content) if is_ranks else SentencePieces(content)
 
 
 class VocabularyTokenizer(PreTrainedTokenizer):
