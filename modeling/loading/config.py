@@ -1,6 +1,7 @@
 """From config.json to a model class and a transformers config."""
 
 import copy
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,10 +10,11 @@ import torch
 from modeling import checks, registry
 from modeling.errors import ModelingError, unknown
 from modeling.layers import CausalLM
-from modeling.loading.limits import check_limits
+from modeling.loading.limits import check_limits, is_count
 from modeling.loading.quantised.formats import parse_format
 from modeling.options import DTYPES
 
+_NUMBER_OR_FLAG = re.compile(r"true|false|-?\d[\d.e+-]*", re.IGNORECASE)
 _WHOLE_CHECKPOINT = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings", "quantization_config")
 
 
@@ -25,6 +27,15 @@ def find_family(raw: Mapping[str, Any], origin: str) -> str:
     if not any(names):
         raise ModelingError(f"{origin} names neither a model_type nor architectures.")
     raise ModelingError(f"{origin}: {unknown('model type', next(filter(None, names)), registry.models.entries)}")
+
+
+def _refuse_quoted_values(raw: Mapping[str, Any], origin: str, rotary: bool = False) -> None:
+    """transformers checks the types of neither rotary settings nor undeclared sizes, and "false" counts as true."""
+    for key, value in raw.items():
+        if isinstance(value, dict) and (rotary or key in ("rope_parameters", "rope_scaling")):
+            _refuse_quoted_values(value, origin, rotary=True)
+        elif isinstance(value, str) and (rotary or is_count(str(key))) and _NUMBER_OR_FLAG.fullmatch(value):
+            raise ModelingError(f"{origin}: {key} is the text {value!r}. Write it without quotes.")
 
 
 def _one_rotary_spelling(raw: dict[str, Any], origin: str) -> None:
@@ -76,6 +87,9 @@ def _own_config(raw: dict[str, Any], family: str, model_class: type[CausalLM]) -
     for key, default in model_class.config_defaults.items():
         if isinstance(default, int | float) and raw.get(key) is not None:
             (checks.flag if isinstance(default, bool) else checks.number)(key, raw[key])
+    for key, value in raw.items():
+        if isinstance(value, float) and is_count(key) and not isinstance(model_class.config_defaults.get(key), float):
+            checks.integer(key, value)
     values = {**model_class.config_defaults, **raw, "model_type": family}
     values |= {usual: values[own] for usual, own in model_class.config_aliases.items() if own in values}
     rotary = values.pop("rope_scaling", None) or values.get("rope_parameters") or {}
@@ -98,6 +112,7 @@ def parse_config(content: Mapping[str, Any], origin: str) -> tuple[type[CausalLM
     family = find_family(content, origin)
     model_class, raw = registry.models[family], _text_part(copy.deepcopy(dict(content)), origin)
     parse_format(raw.get("quantization_config"), origin)
+    _refuse_quoted_values(raw, origin)
     _one_rotary_spelling(raw, origin)
     try:
         if _in_transformers(raw) and not model_class.config_defaults:

@@ -9,12 +9,16 @@ from modeling.errors import ModelingError
 MAX_DEPTH = 16
 MAX_VALUES = 200_000
 _COUNTS = {
-    re.compile(r"(^|_)layers?$|^n_layer|dense_replace$|_iters$"): 1024,
+    re.compile(r"(^|_)layers?$|^n_layer|dense_replace$|layer_freq$|_iters$"): 1024,
     re.compile(r"experts$"): 16384,
     re.compile(r"heads?$|query_group_num$|head_dim$|kv_channels$"): 65536,
     re.compile(r"^num_labels$"): 100_000,
     re.compile(r"_size$|^n_embd$|^d_model$|_rank$|_dim$|_embeddings$|^n_positions$|_length$|window$|_topk$"): 1 << 26,
 }
+
+
+def is_count(key: str) -> bool:
+    return any(pattern.search(key) for pattern in _COUNTS)
 
 
 def check_limits(config: Mapping[str, Any], origin: str) -> None:

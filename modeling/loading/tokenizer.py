@@ -71,13 +71,24 @@ def _in_plain_utf8(folder: Path, files: Sequence[Path]) -> Iterator[Path]:
         yield Path(copy)
 
 
-def _damage(files: Sequence[Path]) -> ModelingError | None:
+def _damage(files: Sequence[Path]) -> str | None:
     """What is plainly wrong with one of the files. The errors of transformers do not say which it is."""
     for path in files:
         try:
-            (read_json if path.suffix == ".json" else refuse_lfs_pointer)(path)
+            _check_file(path)
         except ModelingError as error:
-            return error
-        except OSError:
-            continue
+            return str(error)
+        except Exception as error:
+            return f"{path}: {error}"
     return None
+
+
+def _check_file(path: Path) -> None:
+    from tokenizers import Tokenizer
+
+    refuse_lfs_pointer(path)
+    content = read_json(path) if path.suffix == ".json" else {}
+    if path.name == "tokenizer.json":
+        Tokenizer.from_str(path.read_text(text_encoding(path)))
+    elif path.name == "tokenizer_config.json" and isinstance(length := content.get("model_max_length"), str):
+        raise ModelingError(f"{path}: model_max_length must be a number, not {length!r}.")

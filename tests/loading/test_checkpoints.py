@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 import modeling
 from modeling import ModelingError
 from tests.support.adapters import save_adapter
+from tests.support.families import GOLDEN, read
 from tests.support.setups import load
 from tests.support.tiny import GPT2, LLAMA, save_tiny, save_tokenizer, tokens
 
@@ -128,6 +129,8 @@ LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\n"
         ("tokenizer.json", lambda content: content[:-100], "not valid JSON"),
         ("tokenizer.json", lambda _: LFS_POINTER, "Git LFS"),
         ("tokenizer_config.json", lambda _: b"[]", "must hold a JSON object"),
+        ("tokenizer.json", lambda content: content.replace(b'"id": 0', b'"id": "0"'), "invalid type.*line"),
+        ("tokenizer_config.json", lambda _: b'{"model_max_length": "512"}', "model_max_length"),
         ("chat_template.jinja", lambda _: LFS_POINTER, "Git LFS"),
     ],
 )
@@ -177,6 +180,7 @@ BAD_CONFIGS = {
     "rope_type": {"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}},
     "rope_theta twice": {"rope_theta": 5e5},
     "hidden_size": {"hidden_size": "64"},
+    "truncate is the text 'false'": {"rope_scaling": {"rope_type": "yarn", "factor": 2.0, "truncate": "false"}},
     "activation 'tanhshrink'": {"hidden_act": "tanhshrink"},
     "partial_rotary_factor": {"partial_rotary_factor": 0.5},
     "bitsandbytes": {"quantization_config": {"quant_method": "bitsandbytes"}},
@@ -188,6 +192,12 @@ def test_bad_configs(folder, message):
     edit_config(folder, **BAD_CONFIGS[message])
     with pytest.raises(ModelingError, match=message):
         load(folder)
+
+
+@pytest.mark.parametrize(("size", "message"), [(64.0, r"must be an integer, not 64\.0"), ("64", "is the text '64'")])
+def test_a_size_of_the_wrong_type_is_named_in_a_family_that_transformers_lacks(size, message):
+    with pytest.raises(ModelingError, match=f"hidden_size {message}"):
+        modeling.from_config(read(GOLDEN / "chatglm3")[0] | {"hidden_size": size})
 
 
 def test_every_rotary_spelling_keeps_its_base():
