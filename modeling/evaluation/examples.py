@@ -143,13 +143,19 @@ class _Reader:
         )
         if not whole or not messages:
             raise self._error(row, "messages must be a list of objects with a role and a content")
-        for number, message in enumerate(messages, 1):
-            # A template would write anything else as Python prints it.
-            if not isinstance(content := message["content"], str) and not (content is None and "tool_calls" in message):
-                raise self._error(row, f"the content of message {number} must be text, not {content!r:.60}")
-            if SURROGATE.search(f"{message['role']}{content}"):
-                raise self._error(row, f"message {number} holds half of a surrogate pair")
-        return tuple(messages)
+        return tuple(self._message(row, f"message {number}", m) for number, m in enumerate(messages, 1))
+
+    def _message(self, row: Row, what: str, message: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A template would skip a role that is spelled another way, and write any content as Python prints it."""
+        role, content = message["role"], message["content"]
+        if not isinstance(role, str) or not re.fullmatch(r"\s*[\w-]+\s*", role, re.ASCII):
+            raise self._error(row, f"the role of {what} must be a word such as user, not {role!r:.60}")
+        if not isinstance(content, str) and not (content is None and "tool_calls" in message):
+            raise self._error(row, f"the content of {what} must be text, not {content!r:.60}")
+        if SURROGATE.search(content or ""):
+            raise self._error(row, f"{what} holds half of a surrogate pair")
+        usual = role.strip().lower()
+        return {**message, "role": usual if usual in ("system", "user", "assistant", "tool") else role}
 
     def _choices(self, row: Row) -> tuple[tuple[str, ...], list[str]]:
         keys = self.parts["choices"]

@@ -60,7 +60,7 @@ def read_rows(path: Path, is_column: Callable[[str], bool], split: str | None, n
                 f"{path} has no header with a known column, such as text, question, choices or answer, in its first "
                 f"{_HEADER_WITHIN} lines. Add one, or name your columns with columns= (--column)."
             )
-        return list(_csv_rows(path, text, header))
+        return _csv_table(path, text, header, notes)
     lines, pieces = _Lines(text), re.finditer(SPLITS[split or "line"], text)
     return [Row(lines.at(piece.start()), {"text": piece[0]}) for piece in pieces if piece[0].strip()]
 
@@ -119,6 +119,18 @@ def _find_header(text: str, is_column: Callable[[str], bool], suffix: str) -> _H
             found.append(_Header(sum(map(is_column, set(map(column_key, cells)))), number, delimiter))
     best = max(found, key=lambda header: header.known)
     return best if best.known else None
+
+
+def _csv_table(path: Path, text: str, header: _Header, notes: list[str]) -> list[Row]:
+    """The header of a single column shows no delimiter. A spreadsheet that uses semicolons leaves commas unquoted."""
+    try:
+        return list(_csv_rows(path, text, header))
+    except ModelingError:
+        if any(mark in text.split("\n", header.line + 1)[header.line] for mark in _DELIMITERS):
+            raise
+        rows = list(_csv_rows(path, text, header._replace(delimiter=";")))
+        notes.append(f"{path} has one column, so each {header.delimiter!r} was read as part of the text.")
+        return rows
 
 
 def _csv_rows(path: Path, text: str, header: _Header) -> Iterator[Row]:

@@ -89,6 +89,7 @@ def test_the_origin_of_an_index_is_reported_when_no_answer_is_0(answers, right, 
         ("a.jsonl", lines([{"messages": [{"role": "user", "content": None}, REPLY]}]), "line 1: .*message 1 .*text"),
         ("a.jsonl", lines([{"messages": [{"role": "user", "content": "\ud83d"}, REPLY]}]), "line 1: .*surrogate"),
         ("a.jsonl", lines([{"messages": [REPLY], "choices": ["a", "b"], "answer": 1}]), "choices need a prompt"),
+        ("a.jsonl", lines([{"messages": [{"role": None, "content": "Hi"}, REPLY]}]), "line 1: the role of message 1"),
         ("a.csv", "question,answer,,\nWell, is it?,yes,\n", "line 2: 4 cells under a header of 2"),
         ("a.csv", CSV + "q,a,b,c,d,A\n", "line 5: 6 cells under a header of 5"),
         ("a.csv", CSV + '"q,a,b,c,A\n', "line 5: .*stray quote"),
@@ -126,6 +127,16 @@ def test_a_row_that_lists_letters_or_column_names_is_not_the_header(tmp_path):
     assert [e.answers[0] for e in found.items] == texts
     found = read(tmp_path, "a.csv", "question,choices,answer\nq,x|y,y\nr,z|a|b|c|d|e|f,a\n", answer_as="text")
     assert [e.answers[0] for e in found.items] == ["y", "a"]
+
+
+def test_one_column_from_a_spreadsheet_that_uses_semicolons(tmp_path):
+    found = read(tmp_path, "a.csv", 'text\r\nWell, yes\r\n"No; never"\r\n')
+    assert [e.answers[0] for e in found.items] == ["Well, yes", "No; never"] and "one column" in found.notes[0]
+
+
+def test_roles_are_spelled_as_templates_expect():
+    (found,) = read_examples([{"messages": [{"role": "User ", "content": "Hi"}, REPLY | {"role": "ASSISTANT"}]}]).items
+    assert (found.messages, found.answers) == (({"role": "user", "content": "Hi"},), ("Ho",))
 
 
 def test_a_data_frame_gives_its_rows_and_an_open_file_is_refused():

@@ -94,6 +94,12 @@ def test_other_settings(file, llama, tmp_path):
     survive(folder / file, json_variants(folder / file), generate(folder, "Hi"))
 
 
+def test_shard_indexes(tmp_path):
+    save_tiny(tmp_path, LLAMA, max_shard_size="200KB")
+    path = tmp_path / "model.safetensors.index.json"
+    survive(path, json_variants(path), generate(tmp_path))
+
+
 def test_adapter_configs(llama, tmp_path):
     folder, lm = save_adapter(llama.folder, tmp_path).folder, load(llama.folder)
     path = folder / "adapter_config.json"
@@ -113,6 +119,7 @@ def test_safetensors_headers(llama, tmp_path):
 DATA = {
     "data.jsonl": b'{"question": "Up?", "choices": ["yes", "no"], "answer": 0}\n'
     b'{"question": "In?", "choices": ["a", "b"], "answer": "B"}\n',
+    "chat.json": b'[{"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}]}]',
     "data.csv": b'question,A,B,answer\n"Up, or down?",up,down,A\nIn?,in,out,2\n',
 }
 
