@@ -35,6 +35,7 @@ class Adapters:
         self._slots = itertools.count(1)
         self._sharing = [BASE]
         self._swaps: dict[int, list[_Swap]] = {BASE: []}
+        self._displaced: list[_Swap] = []
         self._mixture = Mixture()
 
     def put(self, adapter: Adapter, slot: int | None = None) -> int:
@@ -65,12 +66,18 @@ class Adapters:
             self._swaps[route] = self._plan(route)
         if places is not None:
             self._mixture.start(places)
-        originals = [(table, name, table[name]) for table, name, _ in self._swaps[route]]
+        self._displaced = displaced = [(table, name, table[name]) for table, name, _ in self._swaps[route]]
         try:
             _put(self._swaps[route])
             yield
         finally:
-            _put(originals)
+            if self._displaced is displaced:  # Else Ctrl-C skipped this block, and the collector runs it late.
+                self.restore()
+
+    def restore(self) -> None:
+        """Put the model's own layers and parameters back."""
+        _put(self._displaced)
+        self._displaced = []
 
     def _changed(self, slot: int) -> None:
         sharing = (slot for slot, adapter in self.loaded.items() if not (adapter.parameters or self._model.invariant))

@@ -1,8 +1,7 @@
 """Runs jobs. There is no background thread: whoever waits for a job steps the engine, for every job in it."""
 
-import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from typing import NamedTuple, TypeVar
 
@@ -21,11 +20,12 @@ from modeling.loading.adapter import Adapter, build_adapter
 from modeling.options import Options
 from modeling.parallel.world import World
 from modeling.runtime.adapters import MIXED
-from modeling.runtime.probes import WeightWatch
 from modeling.runtime.request import Job, Request
 from modeling.runtime.rows import NOT_FINITE
 from modeling.runtime.runner import Runner
 from modeling.runtime.scheduler import Scheduler, Stats, Step
+from modeling.runtime.turns import Turns
+from modeling.runtime.weight_watch import WeightWatch
 
 T = TypeVar("T")
 
@@ -39,6 +39,13 @@ def not_finite() -> ModelingError:
 
 def _unloaded() -> ModelingError:
     return ModelingError("The adapter of this request was unloaded or replaced before the request had finished.")
+
+
+def _half_written() -> ModelingError:
+    return ModelingError(
+        "An update_weights was cut short, so the weights are partly old and partly new. "
+        "Repeat that call, or give it a whole checkpoint's folder."
+    )
 
 
 class _InFlight(NamedTuple):
@@ -67,7 +74,7 @@ class Engine:
         self.world, self.stats = world, Stats()
         self._carried, self._options = carried, options
         self._jobs: dict[Job, None] = {}
-        self._lock, self._holder = threading.RLock(), 0
+        self._turns = Turns(device)
         self._in_flight: _InFlight | None = None
         self._consistent = True
         self._closed = False
@@ -85,40 +92,24 @@ class Engine:
         for request in job.requests:
             self.check_fits(request)
         try:
-            with self.exclusive():
-                self.notice_weights()
-                if {request.adapter for request in job.requests} - {0, *self.runner.adapters.loaded}:
-                    raise _unloaded()
-                self._jobs[job] = None
-                self.scheduler.waiting.extend(job.requests)
+            self._turns.run(lambda: self._submit(job))
             while job.unfinished and not job.error:
-                with self.exclusive():
-                    self._advance()
+                self._turns.run(self._step)
                 yield
             if job.error:
                 raise job.error
         finally:
             job.cancelled = True
             # The collector may close a generator at any moment, even in mid-step. Then the next step tidies up.
-            if self._holder != threading.get_ident() and not self._closed:
-                with self.exclusive():
-                    pass
+            if not (self._turns.reentered or self._closed):
+                self._turns.run(self._tidy)
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
         """Hold the engine between steps, with cancelled jobs gone and any earlier fault repaired."""
-        if self._holder == threading.get_ident():
-            raise ModelingError("A model cannot be called from inside one of its own callbacks.")
-        with self._lock:
-            try:
-                self._holder = threading.get_ident()
-                if self._closed:
-                    raise ModelingError("This model has been closed.")
-                with self.device.active():
-                    self._tidy()
-                    yield
-            finally:
-                self._holder = 0
+        with self._turns.hold():
+            self._tidy()
+            yield
 
     def together(self, topic: str) -> AbstractContextManager[None]:
         """A block that all ranks of this model run at once, and that fails on all or none. Use it under `exclusive`."""
@@ -142,15 +133,35 @@ class Engine:
 
     def notice_weights(self, changed: bool = False) -> None:
         """If the weights have changed, renew all that was computed from them. Call it under `exclusive`."""
-        noticed, moved = self._watch.poll()
-        if changed or noticed:
-            self.flush()
-            adapters = self.runner.adapters
-            derived = {slot: adapter for slot, adapter in adapters.loaded.items() if adapter.derived}
-            if moved or derived:
-                self.runner.forget_graphs(None if moved else {MIXED, *derived})
+        watch, adapters = self._watch, self.runner.adapters
+        watch.changed |= changed
+        watch.poll()
+        if not watch.changed:
+            return
+        self._consistent = False
+        for job in self._jobs:
+            job.read_again()
+        self.flush()
+        derived = {slot: adapter for slot, adapter in adapters.loaded.items() if adapter.derived}
+        try:
+            if watch.moved or derived:
+                self.runner.forget_graphs(None if watch.moved else {MIXED, *derived})
             for slot, adapter in derived.items():
                 adapters.put(build_adapter(self.model, adapter.tensors, adapter.merge), slot)
+        except BaseException:
+            self._fail_users(derived, _unloaded)
+            raise
+        watch.changed = watch.moved = False
+
+    def overwrite_weights(self, write: Callable[[], None], names: Iterable[str] | None) -> None:
+        """`write` overwrites the tensors with these names, or with None all of them. Call it under `exclusive`."""
+        try:
+            self._watch.overwrite(write, names)
+        finally:
+            if self._watch.half_written:
+                self._fail_users({0, *self.runner.adapters.loaded}, _half_written)
+            else:
+                self.notice_weights()
 
     def add_adapter(self, adapter: Adapter) -> int:
         """Returns its slot. Call it under `exclusive`."""
@@ -161,9 +172,7 @@ class Engine:
 
     def remove_adapter(self, slot: int) -> None:
         """Jobs that still use it fail. Call it under `exclusive`."""
-        for job in self._jobs:
-            if any(request.adapter == slot and not request.finish_reason for request in job.requests):
-                job.error = _unloaded()
+        self._fail_users({slot}, _unloaded)
         self._tidy()
         self.runner.forget_graphs({MIXED, slot})
         self.runner.adapters.remove(slot)
@@ -177,8 +186,9 @@ class Engine:
     def check_fits(self, request: Request) -> None:
         needed = request.prompt_length + max(request.max_new_tokens - 1, 0)
         if needed > self.layout.tokens:
+            output = f" with max_new_tokens={request.max_new_tokens}" if request.max_new_tokens else ""
             raise ModelingError(
-                f"A request of {request.prompt_length:,} tokens with max_new_tokens={request.max_new_tokens} "
+                f"A request of {request.prompt_length:,} tokens{output} "
                 f"does not fit in the cache of {self.layout.tokens:,} tokens. "
                 "Raise max_cache_tokens or memory_fraction, or ask for less."
             )
@@ -191,7 +201,28 @@ class Engine:
         chunk = min(self._options.chunk_tokens, self.device.step_tokens or self._options.chunk_tokens)
         return Scheduler(cache, chunk, self.stats, lambda *row: self.runner.sampler.admit(*row))
 
+    def _submit(self, job: Job) -> None:
+        self._tidy()
+        if self._watch.half_written:
+            raise _half_written()
+        self.notice_weights()
+        if {request.adapter for request in job.requests} - {0, *self.runner.adapters.loaded}:
+            raise _unloaded()
+        self._jobs[job] = None
+        self.scheduler.waiting.extend(job.requests)
+
+    def _step(self) -> None:
+        self._tidy()
+        self._advance()
+
+    def _fail_users(self, slots: Collection[int], error: Callable[[], ModelingError]) -> None:
+        for job in self._jobs:
+            if any(request.adapter in slots and not request.finish_reason for request in job.requests):
+                job.error = error()
+
     def _tidy(self) -> None:
+        if self._closed:
+            raise ModelingError("This model has been closed.")
         if not self._consistent:
             self._restart()
         if ended := [job for job in self._jobs if job.cancelled or job.error]:
@@ -214,6 +245,7 @@ class Engine:
 
     def _restart(self) -> None:
         """A step was cut short at an unknown point, so neither the books nor the cached state can be trusted."""
+        self.runner.adapters.restore()
         for row in self.scheduler.rows.requests:
             self.scheduler.rows.save(row)
         self._in_flight, scheduler = None, self._new_scheduler()
@@ -293,7 +325,7 @@ class Engine:
             self.stats.computed_tokens -= int(rows.computed[row] == rows.known[row])
         request = self.scheduler.release(row)
         assert request.job
+        if reason == NOT_FINITE:  # First, since the job's own thread may be looking.
+            request.job.error = not_finite()
         request.finish_reason = reason
         request.job.unfinished -= 1
-        if reason == NOT_FINITE:
-            request.job.error = not_finite()

@@ -12,8 +12,8 @@ from modeling import checks
 from modeling.arrays import Array, upload
 from modeling.errors import ModelingError, unknown
 from modeling.runtime.engine import Engine, not_finite
+from modeling.runtime.hidden_states import blocks_of
 from modeling.runtime.padded import NoCache, Padded, integer_matrix
-from modeling.runtime.probes import blocks_of
 from modeling.runtime.request import Job, Request
 from modeling.runtime.scoring import head_rows
 

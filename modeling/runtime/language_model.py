@@ -218,9 +218,8 @@ class LanguageModel(ModuleSurface):
                 weights = folder_or_mapping if isinstance(folder_or_mapping, Mapping) else Source(folder_or_mapping)
                 update = Update(engine.model, weights)
             try:
-                update.apply()
+                engine.overwrite_weights(update.apply, weights.keys() if isinstance(weights, Mapping) else None)
             finally:
-                engine.notice_weights(changed=True)
                 self._updated = [f"weights: updated from {weights if isinstance(weights, Source) else 'memory'}"]
 
     def flush_cache(self) -> None:

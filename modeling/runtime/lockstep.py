@@ -1,7 +1,6 @@
 """The engine of an expert-parallel rank: its requests are its own, but all ranks pass through the model at once."""
 
 import sys
-import threading
 import zlib
 from collections.abc import Generator, Hashable, Iterator
 from contextlib import contextmanager, suppress
@@ -97,7 +96,7 @@ class LockstepEngine(Engine):
             yield
         finally:
             self._open_calls -= 1
-            if not (self._open_calls or self._closed or self.world.model.lost or self._holder == threading.get_ident()):
+            if not (self._open_calls or self._closed or self.world.model.lost or self._turns.reentered):
                 with self.exclusive():
                     self._stand_by(None)
 

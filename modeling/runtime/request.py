@@ -129,3 +129,9 @@ class Job:
         for request in requests:
             request.job, request.first_read = self, wanted
             wanted += len(request.wanted)
+
+    def read_again(self) -> None:
+        """Have an unfinished job's reader see every state anew, so that its result comes from one set of weights."""
+        if self.reader and self.unfinished:
+            for request in self.requests:
+                request.read, request.finish_reason = 0, None

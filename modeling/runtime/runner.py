@@ -19,8 +19,8 @@ from modeling.layers.twins import bind_twins
 from modeling.parallel.ranks import Ranks
 from modeling.runtime.adapters import MIXED, Adapters
 from modeling.runtime.buckets import BORROWED_STEPS, DECODE_REQUESTS, graph_shape
+from modeling.runtime.hidden_states import with_every_layer
 from modeling.runtime.passes import run_in_passes
-from modeling.runtime.probes import with_every_layer
 from modeling.runtime.rows import Rows
 from modeling.runtime.sampler import Needs, Sampler
 from modeling.runtime.scheduler import Step

@@ -53,7 +53,7 @@ class Variants:
 
     @property
     def names(self) -> list[str]:
-        return [name for name in self._entries if name is not None]
+        return [name for name in list(self._entries) if name is not None]
 
     def describe(self) -> list[str]:
         return [f"adapter {n!r}{' (active)' * (n == self.active)}: {self._entries[n].description}" for n in self.names]
@@ -75,12 +75,15 @@ class Variants:
             return [self.one(adapter)] * count
         if len(adapter) != count:
             raise ModelingError(f"adapter has {len(adapter)} names for {count} requests.")
-        made = {self._entry(name).slot: self.one(name) for name in adapter}
-        return [made[self._entry(name).slot] for name in adapter]
+        for name in adapter:
+            self._entry(name)
+        made = {name: self.one(name) for name in dict.fromkeys(adapter)}
+        return [made[name] for name in adapter]
 
     def activate(self, name: str | None) -> None:
-        self._entry(name)
-        self.active = name
+        with self._engine.exclusive():
+            self._entry(name)
+            self.active = name
 
     def load(self, adapter: str | os.PathLike[str] | Mapping[str, Any], name: str, config: Any, merge: bool) -> None:
         files = open_adapter(adapter if isinstance(adapter, Mapping) else Source(adapter), config)
@@ -123,9 +126,10 @@ class Variants:
         with self._engine.exclusive():
             if name is None:
                 raise unknown("adapter", name, self.names)
-            self._engine.remove_adapter(self._entry(name).slot)
+            slot = self._entry(name).slot
             self.active = None if self.active == name else self.active
             del self._entries[name]
+            self._engine.remove_adapter(slot)
 
     def _entry(self, name: Any) -> _Entry:
         if not isinstance(name, str | None) or name not in self._entries:

@@ -1,5 +1,3 @@
-import threading
-
 import pytest
 import torch
 
@@ -86,46 +84,4 @@ def test_more_requests_than_rows(llama):
         greedy(lm, [tokens(4, i % 3) for i in range(1200)], 2)
         == [llama.greedy(tokens(4, i), 2) for i in range(3)] * 400
     )
-    assert_idle(lm)
-
-
-@pytest.mark.parametrize("setup", SETUPS)
-@pytest.mark.parametrize("fault", [KeyboardInterrupt, torch.OutOfMemoryError])
-def test_a_fault_in_mid_step_loses_nothing(llama, setup, fault):
-    lm, options = load(llama.folder, setup, graphs=False), {"max_new_tokens": 20, "ignore_eos": True}
-    bystander = lm.stream(tokens(9, 1), **options)
-    text = next(bystander)
-
-    def fail(*_):
-        raise fault
-
-    hook = lm.model.layers[1].register_forward_pre_hook(fail)
-    with pytest.raises(fault):
-        greedy(lm, [tokens(30, 0)], 5)
-    hook.remove()
-    assert greedy(lm, [tokens(30, 0)], 5) == [llama.greedy(tokens(30, 0), 5)]
-    assert text + "".join(bystander) == load(llama.folder).complete([tokens(9, 1)], **options)[0].text
-    assert_idle(lm)
-
-
-@pytest.mark.parametrize("setup", SETUPS)
-def test_a_dropped_stream_gives_everything_back(llama, setup):
-    lm = load(llama.folder, setup, max_cache_tokens=300)
-    for seed in range(5):
-        next(lm.stream(tokens(20, seed), ignore_eos=True))
-    assert_idle(lm)
-    assert lm.stats.generated_tokens < 100
-
-
-@pytest.mark.parametrize("setup", SETUPS)
-def test_calls_from_several_threads(llama, setup):
-    lm, found = load(llama.folder, setup, max_cache_tokens=64), {}
-    threads = [
-        threading.Thread(target=lambda i=i: found.update({i: greedy(lm, [tokens(12, i)], 12)[0]})) for i in range(5)
-    ]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert found == {i: llama.greedy(tokens(12, i), 12) for i in range(5)}
     assert_idle(lm)

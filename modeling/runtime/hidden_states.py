@@ -1,4 +1,4 @@
-"""Two ways of looking into a model from outside."""
+"""The hidden states between a model's blocks, which it does not return by itself."""
 
 from collections.abc import Callable
 
@@ -7,25 +7,6 @@ from torch import Tensor, nn
 
 from modeling.errors import ModelingError
 from modeling.layers import CausalLM
-
-
-class WeightWatch:
-    """Notices parameters that were written in place or replaced. A write through `.data` leaves no trace."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._tables = [module._parameters for module in model.modules() if module._parameters]
-        self._addresses, self._versions = self._look()
-
-    def poll(self) -> tuple[bool, bool]:
-        """Since the last call: whether any parameter has changed, and whether any has moved."""
-        addresses, versions = self._look()
-        moved, written = addresses != self._addresses, versions != self._versions
-        self._addresses, self._versions = addresses, versions
-        return moved or written, moved
-
-    def _look(self) -> tuple[list[int], list[int]]:
-        parameters = [p for table in self._tables for p in table.values() if p is not None]
-        return [p.data_ptr() for p in parameters], [0 if p.is_inference() else p._version for p in parameters]
 
 
 def blocks_of(model: CausalLM) -> nn.ModuleList:

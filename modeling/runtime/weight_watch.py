@@ -1,0 +1,44 @@
+"""Whether a model's weights are whole, and still those that its cache was computed from."""
+
+from collections.abc import Callable, Iterable
+
+from torch import nn
+
+_WHOLE_CHECKPOINT = "*"
+
+
+class WeightWatch:
+    """Notices parameters that were written in place or replaced. A write through `.data` leaves no trace.
+
+    `changed` and `moved` stay set until their reader clears them, so a renewal that fails is tried again.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._tables = [module._parameters for module in model.modules() if module._parameters]
+        self._addresses, self._versions = self._look()
+        self.changed = self.moved = False
+        self.half_written: set[str] = set()
+        """The tensors of updates that were begun and not finished."""
+
+    def poll(self) -> None:
+        addresses, versions = self._look()
+        self.moved |= addresses != self._addresses
+        self.changed |= self.moved or versions != self._versions
+        self._addresses, self._versions = addresses, versions
+
+    def overwrite(self, write: Callable[[], None], names: Iterable[str] | None) -> None:
+        """Run `write`, which overwrites the tensors with these names, or with None all of them."""
+        written = {_WHOLE_CHECKPOINT} if names is None else set(names)
+        left = set() if names is None else self.half_written - written
+        self.changed, self.half_written = True, self.half_written | written
+        try:
+            write()
+        except BaseException:  # The old values are gone, so the only whole state is the new one.
+            write()
+            self.half_written = left
+            raise
+        self.half_written = left
+
+    def _look(self) -> tuple[list[int], list[int]]:
+        parameters = [p for table in self._tables for p in table.values() if p is not None]
+        return [p.data_ptr() for p in parameters], [0 if p.is_inference() else p._version for p in parameters]
