@@ -18,7 +18,7 @@ from modeling import checks
 from modeling.errors import ModelingError
 from modeling.runtime import scoring
 from modeling.runtime.boundary import encode_pair
-from modeling.runtime.generate_settings import Settings
+from modeling.runtime.generate_settings import GenerateSettings
 from modeling.runtime.language_model import LanguageModel
 from modeling.runtime.load import from_pretrained
 from modeling.runtime.perplexity import windows
@@ -177,15 +177,15 @@ class ModelingLM(TemplateLM):
         """A task's options over the model's generation config, as the harness's `hf` model has it."""
         options = dict(normalize_gen_kwargs(given, 256))
         until, count = [text for text in options.pop("until") if text], options.pop("max_gen_toks")
-        settings = Settings(self.lm.generation_config, options)
+        settings = GenerateSettings(self.lm.generation_config, options)
         if settings.needs_scores or settings.copies > 1 or options.keys() & {"max_length", "stop_strings", "max_time"}:
             raise ModelingError(f"The generation options {options} go beyond sampling, which is not implemented.")
-        special = {token.content: i for i, token in self.tokenizer.added_tokens_decoder.items() if token.special}
-        ends = [special[text] for text in (*until, self.tokenizer.eos_token) if text in special]
+        vocabulary = self._prompts().vocabulary
+        ends = [i for i in (self.eot_token_id, *settings.eos) if i is not None and i < vocabulary]
         return asdict(settings.sampling) | {
             "max_new_tokens": count,
             "stop": until,
-            "stop_token_ids": [*ends, *settings.eos],
+            "stop_token_ids": ends,
         }
 
 

@@ -13,7 +13,7 @@ from modeling.runtime.scoring import Scored
 
 def _joint(prompts: Prompts, context: str, continuation: str, what: str) -> tuple[Array, int]:
     """The text is encoded whole. A token that spans the join is scored, so all of the continuation is."""
-    head, tokens = prompts.encode(context, f"the context of {what}"), prompts.encode(context + continuation, what)
+    head, tokens = prompts.unclosed(context, f"the context of {what}"), prompts.unclosed(context + continuation, what)
     return tokens, common_prefix(head, tokens) if continuation else len(tokens)
 
 
@@ -35,18 +35,31 @@ RULES: dict[str, Callable[[Prompts, str, str, str], tuple[Array, int]]] = {"join
 
 
 def encode_pair(prompts: Prompts, context: Any, continuation: Any, what: str, boundary: str = "joint") -> Scored:
-    """Of any length. Text with no token before the first scored one is opened with BOS, or failing that EOS."""
+    """Of any length."""
     if isinstance(context, str) and isinstance(continuation, str):
         tokens, start = RULES[boundary](prompts, context, continuation, what)
     else:
-        head = prompts.encode(context, f"the context of {what}")
+        head = prompts.unclosed(context, f"the context of {what}")
         tail = prompts.encode(continuation, f"the continuation of {what}", special_tokens=False)
         tokens, start = np.concatenate([head, tail]), len(head)
     if start == len(tokens):
         raise ModelingError(f"The continuation of {what} is empty.")
+    if start == 0 and not isinstance(context, str):
+        raise ModelingError(f"The context of {what} is empty: the first scored token needs one before it.")
+    return _opened(prompts, tokens, start, what)
+
+
+def encode_text(prompts: Prompts, text: str, what: str) -> Scored:
+    """A whole text, with all that follows the tokenizer's opening tokens scored: an EOS too, if it appends one."""
+    tokens = prompts.encode(text, what)
+    if not text or (start := common_prefix(prompts.unclosed("", what), tokens)) == len(tokens):
+        raise ModelingError(f"{what} is empty.")
+    return _opened(prompts, tokens, start, what)
+
+
+def _opened(prompts: Prompts, tokens: Array, start: int, what: str) -> Scored:
+    """Text with no token before the first scored one is opened with BOS, or failing that EOS."""
     if start == 0:
-        if not isinstance(context, str):
-            raise ModelingError(f"The context of {what} is empty: the first scored token needs one before it.")
         opening, start = prompts.opening(what), 1
         if len(tokens) == 1 or tokens[0] != opening[0]:
             tokens = np.concatenate([opening, tokens])

@@ -5,16 +5,14 @@ from contextlib import closing
 from dataclasses import dataclass, fields
 from typing import Any, TypedDict
 
-import torch
-
 from modeling import checks
 from modeling.arrays import Array
 from modeling.errors import ModelingError, unknown
-from modeling.loading.generation import token_ids
-from modeling.runtime.detokenizer import Detokenizer, decode
+from modeling.runtime.detokenizer import Detokenizer, checked_stops, decode
 from modeling.runtime.engine import Engine
-from modeling.runtime.prompts import Prompts
+from modeling.runtime.prompts import Prompts, checked_ids, without_arrays
 from modeling.runtime.request import Job, Request, Sampling
+from modeling.runtime.sampler import fresh_seeds
 
 DEFAULT_MAX_NEW_TOKENS = 256
 
@@ -52,17 +50,29 @@ class CompletionOptions(TypedDict, total=False):
     logprobs: bool
 
 
-def fresh_seeds(count: int) -> list[int]:
-    """Seeds from torch's generator, so that `torch.manual_seed` repeats a run."""
-    return torch.randint(2**62, (count,), device="cpu").tolist()
-
-
 def _per_prompt(name: str, value: Any, count: int, least: int | None = None) -> list[int]:
     if not isinstance(value, list | tuple | range):
         return [checks.integer(name, value, least)] * count
     if len(value) != count:
         raise ModelingError(f"{name} has {len(value)} values for {count} prompts.")
     return [checks.integer(name, item, least) for item in value]
+
+
+def _stop_ids(prompts: Prompts, given: Any, stop: Sequence[str]) -> list[int]:
+    """With the special tokens among the stop strings, which the text would never show."""
+    listed = given if isinstance(given, list | tuple | range) else [given]
+    ids = checked_ids(listed, prompts.vocabulary, "stop_token_ids").tolist()
+    added = prompts.need_tokenizer("A stop string").added_tokens_decoder if stop else {}
+    special = {token.content: i for i, token in added.items() if token.special}
+    for text in stop:
+        if text in special:
+            ids.append(special[text])
+        elif inner := next((token for token in special if token in text), None):
+            raise ModelingError(
+                f"The stop string {text!r} holds the special token {inner!r}, which output text leaves out. "
+                "Pass that token as a stop string of its own."
+            )
+    return ids
 
 
 def make_requests(
@@ -76,18 +86,16 @@ def make_requests(
     for name in options:
         if name not in CompletionOptions.__annotations__:
             raise unknown("option", name, CompletionOptions.__annotations__)
-    given, count = {name: value for name, value in options.items() if value is not None}, len(encoded)
+    given, count = {name: value for name, value in without_arrays(options).items() if value is not None}, len(encoded)
     sampling = Sampling(**{field.name: given[field.name] for field in fields(Sampling) if field.name in given})
     limits = _per_prompt("max_new_tokens", given.get("max_new_tokens", DEFAULT_MAX_NEW_TOKENS), count, least=1)
     seeds = _per_prompt("seed", given.get("seed", 0), count)
     if sampling.temperature and "seed" not in given:
         seeds = fresh_seeds(count)
-    stop = [given["stop"]] if isinstance(given.get("stop"), str) else given.get("stop", [])
-    if not isinstance(stop, list | tuple) or not all(isinstance(text, str) and text for text in stop):
-        raise ModelingError(f"stop must be a non-empty string or a list of them, not {given['stop']!r}.")
+    stop = checked_stops("stop", given.get("stop", []))
     if checks.flag("ignore_eos", given.get("ignore_eos", False)):
         eos = ()
-    eos = (*eos, *token_ids(given.get("stop_token_ids"), "stop_token_ids"))
+    ends = {own: (*eos, *_stop_ids(own, given.get("stop_token_ids", []), stop)) for own in dict.fromkeys(prompts)}
     purpose = "Streaming" if stream else "A stop string"
     return [
         Request(
@@ -95,7 +103,7 @@ def make_requests(
             max_new_tokens=min(limit, own.context + 1 - len(tokens)),
             sampling=sampling,
             seed=seed,
-            eos=eos,
+            eos=ends[own],
             watch=Detokenizer(own.need_tokenizer(purpose), stop) if stop or stream else None,
             adapter=own.adapter,
         )

@@ -4,6 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from modeling.arrays import Array
+from modeling.errors import ModelingError
+
+
+def checked_stops(name: str, value: Any) -> list[str]:
+    stops = [value] if isinstance(value, str) else value
+    if not isinstance(stops, list | tuple) or not all(isinstance(text, str) and text for text in stops):
+        raise ModelingError(f"{name} must be a non-empty string or a list of them, not {value!r:.60}.")
+    return list(stops)
 
 
 def decode(tokenizer: Any, tokens: Array) -> str:

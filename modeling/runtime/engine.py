@@ -11,7 +11,7 @@ from torch import Tensor
 
 from modeling.arrays import Array, running_total, upload
 from modeling.attention import Capture
-from modeling.cache.layout import Layout
+from modeling.cache.layout import Layout, format_bytes
 from modeling.cache.manager import CacheManager
 from modeling.devices import Device
 from modeling.errors import ModelingError
@@ -192,6 +192,11 @@ class Engine:
                 f"does not fit in the cache of {self.layout.tokens:,} tokens. "
                 "Raise max_cache_tokens or memory_fraction, or ask for less."
             )
+
+    def check_room(self, size: int, what: str, advice: str) -> None:
+        """For a result of `size` bytes. An accelerator refuses too much; the host may grant it and kill the process."""
+        if self.device.type == "cpu" and size > (free := self.device.free_memory()):
+            raise ModelingError(f"{what} take {format_bytes(size)}, but only {format_bytes(free)} is free. {advice}")
 
     def _new_scheduler(self) -> Scheduler:
         def copy_row(source: int, target: int) -> None:

@@ -13,9 +13,10 @@ from modeling.arrays import Array, upload
 from modeling.errors import ModelingError, unknown
 from modeling.runtime.engine import Engine, not_finite
 from modeling.runtime.hidden_states import blocks_of
-from modeling.runtime.padded import NoCache, Padded, integer_matrix
+from modeling.runtime.padded import Padded, integer_matrix
 from modeling.runtime.request import Job, Request
 from modeling.runtime.scoring import head_rows
+from modeling.runtime.unimplemented import NoCache
 
 IGNORED_LABEL = -100
 _OPTIONS = ("position_ids", "logits_to_keep", "output_hidden_states", "use_cache", "return_dict")
@@ -27,7 +28,7 @@ def _targets(batch: Padded, labels: Any) -> tuple[Array, Array]:
     places = np.flatnonzero(batch.mask)
     same_row = places[1:] // batch.mask.shape[1] == places[:-1] // batch.mask.shape[1]
     scored = same_row & (flat[places[1:]] != IGNORED_LABEL)
-    targets = flat[places[1:]][scored].astype(np.int64)
+    targets = flat[places[1:]][scored]
     if not len(targets):
         raise ModelingError("labels leave nothing to predict: every label after a row's first token is -100 or masked.")
     if (outside := (targets < 0) | (targets >= batch.vocabulary)).any():
@@ -68,12 +69,15 @@ def forward(engine: Engine, batch: Padded, labels: Any, dtype: torch.dtype, opti
     if "position_ids" in given:
         _check_positions(batch, given["position_ids"])
     every_layer = checks.flag("output_hidden_states", given.get("output_hidden_states", False))
+    use_cache, return_dict = (checks.flag(name, given.get(name, True)) for name in ("use_cache", "return_dict"))
     asked = _kept_columns(batch.mask.shape[1], given.get("logits_to_keep", 0))
     if labels is not None and not np.array_equal(asked, np.arange(batch.mask.shape[1])):
         raise ModelingError("labels need the logits of every position, so they cannot go with logits_to_keep.")
     scored = None if labels is None else _targets(batch, labels)
 
     columns, order = np.unique(asked, return_inverse=True)
+    positions, advice = len(batch.rows) * len(columns), "Pass fewer rows or logits_to_keep, or call score."
+    engine.check_room(positions * batch.vocabulary * dtype.itemsize, f"The logits of {positions:,} positions", advice)
     logits, states = _run(engine, batch, columns, every_layer, dtype)
     loss: Any = None
     if scored:
@@ -84,10 +88,10 @@ def forward(engine: Engine, batch: Padded, labels: Any, dtype: torch.dtype, opti
     output = CausalLMOutputWithPast(
         loss=loss,
         logits=logits if np.array_equal(columns, asked) else logits[:, order],
-        past_key_values=NoCache() if given.get("use_cache", True) else None,
+        past_key_values=NoCache() if use_cache else None,
         hidden_states=states,
     )
-    return output if given.get("return_dict", True) else output.to_tuple()
+    return output if return_dict else output.to_tuple()
 
 
 def _run(

@@ -15,18 +15,20 @@ from torch import Tensor
 
 from modeling.arrays import Array
 from modeling.errors import ModelingError
-from modeling.runtime.completion import fresh_seeds
 from modeling.runtime.engine import Engine
-from modeling.runtime.generate_settings import Settings
-from modeling.runtime.padded import NoCache, Padded
+from modeling.runtime.generate_hooks import logits_processors, stopping_criteria
+from modeling.runtime.generate_settings import GenerateSettings
+from modeling.runtime.padded import Padded
 from modeling.runtime.request import Job, Request, Series
+from modeling.runtime.sampler import fresh_seeds
+from modeling.runtime.unimplemented import NoCache
 
 
 class _Sheet:
     """The padded result as it grows."""
 
-    def __init__(self, ids: Tensor, count: int, settings: Settings, criteria: Sequence[Any]) -> None:
-        self._all = torch.cat([ids.long(), ids.new_full((len(ids), count), settings.pad, dtype=torch.long)], 1)
+    def __init__(self, ids: Tensor, count: int, settings: GenerateSettings, criteria: Sequence[Any]) -> None:
+        self._all = torch.cat([ids, ids.new_full((len(ids), count), settings.pad)], 1)
         self._width, self._settings, self._criteria = ids.shape[1], settings, criteria
         self.finished = np.zeros(len(ids), bool)
         self.scores: tuple[Tensor, ...] | None = None
@@ -46,10 +48,17 @@ class _Sheet:
             streamer.put(column)
         self.finished |= np.isin(tokens, self._settings.eos)
         for criterion in self._criteria:
-            self.finished |= torch.as_tensor(criterion(self.ids, self.scores)).bool().cpu().numpy()
+            answer = criterion(self.ids, self.scores)
+            if isinstance(answer, str | None) or np.shape(answer) not in ((), (1,), self.finished.shape):
+                raise ModelingError(f"A stopping criterion returned {_shown(answer)}, not a bool or one for each row.")
+            self.finished |= torch.as_tensor(answer).bool().cpu().numpy()
 
 
-def _requests(batch: Padded, settings: Settings, count: int) -> list[Request]:
+def _shown(value: Any) -> str:
+    return f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else f"{value!r:.60}"
+
+
+def _requests(batch: Padded, settings: GenerateSettings, count: int) -> list[Request]:
     seeds = fresh_seeds(len(batch.rows)) if settings["do_sample"] else [0] * len(batch.rows)
     return [
         Request(row, count, settings.sampling, seed, settings.eos, adapter=adapter)
@@ -96,10 +105,10 @@ def _series(engine: Engine, batch: Padded, count: int) -> Iterator[Sequence[Seri
 
 
 def _processed_columns(
-    engine: Engine, batch: Padded, settings: Settings, sheet: _Sheet, series: Sequence[Series | None]
+    engine: Engine, batch: Padded, settings: GenerateSettings, sheet: _Sheet, series: Sequence[Series | None]
 ) -> Generator[Array, None, None]:
     device, rows = engine.device.torch, list(batch.rows)
-    processors = settings.processors(batch.ids.shape[1], device)
+    processors = logits_processors(settings, batch.ids.shape[1], batch.vocabulary, device)
     while True:
         logits = torch.empty(len(rows), batch.vocabulary, dtype=torch.float32, device=device)
         requests = [
@@ -110,6 +119,8 @@ def _processed_columns(
         scores, ids = logits.clone(), sheet.ids.to(device)
         for processor in processors:
             scores = processor(ids, scores)
+            if not isinstance(scores, Tensor) or scores.shape != logits.shape:
+                raise ModelingError(f"A logits processor returned {_shown(scores)}, not {_shown(logits)}.")
         if not scores.amax(-1).isfinite().all():
             raise ModelingError("The logits processors leave no token to choose, or give scores that are not finite.")
         sheet.scores = None if sheet.scores is None else (*sheet.scores, scores)
@@ -120,15 +131,17 @@ def _processed_columns(
         rows = [np.append(row, token) for row, token in zip(rows, written, strict=True)]
 
 
-def generate(engine: Engine, batch: Padded, settings: Settings, tokenizer: Any) -> Any:
+def generate(engine: Engine, batch: Padded, settings: GenerateSettings, tokenizer: Any) -> Any:
     count, longest = settings.new_tokens(batch.ids.shape[1]), max(map(len, batch.rows))
     room = engine.context + 1 - longest
     if count > room and settings["max_new_tokens"] is not None:
         raise ModelingError(
             f"{longest} prompt tokens and {count} new ones exceed the context length of {engine.context}."
         )
-    count, batch = min(count, room), batch.repeated(settings.copies)
-    criteria, streamer = settings.criteria(tokenizer), settings["streamer"]
+    count, rows = min(count, room), len(batch.rows) * settings.copies
+    engine.check_room(rows * (batch.ids.shape[1] + count) * 8, f"{rows:,} sequences", "Ask for fewer at a time.")
+    batch = batch.repeated(settings.copies)
+    criteria, streamer = stopping_criteria(settings, tokenizer), settings["streamer"]
     sheet = _Sheet(batch.ids, count, settings, criteria)
     if settings.needs_scores or criteria or streamer is not None:
         if streamer is not None:

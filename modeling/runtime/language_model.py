@@ -21,14 +21,15 @@ from modeling.runtime.embedding import embed
 from modeling.runtime.engine import Engine
 from modeling.runtime.forward import forward
 from modeling.runtime.generate import generate
-from modeling.runtime.generate_settings import Settings
+from modeling.runtime.generate_settings import GenerateSettings, config_values
 from modeling.runtime.module_surface import ModuleSurface
-from modeling.runtime.padded import Padded, integer_matrix, refuse_unimplemented, unpad
+from modeling.runtime.padded import Padded, integer_matrix, unpad
 from modeling.runtime.perplexity import Perplexity, perplexity
 from modeling.runtime.prompts import Messages, Prompt, Prompts, as_list, is_messages
 from modeling.runtime.request import Request
 from modeling.runtime.scheduler import Stats
 from modeling.runtime.scoring import Score
+from modeling.runtime.unimplemented import refuse_unimplemented
 from modeling.runtime.variants import ACTIVE, AdapterChoice, Variants
 
 
@@ -74,6 +75,8 @@ class LanguageModel(ModuleSurface):
 
     @tokenizer.setter
     def tokenizer(self, tokenizer: Any) -> None:
+        if tokenizer is not None and not (callable(tokenizer) and hasattr(tokenizer, "decode")):
+            raise ModelingError(f"tokenizer must be a transformers tokenizer or None, not {tokenizer!r:.60}.")
         self._variants.set_tokenizer(tokenizer)
 
     @property
@@ -110,8 +113,8 @@ class LanguageModel(ModuleSurface):
     ) -> Any:
         """Prompt plus output, as in transformers, following `generation_config`."""
         input_ids = options.pop("inputs", None) if input_ids is None else input_ids
-        settings = Settings(self.generation_config, options)
-        if attention_mask is None and settings["pad_token_id"] is not None and settings.pad not in settings.eos:
+        settings = GenerateSettings(self.generation_config, options)
+        if attention_mask is None and settings.pad_shows_padding:
             attention_mask = integer_matrix("input_ids", input_ids) != settings.pad
         return generate(self._predictor, self._unpad(input_ids, attention_mask, adapter), settings, self.tokenizer)
 
@@ -215,6 +218,11 @@ class LanguageModel(ModuleSurface):
         engine = self._engine
         with engine.exclusive():
             with engine.together("update_weights"):
+                if not isinstance(folder_or_mapping, str | os.PathLike | Mapping):
+                    raise ModelingError(
+                        "update_weights takes a folder, a hub id or a mapping such as model.state_dict(), "
+                        f"not a {type(folder_or_mapping).__name__}."
+                    )
                 weights = folder_or_mapping if isinstance(folder_or_mapping, Mapping) else Source(folder_or_mapping)
                 update = Update(engine.model, weights)
             try:
@@ -248,5 +256,5 @@ class LanguageModel(ModuleSurface):
     def _requests(
         self, each: Sequence[Prompts], encoded: Sequence[Any], options: Mapping[str, Any], stream: bool = False
     ) -> list[Request]:
-        eos = token_ids(self.generation_config.eos_token_id, "eos_token_id")
+        eos = token_ids(config_values(self.generation_config).get("eos_token_id"), "eos_token_id")
         return completion.make_requests(each, encoded, eos, options, stream)

@@ -9,7 +9,7 @@ import numpy as np
 from modeling import checks
 from modeling.arrays import running_total
 from modeling.errors import ModelingError
-from modeling.runtime.boundary import encode_pair
+from modeling.runtime.boundary import encode_text
 from modeling.runtime.detokenizer import decode
 from modeling.runtime.engine import Engine
 from modeling.runtime.prompts import Prompt, Prompts
@@ -45,9 +45,7 @@ def windows(sequence: Scored, window: int, stride: int) -> Iterator[Scored]:
 def _encode(prompts: Prompts, text: Prompt, what: str) -> tuple[Scored, int]:
     """The sequence, and the bytes that its scored tokens stand for."""
     if isinstance(text, str):
-        if not text:
-            raise ModelingError(f"{what} is empty.")
-        return encode_pair(prompts, "", text, what), len(text.encode())
+        return encode_text(prompts, text, what), len(text.encode())
     if len(ids := prompts.ids(text, what)) < 2:
         raise ModelingError(f"{what} needs at least two token ids, since the first is only context.")
     size = 0 if prompts.tokenizer is None else len(decode(prompts.tokenizer, ids[1:]).encode())

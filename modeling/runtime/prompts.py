@@ -4,6 +4,7 @@ import array
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -25,9 +26,16 @@ def is_messages(value: object) -> bool:
 def as_list(values: Any, name: str) -> list[Any]:
     if isinstance(values, str):
         raise ModelingError(f"{name} must be a list, not a bare string. For one text, pass [text].")
-    if isinstance(values, bytes | Mapping | set) or not isinstance(values, Iterable):
+    scalar, table = getattr(values, "ndim", None) == 0, hasattr(values, "columns")
+    if scalar or table or isinstance(values, bytes | Mapping | set | frozenset) or not isinstance(values, Iterable):
         raise ModelingError(f"{name} must be a list, not a {type(values).__name__}.")
     return list(values)
+
+
+def without_arrays(options: Mapping[str, Any]) -> dict[str, Any]:
+    """With Python's own numbers and lists for those of numpy and torch."""
+    kinds = np.ndarray | np.generic | torch.Tensor
+    return {name: value.tolist() if isinstance(value, kinds) else value for name, value in options.items()}
 
 
 def _as_array(values: Any) -> Array:
@@ -35,6 +43,35 @@ def _as_array(values: Any) -> Array:
         with suppress(TypeError, OverflowError):  # Three times as fast as numpy, and the device waits meanwhile.
             return np.frombuffer(array.array("q", values), np.int64)
     return np.asarray(values.cpu() if isinstance(values, torch.Tensor) else values)
+
+
+def checked_ids(values: Any, vocabulary: int, what: str, or_text: bool = False) -> Array:
+    try:
+        ids = _as_array(values)
+    except (ValueError, TypeError, RuntimeError):
+        ids = np.asarray(None)
+    if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu") or isinstance(values, bytearray):
+        raise ModelingError(
+            f"{what} must be {'text or ' * or_text}a flat list of integer token ids, not {values!r:.60}."
+        )
+    if (outside := (ids < 0) | (ids >= vocabulary)).any():
+        place = int(outside.argmax())
+        raise ModelingError(
+            f"{what} has the token id {ids[place]} at position {place}, outside the vocabulary of {vocabulary}."
+        )
+    return ids.astype(np.int32)
+
+
+def _with_text_content(message: Mapping[str, Any], index: int) -> Mapping[str, Any]:
+    """A template would print any other content as Python does, or drop it. Only tools have content of other kinds."""
+    content: Any = message.get("content")
+    if is_messages(content) and all(
+        part.get("type") == "text" and isinstance(part.get("text"), str) for part in content
+    ):
+        return {**message, "content": "".join(part["text"] for part in content)}
+    if not (isinstance(content, str) or "tool_calls" in message or message["role"] in ("tool", "ipython")):
+        raise ModelingError(f"The content of message {index} must be text, not {content!r:.60}.")
+    return message
 
 
 class Prompts:
@@ -59,6 +96,12 @@ class Prompts:
             raise ModelingError(f"The first token of {what} needs one before it, and there is neither BOS nor EOS.")
         return self.ids([first], what)
 
+    @cached_property
+    def appended(self) -> int:
+        """How many special tokens the tokenizer puts after a text."""
+        marked, bare = (self.tokenizer("a", add_special_tokens=special)["input_ids"] for special in (True, False))
+        return next((n for n in range(len(marked)) if marked[: len(marked) - n][-1:] == bare[-1:]), 0)
+
     def need_tokenizer(self, purpose: str) -> Any:
         if self.tokenizer is None:
             raise ModelingError(f"{purpose} needs a tokenizer, and this model has none. Token ids work without one.")
@@ -78,22 +121,15 @@ class Prompts:
             prompt = ids
         return self.ids(prompt, what)
 
+    def unclosed(self, prompt: Prompt, what: str) -> Array:
+        """As `encode`, but without the EOS that some tokenizers put after a text."""
+        ids = self.encode(prompt, what)
+        return ids[: len(ids) - self.appended] if isinstance(prompt, str) else ids
+
     def ids(self, values: Any, what: str) -> Array:
         if is_messages(values):
             raise ModelingError(f"{what} is a list of messages. Those go to chat or stream.")
-        try:
-            ids = _as_array(values)
-        except (ValueError, TypeError, RuntimeError):
-            ids = np.asarray(None)
-        if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
-            raise ModelingError(f"{what} must be text or a flat list of integer token ids, not {values!r:.60}.")
-        if (outside := (ids < 0) | (ids >= self.vocabulary)).any():
-            place = int(outside.argmax())
-            raise ModelingError(
-                f"{what} has the token id {ids[place]} at position {place}, "
-                f"outside the vocabulary of {self.vocabulary}."
-            )
-        return ids.astype(np.int32)
+        return checked_ids(values, self.vocabulary, what, or_text=True)
 
     def fitting(self, ids: Array, what: str) -> Array:
         if not len(ids):
@@ -118,9 +154,10 @@ class Prompts:
             raise ModelingError('messages must be a list such as [{"role": "user", "content": "Hello"}].')
         if not tokenizer.chat_template:
             raise ModelingError("This model's tokenizer has no chat template. Pass plain text to complete or stream.")
+        messages = [_with_text_content(message, index) for index, message in enumerate(messages)]
         try:
             return tokenizer.apply_chat_template(
-                list(messages), add_generation_prompt=not leave_open, continue_final_message=leave_open, tokenize=False
+                messages, add_generation_prompt=not leave_open, continue_final_message=leave_open, tokenize=False
             )
         except Exception as error:  # a template raises what it likes
             raise ModelingError(f"The chat template rejects these messages: {error}") from error

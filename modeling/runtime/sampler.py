@@ -38,6 +38,11 @@ def needs_of(sampling: Sampling) -> Needs:
     )
 
 
+def fresh_seeds(count: int) -> list[int]:
+    """Seeds from torch's generator, so that `torch.manual_seed` repeats a run."""
+    return torch.randint(2**62, (count,), device="cpu").tolist()
+
+
 def _scramble(x: Array) -> Array:
     """The SplitMix64 finaliser."""
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

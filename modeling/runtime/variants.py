@@ -63,8 +63,8 @@ class Variants:
         (entry if entry.tokenizer is not None else self._entries[None]).tokenizer = tokenizer
 
     def one(self, adapter: AdapterChoice = ACTIVE) -> Prompts:
-        if isinstance(adapter, list | tuple) and len(adapter) == 1:
-            adapter = adapter[0]
+        if isinstance(adapter, list | tuple):
+            return self.each(adapter, 1)[0]
         entry = self._entry(self.active if adapter is ACTIVE else adapter)
         tokenizer = self._entries[None].tokenizer if entry.tokenizer is None else entry.tokenizer
         return Prompts(tokenizer, entry.vocabulary, self._engine.context, entry.slot)

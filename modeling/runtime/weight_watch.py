@@ -4,7 +4,13 @@ from collections.abc import Callable, Iterable
 
 from torch import nn
 
+from modeling.errors import ModelingError
+
 _WHOLE_CHECKPOINT = "*"
+
+
+def _forms(model: nn.Module) -> dict[str, str]:
+    return {name: f"{parameter.dtype} on {parameter.device}" for name, parameter in model.named_parameters()}
 
 
 class WeightWatch:
@@ -14,6 +20,7 @@ class WeightWatch:
     """
 
     def __init__(self, model: nn.Module) -> None:
+        self._model, self._forms = model, _forms(model)
         self._tables = [module._parameters for module in model.modules() if module._parameters]
         self._addresses, self._versions = self._look()
         self.changed = self.moved = False
@@ -25,6 +32,12 @@ class WeightWatch:
         self.moved |= addresses != self._addresses
         self.changed |= self.moved or versions != self._versions
         self._addresses, self._versions = addresses, versions
+        for name, form in _forms(self._model).items() if self.moved else ():
+            if form != self._forms.get(name, form):
+                raise ModelingError(
+                    f"{name} was loaded as {self._forms[name]}, and is now {form}. The cache and the kernels cannot "
+                    "follow: pass dtype= and device= to from_pretrained."
+                )
 
     def overwrite(self, write: Callable[[], None], names: Iterable[str] | None) -> None:
         """Run `write`, which overwrites the tensors with these names, or with None all of them."""

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, models, processors
 from transformers import PreTrainedTokenizerFast
 
 from modeling import ModelingError
@@ -123,3 +123,38 @@ def test_a_checkpoint_with_no_head_embeds(setup, tmp_path):
     assert_close(lm.embed(texts), torch.nn.functional.normalize(torch.stack(states)), bound=1e-5)
     with pytest.raises(ModelingError, match="can only embed"):
         lm.complete(texts)
+
+
+def test_every_prompt_token_twice_around_the_ends_of_pages(llama):
+    lm, ids = load(llama.folder, attention="flat_paged", attention_options={"page_size": 16}), tokens(34, 0)
+    for length in (15, 16, 17, 33, 34):
+        for start in (1, 1, length - 1):
+            pair = (ids[:start], ids[start:length])
+            assert_close(torch.tensor(lm.score([pair])[0].token_logprobs), llama.logprobs(*pair))
+    assert lm.stats.reused_tokens == 16 + 32
+
+
+def test_bfloat16_scores_keep_their_bound_in_any_batch_and_are_summed_in_float32(llama):
+    pair, long = (tokens(9, 0), tokens(60, 1)), (tokens(300, 2), tokens(20, 3))
+    lm, rival = load(llama.folder, dtype=torch.bfloat16, prefix_cache=False), llama.logprobs(*pair, torch.bfloat16)
+    for batch in ([pair], [pair] * 4, [pair] * 5, [pair, long]):
+        score = lm.score(batch)[0]
+        found = torch.tensor(score.token_logprobs)
+        assert_close(found, llama.logprobs(*pair), rival)
+        assert (found != found.bfloat16()).sum() > 55
+        assert score.logprob == pytest.approx(sum(score.token_logprobs), abs=1e-6)
+
+
+def test_an_eos_that_the_tokenizer_appends_counts_in_a_whole_text_but_not_in_a_pair(llama):
+    lm = load(llama.folder)
+    head, tail = lm.tokenizer("ab").input_ids, lm.tokenizer("cd", add_special_tokens=False).input_ids
+    special = [("<s>", 1), ("</s>", 2)]
+    lm.tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<s> $A </s>", None, special)
+    for pair, ids in [
+        (("ab", "cd"), (head, tail)),
+        (("ab", tail), (head, tail)),
+        (("ab", "cd</s>"), (head, [*tail, 2])),
+        (("", "cd"), ([1], tail)),
+    ]:
+        assert_close(torch.tensor(lm.score([pair])[0].token_logprobs), llama.logprobs(*ids))
+    assert_close(torch.tensor(lm.perplexity(["cd"]).text_logprobs), llama.logprobs([1], [*tail, 2]).sum())
