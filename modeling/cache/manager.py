@@ -149,11 +149,6 @@ class CacheManager:
         self.tree.unlock(self._nodes.pop(row))
         self.table.close(row)
 
-    def flush(self) -> None:
-        """Forget every prefix that no running request uses."""
-        while self.tree.unlocked_pages:
-            self._evict()
-
     def check(self) -> None:
         """Assert that every page, row and lock is accounted for."""
         rows = np.array(list(self._nodes), np.int64)

@@ -79,12 +79,12 @@ class ModelingLM(TemplateLM):
             self.lm = from_pretrained(pretrained, device="auto" if unsaid else device, **options)
         if peft:
             self.lm.load_adapter(peft)
-        context = self.lm._engine.context
+        own = self.lm._variants.one()
+        self.tokenizer, context = own.need_tokenizer("lm-eval"), own.context
         self.max_length = context if max_length is None else checks.integer("max_length", max_length, least=2)
         if self.max_length > context:
             raise ModelingError(f"max_length={max_length} is more than the model's context length of {context}.")
         self._device, self._special_tokens = self.lm.device, (add_bos_token, prefix_token_id)
-        self.tokenizer = self.lm._variants.one().need_tokenizer("lm-eval")
 
     @property
     def eot_token_id(self) -> int:
@@ -98,7 +98,7 @@ class ModelingLM(TemplateLM):
         return {"model_num_parameters": self.lm.num_parameters(), "model_dtype": str(self.lm.dtype)}
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        return self.lm._variants.one().render(chat_history, leave_open=not add_generation_prompt)
+        return self._prompts().render(chat_history, leave_open=not add_generation_prompt)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         return self._prompts().encode(string, "a request", add_special_tokens is not False).tolist()

@@ -4,7 +4,7 @@ import copy
 import gc
 import os
 from collections.abc import Generator, Mapping, Sequence
-from typing import Any, Self, Unpack, cast
+from typing import Any, NamedTuple, Self, Unpack, cast
 
 import torch
 
@@ -33,6 +33,15 @@ from modeling.runtime.unimplemented import refuse_unimplemented
 from modeling.runtime.variants import ACTIVE, AdapterChoice, Variants
 
 
+class Parts(NamedTuple):
+    """What loading makes."""
+
+    engine: Engine
+    variants: Variants
+    generation_config: Any
+    report: str
+
+
 class LanguageModel(ModuleSurface):
     """A loaded model with its cache. Make one with `from_pretrained` or `from_config`. Any thread may call it.
 
@@ -40,14 +49,12 @@ class LanguageModel(ModuleSurface):
     active adapter.
     """
 
-    def __init__(
-        self, engine: Engine, tokenizer: Any, generation_config: Any, dtype: torch.dtype, name: str, report: str
-    ) -> None:
-        self.config, self.generation_config, self.name_or_path = engine.model.config, generation_config, name
-        self.device, self.dtype = engine.device.torch, dtype
+    def __init__(self, parts: Parts, name: str) -> None:
+        engine = parts.engine
+        self.config, self.generation_config, self.name_or_path = engine.model.config, parts.generation_config, name
+        self.device, self.dtype = engine.device.torch, engine.layout.dtype
         self._open_engine: Engine | None = engine
-        self._variants = Variants(engine, tokenizer, name)
-        self._report, self._stats = report, engine.stats
+        self._variants, self._report, self._stats = parts.variants, parts.report, engine.stats
         self._updated: list[str] = []
 
     @property

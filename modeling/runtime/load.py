@@ -15,7 +15,7 @@ from modeling.errors import ModelingError
 from modeling.layers import CausalLM
 from modeling.loading.adapter_config import AdapterConfig
 from modeling.loading.adapter_files import is_adapter, open_adapter
-from modeling.loading.assembly import materialise, open_model, place
+from modeling.loading.assembly import Placement, materialise, open_model, place
 from modeling.loading.binding import attach_storage
 from modeling.loading.config import declared_dtype, parse_config
 from modeling.loading.generation import load_generation_settings
@@ -27,10 +27,11 @@ from modeling.options import Options
 from modeling.parallel.division import check_backends, divide
 from modeling.parallel.world import check_alike, check_balance, join, least_free_memory, on_own_card
 from modeling.runtime.engine import Engine
-from modeling.runtime.language_model import LanguageModel
+from modeling.runtime.language_model import LanguageModel, Parts
 from modeling.runtime.lockstep import LockstepEngine
 from modeling.runtime.mirrored import MirroredEngine
 from modeling.runtime.request import Job, Request
+from modeling.runtime.variants import Variants
 
 
 def from_pretrained(name: str | os.PathLike[str], **options: Any) -> LanguageModel:
@@ -42,13 +43,13 @@ def from_pretrained(name: str | os.PathLike[str], **options: Any) -> LanguageMod
             raise ModelingError(f"base= is for adapters, but {source} has no adapter_config.json.")
         return load_source(source, settings)
     files = open_adapter(source)
-    lm = load_source(find_base(source, files.config, settings), settings)
+    parts = _start_checkpoint(find_base(source, files.config, settings), settings)
+    lm = LanguageModel(parts, str(source))
     try:
-        lm._variants.add(files, "default", own_tokenizer=True)
+        parts.variants.add(files, "default", own_tokenizer=True)
     except BaseException:
         lm.close()
         raise
-    lm.name_or_path = str(source)
     return lm
 
 
@@ -70,6 +71,10 @@ def find_base(adapter: Source, config: AdapterConfig, settings: Options) -> Sour
 
 def load_source(source: Source, settings: Options) -> LanguageModel:
     """A whole model."""
+    return LanguageModel(_start_checkpoint(source, settings), str(source))
+
+
+def _start_checkpoint(source: Source, settings: Options) -> Parts:
     model, checkpoint = open_model(source)
     return _start(model, checkpoint.dtype, settings, source, checkpoint)
 
@@ -88,16 +93,15 @@ def from_config(config: str | os.PathLike[str] | Mapping[str, Any], **options: A
         raise ModelingError("base= is for adapters, which from_config does not load.")
     if source is None and (settings.revision or settings.subfolder):
         raise ModelingError("revision and subfolder apply only to a hub id or a folder.")
-    return _start(
-        build_empty(*parse_config(raw, origin), origin), declared_dtype(raw) or torch.float32, settings, source, None
-    )
+    model = build_empty(*parse_config(raw, origin), origin)
+    return LanguageModel(_start(model, declared_dtype(raw) or torch.float32, settings, source, None), "")
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
 def _start(
     model: CausalLM, stored: torch.dtype, options: Options, source: Source | None, checkpoint: Checkpoint | None
-) -> LanguageModel:
+) -> Parts:
     world, options = join(options), on_own_card(options)
     division = divide(model, options, world.model)
     if checkpoint and world.model.size > 1:
@@ -126,20 +130,25 @@ def _start(
     if device.asynchronous and device.kernels != "reference" and not isinstance(model.lm_head, NoHead):
         _compile_kernels(engine)
 
-    parameters, name = model.parameter_count, str(source) if checkpoint else ""
-    model.config._name_or_path = name
+    name = model.config._name_or_path = str(source) if checkpoint else ""
     weights = f"{len(checkpoint.files)} weight file(s) of {source}" if checkpoint else "random weights"
+    report = "\n".join([_report(engine, placement, capture, weights), *division])
+    return Parts(engine, Variants(engine, tokenizer, name), generation, report)
+
+
+def _report(engine: Engine, placement: Placement, capture: Capture, weights: str) -> str:
+    model, (device, dtype, resolution) = engine.model, placement[:3]
     graphs = {Capture.NEVER: "none", Capture.DECODE: "decode", Capture.ALWAYS: "decode and short prefill"}[capture]
     precision = f"quantised: {packing}\n" if (packing := describe_packing(model)) else ""
     precision += "deterministic: results do not depend on the batch\n" * model.invariant
-    report = (
-        f"model: {model.config.model_type}, {parameters:,} parameters, context of {context:,} tokens, from {weights}\n"
+    return (
+        f"model: {model.config.model_type}, {model.parameter_count:,} parameters, "
+        f"context of {engine.context:,} tokens, from {weights}\n"
         f"device: {device.name} ({placement.device_reason}); layer kernels: {device.kernels}; graphs: {graphs}\n"
         f"dtype: {str(dtype).removeprefix('torch.')} ({placement.dtype_reason})\n"
         f"{precision}{resolution}\n"
-        f"memory: weights {format_bytes(weight_bytes(model, dtype))}; cache {layout.describe()}"
+        f"memory: weights {format_bytes(weight_bytes(model, dtype))}; cache {engine.layout.describe()}"
     )
-    return LanguageModel(engine, tokenizer, generation, dtype, name, "\n".join([report, *division]))
 
 
 def _compile_kernels(engine: Engine) -> None:

@@ -52,8 +52,9 @@ def test_eviction_takes_the_least_recently_used_and_spares_what_is_locked():
     assert [cached(cache, tokens) for tokens in (locked, old, touched)] == [5, 0, 5]
     assert cache.available == 15
     cache.close(row)
-    cache.flush()
-    assert cache.allocator.free == 20
+    assert cache.available == 20
+    cache.close(start(cache, [5] * 20))
+    assert [cached(cache, tokens) for tokens in (locked, touched, [5] * 20)] == [0, 0, 20]
 
 
 def test_tokens_computed_twice_are_stored_once():
