@@ -15,7 +15,7 @@ class Model(llama.Model):
         Transpose(r"\.experts\.(gate_up|down)_proj$"),
         Regroup(r"\.experts\.gate_up_proj", lambda config: (1, 1)),
     )
-    implemented = {"hidden_act": ("silu",)}
+    implemented = {"hidden_act": ("silu",), "swiglu_alpha": (1.702,)}
 
     def attention(self, config: Any, index: int) -> nn.Module:
         spec = llama.attention_spec(config, window=llama.window(config, index), sinks=True)
