@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -82,10 +83,16 @@ def test_one_result_at_sizes_that_take_the_fast_kernels(config, options):
     assert len(results(lambda **more: modeling.from_config(config, **settings, **more), 300, 24)) == 1
 
 
+def product_in_order(a, b, dtype):
+    """Alike for all rows, as on a card. The interpreter calls numpy's BLAS, which may round a row by its place."""
+    return sum(a[..., :, k, None].astype(dtype) * b[..., None, k, :].astype(dtype) for k in range(a.shape[-1]))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("setup", [INTERPRETED])
 @pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3"])
-def test_the_triton_kernels_in_the_interpreter(family, setup, tmp_path):
+def test_the_triton_kernels_in_the_interpreter(family, setup, tmp_path, monkeypatch):
+    monkeypatch.setattr(np, "matmul", product_in_order)
     tiny, prompt = make(family, tmp_path), tokens(11, 1)
     with load(tiny.folder, setup, deterministic=True, prefix_cache=False) as lm:
         out = lm.complete([prompt, [5]], max_new_tokens=2, logprobs=True, ignore_eos=True)[0]
