@@ -1,5 +1,6 @@
 """The options of `from_pretrained` and `from_config`."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
@@ -90,6 +91,8 @@ class Options:
         for name in given:
             if name not in known:
                 raise unknown("option", name, [*known, "torch_dtype", "device_map"])
+        if given.get("subfolder") is None:
+            given.pop("subfolder", None)
         device = str(given.get("device", "auto"))
         given["device"] = f"cuda:{device}" if device.isdecimal() else device
         return cls(**given)
@@ -126,6 +129,11 @@ class Options:
             checks.integer("max_cache_tokens", self.max_cache_tokens, least=1)
         for name in ("prefix_cache", "graphs", "deterministic", "local_files_only"):
             checks.flag(name, getattr(self, name))
+        for name in ("subfolder", "base", "cache_dir"):
+            if not isinstance(value := getattr(self, name), str | os.PathLike | None):
+                raise ModelingError(f"{name} must be text or a path, not {value!r}.")
+        if not isinstance(self.revision, str | None):
+            raise ModelingError(f"revision must be the name of a branch, tag or commit, not {self.revision!r}.")
         if not isinstance(self.attention, str | Backend):
             raise ModelingError(f"attention must be a registered name or a Backend object, not {self.attention!r}.")
         if not isinstance(self.attention_options, Mapping):

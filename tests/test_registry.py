@@ -74,6 +74,8 @@ BAD_OPTIONS = {
     "Did you mean 'chunk_tokens'": {"chunk_token": 5},
     "chunk_tokens must be at least 1": {"chunk_tokens": 0},
     "memory_fraction": {"memory_fraction": 1.5},
+    "subfolder must be text": {"subfolder": 3},
+    "revision must be": {"revision": 3},
     "attention_options for the backend 'torch'": {"attention": "torch", "attention_options": {"window": 3}},
     "contradicts": {"dtype": "float16", "torch_dtype": torch.float32},
     "spreads layers": {"device_map": {"a": 0, "b": "cpu"}},

@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import Any
 
-from modeling.loading.source import unambiguous_object
+from modeling.user_files import unambiguous_object
 
 
 def with_newlines(text: str) -> str:

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from modeling.errors import ModelingError
-from modeling.loading.source import refuse_lfs_pointer
+from modeling.user_files import refuse_lfs_pointer
 
 
 def read_text(path: Path, notes: list[str]) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 from modeling.errors import ModelingError
 from modeling.evaluation.metrics import Record
-from modeling.loading.source import user_path
+from modeling.user_files import user_path
 
 RECORD_FORMATS = (".jsonl", ".json", ".csv")
 RECORDS_VERSION = 1

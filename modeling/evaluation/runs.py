@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 from modeling.errors import ModelingError
 from modeling.evaluation.results import file_marks
-from modeling.loading.adapter_files import CONFIG, names_same_model, read_config
+from modeling.loading.adapter_files import CONFIG, find_base, names_same_model, read_config
 from modeling.loading.source import Source, trainer_checkpoints
 from modeling.options import Options
-from modeling.runtime.load import find_base
 
 _READ_FILES = ("model", "safetensors", "config", "token", "vocab", "merges", "template")
 """Parts of the names of the files that loading reads."""

@@ -23,7 +23,7 @@ from modeling.evaluation.runs import Saved, find_run_base, find_saved
 from modeling.evaluation.task import Task, TaskOptions
 from modeling.loading.adapter_files import is_adapter, open_adapter
 from modeling.loading.generation import load_generation_settings
-from modeling.loading.source import Source, user_path
+from modeling.loading.source import Source
 from modeling.loading.tokenizer import load_tokenizer
 from modeling.options import Options
 from modeling.parallel.ranks import RankLost, Ranks
@@ -31,6 +31,7 @@ from modeling.parallel.world import join, on_own_card
 from modeling.registry import find_device
 from modeling.runtime.language_model import LanguageModel
 from modeling.runtime.load import load_source
+from modeling.user_files import user_path
 
 
 class _SharedModel:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from modeling.errors import ModelingError, unknown
 from modeling.evaluation.decoding import read_text
-from modeling.loading.source import unambiguous_object
+from modeling.user_files import unambiguous_object
 
 SPLITS = {"line": r"[^\n]+", "paragraph": r"[^\n]*\S[^\n]*(\n[^\n]*\S[^\n]*)*", "file": r"(?s).+"}
 _DELIMITERS = ",;\t|"

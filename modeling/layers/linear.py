@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 
 from torch import Tensor, nn
 
+from modeling.errors import ModelingError
 from modeling.kernels.reference.activation import Activation
 from modeling.kernels.reference.linear import linear
 from modeling.layers.norm import Norm
@@ -48,6 +49,8 @@ class Linear(nn.Module):
         self.segments = dict(outputs) if isinstance(outputs, Mapping) else {"": outputs}
         self.widths = [channels(size) for size in self.segments.values()]
         """Of the outputs that this device computes. `inputs`, `segments` and `pieces` describe the whole layer."""
+        if min(*self.widths, channels(inputs)) < 1:
+            raise ModelingError(f"A linear layer needs positive sizes, not {inputs} inputs and the outputs {outputs}.")
         self.weight = parameter(sum(self.widths), channels(inputs))
         self.bias = parameter(sum(self.widths)) if bias else None
 

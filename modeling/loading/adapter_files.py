@@ -1,4 +1,4 @@
-"""Finds an adapter's config and tensors, in a folder or in memory."""
+"""Finds an adapter's config and tensors, in a folder or in memory, and its base."""
 
 import os
 from collections.abc import Mapping
@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 from modeling.errors import ModelingError
 from modeling.loading.adapter_config import AdapterConfig
-from modeling.loading.checkpoint import FORMATS, Stored, from_mapping, read_weight_file
-from modeling.loading.source import Source, read_json
+from modeling.loading.source import Source
+from modeling.loading.weight_files import FORMATS, Stored, from_mapping, read_weight_file
+from modeling.options import Options
+from modeling.user_files import read_json
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -62,3 +64,19 @@ def names_same_model(trained_on: str, loaded: str) -> bool:
     same_place = os.path.realpath(trained_on) == os.path.realpath(loaded)
     in_hub_cache = f"--{a.replace('/', '--')}/" in b or f"--{b.replace('/', '--')}/" in a
     return same_place or in_hub_cache or a.rpartition("/")[2] == b.rpartition("/")[2]
+
+
+def find_base(adapter: Source, config: AdapterConfig, settings: Options) -> Source:
+    if settings.base is not None:
+        base = Source(settings.base, **settings.hub)
+    else:
+        try:
+            base = Source(config.base or "", config.revision, **settings.hub)
+        except ModelingError as error:
+            raise ModelingError(
+                f"{adapter} is an adapter for the base {config.base!r}, which cannot be found. {error} "
+                "Say where it is with base= (--base on the command line)."
+            ) from error
+    if is_adapter(base):
+        raise ModelingError(f"The base of {adapter} is {base}, which is an adapter too. Merge that one first.")
+    return base

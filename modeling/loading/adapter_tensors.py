@@ -10,8 +10,8 @@ from torch import Tensor
 from modeling.errors import ModelingError
 from modeling.layers import CausalLM, Embedding, Transpose
 from modeling.loading.adapter_config import AdapterConfig
-from modeling.loading.checkpoint import Stored
 from modeling.loading.targets import Target, Targets
+from modeling.loading.weight_files import Stored
 from modeling.parallel.experts import is_spread
 from modeling.parallel.shares import Share
 

@@ -1,96 +1,122 @@
-"""A checkpoint's weight files, read one at a time."""
+"""The one loader: it checks a checkpoint against a model with no storage, and later streams the weights in."""
 
-import pickle
 import re
-import zipfile
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
+from torch import nn
 
+from modeling.arrays import upload
 from modeling.errors import ModelingError
-from modeling.loading.source import Source, refuse_lfs_pointer
+from modeling.kernels.reference.packed import PackedWeight, plain
+from modeling.layers import CausalLM
+from modeling.loading.quantised.formats import format_of
+from modeling.loading.quantised.reader import QuantisedFiles
+from modeling.loading.targets import Target, Targets
+from modeling.loading.weight_files import Stored, read_weight_file
+from modeling.loading.weights import untie
+from modeling.options import DTYPES
 
-FORMATS = ("model.safetensors", "pytorch_model.bin")
-"""In order of preference. Each may also be sharded, with an index."""
-
-
-class Stored(NamedTuple):
-    """A tensor, and where it came from."""
-
-    origin: str
-    name: str
-    tensor: torch.Tensor
-    upright: bool = False
-    """Its format stores it as [out, in], so a family's `Transpose` rules do not apply."""
+COPY_THREADS = 8
+COPY_BYTES = 16 << 20
+_NUMBER = r"(?<=\.)\d+(?=\.)"
 
 
-def from_mapping(tensors: Mapping[str, Any], origin: str) -> list[Stored]:
-    """Tensors that are already in memory, such as a `state_dict`."""
-    for name, tensor in tensors.items():
-        if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
-            raise ModelingError(f"{origin} must map names to tensors, but has a {type(tensor).__name__} at {name!r}.")
-        if tensor.is_meta or hasattr(tensor, "full_tensor"):
-            raise ModelingError(f"{origin}: {name} is offloaded or sharded. Gather the full tensors first.")
-    return [Stored(origin, name, tensor.detach()) for name, tensor in tensors.items()]
+class NoHead(nn.Module):
+    """Stands where the head would be, in an embedding model."""
+
+    def __init__(self, vocabulary: int) -> None:
+        super().__init__()
+        self.widths = [vocabulary]
 
 
-def find_weight_files(source: Source) -> list[Path]:
-    for single in FORMATS:
-        index, (stem, suffix) = f"{single}.index.json", single.split(".")
-        shards = sorted(file for file in source.files if re.fullmatch(rf"{stem}-\d+-of-\d+\.{suffix}", file))
-        if index in source:
-            listed = _listed_shards(source, index)
-            if single in source and single not in listed:
-                raise ModelingError(
-                    f"{source} holds two sets of weights, {single} and the shards of {index}. Remove the stale one."
-                )
-            return source.fetch_all(listed)
-        if shards:
-            raise ModelingError(f"{source} holds shards such as {shards[0]}, but not their index, {index}.")
-        if single in source:
-            return [source.fetch(single)]
-    raise ModelingError(f"{source} holds no weights: neither {' nor '.join(FORMATS)}, nor an index of their shards.")
+def _stored_name(piece: str, filled: Mapping[str, Stored]) -> str:
+    """What the checkpoint would call a piece that it lacks, judging by the tensors that it has."""
+    for name, stored in filled.items():
+        if re.sub(_NUMBER, "", name) == re.sub(_NUMBER, "", piece):
+            wanted = dict(enumerate(re.findall(_NUMBER, piece)))
+            return "".join(part + wanted.get(i, "") for i, part in enumerate(re.split(_NUMBER, stored.name)))
+    prefixes = Counter(stored.name.removesuffix(name) for name, stored in filled.items() if stored.name.endswith(name))
+    return piece if piece.startswith("lm_head") or not prefixes else prefixes.most_common(1)[0][0] + piece
 
 
-def _listed_shards(source: Source, index: str) -> list[str]:
-    weight_map = source.json(index).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map or not all(isinstance(f, str) for f in weight_map.values()):
-        raise ModelingError(f"{index} of {source} has no weight_map from tensor names to file names.")
-    shards = sorted(set(weight_map.values()))
-    for shard in shards:
-        if Path(shard).name != shard:
-            raise ModelingError(f"{index} of {source} names the shard {shard!r}, which is not directly in its folder.")
-        if shard not in source:
-            raise ModelingError(f"The shard {shard}, which {index} lists, is missing from {source}.")
-    return shards
+class Checkpoint:
+    """Weight files that are known, from their headers, to fill `model` exactly.
+
+    If they hold all but the head, and the config names a bare model such as MistralModel, `model` loses its head.
+    """
+
+    def __init__(self, model: CausalLM, files: Sequence[Path], origin: str) -> None:
+        self.files, self._targets = files, Targets(model)
+        form = format_of(model.config)
+        self._quantised = form and QuantisedFiles(files, form, self._targets)
+        self._filled = self._targets.check(self._headers())
+        missing, classes = self._targets.missing(self._filled), getattr(model.config, "architectures", None) or [""]
+        if missing == ["lm_head.weight"] and re.search(r"(?<!LMHead)Model$", str(classes[0])):
+            model.add_module("lm_head", NoHead(model.vocab_size))
+        elif missing:
+            more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
+            names = ", ".join(_stored_name(name, self._filled) for name in missing[:3])
+            where = files[0] if len(files) == 1 else origin
+            raise ModelingError(f"{where} lacks tensors that the config calls for: {names}{more}.")
+
+    def _read(self, file: Path, values: bool = True) -> Iterator[Stored]:
+        return self._quantised.read(file, values) if self._quantised else read_weight_file(file)
+
+    def _headers(self) -> Iterator[Stored]:
+        for file in self.files:
+            yield from (stored._replace(tensor=stored.tensor.to("meta")) for stored in self._read(file, values=False))
+
+    def pieces(self) -> Iterator[tuple[Target, torch.Tensor]]:
+        """What `load` will write, as meta tensors."""
+        for stored in self._headers():
+            yield from ((self._targets.by_name[name], tensor) for name, tensor in self._targets.place(stored))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype in which most values are stored."""
+        values: Counter[torch.dtype] = Counter()
+        for stored in self._filled.values():
+            if not isinstance(stored.tensor, PackedWeight):
+                values[stored.tensor.dtype] += stored.tensor.numel()
+        return next((dtype for dtype, _ in values.most_common() if dtype in DTYPES.values()), torch.float32)
+
+    def follow_shares(self) -> None:
+        """The model has been divided among ranks. From now on only this rank's share is read."""
+        self._targets = Targets(self._targets.model)
+
+    def load(self) -> None:
+        """Fill the model's allocated parameters, with one file mapped at a time."""
+        targets, model = self._targets, self._targets.model
+        twice = [name for name, first in targets.tied_to.items() if name in self._filled and first in self._filled]
+        for name in twice:
+            untie(model, name)
+        for file in self.files:
+            self._copy(self._read(file))
+        for name in twice:
+            first = model.get_parameter(targets.tied_to[name])
+            if torch.equal(first, model.get_parameter(name)):
+                path, _, attribute = name.rpartition(".")
+                setattr(model.get_submodule(path), attribute, first)
+
+    def _copy(self, tensors: Iterable[Stored]) -> None:
+        def copy(stored: Stored) -> None:
+            for name, tensor in self._targets.place(stored):
+                _write(self._targets.by_name[name].view(self._targets.model), tensor)
+
+        with ThreadPoolExecutor(min(COPY_THREADS, torch.get_num_threads())) as pool:
+            list(pool.map(copy, tensors))
 
 
-def read_weight_file(path: Path) -> Iterator[Stored]:
-    """The file's tensors. They are mapped, so their bytes are read only when they are used."""
-    try:
-        refuse_lfs_pointer(path)
-        if path.suffix == ".safetensors":
-            with safe_open(path, "pt") as file:
-                for name in file.offset_keys():
-                    yield Stored(str(path), name, file.get_tensor(name))
-        else:
-            yield from _read_pickle(path)
-    except (SafetensorError, OSError) as error:
-        raise ModelingError(f"{path} cannot be read; it may be truncated or damaged ({error}).") from error
-
-
-def _read_pickle(path: Path) -> list[Stored]:
-    try:
-        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except pickle.UnpicklingError as error:
-        raise ModelingError(
-            f"{path} is damaged, or holds Python objects whose loading would run code. It was not loaded."
-        ) from error
-    except Exception as error:  # a damaged pickle fails in many ways
-        raise ModelingError(f"{path} cannot be read; it may be truncated or damaged ({error}).") from error
-    if not isinstance(content, dict) or not all(isinstance(k, str) and torch.is_tensor(v) for k, v in content.items()):
-        raise ModelingError(f"{path} is not a mapping from names to tensors.")
-    return [Stored(str(path), name, tensor) for name, tensor in content.items()]
+def _write(target: torch.Tensor, value: torch.Tensor) -> None:
+    """To a device in pinned pieces, so that threads read their files at once while earlier pieces travel."""
+    if isinstance(target, PackedWeight):
+        target.copy_(value)
+        return
+    value = plain(value)
+    rows = max(COPY_BYTES * len(value) // max(value.nbytes, 1), 1) if value.dim() else None
+    for part, piece in zip(target.split(rows), value.split(rows), strict=True) if rows else [(target, value)]:
+        upload(piece, target.device, into=part)

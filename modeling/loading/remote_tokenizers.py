@@ -5,9 +5,10 @@ from typing import Any
 from tokenizers import AddedToken
 
 from modeling import checks
-from modeling.loading.source import Source, refuse_lfs_pointer, text_encoding
+from modeling.loading.source import Source
 from modeling.loading.vocabularies import GlmTokenizer, RankedTokens, Vocabulary, VocabularyTokenizer, read_vocabulary
 from modeling.models.baichuan import is_second_generation
+from modeling.user_files import refuse_lfs_pointer, text_encoding
 
 GLM_MARKERS = ("[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>")
 GLM_ROLES = ("<|system|>", "<|user|>", "<|assistant|>", "<|observation|>")

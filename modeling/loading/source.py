@@ -1,6 +1,5 @@
 """Where a model's files are."""
 
-import json
 import os
 import re
 from collections.abc import Iterable
@@ -9,57 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from modeling.errors import ModelingError
-
-MAX_JSON_BYTES = 64 << 20
-
-
-def refuse_lfs_pointer(path: Path) -> None:
-    with path.open("rb") as file:
-        if file.read(24) == b"version https://git-lfs.":
-            raise ModelingError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
-
-
-def text_encoding(path: Path) -> str:
-    """UTF-8, unless the first bytes say otherwise."""
-    with path.open("rb") as file:
-        return json.detect_encoding(file.read(4))
-
-
-def unambiguous_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """An `object_pairs_hook`. Without it, the last of two values for a key silently wins."""
-    content = dict(pairs)
-    for key, value in pairs if len(content) < len(pairs) else ():
-        if value is not content[key] and value != content[key]:
-            raise ValueError(f"the key {key!r:.60} is given twice, as {value!r:.60} and as {content[key]!r:.60}")
-    return content
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """A JSON object, in any Unicode encoding, with or without a byte order mark."""
-    try:
-        refuse_lfs_pointer(path)
-        if path.stat().st_size > MAX_JSON_BYTES:
-            raise ModelingError(f"{path} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB for a JSON file.")
-        content = json.loads(path.read_bytes(), object_pairs_hook=unambiguous_object)
-    except OSError as error:
-        raise ModelingError(f"{path} cannot be read: {error.strerror}.") from error
-    except (ValueError, RecursionError) as error:
-        raise ModelingError(f"{path} is not valid JSON: {error}.") from error
-    if not isinstance(content, dict):
-        raise ModelingError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
-    return content
-
-
-def user_path(name: str | os.PathLike[str]) -> Path:
-    """With ~ expanded. One that names no user stays, and is then simply not found."""
-    return Path(os.path.expanduser(name))
-
-
-def list_folder(folder: Path) -> list[Path]:
-    try:
-        return list(folder.iterdir())
-    except OSError as error:
-        raise ModelingError(f"{folder} cannot be read: {error.strerror}.") from error
+from modeling.user_files import list_folder, read_json, user_path
 
 
 def trainer_checkpoints(folder: Path) -> list[tuple[int, Path]]:

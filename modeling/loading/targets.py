@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from modeling.errors import ModelingError
 from modeling.layers import CausalLM, Drop, Rename, Transpose
 from modeling.layers.weights import Packed, Rules
-from modeling.loading.checkpoint import Stored
+from modeling.loading.weight_files import Stored
 from modeling.parallel.shares import Share, shares_of
 
 COMMON_RULES = (Rename(r"^((module|_orig_mod)\.)+", ""), Rename(r"\._orig_mod\.", "."), Drop(r"inv_freq$"))

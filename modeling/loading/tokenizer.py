@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from modeling.errors import ModelingError
-from modeling.loading.source import Source, read_json, refuse_lfs_pointer, text_encoding
+from modeling.loading.source import Source
+from modeling.user_files import read_json, refuse_lfs_pointer, text_encoding
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 OTHER_FILES = (

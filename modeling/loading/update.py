@@ -9,12 +9,13 @@ from torch import Tensor
 from modeling.errors import ModelingError
 from modeling.layers import CausalLM
 from modeling.loading.adapter_files import is_adapter
-from modeling.loading.checkpoint import Stored, find_weight_files, from_mapping, read_weight_file
+from modeling.loading.checkpoint import Checkpoint
 from modeling.loading.config import parse_config
 from modeling.loading.quantised.formats import format_of
 from modeling.loading.source import Source
 from modeling.loading.targets import Targets
-from modeling.loading.weights import Checkpoint, build_empty, untie
+from modeling.loading.weight_files import Stored, find_weight_files, from_mapping, read_weight_file
+from modeling.loading.weights import build_empty, untie
 
 _NOT_ARITHMETIC = (
     *("dtype", "use_cache", "architectures", "transformers_version", "auto_map", "initializer_range"),
@@ -88,16 +89,9 @@ class Update:
     @torch.inference_mode(False)
     @torch.no_grad()
     def apply(self) -> None:
-        for name in self._untied:
-            untie(self._model, name)
-        try:
-            self._write()
-        except KeyboardInterrupt:  # The old values are gone, so the only whole state is the new one.
-            self._write()
-            raise
-
-    def _write(self) -> None:
         model, targets = self._model, self._targets
+        for name in self._untied:
+            untie(model, name)
         for stored in self._read():
             for name, tensor in targets.place(stored):
                 targets.by_name[name].view(model).copy_(tensor)

@@ -1,38 +1,15 @@
-"""The one loader: it builds a model with no storage, checks the checkpoint against it, and streams the weights in."""
+"""A model's parameters: built with no storage, sized, allocated and untied."""
 
-import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from modeling import checks
-from modeling.arrays import upload
 from modeling.errors import ModelingError
-from modeling.kernels.reference.packed import PackedWeight, plain
+from modeling.kernels.reference.packed import PackedWeight
 from modeling.layers import CausalLM, Norm
 from modeling.layers.weights import FixedParameter
-from modeling.loading.checkpoint import Stored, read_weight_file
-from modeling.loading.quantised.formats import format_of
-from modeling.loading.quantised.reader import QuantisedFiles
-from modeling.loading.targets import Target, Targets
-from modeling.options import DTYPES
-
-COPY_THREADS = 8
-COPY_BYTES = 16 << 20
-_NUMBER = r"(?<=\.)\d+(?=\.)"
-
-
-class NoHead(nn.Module):
-    """Stands where the head would be, in an embedding model."""
-
-    def __init__(self, vocabulary: int) -> None:
-        super().__init__()
-        self.widths = [vocabulary]
 
 
 def build_empty(model_class: type[CausalLM], config: Any, origin: str) -> CausalLM:
@@ -76,95 +53,6 @@ def untie(model: nn.Module, name: str) -> None:
     """Give the parameter `name` storage of its own, with the same values."""
     path, _, attribute = name.rpartition(".")
     setattr(model.get_submodule(path), attribute, nn.Parameter(model.get_parameter(name).clone(), requires_grad=False))
-
-
-def _stored_name(piece: str, filled: Mapping[str, Stored]) -> str:
-    """What the checkpoint would call a piece that it lacks, judging by the tensors that it has."""
-    for name, stored in filled.items():
-        if re.sub(_NUMBER, "", name) == re.sub(_NUMBER, "", piece):
-            wanted = dict(enumerate(re.findall(_NUMBER, piece)))
-            return "".join(part + wanted.get(i, "") for i, part in enumerate(re.split(_NUMBER, stored.name)))
-    prefixes = Counter(stored.name.removesuffix(name) for name, stored in filled.items() if stored.name.endswith(name))
-    return piece if piece.startswith("lm_head") or not prefixes else prefixes.most_common(1)[0][0] + piece
-
-
-class Checkpoint:
-    """Weight files that are known, from their headers, to fill `model` exactly.
-
-    If they hold all but the head, and the config names a bare model such as MistralModel, `model` loses its head.
-    """
-
-    def __init__(self, model: CausalLM, files: Sequence[Path], origin: str) -> None:
-        self.files, self._targets = files, Targets(model)
-        form = format_of(model.config)
-        self._quantised = form and QuantisedFiles(files, form, self._targets)
-        self._filled = self._targets.check(self._headers())
-        missing, classes = self._targets.missing(self._filled), getattr(model.config, "architectures", None) or [""]
-        if missing == ["lm_head.weight"] and re.search(r"(?<!LMHead)Model$", str(classes[0])):
-            model.add_module("lm_head", NoHead(model.vocab_size))
-        elif missing:
-            more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
-            names = ", ".join(_stored_name(name, self._filled) for name in missing[:3])
-            where = files[0] if len(files) == 1 else origin
-            raise ModelingError(f"{where} lacks tensors that the config calls for: {names}{more}.")
-
-    def _read(self, file: Path, values: bool = True) -> Iterator[Stored]:
-        return self._quantised.read(file, values) if self._quantised else read_weight_file(file)
-
-    def _headers(self) -> Iterator[Stored]:
-        for file in self.files:
-            yield from (stored._replace(tensor=stored.tensor.to("meta")) for stored in self._read(file, values=False))
-
-    def pieces(self) -> Iterator[tuple[Target, torch.Tensor]]:
-        """What `load` will write, as meta tensors."""
-        for stored in self._headers():
-            yield from ((self._targets.by_name[name], tensor) for name, tensor in self._targets.place(stored))
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """The dtype in which most values are stored."""
-        values: Counter[torch.dtype] = Counter()
-        for stored in self._filled.values():
-            if not isinstance(stored.tensor, PackedWeight):
-                values[stored.tensor.dtype] += stored.tensor.numel()
-        return next((dtype for dtype, _ in values.most_common() if dtype in DTYPES.values()), torch.float32)
-
-    def follow_shares(self) -> None:
-        """The model has been divided among ranks. From now on only this rank's share is read."""
-        self._targets = Targets(self._targets.model)
-
-    def load(self) -> None:
-        """Fill the model's allocated parameters, with one file mapped at a time."""
-        targets, model = self._targets, self._targets.model
-        twice = [name for name, first in targets.tied_to.items() if name in self._filled and first in self._filled]
-        for name in twice:
-            untie(model, name)
-        for file in self.files:
-            self._copy(self._read(file))
-        for name in twice:
-            first = model.get_parameter(targets.tied_to[name])
-            if torch.equal(first, model.get_parameter(name)):
-                path, _, attribute = name.rpartition(".")
-                setattr(model.get_submodule(path), attribute, first)
-
-    def _copy(self, tensors: Iterable[Stored]) -> None:
-        def copy(stored: Stored) -> None:
-            for name, tensor in self._targets.place(stored):
-                _write(self._targets.by_name[name].view(self._targets.model), tensor)
-
-        with ThreadPoolExecutor(min(COPY_THREADS, torch.get_num_threads())) as pool:
-            list(pool.map(copy, tensors))
-
-
-def _write(target: torch.Tensor, value: torch.Tensor) -> None:
-    """To a device in pinned pieces, so that threads read their files at once while earlier pieces travel."""
-    if isinstance(target, PackedWeight):
-        target.copy_(value)
-        return
-    value = plain(value)
-    rows = max(COPY_BYTES * len(value) // max(value.nbytes, 1), 1) if value.dim() else None
-    for part, piece in zip(target.split(rows), value.split(rows), strict=True) if rows else [(target, value)]:
-        upload(piece, target.device, into=part)
 
 
 def randomise(model: nn.Module, seed: int = 0) -> None:

@@ -10,10 +10,10 @@ import torch
 
 from modeling.errors import ModelingError, unknown
 from modeling.layers import CausalLM
+from modeling.loading.checkpoint import NoHead
 from modeling.loading.generation import token_ids
 from modeling.loading.source import Source
 from modeling.loading.update import Update
-from modeling.loading.weights import NoHead
 from modeling.runtime import completion, scoring
 from modeling.runtime.boundary import encode_pairs
 from modeling.runtime.completion import Completion, CompletionOptions

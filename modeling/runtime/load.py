@@ -13,16 +13,16 @@ from modeling.attention import Capture
 from modeling.cache.layout import format_bytes, plan_layout
 from modeling.errors import ModelingError
 from modeling.layers import CausalLM
-from modeling.loading.adapter_config import AdapterConfig
-from modeling.loading.adapter_files import is_adapter, open_adapter
+from modeling.loading.adapter_files import find_base, is_adapter, open_adapter
 from modeling.loading.assembly import Placement, materialise, open_model, place
 from modeling.loading.binding import attach_storage
+from modeling.loading.checkpoint import Checkpoint, NoHead
 from modeling.loading.config import declared_dtype, parse_config
 from modeling.loading.generation import load_generation_settings
 from modeling.loading.quantised.packing import describe_packing
-from modeling.loading.source import Source, read_json
+from modeling.loading.source import Source
 from modeling.loading.tokenizer import load_tokenizer
-from modeling.loading.weights import Checkpoint, NoHead, build_empty, weight_bytes
+from modeling.loading.weights import build_empty, weight_bytes
 from modeling.options import Options
 from modeling.parallel.division import check_backends, divide
 from modeling.parallel.world import check_alike, check_balance, join, least_free_memory, on_own_card
@@ -32,6 +32,7 @@ from modeling.runtime.lockstep import LockstepEngine
 from modeling.runtime.mirrored import MirroredEngine
 from modeling.runtime.request import Job, Request
 from modeling.runtime.variants import Variants
+from modeling.user_files import read_json
 
 
 def from_pretrained(name: str | os.PathLike[str], **options: Any) -> LanguageModel:
@@ -51,22 +52,6 @@ def from_pretrained(name: str | os.PathLike[str], **options: Any) -> LanguageMod
         lm.close()
         raise
     return lm
-
-
-def find_base(adapter: Source, config: AdapterConfig, settings: Options) -> Source:
-    if settings.base is not None:
-        base = Source(settings.base, **settings.hub)
-    else:
-        try:
-            base = Source(config.base or "", config.revision, **settings.hub)
-        except ModelingError as error:
-            raise ModelingError(
-                f"{adapter} is an adapter for the base {config.base!r}, which cannot be found. {error} "
-                "Say where it is with base= (--base on the command line)."
-            ) from error
-    if is_adapter(base):
-        raise ModelingError(f"The base of {adapter} is {base}, which is an adapter too. Merge that one first.")
-    return base
 
 
 def load_source(source: Source, settings: Options) -> LanguageModel:

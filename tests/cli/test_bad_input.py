@@ -38,7 +38,7 @@ REFUSED = {
     "generate model ''": "prompt is empty",
     "generate model - ": "prompt is empty",
     "generate model Hi --top-p 0.9": "--top-p applies only to sampling",
-    "generate model Hi --seed 1 --temperature 0": "--seed applies only to sampling",
+    "generate model Hi --top-k 5 --temperature 0": "--top-k applies only to sampling",
     "generate model Hi --max-new-tokens many": "invalid int value: 'many'",
     "generate model Hi --memory 0.3": "unrecognized arguments: --memory",
     "generate model Hi --attention torch --attention-options {a:1}": "not valid JSON",

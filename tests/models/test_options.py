@@ -263,6 +263,7 @@ def test_chatglm_with_every_switch_thrown(tmp_path):
         ("deepseek_v3", {"n_group": 5}, "cannot form 5 groups"),
         ("gemma2", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("llama", {"is_causal": False}, "is_causal"),
+        ("llama", {"intermediate_size": 0}, "needs positive sizes"),
         ("qwen3", {"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
         ("gpt_oss", {"hidden_act": "relu"}, "hidden_act"),
         ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha"),

@@ -7,8 +7,8 @@ from transformers import StoppingCriteria
 import modeling
 from modeling import ModelingError
 from modeling.devices.cpu import Cpu
-from modeling.loading.checkpoint import Stored
 from modeling.loading.targets import Targets
+from modeling.loading.weight_files import Stored
 from tests.support.adapters import save_adapter
 from tests.support.agreement import assert_close
 from tests.support.families import CONFIGS, read

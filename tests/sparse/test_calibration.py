@@ -62,6 +62,8 @@ def test_a_group_takes_channels_by_mean_rank_and_other_keys_are_ignored():
     [
         (None, "cannot be read"),
         ("{", "not valid JSON"),
+        ('{"a": 1, "a": 2}', "given twice"),
+        ("version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
         ([], "JSON object"),
         ({}, "no key like"),
         (GOOD | {VERSION_KEY: 2}, "version 2"),

@@ -8,7 +8,7 @@ from modeling.cli.printing import print_notes
 from modeling.evaluation.calibration import calibrate
 from modeling.evaluation.decoding import read_text
 from modeling.evaluation.outputs import check_writable, write_text
-from modeling.loading.source import user_path
+from modeling.user_files import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

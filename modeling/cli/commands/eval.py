@@ -10,7 +10,7 @@ from modeling.evaluation.evaluate import run_task
 from modeling.evaluation.metrics import METRICS
 from modeling.evaluation.outputs import RECORD_FORMATS, check_writable, write_records
 from modeling.evaluation.task import Task
-from modeling.loading.source import user_path
+from modeling.user_files import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -18,7 +18,7 @@ _SAMPLING = {
     "repetition_penalty": float,
     "seed": int,
 }
-_NEED_TEMPERATURE = ("top_k", "top_p", "min_p", "seed")
+_NEED_TEMPERATURE = ("top_k", "top_p", "min_p")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

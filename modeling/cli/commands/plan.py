@@ -18,11 +18,12 @@ from modeling.devices import Device
 from modeling.loading.config import declared_dtype, parse_config
 from modeling.loading.quantised.formats import format_of
 from modeling.loading.quantised.packing import describe_packing, pack_weights
-from modeling.loading.source import Source, read_json
+from modeling.loading.source import Source
 from modeling.loading.weights import build_empty, weight_bytes
 from modeling.options import Options
 from modeling.parallel.division import check_backends, divide
 from modeling.parallel.ranks import Ranks
+from modeling.user_files import read_json
 
 _UNITS = {"B": 1} | {
     f"{letter}{suffix}": base**power

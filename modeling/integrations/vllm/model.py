@@ -14,10 +14,10 @@ from modeling.errors import ModelingError
 from modeling.integrations.hosted import beyond_keys_and_values
 from modeling.kernels.reference.rotary import Rotation, rotate
 from modeling.loading.assembly import materialise, place
-from modeling.loading.checkpoint import from_mapping
 from modeling.loading.config import parse_config
 from modeling.loading.targets import Targets
 from modeling.loading.update import Update
+from modeling.loading.weight_files import from_mapping
 from modeling.loading.weights import build_empty
 from modeling.options import Options
 

@@ -8,10 +8,10 @@ import torch
 
 from modeling.errors import ModelingError
 from modeling.kernels.reference.packed import PackedWeight
-from modeling.loading.checkpoint import Stored, read_weight_file
 from modeling.loading.quantised.formats import Format
 from modeling.loading.quantised.layouts import LAYOUTS, Layout
 from modeling.loading.targets import Targets
+from modeling.loading.weight_files import Stored, read_weight_file
 
 _CODES = (torch.float8_e4m3fn, torch.float4_e2m1fn_x2, torch.int8, torch.uint8, torch.int32)
 

@@ -4,7 +4,6 @@ It is one JSON object. The key "model.layers.{i}.self_attn.{q|k|qk}_proj" holds 
 the head's channels, the most important first. Other keys are ignored.
 """
 
-import json
 import os
 import re
 from collections.abc import Mapping
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from modeling.attention import AttentionSpec
 from modeling.errors import ModelingError
+from modeling.user_files import read_json, user_path
 
 TYPES = ("q", "k", "qk")
 VERSION_KEY, VERSION = "modeling_channels_version", 1
@@ -34,7 +34,7 @@ class ChannelFile:
         if not isinstance(source, str | os.PathLike | Mapping):
             raise ModelingError(f"double_sparsity needs the option channels, the path of a channel file. {REMEDY}.")
         self._name = "given as channels" if isinstance(source, Mapping) else str(source)
-        content, self._kind = source if isinstance(source, Mapping) else self._read(Path(source).expanduser()), kind
+        content, self._kind = source if isinstance(source, Mapping) else self._read(user_path(source)), kind
         version = content.get(VERSION_KEY, VERSION)
         if version not in range(1, VERSION + 1):
             raise self._error(f"has version {version!r}, where this release needs a number from 1 to {VERSION}")
@@ -50,16 +50,9 @@ class ChannelFile:
 
     def _read(self, path: Path) -> Mapping[str, Any]:
         try:
-            if path.stat().st_size > MAX_BYTES:
-                raise self._error(f"is larger than {MAX_BYTES >> 20} MiB")
-            content = json.loads(path.read_bytes())
-        except OSError as error:
-            raise self._error(f"cannot be read: {error.strerror}") from error
-        except (ValueError, RecursionError) as error:
-            raise self._error(f"is not valid JSON: {error}") from error
-        if not isinstance(content, dict):
-            raise self._error("does not hold a JSON object")
-        return content
+            return read_json(path, MAX_BYTES)
+        except ModelingError as error:
+            raise ModelingError(f"The channel file {error} {REMEDY}.") from error
 
     def _table(self, name: str, rows: Any) -> Tensor:
         if not isinstance(rows, list) or not rows:

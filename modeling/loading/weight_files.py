@@ -1,0 +1,97 @@
+"""A checkpoint's weight files, read one at a time."""
+
+import pickle
+import re
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from modeling.errors import ModelingError
+from modeling.loading.source import Source
+from modeling.user_files import refuse_lfs_pointer
+
+FORMATS = ("model.safetensors", "pytorch_model.bin")
+"""In order of preference. Each may also be sharded, with an index."""
+
+
+class Stored(NamedTuple):
+    """A tensor, and where it came from."""
+
+    origin: str
+    name: str
+    tensor: torch.Tensor
+    upright: bool = False
+    """Its format stores it as [out, in], so a family's `Transpose` rules do not apply."""
+
+
+def from_mapping(tensors: Mapping[str, Any], origin: str) -> list[Stored]:
+    """Tensors that are already in memory, such as a `state_dict`."""
+    for name, tensor in tensors.items():
+        if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
+            raise ModelingError(f"{origin} must map names to tensors, but has a {type(tensor).__name__} at {name!r}.")
+        if tensor.is_meta or hasattr(tensor, "full_tensor"):
+            raise ModelingError(f"{origin}: {name} is offloaded or sharded. Gather the full tensors first.")
+    return [Stored(origin, name, tensor.detach()) for name, tensor in tensors.items()]
+
+
+def find_weight_files(source: Source) -> list[Path]:
+    for single in FORMATS:
+        index, (stem, suffix) = f"{single}.index.json", single.split(".")
+        shards = sorted(file for file in source.files if re.fullmatch(rf"{stem}-\d+-of-\d+\.{suffix}", file))
+        if index in source:
+            listed = _listed_shards(source, index)
+            if single in source and single not in listed:
+                raise ModelingError(
+                    f"{source} holds two sets of weights, {single} and the shards of {index}. Remove the stale one."
+                )
+            return source.fetch_all(listed)
+        if shards:
+            raise ModelingError(f"{source} holds shards such as {shards[0]}, but not their index, {index}.")
+        if single in source:
+            return [source.fetch(single)]
+    raise ModelingError(f"{source} holds no weights: neither {' nor '.join(FORMATS)}, nor an index of their shards.")
+
+
+def _listed_shards(source: Source, index: str) -> list[str]:
+    weight_map = source.json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map or not all(isinstance(f, str) for f in weight_map.values()):
+        raise ModelingError(f"{index} of {source} has no weight_map from tensor names to file names.")
+    shards = sorted(set(weight_map.values()))
+    for shard in shards:
+        if Path(shard).name != shard:
+            raise ModelingError(f"{index} of {source} names the shard {shard!r}, which is not directly in its folder.")
+        if shard not in source:
+            raise ModelingError(f"The shard {shard}, which {index} lists, is missing from {source}.")
+    return shards
+
+
+def read_weight_file(path: Path) -> Iterator[Stored]:
+    """The file's tensors. They are mapped, so their bytes are read only when they are used."""
+    try:
+        refuse_lfs_pointer(path)
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                for name in file.offset_keys():
+                    yield Stored(str(path), name, file.get_tensor(name))
+        else:
+            yield from _read_pickle(path)
+    except (SafetensorError, OSError) as error:
+        raise ModelingError(f"{path} cannot be read; it may be truncated or damaged ({error}).") from error
+
+
+def _read_pickle(path: Path) -> list[Stored]:
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError as error:
+        raise ModelingError(
+            f"{path} is damaged, or holds Python objects whose loading would run code. It was not loaded."
+        ) from error
+    except Exception as error:  # a damaged pickle fails in many ways
+        raise ModelingError(f"{path} cannot be read; it may be truncated or damaged ({error}).") from error
+    if not isinstance(content, dict) or not all(isinstance(k, str) and torch.is_tensor(v) for k, v in content.items()):
+        raise ModelingError(f"{path} is not a mapping from names to tensors.")
+    return [Stored(str(path), name, tensor) for name, tensor in content.items()]
