@@ -11,6 +11,7 @@ _NO_CACHE = (
 )
 _UNIMPLEMENTED = {
     "past_key_values": _NO_CACHE,
+    "cache": _NO_CACHE,  # Its name in later versions of transformers.
     "inputs_embeds": "inputs_embeds are not implemented. Pass input_ids.",
     "token_type_ids": "token_type_ids are not implemented. Call the tokenizer with return_token_type_ids=False.",
     "output_attentions": "output_attentions is not implemented: attention weights are never formed.",

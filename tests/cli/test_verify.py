@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from transformers import AutoConfig
 
 from modeling.cli import main
 from modeling.models import llama
@@ -43,7 +44,8 @@ def test_the_first_wrong_layer_is_named(dtype, verify, tmp_path, monkeypatch, ca
 def test_transformers_is_corrected_where_it_is_known_to_be_wrong(name, changes, verify, tmp_path):
     config, weights = read(make(name, tmp_path).folder)
     found = verify(write(tmp_path / "published", config | changes, weights))
-    assert found["first_departure"] is None and "transformers was given" in found["notes"][0]
+    mended_upstream = name == "gemma" and AutoConfig.for_model(name, **changes).hidden_act != "gelu"
+    assert found["first_departure"] is None and (mended_upstream or "transformers was given" in found["notes"][0])
 
 
 def test_a_family_that_transformers_lacks(capsys):

@@ -27,8 +27,8 @@ class RoundingCache(DynamicCache):
         super().__init__()
         self.rounded = lambda values: values.to(dtype).float()
 
-    def update(self, keys, values, *rest):
-        return super().update(self.rounded(keys), self.rounded(values), *rest)
+    def update(self, keys, values, *rest, **named):
+        return super().update(self.rounded(keys), self.rounded(values), *rest, **named)
 
 
 @pytest.mark.parametrize("setup", [TORCH, GPU_FLOAT32])

@@ -141,6 +141,7 @@ def test_calls_that_change_nothing_pass(llama, lm):
         (lambda lm: lm.train(), "cannot train"),
         (lambda lm: lm.resize_token_embeddings(300), "load_adapter"),
         (lambda lm: lm(IDS, past_key_values=lm(IDS, use_cache=True).past_key_values), "score"),
+        (lambda lm: lm(IDS, cache=lm(IDS).past_key_values), "score"),
         (lambda lm: lm(IDS).past_key_values.crop(3), "prefix cache"),
         (lambda lm: lm(inputs_embeds=torch.ones(1, 2, 64)), "inputs_embeds"),
         (lambda lm: lm(IDS, output_attentions=True), "output_attentions"),
