@@ -12,7 +12,7 @@ from modeling.attention.backends.reference import TorchBackend
 from modeling.cli import main
 from modeling.devices.cpu import Cpu
 from modeling.devices.cuda import Cuda
-from tests.support.setups import load
+from tests.support.setups import load, needs_interpreter
 from tests.support.tiny import GPT2, LLAMA, tokens
 
 
@@ -144,3 +144,11 @@ def test_on_the_gpu_auto_picks_triton_and_close_returns_the_memory():
     # The first use also makes cuBLAS's workspaces, which belong to the process.
     (_first, before), (_second, after) = use(), use()
     assert after == before < 1 << 28
+
+
+@needs_interpreter
+def test_an_interpreter_that_cannot_run_on_this_numpy_says_so(llama, monkeypatch):
+    monkeypatch.setattr("triton.__version__", "3.6.0")
+    monkeypatch.setattr("numpy.__version__", "2.4.0")
+    with pytest.raises(ModelingError, match="needs a numpy before"):
+        load(llama.folder, attention="triton")

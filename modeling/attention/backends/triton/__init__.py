@@ -2,7 +2,9 @@
 
 import importlib.util
 
+import numpy as np
 import torch
+from packaging.version import Version
 
 from modeling.attention import Spec
 from modeling.attention.backends.by_kind import ByKind
@@ -14,10 +16,14 @@ def why_no_triton(device: torch.device, dtype: torch.dtype) -> list[str]:
         return ["Triton is not installed"]
     if device.type in ("cuda", "xpu"):
         return []
+    import triton
+
     from modeling.kernels.triton.launch import INTERPRETED
 
     if not INTERPRETED:
         return [f"Triton does not run on {device.type}, except in its interpreter (TRITON_INTERPRET=1)"]
+    if Version(triton.__version__).release < (3, 7) and Version(np.__version__).release >= (2, 4):
+        return [f"the interpreter of Triton {triton.__version__} needs a numpy before 2.4, not {np.__version__}"]
     return ["Triton's interpreter gets bfloat16 products wrong"] if dtype == torch.bfloat16 else []
 
 
