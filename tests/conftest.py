@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import pytest
@@ -14,6 +15,16 @@ pytest.register_assert_rewrite("tests.support")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interpreted_kernels_stay_in_bounds():
+    with pytest.MonkeyPatch.context() as patch:
+        if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
+            from tests.support import bounds
+
+            bounds.watch(patch)
+        yield
 
 
 @pytest.fixture(scope="session")
