@@ -107,15 +107,20 @@ class Options:
         return {name: getattr(self, name) for name in PARALLEL if getattr(self, name) > 1}
 
     @property
+    def ranks_per_copy(self) -> int:
+        """The processes that hold one copy of the weights between them."""
+        return self.tensor_parallel * self.expert_parallel
+
+    @property
     def processes(self) -> int:
-        return self.tensor_parallel * self.expert_parallel * self.data_parallel
+        return self.ranks_per_copy * self.data_parallel
 
     def _check_parallel(self) -> None:
         for name in PARALLEL:
             checks.integer(name, getattr(self, name), least=1)
         if self.tensor_parallel > 1 and self.expert_parallel > 1:
             raise ModelingError("tensor_parallel and expert_parallel cannot be combined. Choose one.")
-        if self.deterministic and self.processes > self.data_parallel:
+        if self.deterministic and self.ranks_per_copy > 1:
             raise ModelingError(
                 "deterministic=True cannot hold with tensor_parallel or expert_parallel: the order in which the ranks' "
                 "outputs are added depends on the batch."

@@ -114,12 +114,17 @@ def find_device(asked: str) -> tuple[Device, str]:
             (name for name in devices.entries if devices[name].type != "cpu" and not devices[name].missing()), "cpu"
         )
         return devices[name](), "no accelerator was found" if name == "cpu" else "the first accelerator found"
-    name, colon, index = asked.partition(":")
+    name = asked.partition(":")[0]
     if reason := devices[name].missing():
         raise ModelingError(f"The device {name!r} is not available: {reason}.")
+    return devices[name](device_index(asked)), "as asked"
+
+
+def device_index(asked: str) -> int | None:
+    _, colon, index = asked.partition(":")
     if colon and not index.isdecimal():
         raise ModelingError(f"{asked!r} is not a device: the index after the colon must be a number.")
-    return devices[name](int(index) if colon else None), "as asked"
+    return int(index) if colon else None
 
 
 @dataclass(frozen=True)

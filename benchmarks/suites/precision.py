@@ -11,21 +11,11 @@ import modeling
 from benchmarks.measure import Figure, kernel_seconds, random_tokens
 from benchmarks.shapes import LLAMA_8B
 from benchmarks.suites.attention import SPEC, case
-from benchmarks.suites.workloads import prompt_lengths, tokens_per_second
+from benchmarks.suites.workloads import latency_rate, throughput_rate
 from modeling.loading.weights import weight_bytes
 
 LATENCY_GAINS = {"int8": 1.6, "fp8": 1.6, "int4": 2.2}
 DECODE = ((1, 32768), (16, 4096), (64, 2048), (256, 1024))
-
-
-def latency(lm: modeling.LanguageModel) -> float:
-    """The workloads are those of the suite `workloads`."""
-    return tokens_per_second(lm, lambda: [random_tokens(128, lm.model.vocab_size)], 256)
-
-
-def throughput(lm: modeling.LanguageModel) -> float:
-    lengths = prompt_lengths()
-    return tokens_per_second(lm, lambda: [random_tokens(n, lm.model.vocab_size) for n in lengths], 256)
 
 
 def distinct_results(lm: modeling.LanguageModel, runs: int = 1000) -> int:
@@ -57,16 +47,16 @@ def decode_attention() -> Iterator[Figure]:
 
 def run() -> Iterator[Figure]:
     with modeling.from_config(LLAMA_8B) as lm:
-        yield _gain("latency, bfloat16", one := latency(lm), one, None, lm)
-        yield _gain("throughput, bfloat16", many := throughput(lm), many, None, lm)
+        yield _gain("latency, bfloat16", one := latency_rate(lm), one, None, lm)
+        yield _gain("throughput, bfloat16", many := throughput_rate(lm), many, None, lm)
     for name, gain in LATENCY_GAINS.items():
         with modeling.from_config(LLAMA_8B, quantize=name) as lm:
-            yield _gain(f"latency, {name}", latency(lm), one, gain, lm)
+            yield _gain(f"latency, {name}", latency_rate(lm), one, gain, lm)
             if name == "fp8":
-                yield _gain("throughput, fp8", throughput(lm), many, 1.3, lm)
+                yield _gain("throughput, fp8", throughput_rate(lm), many, 1.3, lm)
     with modeling.from_config(LLAMA_8B, deterministic=True) as lm:
-        yield _gain("throughput, deterministic", throughput(lm), many, 0.85, lm)
-        yield _gain("latency, deterministic", latency(lm), one, None, lm)
+        yield _gain("throughput, deterministic", throughput_rate(lm), many, 0.85, lm)
+        yield _gain("latency, deterministic", latency_rate(lm), one, None, lm)
     yield from decode_attention()
     for deterministic in (True, False):
         with modeling.from_config(LLAMA_8B, deterministic=deterministic, prefix_cache=False) as lm:

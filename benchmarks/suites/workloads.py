@@ -16,6 +16,7 @@ PEERS = {
     "few-shot, 8B": (8400, 19800, 16000),
 }
 REQUESTS = 256
+NEW = 256
 
 
 def tokens_per_second(lm: modeling.LanguageModel, make: Callable[[], list[list[int]]], new: int) -> float:
@@ -24,9 +25,14 @@ def tokens_per_second(lm: modeling.LanguageModel, make: Callable[[], list[list[i
     return len(prompts) * new / wall_seconds(lambda: lm.complete(prompts, max_new_tokens=new, ignore_eos=True))
 
 
+def latency_rate(lm: modeling.LanguageModel) -> float:
+    """One prompt of 128, and 256 out."""
+    return tokens_per_second(lm, lambda: [random_tokens(128, lm.model.vocab_size)], NEW)
+
+
 def latency(lm: modeling.LanguageModel) -> tuple[float, float]:
-    """One prompt of 128, and 256 out. Like the other workloads, it returns the rate and its limit."""
-    return tokens_per_second(lm, lambda: [random_tokens(128, lm.model.vocab_size)], 256), 1 / Limits(lm).one_token()
+    """Like the other workloads, it returns the rate and its limit."""
+    return latency_rate(lm), 1 / Limits(lm).one_token()
 
 
 def prompt_lengths() -> list[int]:
@@ -35,12 +41,16 @@ def prompt_lengths() -> list[int]:
     return [len([draws.randrange(10, 128256) for _ in range(draws.randint(100, 1024))]) for _ in range(REQUESTS)]
 
 
-def throughput(lm: modeling.LanguageModel) -> tuple[float, float]:
+def throughput_rate(lm: modeling.LanguageModel) -> float:
     """256 prompts of 100 to 1,024, and 256 out each."""
-    lengths, new, limits = prompt_lengths(), 256, Limits(lm)
-    rate = tokens_per_second(lm, lambda: [random_tokens(n, lm.model.vocab_size) for n in lengths], new)
-    reads = sum(length + step for length in lengths for step in range(1, new))
-    return rate, REQUESTS * new / _least_seconds(limits, sum(lengths), new, reads)
+    lengths = prompt_lengths()
+    return tokens_per_second(lm, lambda: [random_tokens(n, lm.model.vocab_size) for n in lengths], NEW)
+
+
+def throughput(lm: modeling.LanguageModel) -> tuple[float, float]:
+    lengths, limits = prompt_lengths(), Limits(lm)
+    reads = sum(length + step for length in lengths for step in range(1, NEW))
+    return throughput_rate(lm), REQUESTS * NEW / _least_seconds(limits, sum(lengths), NEW, reads)
 
 
 def few_shot(lm: modeling.LanguageModel) -> tuple[float, float]:

@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from transformers.generation.continuous_batching import ContinuousMixin
 
 from modeling.attention import AttentionInputs, AttentionSpec, Backend, ForwardBatch, LayerState
-from modeling.attention.backends.reference.dense import Dense, DensePlan
+from modeling.attention.backends.reference.dense import Dense, DensePlan, rotated
 from modeling.errors import ModelingError
 from modeling.integrations.hosted import beyond_keys_and_values, plain_config
-from modeling.kernels.reference.rotary import rotate
 from modeling.loading.assembly import load_model
 
 
@@ -24,9 +23,9 @@ class _OverHostCache(Backend[AttentionSpec]):
     Our own attention then reads them, since transformers' functions drop soft caps, ALiBi and sinks without a word.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, host_version: tuple[int, ...]) -> None:
         self.step: dict[str, Any] = {}
-        self._dense = Dense()
+        self._dense, self._host_version = Dense(), host_version
 
     def unsupported(self, spec: AttentionSpec, device: torch.device, dtype: torch.dtype) -> list[str]:
         return beyond_keys_and_values(spec)
@@ -35,19 +34,15 @@ class _OverHostCache(Backend[AttentionSpec]):
         return self._dense.plan(spec, batch)
 
     def run(self, spec: AttentionSpec, inputs: AttentionInputs, state: LayerState, plan: DensePlan) -> Tensor:
-        q, k = (x if plan.rotation is None else rotate(x, plan.rotation) for x in inputs[:2])
+        q, k = rotated(inputs, plan.rotation)
         keys, values = self._update(k.transpose(0, 1)[None], inputs.v.transpose(0, 1)[None], state.layer)
         gathered = LayerState(state.layer, {"keys": keys[:, None], "values": values[:, None]})
         return self._dense.attend(spec, q, gathered, plan, inputs.sinks)
 
     def _update(self, k: Tensor, v: Tensor, layer: int) -> list[Tensor]:
-        if _host_version() < (5, 18):
+        if self._host_version < (5, 18):
             return list(self.step["cache"].update(k, v, layer, self.step["read_index"], self.step["write_index"]))
         return [x[0].transpose(0, 1) for x in self.step["cache"].update(k, v, layer, dict(self.step))]
-
-
-def _host_version() -> tuple[int, ...]:
-    return Version(transformers.__version__).release[:2]
 
 
 class ContinuousModel(nn.Module, ContinuousMixin):
@@ -55,13 +50,14 @@ class ContinuousModel(nn.Module, ContinuousMixin):
 
     def __init__(self, name: str | os.PathLike[str], **options: Any) -> None:
         super().__init__()
-        if (5, 17) < _host_version() < (5, 27):
+        host_version = Version(transformers.__version__).release[:2]
+        if (5, 17) < host_version < (5, 27):
             raise ModelingError(
                 f"Continuous batching is served on transformers 5.17, and from 5.27 on, not {transformers.__version__}."
             )
         if "attention" in options:
             raise ModelingError("attention= cannot be chosen here: the model attends over transformers' cache.")
-        self._backend = _OverHostCache()
+        self._backend = _OverHostCache(host_version)
         self.model = load_model(name, attention=self._backend, **options)
         self.device, self.dtype = self.model.lm_head.weight.device, self.model.lm_head.weight.dtype
         self.config = transformers.PreTrainedConfig(**plain_config(self.model, "transformers' continuous batching"))

@@ -34,7 +34,7 @@ class CausalLM(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.config = config
-        for key, values in self.implemented.items():
+        for key, values in {"is_causal": (True,), **self.implemented}.items():
             if (value := getattr(config, key, None)) is not None and value not in values:
                 raise ModelingError(f"{key}={value!r} is not implemented for {config.model_type} models.")
 

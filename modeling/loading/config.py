@@ -112,8 +112,6 @@ def parse_config(content: Mapping[str, Any], origin: str) -> tuple[type[CausalLM
     family = find_family(content, origin)
     model_class, raw = registry.models[family], _text_part(copy.deepcopy(dict(content)), origin)
     parse_format(raw.get("quantization_config"), origin)
-    if raw.get("is_causal", True) not in (True, None):
-        raise ModelingError(f"{origin} has is_causal={raw['is_causal']!r}, but only causal attention is implemented.")
     _refuse_quoted_values(raw, origin)
     _one_rotary_spelling(raw, origin)
     try:

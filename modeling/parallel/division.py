@@ -13,7 +13,7 @@ def divide(model: CausalLM, options: Options, ranks: Ranks) -> list[str]:
     """Leave a model on the meta device with one rank's share. Returns lines for `explain`."""
     lines = [f"data_parallel={options.data_parallel}: so many copies share out what is evaluated"]
     lines *= options.data_parallel > 1
-    if options.processes == options.data_parallel:
+    if options.ranks_per_copy == 1:
         return lines
     name, split = ("tensor", split_tensors) if options.tensor_parallel > 1 else ("expert", split_experts)
     whole, done = model.parameter_count, split(model, ranks)

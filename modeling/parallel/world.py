@@ -63,7 +63,7 @@ def join(options: Options) -> World:
     """Starts the process group if there is none. All ranks must call it."""
     if options.processes == 1:
         return World()
-    size, width = launched()[1], options.tensor_parallel * options.expert_parallel
+    size, width = launched()[1], options.ranks_per_copy
     if size != options.processes:
         asked = ", ".join(f"{name}={count}" for name, count in options.parallel.items())
         advice = f"Start the script with `torchrun --nproc-per-node {options.processes}`"

@@ -50,8 +50,7 @@ def _device(name: str) -> Device:
     """The device that `name` stands for. One that this machine lacks is known by its type and its backends."""
     if name == "auto" or not (wanted := registry.devices[name.partition(":")[0]]).missing():
         return registry.find_device(name)[0]
-    if not re.fullmatch(r"[^:]+(:\d+)?", name):
-        raise ModelingError(f"{name!r} is not a device: the index after the colon must be a number.")
+    registry.device_index(name)
 
     class Absent(Device):
         type, backends = wanted.type, wanted.backends
@@ -80,7 +79,7 @@ def plan(name: str, memory: int | None, options: Options) -> dict[str, Any]:
     raw, origin = _read_config(name, options)
     notes, stored = [], declared_dtype(raw)
     model, device = build_empty(*parse_config(raw, origin), origin), _device(options.device)
-    if division := divide(model, options, Ranks(0, options.tensor_parallel * options.expert_parallel)):
+    if division := divide(model, options, Ranks(0, options.ranks_per_copy)):
         notes += ["The weights and the cache are those of one rank.", *division]
     pack_weights(model, options.quantize)
     if format_of(model.config):

@@ -9,10 +9,10 @@ from vllm.model_executor.layers.attention import Attention
 
 from modeling.attention import AttentionInputs, AttentionSpec, Backend, ForwardBatch, LayerState, RadixAttention
 from modeling.attention.backends.constants import Constants
-from modeling.attention.backends.reference.dense import plan_rotation
+from modeling.attention.backends.reference.dense import plan_rotation, rotated
 from modeling.errors import ModelingError
 from modeling.integrations.hosted import beyond_keys_and_values
-from modeling.kernels.reference.rotary import Rotation, rotate
+from modeling.kernels.reference.rotary import Rotation
 from modeling.loading.assembly import materialise, place
 from modeling.loading.config import parse_config
 from modeling.loading.targets import Targets
@@ -35,7 +35,7 @@ class _HostAttention(Backend[AttentionSpec]):
         return plan_rotation(spec.rotary, batch, self._constants)
 
     def run(self, spec: AttentionSpec, inputs: AttentionInputs, state: LayerState, plan: Rotation | None) -> Tensor:
-        q, k = (inputs.q, inputs.k) if plan is None else (rotate(inputs.q, plan), rotate(inputs.k, plan))
+        q, k = rotated(inputs, plan)
         return self._layers[state.layer](q, k, inputs.v).view(q.shape)
 
 

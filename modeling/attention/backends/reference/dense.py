@@ -23,11 +23,16 @@ def plan_rotation(rotary: RotarySpec | None, batch: ForwardBatch, constants: Con
     return rotation(batch.positions, frequencies, rotary.amplitude, rotary.adjacent, rotary.offset)
 
 
+def rotated(inputs: AttentionInputs, turn: Rotation | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """The queries and keys."""
+    return (inputs.q, inputs.k) if turn is None else (rotate(inputs.q, turn), rotate(inputs.k, turn))
+
+
 def rotate_and_store(
     inputs: AttentionInputs, state: LayerState, slots: torch.Tensor, turn: Rotation | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns the turned queries and keys."""
-    q, k = (inputs.q, inputs.k) if turn is None else (rotate(inputs.q, turn), rotate(inputs.k, turn))
+    q, k = rotated(inputs, turn)
     store(state["keys"], slots, k)
     store(state["values"], slots, inputs.v)
     return q, k
