@@ -159,6 +159,8 @@ class Engine:
             self._watch.overwrite(write, names)
         finally:
             if self._watch.half_written:
+                if self.world.model.size > 1:  # The other ranks would go on using this one's share.
+                    self.world.model.leave()
                 self._fail_users({0, *self.runner.adapters.loaded}, _half_written)
             else:
                 self.notice_weights()

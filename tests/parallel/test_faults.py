@@ -3,7 +3,7 @@
 import json
 import os
 import signal
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import pytest
 import torch
@@ -13,6 +13,7 @@ import modeling
 from modeling import ModelingError
 from modeling.cli import main
 from modeling.layers import GatedMLP, Linear, NormedAttention, RMSNorm
+from modeling.loading.update import Update
 from modeling.models import llama as llama_family
 from modeling.parallel.ranks import Ranks
 from modeling.parallel.tensors import split_tensors
@@ -183,3 +184,23 @@ def test_a_failing_rank_ends_the_run_with_an_error(option, how, family):
         first, second = processes(fail_in_mid_step, family("mixtral").folder, how, **{option: 2})
     assert "Rank 0 lost contact with another rank" in first
     assert second == (None if how == "killed" else "out of memory")
+
+
+def fail_to_write_experts(rank, folder):
+    def fail(_):
+        raise MemoryError("out of memory")
+
+    with load(folder, expert_parallel=2) as lm:
+        if rank:
+            Update.apply = fail
+        with pytest.raises(MemoryError) if rank else nullcontext():
+            lm.update_weights(folder)
+        if not rank:
+            with pytest.raises(ModelingError, match="lost contact"):
+                lm.complete([tokens(9, 0)])
+    return True
+
+
+def test_no_rank_computes_with_the_half_written_experts_of_another(family):
+    with closing(Processes(2)) as processes:
+        assert processes(fail_to_write_experts, family("mixtral").folder) == [True, True]
