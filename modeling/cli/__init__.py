@@ -47,6 +47,11 @@ def _flush_or_drop_output() -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
+def _out_of_memory() -> tuple[type[Exception], ...]:
+    """torch's error can only arise once a command has imported it."""
+    return MemoryError, getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parsed = _parser().parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
@@ -62,6 +67,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (ModelingError, OSError) as error:
         _flush_or_drop_output()
         print(f"modeling: {error}", file=sys.stderr)
+        return 1
+    except _out_of_memory() as error:
+        _flush_or_drop_output()
+        advice = "Lower --memory-fraction, --max-cache-tokens or --chunk-tokens."
+        print("modeling: out of memory.", advice, *str(error).splitlines()[:1], file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("\nmodeling: interrupted", file=sys.stderr)

@@ -13,6 +13,7 @@ from modeling.errors import ModelingError, unknown
 from modeling.evaluation.answers import Question, resolve_answers
 from modeling.evaluation.columns import KINDS, Parts, assign_parts, marks_header, named_parts
 from modeling.evaluation.tables import Row, make_row, read_rows
+from modeling.runtime.prompts import join_text_parts
 from modeling.user_files import user_path
 
 Data: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any] | str]
@@ -147,7 +148,7 @@ class _Reader:
 
     def _message(self, row: Row, what: str, message: Mapping[str, Any]) -> Mapping[str, Any]:
         """A template would skip a role that is spelled another way, and write any content as Python prints it."""
-        role, content = message["role"], message["content"]
+        role, content = message["role"], join_text_parts(message["content"])
         if not isinstance(role, str) or not re.fullmatch(r"\s*[\w-]+\s*", role, re.ASCII):
             raise self._error(row, f"the role of {what} must be a word such as user, not {role!r:.60}")
         if not isinstance(content, str) and not (content is None and "tool_calls" in message):
@@ -155,7 +156,11 @@ class _Reader:
         if SURROGATE.search(content or ""):
             raise self._error(row, f"{what} holds half of a surrogate pair")
         usual = role.strip().lower()
-        return {**message, "role": usual if usual in ("system", "user", "assistant", "tool") else role}
+        return {
+            **message,
+            "role": usual if usual in ("system", "user", "assistant", "tool") else role,
+            "content": content,
+        }
 
     def _choices(self, row: Row) -> tuple[tuple[str, ...], list[str]]:
         keys = self.parts["choices"]

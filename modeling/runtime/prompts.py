@@ -62,14 +62,18 @@ def checked_ids(values: Any, vocabulary: int, what: str, or_text: bool = False) 
     return ids.astype(np.int32)
 
 
+def join_text_parts(content: Any) -> Any:
+    """A message's content as one text if it is a list of text parts, and otherwise as it is."""
+    if is_messages(content) and all(p.get("type") == "text" and isinstance(p.get("text"), str) for p in content):
+        return "".join(part["text"] for part in content)
+    return content
+
+
 def _with_text_content(message: Mapping[str, Any], index: int) -> Mapping[str, Any]:
     """A template would print any other content as Python does, or drop it. Only tools have content of other kinds."""
-    content: Any = message.get("content")
-    if is_messages(content) and all(
-        part.get("type") == "text" and isinstance(part.get("text"), str) for part in content
-    ):
-        return {**message, "content": "".join(part["text"] for part in content)}
-    if not (isinstance(content, str) or "tool_calls" in message or message["role"] in ("tool", "ipython")):
+    if isinstance(content := join_text_parts(message.get("content")), str):
+        return {**message, "content": content}
+    if not ("tool_calls" in message or message["role"] in ("tool", "ipython")):
         raise ModelingError(f"The content of message {index} must be text, not {content!r:.60}.")
     return message
 

@@ -7,6 +7,7 @@ import shutil
 import sys
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from modeling.cli import main
@@ -109,3 +110,13 @@ def test_verify_takes_a_byte_order_mark_and_refuses_a_model_with_no_head(run, tm
     save_file({name: tensor.clone() for name, tensor in load_file(weights).items() if "lm_head" not in name}, weights)
     status, _, err = run("verify model --device cpu")
     assert status == 1 and "head" in err
+
+
+@pytest.mark.parametrize("fault", [MemoryError(), torch.OutOfMemoryError("Tried to allocate 2 GiB.\nMore")], ids=repr)
+def test_running_out_of_memory_is_one_message(fault, llama, monkeypatch, capsys):
+    def fail(*_, **__):
+        raise fault
+
+    monkeypatch.setattr("modeling.runtime.runner.Runner.run", fail)
+    assert main(["generate", str(llama.folder), "Hi", "--device=cpu", "--raw"]) == 1
+    assert capsys.readouterr().err.splitlines()[-1].startswith("modeling: out of memory. Lower --memory-fraction")

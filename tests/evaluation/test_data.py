@@ -134,6 +134,12 @@ def test_one_column_from_a_spreadsheet_that_uses_semicolons(tmp_path):
     assert [e.answers[0] for e in found.items] == ["Well, yes", "No; never"] and "one column" in found.notes[0]
 
 
+def test_text_parts_are_joined():
+    parts = [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}]
+    (found,) = read_examples([{"messages": [{"role": "user", "content": parts}, REPLY | {"content": parts}]}]).items
+    assert (found.messages, found.answers) == (({"role": "user", "content": "Hi"},), ("Hi",))
+
+
 def test_roles_are_spelled_as_templates_expect():
     (found,) = read_examples([{"messages": [{"role": "User ", "content": "Hi"}, REPLY | {"role": "ASSISTANT"}]}]).items
     assert (found.messages, found.answers) == (({"role": "user", "content": "Hi"},), ("Ho",))
