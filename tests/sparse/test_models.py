@@ -49,8 +49,9 @@ def assert_same(found, expected):
 
 
 @pytest.mark.parametrize("name", SMALL)
-def test_check_backend_passes(name):
-    report = check_backend(name, "cpu")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_check_backend_passes(name, device):
+    report = check_backend(name, device)
     report.require()
     assert [result.case for result in report.results if result.outcome == "refused"] == ["latent"]
 
