@@ -126,12 +126,17 @@ def test_offload_changes_no_bit(device, kernels, dtype):
 def test_top_places_is_exact_whatever_its_sample_says(device, length, count):
     from modeling.kernels.triton.top import top_places
 
-    ranks = torch.randint(-(1 << 31), 1 << 31, (6, length), generator=torch.Generator().manual_seed(0))
+    ranks = torch.randint(-(1 << 31), 1 << 31, (8, length), generator=torch.Generator().manual_seed(0))
     ranks[1] = ranks[1] % 5 - 9
     ranks[2] = ranks[2].sort().values
     ranks[3] = -ranks[3].abs() // 2
     ranks[3, :: length // 2048] = torch.arange(2048) << 10  # The sample holds only the highest.
-    lengths, picks = [length - 37, length, count - 1], torch.zeros(3, 2, count, dtype=torch.int32, device=device)
+    ranks[6] = torch.where(ranks[6] > 0, (1 << 31) - 1, -(1 << 31))
+    ranks[7] = -(1 << 31)
+    lengths, picks = (
+        [length - 37, length, count - 1, length - 1],
+        torch.zeros(4, 2, count, dtype=torch.int32, device=device),
+    )
     top_places(ranks.int().to(device), torch.tensor(lengths, dtype=torch.int32, device=device), picks)
     for row, found in enumerate(picks.flatten(0, 1).cpu()):
         expected = ranks[row, : lengths[row // 2]].argsort(descending=True, stable=True)[:count].sort().values

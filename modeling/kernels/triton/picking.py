@@ -69,10 +69,15 @@ def select(ranks, picks, pages, seen, width, PAGE: tl.constexpr, PICKS: tl.const
         reached = tl.where(c >= PICKS, c, tl.where(b >= PICKS, b, tl.where(a >= PICKS, a, reached)))
         beyond = tl.where(c >= PICKS, beyond, tl.where(b >= PICKS, c, tl.where(a >= PICKS, b, a)))
         step = step >> 2
+    write_picks(ranks, picks, pages, seen, width, bar, reached, beyond, lane, PAGE, PICKS)
 
+
+@triton.jit
+def write_picks(ranks, picks, pages, seen, width, bar, reached, beyond, lane, PAGE: tl.constexpr, PICKS: tl.constexpr):
+    """Write the slots of the ranks above `bar`, and of the earliest at it. With no more than PICKS, `bar` is LOWEST."""
     room = tl.where(reached > PICKS, PICKS - beyond, PICKS)  # for those that tie with the bar
     above_so_far, ties_so_far = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
-    for start in range(0, seen, BLOCK):
+    for start in range(0, seen, lane.shape[0]):
         entry = start + lane
         rank = tl.load(ranks + entry, (entry < width) & (seen > PICKS), LOWEST)
         is_above, is_tie = (entry < seen) & (rank > bar), (entry < seen) & (rank == bar)

@@ -1,18 +1,19 @@
 """The places of the highest ranks in a few long rows.
 
 `picking.select` reads its row a dozen times, on one processor. So a sample first gives a floor that a little more than
-enough ranks reach, and the whole card gathers those. If too few do, all are gathered: the result is always exact.
+enough ranks reach, and the whole card marks those, a bit for each. One processor then chooses among the marked. If they
+are too few, it chooses among all: the result is always exact.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from modeling.kernels.triton.launch import await_inputs, card, chained
-from modeling.kernels.triton.picking import LOWEST, select
+from modeling.kernels.triton.picking import LOWEST, write_picks
 
-MAX_PIECES = 32
+SAMPLE = 2048
+MARKED_WORDS = 128
 
 
 @triton.jit
@@ -21,12 +22,6 @@ def _row(lengths, STRIDE: tl.constexpr, UNITS: tl.constexpr, CHAINED: tl.constex
     length = tl.load(lengths + row // UNITS * STRIDE)
     await_inputs(CHAINED)
     return row, length
-
-
-@triton.jit
-def _piece(length, piece, BLOCK: tl.constexpr):
-    size = tl.cdiv(length, tl.num_programs(1) * BLOCK) * BLOCK
-    return piece * size, tl.minimum(piece * size + size, length)
 
 
 @triton.jit
@@ -41,57 +36,95 @@ def _estimate_floor(
         expected = PICKS / length.to(tl.float32) * SAMPLE
         wanted = expected + 4 * tl.sqrt(expected) + 4
         floor = tl.where(tl.sum((sample >= 0).to(tl.int32)) >= wanted, 0, floor)
-        for bit in range(30, 7, -1):
+        for bit in range(30, 11, -1):
             higher = floor + (1 << bit)
             floor = tl.where(tl.sum((sample >= higher).to(tl.int32)) >= wanted, higher, floor)
     tl.store(floors + row, floor)
 
 
 @triton.jit
-def _count_reaching(
-    ranks, floors, counts, lengths, width,
-    STRIDE: tl.constexpr, UNITS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+def _mark_reaching(
+    ranks, floors, marks, lengths, width,
+    STRIDE: tl.constexpr, UNITS: tl.constexpr, WORDS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
+    """Bit b of a row's word w stands for the place 32 w + b."""
     row, length = _row(lengths, STRIDE, UNITS, CHAINED)
-    first, end = _piece(length, tl.program_id(1), BLOCK)
-    floor, found = tl.load(floors + row), tl.zeros((BLOCK,), tl.int32)
-    for start in range(first, end, BLOCK):
-        place = tl.multiple_of(start, BLOCK) + tl.arange(0, BLOCK)
-        found += ((tl.load(ranks + row * width + place, place < width) >= floor) & (place < end)).to(tl.int32)
-    tl.store(counts + row * tl.num_programs(1) + tl.program_id(1), tl.sum(found))
+    floor, bit = tl.load(floors + row), tl.arange(0, 32)[None, :]
+    for first in range(tl.program_id(1) * WORDS, tl.cdiv(length, 32), tl.num_programs(1) * WORDS):
+        word = first + tl.arange(0, WORDS)
+        place = word[:, None] * 32 + bit
+        reaches = (tl.load(ranks + row * width + place, place < width) >= floor) & (place < length)
+        tl.store(marks + row * tl.cdiv(width, 32) + word, tl.sum(tl.where(reaches, 1 << bit, 0), 1), word * 32 < length)
 
 
 @triton.jit
-def _gather_reaching(
-    ranks, floors, counts, kept, places, totals, lengths, width,
-    STRIDE: tl.constexpr, UNITS: tl.constexpr, PICKS: tl.constexpr, PIECES: tl.constexpr, BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
-):  # fmt: skip
-    row, length = _row(lengths, STRIDE, UNITS, CHAINED)
-    first, end = _piece(length, tl.program_id(1), BLOCK)
-    piece = tl.arange(0, PIECES)
-    found = tl.load(counts + row * tl.num_programs(1) + piece, piece < tl.num_programs(1), 0)
-    enough = tl.sum(found) >= PICKS
-    floor = tl.where(enough, tl.load(floors + row), tl.full((), LOWEST, tl.int32))
-    written = tl.where(enough, tl.sum(tl.where(piece < tl.program_id(1), found, 0)), first)
-    tl.store(totals + row, tl.where(enough, tl.sum(found), length), tl.program_id(1) == 0)
-    for start in range(first, end, BLOCK):
-        place = tl.multiple_of(start, BLOCK) + tl.arange(0, BLOCK)
-        rank = tl.load(ranks + row * width + place, place < width)
-        reaches = (rank >= floor) & (place < end)
-        target = row * width + (written + tl.cumsum(reaches.to(tl.int32), 0) - 1)
-        tl.store(kept + target, rank, reaches)
-        tl.store(places + target, place, reaches)
-        written += tl.sum(reaches.to(tl.int32))
+def _count_bits(words):
+    words -= words >> 1 & 0x55555555
+    words = (words & 0x33333333) + (words >> 2 & 0x33333333)
+    return (words + (words >> 4) & 0x0F0F0F0F) * 0x01010101 >> 24
 
 
 @triton.jit
-def _select_gathered(
-    kept, places, totals, picks, width, PICKS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr
-):
-    row = tl.program_id(0).to(tl.int64)
-    await_inputs(CHAINED)
-    select(kept + row * width, picks + row * PICKS, places + row * width, tl.load(totals + row), width, 1, PICKS, BLOCK)
+def _list_marked(marks, places, length, lane):
+    """Write the marked places in order, and return their count."""
+    total = tl.full((), 0, tl.int32)
+    for first in range(0, tl.cdiv(length, 32), lane.shape[0]):
+        word = first + lane
+        bits = tl.load(marks + word, word * 32 < length, 0)
+        counts = _count_bits(bits)
+        targets = total + tl.cumsum(counts, 0) - counts
+        for turn in range(tl.max(counts)):
+            lowest = bits & -bits
+            exponent = lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255
+            tl.store(places + targets + turn, word * 32 + exponent - 127, bits != 0)
+            bits ^= lowest
+        total += tl.sum(counts)
+    return total
+
+
+@triton.jit
+def _select_marked(
+    ranks, floors, marks, kept, places, picks, lengths, width,
+    STRIDE: tl.constexpr, UNITS: tl.constexpr, PICKS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    """The rows of `kept` and `places` are whole blocks."""
+    row, length = _row(lengths, STRIDE, UNITS, CHAINED)
+    # Wide loads would give every tensor of their shape a layout that each scattered store has to convert.
+    lane, wide = tl.max_contiguous(tl.arange(0, BLOCK), 1), tl.arange(0, BLOCK)[None, :]
+    room = tl.cdiv(width, BLOCK) * BLOCK
+    kept, places, low = kept + row * room, places + row * room, tl.load(floors + row)
+    total = _list_marked(marks + row * tl.cdiv(width, 32), places, length, lane)
+    tl.debug_barrier()
+    if total <= PICKS:
+        total, low = length, tl.full((), LOWEST, tl.int32)
+        for start in range(0, length, BLOCK):
+            tl.store(places + start + lane, start + lane)
+        tl.debug_barrier()
+
+    highest = tl.full((BLOCK,), LOWEST, tl.int32)
+    for start in range(0, total, BLOCK):
+        rank = tl.load(ranks + row * width + tl.load(places + start + lane), start + lane < total, LOWEST)
+        tl.store(kept + start + lane, rank)
+        highest = tl.maximum(highest, rank)
+    tl.debug_barrier()
+
+    # Bisect for the rank of the last pick. `reached` entries are at or above `low`, and `beyond` are above `high`.
+    high, reached, beyond = tl.max(highest), total, tl.full((), 0, tl.int32)
+    while (reached > PICKS) & (low < high):
+        middle, found = (low >> 1) + (high >> 1) + ((low | high) & 1), tl.zeros((1, BLOCK), tl.int32)
+        for start in range(0, total, BLOCK):
+            found += (tl.load(kept + start + wide) >= middle).to(tl.int32)
+        count = tl.sum(found)
+        if count >= PICKS:
+            low, reached = middle, count
+        else:
+            high, beyond = middle - 1, count
+    write_picks(kept, picks + row * PICKS, places, total, room, low, reached, beyond, lane, 1, PICKS)
+
+
+def _select_tile(count: int, hopper: bool) -> tuple[int, int]:
+    """Lanes and warps."""
+    return (4096, 16) if hopper and count > 1024 else (1024, 4)
 
 
 def top_places(ranks: Tensor, lengths: Tensor, picks: Tensor) -> None:
@@ -100,15 +133,16 @@ def top_places(ranks: Tensor, lengths: Tensor, picks: Tensor) -> None:
     All are int32. Places rise, and ties go to the earliest. `lengths` must not be written by a kernel of this step.
     """
     (rows, width), (_, units, count), link = ranks.shape, picks.shape, chained(ranks.device)
-    processors, hopper = card(ranks.device)[:2]
-    pieces, shape = (
-        min(triton.cdiv(16 * processors, rows), triton.cdiv(width, 1024), MAX_PIECES),
+    (processors, hopper), words = card(ranks.device), triton.cdiv(width, 32)
+    pieces, (lanes, warps) = triton.cdiv(16 * processors, rows), _select_tile(count, hopper)
+    floors, marks, shape = (
+        ranks.new_empty(rows),
+        ranks.new_empty(rows, words),
         (lengths, width, lengths.stride(0), units),
     )
-    floors, totals, counts = ranks.new_empty(rows), ranks.new_empty(rows), ranks.new_empty(rows, pieces)
-    kept, places = torch.empty_like(ranks), torch.empty_like(ranks)
-    _estimate_floor[(rows,)](ranks, floors, *shape, count, 2048, **link)
-    _count_reaching[rows, pieces](ranks, floors, counts, *shape, 1024, **link)
-    _gather_reaching[rows, pieces](ranks, floors, counts, kept, places, totals, *shape, count, MAX_PIECES, 1024, **link)
-    lanes, warps = (4096, 8) if hopper and count > 1024 else (1024, 4)
-    _select_gathered[(rows,)](kept, places, totals, picks, width, count, lanes, num_warps=warps, **link)
+    kept, places = ranks.new_empty(2, rows, triton.cdiv(width, lanes) * lanes)
+    _estimate_floor[(rows,)](ranks, floors, *shape, count, SAMPLE, **link)
+    _mark_reaching[rows, min(pieces, triton.cdiv(words, MARKED_WORDS))](
+        ranks, floors, marks, *shape, MARKED_WORDS, **link
+    )
+    _select_marked[(rows,)](ranks, floors, marks, kept, places, picks, *shape, count, lanes, num_warps=warps, **link)
