@@ -49,13 +49,14 @@ def test_the_result_is_that_of_rounded_keys_and_values(family, name, setup, tmp_
     "dtype",
     [
         pytest.param(torch.float32, id="interpreted", marks=needs_interpreter),
+        pytest.param(torch.float16, id="interpreted-float16", marks=needs_interpreter),
         pytest.param(torch.bfloat16, id="gpu-bfloat16", marks=pytest.mark.gpu),
     ],
 )
 @pytest.mark.parametrize("name", FP8)
 @pytest.mark.parametrize("kind", ["dense", "latent"])
 def test_triton_agrees_with_torch(kind, name, dtype):
-    (size, rank, length), stored = (128, 512, 200) if GPU else (16, 32, 20), CACHE_DTYPES[name]
+    (size, rank, length), stored = (128, 512, 200) if GPU else (32, 32, 20), CACHE_DTYPES[name]
     spec = AttentionSpec(8, 2, size, rotary=ROTARY, cache_dtype=stored)
     if kind == "latent":
         spec = LatentSpec(8, rank, size, size, ROTARY, 0.1, cache_dtype=stored)

@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from modeling.kernels.triton.launch import LOG2E, await_inputs, block, card, chained, packed, tanh
-from modeling.kernels.triton.rounding import meeting, widen
+from modeling.kernels.triton.launch import INTERPRETED, LOG2E, await_inputs, block, card, chained, packed, tanh
+from modeling.kernels.triton.rounding import meeting, widen, widen_pairs
 
 ITEM_FIELDS = ("token", "count", "position", "page_start", "key_start", "key_end", "split", "last")
 """The int32 columns of a work list. `split` is -1 for an item that finishes its tokens. A count of 0 is padding.
@@ -56,11 +56,11 @@ def choose_tile(
     return Tile(block(group, 16), 64 if key_bytes <= 256 else 32, 4, 3)
 
 
-def fp8_tile(tile: Tile, head_dim: int, device: torch.device, alone: bool) -> tuple[Tile, int]:
-    """The one-token tile for an FP8 cache, and its `resident`: smaller keys need more loads in flight."""
+def fp8_tile(tile: Tile, head_dim: int, device: torch.device) -> Tile:
+    """The one-token tile for an FP8 cache: smaller keys need more loads in flight."""
     if not card(device).hopper or head_dim != 128 or tile.rows > 16 or (tile.keys, tile.warps) == (32, 4):
-        return tile, tile.resident
-    return Tile(16, 32, 1, 5 if alone else 3), 12
+        return tile
+    return Tile(16, 32, 1, 5)
 
 
 def invariant_tile(group: int, head_dim: int, dtype: torch.dtype, device: torch.device) -> Tile:
@@ -104,6 +104,9 @@ def _scan(
 
     ALIGNED blocks begin at multiples of KEYS, so a row meets the same blocks in whichever item it lies.
     """
+    PAIRED: tl.constexpr = values.dtype.element_ty == tl.int16
+    if PAIRED:
+        acc, odd = tl.split(tl.reshape(acc, (acc.shape[0], acc.shape[1] // 2, 2)))
     channel, v_channel = tl.arange(0, q.shape[1])[None, :], tl.arange(0, acc.shape[1])[None, :]
     for first in range(start // KEYS * KEYS if ALIGNED else start, end, KEYS):
         key = first + tl.arange(0, KEYS)
@@ -132,8 +135,13 @@ def _scan(
         new_peak = tl.maximum(peak, tl.max(scores, 1) * factor)
         weights, shrink = tl.exp2(scores * factor - new_peak[:, None]), tl.exp2(peak - new_peak)
         peak, mass = new_peak, mass * shrink + tl.sum(weights, 1)
-        v = widen(tl.load(v_rows + v_channel, stored[:, None] & (v_channel < V_DIM), 0.0), q.dtype)
-        acc = tl.dot(weights.to(q.dtype), v, acc * shrink[:, None], input_precision="ieee")
+        v = tl.load(v_rows + v_channel, stored[:, None] & (v_channel < V_DIM // (1 + PAIRED)), 0.0)
+        if PAIRED:
+            v, odd_v = widen_pairs(v, keys.dtype.element_ty)
+            odd = tl.dot(weights.to(q.dtype), odd_v, odd * shrink[:, None])
+        acc = tl.dot(weights.to(q.dtype), widen(v, q.dtype), acc * shrink[:, None], input_precision="ieee")
+    if PAIRED:
+        acc = tl.interleave(acc, odd)
     return acc, peak, mass
 
 
@@ -208,6 +216,15 @@ def _attend(
     )
 
 
+def _in_pairs(values: Tensor, q: Tensor, tile: Tile) -> Tensor:
+    """FP8 values as int16, where that pays. The card transposes 16-bit tiles as it reads them, but bytes one by one."""
+    fits = values.shape[-1] >= 32 and not any(
+        n % 2 for n in (values.shape[-1], values.data_ptr(), *values.stride()[:3])
+    )
+    pays = values.itemsize == 1 and q.itemsize == 2 and tile.rows == 16 and (INTERPRETED or card(q.device).hopper)
+    return values.view(torch.int16) if fits and pays else values
+
+
 def attend(
     q: Tensor,
     keys: Tensor,
@@ -226,6 +243,7 @@ def attend(
     """
     q = packed(q)
     (_, page, kv_heads, dim), v_dim = keys.shape, values.shape[-1]
+    values = _in_pairs(values, q, tile)
     _attend[(len(items) * kv_heads,)](
         q, keys, values, out, items, pages, positions, scoring.slopes, scoring.sinks, *partials, q.stride(0),
         keys.stride()[:3], values.stride()[:3], page, kv_heads, q.shape[1] // kv_heads, dim, v_dim,
@@ -243,10 +261,10 @@ def _merge(
 ):  # fmt: skip
     token, head = tl.program_id(0), tl.program_id(1) * TOGETHER + tl.arange(0, TOGETHER)
     first, count = tl.load(spans + 2 * token), tl.load(spans + 2 * token + 1)
-    await_inputs(CHAINED)
+    await_inputs(CHAINED, BRIEF=True)
     if count == 0:
         return
-    channel = tl.arange(0, BLOCK)
+    channel = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     acc = tl.zeros((TOGETHER, BLOCK), tl.float32)
     peak, mass = tl.full((TOGETHER,), -1e30, tl.float32), tl.zeros((TOGETHER,), tl.float32)
     for start in range(0, count, SPLITS):
@@ -267,8 +285,9 @@ def _merge(
 def merge(out: Tensor, partials: Partials, sinks: Tensor | None = None) -> None:
     """Finish the tokens that were split. `totals` are in base 2."""
     _, heads, size = out.shape
-    together = 1 if len(partials.spans) == 1 else math.gcd(heads, 4)
-    _merge[len(partials.spans), heads // together](
-        out, sinks, *partials, heads, size, together, max(2048 // block(size), 4), block(size),
+    # A lone token has the most splits, which narrow programs read all at once.
+    together, channels = (1, 32) if len(partials.spans) == 1 else (math.gcd(heads, 4), block(size))
+    _merge[len(partials.spans), heads // together, triton.cdiv(size, channels)](
+        out, sinks, *partials, heads, size, together, max(2048 // channels, 4), channels,
         num_warps=together, **chained(out.device),
     )  # fmt: skip

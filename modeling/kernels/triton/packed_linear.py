@@ -19,14 +19,18 @@ DECODED_TOKENS = 256
 
 
 def choose_tile(tokens: int, outputs: int, inputs: int, x: Tensor) -> Tile:
+    """From a sweep over the layers of an 8B model on an H100."""
+    processors, hopper = card(x.device)
     if x.itemsize > 2 or INTERPRETED:
         tile = Tile(32, 64, 32, 4, 2)
     elif tokens <= 64:
         tile = Tile(16 if tokens <= 16 else 64, 64, 128, 4, 3)
     else:
         tile = Tile(128, 128, 64, 8, 3)
-    wanted = card(x.device).processors * (4 if tile.warps == 4 else 1)
-    splits = min(wanted // triton.cdiv(outputs, tile.outputs), inputs // (4 * tile.depth), 8)
+    tiles = triton.cdiv(outputs, tile.outputs) * triton.cdiv(tokens, tile.tokens)
+    if hopper and tile.warps == 8 and tiles <= processors:  # Each has a processor's shared memory to itself.
+        tile = tile._replace(depth=128)
+    splits = min(processors * (4 if tile.warps == 4 else 1) // tiles, inputs // (4 * tile.depth), 8)
     return tile._replace(splits=1 << max(splits.bit_length() - 1, 0))
 
 

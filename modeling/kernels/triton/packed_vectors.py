@@ -29,15 +29,13 @@ class Tile(NamedTuple):
 
 
 def choose_tile(outputs: int, inputs: int, bits: int) -> Tile:
-    """From a sweep over the layers of an 8B model on an H100."""
+    """From a sweep on an H100, timing whole layers of an 8B model, since each kernel overlaps its neighbours."""
     if INTERPRETED:
         return Tile(128, 1)
     if inputs > 8192:
-        tile = Tile(4 if bits == 4 else 8, 4)
-    elif bits == 8:
-        tile = Tile(4, 2 if 4096 < outputs <= 8192 else 4)
+        tile = Tile(8, 4) if bits == 8 else Tile(4, 2)
     else:
-        tile = Tile(8, 4) if outputs > 8192 else Tile(8 if outputs > 4096 else 4, 2)
+        tile = Tile(4, 4) if bits == 8 else Tile(8, 4 if outputs > 8192 else 2)
     return tile._replace(warps=min(tile.warps, block(triton.cdiv(inputs * bits, 32 * 128))))
 
 

@@ -44,6 +44,19 @@ def widen(x, DTYPE: tl.constexpr):
 
 
 @triton.jit
+def widen_pairs(pairs, STORED: tl.constexpr):
+    """The low and the high byte of each int16, both of the FP8 dtype STORED, as float16."""
+    if _BY_HAND:
+        low, high = pairs.to(tl.int8).to(STORED, bitcast=True), (pairs >> 8).to(tl.int8).to(STORED, bitcast=True)
+        return widen(low, tl.float16), widen(high, tl.float16)
+    else:
+        cast: tl.constexpr = "cvt.rn.f16x2.e4m3x2" if tl.float8e4nv == STORED else "cvt.rn.f16x2.e5m2x2"
+        order: tl.constexpr = "{ .reg .b32 r; .reg .b16 a, b; prmt.b32 r, $2, $2, 0x3120; mov.b32 {a, b}, r; "
+        code: tl.constexpr = order + cast + " $0, a; " + cast + " $1, b; }"
+        return tl.inline_asm_elementwise(code, "=r,=r,r", [pairs], (tl.float16, tl.float16), is_pure=True, pack=2)
+
+
+@triton.jit
 def meeting(query, cache):
     """A 16-bit query meets FP8 keys as float16, to which the card widens them at a third of the cost of bfloat16."""
     if cache.dtype.element_ty.primitive_bitwidth == 8 and query.dtype == tl.bfloat16:

@@ -71,8 +71,8 @@ class Dense(Backend[AttentionSpec]):
         else:
             alone = len(batch.q_lens_host) == 1
             many, one = (choose_tile(group, size, self._dtype, device, single, alone) for single in (False, True))
-            one, resident = fp8_tile(one, size, device, alone) if spec.cache_dtype else (one, one.resident)
-            slots = max(card(device).processors * resident // spec.kv_heads, 1)
+            one = fp8_tile(one, size, device) if spec.cache_dtype else one
+            slots = max(card(device).processors * one.resident // spec.kv_heads, 1)
             work = plan_work(batch, table, spec.window, many.rows // group, slots, share=spec.alibi is None)
         return DensePlan(
             positions=batch.positions,
