@@ -19,6 +19,7 @@ from tests.support.setups import DEVICE, GPU, GPU_FLOAT32, TORCH, load, needs_in
 from tests.support.tiny import tokens
 
 FP8 = ["fp8_e4m3", "fp8_e5m2"]
+SIZES = [128, 64, 80, 256] if GPU else [32, 38]
 ROTARY = RotarySpec(tuple(0.8**i for i in range(32 if GPU else 4)))
 
 
@@ -54,9 +55,9 @@ def test_the_result_is_that_of_rounded_keys_and_values(family, name, setup, tmp_
     ],
 )
 @pytest.mark.parametrize("name", FP8)
-@pytest.mark.parametrize("kind", ["dense", "latent"])
-def test_triton_agrees_with_torch(kind, name, dtype):
-    (size, rank, length), stored = (128, 512, 200) if GPU else (32, 32, 20), CACHE_DTYPES[name]
+@pytest.mark.parametrize(("kind", "size"), [*(("dense", size) for size in SIZES), ("latent", SIZES[0])])
+def test_triton_agrees_with_torch(kind, size, name, dtype):
+    (rank, length), stored = (512, 200) if GPU else (32, 20), CACHE_DTYPES[name]
     spec = AttentionSpec(8, 2, size, rotary=ROTARY, cache_dtype=stored)
     if kind == "latent":
         spec = LatentSpec(8, rank, size, size, ROTARY, 0.1, cache_dtype=stored)
@@ -67,8 +68,8 @@ def test_triton_agrees_with_torch(kind, name, dtype):
         parts = {p.name: torch.full((pages.numel(), 1, *p.shape), torch.nan, device=DEVICE) for p in spec.state()}
         state, steps = LayerState(0, {key: part.to(stored) for key, part in parts.items()}), []
         torch.manual_seed(0)
-        for new, lengths in (([length, 3], [length, 3]), ([1, 1], [length + 1, 4])):
-            count, batch = sum(new), ForwardBatch.from_block_table(pages, new, lengths, 1)
+        for new, lengths in (([length, 3], [length, 3]), ([1, 1], [length + 1, 4]), ([1], [length + 2])):
+            count, batch = sum(new), ForwardBatch.from_block_table(pages[: len(new)], new, lengths, 1)
             shapes = [(count, 8, size), (count, 2, size), (count, 2, size)]
             if kind == "latent":
                 shapes = [(count, 8, spec.head_dim), (count, rank), (count, ROTARY.width), (8, 2 * size, rank)]

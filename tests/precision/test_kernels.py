@@ -62,6 +62,13 @@ def test_packed_linear(scheme, tokens, dtype, monkeypatch):
     assert_near(linear.linear(x, weight, residual=residual.clone()), x.double() @ values.T + residual)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", ["int8", "int4", "fp4"])
+def test_packed_linear_with_more_tiles_than_processors(scheme):
+    weight, x = packed(SCHEMES[scheme], 18000, 640, dtype=torch.bfloat16), randn(130, 640, dtype=torch.bfloat16)
+    assert_near(linear.linear(x, weight), x.double() @ weight.double().T)
+
+
 @dtypes
 @pytest.mark.parametrize("tokens", [1, 9, 70, 400] if GPU else [1, 9])
 @pytest.mark.parametrize("scheme", ["fp4", "fp8-block", "int4"])
