@@ -62,6 +62,28 @@ def test_packed_linear(scheme, tokens, dtype, monkeypatch):
     assert_near(linear.linear(x, weight, residual=residual.clone()), x.double() @ values.T + residual)
 
 
+@pytest.mark.parametrize("scheme", ["int8", "int4", "int4-narrow", "int4-rows"])
+def test_one_token_keeps_the_small_inputs_beside_a_huge_one_and_passes_on_nan(scheme):
+    """Hopper multiplies integer codes by inputs in fixed point."""
+    weight, x = packed(SCHEMES[scheme], 40, 1100, dtype=torch.float16), randn(1, 1100, dtype=torch.float16)
+    assert_near(linear.linear(x, weight), x.double() @ weight.double().T)
+    values = weight.unpacked()
+    values[:, 70], x[0, 70] = 0, 300
+    weight.copy_(values)
+    assert_near(linear.linear(x, weight), x.double() @ weight.double().T)
+    assert not linear.linear(x * 0, weight).any()
+    for x[0, 9] in (torch.nan, torch.inf):
+        assert not linear.linear(x, weight).isfinite().any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+@pytest.mark.parametrize("shape", [(6152, 4096), (520, 14336)], ids=str)
+def test_one_token_at_full_size(scheme, shape):
+    weight, x = packed(SCHEMES[scheme], *shape, dtype=torch.bfloat16), randn(1, shape[1], dtype=torch.bfloat16)
+    assert_near(linear.linear(x, weight, activation=GATED), activate(x.double() @ weight.double().T, GATED))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("scheme", ["int8", "int4", "fp4"])
 def test_packed_linear_with_more_tiles_than_processors(scheme):
