@@ -98,7 +98,7 @@ def run() -> Iterator[Figure]:
     dense = Layer(8, "triton").decode_seconds(16)
     yield Figure("decode 8 x 128K, dense", dense * 1e6, "us")
     yield _decode("decode, hip_attention", Layer(8, "hip_attention").decode_seconds(), dense, 10)
-    for channels, shared in ((8, True), (8, False), (32, True), (32, False)):
+    for channels, shared in ((8, True), (16, True), (32, True), (8, False), (32, False)):
         seconds = Layer(8, "double_sparsity", **sparsity_options(channels, shared)).decode_seconds(16)
         name = f"decode, double_sparsity, {channels} channels{', shared' * shared}"
         yield _decode(name, seconds, dense, 4 if channels == 8 else None)
