@@ -27,7 +27,6 @@ TESTS = [
 SANITIZER = [
     *("compute-sanitizer", "--tool=memcheck", "--target-processes=all", "--error-exitcode=9", "--padding=256"),
     *("--report-api-errors=no", "--destroy-on-device-error=kernel", "--print-limit=40"),
-    *("--kernel-name", "regex=^_[a-z]"),  # Ours; the names of torch's are mangled, and begin with _Z.
 ]
 
 
@@ -46,10 +45,12 @@ def pytest_configure():
 
 
 def kernels():
-    for path in ROOT.glob("modeling/**/*.py"):
-        source, module = path.read_text(), ".".join(path.relative_to(ROOT).with_suffix("").parts)
-        names = re.findall(r"^@\w+\.jit.*\ndef (\w+)", source, re.MULTILINE)
-        yield from (f"{module}.{name}" for name in names if re.search(rf"\b{name}\[", source))
+    """The compiled functions that are launched: by their own module, or if they are public, by any."""
+    sources = {path: path.read_text() for path in ROOT.glob("modeling/**/*.py")}
+    for path, source in sources.items():
+        for name in re.findall(r"^@\w+\.jit.*\ndef (\w+)", source, re.MULTILINE):
+            if re.search(rf"\b{name}\[", source if name[0] == "_" else "".join(sources.values())):
+                yield ".".join([*path.relative_to(ROOT).with_suffix("").parts, name])
 
 
 @triton.jit
@@ -63,11 +64,14 @@ def read_past_the_end():
 
 
 def main():
+    every = set(kernels())
+    ours = "|".join([*sorted({name.rpartition(".")[2] for name in every}), "_copy"])
+    command = [*SANITIZER, "--kernel-name", f"regex=^({ours})$", sys.executable]
     with tempfile.NamedTemporaryFile("r") as launched:
         settings = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "MEMCHECK_LAUNCHED": launched.name}
 
         def checked(*arguments, **options):
-            return subprocess.run([*SANITIZER, sys.executable, *arguments], cwd=ROOT, env=settings, **options)
+            return subprocess.run([*command, *arguments], cwd=ROOT, env=settings, **options)
 
         fault = f"import {__spec__.name} as m; m.read_past_the_end()"
         planted = checked("-c", fault, capture_output=True, text=True)
@@ -75,7 +79,6 @@ def main():
             sys.exit(f"A planted fault went unseen:\n{planted.stdout}{planted.stderr}")
         print("A planted fault was found.", flush=True)
         status = checked("-m", "pytest", "-q", "-p", __spec__.name, *TESTS, *sys.argv[1:]).returncode
-        every = set(kernels())
         missed = every - set(launched.read().split())
     print(f"{len(every) - len(missed)} of {len(every)} kernels ran.", *sorted(missed), sep="\nNot run: ")
     sys.exit(status or bool(missed))
