@@ -1,6 +1,6 @@
 """The twin of `definition.attend`. The rows of a tile are (query, head of one KV head), so a key is loaded once.
 
-The keys of a generated token are cut into splits, whose size depends only on the config, and `_join` adds them up.
+A generated token's keys are cut into splits, whose size depends only on the config, and `_join_splits` adds them up.
 """
 
 import torch

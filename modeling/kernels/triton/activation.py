@@ -8,6 +8,15 @@ from modeling.kernels.reference.activation import Activation
 from modeling.kernels.triton.launch import await_inputs, chained
 
 BLOCK = 2048
+NO_ACTIVATION = (None, False, None, 0.0)
+"""A kernel's arguments in place of an `Activation`."""
+
+
+@triton.jit
+def softplus(x):
+    """log(1 + e) loses a small e, so its series takes over there."""
+    e = tl.exp(-tl.abs(x))
+    return tl.maximum(x, 0.0) + tl.where(e < 0.03, e * (1 - e * (1 / 2 - e * (1 / 3 - e / 4))), tl.log(1 + e))
 
 
 @triton.jit

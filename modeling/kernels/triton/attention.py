@@ -21,6 +21,7 @@ ITEM_FIELDS = ("token", "count", "position", "page_start", "key_start", "key_end
 
 `last` is 1 for the one-token item that holds its request's newest key.
 """
+FIELDS = tl.constexpr(len(ITEM_FIELDS))
 
 
 class Tile(NamedTuple):
@@ -154,7 +155,7 @@ def _attend(
     ROWS: tl.constexpr, KEYS: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr, EDGES: tl.constexpr,
     ALIGNED: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
-    item, kv_head = items + tl.program_id(0) // KV_HEADS * 8, tl.program_id(0) % KV_HEADS
+    item, kv_head = items + tl.program_id(0) // KV_HEADS * FIELDS, tl.program_id(0) % KV_HEADS
     first_token, count, first_position = tl.load(item), tl.load(item + 1), tl.load(item + 2)
     pages += tl.load(item + 3)
     key_start, key_end, split = tl.load(item + 4), tl.load(item + 5), tl.load(item + 6)

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from modeling.kernels.reference.delta import BLOCK, UNIT_EPS
+from modeling.kernels.triton.activation import softplus
 from modeling.kernels.triton.launch import await_inputs, block, card, chained, packed
 
 ITEM_SIZE = 8
@@ -48,11 +49,9 @@ def _item(items, rows):
 @triton.jit
 def _gates(b, a, a_bias, log_rate, live):
     x = tl.load(a, live, 0.0).to(tl.float32) + tl.load(a_bias).to(tl.float32)
-    small = tl.exp(-tl.abs(x))
-    # Where 1 + small would round away most of `small`, the series of the logarithm stands in.
-    softplus = tl.maximum(x, 0.0) + tl.where(small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
     strength = tl.sigmoid(tl.load(b, live, 0.0).to(tl.float32))
-    return tl.where(live, strength, 0.0), tl.where(live, -tl.exp(tl.load(log_rate).to(tl.float32)) * softplus, 0.0)
+    log_decay = -tl.exp(tl.load(log_rate).to(tl.float32)) * softplus(x)
+    return tl.where(live, strength, 0.0), tl.where(live, log_decay, 0.0)
 
 
 @triton.jit

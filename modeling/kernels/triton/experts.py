@@ -15,7 +15,7 @@ from modeling.kernels.reference.activation import Activation
 from modeling.kernels.reference.experts import Stacked
 from modeling.kernels.reference.packed import PackedWeight
 from modeling.kernels.reference.routing import Routes
-from modeling.kernels.triton.activation import apply_gated
+from modeling.kernels.triton.activation import NO_ACTIVATION, apply_gated
 from modeling.kernels.triton.codes import load_tile, operands
 from modeling.kernels.triton.expert_vectors import mix_few
 from modeling.kernels.triton.launch import await_inputs, block, card, chained
@@ -181,7 +181,7 @@ def mix_experts(
         out = x.new_empty(pairs, outputs // 2 if function else outputs)
         _grouped[(tiles * triton.cdiv(outputs, tile.outputs),)](
             rows, *parts, layer.bias, order, counts, out, *form, experts, outputs, inputs, pairs // len(rows),
-            *(function or (None, False, None, 0.0)), block(experts), *tile[:3],
+            *(function or NO_ACTIVATION), block(experts), *tile[:3],
             num_warps=tile.warps, num_stages=tile.stages, **launch,
         )  # fmt: skip
         return out

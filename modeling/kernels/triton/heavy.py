@@ -11,6 +11,7 @@ from torch import Tensor
 from modeling.kernels.reference.heavy import ANCHORS, Queries
 from modeling.kernels.triton.attention import merge, new_partials
 from modeling.kernels.triton.launch import LOG2E, await_inputs, block, card, chained, packed, tanh
+from modeling.kernels.triton.picking import as_rank
 from modeling.kernels.triton.top import top_places
 
 
@@ -92,8 +93,7 @@ def _rank_tokens(
         score = _label_scores(labels, inside[None, :], query, slope, pages, stored, length, STRIDES, PAGE, SCALE, CAP)
         if ANCHORS is not None:
             score = tl.max(tl.reshape(score - anchor, (KEYS, TOGETHER, BLOCK_G)), 2)
-        bits = score.to(tl.int32, bitcast=True)
-        rank = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+        rank = as_rank(score)
         tl.store(ranks + row[None, :] * width + position[:, None], rank, written[None, :] & (position < width)[:, None])
 
 

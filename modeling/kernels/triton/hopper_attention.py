@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from modeling.kernels.triton.attention import Partials
+from modeling.kernels.triton.attention import FIELDS, Partials
 from modeling.kernels.triton.launch import LOG2E, card, packed
 
 HALF = gl.constexpr(64)
@@ -32,7 +32,7 @@ def _task(items, turn, tasks, KV_HEADS: gl.constexpr):
     """This program's item and KV head in a round. Rounds change direction, which evens out a list sorted by length."""
     place = gl.where(turn % 2 == 0, gl.program_id(0), gl.num_programs(0) - 1 - gl.program_id(0))
     task = turn * gl.num_programs(0) + place
-    item = items + gl.minimum(task, tasks - 1) // KV_HEADS * 8
+    item = items + gl.minimum(task, tasks - 1) // KV_HEADS * FIELDS
     return item, task % KV_HEADS, gl.where(task < tasks, gl.load(item + 1), 0)
 
 

@@ -8,6 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, warpgroup_mma
 
+from modeling.kernels.triton.attention import FIELDS
 from modeling.kernels.triton.launch import LOG2E, await_inputs
 
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in Triton 3.7
@@ -40,7 +41,7 @@ def attend_pipelined(
     STRIDES: gl.constexpr, PAGE: gl.constexpr, HEADS: gl.constexpr, RANK: gl.constexpr, ROTARY: gl.constexpr,
     SCALE: gl.constexpr, PROGRAMS: gl.constexpr, ROWS: gl.constexpr, KEYS: gl.constexpr, CHAINED: gl.constexpr,
 ):  # fmt: skip
-    item, first_row = items + gl.program_id(0) // PROGRAMS * 8, gl.program_id(0) % PROGRAMS * ROWS
+    item, first_row = items + gl.program_id(0) // PROGRAMS * FIELDS, gl.program_id(0) % PROGRAMS * ROWS
     first_token, count, first_position = gl.load(item), gl.load(item + 1), gl.load(item + 2)
     pages += gl.load(item + 3)
     key_start, key_end, split = gl.load(item + 4), gl.load(item + 5), gl.load(item + 6)

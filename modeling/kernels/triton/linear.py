@@ -14,11 +14,11 @@ from torch import Tensor
 from modeling.kernels.reference.activation import Activation
 from modeling.kernels.reference.norm import Normalisation
 from modeling.kernels.reference.packed import PackedWeight
-from modeling.kernels.triton.activation import activate, apply, apply_gated
+from modeling.kernels.triton.activation import NO_ACTIVATION, activate, apply, apply_gated
 from modeling.kernels.triton.codes import unpack
 from modeling.kernels.triton.gated_matmul import gated_matmul, pays
 from modeling.kernels.triton.launch import INTERPRETED, await_inputs, block, chained
-from modeling.kernels.triton.norm import normalise
+from modeling.kernels.triton.norm import folded, folds, normalise
 from modeling.kernels.triton.packed_linear import DECODED_TOKENS, in_code_order, packed_linear, rounds_inputs
 from modeling.kernels.triton.products import Ending
 
@@ -120,16 +120,16 @@ def matvec(
     residual: Tensor | None,
     tile: Tile | None = None,
 ) -> Tensor:
-    if norm is not None and (norm.centred or norm.weight is None or norm.bias is not None):
+    if norm is not None and not folds(norm):
         x, norm = normalise(x, norm), None
     gated = activation is not None and activation.gated
     outputs, inputs = weight.shape[0] // (2 if gated else 1), weight.shape[1]
     tile = tile or choose_tile(outputs, inputs, gated)
-    gain, eps, offset = (None, 0.0, 0.0) if norm is None else (norm.weight, norm.eps, norm.offset)
+    gain, eps, offset = folded(norm)
     out = x.new_empty(1, outputs)
     _matvec[(triton.cdiv(outputs, tile.rows),)](
         x.contiguous(), weight, bias, gain, None if residual is None else residual.contiguous(), out, eps,
-        outputs, inputs, offset, *(activation or (None, False, None, 0.0)),
+        outputs, inputs, offset, *(activation or NO_ACTIVATION),
         tile.rows, max(tile.columns, 8), num_warps=tile.warps, **chained(x.device),
     )  # fmt: skip
     return out

@@ -13,9 +13,9 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from modeling.kernels.reference.activation import Activation
 from modeling.kernels.reference.low_rank import LowRank
 from modeling.kernels.reference.norm import Normalisation
-from modeling.kernels.triton.activation import apply, apply_gated
+from modeling.kernels.triton.activation import NO_ACTIVATION, apply, apply_gated
 from modeling.kernels.triton.launch import await_inputs, block, chained
-from modeling.kernels.triton.norm import normalise
+from modeling.kernels.triton.norm import folded, folds, normalise
 
 
 @triton.jit
@@ -90,10 +90,10 @@ def amend(
     residual: Tensor | None = None,
 ) -> Tensor:
     given, (rank, inputs) = x, change.down.shape
-    if norm is not None and (norm.centred or norm.weight is None or norm.bias is not None):
+    if norm is not None and not folds(norm):
         x, norm = normalise(x, norm), None
     x, shrunk = x.contiguous(), torch.empty(rank, dtype=torch.float32, device=x.device)
-    gain, eps, offset = (None, 0.0, 0.0) if norm is None else (norm.weight, norm.eps, norm.offset)
+    gain, eps, offset = folded(norm)
     _shrink[(rank,)](
         x, change.down, gain, shrunk, eps,
         inputs, offset, min(block(inputs), 4096), x is given, num_warps=8, **chained(x.device),
@@ -104,6 +104,6 @@ def amend(
     _expand[(triton.cdiv(outputs, rows),)](
         y.contiguous(), shrunk, change.up, change.gain, change.shift,
         None if residual is None else residual.contiguous(), out,
-        outputs, rank, *(activation or (None, False, None, 0.0)), rows, block(rank), **chained(x.device),
+        outputs, rank, *(activation or NO_ACTIVATION), rows, block(rank), **chained(x.device),
     )  # fmt: skip
     return out

@@ -9,6 +9,16 @@ from modeling.kernels.reference.norm import Normalisation
 from modeling.kernels.triton.launch import await_inputs, block, chained, packed
 
 
+def folds(norm: Normalisation) -> bool:
+    """Whether the kernel that follows can apply it: an RMSNorm with a gain."""
+    return not norm.centred and norm.weight is not None and norm.bias is None
+
+
+def folded(norm: Normalisation | None) -> tuple[Tensor | None, float, float]:
+    """The gain, eps and offset for such a kernel."""
+    return (None, 0.0, 0.0) if norm is None else (norm.weight, norm.eps, norm.offset)
+
+
 @triton.jit
 def _normalise(
     x, weight, bias, residual, out, x_stride, eps,

@@ -7,7 +7,7 @@ from torch import Tensor
 from modeling.kernels.reference.norm import Normalisation
 from modeling.kernels.reference.packed import PackedWeight
 from modeling.kernels.triton.launch import INTERPRETED, card
-from modeling.kernels.triton.norm import normalise
+from modeling.kernels.triton.norm import folds, normalise
 from modeling.kernels.triton.packed_vectors import packed_matvec
 from modeling.kernels.triton.products import Ending, Tile, can_stream, product, streamed_product, streamed_tile
 from modeling.kernels.triton.rounding import round_tokens
@@ -46,10 +46,8 @@ def rounds_inputs(x: Tensor, weight: PackedWeight) -> bool:
 
 def packed_linear(x: Tensor, weight: PackedWeight, norm: Normalisation | None, ending: Ending) -> Tensor:
     (outputs, inputs), rounded = weight.extent, rounds_inputs(x, weight)
-    if norm is not None:
-        folds = not norm.centred and norm.weight is not None and norm.bias is None and weight.order is None
-        if not (folds and (rounded or len(x) == 1)):
-            x, norm = normalise(x, norm), None
+    if norm is not None and not (folds(norm) and weight.order is None and (rounded or len(x) == 1)):
+        x, norm = normalise(x, norm), None
     x = in_code_order(x, weight)
     if len(x) == 1:
         return packed_matvec(x, weight, ending.bias, norm, ending.activation, ending.residual)

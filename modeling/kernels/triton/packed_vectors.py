@@ -9,9 +9,10 @@ from torch import Tensor
 from modeling.kernels.reference.activation import Activation
 from modeling.kernels.reference.norm import Normalisation
 from modeling.kernels.reference.packed import PackedWeight
-from modeling.kernels.triton.activation import apply, apply_gated
+from modeling.kernels.triton.activation import NO_ACTIVATION, apply, apply_gated
 from modeling.kernels.triton.codes import operands, widen_scale
 from modeling.kernels.triton.launch import INTERPRETED, await_inputs, block, card, chained
+from modeling.kernels.triton.norm import folded
 from modeling.kernels.triton.word_products import fixed_products, float_products, float_unit
 
 
@@ -156,11 +157,11 @@ def packed_matvec(
     code = "native" if form.code == "e4m3" and card(x.device).hopper else weight.scheme.code
     fixed = code.startswith("uint") and x.itemsize == 2 and (INTERPRETED or card(x.device).hopper)
     pairs, tile = 1 if experts is None else experts.numel(), choose_tile(outputs, inputs, form.bits, fixed)
-    gain, eps, offset = (None, 0.0, 0.0) if norm is None else (norm.weight, norm.eps, norm.offset)
+    gain, eps, offset = folded(norm)
     out = x.new_empty(pairs, outputs // 2 if activation and activation.gated else outputs)
     _packed_matvec[triton.cdiv(outputs, tile.rows), pairs](
         x.contiguous(), *parts, bias, gain, None if residual is None else residual.contiguous(), experts, out, eps,
-        outputs, inputs, pairs // len(x), offset, *(activation or (None, False, None, 0.0)),
+        outputs, inputs, pairs // len(x), offset, *(activation or NO_ACTIVATION),
         *form._replace(code=code), 1.0 if fixed else float_unit(code), fixed,
         tile.rows, 32 * tile.warps, 1 if form.group * form.bits % 128 else 4, num_warps=tile.warps, **chained(x.device),
     )  # fmt: skip

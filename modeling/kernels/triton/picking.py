@@ -17,13 +17,19 @@ MAX_SCORES = 1 << 26
 LOWEST = tl.constexpr(-(1 << 31))
 
 
+@triton.jit
+def as_rank(score):
+    """An int32 in the order of the floats. -0.0 ties with 0.0."""
+    bits = score.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+
+
 @triton.jit(do_not_specialize=["first", "end"])
 def _score(
     q, weights, keys, ranks, pages, starts, positions, runs, first, end, q_stride, weight_stride, width,
     HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, RATIO: tl.constexpr, PICKS: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
-    """Scores as int32 ranks, which are in the order of the floats."""
     token, count = tl.load(runs + 2 * tl.program_id(0)), tl.load(runs + 2 * tl.program_id(0) + 1)
     seen = (tl.load(positions + token) + count) // RATIO
     pages += tl.load(starts + token)
@@ -41,9 +47,7 @@ def _score(
             query = tl.load(q + own * q_stride + head[:, None] * SIZE + channel, is_query, 0.0)
             weight = tl.load(weights + own * weight_stride + head, head < HEADS, 0.0).to(tl.float32)
             score = tl.sum(tl.maximum(tl.dot(k, tl.trans(query), input_precision="ieee"), 0.0) * weight[None, :], 1)
-            bits = score.to(tl.int32, bitcast=True)
-            rank = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)  # -0.0 ties with 0.0
-            tl.store(ranks + (own - first) * width + entry, rank, entry < seen)
+            tl.store(ranks + (own - first) * width + entry, as_rank(score), entry < seen)
 
 
 @triton.jit
@@ -110,7 +114,7 @@ def pick(q: Tensor, weights: Tensor, keys: Tensor, visible: Visible, runs: Tenso
     width = triton.cdiv(min(visible.most, len(keys) * page), 16) * 16
     rows = min(max(MAX_SCORES // width // RUN, 1) * RUN, tokens)
     ranks, picks = q.new_empty(rows, width, dtype=torch.int32), q.new_empty(tokens, count, dtype=torch.int32)
-    processors, hopper = card(q.device)[:2]
+    processors, hopper = card(q.device)
     # Tiles of under 64 keys keep off the warpgroup products, which Triton 3.6 can get wrong for narrow operands.
     tile = 128 if hopper and q.dtype.itemsize == 2 and (heads, size) == (64, 128) else 32
     splits = min(triton.cdiv(width, tile), triton.cdiv(8 * processors * tokens, len(runs) * rows))

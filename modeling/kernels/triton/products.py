@@ -12,7 +12,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from modeling.kernels.reference.activation import Activation
-from modeling.kernels.triton.activation import apply, apply_gated
+from modeling.kernels.triton.activation import NO_ACTIVATION, apply, apply_gated
 from modeling.kernels.triton.codes import load_tile, operands
 from modeling.kernels.triton.launch import await_inputs, card, chained
 
@@ -44,7 +44,7 @@ class Ending(NamedTuple):
 
     def arguments(self) -> tuple[object, ...]:
         residual = None if self.residual is None else self.residual.contiguous()
-        return self.bias, residual, *(self.activation or (None, False, None, 0.0))
+        return self.bias, residual, *(self.activation or NO_ACTIVATION)
 
 
 @triton.jit

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from modeling.kernels.reference.norm import Normalisation
 from modeling.kernels.triton.launch import INTERPRETED, await_inputs, block, chained, packed
+from modeling.kernels.triton.norm import folded
 
 _BY_HAND = tl.constexpr(INTERPRETED)
 """The interpreter's own FP8 casts get ties and subnormals wrong."""
@@ -86,7 +87,7 @@ def round_tokens(x: Tensor, norm: Normalisation | None, width: int) -> tuple[Ten
     """The RMSNorm of `x` as e4m3, filled up with zeros to `width`, and each token's scale."""
     x, (tokens, size) = packed(x), x.shape
     out, scales = x.new_empty(tokens, width, dtype=torch.float8_e4m3fn), x.new_empty(tokens, dtype=torch.float32)
-    gain, eps, offset = (None, 0.0, 0.0) if norm is None else (norm.weight, norm.eps, norm.offset)
+    gain, eps, offset = folded(norm)
     _round_tokens[(tokens,)](
         x, gain, out, scales, x.stride(0), eps, size, width, offset, block(width),
         num_warps=8 if size > 4096 else 4, **chained(x.device),

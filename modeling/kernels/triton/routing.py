@@ -7,8 +7,9 @@ from torch import Tensor
 
 from modeling.kernels.reference.norm import Normalisation
 from modeling.kernels.reference.routing import Routes, Routing
+from modeling.kernels.triton.activation import softplus
 from modeling.kernels.triton.launch import INTERPRETED, await_inputs, block, chained
-from modeling.kernels.triton.norm import normalise
+from modeling.kernels.triton.norm import folded, folds, normalise
 
 FEW_TOKENS = 1 if INTERPRETED else 8
 
@@ -47,13 +48,6 @@ def _logits(x, weight, out, tokens, EXPERTS: tl.constexpr, SIZE: tl.constexpr, C
 
 
 @triton.jit
-def _softplus(x):
-    """log(1 + e) loses a small e, so its series takes over there."""
-    e = tl.exp(-tl.abs(x))
-    return tl.maximum(x, 0.0) + tl.where(e < 0.03, e * (1 - e * (1 / 2 - e * (1 / 3 - e / 4))), tl.log(1 + e))
-
-
-@triton.jit
 def _within_best_groups(merit, TOP_GROUPS: tl.constexpr, GROUP_BEST: tl.constexpr):
     group, member = tl.arange(0, merit.shape[0]), tl.arange(0, merit.shape[1])[None, :]
     worth, rest = tl.zeros((merit.shape[0],), tl.float32), merit
@@ -89,7 +83,7 @@ def _choose(
         scores = tl.sigmoid(scores)
     else:
         tl.static_assert(SCORES == "sqrt_softplus")
-        scores = tl.sqrt(_softplus(scores))
+        scores = tl.sqrt(softplus(scores))
 
     if given is None:
         merit = scores
@@ -128,11 +122,11 @@ def route(
 ) -> tuple[Tensor, Routes]:
     x, tokens, (experts, size), launch = x.contiguous(), len(x), weight.shape, chained(x.device)
     logits = x.new_empty(tokens, experts, dtype=torch.float32)
-    if norm is not None and (tokens > few_tokens or norm.centred or norm.weight is None or norm.bias is not None):
+    if norm is not None and (tokens > few_tokens or not folds(norm)):
         x, norm = normalise(x, norm), None
     normed = x if norm is None else torch.empty_like(x)
     if tokens <= few_tokens:
-        gain, eps, offset = (None, 0.0, 0.0) if norm is None else (norm.weight, norm.eps, norm.offset)
+        gain, eps, offset = folded(norm)
         _few_logits[experts, tokens](x, weight, gain, normed, logits, eps, experts, size, offset, block(size), **launch)
     else:
         grid = (triton.cdiv(tokens, 32) * triton.cdiv(experts, 32),)

@@ -98,7 +98,7 @@ def _tile(q: Tensor) -> tuple[int, int, int, int]:
 
     Tiles of 16 heads keep off Hopper's warpgroup products, which Triton 3.6 can get wrong for narrow operands.
     """
-    processors, hopper = card(q.device)[:2]
+    processors, hopper = card(q.device)
     if not hopper or q.dtype.itemsize > 2:
         return 16, 16, 4, 1
     if q.shape[1] <= 16 or q.shape[2] < 512 or q.shape[0] * q.shape[1] <= 16 * processors:
