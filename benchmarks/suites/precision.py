@@ -38,9 +38,11 @@ def _gain(name: str, rate: float, base: float, target: float | None, lm: modelin
 
 
 def decode_attention() -> Iterator[Figure]:
+    """The best of three turns each, since a card that has just worked hard would slow whichever goes first."""
     for requests, length in DECODE:
-        base = kernel_seconds(case(requests, 1, length), 40) * 1e6
-        narrow = kernel_seconds(case(requests, 1, length, replace(SPEC, cache_dtype=torch.float8_e4m3fn)), 40) * 1e6
+        cases = [case(requests, 1, length, replace(SPEC, cache_dtype=dtype)) for dtype in (None, torch.float8_e4m3fn)]
+        turns = [[kernel_seconds(work, 40) * 1e6 for work in cases] for _ in range(3)]
+        base, narrow = map(min, zip(*turns, strict=True))
         name, note = f"decode {requests} x {length:,}, e4m3 cache", f"{base / narrow:.2f} x bfloat16"
         yield Figure(name, narrow, "us", target=base / 1.5, lower_is_better=True, note=note)
 
