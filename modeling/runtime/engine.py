@@ -155,12 +155,15 @@ class Engine:
 
     def overwrite_weights(self, write: Callable[[], None], names: Iterable[str] | None) -> None:
         """`write` overwrites the tensors with these names, or with None all of them. Call it under `exclusive`."""
+
+        def write_together() -> None:  # Otherwise the other ranks would go on using this one's half-written share.
+            with self.together("writing weights"):
+                write()
+
         try:
-            self._watch.overwrite(write, names)
+            self._watch.overwrite(write_together, names)
         finally:
             if self._watch.half_written:
-                if self.world.model.size > 1:  # The other ranks would go on using this one's share.
-                    self.world.model.leave()
                 self._fail_users({0, *self.runner.adapters.loaded}, _half_written)
             else:
                 self.notice_weights()

@@ -3,7 +3,7 @@
 import json
 import os
 import signal
-from contextlib import closing, nullcontext
+from contextlib import closing
 
 import pytest
 import torch
@@ -186,21 +186,22 @@ def test_a_failing_rank_ends_the_run_with_an_error(option, how, family):
     assert second == (None if how == "killed" else "out of memory")
 
 
-def fail_to_write_experts(rank, folder):
+def fail_to_write(rank, folder, option):
     def fail(_):
         raise MemoryError("out of memory")
 
-    with load(folder, expert_parallel=2) as lm:
-        if rank:
-            Update.apply = fail
-        with pytest.raises(MemoryError) if rank else nullcontext():
+    with load(folder, **{option: 2}) as lm:
+        (before,) = lm.score([(tokens(9, 0), tokens(3, 1))])
+        with pytest.MonkeyPatch.context() as patch, pytest.raises((MemoryError, ModelingError), match="out of memory"):
+            if rank:
+                patch.setattr(Update, "apply", fail)
             lm.update_weights(folder)
-        if not rank:
-            with pytest.raises(ModelingError, match="lost contact"):
-                lm.complete([tokens(9, 0)])
-    return True
+        with pytest.raises(ModelingError, match="partly old and partly new"):
+            lm.complete([tokens(9, 0)])
+        lm.update_weights(folder)
+        return lm.score([(tokens(9, 0), tokens(3, 1))])[0].logprob == pytest.approx(before.logprob, abs=1e-5)
 
 
-def test_no_rank_computes_with_the_half_written_experts_of_another(family):
-    with closing(Processes(2)) as processes:
-        assert processes(fail_to_write_experts, family("mixtral").folder) == [True, True]
+@pytest.mark.parametrize("option", ["tensor_parallel", "expert_parallel"])
+def test_half_written_weights_on_one_rank_stop_all_until_they_are_written_again(option, family, two):
+    assert two(fail_to_write, family("mixtral").folder, option) == [True, True]
