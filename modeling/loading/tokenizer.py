@@ -44,9 +44,7 @@ def _build(source: Source, files: Sequence[Path], config: Any) -> Any:
     from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerFast
 
     if "chat_template.jinja" in source:  # Any text is a valid template.
-        refuse_lfs_pointer(template := source.fetch("chat_template.jinja"))
-        if not template.read_text(text_encoding(template)).strip():
-            raise ModelingError(f"{template} is empty. Restore it, or delete it if the model has no chat template.")
+        refuse_lfs_pointer(source.fetch("chat_template.jinja"))
     foreign = type(config) is PreTrainedConfig  # transformers does not know the family, so it would guess at the class.
     if foreign and "tokenizer.model" in source:
         from modeling.loading.remote_tokenizers import from_vocabulary_file

@@ -132,7 +132,6 @@ LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\n"
         ("tokenizer.json", lambda content: content.replace(b'"id": 0', b'"id": "0"'), "invalid type.*line"),
         ("tokenizer_config.json", lambda _: b'{"model_max_length": "512"}', "model_max_length"),
         ("chat_template.jinja", lambda _: LFS_POINTER, "Git LFS"),
-        ("chat_template.jinja", lambda _: b"\n", "is empty"),
     ],
 )
 def test_damaged_files(folder, file, damage, message):
