@@ -47,9 +47,9 @@ def _flush_or_drop_output() -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
-def _out_of_memory() -> tuple[type[Exception], ...]:
-    """torch's error can only arise once a command has imported it."""
-    return MemoryError, getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)
+def _is_out_of_memory(error: Exception) -> bool:
+    """torch has a class for it, but its host allocator and its drivers raise others."""
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in ("out of memory", "allocate memory"))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -68,9 +68,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _flush_or_drop_output()
         print(f"modeling: {error}", file=sys.stderr)
         return 1
-    except _out_of_memory() as error:
+    except (MemoryError, RuntimeError) as error:
+        if not _is_out_of_memory(error):
+            raise
         _flush_or_drop_output()
-        advice = "Lower --memory-fraction, --max-cache-tokens or --chunk-tokens."
+        advice = "A lower memory fraction, or fewer cache or chunk tokens, may fit."
         print("modeling: out of memory.", advice, *str(error).splitlines()[:1], file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -112,11 +112,20 @@ def test_verify_takes_a_byte_order_mark_and_refuses_a_model_with_no_head(run, tm
     assert status == 1 and "head" in err
 
 
-@pytest.mark.parametrize("fault", [MemoryError(), torch.OutOfMemoryError("Tried to allocate 2 GiB.\nMore")], ids=repr)
-def test_running_out_of_memory_is_one_message(fault, llama, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    "fault",
+    [
+        None,
+        MemoryError(),
+        torch.OutOfMemoryError("CUDA out of memory.\nMore"),
+        RuntimeError("CUDA error: out of memory"),
+    ],
+    ids=["torch's host allocator", "Python", "torch's CUDA allocator", "the driver"],
+)
+def test_running_out_of_memory_is_one_message(fault, run, monkeypatch):
     def fail(*_, **__):
-        raise fault
+        raise fault or torch.empty(1 << 60, dtype=torch.uint8)
 
     monkeypatch.setattr("modeling.runtime.runner.Runner.run", fail)
-    assert main(["generate", str(llama.folder), "Hi", "--device=cpu", "--raw"]) == 1
-    assert capsys.readouterr().err.splitlines()[-1].startswith("modeling: out of memory. Lower --memory-fraction")
+    status, _, said = run("generate model Hi --device=cpu --raw")
+    assert status == 1 and said.splitlines()[-1].startswith("modeling: out of memory.")
