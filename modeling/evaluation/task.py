@@ -10,8 +10,8 @@ from typing import Any, TypedDict
 
 from modeling import checks
 from modeling.errors import ModelingError, unknown
-from modeling.evaluation.examples import SURROGATE, Data, Example, read_examples
-from modeling.runtime.prompts import Prompts
+from modeling.evaluation.examples import Data, Example, read_examples
+from modeling.runtime.prompts import SURROGATE, Prompts
 
 
 class TaskOptions(TypedDict, total=False):

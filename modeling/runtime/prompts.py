@@ -16,7 +16,7 @@ from modeling.errors import ModelingError
 Prompt: TypeAlias = str | Sequence[int] | Array | torch.Tensor
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 _BATCH = 256
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
+SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def is_messages(value: object) -> bool:
@@ -87,7 +87,7 @@ class Prompts:
 
     def prepare(self, prompts: Iterable[Prompt]) -> None:
         """Tokenise the distinct texts among `prompts` ahead of `encode`, in batches, which use every core."""
-        texts = list(dict.fromkeys(text for text in prompts if isinstance(text, str) and not _SURROGATE.search(text)))
+        texts = list(dict.fromkeys(text for text in prompts if isinstance(text, str) and not SURROGATE.search(text)))
         for start in range(0, len(texts) if self.tokenizer is not None else 0, _BATCH):
             batch = texts[start : start + _BATCH]
             encoded = self.tokenizer(batch, return_attention_mask=False, verbose=False)["input_ids"]
@@ -116,7 +116,7 @@ class Prompts:
         if isinstance(prompt, str):
             tokenizer = self.need_tokenizer(f"Text, as in {what},")
             if (ids := self._prepared.get(prompt) if special_tokens else None) is None:
-                if lone := _SURROGATE.search(prompt):
+                if lone := SURROGATE.search(prompt):
                     raise ModelingError(f"{what} is not valid Unicode: it has a lone surrogate at {lone.start()}.")
                 ids = np.array(tokenizer(prompt, add_special_tokens=special_tokens, verbose=False)["input_ids"])
             doubled = special_tokens and len(ids) > 1 and ids[0] == ids[1] == tokenizer.bos_token_id

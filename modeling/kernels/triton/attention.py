@@ -219,11 +219,10 @@ def _attend(
 
 def _in_pairs(values: Tensor, q: Tensor, tile: Tile) -> Tensor:
     """FP8 values as int16, where that pays. The card transposes 16-bit tiles as it reads them, but bytes one by one."""
-    fits = values.shape[-1] >= 32 and not any(
-        n % 2 for n in (values.shape[-1], values.data_ptr(), *values.stride()[:3])
-    )
-    pays = values.itemsize == 1 and q.itemsize == 2 and tile.rows == 16 and (INTERPRETED or card(q.device).hopper)
-    return values.view(torch.int16) if fits and pays else values
+    if not (values.itemsize == 1 and q.itemsize == 2 and tile.rows == 16 and (INTERPRETED or card(q.device).hopper)):
+        return values
+    even = all(n % 2 == 0 for n in (values.shape[-1], values.data_ptr(), *values.stride()[:3]))
+    return values.view(torch.int16) if even and values.shape[-1] >= 32 else values
 
 
 def attend(

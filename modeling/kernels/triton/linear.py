@@ -118,13 +118,12 @@ def matvec(
     norm: Normalisation | None,
     activation: Activation | None,
     residual: Tensor | None,
-    tile: Tile | None = None,
 ) -> Tensor:
     if norm is not None and not folds(norm):
         x, norm = normalise(x, norm), None
     gated = activation is not None and activation.gated
     outputs, inputs = weight.shape[0] // (2 if gated else 1), weight.shape[1]
-    tile = tile or choose_tile(outputs, inputs, gated)
+    tile = choose_tile(outputs, inputs, gated)
     gain, eps, offset = folded(norm)
     out = x.new_empty(1, outputs)
     _matvec[(triton.cdiv(outputs, tile.rows),)](

@@ -122,11 +122,6 @@ def _select_marked(
     write_picks(kept, picks + row * PICKS, places, total, room, low, reached, beyond, lane, 1, PICKS)
 
 
-def _select_tile(count: int, hopper: bool) -> tuple[int, int]:
-    """Lanes and warps."""
-    return (4096, 16) if hopper and count > 1024 else (1024, 4)
-
-
 def top_places(ranks: Tensor, lengths: Tensor, picks: Tensor) -> None:
     """Fill `picks` [requests, units, count] from the first `lengths` [requests] of `ranks` [requests * units, width].
 
@@ -134,15 +129,11 @@ def top_places(ranks: Tensor, lengths: Tensor, picks: Tensor) -> None:
     """
     (rows, width), (_, units, count), link = ranks.shape, picks.shape, chained(ranks.device)
     (processors, hopper), words = card(ranks.device), triton.cdiv(width, 32)
-    pieces, (lanes, warps) = triton.cdiv(16 * processors, rows), _select_tile(count, hopper)
-    floors, marks, shape = (
-        ranks.new_empty(rows),
-        ranks.new_empty(rows, words),
-        (lengths, width, lengths.stride(0), units),
-    )
+    pieces = min(triton.cdiv(16 * processors, rows), triton.cdiv(words, MARKED_WORDS))
+    lanes, warps = (4096, 16) if hopper and count > 1024 else (1024, 4)
+    shape = (lengths, width, lengths.stride(0), units)
+    floors, marks = ranks.new_empty(rows), ranks.new_empty(rows, words)
     kept, places = ranks.new_empty(2, rows, triton.cdiv(width, lanes) * lanes)
     _estimate_floor[(rows,)](ranks, floors, *shape, count, SAMPLE, **link)
-    _mark_reaching[rows, min(pieces, triton.cdiv(words, MARKED_WORDS))](
-        ranks, floors, marks, *shape, MARKED_WORDS, **link
-    )
+    _mark_reaching[rows, pieces](ranks, floors, marks, *shape, MARKED_WORDS, **link)
     _select_marked[(rows,)](ranks, floors, marks, kept, places, picks, *shape, count, lanes, num_warps=warps, **link)
