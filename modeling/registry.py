@@ -137,7 +137,7 @@ class Group:
         return (
             f"layers {layers}: {self.spec.describe()}\n"
             f"  backend: {self.backend_name} ({self.reason})\n"
-            f"  pool: {self.pool_name} (keeps {', '.join(part.name for part in self.parts)}{narrow})"
+            f"  pool: {self.pool_name} (keeps {', '.join(part.name for part in self.parts) or 'nothing'}{narrow})"
         )
 
 

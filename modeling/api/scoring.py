@@ -10,6 +10,7 @@ from torch import Tensor
 
 from modeling.arrays import Array, common_prefix, ranges, running_total, upload
 from modeling.engine.engine import Engine
+from modeling.engine.longrope import RopeSwitches
 from modeling.engine.request import Job, Request
 from modeling.engine.scheduler import not_finite
 
@@ -40,17 +41,18 @@ def head_rows(engine: Engine) -> int:
     return 1 << (rows.bit_length() - 1)
 
 
-def _share_positions(sequences: Sequence[Scored]) -> tuple[list[Scored], Array, Array]:
-    """Assign each scored token to the first sequence, in sorted order, with the same adapter and tokens before it.
+def _share_positions(sequences: Sequence[Scored], switches: RopeSwitches) -> tuple[list[Scored], Array, Array]:
+    """Assign each scored token to the first sequence, in sorted order, with the same adapter, RoPE and earlier tokens.
 
     Returns the sequences in that order; and for each scored token, which of them computes its logits, and where.
     """
-    order = sorted(range(len(sequences)), key=lambda i: (sequences[i].adapter, sequences[i].tokens[:-1].tobytes()))
+    kinds = [(sequence.adapter, switches.passed(len(sequence.tokens))) for sequence in sequences]
+    order = sorted(range(len(sequences)), key=lambda i: (kinds[i], sequences[i].tokens[:-1].tobytes()))
     inputs = [sequences[i] for i in order]
     owners: list[Array] = [np.zeros(0, np.int64)] * len(sequences)
     owner = np.zeros(max(len(sequence.tokens) for sequence in inputs), np.int64)
-    for rank, (index, (tokens, start, adapter)) in enumerate(zip(order, inputs, strict=True)):
-        follows = rank and inputs[rank - 1].adapter == adapter
+    for rank, (index, (tokens, start, _)) in enumerate(zip(order, inputs, strict=True)):
+        follows = rank and kinds[order[rank - 1]] == kinds[index]
         owner[common_prefix(inputs[rank - 1].tokens[:-1], tokens[:-1]) if follows else 0 : len(tokens) - 1] = rank
         owners[index] = owner[start - 1 : len(tokens) - 1].copy()
     positions = ranges(np.array([s.start - 1 for s in sequences]), np.array([len(own) for own in owners]))
@@ -59,7 +61,7 @@ def _share_positions(sequences: Sequence[Scored]) -> tuple[list[Scored], Array, 
 
 def token_logprobs(engine: Engine, sequences: Sequence[Scored]) -> tuple[Array, Array]:
     """For all the scored tokens, end to end: float32 log-probabilities, and which were the likeliest."""
-    inputs, owners, positions = _share_positions(sequences)
+    inputs, owners, positions = _share_positions(sequences, engine.scheduler.rope_switches)
     targets = np.concatenate([tokens[start:] for tokens, start, _ in sequences]).astype(np.int64)
     # A read is one hidden state. Several scored tokens may hang on it, as the first tokens of rival choices do.
     keys = owners << 32 | positions
@@ -68,8 +70,8 @@ def token_logprobs(engine: Engine, sequences: Sequence[Scored]) -> tuple[Array, 
     ranks, bounds = np.unique(reads >> 32, return_index=True)
     wanted = np.split(reads & 0xFFFFFFFF, bounds[1:])
     requests = [
-        Request(inputs[rank].tokens[: own[-1] + 1], wanted=own, adapter=inputs[rank].adapter)
-        for rank, own in zip(ranks, wanted, strict=True)
+        Request(tokens[: own[-1] + 1], wanted=own, adapter=adapter, omitted=len(tokens) - own[-1] - 1)
+        for (tokens, _, adapter), own in zip((inputs[rank] for rank in ranks), wanted, strict=True)
     ]
 
     device, size = engine.device.torch, head_rows(engine)

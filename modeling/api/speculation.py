@@ -10,6 +10,7 @@ from modeling.attention import Capture, StatePart
 from modeling.attention.batch import locate
 from modeling.cache.layout import Layout, format_bytes, plan_layout
 from modeling.engine.engine import Engine
+from modeling.engine.longrope import RopeSwitches
 from modeling.engine.sleep import kv_cache
 from modeling.engine.speculation.network import HeadDrafter, ModelDrafter, Network
 from modeling.engine.speculation.speculator import guess_ahead
@@ -109,6 +110,7 @@ class _NetworkSpeculation(Speculation):
         # A head's config often keeps the length that it was trained at, but it drafts well beyond it.
         trained = engine.context if isinstance(model, DraftHead) else min(model.context_length, engine.context)
         context = resolution.context_length(trained)
+        context = min([context, *RopeSwitches.of(model, context).lengths])
         tokens = options.max_cache_tokens
         room = budget if tokens else int(budget * self.share)
         layout = plan_layout(resolution.parts, dtype, resolution.page_size, context, room, tokens)

@@ -9,6 +9,7 @@ from modeling.attention.indexed import IndexedSpec
 from modeling.attention.latent import LatentSpec
 from modeling.attention.recurrent import RecurrentSpec
 from modeling.attention.spec import AttentionSpec, Spec
+from modeling.attention.variants import ChunkedSpec, SharedKVSpec
 from modeling.plugins import Registry
 
 
@@ -36,6 +37,28 @@ class Dense(LayerKind):
         "flashinfer": "modeling.attention.backends.flashinfer.dense:Dense",
     }
     sharding = "modeling.parallel.rules:shard_dense"
+
+
+class Chunked(LayerKind):
+    """Llama 4's chunked attention."""
+
+    spec = ChunkedSpec
+    backends = {
+        "torch": "modeling.attention.backends.reference.variants:Chunked",
+        "triton": "modeling.attention.backends.triton.variants:Chunked",
+    }
+    sharding = "modeling.parallel.rules:shard_chunked"
+
+
+class SharedKV(LayerKind):
+    """Attention over an earlier layer's KV cache."""
+
+    spec = SharedKVSpec
+    backends = {
+        "torch": "modeling.attention.backends.reference.variants:SharedKV",
+        "triton": "modeling.attention.backends.triton.variants:SharedKV",
+    }
+    sharding = "modeling.parallel.rules:shard_shared_kv"
 
 
 class Latent(LayerKind):
@@ -83,9 +106,8 @@ class Recurrent(LayerKind):
     sharding = "modeling.parallel.rules:shard_recurrent"
 
 
-layer_kinds: Registry[LayerKind] = Registry(
-    "layer kind", LayerKind, {kind.spec.kind: kind for kind in (Dense, Latent, Indexed, Compressed, Recurrent)}
-)
+_BUILT_IN = (Dense, Chunked, SharedKV, Latent, Indexed, Compressed, Recurrent)
+layer_kinds: Registry[LayerKind] = Registry("layer kind", LayerKind, {kind.spec.kind: kind for kind in _BUILT_IN})
 
 
 def kind_of(spec: Spec) -> type[LayerKind]:

@@ -1,5 +1,6 @@
 """The layers through which a model reaches its KV cache and other state."""
 
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -9,7 +10,7 @@ from torch import nn
 
 from modeling.attention.backend import Backend
 from modeling.attention.batch import ForwardBatch
-from modeling.attention.spec import AttentionInputs, AttentionSpec, Spec
+from modeling.attention.spec import AttentionInputs, AttentionSpec, Spec, in_heads
 from modeling.attention.state import LayerState
 from modeling.errors import ModelingError
 
@@ -25,7 +26,7 @@ class Binding:
 
     def plan(self, batch: ForwardBatch) -> Any:
         if self not in batch.plans:
-            limit = self.spec.max_length and self.backend.context_length(self.spec, self.spec.max_length)
+            limit = self.spec.max_length and self.backend.context_length(self.spec, sys.maxsize)
             if limit and batch.kv_lens_host.max(initial=0) > limit:
                 raise ModelingError(f"This model's rotary scaling is implemented for up to {limit} tokens.")
             batch.plans[self] = self.backend.plan(self.spec, batch)
@@ -67,7 +68,4 @@ class RadixAttention(StatefulLayer[AttentionSpec]):
 
     def forward(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
         """q, k and v are [tokens, heads * size] or [tokens, heads, size]. Returns [tokens, heads * value size]."""
-        spec, tokens = self.spec, q.shape[0]
-        q, k = q.reshape(tokens, spec.heads, spec.head_dim), k.reshape(tokens, spec.kv_heads, spec.head_dim)
-        v = v.reshape(tokens, spec.kv_heads, spec.value_dim)
-        return self.run(AttentionInputs(q, k, v, self.sinks), batch).flatten(1)
+        return self.run(AttentionInputs(*in_heads(self.spec, q, k, v)[:3], self.sinks), batch).flatten(1)

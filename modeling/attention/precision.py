@@ -7,11 +7,16 @@ import torch
 from modeling.attention.latent import LatentSpec
 from modeling.attention.spec import AttentionSpec, Spec
 from modeling.attention.state import PerRequest
+from modeling.attention.variants import DenseVariant
 from modeling.errors import ModelingError
 
 
 def with_precision(spec: Spec, cache_dtype: torch.dtype | None, invariant: bool, what: str) -> tuple[Spec, list[str]]:
     """The spec to run, and the options that its backend must implement. A layer with no keys keeps its dtype."""
+    if isinstance(spec, DenseVariant):
+        dense, asked = with_precision(spec.dense, cache_dtype, invariant, what)
+        assert isinstance(dense, AttentionSpec)
+        return replace(spec, dense=dense), asked
     keeps_tokens = not all(isinstance(part.lifetime, PerRequest) for part in spec.state())
     asked = ["kv_cache_dtype"] * (cache_dtype is not None and keeps_tokens) + ["deterministic=True"] * invariant
     if not asked:

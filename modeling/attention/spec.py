@@ -17,6 +17,7 @@ class RotarySpec:
 
     The pairs lie in the `width` channels from `offset` on: (2i, 2i + 1) if `adjacent`, else (i, i + width / 2).
     Cosine and sine are multiplied by `amplitude`. The frequencies hold for sequences of up to `max_length` tokens.
+    With LongRoPE, every token of a longer sequence takes the `long_frequencies`, on a backend that implements that.
     """
 
     frequencies: tuple[float, ...] = field(repr=False)
@@ -24,6 +25,7 @@ class RotarySpec:
     offset: int = 0
     amplitude: float = 1.0
     max_length: int | None = None
+    long_frequencies: tuple[float, ...] | None = field(default=None, repr=False)
 
     @property
     def width(self) -> int:
@@ -137,3 +139,10 @@ class AttentionInputs(NamedTuple):
     k: torch.Tensor
     v: torch.Tensor
     sinks: torch.Tensor | None = None
+
+
+def in_heads(spec: AttentionSpec, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> AttentionInputs:
+    """From tensors whose head axes may be flat."""
+    tokens = q.shape[0]
+    q, k = q.reshape(tokens, spec.heads, spec.head_dim), k.reshape(tokens, spec.kv_heads, spec.head_dim)
+    return AttentionInputs(q, k, v.reshape(tokens, spec.kv_heads, spec.value_dim))

@@ -12,6 +12,7 @@ from modeling.cache.layout import Layout, format_bytes
 from modeling.cache.manager import CacheManager
 from modeling.devices import Device
 from modeling.engine.lock import EngineLock
+from modeling.engine.longrope import RopeSwitches
 from modeling.engine.model_runner import Launched, ModelRunner
 from modeling.engine.request import Job, Request
 from modeling.engine.scheduler import Scheduler, Stats
@@ -257,7 +258,9 @@ class Engine:
 
     def _new_scheduler(self, cache: CacheManager) -> Scheduler:
         chunk = min(self._options.chunk_tokens, self.device.step_tokens or self._options.chunk_tokens)
-        return Scheduler(cache, chunk, self.prefix_cache, self.stats, self.runner)
+        scheduler = Scheduler(cache, chunk, self.prefix_cache, self.stats, self.runner)
+        scheduler.rope_switches = RopeSwitches.of(self.model, self.context)
+        return scheduler
 
     def _submit(self, job: Job) -> None:
         self._tidy()

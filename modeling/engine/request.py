@@ -57,6 +57,8 @@ class Request:
     """It is one of several samples of its prompt. They share its KV cache even where the prefix cache is off."""
     adapter: int = 0
     """The slot of the adapter that computes it, or 0 for the base."""
+    omitted: int = 0
+    """How many more tokens its sequence has, which need not be computed."""
 
     prompt_length: int = field(init=False)
     logprobs: Array = field(init=False, default_factory=lambda: np.zeros(0, np.float32))
@@ -79,6 +81,10 @@ class Request:
     @property
     def output(self) -> Array:
         return self.tokens[self.prompt_length :]
+
+    @property
+    def sequence_length(self) -> int:
+        return len(self.tokens) + self.omitted
 
     @property
     def reusable(self) -> Array:

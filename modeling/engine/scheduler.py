@@ -10,6 +10,7 @@ from modeling.arrays import Array, ceil_div
 from modeling.attention.batch import SharedPrefixes
 from modeling.cache.manager import CacheManager, Match
 from modeling.cache.shared_prefixes import group_by_prefix
+from modeling.engine.longrope import RopeSwitches
 from modeling.engine.request import Job, Request
 from modeling.engine.running_batch import FAILED, RunningBatch
 from modeling.engine.snapshot_planner import LOOKAHEAD, SnapshotPlanner
@@ -64,6 +65,7 @@ class Scheduler:
         self.cache, self.rows = cache, RunningBatch(cache.table)
         self.waiting: deque[Request] = deque()
         self.speculator: Speculator | None = None
+        self.rope_switches = RopeSwitches()
         self._chunk_tokens, self._stats, self._device_rows = chunk_tokens, stats, device_rows
         self._prefix_cache = prefix_cache
         self._newest: StepPlan | None = None
@@ -156,6 +158,10 @@ class Scheduler:
                     finished[row] = "length"
         for row, reason in finished.items():
             self._finish(row, reason)
+        if self.rope_switches.lengths:
+            for row in rows[live & (running.known[rows] == running.limit[rows])].tolist():
+                if row not in finished:
+                    self._preempt(row)
 
     def resume(self, job: Job) -> StepPlan:
         """A step that computes nothing, and samples for the paused requests of `job`. Preempted ones are queued."""
@@ -280,7 +286,7 @@ class Scheduler:
         while self.waiting and len(deferred) < LOOKAHEAD and len(self.rows.requests) < self.cache.layout.requests:
             request = self.waiting[0]
             given = request.prompt_length if self.cache.layout.approximate else None
-            match = self.cache.match(request.cache_salt, request.reusable[:given])
+            match = self.cache.match(self.rope_switches.cache_salt(request), request.reusable[:given])
             if not self._snapshots.worth_waiting(request, match):
                 return self._admit(request, match)
             deferred.append(self.waiting.popleft())
@@ -288,7 +294,7 @@ class Scheduler:
 
     def _admit(self, request: Request, match: Match) -> int | None:
         limit, sharing = request.prompt_length + request.max_new_tokens, self._prefix_cache or request.has_siblings
-        row = self.cache.open(request.cache_salt, request.tokens, limit, match, sharing)
+        row = self.cache.open(self.rope_switches.cache_salt(request), request.tokens, limit, match, sharing)
         if row is None:
             return None
         prompts = np.array([*self._prefilling, row])
@@ -302,6 +308,7 @@ class Scheduler:
             return None
         self.waiting.popleft()
         self.rows.enter(row, request, match.length)
+        self.rows.prompt[row], self.rows.limit[row] = self.rope_switches.bounds(request)
         self._prefilling.append(row)
         self.cache.restore(row, match)
         if not request.started:

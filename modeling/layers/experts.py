@@ -15,7 +15,7 @@ from modeling.layers.norm import Norm
 from modeling.layers.twins import Twinned
 from modeling.layers.weights import Piece, buffer, parameter
 
-__all__ = ["Experts", "MixtureOfExperts", "Router", "Routing"]
+__all__ = ["Experts", "MixtureOfExperts", "Router", "Routes", "Routing"]
 
 
 def _check(routing: Routing, experts: int) -> None:
@@ -114,4 +114,8 @@ class MixtureOfExperts(nn.Module):
             residual = shared * share if residual is None else residual.addcmul(shared, share)
         elif self.shared_experts:
             residual = self.shared_experts(x, residual=residual)
+        return self.routed(x, routes, residual)
+
+    def routed(self, x: Tensor, routes: Routes, residual: Tensor | None) -> Tensor:
+        """residual + the routed experts' part. It must be linear in their outputs, which ranks may sum."""
         return self.experts(x, routes, residual)

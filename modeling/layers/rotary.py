@@ -16,6 +16,7 @@ class _Scaled(NamedTuple):
     frequencies: Tensor
     amplitude: float = 1.0
     max_length: int | None = None
+    long_frequencies: Tensor | None = None
 
 
 class _Settings(dict[str, Any]):
@@ -65,18 +66,24 @@ def _yarn(base: Tensor, settings: _Settings) -> _Scaled:
 
 
 def _longrope(base: Tensor, settings: _Settings) -> _Scaled:
-    factors = settings.get("short_factor")
-    if not isinstance(factors, list) or len(factors) != len(base):
-        raise ModelingError(f"Rotary scaling 'longrope' needs a 'short_factor' of {len(base)} numbers.")
-    factors = [checks.positive("A rotary 'short_factor'", factor) for factor in factors]
+    def scaled(key: str) -> Tensor:
+        if not isinstance(factors := settings.get(key), list) or len(factors) != len(base):
+            raise ModelingError(f"Rotary scaling 'longrope' needs a {key!r} of {len(base)} numbers.")
+        return base / base.new_tensor([checks.positive(f"A rotary {key!r}", factor) for factor in factors])
+
     amplitude = math.sqrt(1 + math.log(max(settings.stretch, 1), settings.trained_length))
-    return _Scaled(
-        base / base.new_tensor(factors), settings.number("attention_factor", amplitude), int(settings.trained_length)
-    )
+    short, long = scaled("short_factor"), scaled("long_factor") if "long_factor" in settings else None
+    return _Scaled(short, settings.number("attention_factor", amplitude), int(settings.trained_length), long)
 
 
-# "dynamic" and "longrope" switch to other frequencies past the trained length, which would leave cached keys rotated
-# by the wrong ones. They are exact up to that length, and longer sequences are refused.
+def _proportional(base: Tensor, settings: _Settings) -> _Scaled:
+    """The pairs span the whole head, and only the fastest of them rotate."""
+    rotating = torch.arange(len(base), device="cpu") < int(settings.number("partial_rotary_factor", 1) * len(base))
+    return _Scaled(base * rotating / settings.number("factor", 1))
+
+
+# "dynamic" has other frequencies for each length past the trained one, which would leave cached keys rotated by the
+# wrong ones. It is exact up to that length, and longer sequences are refused.
 _SCALINGS: dict[str, Callable[[Tensor, _Settings], _Scaled]] = {
     "default": lambda base, settings: _Scaled(base),
     "linear": lambda base, settings: _Scaled(base / settings.number("factor")),
@@ -84,6 +91,7 @@ _SCALINGS: dict[str, Callable[[Tensor, _Settings], _Scaled]] = {
     "yarn": _yarn,
     "dynamic": lambda base, settings: _Scaled(base, max_length=int(settings.number("max_position_embeddings"))),
     "longrope": _longrope,
+    "proportional": _proportional,
 }
 
 
@@ -103,10 +111,11 @@ def rotary_from_config(
         raise unknown("rotary scaling (rope_type)", kind, _SCALINGS)
     # float32, as the models were trained: at long positions the angles show the last bit of a frequency.
     exponents = torch.arange(0, width, 2, dtype=torch.float32, device="cpu") / width
-    frequencies, amplitude, max_length = _SCALINGS[kind](1 / settings.number("rope_theta") ** exponents, settings)
+    frequencies, amplitude, max_length, long = _SCALINGS[kind](1 / settings.number("rope_theta") ** exponents, settings)
     if not frequencies.isfinite().all():
         raise ModelingError(f"The rotary settings {dict(settings)} give frequencies that are not finite.")
-    return RotarySpec(tuple(frequencies.tolist()), adjacent, offset, amplitude, max_length)
+    long_frequencies = None if long is None else tuple(long.tolist())
+    return RotarySpec(tuple(frequencies.tolist()), adjacent, offset, amplitude, max_length, long_frequencies)
 
 
 def context_length(config: Any) -> int:

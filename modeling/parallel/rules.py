@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 
+from modeling.attention import AttentionSpec
+from modeling.attention.variants import SharedKVAttention
+from modeling.errors import ModelingError
 from modeling.layers import Experts, Linear, MixtureOfExperts, Norm
 from modeling.layers.gated_delta_net import GatedDeltaNet
 from modeling.layers.grouped_linear import GroupedLinear
@@ -64,15 +67,39 @@ def _shard_heads(block: Block, count: int, kv_count: int) -> tuple[range, range]
     return own, heads[kv_count]
 
 
-def shard_dense(block: Block) -> str:
-    spec = block.stateful[0].spec
+def _dense_shard(block: Block, spec: AttentionSpec) -> tuple[AttentionSpec, str]:
     across = {(channels(size),) for size in _column_sizes(block) if size != (1, channels(size))}
     if any(tuple(norm.weight.shape) in across for norm in block.children(Norm)):
         raise CannotShard("a norm spans its heads")
     heads, kv_heads = _shard_heads(block, spec.heads, spec.kv_heads)
     alibi = spec.alibi and spec.alibi[heads.start : heads.stop]
-    block.stateful[0].spec = replace(spec, heads=len(heads), kv_heads=len(kv_heads), alibi=alibi)
-    return f"{len(heads)} of {spec.heads} heads, on {len(kv_heads)} of {spec.kv_heads} KV heads"
+    done = f"{len(heads)} of {spec.heads} heads, on {len(kv_heads)} of {spec.kv_heads} KV heads"
+    return replace(spec, heads=len(heads), kv_heads=len(kv_heads), alibi=alibi), done
+
+
+def shard_dense(block: Block) -> str:
+    layer = block.stateful[0]
+    layer.spec, done = _dense_shard(block, layer.spec)
+    return done
+
+
+def shard_chunked(block: Block) -> str:
+    layer = block.stateful[0]
+    dense, done = _dense_shard(block, layer.spec.dense)
+    layer.spec = replace(layer.spec, dense=dense)
+    return done
+
+
+def shard_shared_kv(block: Block) -> str:
+    """It follows the layer whose KV cache it reads, which comes earlier and so has been seen to."""
+    layer = block.stateful[0]
+    assert isinstance(layer, SharedKVAttention)
+    if layer.source.spec == layer.spec.dense:
+        raise CannotShard("the layer whose KV cache it reads is")
+    try:
+        return shard_chunked(block)
+    except CannotShard as reason:
+        raise ModelingError(f"tensor_parallel cannot shard {block.path} like its KV cache: {reason}.") from reason
 
 
 def _on_one_cache(own: int, count: int, indexer: bool) -> str:

@@ -38,7 +38,7 @@ def scored(lm, **options):
 @pytest.mark.parametrize("setup", [TORCH, QUEUED, GPU_FLOAT32, GPU_BFLOAT16])
 @pytest.mark.parametrize("name", ["gemma4_text", "olmoe"])
 def test_agrees_with_transformers(name, setup, made):
-    assert_agrees(made(name), setup | {"graphs": False}, steps=4)
+    assert_agrees(made(name), setup | {"graphs": False}, steps=4, implementation="transformers")
 
 
 @pytest.mark.slow
@@ -56,7 +56,7 @@ def test_runs_on_the_triton_backend_with_no_cuda_graphs(setup, made):
 @pytest.mark.parametrize("name", ["gemma4_text", "ctrl", "minimax_m2"])
 def test_16_bit_error_is_near_that_of_transformers(name, dtype, made):
     tiny, ids = made(name), tokens(40, 1)
-    with load(tiny.folder, dtype=dtype) as lm:
+    with load(tiny.folder, dtype=dtype, implementation="transformers") as lm:
         assert_close(lm(torch.tensor([ids])).logits[0], tiny.logits(ids), tiny.logits(ids, dtype))
 
 
@@ -137,7 +137,7 @@ def test_the_context_ends_where_rope_would_depend_on_other_requests(rope, contex
 )
 def test_what_would_be_wrong_is_refused_from_the_config_alone(name, changes, reason):
     with pytest.raises(ModelingError, match=f"{name} cannot run here: .*{reason}"):
-        modeling.from_config(tiny_config(name, **changes), device="cpu")
+        modeling.from_config(tiny_config(name, **changes), device="cpu", implementation="transformers")
 
 
 def test_a_classifier_is_refused(tmp_path):

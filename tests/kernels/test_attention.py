@@ -16,6 +16,7 @@ SPECS = {
     "size 64": AttentionSpec(9, 3, 64, rotary=rotary(64)),
     "odd sizes": AttentionSpec(6, 2, 24, value_dim=40, rotary=rotary(12, adjacent=True, offset=4, amplitude=1.2)),
     "size 256, window, cap": AttentionSpec(2, 1, 256, window=70, soft_cap=2.0, rotary=rotary(64)),
+    "size 512": AttentionSpec(8, 1, 512, rotary=rotary(512)),
     "sinks, short window": AttentionSpec(4, 1, 64, window=5, sinks=True, scale=0.3),
     "sinks, many heads": AttentionSpec(40, 1, 32, sinks=True, rotary=rotary(32)),
     "alibi": AttentionSpec(3, 3, 80, alibi=(0.5, 0.1, 0.01)),

@@ -47,8 +47,8 @@ def test_half_precision_on_the_cpu(llama, dtype):
     assert_agrees(llama, {"device": "cpu", "dtype": dtype})
 
 
-def test_rotary_that_depends_on_length_is_refused_where_it_would_switch(tmp_path):
-    lm = load(save_tiny(tmp_path, VARIANTS["longrope"]).folder)
+def test_rotary_that_depends_on_length_is_refused_where_a_backend_cannot_switch(tmp_path):
+    lm = load(save_tiny(tmp_path, VARIANTS["longrope"]).folder, attention="flat_paged")
     with pytest.raises(ModelingError, match="context length of 64"):
         lm(torch.tensor([tokens(65, 0)]))
     assert len(lm.complete([tokens(60, 0)], ignore_eos=True)[0].token_ids) == 5

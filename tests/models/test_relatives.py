@@ -10,7 +10,7 @@ import modeling
 from modeling import ModelingError
 from tests.support.adapters import save_adapter
 from tests.support.agreement import assert_agrees, assert_close
-from tests.support.families import CONFIGS, LONGROPE, RELATIVES, make, read, write
+from tests.support.families import CONFIGS, RELATIVES, make, read, write
 from tests.support.setups import GPU_FLOAT32, TORCH, load
 from tests.support.tiny import Tiny, randomise, save_tiny, tokens
 
@@ -64,12 +64,6 @@ def test_kimi_k2_is_deepseek_v3(tmp_path):
     tiny = make("deepseek_v3", tmp_path)
     config, weights = read(tmp_path)
     assert_same_logits(write(tmp_path / "kimi", config | {"model_type": "kimi_k2"}, weights), tiny)
-
-
-def test_phi3_ends_at_its_trained_length():
-    lm = modeling.from_config(RELATIVES["phi3"] | {"rope_scaling": dict(LONGROPE)}, device="cpu", max_cache_tokens=512)
-    with pytest.raises(ModelingError, match="256"):
-        lm(torch.tensor([tokens(257, 0)]))
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ class Card(Device):
 
 def configs():
     """Each family as it is commonly published, by the name of its row."""
-    found = families.CONFIGS | families.RELATIVES
+    found = families.CONFIGS | families.RELATIVES | families.VARIANTS
     found |= {name: config | {"model_type": name} for name, config in stateful.CONFIGS.items()}
     for folder in families.GOLDEN_NAMES:
         config = json.loads((families.GOLDEN / folder / "config.json").read_text())

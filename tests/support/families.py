@@ -111,6 +111,36 @@ RELATIVES = {
 }
 """Families that only rearrange the layers of those above, so the tests of kernels and of the engine leave them out."""
 
+GEMMA4 = {"num_hidden_layers": 4, "layer_types": WINDOWS["layer_types"] * 2, "sliding_window": 9, "head_dim": 16}
+GEMMA4 |= {"global_head_dim": 32, "num_kv_shared_layers": 2, "final_logit_softcapping": 4.0}
+PER_LAYER_INPUTS = {"vocab_size_per_layer_input": 128, "hidden_size_per_layer_input": 8}
+VARIANTS = {
+    "gemma4_text": like_llama(
+        "gemma4_text",
+        **GEMMA4 | PER_LAYER_INPUTS,
+        enable_moe_block=True,
+        num_experts=4,
+        top_k_experts=2,
+        moe_intermediate_size=32,
+        use_double_wide_mlp=True,
+    ),
+    "gemma4_unified_text": like_llama(
+        "gemma4_unified_text", **GEMMA4, attention_k_eq_v=True, num_global_key_value_heads=1, attention_bias=True
+    ),
+    "llama4_text": like_llama(
+        "llama4_text",
+        head_dim=16,
+        no_rope_layer_interval=2,
+        attention_chunk_size=8,
+        floor_scale=8,
+        num_local_experts=4,
+        num_experts_per_tok=2,
+        moe_layers=[1],
+        intermediate_size_mlp=80,
+    ),
+}
+"""Families with shared KV or chunked attention."""
+
 GOLDEN_NAMES = sorted(folder.name for folder in GOLDEN.iterdir() if (folder / "config.json").exists())
 
 
@@ -135,7 +165,7 @@ class Golden(Tiny):
 
 
 def make(name, folder):
-    return Golden(name) if name in GOLDEN_NAMES else save_tiny(folder, (CONFIGS | RELATIVES)[name])
+    return Golden(name) if name in GOLDEN_NAMES else save_tiny(folder, (CONFIGS | RELATIVES | VARIANTS)[name])
 
 
 def make_without_choice(name, folder):

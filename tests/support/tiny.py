@@ -60,8 +60,10 @@ def randomise(model, seed):
         noise = torch.randn(parameter.shape, generator=generator)
         parameter.copy_(parameter + 0.2 * noise if parameter.dim() == 1 else 0.2 * noise)
     for name, buffer in model.named_buffers():
-        if name.endswith("e_score_correction_bias"):
+        if name.endswith(("e_score_correction_bias", "expert_bias")):
             buffer.copy_(0.2 * torch.randn(buffer.shape, generator=generator))
+        elif name.endswith("layer_scalar"):
+            buffer.uniform_(0.7, 1.3, generator=generator)
 
 
 def save_tiny(folder, config, seed=0, **save_options):

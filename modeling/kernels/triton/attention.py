@@ -48,6 +48,8 @@ def choose_tile(
     key_bytes = block(head_dim, 16) * dtype.itemsize
     if not card(device).hopper or dtype.itemsize > 2:
         return Tile(block(group, 16 if one_token or key_bytes > 512 else 32), 32 if key_bytes <= 512 else 16, 4, 2)
+    if key_bytes > 512:
+        return Tile(block(group, 16), 32 if alone else 16, 4, 3) if one_token else Tile(64, 32, 8, 2)
     if not one_token:
         return Tile(128, 64 if key_bytes <= 256 else 32, 8, 5)
     if alone:

@@ -14,6 +14,7 @@ from modeling.attention import (
     Plan,
     rebound,
 )
+from modeling.attention.backends import longrope
 from modeling.attention.backends.constants import Constants
 from modeling.attention.backends.reference.blocks import Block, cut_into_blocks, cut_into_tokens
 from modeling.attention.spec import RotarySpec
@@ -33,6 +34,9 @@ def plan_rope(rotary: RotarySpec | None, batch: ForwardBatch, constants: Constan
     if rotary is None:
         return None
     frequencies = constants(rotary.frequencies, batch.device)
+    if rotary.long_frequencies and (long := longrope.long_tokens(rotary, batch)) is not None:
+        chosen = upload(long, batch.device)[:, None, None]
+        frequencies = torch.where(chosen, constants(rotary.long_frequencies, batch.device), frequencies)
     return cos_sin(batch.positions, frequencies, rotary.amplitude, rotary.adjacent, rotary.offset)
 
 
@@ -73,6 +77,9 @@ class Dense(Backend[AttentionSpec]):
     def unsupported(self, spec: AttentionSpec, device: torch.device, dtype: torch.dtype) -> list[str]:
         return []
 
+    def context_length(self, spec: AttentionSpec, trained: int) -> int:
+        return longrope.context_length(spec, trained)
+
     def plan(self, spec: AttentionSpec, batch: ForwardBatch, into: DensePlan | None = None) -> DensePlan:
         table, rope = batch.table_for(spec.lifetime), plan_rope(spec.rotary, batch, self._constants)
         if len(batch.positions) == 1 and not (spec.invariant or spec.alibi):
@@ -84,6 +91,9 @@ class Dense(Backend[AttentionSpec]):
     def run(self, spec: AttentionSpec, inputs: AttentionInputs, state: LayerState, plan: DensePlan) -> torch.Tensor:
         q, _ = apply_rope_and_store(inputs, state, plan.slots, plan.cos_sin)
         return self.attend(spec, q, state, plan, inputs.sinks)
+
+    def rotate(self, spec: AttentionSpec, q: torch.Tensor, plan: DensePlan) -> torch.Tensor:
+        return q if plan.cos_sin is None else apply_rope(q, plan.cos_sin)
 
     def attend(
         self,

@@ -3,6 +3,7 @@
 import torch
 
 from modeling.attention import AttentionInputs, AttentionSpec, Backend, Capture, ForwardBatch, LayerState, Plan
+from modeling.attention.backends import longrope
 from modeling.attention.backends.constants import Constants
 from modeling.attention.backends.triton.work import Work, plan_whole, plan_work
 from modeling.attention.plan import copied, matched
@@ -18,10 +19,12 @@ from modeling.kernels.triton.attention import (
 )
 from modeling.kernels.triton.launch import card
 from modeling.kernels.triton.prefill import attend_many
-from modeling.kernels.triton.rotary import Rotary, apply_rope_and_store
+from modeling.kernels.triton.rotary import Rotary, apply_rope, apply_rope_and_store
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 MAX_GROUP = 128
+MAX_WIDE_GROUP = 32
+"""For heads of more than 256 channels."""
 
 
 def has_e4m3(device: torch.device) -> bool:
@@ -34,9 +37,16 @@ class DensePlan(Plan):
     pages: torch.Tensor = copied()
     work: Work = copied()
     frequencies: torch.Tensor | None = copied()
+    long: torch.Tensor | None = copied()
     slopes: torch.Tensor | None = copied()
     tiles: tuple[Tile, Tile] = matched()
     """For items of many tokens, and of one."""
+
+
+def _rotary(spec: AttentionSpec, plan: DensePlan) -> Rotary | None:
+    if spec.rotary is None or plan.frequencies is None:
+        return None
+    return Rotary(plan.frequencies, spec.rotary.amplitude, spec.rotary.adjacent, spec.rotary.offset, plan.long)
 
 
 class Dense(Backend[AttentionSpec]):
@@ -46,9 +56,10 @@ class Dense(Backend[AttentionSpec]):
 
     def unsupported(self, spec: AttentionSpec, device: torch.device, dtype: torch.dtype) -> list[str]:
         size, group = max(spec.head_dim, spec.value_dim), spec.heads // spec.kv_heads
+        most = MAX_WIDE_GROUP if size > 256 else MAX_GROUP
         limits = {
             f"heads of size {size} exceed {MAX_HEAD_DIM}": size > MAX_HEAD_DIM,
-            f"{group} query heads on a KV head exceed {MAX_GROUP}": group > MAX_GROUP,
+            f"{group} query heads on a KV head exceed {most}": group > most,
             f"the score scale {spec.scale} is negative": spec.scale < 0,
             "this card has no e4m3 instructions": spec.cache_dtype == torch.float8_e4m3fn and not has_e4m3(device),
         }
@@ -62,6 +73,9 @@ class Dense(Backend[AttentionSpec]):
 
     def prepare(self, specs: object, device: torch.device, dtype: torch.dtype) -> None:
         self._dtype = dtype
+
+    def context_length(self, spec: AttentionSpec, trained: int) -> int:
+        return longrope.context_length(spec, trained)
 
     def plan(self, spec: AttentionSpec, batch: ForwardBatch, into: DensePlan | None = None) -> DensePlan:
         table, device, group = batch.table_for(spec.lifetime), batch.device, spec.heads // spec.kv_heads
@@ -77,22 +91,26 @@ class Dense(Backend[AttentionSpec]):
             one = fp8_tile(one, size, device) if spec.cache_dtype else one
             slots = max(card(device).processors * one.resident // spec.kv_heads, 1)
             work = plan_work(batch, table, spec.window, many.rows // group, slots, share=spec.alibi is None)
+        rotary, long = spec.rotary, longrope.long_tokens(spec.rotary, batch)
+        frequencies = self._constants(rotary.frequencies + (rotary.long_frequencies or ()), device) if rotary else None
         return DensePlan(
             positions=batch.positions,
             slots=table.slots,
             pages=table.pages,
             work=work,
-            frequencies=self._constants(spec.rotary.frequencies, device) if spec.rotary else None,
+            frequencies=frequencies,
+            long=None if long is None else torch.from_numpy(long).int(),
             slopes=self._constants(spec.alibi, device) if spec.alibi else None,
             tiles=(many, one),
         ).place(device, into)
 
     def run(self, spec: AttentionSpec, inputs: AttentionInputs, state: LayerState, plan: DensePlan) -> torch.Tensor:
-        rotary = None
-        if spec.rotary and plan.frequencies is not None:
-            rotary = Rotary(plan.frequencies, spec.rotary.amplitude, spec.rotary.adjacent, spec.rotary.offset)
+        rotary = _rotary(spec, plan)
         q = apply_rope_and_store(*inputs[:3], state["keys"], state["values"], plan.positions, plan.slots, rotary)
         return self.attend(spec, q, state, plan, inputs.sinks)
+
+    def rotate(self, spec: AttentionSpec, q: torch.Tensor, plan: DensePlan) -> torch.Tensor:
+        return q if (rotary := _rotary(spec, plan)) is None else apply_rope(q, plan.positions, rotary)
 
     def attend(
         self,
