@@ -10,6 +10,7 @@ from modeling.attention import Backend, ForwardBatch, LayerKind, LayerState, Per
 from modeling.layers import GatedMLP, Linear, Norm, NormedAttention, RMSNorm, parameter, renames
 from modeling.models import llama
 from modeling.parallel import Block
+from modeling.testing import Cases, Draw
 
 
 @dataclass(frozen=True)
@@ -52,10 +53,22 @@ def shard_conv(block: Block) -> str:
     return f"{len(own)} of {whole.channels} channels"
 
 
+class ConvCases(Cases[ConvSpec]):
+    features = {"short convolution": ConvSpec(48, 3)}
+
+    def inputs(self, spec: ConvSpec, draw: Draw) -> tuple[Tensor, Tensor]:
+        return draw.tokens(spec.channels), draw.weight(spec.channels, spec.length)
+
+    def define(self, spec: ConvSpec, inputs: tuple[Tensor, Tensor], at: Tensor) -> Tensor:
+        x, filters = inputs
+        return torch.conv1d(x.T, filters[:, None], padding=spec.length - 1, groups=spec.channels).T[at]
+
+
 class Conv(LayerKind):
     spec = ConvSpec
     backends = {"torch": TorchConv}
     sharding = shard_conv
+    cases = ConvCases
 
 
 class ShortConv(nn.Module):

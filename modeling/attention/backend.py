@@ -33,6 +33,8 @@ class Backend(ABC, Generic[SpecT]):
     """Whether it honours the `cache_dtype` and `invariant` of dense and latent specs."""
     exact_options: ClassVar[Mapping[str, Any]] = {}
     """For a backend that approximates: options with which `check-backend` can hold it to exact results."""
+    exact_tokens: ClassVar[int] = 128
+    """The longest sequence that those options cover."""
 
     @abstractmethod
     def unsupported(self, spec: SpecT, device: torch.device, dtype: torch.dtype) -> list[str]:

@@ -25,6 +25,8 @@ class LayerKind:
 
     Without one, the block stays whole on every rank.
     """
+    cases: ClassVar[type | str | None] = None
+    """A subclass of `modeling.testing.Cases`. Without one, `check-backend` leaves this kind out."""
 
 
 class Dense(LayerKind):
@@ -37,6 +39,7 @@ class Dense(LayerKind):
         "flashinfer": "modeling.attention.backends.flashinfer.dense:Dense",
     }
     sharding = "modeling.parallel.rules:shard_dense"
+    cases = "modeling.testing.kinds.dense:DenseCases"
 
 
 class Chunked(LayerKind):
@@ -71,6 +74,7 @@ class Latent(LayerKind):
         "flashinfer": "modeling.attention.backends.flashinfer.latent:Latent",
     }
     sharding = "modeling.parallel.rules:shard_latent"
+    cases = "modeling.testing.kinds.latent:LatentCases"
 
 
 class Indexed(LayerKind):
@@ -82,6 +86,7 @@ class Indexed(LayerKind):
         "triton": "modeling.attention.backends.triton.indexed:Indexed",
     }
     sharding = "modeling.parallel.rules:shard_indexed"
+    cases = "modeling.testing.kinds.indexed:IndexedCases"
 
 
 class Compressed(LayerKind):
@@ -93,6 +98,7 @@ class Compressed(LayerKind):
         "triton": "modeling.attention.backends.triton.compressed:Compressed",
     }
     sharding = "modeling.parallel.rules:shard_latent"
+    cases = "modeling.testing.kinds.compressed:CompressedCases"
 
 
 class Recurrent(LayerKind):
@@ -104,12 +110,13 @@ class Recurrent(LayerKind):
         "triton": "modeling.attention.backends.triton.recurrent:Recurrent",
     }
     sharding = "modeling.parallel.rules:shard_recurrent"
+    cases = "modeling.testing.kinds.recurrent:RecurrentCases"
 
 
 _BUILT_IN = (Dense, Chunked, SharedKV, Latent, Indexed, Compressed, Recurrent)
 layer_kinds: Registry[LayerKind] = Registry("layer kind", LayerKind, {kind.spec.kind: kind for kind in _BUILT_IN})
 
 
-def kind_of(spec: Spec) -> type[LayerKind]:
+def kind_of(spec: Spec | type[Spec]) -> type[LayerKind]:
     """A kind that nobody registered has no sharding rule, and runs only on a backend that takes its spec itself."""
     return layer_kinds[spec.kind] if spec.kind in layer_kinds.entries else LayerKind

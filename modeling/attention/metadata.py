@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from modeling.arrays import Array, ceil_div, ranges, running_total, spread, upload
 from modeling.attention.batch import ForwardBatch, PageTable
+from modeling.attention.spec import Spec
+from modeling.attention.state import LastTokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,11 +80,10 @@ class ExpandedDecode:
 
     @cached_property
     def _rows(self) -> _PagedRows | None:
-        batch, table = self._view._batch, self._view._table
+        view, q_lens = self._view, self._view._batch.q_lens_host
         if not self.enabled:
             return None
-        lengths = ranges(batch.kv_lens_host - batch.q_lens_host + 1, batch.q_lens_host)
-        return _PagedRows(table, table.starts_host.repeat(batch.q_lens_host), lengths)
+        return _PagedRows(view._table, view._starts.repeat(q_lens), ranges(view._lengths - q_lens + 1, q_lens))
 
     @property
     def enabled(self) -> bool:
@@ -127,7 +129,8 @@ class ExpandedDecode:
 class MetadataView(_PagedRows):
     """A read-only view of `batch` under the names of xLLM and FlashInfer. Tensors that the batch has are shared.
 
-    It describes `batch.table`, unless another `table` is given. Lengths are per request on every device.
+    A backend takes `MetadataView.of(spec, batch)`. The constructor describes `batch.table`, or another `table`, from
+    each request's first token on. Lengths are per request on every device.
     """
 
     _batch: ForwardBatch
@@ -136,6 +139,22 @@ class MetadataView(_PagedRows):
         table = table or batch.table
         super().__init__(table, table.starts_host, batch.kv_lens_host)
         vars(self).update(_batch=batch, kv_seq_lens=batch.kv_lens)
+
+    @classmethod
+    def of(cls, spec: Spec, batch: ForwardBatch) -> Self:
+        """The pages in which layers of `spec` keep their tokens.
+
+        For a sliding window, a request's pages and KV length start at the first page that its queries can see, since
+        earlier ones may be gone. Its queries are still its last tokens, and `batch.positions` has their true positions.
+        """
+        windows = [part.lifetime.count for part in spec.state() if isinstance(part.lifetime, LastTokens)]
+        if not windows:
+            return cls(batch)
+        view, table = cls(batch, batch.window_table), batch.window_table
+        gone = np.maximum(batch.kv_lens_host - batch.q_lens_host - max(windows) + 1, 0) // table.page_size
+        del vars(view)["kv_seq_lens"]
+        vars(view).update(_starts=table.starts_host + gone, _lengths=batch.kv_lens_host - gone * table.page_size)
+        return view
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"A MetadataView is read-only: {name} cannot be set.")
@@ -174,7 +193,7 @@ class MetadataView(_PagedRows):
         """Whether each request continues from its row. None in a decode step, where all do."""
         if not (self.is_prefill or self.is_chunked_prefill):
             return None
-        return upload(self._lengths > self._batch.q_lens_host, self._batch.device)
+        return upload(self._batch.kv_lens_host > self._batch.q_lens_host, self._batch.device)
 
     @property
     def dp_token_counts(self) -> list[int]:
@@ -191,10 +210,10 @@ class MetadataView(_PagedRows):
     @property
     def is_prefill(self) -> bool:
         """Nothing is cached, so the step's own keys and values are all there are."""
-        return bool((self._lengths == self._batch.q_lens_host).all())
+        return bool((self._batch.kv_lens_host == self._batch.q_lens_host).all())
 
     @property
     def is_chunked_prefill(self) -> bool:
         """Prefill over cached tokens, or a mixed batch. With neither flag the step is a decode."""
-        continues = self._batch.decode and (self._lengths > 1).all()
+        continues = self._batch.decode and (self._batch.kv_lens_host > 1).all()
         return not self.is_prefill and not continues

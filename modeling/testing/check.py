@@ -1,27 +1,25 @@
-"""The cases of `modeling check-backend`."""
+"""`modeling check-backend`: every kind's features, each under the conditions of the runtime, and then whole models."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from modeling import registry
-from modeling.arrays import ceil_div
-from modeling.attention import AttentionSpec, Backend, Capture, Plan, RotarySpec
-from modeling.attention.batch import SharedPrefixes
-from modeling.attention.latent import LatentSpec
-from modeling.options import Options
-from modeling.testing.scenario import Mismatch, Scenario
+from modeling.attention import Backend, Capture, Spec
+from modeling.attention.kinds import layer_kinds
+from modeling.errors import ModelingError
+from modeling.options import CACHE_DTYPES, Options
+from modeling.testing import models, schedules
+from modeling.testing.cases import Cases, cases_of
+from modeling.testing.cases import rotary as rotary
+from modeling.testing.scenario import Mismatch
+from modeling.testing.schedules import Stage
 
-PAGE = 16
-
-
-def rotary(width: int, **settings: Any) -> RotarySpec:
-    return RotarySpec(tuple((100.0 ** -(torch.arange(0, width, 2) / width)).tolist()), **settings)
+Schedule = Callable[[Stage], None]
 
 
 @dataclass(frozen=True)
@@ -50,87 +48,126 @@ class Report:
             raise AssertionError(str(self))
 
     def __str__(self) -> str:
-        return "\n".join([self.title, *(f"  {r.case:<26}{r.outcome:<9}{r.detail}" for r in self.results)])
+        width = max([24, *(len(result.case) for result in self.results)]) + 2
+        return "\n".join([self.title, *(f"  {r.case:<{width}}{r.outcome:<9}{r.detail}" for r in self.results)])
 
 
-def _mixed(start: Callable[..., Scenario], page: int) -> Scenario:
-    """Whole prompts, a chunk over a cached prefix beside decoding requests, then decoding alone."""
-    scenario = start([73, 4, 38], page)
-    for counts in ([37, 1, 17], [34, 1, 0], [1, 0, 20], [1, 1, 1]):
-        scenario.step(counts)
-    return scenario
+class _Case(NamedTuple):
+    name: str
+    refusals: list[str]
+    run: Callable[[], float]
+    """Returns the largest error."""
 
 
-def _page_boundaries(start: Callable[..., Scenario], page: int) -> Scenario:
-    scenario = start([2 * page + 2] * 3, page)
-    for counts in ([page - 1, page, page + 1], [1, 1, 1], [page + 1, page, page - 1], [1, 1, 1]):
-        scenario.step(counts)
-    return scenario
+@dataclass
+class _Suite:
+    make_backend: Callable[[], Backend]
+    device_name: str
+    device: torch.device
+    dtype: torch.dtype
+    other_dtypes: Sequence[torch.dtype]
+
+    def _refusals(self, specs: Sequence[Spec], dtype: torch.dtype | None = None) -> list[str]:
+        backend = self.make_backend()
+        return list({why: 0 for spec in specs for why in backend.unsupported(spec, self.device, dtype or self.dtype)})
+
+    def _asked(self, specs: Sequence[Spec], dtype: torch.dtype) -> Backend:
+        """The runtime asks what a backend supports before it asks anything else."""
+        backend = self.make_backend()
+        for spec in specs:
+            backend.unsupported(spec, self.device, dtype)
+        return backend
+
+    def _case(self, name: str, schedule: Schedule, specs: Sequence[Spec], dtype: torch.dtype | None = None) -> _Case:
+        """On two layers of each spec."""
+
+        @torch.inference_mode()
+        def run() -> float:
+            stage = Stage(self._asked(specs, dtype or self.dtype), [*specs] * 2, self.device, dtype or self.dtype)
+            try:
+                schedule(stage)
+            finally:  # A stray write explains a wrong output better than the output does.
+                for scenario in stage.started:
+                    scenario.check_storage()
+            return max(scenario.worst for scenario in stage.started)
+
+        return _Case(name, self._refusals(specs, dtype), run)
+
+    def _conditions(self, cases: Cases, spec: Spec, suffix: str) -> Iterator[_Case]:
+        """Those that the runtime would never put this backend in are left out."""
+        backend = self._asked([spec], self.dtype)
+        conditions: dict[str, tuple[Schedule, object]] = {
+            "smallest pages": (schedules.smallest_pages, spec.page_size == 1),
+            "pages of 48": (schedules.pages_of_48, spec.page_size == 1),
+            "page boundaries": (schedules.page_boundaries, True),
+            "head-major cache": (schedules.head_major, spec.kind == "dense"),
+            "shared prefix": (schedules.shared_prefix, True),
+            "reused rows and pages": (schedules.reused_rows, True),
+            "verified drafts": (schedules.drafts, not backend.approximates(spec)),
+            "plan refresh, decode": (schedules.decode_graph, backend.capture(spec) >= Capture.DECODE),
+            "plan refresh, prefill": (schedules.prefill_graph, backend.capture(spec) >= Capture.ALWAYS),
+            "many requests": (schedules.many_requests, True),
+            "long context": (schedules.long_context, True),
+        }
+        yield from (self._case(name + suffix, play, [spec]) for name, (play, applies) in conditions.items() if applies)
+        variants = [
+            self._case(str(dtype).removeprefix("torch.") + suffix, schedules.every_step, [spec], dtype)
+            for dtype in self.other_dtypes
+        ]
+        for name, cache_dtype in CACHE_DTYPES.items() if backend.precise else ():
+            if changed := cases.with_precision(spec, cache_dtype, invariant=cache_dtype is None):
+                play = schedules.every_step if cache_dtype else schedules.batch_invariance
+                variants.append(
+                    self._case((f"{name} cache" if cache_dtype else "deterministic") + suffix, play, [changed])
+                )
+        yield from (case for case in variants if not case.refusals)
+
+    def _of_kind(self, cases: Cases, taken: list[Spec]) -> Iterator[_Case]:
+        lifetimes: set[type] = set()
+        for name, spec in cases.features.items():
+            if name in cases.float32_only and self.dtype != torch.float32:
+                continue
+            yield (case := self._case(name, schedules.every_step, [spec]))
+            if case.refusals:
+                continue
+            if not (own := {type(part.lifetime) for part in spec.state()}) <= lifetimes or not lifetimes:
+                lifetimes |= own
+                yield from self._conditions(cases, spec, f" ({name})" if taken else "")
+            elif name in cases.also_long:
+                yield self._case(f"long context ({name})", schedules.long_context, [spec])
+            taken.append(spec)
+
+    def cases(self) -> Iterator[_Case]:
+        taken: list[Spec] = []
+        kinds = [cases_of(kind.spec) for name in layer_kinds.entries if (kind := layer_kinds[name]).cases]
+        for cases in kinds:
+            yield from self._of_kind(cases, taken)
+        if len(taken) > 1:
+            yield self._case("unlike layers in one step", schedules.unlike_layers, taken)
+        for name, config in (model for cases in kinds for model in cases.models.items()):
+            run = partial(models.check_model, self.make_backend(), config, self.device_name, self.dtype)
+            yield _Case(f"model: {name}", self._refusals(models.specs_of(config)), run)
 
 
-def _shared_prefix(start: Callable[..., Scenario], page: int) -> Scenario:
-    """Requests read a prefix in the very step in which another one writes it."""
-    shared = ceil_div(48, page) * page
-    scenario = start([shared + 8] * 3, page, shared)
-    scenario.done[1:] = shared
-    scenario.step([shared + 3, 1, 7])
-    scenario.step([1, 1, 1], shared=SharedPrefixes(np.array([1]), np.array([2]), np.array([shared])))
-    return scenario
-
-
-def _addresses(plan: Any) -> Iterator[int]:
-    """Of the tensors that a CUDA graph would have captured."""
-    for field in plan._fields if isinstance(plan, Plan) else ():
-        value = getattr(plan, field.name)
-        if field.metadata["refresh"] != "rebind" or isinstance(value, torch.Tensor):
-            yield from [value.data_ptr()] if isinstance(value, torch.Tensor) else _addresses(value)
-
-
-def _refresh(start: Callable[..., Scenario], page: int, first: list[int], second: list[int]) -> Scenario:
-    """One plan serves two steps of the same shape, for other requests with other lengths."""
-    scenario = start([80, 40, 40], page)
-    scenario.step([70, 3, 20])
-    plan = scenario.step(first, static=True)
-    captured = list(_addresses(plan))
-    if list(_addresses(scenario.step(second, into=plan, static=True))) != captured:
-        raise Mismatch("a refresh replaced a tensor of the plan, which a captured graph would not see")
-    return scenario
-
-
-_PLAIN = AttentionSpec(4, 2, 64)
-_FEATURES: dict[str, AttentionSpec | LatentSpec] = {
-    "one KV head a head": AttentionSpec(2, 2, 64),
-    "grouped heads, rotary": AttentionSpec(8, 2, 128, rotary=rotary(128)),
-    "one KV head, own scale": AttentionSpec(7, 1, 64, scale=0.3),
-    "heads of 256": AttentionSpec(2, 1, 256),
-    "odd head sizes": AttentionSpec(3, 1, 24, value_dim=40),
-    "partial, adjacent rotary": replace(_PLAIN, rotary=rotary(24, adjacent=True, offset=8, amplitude=1.2)),
-    "window of 1": replace(_PLAIN, window=1),
-    "window of 17": replace(_PLAIN, window=17),
-    "soft cap": replace(_PLAIN, soft_cap=2.0),
-    "sinks": replace(_PLAIN, sinks=True),
-    "ALiBi": replace(_PLAIN, alibi=(0.5, 0.2, 0.1, 0.01)),
-    "all of them": replace(_PLAIN, window=33, soft_cap=2.0, sinks=True, alibi=(0.5, 0.2, 0.1, 0.01), rotary=rotary(64)),
-    "latent": LatentSpec(16, 512, 32, 32, rotary(64, adjacent=True), scale=0.1),
-}
-
-
-def _cases(backend: Backend) -> Iterator[tuple[str, AttentionSpec | LatentSpec, Callable[..., Scenario], int]]:
-    yield from ((name, spec, _mixed, PAGE) for name, spec in _FEATURES.items())
-    yield "smallest pages", _PLAIN, _mixed, 1
-    yield "page boundaries", _PLAIN, _page_boundaries, PAGE
-    yield "shared prefix", _PLAIN, _shared_prefix, PAGE
-    rotated = replace(_PLAIN, rotary=rotary(64))
-    if backend.capture(rotated) >= Capture.DECODE:
-        yield "plan refresh, decode", rotated, partial(_refresh, first=[0, 1, 1], second=[1, 1, 0]), PAGE
-    if backend.capture(rotated) >= Capture.ALWAYS:
-        yield "plan refresh, prefill", rotated, partial(_refresh, first=[0, 9, 2], second=[5, 6, 0]), PAGE
+def _result(case: _Case) -> Result:
+    if case.refusals:
+        return Result(case.name, "refused", "; ".join(case.refusals))
+    try:
+        return Result(case.name, "passed", f"error {case.run():.1e}")
+    except schedules.PastBudget as reason:
+        return Result(case.name, "refused", str(reason))
+    except Exception as error:  # A backend under test may raise anything.
+        return Result(case.name, "failed", str(error) if isinstance(error, Mismatch) else repr(error))
 
 
 def check_backend(
-    backend: str | Backend, device: str = "auto", dtype: Any = "auto", options: Mapping[str, Any] | None = None
+    backend: str | Backend,
+    device: str = "auto",
+    dtype: Any = "auto",
+    options: Mapping[str, Any] | None = None,
+    only: str | Sequence[str] = "*",
 ) -> Report:
-    """Run a backend on every dense and latent feature that it does not refuse. Unwritten slots always hold NaN.
+    """Run a backend on every case that it does not refuse, or on those whose names match a shell pattern of `only`.
 
     A backend that approximates is built with its `exact_options`, under the given ones.
     """
@@ -139,21 +176,21 @@ def check_backend(
     )
     place, _ = registry.find_device(settings.device)
     chosen, _ = place.choose_dtype(settings.dtype, torch.bfloat16)
-    built = backend
-    if isinstance(built, str):
-        built = registry.make_backend(built, {**registry.backends[built].exact_options, **settings.attention_options})
-    results = []
-    with place.active(), torch.inference_mode():
-        for name, spec, play, page in _cases(built):
-            if reasons := built.unsupported(spec, place.torch, chosen):
-                results.append(Result(name, "refused", "; ".join(reasons)))
-                continue
-            try:
-                scenario = play(
-                    partial(Scenario, built, spec, place.torch, chosen), math.lcm(page, built.page_size(spec))
-                )
-                results.append(Result(name, "passed", f"error {scenario.worst:.1e}"))
-            except Exception as error:  # A backend under test may raise anything.
-                results.append(Result(name, "failed", str(error) if isinstance(error, Mismatch) else repr(error)))
+
+    def make_backend() -> Backend:
+        if isinstance(backend, Backend):
+            return backend
+        return registry.make_backend(
+            backend, {**registry.backends[backend].exact_options, **settings.attention_options}
+        )
+
+    others = [] if settings.dtype else [other for other in (torch.bfloat16, torch.float16) if other != chosen]
+    patterns = [only] if isinstance(only, str) else only
+    with place.active():
+        cases = list(_Suite(make_backend, settings.device, place.torch, chosen, others).cases())
+        for pattern in patterns:
+            if not any(fnmatchcase(case.name, pattern) for case in cases):
+                raise ModelingError(f"No case of this backend matches {pattern!r}.")
+        results = [_result(case) for case in cases if any(fnmatchcase(case.name, pattern) for pattern in patterns)]
     label = backend if isinstance(backend, str) else type(backend).__name__
     return Report(f"{label} on {place.name} in {str(chosen).removeprefix('torch.')}", tuple(results))

@@ -1,4 +1,4 @@
-"""Attention as its spec describes it, in float64 on one whole sequence. It shares no code with any backend."""
+"""RoPE and attention as their specs describe them, in float64 on one whole sequence."""
 
 import torch
 from torch import Tensor
@@ -6,31 +6,43 @@ from torch import Tensor
 from modeling.attention import AttentionSpec, RotarySpec
 
 
-def _rotated(x: Tensor, rotary: RotarySpec) -> Tensor:
+def rotated(x: Tensor, rotary: RotarySpec, positions: Tensor | None = None) -> Tensor:
+    """x is [tokens, heads, size]. Its positions count from 0, unless they are given."""
     pair, x = torch.arange(rotary.width // 2), x.clone()
     a, b = (
         rotary.offset + index for index in ((2 * pair, 2 * pair + 1) if rotary.adjacent else (pair, pair + len(pair)))
     )
-    angles = torch.arange(len(x))[:, None, None] * torch.tensor(rotary.frequencies)  # float32, as the models have them
-    rotated = torch.complex(x[..., a], x[..., b]) * rotary.amplitude * torch.exp(1j * angles.double())
-    x[..., a], x[..., b] = rotated.real, rotated.imag
+    positions = torch.arange(len(x)) if positions is None else positions
+    angles = positions[:, None, None] * torch.tensor(rotary.frequencies)  # float32, as the models have them
+    turned = torch.complex(x[..., a], x[..., b]) * rotary.amplitude * torch.exp(1j * angles.double())
+    x[..., a], x[..., b] = turned.real, turned.imag
     return x
 
 
-def attention(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
-    """q, k, v and the result are [tokens, heads, size]."""
-    q, k, v = q.double(), k.double(), v.double()
+def cached(x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """What a cache of `dtype` keeps of x: the nearest finite value."""
+    return x if dtype is None else x.float().clamp(-(top := torch.finfo(dtype).max), top).to(dtype).to(x.dtype)
+
+
+def softmax(scores: Tensor, visible: Tensor, sinks: Tensor | None = None) -> Tensor:
+    """scores [heads, queries, keys] to weights. `sinks` [heads] join each sum."""
+    weights = torch.where(visible, scores.exp(), 0)
+    return weights / (weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.double().exp()[:, None, None]))
+
+
+def attention(
+    spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None, at: Tensor | None = None
+) -> Tensor:
+    """q, k, v and the result are [tokens, heads, size]. With `at`, the result has only those tokens."""
+    at = torch.arange(len(q)) if at is None else at
+    q, k, v = q[at].double(), k.double(), v.double()
     if spec.rotary:
-        q, k = _rotated(q, spec.rotary), _rotated(k, spec.rotary)
-    distance, heads = torch.arange(len(q))[:, None] - torch.arange(len(q)), []
-    for head in range(spec.heads):
-        own = head // (spec.heads // spec.kv_heads)
-        scores = q[:, head] @ k[:, own].T * spec.scale
-        if spec.soft_cap:
-            scores = spec.soft_cap * (scores / spec.soft_cap).tanh()
-        if spec.alibi:
-            scores = scores - spec.alibi[head] * distance
-        weights = torch.where((distance >= 0) & (distance < (spec.window or len(q))), scores.exp(), 0)
-        mass = weights.sum(1, keepdim=True) + (0 if sinks is None else sinks[head].double().exp())
-        heads.append(weights @ v[:, own] / mass)
-    return torch.stack(heads, 1)
+        q, k = rotated(q, spec.rotary, at), rotated(k, spec.rotary)
+    k, v = (cached(x, spec.cache_dtype).repeat_interleave(spec.heads // spec.kv_heads, 1) for x in (k, v))
+    distance, scores = at[:, None] - torch.arange(len(k)), torch.einsum("qhd,khd->hqk", q, k) * spec.scale
+    if spec.soft_cap:
+        scores = spec.soft_cap * (scores / spec.soft_cap).tanh()
+    if spec.alibi:
+        scores = scores - torch.tensor(spec.alibi, dtype=torch.float64)[:, None, None] * distance
+    visible = (distance >= 0) & (distance < (spec.window or len(k)))
+    return torch.einsum("hqk,khd->qhd", softmax(scores, visible, sinks), v)

@@ -1,19 +1,17 @@
-"""Random sequences that are fed to a backend step by step, on scattered pages of a pool that is full of NaN."""
+"""Random sequences that are fed to a backend step by step, as the runtime would feed them."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from modeling.arrays import ceil_div
-from modeling.attention import AttentionInputs, AttentionSpec, Backend, ForwardBatch, LayerState
-from modeling.attention.latent import LatentInputs, LatentSpec, expand
-from modeling.cache import Pool
-from modeling.cache.layout import Layout
-from modeling.testing import definition
+from modeling.arrays import Array, ranges, running_total
+from modeling.attention import Backend, Capture, ForwardBatch, LastTokens, LayerState, Plan, Spec
+from modeling.testing.layer import Layer
+from modeling.testing.pages import Pages, Step, step_of
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
 """On a token's error, relative to the length of its exact output."""
@@ -23,81 +21,227 @@ class Mismatch(AssertionError):
     pass
 
 
+class _Graph(NamedTuple):
+    """What a CUDA graph keeps of its first step: the addresses of tensors, and every other value as it was then."""
+
+    tensors: dict[str, Tensor]
+    plans: dict[Spec, Any]
+    captured: dict[Spec, Any]
+
+
+def _captured(plan: Any) -> Any:
+    frozen = copy.copy(plan)
+    if isinstance(plan, Plan):
+        vars(frozen).update({name: _captured(value) for name, value in vars(plan).items() if isinstance(value, Plan)})
+    return frozen
+
+
+def _addresses(plan: Any) -> Iterator[int]:
+    for value in vars(plan).values() if isinstance(plan, Plan) else ():
+        yield from [value.data_ptr()] if isinstance(value, Tensor) else _addresses(value)
+
+
+def _host_arrays(batch: ForwardBatch) -> list[list[int]]:
+    tables = (batch.table.starts_host, batch.window_table.starts_host)
+    return [x.tolist() for x in (batch.q_lens_host, batch.kv_lens_host, batch.rows_host, *tables)]
+
+
 class Scenario:
-    """The first `shared` tokens of all sequences are the same, and lie in the same pages."""
+    """One layer for each of `specs`. Layers with equal specs share each step's plan.
+
+    The first `shared` tokens of the first `sharing` sequences, or of all, are the same and lie in the same pages.
+    """
 
     def __init__(
         self,
         backend: Backend,
-        spec: AttentionSpec | LatentSpec,
+        specs: Spec | Sequence[Spec],
         device: torch.device,
         dtype: torch.dtype,
         lengths: Sequence[int],
         page_size: int,
         shared: int = 0,
+        sharing: int | None = None,
         first_page: int = 1,
     ) -> None:
-        self.backend, self.spec, self.device, self.dtype, self.page_size = backend, spec, device, dtype, page_size
+        specs = [specs] if isinstance(specs, Spec) else list(specs)
+        self.backend, self.device, self.dtype, self._shared = backend, device, dtype, shared
         self.done, self.worst = np.zeros(len(lengths), np.int64), 0.0
-        backend.prepare([spec], device, dtype)
-        generator, width = torch.Generator().manual_seed(0), ceil_div(max(lengths), page_size)
+        self.outputs: dict[int, Tensor] = {}
+        """Of the last layer, by token."""
+        self._specs, self._graphs = list(dict.fromkeys(specs)), dict[int, _Graph]()
+        backend.prepare(specs, device, dtype)
 
-        def random(*shape: int, scale: float = 1.0) -> Tensor:
-            return (scale * torch.randn(shape, generator=generator)).to(dtype)
+        lifetimes = [part.lifetime for spec in specs for part in backend.state(spec)]
+        window = max((lifetime.count for lifetime in lifetimes if isinstance(lifetime, LastTokens)), default=0)
+        sharing, self._bounds = sharing or len(lengths), running_total(np.array(lengths))
+        self._pages = Pages(np.array(lengths), page_size, window, shared, sharing, first_page, device)
+        self._tokens = np.arange(self._bounds[-1])
+        """All sequences end to end, as indices into each layer's inputs."""
+        for start in self._bounds[1:sharing]:
+            self._tokens[start : start + shared] = self._tokens[:shared]
+        count = len(self._tokens)
+        self.layers = [
+            Layer(index, spec, backend, self._pages, count, device, dtype) for index, spec in enumerate(specs)
+        ]
+        for sequence in range(len(lengths)):
+            self._define(sequence)
 
-        shapes: list[tuple[int, ...]] = [(spec.heads, spec.head_dim)]
-        self._weight: Tensor | None
-        if isinstance(spec, LatentSpec):
-            shapes += [(spec.rank,), (spec.rotary.width,)]
-            self._weight = random(spec.heads, spec.nope_dim + spec.value_dim, spec.rank, scale=spec.rank**-0.5)
-        else:
-            shapes += [(spec.kv_heads, spec.head_dim), (spec.kv_heads, spec.value_dim)]
-            self._weight = random(spec.heads, scale=2) if spec.sinks else None
-        self._inputs = [random(len(lengths), max(lengths), *shape) for shape in shapes]
-        self._table = first_page + torch.randperm(len(lengths) * width, generator=generator).view(-1, width)
-        for x, count in [(self._table, shared // page_size), *((x, shared) for x in self._inputs)]:
-            x[1:, :count] = x[0, :count]
-        self._exact = [self._define(*(x[i, :length] for x in self._inputs)) for i, length in enumerate(lengths)]
+    @property
+    def state(self) -> LayerState:
+        return self.layers[0].state
 
-        parts, pages = backend.state(spec), first_page + self._table.numel()
-        layout = Layout(parts, dtype, page_size, pages, window_pages=pages, requests=len(lengths))
-        storage = {part.name: Pool().allocate(part, layout.shape(part), part.dtype or dtype, device) for part in parts}
-        for tensor in storage.values():
-            if tensor.is_floating_point():
-                tensor.fill_(torch.nan)
-        self.state = LayerState(0, storage)
+    @state.setter
+    def state(self, state: LayerState) -> None:
+        self.layers[0].state = state
 
-    def _define(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if isinstance(self.spec, AttentionSpec):
-            return definition.attention(self.spec, q, k, v, self._weight)
-        assert self._weight is not None
-        keys, values = expand(k.double(), v.double(), self._weight.double(), self.spec.nope_dim)
-        return definition.attention(self.spec.as_dense(), q, keys, values)
+    @property
+    def capture(self) -> Capture:
+        return min(map(self.backend.capture, self._specs))
 
-    def step(self, counts: Sequence[int], into: Any = None, **changes: Any) -> Any:
-        """Advance each sequence by its count and compare. `changes` are fields of the batch. Returns the plan."""
-        live, first, self.done = np.flatnonzero(counts), self.done, self.done + counts
+    @property
+    def verifies(self) -> bool:
+        return not any(map(self.backend.approximates, self._specs))
 
-        def new(sequences: Any) -> Tensor:
-            return torch.cat([sequences[i][first[i] : self.done[i]] for i in live])
+    @property
+    def carried(self) -> list[Tensor]:
+        return [part for layer in self.layers for part in layer.carried()]
 
-        table, lengths = self._table[live].to(self.device), ((self.done - first)[live], self.done[live])
-        batch = ForwardBatch.from_block_table(table, *lengths, self.page_size, rows=live + 1)
-        plan = self.backend.plan(self.spec, replace(batch, **changes), into)
-        if into is not None and plan is not into:
-            raise Mismatch("plan did not return the plan that it was to refill")
+    @property
+    def overlaps(self) -> bool:
+        """Whether the runtime would let the device's positions run ahead of the host's."""
+        return self.verifies and not self.carried and all(map(self.backend.follows_positions, self._specs))
 
-        given = [new(x).to(self.device) for x in self._inputs]
-        kind: Any = LatentInputs if isinstance(self.spec, LatentSpec) else AttentionInputs
-        weight = None if self._weight is None else self._weight.to(self.device)
-        out, exact = self.backend.run(self.spec, kind(*given, weight), self.state, plan), new(self._exact)
-        where = f"with {lengths[0].tolist()} new tokens of {lengths[1].tolist()}"
-        if (out.shape, out.dtype) != (exact.shape, self.dtype):
-            raise Mismatch(f"the output is {out.dtype} {list(out.shape)}, not {self.dtype} {list(exact.shape)}")
-        error = float(((out.cpu() - exact).norm(dim=(1, 2)) / exact.norm(dim=(1, 2))).max())
-        if not error <= TOLERANCE[self.dtype]:
-            raise Mismatch(f"error {error:.1e} {where}")
-        if not all(torch.equal(x.cpu(), new(original)) for x, original in zip(given, self._inputs, strict=True)):
-            raise Mismatch(f"the inputs were overwritten {where}")
-        self.worst = max(self.worst, error)
+    def _define(self, sequence: int) -> None:
+        places = np.arange(*self._bounds[sequence : sequence + 2])
+        for layer in self.layers:
+            layer.define(self._tokens[places], places)
+
+    def resume(self, *sequences: int) -> None:
+        """They start from the prefix cache, with a snapshot of the first sequence as it is now."""
+        for sequence in sequences:
+            self.done[sequence] = self._shared
+            for part in self.carried:
+                part[self._pages.rows[sequence]] = part[self._pages.rows[0]]
+
+    def replace(self, sequence: int) -> None:
+        """Another request takes over the row and the pages of `sequence`."""
+        own = slice(*self._bounds[sequence : sequence + 2])
+        self._tokens[own], self.done[sequence] = self._tokens[own][::-1].copy(), 0
+        self._define(sequence)
+
+    def verify(self, counts: Sequence[int], accepted: Sequence[int], **options: Any) -> Any:
+        """A step whose tokens past the `accepted` ones are wrong drafts. Carried state is then rolled back."""
+        before, saved = self.done, [part.clone() for part in self.carried]
+        plan = self.step(counts, accepted=accepted, verify=True, decode=False, **options)
+        again = np.where(np.less(accepted, counts), accepted, 0)
+        if saved and again.any():
+            rows = self._pages.rows[np.flatnonzero(again)].tolist()
+            for part, old in zip(self.carried, saved, strict=True):
+                part[rows] = old[rows]
+            self.done = np.where(again > 0, before, self.done)
+            self.step(again.tolist(), padding=[2, 1], decode=False)
         return plan
+
+    def step(
+        self,
+        counts: Sequence[int],
+        into: Any = None,
+        *,
+        padding: Sequence[int] = (),
+        backwards: bool = False,
+        accepted: Sequence[int] | None = None,
+        behind: Sequence[int] | None = None,
+        **fields: Any,
+    ) -> Any:
+        """Advance each sequence by its count and compare. Returns the first layer's plan.
+
+        `into` is the plan of an earlier `static` step, whose graph is replayed. `padding` has the lengths of padding
+        requests. The host's lengths are `behind` the device's by so many tokens. `fields` are those of the batch.
+        """
+        new = np.array(counts)
+        kept = new if accepted is None else np.array(accepted)
+        step = step_of(self.done, new, padding, backwards)
+        known = step if behind is None else step_of(self.done - behind, new, padding, backwards)
+        fields = {"decode": bool((step.counts == 1).all()), **fields}
+        sorts = [name for name in ("decode", "verify", "shared", "static") if fields.get(name)] or ["prefill"]
+        lengths = (str(x[:8].tolist())[:-1] + (", ...]" if len(x) > 8 else "]") for x in (step.counts, step.first))
+        where = "in a {} step of {} tokens after {}".format(", ".join(sorts), *lengths)
+
+        self._pages.reserve(self.done, self.done + new)
+        batch, graph = self._plan(step, known, into, fields)
+        real = ranges(0 * step.counts, step.counts) < np.append(kept, 0)[step.sequences].repeat(step.counts)
+        places = np.where(real, ranges(self._bounds[step.sequences] + step.first, step.counts), 0)
+        tokens = np.where(real, self._tokens[places], np.arange(len(places)) % len(self._tokens))
+        for layer in self.layers:
+            self._run(
+                layer, graph.captured[layer.spec], tokens, real, places[real], f"in layer {layer.state.layer}, {where}"
+            )
+        arrays = self._pages.arrays(step)
+        if _host_arrays(batch) != _host_arrays(self._pages.batch(known, graph.tensors, **fields)) or any(
+            not np.array_equal(tensor.cpu(), arrays[name]) for name, tensor in graph.tensors.items()
+        ):
+            raise Mismatch(f"the batch was overwritten {where}")
+
+        self.done = self.done + kept
+        gone = self._pages.release(self.done)
+        for layer in self.layers:
+            layer.spoil(gone)
+        plan = graph.plans[self._specs[0]]
+        if batch.static and into is None:
+            self._graphs[id(plan)] = graph._replace(captured={spec: _captured(p) for spec, p in graph.plans.items()})
+        return plan
+
+    def _plan(self, step: Step, known: Step, into: Any, fields: dict[str, Any]) -> tuple[ForwardBatch, _Graph]:
+        if into is None:
+            self._pages.upload()
+            tensors = {name: torch.from_numpy(x).to(self.device) for name, x in self._pages.arrays(step).items()}
+            batch = self._pages.batch(known, tensors, **fields)
+            plans = {spec: self.backend.plan(spec, batch) for spec in self._specs}
+            return batch, _Graph(tensors, plans, plans)
+
+        def refill(values: Step) -> None:
+            for name, x in self._pages.arrays(values).items():
+                if graph.tensors[name].shape != x.shape:
+                    raise ValueError(f"The step's {name} had another shape when its graph was captured.")
+                graph.tensors[name].copy_(torch.from_numpy(x))
+
+        graph = self._graphs[id(into)]
+        refill(known)
+        batch = self._pages.batch(known, graph.tensors, **fields)
+        for spec, plan in graph.plans.items():
+            if self.backend.plan(spec, batch, into=plan) is not plan:
+                raise Mismatch("plan did not return the plan that it was to refill")
+            if list(_addresses(plan)) != list(_addresses(graph.captured[spec])):
+                raise Mismatch("a refresh replaced a tensor of the plan, which a captured graph would not see")
+        # The graph itself brings the device's pages and positions up to date, so a refresh cannot read them.
+        self._pages.upload()
+        refill(step)
+        return batch, graph
+
+    def _run(self, layer: Layer, plan: Any, tokens: Array, real: Array, places: Array, where: str) -> None:
+        assert layer.exact is not None
+        inputs, given = layer.inputs(tokens)
+        before, shape = [x.clone() for x in given], (len(tokens), *layer.exact.shape[1:])
+        out = self.backend.run(layer.spec, inputs, layer.state, plan)
+        if (out.shape, out.dtype, out.device) != (shape, self.dtype, given[0].device):
+            found = f"{out.dtype} {list(out.shape)} on {out.device}"
+            raise Mismatch(f"the output is {found}, not {self.dtype} {list(shape)} on {given[0].device}")
+        out, exact = out.cpu()[real].flatten(1), layer.exact[places].flatten(1)
+        if not all(map(torch.equal, given, before)):
+            raise Mismatch(f"the inputs were overwritten {where}")
+        for x in given:  # The runtime uses their memory again.
+            x.zero_()
+        defined = ~exact[:, 0].isnan()
+        errors = (out - exact).norm(dim=1) / exact.norm(dim=1).clamp(min=1e-30)
+        error = float(torch.where(defined, errors, 0 * out.double().sum(1)).max())
+        if not error <= TOLERANCE[self.dtype] * layer.cases.slack(layer.spec):
+            raise Mismatch(f"error {error:.1e} {where}")
+        self.worst = max(self.worst, error)
+        if getattr(layer.spec, "invariant", False):
+            self.outputs |= dict(zip(places.tolist(), out, strict=True))
+
+    def check_storage(self) -> None:
+        for layer in self.layers:
+            if problem := layer.misuse(finished=bool(self.done.any())):
+                raise Mismatch(problem)

@@ -53,6 +53,7 @@ class HipAttention(Approximate):
         "window": 5,
         "stages": [{"chunk": 8, "keep": 256}, {"chunk": 2, "keep": 128}],
     }
+    exact_tokens = 136
 
     def __init__(
         self,

@@ -13,11 +13,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--dtype", default="auto", help="default: bfloat16 on an accelerator, float32 on the CPU")
     parser.add_argument("--attention-options", type=json_object, metavar="JSON", help="the backend's options")
+    parser.add_argument("--only", nargs="+", default="*", metavar="PATTERN", help="cases to run, such as 'model*'")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    report = check_backend(arguments.name, arguments.device, arguments.dtype, arguments.attention_options)
+    report = check_backend(
+        arguments.name, arguments.device, arguments.dtype, arguments.attention_options, arguments.only
+    )
     if arguments.json:
         print_json({**dataclasses.asdict(report), "passed": report.passed})
     else:

@@ -31,7 +31,8 @@ def test_it_passes_what_it_does_not_refuse():
     report = check_backend("flashinfer", "cuda")
     report.require()
     refused = {result.case for result in report.results if result.outcome == "refused"}
-    assert refused == {"odd head sizes", "sinks", "ALiBi", "all of them"}
+    assert {"odd head sizes", "sinks", "ALiBi", "all of them"} < refused
+    assert not refused & {"rotary", "window of 17", "soft cap", "latent", "model: Gemma 3", "model: DeepSeek-V3"}
 
 
 @pytest.mark.gpu

@@ -63,7 +63,9 @@ def test_buckets_double_up_to_their_step():
 
 @pytest.mark.parametrize("options", [SLICED, SMALL | {"fused_sdpa": False, "block_step": 3, "query_step": 12}])
 def test_other_settings_are_exact_too(options):
-    check_backend("flat_paged", "cpu", options=options).require()
+    check_backend(
+        "flat_paged", "cpu", options=options, only=["rotary", "window of *", "all of them", "*page*"]
+    ).require()
 
 
 @pytest.mark.parametrize("setup", [TORCH, GPU_BFLOAT16])

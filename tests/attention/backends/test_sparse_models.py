@@ -54,7 +54,8 @@ def assert_same(found, expected):
 def test_check_backend_passes(name, device):
     report = check_backend(name, device)
     report.require()
-    assert [result.case for result in report.results if result.outcome == "refused"] == ["latent"]
+    passed = {result.case for result in report.results if result.outcome == "passed"}
+    assert {"rotary", "all of them", "page boundaries", "recurrent", "model: Gemma 3", "model: Qwen3.5"} < passed
 
 
 @pytest.mark.parametrize("name", SMALL)

@@ -1,0 +1,53 @@
+"""The cases of DeepSeek Sparse Attention."""
+
+import torch
+from torch import Tensor
+
+from modeling.attention import RotarySpec
+from modeling.attention.indexed import IndexedInputs, IndexedSpec, IndexerSpec, IndexQueries
+from modeling.attention.latent import LatentSpec
+from modeling.testing import definition
+from modeling.testing.cases import Cases, Draw, rotary
+from modeling.testing.kinds.latent import DEEPSEEK, latent_attention, latent_inputs
+
+CONTEXT = 4096
+_LATENT = LatentSpec(16, 128, 32, 32, rotary(32, adjacent=True), scale=0.1)
+_NO_ROTATION = RotarySpec((0.0,) * 4)
+
+
+def index_queries(indexer: IndexerSpec, draw: Draw) -> IndexQueries:
+    return IndexQueries(draw.tokens(indexer.heads, indexer.size), draw.tokens(indexer.heads))
+
+
+def selected(indexer: IndexerSpec, queries: IndexQueries, keys: Tensor, at: Tensor, visible: Tensor) -> Tensor:
+    """`visible` [queries, entries], cut down to each query's best. `keys` [entries, size] are rotated."""
+    products = torch.einsum("qhd,kd->qhk", definition.rotated(queries.q[at], indexer.rotary, at), keys)
+    scores = (queries.weights[at][..., None] * products.relu()).sum(1).where(visible, -torch.inf)
+    return visible & (scores.argsort(dim=1, descending=True, stable=True).argsort(1) < indexer.top_k)
+
+
+class IndexedCases(Cases[IndexedSpec]):
+    features = {
+        "indexed": IndexedSpec(_LATENT, IndexerSpec(16, 16, 24, _NO_ROTATION, CONTEXT)),
+        "indexed, rotary": IndexedSpec(_LATENT, IndexerSpec(16, 16, 8, rotary(8), CONTEXT)),
+    }
+    float32_only = ("indexed, rotary",)
+    models = {
+        "DeepSeek-V3.2": DEEPSEEK
+        | {"model_type": "deepseek_v32", "index_n_heads": 16, "index_head_dim": 128, "index_topk": 1024}
+    }
+
+    def inputs(self, spec: IndexedSpec, draw: Draw) -> IndexedInputs:
+        queries, key = index_queries(spec.indexer, draw), draw.tokens(spec.indexer.size, contiguous=True)
+        if spec.indexer.rotary == _NO_ROTATION:  # Small integers make each score exact in any dtype, and many equal.
+            for x in (*queries, key):
+                x.round_().clamp_(-2, 2)
+        return IndexedInputs(latent_inputs(spec.latent, draw), queries, key)
+
+    def define(self, spec: IndexedSpec, inputs: IndexedInputs, at: Tensor) -> Tensor:
+        keys = definition.rotated(inputs.index_key[:, None], spec.indexer.rotary)[:, 0]
+        visible = selected(spec.indexer, inputs.index_queries, keys, at, at[:, None] >= torch.arange(len(keys)))
+        return latent_attention(spec.latent, inputs.latent, at, visible)
+
+    def slack(self, spec: IndexedSpec) -> float:
+        return 2.0  # The absorbed form rounds twice more.

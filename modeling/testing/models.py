@@ -1,0 +1,90 @@
+"""A tiny model on a backend in the runtime, against the same model on the definitions of its layers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from modeling.api.load import from_config
+from modeling.attention import Backend, ForwardBatch, LayerState, Spec
+from modeling.layers import CausalLM
+from modeling.loading.assembly import empty_model, materialise, place
+from modeling.options import Options
+from modeling.testing.cases import cases_of, map_tensors
+from modeling.testing.scenario import Mismatch
+
+FLOAT32_BOUND = 1e-4
+ROUNDING_MARGIN = 4
+"""In 16 bits, the bound is so many times the error that the model has with exact attention."""
+NEW_TOKENS = 8
+
+
+class _Defined(Backend):
+    """Takes one whole sequence, and stores nothing."""
+
+    def unsupported(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> list[str]:
+        return []
+
+    def prepare(self, specs: object, device: torch.device, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+
+    def plan(self, spec: Spec, batch: ForwardBatch, into: None = None) -> Tensor:
+        return batch.positions.long()
+
+    def run(self, spec: Spec, inputs: Any, state: LayerState, plan: Tensor) -> Tensor:
+        wide = map_tensors(lambda x: x.double() if x.is_floating_point() else x, inputs)
+        return cases_of(spec).define(spec, wide, plan).to(self._dtype).contiguous()
+
+
+def specs_of(config: Mapping[str, Any]) -> list[Spec]:
+    return empty_model(config, "A tiny model's config", Options()).specs
+
+
+def _enliven(model: nn.Module) -> None:
+    """Weights with which attention is far from uniform. Every dtype holds them exactly."""
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        if parameter.is_floating_point():
+            noise = torch.randn(parameter.shape, generator=generator)
+            values = noise * parameter.shape[-1] ** -0.5 if parameter.dim() > 1 else 0.2 * noise + ("norm" in name)
+            parameter.copy_((values * 256).round().bfloat16() / 256)
+
+
+def _defined_logprobs(config: Mapping[str, Any], dtype: torch.dtype, sequences: list[list[int]]) -> Tensor:
+    """[sequences * NEW_TOKENS, vocabulary], for each one's last tokens."""
+    options = Options("cpu", dtype, attention=_Defined())
+    model: CausalLM = empty_model(config, "A tiny model's config", options)
+    materialise(model, place(model, dtype, options), None)
+    _enliven(model)
+    rows = []
+    for ids in sequences:
+        batch = ForwardBatch.from_block_table(torch.ones(1, 1), [len(ids) - 1], [len(ids) - 1], len(ids), rows=[1])
+        rows.append(model.logits(model(torch.tensor(ids[:-1]), batch)[-NEW_TOKENS:]))
+    return torch.cat(rows).float().log_softmax(-1)
+
+
+@torch.no_grad()
+def check_model(backend: Backend, config: Mapping[str, Any], device: str, dtype: torch.dtype) -> float:
+    """Chunked prefill, cache hits and decoding, in CUDA graphs where the device has them. Returns the error."""
+    ids = torch.randint(config["vocab_size"], (400,), generator=torch.Generator().manual_seed(0)).tolist()
+    rounds = [[ids[:110], ids[:70] + ids[200:220], ids[300:301]], [ids[:100] + ids[310:315], ids[320:340]]]
+    with from_config(
+        config, attention=backend, device=device, dtype=dtype, max_cache_tokens=4096, chunk_tokens=64
+    ) as lm:
+        _enliven(lm.model)
+        lm.flush_cache()
+        options: dict[str, Any] = {"max_new_tokens": NEW_TOKENS, "ignore_eos": True, "top_logprobs": 8}
+        done = [pair for prompts in rounds for pair in zip(prompts, lm.complete(prompts, **options), strict=True)]
+    sequences = [prompt + out.token_ids for prompt, out in done]
+    tops = [top for _, out in done for top in out.top_logprobs or ()]
+    tokens, found = torch.tensor([list(top) for top in tops]), torch.tensor([list(top.values()) for top in tops])
+
+    exact, bound = _defined_logprobs(config, torch.float32, sequences).gather(1, tokens), FLOAT32_BOUND
+    if dtype != torch.float32:
+        bound = ROUNDING_MARGIN * float(
+            (_defined_logprobs(config, dtype, sequences).gather(1, tokens) - exact).abs().max()
+        )
+    if not (error := float((found - exact).abs().max())) <= bound:
+        raise Mismatch(f"log-probabilities are off by {error:.1e}, with a bound of {bound:.1e}")
+    return error

@@ -1,0 +1,200 @@
+"""The steps that `check-backend` plays. They are the same for every kind of layer."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from modeling.arrays import ceil_div
+from modeling.attention import Backend, Capture, LayerState, Spec
+from modeling.attention.batch import SharedPrefixes
+from modeling.cache.layout import MAX_REQUESTS
+from modeling.testing.cases import cases_of
+from modeling.testing.scenario import Mismatch, Scenario
+
+PAGE = 16
+
+
+class PastBudget(Exception):
+    """The backend approximates at this length, so there is nothing to compare it with."""
+
+
+@dataclass
+class Stage:
+    """A backend with some layers, on which scenarios are started."""
+
+    backend: Backend
+    specs: Sequence[Spec]
+    device: torch.device
+    dtype: torch.dtype
+    started: list[Scenario] = field(default_factory=list)
+
+    def page(self, least: int = PAGE) -> int:
+        return math.lcm(
+            least, *(size for spec in self.specs for size in (spec.page_size, self.backend.page_size(spec)))
+        )
+
+    def start(self, lengths: Sequence[int], least_page: int = PAGE, **options: int) -> Scenario:
+        page, budget = self.page(least_page), self.backend.exact_tokens
+        if max(lengths) > budget and any(map(self.backend.approximates, self.specs)):
+            raise PastBudget(f"its exact_options cover {budget} tokens, not {max(lengths)}")
+        self.started.append(Scenario(self.backend, self.specs, self.device, self.dtype, lengths, page, **options))
+        return self.started[-1]
+
+
+def _prefixes(first: int, count: int, length: int) -> SharedPrefixes:
+    return SharedPrefixes(np.array([first]), np.array([count]), np.array([length]))
+
+
+def every_step(stage: Stage, least_page: int = PAGE, head_major: bool = False) -> None:
+    """Whole prompts, chunks over a cache hit beside decoding requests, decoding, drafts, and a replayed graph."""
+    shared = ceil_div(32, stage.page(least_page)) * stage.page(least_page)
+    scenario = stage.start([shared + 50, shared + 12, 12, 46], least_page, shared=shared, sharing=2)
+    for layer in scenario.layers if head_major else ():
+        parts = {name: layer.state[name].transpose(1, 2).contiguous().transpose(1, 2) for name in ("keys", "values")}
+        layer.state = LayerState(layer.state.layer, {**layer.state.parts, **parts})
+    scenario.step([shared, 0, 1, 17])
+    scenario.resume(1)
+    scenario.step([37, 3, 1, 0], backwards=True)
+    scenario.step([1, 0, 0, 20])
+    graph = scenario.step([1, 0, 1, 1], static=True) if scenario.capture else None
+    scenario.step([1, 0, 0, 0])
+    scenario.step([1, 1, 1, 0], shared=_prefixes(0, 2, shared))
+    if scenario.verifies:
+        scenario.verify([4, 1, 3, 2], accepted=[2, 1, 3, 1])
+    if scenario.capture:
+        scenario.step([1, 1, 0, 0], graph, static=True, padding=[1])
+    scenario.step([1, 1, 1, 1], backwards=True)
+
+
+def smallest_pages(stage: Stage) -> None:
+    every_step(stage, least_page=1)
+
+
+def pages_of_48(stage: Stage) -> None:
+    every_step(stage, least_page=48)
+
+
+def head_major(stage: Stage) -> None:
+    """A host or a pool may give keys and values any strides but for the last axis."""
+    every_step(stage, head_major=True)
+
+
+def page_boundaries(stage: Stage) -> None:
+    page = stage.page()
+    scenario = stage.start([2 * page + 2] * 3)
+    for counts in ([page - 1, page, page + 1], [1, 1, 1], [page + 1, page, page - 1], [1, 1, 1]):
+        scenario.step(counts)
+
+
+def shared_prefix(stage: Stage) -> None:
+    """Without per-request state, requests read a prefix in the very step in which another one writes it."""
+    shared = ceil_div(48, stage.page()) * stage.page()
+    for backwards in (False, True):
+        scenario = stage.start([shared + 9] * 3, shared=shared)
+        if scenario.carried:
+            scenario.step([shared, 0, 0])
+        scenario.resume(1, 2)
+        scenario.step([shared + 3 - int(scenario.done[0]), 1, 7], backwards=backwards)
+        scenario.step([1, 1, 1], shared=_prefixes(1, 2, shared))
+        scenario.step([1, 1, 1], shared=_prefixes(0, 3, shared))
+
+
+def reused_rows(stage: Stage) -> None:
+    """New requests find the state of old ones, also with a prompt of one token or in a step of the same lengths."""
+    scenario = stage.start([40, 40, 40])
+    scenario.step([20, 1, 2])
+    for sequence in range(3):
+        scenario.replace(sequence)
+    scenario.step([20, 1, 2])
+    scenario.step([1, 19, 1])
+    scenario.step([0, 0, 18])
+    scenario.step([1, 1, 0])
+    scenario.step([0, 1, 1])
+    for decode in (False, True):
+        scenario.replace(1)
+        scenario.step([1, 1, 0], decode=decode)
+        scenario.step([1, 1, 1])
+
+
+def unlike_layers(stage: Stage) -> None:
+    """The plans of several specs are all made before any layer runs."""
+    scenario = stage.start([38, 7])
+    scenario.step([36, 5])
+    graph = scenario.step([1, 1], static=bool(scenario.capture))
+    if scenario.capture:
+        scenario.step([1, 1], graph, static=True)
+
+
+def long_context(stage: Stage) -> None:
+    """Its slots lie past 2 ** 16."""
+    length, chunk = cases_of(stage.specs[0]).long_context, 2100
+    stage.specs = stage.specs[:1]
+    scenario = stage.start([length + 7, 14], first_page=ceil_div(1 << 16, stage.page()))
+    for start in range(0, length, chunk):
+        scenario.step([min(chunk, length - start), 1])
+    scenario.step([1, 0])
+    scenario.step([1, 1])
+    if scenario.capture:
+        graph = scenario.step([0, 1], static=True)
+        scenario.step([1, 0], graph, static=True)
+    if scenario.verifies:
+        scenario.verify([3, 2], accepted=[2, 2])
+    scenario.step([1, 1])
+
+
+def many_requests(stage: Stage) -> None:
+    stage.specs, prompts = stage.specs[:1], 1 + np.arange(MAX_REQUESTS) % 3
+    scenario = stage.start((prompts + 1).tolist(), least_page=1)
+    scenario.step(prompts.tolist())
+    scenario.step([1] * MAX_REQUESTS, backwards=True)
+
+
+def drafts(stage: Stage) -> None:
+    """Rejected drafts are written over, across the ends of pages and windows. Some steps are planned ahead."""
+    scenario = stage.start([90, 50, 40])
+    scenario.step([44, 14, 1])
+    scenario.verify([17, 5, 2], accepted=[3, 5, 1])
+    scenario.verify([4, 4, 4], accepted=[4, 1, 2], behind=[2, 4, 0] if scenario.overlaps else None)
+    scenario.step([1, 1, 1], behind=[3, 0, 1] if scenario.overlaps else None)
+    if scenario.capture == Capture.ALWAYS:
+        graph = scenario.verify([17, 0, 3], accepted=[17, 0, 1], static=True, padding=[1])
+        behind = [16, 0, 0] if scenario.overlaps else None
+        scenario.verify([8, 12, 1], accepted=[2, 9, 1], into=graph, static=True, behind=behind)
+    scenario.step([2, 3, 1])
+
+
+def decode_graph(stage: Stage) -> None:
+    """One plan serves other requests with longer contexts, new pages and padding, between the steps of other plans."""
+    page = stage.page()
+    scenario = stage.start([page + 70, page + 12, page + 20], shared=page)
+    scenario.step([page, 0, 0])
+    scenario.resume(1, 2)
+    scenario.step([0, 3, 13])
+    graph = scenario.step([0, 1, 1], static=True)
+    sharing = scenario.step([0, 1, 1], static=True, shared=_prefixes(0, 2, page))
+    scenario.step([63, 0, 0])
+    for counts in ([1, 1, 0], [1, 1, 0], [0, 1, 1], [1, 0, 0]):
+        scenario.step(counts, graph, static=True, padding=[1] * (2 - sum(counts)))
+    scenario.step([1, 0, 1], sharing, static=True, shared=_prefixes(0, 2, page))
+
+
+def prefill_graph(stage: Stage) -> None:
+    scenario = stage.start([100, 40, 40])
+    scenario.step([70, 3, 0])
+    graph = scenario.step([0, 9, 2], static=True, padding=[5])
+    scenario.step([14, 1, 1], graph, static=True)
+    scenario.step([0, 0, 6], graph, static=True, padding=[1, 9])
+    scenario.step([1, 1, 1])
+
+
+def batch_invariance(stage: Stage) -> None:
+    """`deterministic=True`: a token's output has the same bits in any batch and chunk."""
+    together, apart = stage.start([70, 20]), stage.start([70, 20])
+    together.step([70, 20])
+    for counts in ([33, 0], [0, 18], [36, 1], [1, 1]):
+        apart.step(counts)
+    if not all(torch.equal(out, apart.outputs[token]) for token, out in together.outputs.items()):
+        raise Mismatch("a token's output depends on its batch")
