@@ -66,7 +66,7 @@ class Layer:
 
     def inputs(self, tokens: Array) -> tuple[object, list[Tensor]]:
         """What the backend gets for these tokens, and the tensors among it."""
-        chosen, sliced, views = torch.from_numpy(tokens), self._draw.sliced, {}
+        chosen, sliced, views = torch.from_numpy(tokens), self._draw.sliced, dict[int, Tensor]()
         for gap, group in enumerate([[x] for x in sliced] if self._odd else [sliced] if sliced else []):
             columns = [x[chosen].flatten(1) for x in group]
             rows = torch.cat([*columns, columns[0].new_full((len(tokens), 16 * gap), torch.nan)], 1).to(self._device)
@@ -100,7 +100,9 @@ class Layer:
                 hint = ". Window layers have their own pages, in `batch.window_table`" * window
                 return f"{what} {stray[0]} of {part.name} was written, which belongs to no request{hint}"
             written |= bool(len(changed))
-        return None if written or not finished or not self._filled_parts() else "nothing was stored in the layer's state"
+        return (
+            None if written or not finished or not self._filled_parts() else "nothing was stored in the layer's state"
+        )
 
 
 def _wide(x: Tensor) -> Tensor:

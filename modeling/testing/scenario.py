@@ -212,12 +212,12 @@ class Scenario:
         for spec, plan in graph.plans.items():
             if self.backend.plan(spec, batch, into=plan) is not plan:
                 raise Mismatch("plan did not return the plan that it was to refill")
-            if list(_addresses(plan)) != list(_addresses(graph.captured[spec])):
+            if self.capture and list(_addresses(plan)) != list(_addresses(graph.captured[spec])):
                 raise Mismatch("a refresh replaced a tensor of the plan, which a captured graph would not see")
         # The graph itself brings the device's pages and positions up to date, so a refresh cannot read them.
         self._pages.upload()
         refill(step)
-        return batch, graph
+        return batch, graph if self.capture else graph._replace(captured=graph.plans)
 
     def _run(self, layer: Layer, plan: Any, tokens: Array, real: Array, places: Array, where: str) -> None:
         assert layer.exact is not None
