@@ -5,9 +5,11 @@ from typing import Any, ClassVar
 
 from modeling.attention.backend import Backend
 from modeling.attention.compressed import CompressedSpec
+from modeling.attention.conv import ConvSpec
 from modeling.attention.indexed import IndexedSpec
 from modeling.attention.latent import LatentSpec
-from modeling.attention.recurrent import RecurrentSpec
+from modeling.attention.mamba2 import Mamba2Spec
+from modeling.attention.recurrent import ChannelDecaySpec, RecurrentSpec
 from modeling.attention.spec import AttentionSpec, Spec
 from modeling.attention.variants import ChunkedSpec, SharedKVSpec
 from modeling.plugins import Registry
@@ -109,11 +111,44 @@ class Recurrent(LayerKind):
         "torch": "modeling.attention.backends.reference.recurrent:Recurrent",
         "triton": "modeling.attention.backends.triton.recurrent:Recurrent",
     }
-    sharding = "modeling.parallel.rules:shard_recurrent"
+    sharding = "modeling.parallel.recurrent_rules:shard_recurrent"
     cases = "modeling.testing.kinds.recurrent:RecurrentCases"
 
 
-_BUILT_IN = (Dense, Chunked, SharedKV, Latent, Indexed, Compressed, Recurrent)
+class ChannelDecay(LayerKind):
+    """Kimi Delta Attention."""
+
+    spec = ChannelDecaySpec
+    backends = {
+        "torch": "modeling.attention.backends.reference.recurrent:ChannelDecay",
+        "triton": "modeling.attention.backends.triton.recurrent:ChannelDecay",
+    }
+    sharding = "modeling.parallel.recurrent_rules:shard_channel_decay"
+
+
+class Mamba2(LayerKind):
+    """Mamba-2's SSM."""
+
+    spec = Mamba2Spec
+    backends = {
+        "torch": "modeling.attention.backends.reference.mamba2:Mamba2",
+        "triton": "modeling.attention.backends.triton.mamba2:Mamba2",
+    }
+    sharding = "modeling.parallel.recurrent_rules:shard_mamba2"
+
+
+class Conv(LayerKind):
+    """LFM2's short convolution."""
+
+    spec = ConvSpec
+    backends = {
+        "torch": "modeling.attention.backends.reference.conv:Conv",
+        "triton": "modeling.attention.backends.triton.conv:Conv",
+    }
+    sharding = "modeling.parallel.recurrent_rules:shard_conv"
+
+
+_BUILT_IN = (Dense, Chunked, SharedKV, Latent, Indexed, Compressed, Recurrent, ChannelDecay, Mamba2, Conv)
 layer_kinds: Registry[LayerKind] = Registry("layer kind", LayerKind, {kind.spec.kind: kind for kind in _BUILT_IN})
 
 

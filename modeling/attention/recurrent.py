@@ -57,6 +57,19 @@ class RecurrentSpec(Spec):
         )
 
 
+@dataclass(frozen=True)
+class ChannelDecaySpec(RecurrentSpec):
+    """Kimi Delta Attention (KDA): the gated delta rule, in which each row of S has a `log_decay` of its own.
+
+    Of its `RecurrentInputs`, `a` is [tokens, value heads * key_dim] and `a_bias` is [value heads * key_dim].
+    """
+
+    kind: ClassVar[str] = "channel_decay"
+
+    def describe(self) -> str:
+        return f"{super().describe()}, a decay per channel"
+
+
 class RecurrentInputs(NamedTuple):
     """What a backend gets for a `RecurrentSpec`. It returns [tokens, value heads, value size].
 

@@ -16,12 +16,12 @@ def deepseek_moe(config: Any, router: Router) -> MixtureOfExperts:
     width, shared = config.moe_intermediate_size, config.n_shared_experts
     return MixtureOfExperts(
         router,
-        Experts(config.n_routed_experts, hidden, width, function),
+        Experts(len(router.weight), hidden, width, function),
         GatedMLP(hidden, shared * width, function, bias) if shared else None,
     )
 
 
-def aux_loss_free_router(config: Any) -> Router:
+def aux_loss_free_router(config: Any, experts: int | None = None) -> Router:
     """DeepSeek-V3's: sigmoid scores, experts in groups, and a bias that balances their load."""
     routing = Routing(
         config.num_experts_per_tok,
@@ -32,4 +32,4 @@ def aux_loss_free_router(config: Any) -> Router:
         top_groups=config.topk_group,
         group_best=2,
     )
-    return Router(config.hidden_size, config.n_routed_experts, routing, corrected=True)
+    return Router(config.hidden_size, config.n_routed_experts if experts is None else experts, routing, corrected=True)

@@ -10,7 +10,7 @@ from modeling.errors import ModelingError, unknown
 from modeling.kernels.reference.experts import Stacked, mix_experts
 from modeling.kernels.reference.routing import SCORES, Routes, Routing, route
 from modeling.layers.linear import Linear
-from modeling.layers.mlp import GatedMLP, activation
+from modeling.layers.mlp import activation
 from modeling.layers.norm import Norm
 from modeling.layers.twins import Twinned
 from modeling.layers.weights import Piece, buffer, parameter
@@ -59,7 +59,7 @@ class Experts(nn.Module):
     """`count` gated MLPs in two stacked weights: [count, gate | up, hidden] and [count, hidden, width].
 
     A checkpoint may store them so, or expert by expert. The gate is cut off above `limit` and `up` on both sides, and
-    then `shift` is added to `up`.
+    then `shift` is added to `up`. Unless `gated`, they are plain MLPs, and the first weight holds only `up`.
     """
 
     mix = Twinned(mix_experts)
@@ -73,14 +73,16 @@ class Experts(nn.Module):
         bias: bool = False,
         limit: float | None = None,
         shift: float = 0.0,
+        gated: bool = True,
     ) -> None:
         super().__init__()
         self.count, self.width = count, width
-        self.gate_up_proj = parameter(count, 2 * width, hidden)
+        self.segments = ("gate_proj", "up_proj") if gated else ("up_proj",)
+        self.gate_up_proj = parameter(count, len(self.segments) * width, hidden)
         self.down_proj = parameter(count, hidden, width)
-        self.gate_up_proj_bias = parameter(count, 2 * width) if bias else None
+        self.gate_up_proj_bias = parameter(count, len(self.segments) * width) if bias else None
         self.down_proj_bias = parameter(count, hidden) if bias else None
-        self.activation = activation(function, gated=True, limit=limit, shift=shift)
+        self.activation = activation(function, gated=gated, limit=limit, shift=shift)
 
     def forward(self, x: Tensor, routes: Routes, residual: Tensor | None = None) -> Tensor:
         gate_up, down = Stacked(self.gate_up_proj, self.gate_up_proj_bias), Stacked(self.down_proj, self.down_proj_bias)
@@ -88,8 +90,9 @@ class Experts(nn.Module):
 
     def pieces(self, path: str) -> Iterator[Piece]:
         for expert in range(self.count):
-            yield Piece(f"{path}.{expert}.gate_proj.weight", "gate_up_proj", (expert, slice(0, self.width)))
-            yield Piece(f"{path}.{expert}.up_proj.weight", "gate_up_proj", (expert, slice(self.width, 2 * self.width)))
+            for index, name in enumerate(self.segments):
+                rows = slice(index * self.width, (index + 1) * self.width)
+                yield Piece(f"{path}.{expert}.{name}.weight", "gate_up_proj", (expert, rows))
             yield Piece(f"{path}.{expert}.down_proj.weight", "down_proj", (expert,))
 
     def extra_repr(self) -> str:
@@ -99,7 +102,7 @@ class Experts(nn.Module):
 class MixtureOfExperts(nn.Module):
     """The routed experts, plus an MLP that all tokens share. With `gated`, a learned sigmoid weights that MLP."""
 
-    def __init__(self, gate: Router, experts: Experts, shared: GatedMLP | None = None, gated: bool = False) -> None:
+    def __init__(self, gate: Router, experts: Experts, shared: nn.Module | None = None, gated: bool = False) -> None:
         super().__init__()
         self.gate, self.experts, self.shared_experts = gate, experts, shared
         self.shared_expert_gate = Linear(gate.weight.shape[1], 1) if gated else None

@@ -6,7 +6,6 @@ from modeling.attention import AttentionSpec
 from modeling.attention.variants import SharedKVAttention
 from modeling.errors import ModelingError
 from modeling.layers import Experts, Linear, MixtureOfExperts, Norm
-from modeling.layers.gated_delta_net import GatedDeltaNet
 from modeling.layers.grouped_linear import GroupedLinear
 from modeling.layers.linear import Size, Whole, channels
 from modeling.parallel.all_reduce import AllReduceMoE
@@ -33,7 +32,7 @@ def shard_moe(block: Block) -> str:
     experts, width = moe.experts, moe.experts.width
     own = block.own(width, "channels in each expert")
     for name in ("gate_up_proj", "gate_up_proj_bias"):
-        block.shard(experts, name, 1, *end_to_end([(width, own)] * 2))
+        block.shard(experts, name, 1, *end_to_end([(width, own)] * len(experts.segments)))
     block.shard(experts, "down_proj", 2, own)
     block.shard(experts, "down_proj_bias", None)
     if moe.shared_experts:
@@ -119,25 +118,6 @@ def shard_indexed(block: Block) -> str:
     heads = len(_shard_heads(block, spec.latent.heads, spec.latent.heads)[0])
     block.stateful[0].spec = replace(spec, latent=replace(spec.latent, heads=heads))
     return _on_one_cache(heads, spec.latent.heads, indexer=True)
-
-
-def shard_recurrent(block: Block) -> str:
-    """The projection's outputs are [q k v z b a], however the checkpoint names its segments."""
-    if not isinstance(net := block.module, GatedDeltaNet):
-        raise CannotShard("it is not in a GatedDeltaNet")
-    spec = net.recurrence.spec
-    values = block.own(spec.value_heads, "value heads")
-    keys = block.own(spec.key_heads, "key heads", repeatable=True)
-    key = (spec.key_heads * spec.key_dim, scaled(keys, spec.key_dim))
-    value, gate = (spec.value_heads * spec.value_dim, scaled(values, spec.value_dim)), (spec.value_heads, values)
-    block.shard_outputs(net.in_proj, *end_to_end([key, key, value, value, gate, gate]))
-    block.shard_inputs(value[1])
-    block.shard(net, "filters", 0, *end_to_end([key, key, value]))
-    for name in ("dt_bias", "A_log"):
-        block.shard(net, name, 0, values)
-    net.widths = [len(net.filters), len(value[1]), len(values), len(values)]
-    net.recurrence.spec = replace(spec, key_heads=len(keys), value_heads=len(values))
-    return f"{len(values)} of {spec.value_heads} value heads, on {len(keys)} of {spec.key_heads} key heads"
 
 
 MOE_RULES = {MixtureOfExperts.forward: shard_moe, Experts.forward: keep_experts}

@@ -8,9 +8,11 @@ from modeling.attention import ForwardBatch, LayerState, RotarySpec
 from modeling.attention.backends.reference import TorchBackend
 from modeling.attention.backends.triton import TritonBackend
 from modeling.attention.compressed import CompressedInputs, CompressedSpec, Pooling
+from modeling.attention.conv import ConvInputs, ConvSpec
 from modeling.attention.indexed import IndexedInputs, IndexedSpec, IndexerSpec, IndexQueries
 from modeling.attention.latent import LatentInputs, LatentSpec
-from modeling.attention.recurrent import RecurrentInputs, RecurrentSpec
+from modeling.attention.mamba2 import Mamba2Inputs, Mamba2Spec
+from modeling.attention.recurrent import ChannelDecaySpec, RecurrentInputs, RecurrentSpec
 from modeling.cache.layout import Layout
 from modeling.kernels.reference import gate, hyper_connections, sparse_attention
 from modeling.kernels.reference.indexer import Visible, select_top_k
@@ -48,8 +50,17 @@ def make_inputs(spec, count, dtype, seed):
 
     if isinstance(spec, RecurrentSpec):
         heads = spec.value_heads
-        gates = draw(count, heads), draw(count, heads, scale=3), draw(heads).float(), draw(heads, shift=-4).float()
+        decays = heads * spec.key_dim if isinstance(spec, ChannelDecaySpec) else heads
+        gates = draw(count, heads), draw(count, decays, scale=3), draw(decays).float(), draw(heads, shift=-4).float()
         return RecurrentInputs(draw(count, spec.channels), draw(spec.channels, spec.conv_kernel), *gates)
+    if isinstance(spec, ConvSpec):
+        parts = draw(count, 3 * spec.channels).chunk(3, 1)
+        return ConvInputs(*parts, draw(spec.channels, spec.conv_kernel), draw(spec.channels))
+    if isinstance(spec, Mamba2Spec):
+        channels, heads = sum(spec.widths), spec.heads
+        mixed, dt = draw(count, channels + heads).split([channels, heads], 1)
+        by_head = (draw(heads, shift=shift).float() for shift in (0, -4, 0))
+        return Mamba2Inputs(mixed, draw(channels, spec.conv_kernel), draw(channels), dt, *by_head)
     if isinstance(spec, IndexedSpec):
         own = spec.latent
         expansion = draw(own.heads, own.nope_dim + own.value_dim, own.rank, scale=own.rank**-0.5)
@@ -91,7 +102,11 @@ def published_indexer(picks, offset):
 SHORT = [(1, 1, 1), (17, 2, 1), (1, 1, 1), (3, 1, 9), (1, 1, 1)]
 LONG = [(700, 1, 127), (1, 1, 1), (3, 2, 130), (1, 1, 1), (1, 1, 1)]
 V4 = {"heads": 64, "size": 512, "window": 128, "rotary": rotary(64, 448), "eps": 1e-6}
+BLOCKS = [(1, 1, 1), (70, 2, 1), (1, 1, 1), (3, 1, 64)]
 ODD = {
+    "conv": (ConvSpec(300, conv_kernel=3), BLOCKS),
+    "mamba2": (Mamba2Spec(4, 40, 2, 12, conv_kernel=4, dt_limit=(0.2, 2.0)), BLOCKS),
+    "channel decay": (ChannelDecaySpec(1, 2, 12, 20, conv_kernel=4), SHORT),
     "recurrent": (
         RecurrentSpec(1, 2, 12, 40, conv_kernel=4),
         [(1, 1, 1), (131, 2, 1), (1, 1, 1), (3, 1, 64), (1, 1, 1)],
@@ -105,6 +120,9 @@ ODD = {
 }
 # Rounding would flip close picks, so these indexers pick all. `select_top_k` has a test of its own.
 PUBLISHED = {
+    "conv": ConvSpec(2048, conv_kernel=3),
+    "mamba2": Mamba2Spec(128, 64, 8, 128, conv_kernel=4),
+    "channel decay": ChannelDecaySpec(32, 32, 128, 128, conv_kernel=4),
     "recurrent": RecurrentSpec(16, 32, 128, 128, conv_kernel=4),
     "indexed": IndexedSpec(LatentSpec(128, 512, 128, 128, rotary(64), 192**-0.5), published_indexer(2048, 0)),
     "overlapped": CompressedSpec(**V4, ratio=4, span=2, indexer=published_indexer(512, 64)),
@@ -136,6 +154,10 @@ def test_a_layer_matches_its_torch_definition(spec, steps, dtype):
         pytest.param(RecurrentSpec(8, 16, 64, 128, conv_kernel=4), torch.bfloat16, id="recurrent-64x128"),
         pytest.param(RecurrentSpec(16, 16, 128, 128, conv_kernel=4), torch.bfloat16, id="recurrent-16-heads"),
         pytest.param(RecurrentSpec(16, 48, 128, 128, conv_kernel=4), torch.float16, id="recurrent-48-heads"),
+        pytest.param(Mamba2Spec(32, 128, 2, 256, conv_kernel=4), torch.bfloat16, id="mamba2-128x256"),
+        pytest.param(Mamba2Spec(24, 64, 1, 256, conv_kernel=4), torch.float16, id="mamba2-64x256"),
+        pytest.param(Mamba2Spec(16, 80, 8, 128, conv_kernel=4), torch.bfloat16, id="mamba2-80x128"),
+        pytest.param(Mamba2Spec(16, 16, 2, 8, conv_kernel=4), torch.bfloat16, id="mamba2-16x8"),
         pytest.param(CompressedSpec(32, 16, 40, rotary(4, 12), 1e-6, ratio=16), torch.bfloat16, id="pooled-narrow"),
         pytest.param(CompressedSpec(**V4 | {"heads": 128}, ratio=128), torch.float16, id="pooled-128-heads"),
     ],

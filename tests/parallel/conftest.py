@@ -26,6 +26,10 @@ def family(tmp_path_factory):
     @functools.cache
     def make(name):
         folder = tmp_path_factory.mktemp(name)
-        return stateful.save_stateful(folder, name) if name in stateful.CONFIGS else families.make(name, folder)
+        return (
+            stateful.save_stateful(folder, name)
+            if name in stateful.CONFIGS | stateful.HYBRIDS
+            else families.make(name, folder)
+        )
 
     return make

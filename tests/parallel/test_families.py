@@ -21,14 +21,17 @@ WITH_EXPERTS = [
 ]
 
 
-@pytest.mark.parametrize("name", EVERY_FAMILY)
+OTHER_KINDS = [*families.VARIANTS, *stateful.ONE_OF_EACH_HYBRID, "falcon_h1", "granitemoehybrid"]
+
+
+@pytest.mark.parametrize("name", [*EVERY_FAMILY, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHER_KINDS)])
 def test_tensor_parallel(name, family, two):
     expected = alone(family(name).folder)
     for found in two(run_workload, family(name).folder, tensor_parallel=2):
         assert_same(found, expected)
 
 
-@pytest.mark.parametrize("name", WITH_EXPERTS)
+@pytest.mark.parametrize("name", [*WITH_EXPERTS, "nemotron_h", "llama4_text"])
 def test_expert_parallel(name, family, two):
     for rank, found in enumerate(two(run_workload, family(name).folder, expert_parallel=2)):
         assert_same(found, alone(family(name).folder, rank))

@@ -27,7 +27,7 @@ class Card(Device):
 def configs():
     """Each family as it is commonly published, by the name of its row."""
     found = families.CONFIGS | families.RELATIVES | families.VARIANTS
-    found |= {name: config | {"model_type": name} for name, config in stateful.CONFIGS.items()}
+    found |= {name: config | {"model_type": name} for name, config in (stateful.CONFIGS | stateful.HYBRIDS).items()}
     for folder in families.GOLDEN_NAMES:
         config = json.loads((families.GOLDEN / folder / "config.json").read_text())
         name = "grok1" if folder == "grok1" else config["model_type"]

@@ -56,6 +56,36 @@ CONFIGS = {
         "rope_parameters": _YARN,
     },
 }
+_HYBRID = _COMMON | {"num_hidden_layers": 2, "num_key_value_heads": 2, "intermediate_size": 96, "pad_token_id": None}
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_state": 8, "mamba_n_groups": 2, "mamba_chunk_size": 16}
+_LFM2 = _HYBRID | {"layer_types": ["conv", "full_attention"]}
+_MIXED = {"layer_types": ["linear_attention", "full_attention"]}
+_GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.2, "logits_scaling": 2.0}
+_FALCON = {f"{key}_multiplier": 0.6 + i / 10 for i, key in enumerate(("key", "lm_head", "ssm_in", "ssm_out"))}
+_FALCON |= {"embedding_multiplier": 2.0, "attention_in_multiplier": 1.2, "attention_out_multiplier": 0.4}
+_FALCON |= {"mlp_multipliers": [0.7, 0.3], "ssm_multipliers": [0.9, 1.1, 0.7, 1.3, 0.5], "mamba_d_ssm": 96}
+HYBRIDS = {
+    "lfm2": _LFM2 | {"conv_bias": True, "block_multiple_of": 24},
+    "lfm2_moe": _LFM2 | _EXPERTS | {"num_experts": 4, "num_dense_layers": 1, "routed_scaling_factor": 1.5},
+    "bamba": _HYBRID | _MAMBA | {"attn_layer_indices": [1], "mamba_proj_bias": True},
+    "granitemoehybrid": _HYBRID | _MAMBA | _MIXED | _GRANITE | {"num_local_experts": 4, "shared_intermediate_size": 48},
+    "falcon_h1": _HYBRID | _MAMBA | _FALCON | {"mamba_n_groups": 1, "time_step_limit": [0.1, 2.0]},
+    "nemotron_h": _HYBRID
+    | _EXPERTS
+    | {"hybrid_override_pattern": "M-*E", "num_hidden_layers": 4, "head_dim": 16, "chunk_size": 16}
+    | {"mamba_num_heads": 8, "mamba_head_dim": 12, "ssm_state_size": 8, "n_groups": 2, "time_step_min": 0.05}
+    | {"n_routed_experts": 4, "moe_shared_expert_intermediate_size": 48, "moe_latent_size": 24},
+    "mamba2": {"vocab_size": 128, "hidden_size": 64, "num_hidden_layers": 2, "num_heads": 8, "head_dim": 16}
+    | {"state_size": 8, "n_groups": 2, "chunk_size": 16},
+    "kimi_linear": _HYBRID
+    | _MIXED
+    | _EXPERTS
+    | {"num_key_value_heads": 4, "num_local_experts": 4, "linear_num_heads": 4, "linear_head_dim": 16}
+    | {"kv_lora_rank": 24, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 12}
+    | {"bos_token_id": 1, "eos_token_id": 2},
+}
+"""With a short convolution, Mamba-2 or a decay per channel."""
+ONE_OF_EACH_HYBRID = ["lfm2", "nemotron_h", "kimi_linear"]
 FAMILIES = list(CONFIGS)
 ONE_OF_EACH_KIND = ["qwen3_5_text", "deepseek_v32", "deepseek_v4"]
 
@@ -77,7 +107,7 @@ class TinyV4(Tiny):
 @torch.no_grad()
 def save_stateful(folder, family, **changes):
     """Heads that remember for long, so that a lost state shows, and a routing table that is not all zeros."""
-    tiny = save_tiny(folder, {"model_type": family, **CONFIGS[family], **changes})
+    tiny = save_tiny(folder, {"model_type": family, **(CONFIGS | HYBRIDS)[family], **changes})
     generator = torch.Generator().manual_seed(1)
     for name, tensor in tiny.oracle.state_dict().items():
         if name.endswith("A_log"):

@@ -57,7 +57,7 @@ class Approximate(Backend):
         return isinstance(spec, AttentionSpec) and spec.window is None
 
     def unsupported(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> list[str]:
-        if spec.kind not in ("dense", "recurrent"):
+        if spec.kind not in ("dense", "recurrent", "mamba2", "conv"):
             return [f"it has no {spec.kind} layers"]
         self._choose_kernels(device, dtype)
         own = self._unsupported(spec, device) if isinstance(spec, AttentionSpec) and self.approximates(spec) else []

@@ -1,27 +1,14 @@
-"""The gated delta rule in block form, and its convolution, over padded requests. All in float32.
+"""The gated delta rule in block form over padded requests. All in float32.
 
-N requests, L tokens, C channels, H value heads, K key size, V value size.
+N requests, L tokens, H value heads, K key size, V value size.
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 BLOCK = 64
+CHANNEL_BLOCK = 16
 L2_NORM_EPS = 1e-6
-
-
-def causal_conv1d(inputs: Tensor, filters: Tensor) -> Tensor:
-    """inputs [N, conv_kernel - 1 + L, C] start with the history; filters [C, conv_kernel].
-
-    Returns [N, L, C], after silu.
-    """
-    conv_kernel = filters.shape[1]
-    length = inputs.shape[1] - conv_kernel + 1
-    out = inputs[:, :length] * filters[:, 0].float()
-    for tap in range(1, conv_kernel):
-        out.addcmul_(inputs[:, tap : tap + length], filters[:, tap].float())
-    return F.silu(out)
 
 
 def l2_norm(x: Tensor) -> Tensor:
@@ -47,4 +34,22 @@ def delta_rule(
         writes = torch.linalg.solve_triangular(overlaps, errors, upper=False, unitriangular=True)
         outputs.append(since_start * (queries @ memory) + (queries @ keys.mT * between) @ writes)
         memory = since_start[:, :, -1:] * memory + (keys * between[:, :, -1:].mT).mT @ writes
+    return torch.cat(outputs, 2), memory
+
+
+def channel_delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, beta: Tensor, log_decay: Tensor, memory: Tensor
+) -> tuple[Tensor, Tensor]:
+    """As `delta_rule`, with a log_decay of [N, H, L, K]. A key then fades by another factor in each channel."""
+    outputs = []
+    blocks = zip(*(x.split(CHANNEL_BLOCK, 2) for x in (q, k, v, beta, log_decay)), strict=True)
+    for queries, keys, values, betas, log_decays in blocks:
+        total = log_decays.cumsum(2)
+        since_start = total.exp()
+        faded = keys[:, :, None] * (total[:, :, :, None] - total[:, :, None]).clamp(max=0).exp()  # [reader, writer, K]
+        overlaps, reads = ((faded @ x[..., None])[..., 0].tril() for x in (keys, queries))
+        errors = betas * (values - (keys * since_start) @ memory)
+        writes = torch.linalg.solve_triangular(betas * overlaps, errors, upper=False, unitriangular=True)
+        outputs.append((queries * since_start) @ memory + reads @ writes)
+        memory = since_start[:, :, -1:].mT * memory + faded[:, :, -1].mT @ writes
     return torch.cat(outputs, 2), memory

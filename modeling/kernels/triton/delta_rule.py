@@ -13,14 +13,8 @@ from torch import Tensor
 
 from modeling.kernels.reference.delta_rule import BLOCK, L2_NORM_EPS
 from modeling.kernels.triton.activation import softplus
+from modeling.kernels.triton.conv import load_item
 from modeling.kernels.triton.launch import await_inputs, block, card, chained, packed
-
-ITEM_SIZE = 8
-"""A work list has int32 rows of (request, token, offset, length, resumes), padded so that each is aligned.
-
-The request adds `length` tokens from `token` on, and the item starts `offset` tokens into them. `resumes` is 0 for a
-request that starts here, whose row may hold anything. A length of 0 is padding.
-"""
 
 
 class Heads(NamedTuple):
@@ -37,13 +31,6 @@ class Gates(NamedTuple):
     a: Tensor
     a_bias: Tensor
     log_rate: Tensor
-
-
-@triton.jit
-def _item(items, rows):
-    item = items + tl.program_id(0) * 8
-    row, token = tl.load(rows + tl.load(item)).to(tl.int64), tl.load(item + 1).to(tl.int64)
-    return row, token, tl.load(item + 2), tl.load(item + 3), tl.load(item + 4) != 0
 
 
 @triton.jit
@@ -68,7 +55,7 @@ def _causal_conv1d(
     EPS: tl.constexpr, TOKENS: tl.constexpr, WIDTH: tl.constexpr, KEPT: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * K + VALUE_HEADS * V
-    row, token, offset, length, resumes = _item(items, rows)
+    row, token, offset, length, resumes = load_item(items, rows, tl.program_id(0))
     await_inputs(CHAINED)
     if length == 0:
         return
@@ -115,7 +102,7 @@ def _step(
     KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
-    row, token, _, length, resumes = _item(items, rows)
+    row, token, _, length, resumes = load_item(items, rows, tl.program_id(0))
     head = tl.program_id(1)
     i, j = tl.arange(0, BLOCK_K), tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
     cells, inside = memory + ((row * VALUE_HEADS + head) * K + i[:, None]) * V + j, (i < K)[:, None] & (j < V)
@@ -154,7 +141,7 @@ def _solve(
     TOKENS: tl.constexpr, LEVELS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """A block writes `targets - probes @ memory`, and its queries read those writes with the weights `scores`."""
-    _, token, offset, length, _ = _item(items, rows)
+    _, token, offset, length, _ = load_item(items, rows, tl.program_id(0))
     if length == 0:
         return
     head, t = tl.program_id(1), tl.arange(0, TOKENS)
@@ -194,7 +181,7 @@ def _scan(
     KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
     TOKENS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    row, first, _, length, resumes = _item(items, rows)
+    row, first, _, length, resumes = load_item(items, rows, tl.program_id(0))
     head, t = tl.program_id(1), tl.arange(0, TOKENS)
     i, j = tl.arange(0, BLOCK_K), tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
     cells, inside = memory + ((row * VALUE_HEADS + head) * K + i[:, None]) * V + j, (i < K)[:, None] & (j < V)

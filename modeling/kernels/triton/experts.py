@@ -15,7 +15,7 @@ from modeling.kernels.reference.activation import Activation
 from modeling.kernels.reference.experts import Stacked
 from modeling.kernels.reference.packed import PackedWeight
 from modeling.kernels.reference.routing import Routes
-from modeling.kernels.triton.activation import NO_ACTIVATION, apply_gated
+from modeling.kernels.triton.activation import NO_ACTIVATION, apply, apply_gated
 from modeling.kernels.triton.dequantise import load_tile, operands
 from modeling.kernels.triton.gemm import Epilogue
 from modeling.kernels.triton.hopper_linear import fits, grouped_tile
@@ -103,7 +103,7 @@ def _grouped_gemm(
         gate, up = tl.split(tl.reshape(total, (BLOCK_P, BLOCK_O // 2, 2)))
         y = apply_gated(gate, up, FUNCTION, LIMIT, SHIFT)
     else:
-        y = total
+        y = apply(total, FUNCTION)
     width: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
     column = (output_block * y.shape[1] + tl.arange(0, y.shape[1]))[None, :]
     tl.store(out + pair[:, None] * width + column, y, live[:, None] & (column < width))
@@ -140,7 +140,7 @@ def _portable(x: Tensor, ids: Tensor, gate_up: Stacked, down: Stacked, activatio
     for layer, function in ((gate_up, activation), (down, None)):
         rows = _in_code_order(x, layer.weight, ids)
         (_, outputs, inputs), (*parts, form) = layer.weight.shape, operands(layer.weight)
-        x = x.new_empty(pairs, outputs // 2 if function else outputs)
+        x = x.new_empty(pairs, outputs // 2 if function and function.gated else outputs)
         _grouped_gemm[(tiles * triton.cdiv(outputs, tile.outputs),)](
             rows, *parts, layer.bias, order, counts, x, *form, experts, outputs, inputs, pairs // len(rows),
             *(function or NO_ACTIVATION), block(experts), *tile[:3],

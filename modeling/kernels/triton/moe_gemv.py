@@ -10,7 +10,7 @@ from torch import Tensor
 from modeling.kernels.reference.activation import Activation
 from modeling.kernels.reference.experts import Stacked
 from modeling.kernels.reference.routing import Routes
-from modeling.kernels.triton.activation import apply_gated
+from modeling.kernels.triton.activation import apply, apply_gated
 from modeling.kernels.triton.launch import INTERPRETED, await_inputs, block, chained
 
 
@@ -65,6 +65,21 @@ def _gate_up(
 
 
 @triton.jit
+def _up(
+    x, weight, bias, ids, out, WIDTH: tl.constexpr, SIZE: tl.constexpr, TOP_K: tl.constexpr, FUNCTION: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    """In place of `_gate_up`, for experts with no gate."""
+    pair, output = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    await_inputs(CHAINED)
+    row, vector = tl.load(ids + pair).to(tl.int64) * WIDTH + output, x + pair // TOP_K * SIZE
+    y = _row_products(weight + row[:, None] * SIZE, vector, (output < WIDTH)[:, None], SIZE, COLUMNS, False)
+    if bias is not None:
+        y += tl.load(bias + row, output < WIDTH).to(tl.float32)
+    tl.store(out + pair * WIDTH + output, apply(y, FUNCTION), output < WIDTH)
+
+
+@triton.jit
 def _down(
     inner, weight, bias, ids, weights, residual, out, WIDTH: tl.constexpr, SIZE: tl.constexpr, TOP_K: tl.constexpr,
     BLOCK_K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, CHAINED: tl.constexpr,
@@ -91,9 +106,13 @@ def moe_gemv(
     """`mix_experts` for contiguous tensors. Programs for the same rows run together, and share them in the L2 cache."""
     (tokens, top_k), (_, size, width), launch = routes.ids.shape, down.weight.shape, chained(x.device)
     inner, out = x.new_empty(tokens * top_k, width), torch.empty_like(x)
-    _gate_up[tokens * top_k, triton.cdiv(width, GATE_UP.outputs)](
-        x, *gate_up, routes.ids, inner, width, size, top_k, activation.function, activation.limit, activation.shift,
-        GATE_UP.outputs, GATE_UP.columns(size, 2), num_warps=GATE_UP.warps, **launch,
+    if activation.gated:
+        first, rows, function = _gate_up, GATE_UP.outputs, (activation.function, activation.limit, activation.shift)
+    else:
+        first, rows, function = _up, 2 * GATE_UP.outputs, (activation.function,)  # type: ignore[assignment]
+    first[tokens * top_k, triton.cdiv(width, rows)](
+        x, *gate_up, routes.ids, inner, width, size, top_k, *function,
+        rows, GATE_UP.columns(size, 2), num_warps=GATE_UP.warps, **launch,
     )  # fmt: skip
     _down[tokens, triton.cdiv(size, DOWN.outputs)](
         inner, *down, *routes, residual, out, width, size, top_k,

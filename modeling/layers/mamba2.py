@@ -1,0 +1,70 @@
+"""The Mamba-2 mixer: the projections and the gated norm around its SSM."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from modeling.attention import ForwardBatch, StatefulLayer
+from modeling.attention.mamba2 import Mamba2Inputs, Mamba2Spec
+from modeling.kernels.reference.mamba2 import gate_and_norm
+from modeling.layers.linear import Linear
+from modeling.layers.norm import Norm, RMSNorm
+from modeling.layers.twins import Twinned
+from modeling.layers.weights import parameter, renames
+
+MAMBA2_RULES = renames({"conv1d.weight": "filters", "conv1d.bias": "filter_bias"})
+
+
+def mamba2_spec(config: Any) -> Mamba2Spec:
+    """Read from the keys of Bamba, which Granite 4 and Falcon-H1 have too."""
+    sizes = (config.mamba_n_heads, config.mamba_d_head, config.mamba_n_groups, config.mamba_d_state)
+    return Mamba2Spec(*sizes, config.mamba_d_conv, tuple(config.time_step_limit or (0.0, math.inf)))
+
+
+class GatedNorm(NamedTuple):
+    """An RMSNorm on each of `groups` runs of channels: of y * silu(z) if `gate_first`, and otherwise of y."""
+
+    eps: float
+    groups: int = 1
+    gate_first: bool = True
+
+
+class Mamba2Mixer(nn.Module):
+    """out_proj(norm(SSM(x, B, C, dt) * silu(z))). The projection's outputs are [z x B C dt]."""
+
+    gate_and_norm = Twinned(gate_and_norm)
+
+    def __init__(
+        self,
+        hidden: int,
+        spec: Mamba2Spec,
+        norm: GatedNorm | None,
+        conv_bias: bool = True,
+        bias: bool = False,
+        output_bias: bool | None = None,
+    ) -> None:
+        super().__init__()
+        inner, channels = spec.widths[0], sum(spec.widths)
+        self.in_proj = Linear(hidden, inner + channels + spec.heads, "column", bias)
+        self.filters = parameter(channels, 1, spec.conv_kernel)
+        self.filter_bias = parameter(channels) if conv_bias else None
+        self.dt_bias, self.A_log, self.D = (parameter(spec.heads, dtype=torch.float32) for _ in range(3))
+        self.ssm = StatefulLayer(spec)
+        self.norm = RMSNorm(inner, norm.eps) if norm else None
+        self.norm_size, self.gate_first = (inner // norm.groups, norm.gate_first) if norm else (spec.head_dim, True)
+        self.out_proj = Linear(inner, hidden, "row", bias if output_bias is None else output_bias)
+
+    def project(self, x: Tensor, norm: Norm | None) -> Tensor:
+        return self.in_proj(x, norm)
+
+    def forward(
+        self, x: Tensor, batch: ForwardBatch, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        spec = self.ssm.spec
+        z, mixed, dt = self.project(x, norm).split_with_sizes([spec.widths[0], len(self.filters), spec.heads], -1)
+        inputs = Mamba2Inputs(mixed, self.filters[:, 0], self.filter_bias, dt, self.dt_bias, self.A_log, self.D)
+        weight, eps = (self.norm.weight, self.norm.eps) if self.norm else (None, 0.0)
+        y = self.gate_and_norm(self.ssm.run(inputs, batch).flatten(1), z, weight, self.norm_size, eps, self.gate_first)
+        return self.out_proj(y, residual=residual)
