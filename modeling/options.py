@@ -80,6 +80,7 @@ class Options:
     speculate: str | os.PathLike[str] | None = None
     draft_tokens: int | None = None
     implementation: str = "auto"
+    triton: bool = True
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -141,7 +142,7 @@ class Options:
             checks.number("draft_tokens", checks.integer("draft_tokens", self.draft_tokens), 1, MAX_DRAFTS)
             if self.speculate is None:
                 raise ModelingError("draft_tokens needs speculate= to name a drafter.")
-        for name in ("prefix_cache", "graphs", "deterministic", "local_files_only"):
+        for name in ("prefix_cache", "graphs", "deterministic", "local_files_only", "triton"):
             checks.flag(name, getattr(self, name))
         for name in ("subfolder", "base", "cache_dir", "speculate"):
             if not isinstance(value := getattr(self, name), str | os.PathLike | None):

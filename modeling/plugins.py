@@ -18,7 +18,7 @@ def imported(entry: Any, what: str) -> Any:
     module, _, attribute = entry.partition(":")
     try:
         return getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError) as error:
+    except Exception as error:  # An SDK that is missing or does not fit fails in its own way.
         raise ModelingError(f"{what} ({entry}) cannot be imported: {error}") from error
 
 

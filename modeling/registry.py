@@ -4,11 +4,13 @@ import functools
 import inspect
 import math
 import pkgutil
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from packaging.version import Version
 
 from modeling import models as _families
 from modeling.attention import Backend, Capture, Spec, StatePart
@@ -32,6 +34,9 @@ __all__ = [
     "register_pool",
     "resolve",
 ]
+
+OLDEST_TORCH = (2, 11)
+"""Not a requirement of the package, so that pip never replaces a vendor's build to meet it."""
 
 _FILES = {found.name: found.name for found in pkgutil.iter_modules(_families.__path__) if not found.ispkg}
 _FILES |= dict.fromkeys(("grok-1", "Grok1ModelForCausalLM", "Grok1ForCausalLM"), "grok1")  # often has no model_type
@@ -93,15 +98,29 @@ def register_drafter(name: str, drafter: type[Drafter] | str) -> None:
     drafters.register(name, drafter)
 
 
+def why_missing(device: type[Device]) -> str | None:
+    try:
+        return device.missing()
+    except Exception as error:  # An SDK that is missing or does not fit fails in its own way.
+        return f"looking for it failed with {type(error).__name__}: {error}"
+
+
+def _is_accelerator(name: str) -> bool:
+    try:
+        return devices[name].type != "cpu" and not why_missing(devices[name])
+    except ModelingError:  # A plug-in that cannot be imported. `modeling list`, or asking for it, says why.
+        return False
+
+
 def find_device(asked: str) -> tuple[Device, str]:
     """The device for "auto", "cuda", "cuda:1" and the like, and why."""
+    if Version(torch.__version__).release < OLDEST_TORCH:
+        warnings.warn(f"This package is written for torch 2.11 and later, not {torch.__version__}.", stacklevel=1)
     if asked == "auto":
-        name = next(
-            (name for name in devices.entries if devices[name].type != "cpu" and not devices[name].missing()), "cpu"
-        )
+        name = next((name for name in devices.entries if _is_accelerator(name)), "cpu")
         return devices[name](), "no accelerator was found" if name == "cpu" else "the first accelerator found"
     name = asked.partition(":")[0]
-    if reason := devices[name].missing():
+    if reason := why_missing(devices[name]):
         raise ModelingError(f"The device {name!r} is not available: {reason}.")
     return devices[name](device_index(asked)), "as asked"
 
@@ -195,7 +214,9 @@ def resolve(specs: Sequence[Spec], device: Device, options: Options) -> Resoluti
         stored, refusals = pool.stored(spec), list[str]()
         stored, precision = with_precision(stored, CACHE_DTYPES[options.kv_cache_dtype], options.deterministic, what)
         for name, backend in candidates.items():
-            reasons = [] if backend().precise else [f"it does not implement {option}" for option in precision]
+            reasons = [] if options.triton else backend().turn_off_triton()
+            reasons += [] if backend().precise else [f"it does not implement {option}" for option in precision]
+            reasons += _unread(backend(), pool.stored(spec), spec, pool_name)
             if not (reasons := reasons or backend().unsupported(stored, device.torch, dtype)):
                 reason = f"the first that fits on {device.type}" if asked == "auto" else "as asked"
                 groups.append(
@@ -206,6 +227,13 @@ def resolve(specs: Sequence[Spec], device: Device, options: Options) -> Resoluti
         else:
             raise ModelingError(f"No backend can run {what}. {'; '.join(refusals)}.")
     return Resolution(tuple(groups))
+
+
+def _unread(backend: Backend, stored: Spec, declared: Spec, pool_name: str) -> list[str]:
+    """Reasons for the dtypes that a pool's form of a layer brings in."""
+    known = {part.dtype for part in declared.state()} | {None, *(CACHE_DTYPES.values() if backend.precise else ())}
+    others = {part.dtype for part in stored.state() if part.dtype and part.dtype not in known}
+    return [f"it does not read the {dtype} of the pool {pool_name!r}" for dtype in others if not backend.reads(dtype)]
 
 
 def make_backend(name: str, options: Mapping[str, Any]) -> Backend:

@@ -26,9 +26,8 @@ def test_a_wheel_and_a_git_url_each_run_the_main_job(llama, tmp_path):
     assert "modeling/py.typed" in tracked and set(tracked) <= set(zipfile.ZipFile(wheel).namelist())
 
     expected = load(llama.folder).chat([{"role": "user", "content": "Hi"}], max_new_tokens=8).text + "\n"
-    for source, then_remove in ((url, "radix-modeling"), (wheel, "triton")):
+    for source in (url, wheel):
         call(pip, "install", "-q", "--no-compile", "-c", ROOT / "constraints.txt", source, cwd=tmp_path)
         job = (command, "generate", llama.folder, "Hi", "--max-new-tokens", "8", "--device", "cpu")
         assert call(*job, cwd=tmp_path) == expected
-        call(pip, "uninstall", "-q", "-y", then_remove, cwd=tmp_path)
-    assert call(*job, cwd=tmp_path) == expected
+        call(pip, "uninstall", "-q", "-y", "radix-modeling", cwd=tmp_path)

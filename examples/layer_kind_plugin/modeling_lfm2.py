@@ -55,6 +55,11 @@ def shard_conv(block: Block) -> str:
 
 class ConvCases(Cases[ConvSpec]):
     features = {"short convolution": ConvSpec(48, 3)}
+    models = {
+        "LFM2": {"model_type": "lfm2", "layer_types": ["conv", "full_attention"], "num_hidden_layers": 2}
+        | {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "block_auto_adjust_ff_dim": False}
+        | {"num_attention_heads": 4, "num_key_value_heads": 2}
+    }
 
     def inputs(self, spec: ConvSpec, draw: Draw) -> tuple[Tensor, Tensor]:
         return draw.tokens(spec.channels), draw.weight(spec.channels, spec.length)

@@ -2,7 +2,7 @@
 
 from modeling.attention.backend import Backend, Capture
 from modeling.attention.batch import ForwardBatch, PageTable
-from modeling.attention.hosting import attach_state, state_parts
+from modeling.attention.hosting import attach_state, smallest_page, state_parts, stored_specs
 from modeling.attention.kinds import LayerKind
 from modeling.attention.layer import RadixAttention, StatefulLayer
 from modeling.attention.metadata import MetadataView
@@ -35,5 +35,7 @@ __all__ = [
     "copied",
     "matched",
     "rebound",
+    "smallest_page",
     "state_parts",
+    "stored_specs",
 ]

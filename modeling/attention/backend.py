@@ -59,6 +59,14 @@ class Backend(ABC, Generic[SpecT]):
         """Every part that is stored for a layer. Override it to move the spec's own parts to the host."""
         return (*spec.state(), *self.extra_state(spec))
 
+    def reads(self, dtype: torch.dtype) -> bool:
+        """Whether a pool or a host may hold a part in `dtype`, when neither the layer nor this backend asked for it."""
+        return dtype.is_floating_point and dtype.itemsize > 1
+
+    def turn_off_triton(self) -> list[str]:
+        """Called first under `triton=False`. Returns the reasons why this backend cannot do without."""
+        return []
+
     def context_length(self, spec: SpecT, trained: int) -> int:
         """The longest sequence that this backend serves for `spec`, in a model made for `trained` positions."""
         return min(trained, spec.max_length or trained)

@@ -68,6 +68,8 @@ class ForwardBatch:
     table: PageTable
     window_table: PageTable
     """For `LastTokens` parts. Pages that have left the window are gone, and their entries must not be followed."""
+    default_rows: bool = False
+    """A host gave no rows, so they are 1..B. That is right only while each request keeps its place in the batch."""
     decode: bool
     """Each request adds one token, and none reads another's. Otherwise a request may read what another one writes in
     this very step, so a backend stores all new tokens before it attends."""
@@ -109,13 +111,22 @@ class ForwardBatch:
 
     @classmethod
     def from_block_table(
-        cls, block_table: torch.Tensor, q_lens: Lengths, kv_lens: Lengths, page_size: int, rows: Lengths | None = None
+        cls,
+        block_table: torch.Tensor,
+        q_lens: Lengths,
+        kv_lens: Lengths,
+        page_size: int,
+        rows: Lengths | None = None,
+        window_table: torch.Tensor | None = None,
     ) -> Self:
-        """A batch over a host's [B, pages] table of page numbers, on that table's device. `rows` default to 1..B."""
+        """A batch over a host's [B, pages] table of page numbers, on that table's device. `rows` default to 1..B.
+
+        `window_table` is the same for window layers, if they have a pool of their own.
+        """
         if block_table.dim() != 2:
             raise ModelingError(f"A block table is [requests, pages], not {list(block_table.shape)}.")
         bounds = np.arange(len(block_table) + 1) * block_table.shape[1]
-        return cls._over(block_table.reshape(-1), bounds, _host(q_lens), _host(kv_lens), page_size, rows)
+        return cls._over(block_table, window_table, bounds, _host(q_lens), _host(kv_lens), page_size, rows)
 
     @classmethod
     def from_csr(
@@ -126,15 +137,19 @@ class ForwardBatch:
         last_page_len: Lengths,
         page_size: int,
         rows: Lengths | None = None,
+        window_indices: torch.Tensor | None = None,
     ) -> Self:
-        """A batch over page lists in FlashInfer's layout, on the device of `kv_indices`."""
+        """A batch over page lists in FlashInfer's layout, on the device of `kv_indices`.
+
+        `window_indices` are the same for window layers, if they have a pool of their own.
+        """
         bounds, last = _host(kv_indptr), _host(last_page_len)
         if len(last) != len(bounds) - 1 or ((last < 1) | (last > page_size)).any():
             raise ModelingError(f"last_page_len needs a value from 1 to {page_size} for each request, not {last}.")
         if bounds.min() < 0 or bounds.max() > len(kv_indices):
             raise ModelingError(f"kv_indptr leaves the {len(kv_indices)} pages of kv_indices.")
         kv_lens = (np.diff(bounds) - 1) * page_size + last
-        return cls._over(kv_indices, bounds, np.diff(_host(qo_indptr)), kv_lens, page_size, rows)
+        return cls._over(kv_indices, window_indices, bounds, np.diff(_host(qo_indptr)), kv_lens, page_size, rows)
 
     @classmethod
     def from_positions(cls, positions: torch.Tensor) -> Self:
@@ -147,8 +162,19 @@ class ForwardBatch:
 
     @classmethod
     def _over(
-        cls, pages: torch.Tensor, bounds: Array, new: Array, total: Array, page_size: int, rows: Lengths | None
+        cls,
+        pages: torch.Tensor,
+        window_pages: torch.Tensor | None,
+        bounds: Array,
+        new: Array,
+        total: Array,
+        page_size: int,
+        rows: Lengths | None,
     ) -> Self:
+        if window_pages is not None and window_pages.shape != pages.shape:
+            raise ModelingError(
+                f"The window pages are {list(window_pages.shape)}, unlike the {list(pages.shape)} pages."
+            )
         starts, own_rows = bounds[:-1], np.arange(1, len(bounds)) if rows is None else _host(rows)
         if not len(new) == len(total) == len(own_rows) == len(starts) > 0:
             counts = f"{len(new)} query lengths, {len(total)} KV lengths and {len(own_rows)} rows"
@@ -159,16 +185,20 @@ class ForwardBatch:
         def on_device(values: Array) -> torch.Tensor:
             return upload(values.astype(np.int32), pages.device)
 
-        pages = pages.to(torch.int32).contiguous()
-        pages_host, positions = pages.cpu().numpy(), ranges(total - new, new)
-        table = PageTable(
-            page_size=page_size,
-            pages=pages,
-            starts=on_device(starts),
-            slots=on_device(locate(pages_host, np.repeat(starts, new), positions, page_size)),
-            pages_host=pages_host,
-            starts_host=starts,
-        )
+        def table_of(numbers: torch.Tensor) -> PageTable:
+            numbers = numbers.to(pages.device, torch.int32).contiguous().view(-1)
+            on_host = numbers.cpu().numpy()
+            return PageTable(
+                page_size=page_size,
+                pages=numbers,
+                starts=on_device(starts),
+                slots=on_device(locate(on_host, np.repeat(starts, new), positions, page_size)),
+                pages_host=on_host,
+                starts_host=starts,
+            )
+
+        positions = ranges(total - new, new)
+        table = table_of(pages)
         return cls(
             positions=on_device(positions),
             q_starts=on_device(running_total(new)),
@@ -178,7 +208,8 @@ class ForwardBatch:
             kv_lens_host=total,
             rows_host=own_rows,
             table=table,
-            window_table=table,
+            window_table=table if window_pages is None else table_of(window_pages),
+            default_rows=rows is None,
             decode=bool((new == 1).all()),
         )
 

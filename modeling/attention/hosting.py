@@ -1,24 +1,40 @@
 """For an engine that owns the KV cache: what each layer needs, and how to hand it over."""
 
+import math
 from collections.abc import Mapping, Sequence
 
+import torch
 from torch import Tensor, nn
 
-from modeling.attention.layer import StatefulLayer, stateful_layers
+from modeling.attention.host_batches import HostBatches
+from modeling.attention.layer import Binding, stateful_layers
 from modeling.attention.spec import Spec
-from modeling.attention.state import Fixed, LayerState, OnePer, PerRequest, StatePart
+from modeling.attention.state import Fixed, LastTokens, LayerState, OnePer, PerRequest, StatePart
 from modeling.errors import ModelingError
 
 
-def _parts(layer: StatefulLayer[Spec]) -> tuple[StatePart, ...]:
-    if layer.binding is None:
+def _bindings(model: nn.Module) -> list[Binding]:
+    bindings = [layer.binding for layer in stateful_layers(model)]
+    if None in bindings:
         raise ModelingError("This model has no backend: load it with load_model.")
-    return layer.binding.backend.state(layer.binding.spec)
+    return [binding for binding in bindings if binding]
+
+
+def stored_specs(model: nn.Module) -> list[Spec]:
+    """For each layer, the spec that its backend runs: in the form of its pool, with this rank's heads."""
+    return [binding.spec for binding in _bindings(model)]
 
 
 def state_parts(model: nn.Module) -> list[tuple[StatePart, ...]]:
-    """For each layer, the parts that its spec and its backend keep."""
-    return [_parts(layer) for layer in stateful_layers(model)]
+    """For each layer, the parts that its spec and its backend keep, with their shapes on this rank."""
+    return [binding.backend.state(binding.spec) for binding in _bindings(model)]
+
+
+def smallest_page(model: nn.Module) -> int:
+    """The number of tokens in a page must be a multiple of this, for the model's layers and their backends."""
+    return math.lcm(
+        *(size for own in _bindings(model) for size in (own.spec.page_size, own.backend.page_size(own.spec)))
+    )
 
 
 def attach_state(model: nn.Module, tensors: Sequence[Mapping[str, Tensor]], page_size: int) -> None:
@@ -27,30 +43,31 @@ def attach_state(model: nn.Module, tensors: Sequence[Mapping[str, Tensor]], page
     Paged parts are [pages, entries of a page, *shape] and per-request ones [rows, *shape]. Keys and values may be views
     with any strides but for the last axis: a head-major cache is passed as `cache.transpose(1, 2)`.
     """
-    layers, weight = list(stateful_layers(model)), next(model.parameters())
-    if len(tensors) != len(layers):
-        raise ModelingError(f"The model has {len(layers)} layers with state, but tensors came for {len(tensors)}.")
-    for index, (layer, given) in enumerate(zip(layers, tensors, strict=True)):
-        parts = _parts(layer)
-        assert layer.binding
-        spec, backend = layer.binding.spec, layer.binding.backend
-        for multiple in (spec.page_size, backend.page_size(spec)):
+    bindings, parts, device = _bindings(model), state_parts(model), next(model.parameters()).device
+    if len(tensors) != len(bindings):
+        raise ModelingError(f"The model has {len(bindings)} layers with state, but tensors came for {len(tensors)}.")
+    owners: dict[tuple[int, bool], str] = {}
+    for index, (binding, own, given) in enumerate(zip(bindings, parts, tensors, strict=True)):
+        for multiple in (binding.spec.page_size, binding.backend.page_size(binding.spec)):
             if page_size % multiple:
                 raise ModelingError(f"Layer {index} needs pages of a multiple of {multiple} tokens, not {page_size}.")
-        if set(given) != {part.name for part in parts}:
-            raise ModelingError(f"Layer {index} keeps {[part.name for part in parts]}, but {list(given)} came for it.")
-        for part in parts:
-            _check(f"{part.name} of layer {index}", part, given[part.name], page_size, strided=spec.kind == "dense")
-            if part.on_host and not weight.is_cpu:
-                if not given[part.name].is_pinned():
-                    raise ModelingError(f"{part.name} of layer {index} must be in pinned host memory.")
-            elif given[part.name].device != weight.device:
-                raise ModelingError(f"{part.name} of layer {index} is not on {weight.device}, where the model is.")
-    for index, (layer, given) in enumerate(zip(layers, tensors, strict=True)):
-        layer.state = LayerState(index, dict(given), page_size)
+        if set(given) != {part.name for part in own}:
+            raise ModelingError(f"Layer {index} keeps {[part.name for part in own]}, but {list(given)} came for it.")
+        for part in own:
+            what, tensor = f"{part.name} of layer {index}", given[part.name]
+            check_storage(what, binding, part, tensor, page_size, device)
+            # Window layers have a block table of their own, so they may take other pages of a full layer's tensor.
+            if (owner := owners.setdefault((tensor.data_ptr(), isinstance(part.lifetime, LastTokens)), what)) != what:
+                raise ModelingError(f"{owner} and {what} are the same memory.")
+    batches = HostBatches(parts, tensors)
+    for index, (layer, given) in enumerate(zip(stateful_layers(model), tensors, strict=True)):
+        layer.state, layer.host_batches = LayerState(index, dict(given), page_size), batches
 
 
-def _check(what: str, part: StatePart, tensor: Tensor, page_size: int, strided: bool) -> None:
+def check_storage(
+    what: str, binding: Binding, part: StatePart, tensor: Tensor, page_size: int, device: torch.device
+) -> None:
+    """Refuse a tensor, from a host or a pool, that the layer's backend would misread."""
     entries = page_size // part.lifetime.tokens if isinstance(part.lifetime, OnePer) else page_size
     expected = part.shape if isinstance(part.lifetime, PerRequest) else (entries, *part.shape)
     if isinstance(part.lifetime, Fixed):
@@ -60,5 +77,16 @@ def _check(what: str, part: StatePart, tensor: Tensor, page_size: int, strided: 
         raise ModelingError(f"{what} has shape {list(tensor.shape)}, but must be [any, {str(list(expected))[1:]}.")
     if part.dtype not in (None, tensor.dtype):
         raise ModelingError(f"{what} must be {part.dtype}, not {tensor.dtype}.")
+    if part.dtype is None and not binding.backend.reads(tensor.dtype):
+        advice = " An FP8 cache is asked for with kv_cache_dtype." * tensor.is_floating_point()
+        raise ModelingError(f"{what} is {tensor.dtype}, which {type(binding.backend).__name__} does not read.{advice}")
+    strided = binding.spec.kind == "dense"
     if not (tensor.is_contiguous() or (strided and tensor.stride(-1) == 1)):
         raise ModelingError(f"{what} must be contiguous{' in its last axis' if strided else ''}.")
+    if any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
+        raise ModelingError(f"{what} is an expanded view, whose entries are the same memory.")
+    if part.on_host and device.type != "cpu":
+        if not tensor.is_pinned():
+            raise ModelingError(f"{what} must be in pinned host memory.")
+    elif tensor.device != device:
+        raise ModelingError(f"{what} is not on {device}, where the model is.")

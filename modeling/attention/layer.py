@@ -10,6 +10,7 @@ from torch import nn
 
 from modeling.attention.backend import Backend
 from modeling.attention.batch import ForwardBatch
+from modeling.attention.host_batches import HostBatches
 from modeling.attention.spec import AttentionInputs, AttentionSpec, Spec, in_heads
 from modeling.attention.state import LayerState
 from modeling.errors import ModelingError
@@ -41,12 +42,16 @@ class StatefulLayer(nn.Module, Generic[SpecT]):
         self.spec = spec
         self.binding: Binding | None = None
         self.state = LayerState(0, {})
+        self.host_batches: HostBatches | None = None
+        """Set with a host's tensors."""
 
     def run(self, inputs: Any, batch: ForwardBatch) -> torch.Tensor:
         if self.binding is None:
             raise ModelingError("This layer has no backend: load its model with from_pretrained or load_model.")
         if self.state.page_size not in (None, batch.table.page_size):
             raise ModelingError(f"The batch has pages of {batch.table.page_size}, the cache of {self.state.page_size}.")
+        if self.host_batches:
+            self.host_batches.check(batch)
         if self in batch.kept_inputs:
             batch.kept_inputs[self] = inputs
         return self.binding.backend.run(self.binding.spec, inputs, self.state, self.binding.plan(batch))

@@ -20,6 +20,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "kv_cache_dtype": {"help": "auto, fp8_e4m3 or fp8_e5m2"},
     "quantize": {"help": "int8, fp8 or int4: round the weights as they load"},
     "deterministic": {"action": "store_const", "const": True, "help": "results that do not depend on the batch"},
+    "triton": {"action": argparse.BooleanOptionalAction, "help": "--no-triton: plain torch for layers and attention"},
     "max_cache_tokens": {"type": int, "help": "the size of the KV cache"},
     "memory_fraction": {"type": float, "help": "the KV cache's share of the free memory (default 0.5)"},
     "chunk_tokens": {"type": int, "help": "chunked prefill: the most tokens in a step (default 8192)"},

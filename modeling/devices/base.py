@@ -7,6 +7,8 @@ from typing import ClassVar, TypeVar
 
 import torch
 
+from modeling.errors import ModelingError
+
 T = TypeVar("T")
 
 
@@ -44,8 +46,17 @@ class Device(ABC):
 
     @property
     def kernels(self) -> str:
-        """The set of kernels under `modeling.kernels` that the layers use."""
+        """What the layers use: "reference", "triton", or the name of a package with twins of `kernels.reference`."""
         return "reference"
+
+    def turn_off_triton(self) -> None:
+        """Called under `triton=False`, before `kernels` is read."""
+        if self.kernels == "triton":
+            raise ModelingError(f"triton=False cannot be honoured: {self.name} has no other kernels.")
+
+    def lacks_bfloat16(self) -> str | None:
+        """Why bfloat16 is not the device's own, if it is not."""
+        return None
 
     def choose_dtype(self, asked: torch.dtype | None, stored: torch.dtype) -> tuple[torch.dtype, str]:
         """The dtype to compute in, and why."""

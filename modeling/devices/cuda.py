@@ -2,15 +2,14 @@
 
 import functools
 import gc
-import importlib.util
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
 import torch
 
-from modeling.devices.base import Device
-from modeling.devices.queued import download_until, fall_back, replaying
+from modeling.devices.gpu import Gpu
+from modeling.devices.queued import download_until, replaying
 from modeling.errors import ModelingError
 
 T = TypeVar("T")
@@ -26,12 +25,9 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return stream
 
 
-class Cuda(Device):
+class Cuda(Gpu):
     type = "cuda"
-    backends = ("triton", "torch")
     collectives = "nccl"
-    numbered = True
-    asynchronous = True
     graphs = True
 
     def __init__(self, index: int | None = None) -> None:
@@ -50,20 +46,13 @@ class Cuda(Device):
     def name(self) -> str:
         return f"{self.torch} ({torch.cuda.get_device_name(self.torch)})"
 
-    @property
-    def kernels(self) -> str:
-        return "triton" if importlib.util.find_spec("triton") else "reference"
-
     def free_memory(self) -> int:
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self.torch)[0]
 
-    def choose_dtype(self, asked: torch.dtype | None, stored: torch.dtype) -> tuple[torch.dtype, str]:
-        dtype, reason = super().choose_dtype(asked, stored)
+    def lacks_bfloat16(self) -> str | None:
         major, minor = torch.cuda.get_device_capability(self.torch)
-        if dtype == torch.bfloat16 and major < 8:
-            return fall_back(torch.float16, f"sm{major}{minor} has no bfloat16")
-        return dtype, reason
+        return f"sm{major}{minor} has no bfloat16" if major < 8 else None
 
     def active(self) -> AbstractContextManager[object]:
         return torch.cuda.device(self.torch)

@@ -35,6 +35,8 @@ class Hpu(Device):
             return None if _hpu().is_available() else "habana_frameworks sees no Gaudi card; check its driver"
         except ImportError:
             return "install Intel's Gaudi software, whose habana-torch-plugin provides habana_frameworks"
+        except AssertionError as error:
+            return f"Gaudi's bridge was built for another torch than {torch.__version__}; reinstall its own ({error})"
 
     def free_memory(self) -> int:
         return _hpu().mem_get_info()[0]

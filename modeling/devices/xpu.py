@@ -1,25 +1,22 @@
 """Intel GPUs. This class has not been run on one."""
 
-import importlib.util
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
+import psutil
 import torch
 
-from modeling.devices.base import Device
-from modeling.devices.queued import download_until, fall_back, replaying
+from modeling.devices.gpu import Gpu
+from modeling.devices.queued import download_until, replaying
 from modeling.errors import ModelingError
 
 T = TypeVar("T")
 
 
-class Xpu(Device):
+class Xpu(Gpu):
     type = "xpu"
-    backends = ("triton", "torch")
     collectives = "xccl"
-    numbered = True
-    asynchronous = True
     graphs = hasattr(torch.xpu, "XPUGraph")
 
     def __init__(self, index: int | None = None) -> None:
@@ -40,19 +37,18 @@ class Xpu(Device):
     def name(self) -> str:
         return f"{self.torch} ({torch.xpu.get_device_name(self.torch)})"
 
-    @property
-    def kernels(self) -> str:
-        return "triton" if importlib.util.find_spec("triton") else "reference"
-
     def free_memory(self) -> int:
+        """The driver's figure may not fall as memory is taken. An integrated GPU has none, and shares the host's."""
         torch.xpu.empty_cache()
-        return torch.xpu.mem_get_info(self.torch)[0]
+        left = torch.xpu.get_device_properties(self.torch).total_memory - torch.xpu.memory_reserved(self.torch)
+        try:
+            return min(left, torch.xpu.mem_get_info(self.torch)[0])
+        except RuntimeError:
+            return min(left, psutil.virtual_memory().available)
 
-    def choose_dtype(self, asked: torch.dtype | None, stored: torch.dtype) -> tuple[torch.dtype, str]:
-        dtype, reason = super().choose_dtype(asked, stored)
-        if dtype == torch.bfloat16 and not torch.xpu.is_bf16_supported():
-            return fall_back(torch.float16, "this XPU has no bfloat16")
-        return dtype, reason
+    def lacks_bfloat16(self) -> str | None:
+        with self.active():
+            return None if torch.xpu.is_bf16_supported(including_emulation=False) else "this XPU has no bfloat16"
 
     def active(self) -> AbstractContextManager[object]:
         return torch.xpu.device(self.torch)

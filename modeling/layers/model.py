@@ -31,6 +31,8 @@ class CausalLM(nn.Module):
     """The options of `from_pretrained` that it cannot honour."""
     capturable: ClassVar[bool] = True
     """Whether its forward pass never waits for the device, as a CUDA graph needs."""
+    overflows_float16: ClassVar[bool] = False
+    """Whether the activations of its published checkpoints exceed float16's range."""
 
     lm_head: Head
     invariant = False

@@ -10,6 +10,7 @@ import torch
 from modeling import registry
 from modeling.cache.layout import format_bytes
 from modeling.devices import Device
+from modeling.devices.queued import fall_back
 from modeling.errors import ModelingError
 from modeling.layers import CausalLM
 from modeling.loading.binding import bind
@@ -21,6 +22,8 @@ from modeling.loading.source import Source, trainer_checkpoints
 from modeling.loading.weight_files import find_weight_files, is_adapter
 from modeling.loading.weights import allocate, build_empty, randomise, weight_bytes
 from modeling.options import PARALLEL, Options
+from modeling.parallel.parallelize import check_backends, parallelize
+from modeling.parallel.process_group import ALONE, Ranks
 
 ENGINE_OPTIONS = (
     "max_cache_tokens",
@@ -75,10 +78,20 @@ def open_model(source: Source, options: Options) -> tuple[CausalLM, Checkpoint]:
     return model, Checkpoint(model, find_weight_files(source), str(source))
 
 
+def choose_dtype(
+    device: Device, model: CausalLM, asked: torch.dtype | None, stored: torch.dtype
+) -> tuple[torch.dtype, str]:
+    if asked is None and stored == torch.bfloat16 and model.overflows_float16 and (reason := device.lacks_bfloat16()):
+        return fall_back(torch.float32, f"{reason}, and {model.config.model_type} overflows in float16")
+    return device.choose_dtype(asked, stored)
+
+
 def place(model: CausalLM, stored: torch.dtype, options: Options) -> Placement:
     """Decide what runs where. No memory is taken."""
     device, device_reason = registry.find_device(options.device)
-    dtype, dtype_reason = device.choose_dtype(options.dtype, stored)
+    if not options.triton:
+        device.turn_off_triton()
+    dtype, dtype_reason = choose_dtype(device, model, options.dtype, stored)
     resolution = registry.resolve(model.specs, device, replace(options, dtype=dtype))
     return Placement(device, dtype, resolution, device_reason, dtype_reason, options.quantize)
 
@@ -103,8 +116,23 @@ def materialise(model: CausalLM, placement: Placement, checkpoint: Checkpoint | 
         bind(model, resolution, device, dtype)
 
 
-def load_model(name: str | os.PathLike[str], **options: Any) -> CausalLM:
-    """The bare module with its `.specs`, for an engine that owns the KV cache. See docs/embedding.md."""
+def shard_for_host(model: CausalLM, ranks: Ranks, options: Options) -> Options:
+    """Leave a model on the meta device with this rank's shard. Returns the options under which it is placed."""
+    if ranks.size > 1 and "tensor_parallel" in model.refused_options:
+        raise ModelingError(f"Tensor parallelism does not work with the {model.implementation} implementation.")
+    options = replace(options, tensor_parallel=ranks.size)
+    parallelize(model, options, ranks)
+    return options
+
+
+def load_model(name: str | os.PathLike[str], process_group: Any = None, **options: Any) -> CausalLM:
+    """The bare module with its `.specs`, for an engine that owns the KV cache. See docs/embedding.md.
+
+    With a `process_group` of torch.distributed, this rank gets its shard, and the layers all-reduce over that group.
+    """
+    ranks = ALONE if process_group is None else Ranks.of(process_group)
+    if (size := options.pop("tensor_parallel", ranks.size)) != ranks.size:
+        raise ModelingError(f"tensor_parallel is an option of our runtime. Pass the host's process_group= of {size}.")
     for option in options.keys() & ENGINE_OPTIONS:
         raise ModelingError(f"{option} is an option of our runtime, which load_model leaves out.")
     settings = Options.parse(options)
@@ -112,5 +140,10 @@ def load_model(name: str | os.PathLike[str], **options: Any) -> CausalLM:
     if is_adapter(source):
         raise ModelingError(f"{source} is an adapter, which needs our runtime. Merge it, or use from_pretrained.")
     model, checkpoint = open_model(source, settings)
-    materialise(model, place(model, checkpoint.dtype, settings), checkpoint)
+    settings = shard_for_host(model, ranks, settings)
+    if ranks.size > 1:
+        checkpoint.follow_shares()
+    placement = place(model, checkpoint.dtype, settings)
+    check_backends(placement.resolution, settings)
+    materialise(model, placement, checkpoint)
     return model

@@ -6,9 +6,11 @@ import torch
 from torch import nn
 
 from modeling.attention import LayerState
+from modeling.attention.hosting import check_storage
 from modeling.attention.layer import Binding, stateful_layers
 from modeling.cache.layout import Layout
 from modeling.devices import Device
+from modeling.errors import ModelingError
 from modeling.layers import CausalLM
 from modeling.layers.twins import bind_twins
 from modeling.registry import Resolution
@@ -30,13 +32,18 @@ def bind(model: CausalLM, resolution: Resolution, device: Device, dtype: torch.d
 
 def attach_storage(model: nn.Module, resolution: Resolution, layout: Layout, device: Device) -> Sequence[torch.Tensor]:
     """Allocate the state of every layer. Returns the tensors whose rows are carried from token to token."""
-    layers, carried = list(stateful_layers(model)), []
+    layers, carried, weight = list(stateful_layers(model)), [], next(model.parameters())
     for group in resolution.groups:
         for index in group.layers:
             parts = {
                 p.name: group.pool.allocate(p, layout.shape(p), p.dtype or layout.dtype, device.torch)
                 for p in group.parts
             }
+            for part in group.parts:
+                what, tensor = f"{part.name} of layer {index}, from the pool {group.pool_name!r},", parts[part.name]
+                if tensor.shape != layout.shape(part):
+                    raise ModelingError(f"{what} has shape {list(tensor.shape)}, not {list(layout.shape(part))}.")
+                check_storage(what, Binding(group.backend, group.spec), part, tensor, layout.page_size, weight.device)
             layers[index].state = LayerState(index, parts)
             carried += [parts[part.name] for part in group.parts if part.carried]
     return carried

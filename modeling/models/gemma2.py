@@ -18,6 +18,7 @@ def attention_spec(config: Any, index: int, **changes: Any) -> AttentionSpec:
 
 
 class Model(llama.Model):
+    overflows_float16 = True
     implemented = {"use_bidirectional_attention": (False,)}
 
     def block(self, config: Any, index: int) -> nn.Module:

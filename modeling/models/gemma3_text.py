@@ -12,6 +12,7 @@ from modeling.models import llama
 
 
 class Model(llama.Model):
+    overflows_float16 = True
     implemented = {"use_bidirectional_attention": (False,)}
 
     def block(self, config: Any, index: int) -> nn.Module:

@@ -141,6 +141,7 @@ class DropSharedKV(Rule):
 
 
 class Model(CausalLM):
+    overflows_float16 = True
     weight_rules: Rules = (
         Drop(r"^(model\.)?(vision_tower|audio_tower|vision_embedder|embed_vision|embed_audio)\."),
         Rename(r"^(model\.)?(language_model\.)?", ""),

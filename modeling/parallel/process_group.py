@@ -1,7 +1,7 @@
 """A process group and its collectives."""
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
@@ -31,6 +31,18 @@ class Ranks:
         self.rank, self.size = rank, size
         self._groups = {"hosts": hosts, "devices": devices}
         self.lost = False
+
+    @classmethod
+    def of(cls, group: Any) -> "Ranks":
+        """Over a host engine's group, which carries only the layers' all-reduces and is never closed from here."""
+        if not isinstance(group, dist.ProcessGroup):
+            raise ModelingError(f"process_group must be a torch.distributed group that holds this rank, not {group!r}.")
+
+        def all_reduce(tensor: Tensor) -> Tensor:
+            dist.all_reduce(tensor, group=group)
+            return tensor
+
+        return HostRanks(group.rank(), group.size(), all_reduce)
 
     def capturable(self, device: torch.device) -> bool:
         """Whether a CUDA graph can hold the collectives. gloo takes a card's tensors through the host."""
@@ -108,6 +120,17 @@ class Ranks:
             cause = str(error).strip().partition("\n")[0]  # Its traceback would keep the connections open.
         self.leave()
         raise RankLost(f"Rank {self.rank} lost contact with another rank, which has died or failed: {cause}")
+
+
+class HostRanks(Ranks):
+    """The ranks of a host engine. Its `all_reduce` may return a new tensor."""
+
+    def __init__(self, rank: int, size: int, all_reduce: Callable[[Tensor], Tensor]) -> None:
+        super().__init__(rank, size)
+        self._all_reduce = all_reduce
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        return self._all_reduce(tensor)
 
 
 ALONE = Ranks()

@@ -17,6 +17,8 @@ XPU_CALLS = {
     "current_device": 0,
     "get_device_name": "Arc",
     "mem_get_info": (5, 9),
+    "get_device_properties": SimpleNamespace(total_memory=9),
+    "memory_reserved": 2,
     "is_bf16_supported": False,
     "graph_pool_handle": (0, 1),
 } | dict.fromkeys(["empty_cache", "synchronize", "device", "Event", "XPUGraph", "graph"])
@@ -38,6 +40,11 @@ def test_xpu(monkeypatch):
     assert device.collectives == torch.distributed.Backend.default_device_backend_map["xpu"]
     with pytest.warns(UserWarning, match="no bfloat16"):
         assert device.choose_dtype(None, torch.bfloat16)[0] == torch.float16
+    torch.xpu.is_bf16_supported.assert_called_once_with(including_emulation=False)
+    torch.xpu.mem_get_info.return_value = (9, 9)  # It has not seen the allocations.
+    assert device.free_memory() == 7
+    torch.xpu.mem_get_info.side_effect = RuntimeError("The device doesn't support querying the available free memory.")
+    assert device.free_memory() == 7
     with device.active():
         assert device.capture(lambda: "result")() == "result"
         assert device.download(torch.ones(1))().item() == 1
@@ -63,4 +70,11 @@ def test_hpu(monkeypatch):
     assert (resolution.groups[0].backend_name, resolution.page_size) == ("flat_paged", 128)
     internal.is_lazy = lambda: True
     with pytest.raises(ModelingError, match="PT_HPU_LAZY_MODE=0"):
+        registry.find_device("hpu")
+
+
+def test_gaudis_bridge_beside_another_torch(monkeypatch):
+    monkeypatch.setattr("modeling.devices.hpu._hpu", mock.Mock(side_effect=AssertionError("Compile-time 2.9")))
+    assert registry.find_device("auto")[0].type != "hpu"
+    with pytest.raises(ModelingError, match=r"built for another torch .*Compile-time 2\.9"):
         registry.find_device("hpu")

@@ -53,6 +53,12 @@ class Approximate(Backend):
         if self._kernels == "auto":
             self._triton = device.type == "cuda" and not why_no_triton(device, dtype)
 
+    def turn_off_triton(self) -> list[str]:
+        if self._kernels == "triton":
+            return ["its option kernels='triton' contradicts triton=False"]
+        self._kernels, self._triton = "torch", False
+        return []
+
     def approximates(self, spec: Spec) -> bool:
         return isinstance(spec, AttentionSpec) and spec.window is None
 

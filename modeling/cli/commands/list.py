@@ -24,7 +24,7 @@ def _about(table: registry.Registry[Any], name: str) -> str:
     if table is registry.devices:
         return (
             f"not available: {reason}"
-            if (reason := cls.missing())
+            if (reason := registry.why_missing(cls))
             else f"available; tries {', then '.join(cls.backends)}"
         )
     return (cls.__doc__ or getattr(inspect.getmodule(cls), "__doc__", None) or "").strip().partition("\n")[0]

@@ -15,7 +15,7 @@ from modeling.cache.layout import Layout, format_bytes, plan_layout
 from modeling.cli.load_flags import add_load_arguments, load_options
 from modeling.cli.printing import print_json
 from modeling.devices import Device
-from modeling.loading.assembly import empty_model
+from modeling.loading.assembly import choose_dtype, empty_model
 from modeling.loading.config import declared_dtype
 from modeling.loading.quantised.formats import format_of
 from modeling.loading.quantised.packing import describe_packing, pack_weights
@@ -49,7 +49,7 @@ def parse_memory(text: str) -> int:
 
 def _device(name: str) -> Device:
     """The device that `name` stands for. One that this machine lacks is known by its type and its backends."""
-    if name == "auto" or not (wanted := registry.devices[name.partition(":")[0]]).missing():
+    if name == "auto" or not registry.why_missing(wanted := registry.devices[name.partition(":")[0]]):
         return registry.find_device(name)[0]
     registry.device_index(name)
 
@@ -87,7 +87,7 @@ def plan(name: str, memory: int | None, options: Options) -> dict[str, Any]:
         stored = stored or torch.bfloat16
         notes.append("The checkpoint is quantised. Any layers that it leaves plain take more than is counted here.")
     dtype = options.dtype or stored or torch.float32
-    if (chosen := device.choose_dtype(options.dtype, dtype)[0]) != dtype:
+    if (chosen := choose_dtype(device, model, options.dtype, dtype)[0]) != dtype:
         if options.device == "auto":
             notes.append(f"The sizes are for the stored dtype, but {device.name} would compute in {_named(chosen)}.")
         else:

@@ -14,6 +14,9 @@ class FlashInferBackend(ByKind):
 
     name = "flashinfer"
 
+    def turn_off_triton(self) -> list[str]:
+        return ["it writes the KV cache with Triton, which triton=False turns off"]
+
     def unsupported(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> list[str]:
         needs = {
             "FlashInfer is not installed (the flashinfer extra brings it)": importlib.util.find_spec("flashinfer"),

@@ -8,14 +8,15 @@ from packaging.version import Version
 
 from modeling.attention import Spec
 from modeling.attention.backends.by_kind import ByKind
+from modeling.kernels.availability import triton_problem
 
 
 def why_no_triton(device: torch.device, dtype: torch.dtype) -> list[str]:
     """The reasons why no Triton kernel can run here."""
+    if device.type in ("cuda", "xpu"):
+        return [problem] if (problem := triton_problem(device)) else []
     if importlib.util.find_spec("triton") is None:
         return ["Triton is not installed"]
-    if device.type in ("cuda", "xpu"):
-        return []
     import triton
 
     from modeling.kernels.triton.launch import INTERPRETED
@@ -32,6 +33,9 @@ class TritonBackend(ByKind):
 
     name = "triton"
     precise = True
+
+    def turn_off_triton(self) -> list[str]:
+        return ["triton=False turns it off"]
 
     def unsupported(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> list[str]:
         return why_no_triton(device, dtype) or super().unsupported(spec, device, dtype)

@@ -1,0 +1,72 @@
+"""Checks a host's batches against the tensors that it attached. Only the host's own arrays are read."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from torch import Tensor
+
+from modeling.arrays import Array, ranges
+from modeling.attention.batch import ForwardBatch
+from modeling.attention.state import EveryToken, Fixed, LastTokens, OnePer, PerRequest, StatePart
+from modeling.errors import ModelingError
+
+
+def _check_range(numbers: Array, count: int, what: str, advice: str = "") -> None:
+    if len(outside := numbers[(numbers < 0) | (numbers >= count)]):
+        raise ModelingError(f"The batch names {what} {outside[0]}, but only {count} were attached{advice}.")
+
+
+class HostBatches:
+    """One for all layers of a model."""
+
+    def __init__(self, parts: Sequence[Sequence[StatePart]], tensors: Sequence[Mapping[str, Tensor]]) -> None:
+        sized = [
+            (p.lifetime, len(given[p.name]))
+            for own, given in zip(parts, tensors, strict=True)
+            for p in own
+            if p.lifetime != Fixed()
+        ]
+
+        def least(*lifetimes: type) -> int | None:
+            return min((size for lifetime, size in sized if isinstance(lifetime, lifetimes)), default=None)
+
+        self._pages, self._window_pages, self._rows = least(EveryToken, OnePer), least(LastTokens), least(PerRequest)
+        self._window = max((lifetime.count for lifetime, _ in sized if isinstance(lifetime, LastTokens)), default=0)
+        self._holders: dict[int, tuple[int, int]] = {}
+        """By row: the length of the request that last had it, and the slot of its last token."""
+        self._checked: ForwardBatch | None = None
+
+    def check(self, batch: ForwardBatch) -> None:
+        if batch is self._checked:
+            return
+        size, ends = batch.table.page_size, batch.kv_lens_host
+        last = (ends - 1) // size
+        if self._pages is not None:
+            _check_range(batch.table.pages_host[ranges(batch.table.starts_host, last + 1)], self._pages, "page")
+        if self._window_pages is not None:
+            table, first = batch.window_table, np.maximum(ends - batch.q_lens_host - self._window + 1, 0) // size
+            advice = ". A smaller pool for window layers needs a table of its own" * (table is batch.table)
+            pages = table.pages_host[ranges(table.starts_host + first, last + 1 - first)]
+            _check_range(pages, self._window_pages, "window page", advice)
+        if self._rows is not None:
+            self._check_rows(batch, self._rows)
+        self._checked = batch
+
+    def _check_rows(self, batch: ForwardBatch, count: int) -> None:
+        rows, ends, requests = batch.rows_host, batch.kv_lens_host, np.arange(len(batch.rows_host))
+        _check_range(rows, count, "row", ". Row 0 is for padding")
+        if len(set(real := rows[rows > 0].tolist())) < len(real):
+            raise ModelingError(f"Two requests of the batch have the same row: {rows.tolist()}.")
+        firsts = ends - batch.q_lens_host
+        before, after = (batch.table.slots_host(requests, np.maximum(x - 1, 0)).tolist() for x in (firsts, ends))
+        for request in np.flatnonzero(firsts).tolist() if batch.default_rows else ():
+            mark, row = (int(firsts[request]), before[request]), int(rows[request])
+            if [own for own, held in self._holders.items() if held == mark] != [row]:
+                raise ModelingError(
+                    f"This model keeps state for each request, and row {row} is not known to hold that of request "
+                    f"{request} of the batch. Pass rows= to give each request one row for as long as it runs."
+                )
+        marks = list(zip(ends.tolist(), after, strict=True))
+        taken = set(marks)  # An old request's pages may have gone to one of these.
+        self._holders = {row: mark for row, mark in self._holders.items() if mark not in taken}
+        self._holders |= dict(zip(rows.tolist(), marks, strict=True))
