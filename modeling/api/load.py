@@ -113,7 +113,7 @@ def _start(
         sizes = (resolution.page_size, context, own, options.max_cache_tokens, options.memory_fraction)
         layout = replace(plan_layout(parts, dtype, *sizes), approximate=resolution.approximate)
         carried = attach_storage(model, resolution, layout, device)
-        capturable = options.graphs and model.capturable and device.graphs and world.model.capturable(device.torch)
+        capturable = options.graphs and device.graphs and world.model.capturable(device.torch) and model.capturable
         capture = resolution.capture if capturable else Capture.NEVER
         capture = min(capture, Capture.DECODE) if options.expert_parallel > 1 else capture
         kind: type[Engine] = ExpertParallelEngine if options.expert_parallel > 1 else Engine

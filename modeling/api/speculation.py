@@ -117,6 +117,7 @@ class _NetworkSpeculation(Speculation):
         carried = attach_storage(model, resolution, layout, device)
         chunk = min(options.chunk_tokens, device.step_tokens or options.chunk_tokens)
         verified = engine.runner.verified if self._overlaps else None
+        capture = capture if capture and model.capturable else Capture.NEVER
         network = Network(model, device, layout, carried, min(capture, resolution.capture), context, chunk, verified)
         if isinstance(model, DraftHead):
             states = TargetStates(model, self._target, engine.layout, layout.requests + 1, device.torch)

@@ -14,8 +14,8 @@ from modeling.errors import ModelingError
 MAX_REQUESTS = 512
 MAX_TOKENS = 1 << 24
 """Bounds the host's bookkeeping for models whose state is tiny."""
-ROW_SHARE = 0.4
-"""The most of the budget that per-request state takes."""
+ROW_SHARES = (0.4, 0.8)
+"""Per-request state takes at most its share in a request of TOKENS_PER_ROW, within these bounds."""
 TYPICAL_LENGTH = 8192
 """Window pages are sized for requests of this length, or of the model's context if that is less."""
 WINDOW_SLACK = 2048
@@ -121,7 +121,9 @@ def plan_layout(
         rows = MAX_REQUESTS * (1 + carried)
         if row_bytes:
             wanted = rows if tokens is None else max(length // TOKENS_PER_ROW, MIN_ROWS)
-            rows = max(min(rows, wanted, int(ROW_SHARE * budget / row_bytes) - 1), 1 + carried)
+            token_bytes = empty.bytes(EveryToken, OnePer) / page_size
+            share = min(max(row_bytes / (row_bytes + TOKENS_PER_ROW * token_bytes), ROW_SHARES[0]), ROW_SHARES[1])
+            rows = max(min(rows, wanted, int(share * budget / row_bytes) - 1), 1 + carried)
         snapshots = max(rows // 4, 1) if carried else 0
         return replace(
             empty,

@@ -1,5 +1,6 @@
 """transformers' model code, with its attention calls bound to `RadixAttention`."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor, nn
 from modeling.attention import AttentionInputs, ForwardBatch, RadixAttention
 from modeling.errors import ModelingError
 from modeling.fallback import network, weights
+from modeling.fallback.capture import can_capture
+from modeling.fallback.fusion import Fusions
 from modeling.fallback.interface import RUN, Call, attending, select
 from modeling.fallback.probes import Refusal, probe
 from modeling.layers import CausalLM
@@ -21,14 +24,13 @@ class Model(CausalLM):
     """It holds the network's own modules under their own names, so checkpoints and adapters need no others."""
 
     implementation = "transformers"
-    capturable = False
     refused_options = ("quantize", "deterministic", "tensor_parallel", "expert_parallel")
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         try:
             _check_kind(config)
-            found = probe(config)
+            self._found = found = probe(config)
         except Refusal as reason:
             raise ModelingError(f"transformers' code for {config.model_type} cannot run here: {reason}.") from reason
         own = network.build(config, torch.bfloat16)
@@ -39,6 +41,8 @@ class Model(CausalLM):
         vars(self).update({table: vars(own)[table] for table in _TORCH_TABLES})
         self._layers = [RadixAttention(spec) for spec in found.specs]
         self.radix_attention = nn.Sequential(*self._layers)
+        self.fusions = Fusions()
+        self.fusions.install(own)
         for layer in self._layers:
             layer.sinks = None  # The model's code holds them, and passes them with each call.
         for key in _OF_THE_TEXT_PART:
@@ -65,6 +69,10 @@ class Model(CausalLM):
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._halves.logits(hidden)
+
+    @cached_property
+    def capturable(self) -> bool:  # type: ignore[override]
+        return can_capture(self.config, self._found, self._halves.network.config.dtype)
 
     @property
     def lm_head(self) -> Any:  # type: ignore[override]

@@ -5,7 +5,8 @@ That holds if tokens meet only in attention calls that an `AttentionSpec` descri
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cache, partial
+from dataclasses import dataclass, field
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -39,10 +40,22 @@ class Findings(NamedTuple):
     context: int
 
 
+@dataclass(frozen=True)
+class _ByContent:
+    content: str
+    config: Any = field(compare=False)
+
+
 def probe(config: Any) -> Findings:
+    """A config that has passed is not probed again."""
+    return _probe(_ByContent(config.to_json_string(use_diff=False), config))
+
+
+@lru_cache(maxsize=16)
+def _probe(key: _ByContent) -> Findings:
     try:
         with torch.device("cpu"), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            return _Probe(config).run()
+            return _Probe(key.config).run()
     except Refusal:
         raise
     except Exception as error:  # Model code that needs a real mask or cache fails in many ways.

@@ -2,7 +2,8 @@
 
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -19,20 +20,28 @@ _WHOLE_CHECKPOINT = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_e
 _OF_A_CLASSIFIER = ("architectures", "id2label", "label2id")
 
 
-def _registered_family(raw: Mapping[str, Any]) -> str | None:
+def _names(raw: Mapping[str, Any]) -> list[Any]:
+    """What a config calls its model, the narrower names first."""
     architectures = raw.get("architectures")
-    names = [*(architectures if isinstance(architectures, list) else []), raw.get("model_type")]  # The narrower first.
-    return next((name for name in names if isinstance(name, str) and name in registry.models.entries), None)
+    return [*(architectures if isinstance(architectures, list) else []), raw.get("model_type")]
+
+
+def _registered_family(raw: Mapping[str, Any]) -> str | None:
+    return next((name for name in _names(raw) if isinstance(name, str) and name in registry.models.entries), None)
 
 
 def _unknown_family(raw: Mapping[str, Any], origin: str) -> ModelingError:
-    architectures = raw.get("architectures")
-    if not (
-        name := raw.get("model_type")
-        or next(filter(None, architectures if isinstance(architectures, list) else []), None)
-    ):
+    if not (name := raw.get("model_type") or next(filter(None, _names(raw)), None)):
         return ModelingError(f"{origin} names neither a model_type nor architectures.")
     return ModelingError(f"{origin}: {unknown('model type', name, registry.models.entries)}")
+
+
+@contextmanager
+def _validating(family: str, origin: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # transformers validates fields with errors of many kinds
+        raise ModelingError(f"{origin} is not a valid {family} config: {' '.join(str(error).split())}") from error
 
 
 def fallback_types() -> set[str]:
@@ -51,12 +60,8 @@ def _parse_for_fallback(raw: dict[str, Any], origin: str) -> tuple[type[CausalLM
         if isinstance(part, dict):
             _refuse_quoted_values(part, origin)
             _one_rotary_spelling(part, origin)
-    try:
+    with _validating(raw["model_type"], origin):
         return Model, CONFIG_MAPPING[raw["model_type"]].from_dict(raw)
-    except Exception as error:  # transformers validates fields with errors of many kinds
-        raise ModelingError(
-            f"{origin} is not a valid {raw['model_type']} config: {' '.join(str(error).split())}"
-        ) from error
 
 
 def _refuse_quoted_values(raw: Mapping[str, Any], origin: str, rotary: bool = False) -> None:
@@ -171,12 +176,10 @@ def parse_config(content: Mapping[str, Any], origin: str, implementation: str = 
     parse_format(raw.get("quantization_config"), origin)
     _refuse_quoted_values(raw, origin)
     _one_rotary_spelling(raw, origin)
-    try:
+    with _validating(family, origin):
         if _in_transformers(raw) and not model_class.config_defaults:
             return model_class, CONFIG_MAPPING[raw["model_type"]].from_dict(raw)
         return model_class, _own_config(raw, family, model_class)
-    except Exception as error:  # transformers validates fields with errors of many kinds
-        raise ModelingError(f"{origin} is not a valid {family} config: {' '.join(str(error).split())}") from error
 
 
 def declared_dtype(raw: Mapping[str, Any]) -> torch.dtype | None:

@@ -10,6 +10,8 @@ from transformers import AutoModelForImageTextToText, AutoModelForSequenceClassi
 import modeling
 from modeling import ModelingError
 from modeling.cli import main
+from modeling.loading.assembly import empty_model
+from modeling.options import Options
 from tests.support.adapters import save_adapter
 from tests.support.agreement import assert_agrees, assert_close
 from tests.support.any_type import save_any, tiny_config
@@ -36,20 +38,50 @@ def scored(lm, **options):
 
 
 @pytest.mark.parametrize("setup", [TORCH, QUEUED, GPU_FLOAT32, GPU_BFLOAT16])
-@pytest.mark.parametrize("name", ["gemma4_text", "olmoe"])
-def test_agrees_with_transformers(name, setup, made):
-    assert_agrees(made(name), setup | {"graphs": False}, steps=4, implementation="transformers")
+@pytest.mark.parametrize("name", ["gemma4_text", "olmoe", "llama"])
+def test_agrees_with_transformers(name, setup, made, tmp_path):
+    every_expert = name == "olmoe" and setup.get("dtype") == torch.bfloat16  # Rounding flips close choices.
+    tiny = save_any(tmp_path, tiny_config(name, num_experts_per_tok=8)) if every_expert else made(name)
+    assert_agrees(tiny, setup, steps=4, implementation="transformers")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("setup", [INTERPRETED])
-def test_runs_on_the_triton_backend_with_no_cuda_graphs(setup, made):
-    with load(made("exaone4").folder, setup) as lm:
-        assert_close(scored(lm), made("exaone4").logprobs(*PAIR))
-        assert lm.complete([PAIR[0]], max_new_tokens=2, ignore_eos=True)[0].token_ids == made("exaone4").greedy(
-            PAIR[0], 2
-        )
-        assert "graphs: none" in lm.explain()
+def test_runs_on_the_triton_kernels_in_cuda_graphs(setup, tmp_path):
+    tiny, prompt = save_any(tmp_path, tiny_config("olmoe", num_hidden_layers=1)), tokens(7, 1)
+    with load(tmp_path, setup) as lm:
+        (output,) = lm.complete([prompt], max_new_tokens=3, ignore_eos=True, logprobs=True)
+        assert lm._engine.runner.graphs
+    assert_close(torch.tensor(output.logprobs), tiny.logprobs(prompt, output.token_ids))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "expected"),
+    [
+        ("arcee", {}, True),
+        ("olmoe", {}, True),
+        ("arcee", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, False),
+        ("jetmoe", {}, False),
+        ("phimoe", {}, False),
+        ("gpt2", {}, False),
+    ],
+    ids=["plain", "our experts", "reads a position", "reads its routes", "uploads frequencies", "indexes with a list"],
+)
+def test_code_that_waits_for_the_device_gets_no_cuda_graphs(name, changes, expected):
+    model = empty_model(tiny_config(name, **changes).to_dict(), name, Options(implementation="transformers"))
+    assert model.capturable is expected
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("llama", {"Linear", "LlamaRMSNorm", "LlamaMLP", "LlamaAttention"}),
+        ("helium", {"Linear", "HeliumMLP"}),  # Its norm and its RoPE are written in other ways.
+    ],
+)
+def test_only_what_is_written_as_in_llama_is_fused(name, expected):
+    model = empty_model(tiny_config(name).to_dict(), name, Options(implementation="transformers"))
+    assert {type(own).__name__ for own in model.model.layers.modules() if "forward" in vars(own)} == expected
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

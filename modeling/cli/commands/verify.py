@@ -1,7 +1,6 @@
 """Run a checkpoint here and in transformers, and name the first layer that departs."""
 
 import argparse
-import copy
 import math
 import sys
 from collections import defaultdict
@@ -18,10 +17,10 @@ from modeling.cli.load_flags import add_load_arguments, load_options
 from modeling.cli.printing import print_json
 from modeling.layers import CausalLM
 from modeling.layers.mlp import geglu_activation
-from modeling.loading.config import for_transformers, parse_config
+from modeling.loading.assembly import empty_model
+from modeling.loading.config import for_transformers
 from modeling.loading.source import Source
 from modeling.loading.weight_files import is_adapter
-from modeling.loading.weights import build_empty
 from modeling.models import dbrx
 from modeling.options import Options
 
@@ -167,11 +166,10 @@ def verify(name: str, count: int | None, tolerance: float, given: dict[str, Any]
     if is_adapter(source):
         raise ModelingError(f"{source} is an adapter. verify compares whole checkpoints.")
     raw = source.json("config.json")
-    model_class, config = parse_config(raw, str(source), options.implementation)
-    raw = for_transformers(raw)
+    empty = empty_model(raw, str(source), options)
+    config, raw = empty.config, for_transformers(raw)
     if raw.get("model_type") not in CONFIG_MAPPING or config.model_type not in CONFIG_MAPPING:
         raise ModelingError(f"transformers has no code for {config.model_type} models, so there is nothing to compare.")
-    empty = build_empty(model_class, copy.deepcopy(config), str(source))
     count, layers = count or _default_count(empty), empty.config.num_hidden_layers
     if count > empty.context_length:
         raise ModelingError(f"--tokens is {count}, more than the model's context length of {empty.context_length}.")
