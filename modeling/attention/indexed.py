@@ -1,7 +1,7 @@
 """Indexed attention (DeepSeek Sparse Attention, DSA): a small indexer selects the top-k entries for each query."""
 
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -63,6 +63,32 @@ class IndexedSpec(Spec):
         return f"{self.latent.describe()}, over {self.indexer.describe()}"
 
 
+@dataclass(frozen=True)
+class ReusedIndexSpec(IndexedSpec):
+    """MLA over the tokens that an earlier layer's `indexer` has selected in this step. It keeps no index keys."""
+
+    kind: ClassVar[str] = "reused_index"
+
+    def state(self) -> tuple[StatePart, ...]:
+        return self.latent.state()
+
+    def describe(self) -> str:
+        return f"{self.latent.describe()}, over an earlier layer's best {self.indexer.top_k}"
+
+
+class Selection:
+    """Where an indexed layer leaves its top-k selection for the layers that reuse it, in its backend's own form."""
+
+    entries: Any = None
+
+
+class ReusedIndexInputs(NamedTuple):
+    """What a backend gets for a `ReusedIndexSpec`."""
+
+    latent: LatentInputs
+    selection: Selection
+
+
 class IndexedInputs(NamedTuple):
     """What a backend gets for an `IndexedSpec`. It returns [tokens, heads, value size]."""
 
@@ -70,3 +96,4 @@ class IndexedInputs(NamedTuple):
     index_queries: IndexQueries
     index_key: Tensor
     """[tokens, size], not yet rotated."""
+    selection: Selection | None = None

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from modeling.attention.backend import Backend
 from modeling.attention.compressed import CompressedSpec
 from modeling.attention.conv import ConvSpec
-from modeling.attention.indexed import IndexedSpec
+from modeling.attention.indexed import IndexedSpec, ReusedIndexSpec
 from modeling.attention.latent import LatentSpec
 from modeling.attention.mamba2 import Mamba2Spec
 from modeling.attention.recurrent import ChannelDecaySpec, RecurrentSpec
@@ -91,6 +91,17 @@ class Indexed(LayerKind):
     cases = "modeling.testing.kinds.indexed:IndexedCases"
 
 
+class ReusedIndex(LayerKind):
+    """DeepSeek Sparse Attention on an earlier layer's selection, as in GLM-5."""
+
+    spec = ReusedIndexSpec
+    backends = {
+        "torch": "modeling.attention.backends.reference.indexed:ReusedIndex",
+        "triton": "modeling.attention.backends.triton.indexed:ReusedIndex",
+    }
+    sharding = "modeling.parallel.rules:shard_indexed"
+
+
 class Compressed(LayerKind):
     """DeepSeek-V4's compressed attention."""
 
@@ -124,6 +135,7 @@ class ChannelDecay(LayerKind):
         "triton": "modeling.attention.backends.triton.recurrent:ChannelDecay",
     }
     sharding = "modeling.parallel.recurrent_rules:shard_channel_decay"
+    cases = "modeling.testing.kinds.recurrent:ChannelDecayCases"
 
 
 class Mamba2(LayerKind):
@@ -135,6 +147,7 @@ class Mamba2(LayerKind):
         "triton": "modeling.attention.backends.triton.mamba2:Mamba2",
     }
     sharding = "modeling.parallel.recurrent_rules:shard_mamba2"
+    cases = "modeling.testing.kinds.mamba2:Mamba2Cases"
 
 
 class Conv(LayerKind):
@@ -146,9 +159,10 @@ class Conv(LayerKind):
         "triton": "modeling.attention.backends.triton.conv:Conv",
     }
     sharding = "modeling.parallel.recurrent_rules:shard_conv"
+    cases = "modeling.testing.kinds.conv:ConvCases"
 
 
-_BUILT_IN = (Dense, Chunked, SharedKV, Latent, Indexed, Compressed, Recurrent, ChannelDecay, Mamba2, Conv)
+_BUILT_IN = (Dense, Chunked, SharedKV, Latent, Indexed, ReusedIndex, Compressed, Recurrent, ChannelDecay, Mamba2, Conv)
 layer_kinds: Registry[LayerKind] = Registry("layer kind", LayerKind, {kind.spec.kind: kind for kind in _BUILT_IN})
 
 

@@ -94,3 +94,5 @@ def _check_kind(config: Any) -> None:
         raise Refusal("the checkpoint is a classifier")
     if config.is_encoder_decoder:
         raise Refusal("it has an encoder")
+    if config.model_type.endswith("_assistant"):
+        raise Refusal("it drafts for another model, whose KV cache it reads")

@@ -58,6 +58,8 @@ def _probe(key: _ByContent) -> Findings:
             return _Probe(key.config).run()
     except Refusal:
         raise
+    except ImportError as error:
+        raise Refusal(f"it needs another package ({' '.join(str(error).split()):.200})") from error
     except Exception as error:  # Model code that needs a real mask or cache fails in many ways.
         if MaskRule.__name__ in str(error):
             raise Refusal("it reads its attention mask") from error

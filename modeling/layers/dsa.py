@@ -6,10 +6,18 @@ from typing import Any
 from torch import Tensor, nn
 
 from modeling.attention import ForwardBatch, StatefulLayer
-from modeling.attention.indexed import IndexedInputs, IndexedSpec, IndexerSpec, IndexQueries
+from modeling.attention.indexed import (
+    IndexedInputs,
+    IndexedSpec,
+    IndexerSpec,
+    IndexQueries,
+    ReusedIndexInputs,
+    ReusedIndexSpec,
+    Selection,
+)
 from modeling.attention.latent import LatentInputs
 from modeling.layers.linear import Linear, Size, Whole
-from modeling.layers.mla import LATENT_EPS, latent_spec
+from modeling.layers.mla import LATENT_EPS, MLA, latent_spec
 from modeling.layers.norm import LayerNorm, Norm, RMSNorm
 from modeling.layers.rotary import context_length
 
@@ -22,8 +30,9 @@ def indexed_spec(config: Any, adjacent: bool = False) -> IndexedSpec:
 
 
 class DSA(nn.Module):
-    def __init__(self, config: Any, spec: IndexedSpec) -> None:
+    def __init__(self, config: Any, spec: IndexedSpec, selection: Selection | None = None) -> None:
         super().__init__()
+        self.selection = selection
         hidden, q_rank, latent, indexer = config.hidden_size, config.q_lora_rank, spec.latent, spec.indexer
         self.qkv_a_proj = Linear(
             hidden,
@@ -53,5 +62,25 @@ class DSA(nn.Module):
             LatentInputs(q.unflatten(1, (heads, -1)), self.kv_a_layernorm(kv[:, :rank]), kv[:, rank:], expansion),
             IndexQueries(index_q.unflatten(1, (spec.indexer.heads, -1)), index_weights),
             self.indexer["k_norm"](index_key),
+            self.selection,
         )
         return self.o_proj(self.attention.run(inputs, batch).flatten(1), residual=residual)
+
+
+class _OnSelection(StatefulLayer[ReusedIndexSpec]):
+    def __init__(self, spec: ReusedIndexSpec, selection: Selection) -> None:
+        super().__init__(spec)
+        self.selection = selection
+
+    def forward(self, q: Tensor, latent: Tensor, rotary_key: Tensor, expansion: Tensor, batch: ForwardBatch) -> Tensor:
+        heads = (self.spec.latent.heads, -1)
+        inputs = LatentInputs(q.unflatten(1, heads), latent, rotary_key, expansion.unflatten(0, heads))
+        return self.run(ReusedIndexInputs(inputs, self.selection), batch).flatten(1)
+
+
+class ReusingDSA(MLA):
+    """It has no indexer, and attends to the tokens that the last `DSA` has left in `selection`."""
+
+    def __init__(self, config: Any, spec: IndexedSpec, selection: Selection) -> None:
+        super().__init__(config, spec.latent)
+        self.attention = _OnSelection(ReusedIndexSpec(spec.latent, spec.indexer), selection)

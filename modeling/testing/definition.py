@@ -46,3 +46,9 @@ def attention(
         scores = scores - torch.tensor(spec.alibi, dtype=torch.float64)[:, None, None] * distance
     visible = (distance >= 0) & (distance < (spec.window or len(k)))
     return torch.einsum("hqk,khd->qhd", softmax(scores, visible, sinks), v)
+
+
+def convolution(x: Tensor, filters: Tensor) -> Tensor:
+    """Causal and depthwise. x is [tokens, channels] and `filters` [channels, taps]."""
+    taps = filters.shape[1]
+    return (torch.cat([x.new_zeros(taps - 1, x.shape[1]), x]).unfold(0, taps, 1) * filters).sum(-1)

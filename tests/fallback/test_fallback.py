@@ -225,3 +225,4 @@ def test_the_commands(made, tmp_path, capsys):
     assert main(["list", "--json"]) == 0
     listed = json.loads(capsys.readouterr().out)
     assert "phi" in listed["fallback"] and not listed["fallback"].keys() & listed["models"].keys()
+    assert "attention interface" in listed["refused"]["bloom"] and "bloom" not in listed["fallback"]

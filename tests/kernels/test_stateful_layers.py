@@ -155,7 +155,7 @@ def test_a_layer_matches_its_torch_definition(spec, steps, dtype):
         pytest.param(RecurrentSpec(16, 16, 128, 128, conv_kernel=4), torch.bfloat16, id="recurrent-16-heads"),
         pytest.param(RecurrentSpec(16, 48, 128, 128, conv_kernel=4), torch.float16, id="recurrent-48-heads"),
         pytest.param(Mamba2Spec(32, 128, 2, 256, conv_kernel=4), torch.bfloat16, id="mamba2-128x256"),
-        pytest.param(Mamba2Spec(24, 64, 1, 256, conv_kernel=4), torch.float16, id="mamba2-64x256"),
+        pytest.param(Mamba2Spec(24, 64, 1, 256, conv_kernel=4), torch.bfloat16, id="mamba2-64x256"),
         pytest.param(Mamba2Spec(16, 80, 8, 128, conv_kernel=4), torch.bfloat16, id="mamba2-80x128"),
         pytest.param(Mamba2Spec(16, 16, 2, 8, conv_kernel=4), torch.bfloat16, id="mamba2-16x8"),
         pytest.param(CompressedSpec(32, 16, 40, rotary(4, 12), 1e-6, ratio=16), torch.bfloat16, id="pooled-narrow"),

@@ -75,7 +75,7 @@ def test_kimi_k2_is_deepseek_v3(tmp_path):
         ("ernie4_5_moe", {"moe_norm_min": 0.5}, "moe_norm_min"),
         ("glm4_moe", {"scoring_func": "softmax"}, "scoring_func"),
         ("glm4_moe_lite", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("glm_moe_dsa", {"index_topk_pattern": "FS"}, "indexer_types has 'shared'"),
+        ("glm_moe_dsa", {"index_topk_pattern": "SF"}, "indexer_types must start with 'full'"),
         ("granitemoe", {"logits_scaling": None}, "logits_scaling"),
         ("olmo3", {"rope_scaling": None, "rope_theta": 1e4}, "the same rope_theta"),
         ("phi3", {"lm_head_bias": True}, "lm_head_bias"),

@@ -21,7 +21,7 @@ WITH_EXPERTS = [
 ]
 
 
-OTHER_KINDS = [*families.VARIANTS, *stateful.ONE_OF_EACH_HYBRID, "falcon_h1", "granitemoehybrid"]
+OTHER_KINDS = [*families.VARIANTS, *stateful.ONE_OF_EACH_HYBRID, "falcon_h1", "granitemoehybrid", "glm_moe_dsa"]
 
 
 @pytest.mark.parametrize("name", [*EVERY_FAMILY, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHER_KINDS)])

@@ -89,7 +89,8 @@ RELATIVES = {
     "glm4": like_llama("glm4", **GLM),
     "glm4_moe": like_llama("glm4_moe", **GLM, **GLM_EXPERTS, use_qk_norm=True, attention_bias=True),
     "glm4_moe_lite": like_llama("glm4_moe_lite", **DEEPSEEK),
-    "glm_moe_dsa": like_llama("glm_moe_dsa", **DEEPSEEK, index_n_heads=32, index_head_dim=16, index_topk=8),
+    "glm_moe_dsa": like_llama("glm_moe_dsa", **DEEPSEEK, index_n_heads=32, index_head_dim=16, index_topk=8)
+    | {"num_hidden_layers": 3, "index_topk_pattern": "FFS"},
     "gpt_neox": like_llama("gpt_neox", num_key_value_heads=4),
     "granite": like_llama("granite", **GRANITE, attention_bias=True, mlp_bias=True),
     "granitemoe": like_llama("granitemoe", **GRANITE, num_local_experts=4, tie_word_embeddings=True),

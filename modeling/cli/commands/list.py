@@ -7,6 +7,7 @@ from typing import Any
 
 from modeling import ModelingError, registry
 from modeling.cli.printing import print_json
+from modeling.fallback.outcomes import REFUSED
 from modeling.loading.config import fallback_types
 
 FALLBACK = "transformers' code, if the config passes the probes. `modeling plan` runs them."
@@ -30,17 +31,25 @@ def _about(table: registry.Registry[Any], name: str) -> str:
     return (cls.__doc__ or getattr(inspect.getmodule(cls), "__doc__", None) or "").strip().partition("\n")[0]
 
 
+def _print_names(heading: str, names: list[str]) -> None:
+    print(heading)
+    print(textwrap.fill(" ".join(names), 100, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False))
+
+
 def run(arguments: argparse.Namespace) -> None:
     tables = (registry.models, registry.backends, registry.pools, registry.devices, registry.drafters)
     listing = {f"{table.what}s": {name: _about(table, name) for name in sorted(table.entries)} for table in tables}
-    others = sorted(fallback_types() - registry.models.entries.keys())
+    unregistered = sorted(fallback_types() - registry.models.entries.keys())
+    refused = {name: REFUSED[name] for name in unregistered if name in REFUSED}
+    others = [name for name in unregistered if name not in refused]
     if arguments.json:
-        listing["fallback"] = dict.fromkeys(others, FALLBACK)
+        listing |= {"fallback": dict.fromkeys(others, FALLBACK), "refused": refused}
         print_json(listing)
         return
     for heading, entries in listing.items():
-        print(heading)
+        print("models, each with a native file" if heading == "models" else heading)
         for name, about in entries.items():
             print(f"  {name:<18}{about}")
-    print(f"fallback: {FALLBACK}")
-    print(textwrap.fill(" ".join(others), 100, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False))
+    _print_names(f"fallback: {FALLBACK}", others)
+    for reason in dict.fromkeys(refused.values()):
+        _print_names(f"refused: {reason}", [name for name in refused if refused[name] == reason])

@@ -1,11 +1,12 @@
-"""The cases of Gated DeltaNet."""
+"""The cases of Gated DeltaNet, with a decay for each head or for each channel."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from modeling.attention.recurrent import RecurrentInputs, RecurrentSpec
+from modeling.attention.recurrent import ChannelDecaySpec, RecurrentInputs, RecurrentSpec
 from modeling.testing.cases import Cases, Draw
+from modeling.testing.definition import convolution
 from modeling.testing.kinds import TINY
 
 _QWEN = {"model_type": "qwen3_5_text", "head_dim": 64, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
@@ -20,27 +21,39 @@ class RecurrentCases(Cases[RecurrentSpec]):
     }
     models = {"Qwen3.5": TINY | _QWEN | _LAYERS}
 
+    def decays(self, spec: RecurrentSpec) -> int:
+        return spec.value_heads
+
     def inputs(self, spec: RecurrentSpec, draw: Draw) -> RecurrentInputs:
-        heads = spec.value_heads
+        heads, decays = spec.value_heads, self.decays(spec)
         mixed, filters = draw.tokens(spec.channels), draw.weight(spec.channels, spec.conv_kernel)
-        a_bias, log_rate = (draw.weight(heads, dtype=torch.float32) for _ in range(2))
+        a_bias, log_rate = (draw.weight(count, dtype=torch.float32) for count in (decays, heads))
         # Heads that remember for long, so that a lost state shows.
-        return RecurrentInputs(mixed, filters, draw.tokens(heads), draw.tokens(heads, scale=3), a_bias, log_rate - 4)
+        return RecurrentInputs(mixed, filters, draw.tokens(heads), draw.tokens(decays, scale=3), a_bias, log_rate - 4)
 
     def define(self, spec: RecurrentSpec, inputs: RecurrentInputs, at: Tensor) -> Tensor:
-        seen = F.pad(inputs.mixed, (0, 0, spec.conv_kernel - 1, 0)).unfold(0, spec.conv_kernel, 1)
         width, repeats = spec.key_heads * spec.key_dim, spec.value_heads // spec.key_heads
-        q, k, v = F.silu((seen * inputs.filters).sum(-1)).tensor_split([width, 2 * width], 1)
+        q, k, v = F.silu(convolution(inputs.mixed, inputs.filters)).tensor_split([width, 2 * width], 1)
         q, k = (x.unflatten(1, (-1, spec.key_dim)).repeat_interleave(repeats, 1) for x in (q, k))
         q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
-        decay = (-inputs.log_rate.exp() * F.softplus(inputs.a + inputs.a_bias)).exp()
+        decay = F.softplus(inputs.a + inputs.a_bias).unflatten(1, (spec.value_heads, -1))
+        decay = (-inputs.log_rate.exp()[:, None] * decay).exp()
         memory, outputs = q.new_zeros(spec.value_heads, spec.key_dim, spec.value_dim), []
         steps = (q[:, :, None], k[:, :, None], v.unflatten(1, (-1, 1, spec.value_dim)))
         for query, key, value, beta, kept in zip(*steps, inputs.b.sigmoid(), decay, strict=True):
-            memory = memory * kept[:, None, None]
+            memory = memory * kept[..., None]
             memory = memory + key.mT * (beta[:, None, None] * (value - key @ memory))
             outputs.append((query @ memory)[:, 0] * spec.key_dim**-0.5)
         return torch.stack(outputs)[at]
 
     def slack(self, spec: RecurrentSpec) -> float:
         return 3.0  # An output is a small difference of large terms.
+
+
+class ChannelDecayCases(RecurrentCases):
+    features = {"decay per channel": ChannelDecaySpec(2, 2, 32, 16, conv_kernel=4)}
+    models = {}
+    long_context = 300
+
+    def decays(self, spec: RecurrentSpec) -> int:
+        return spec.value_heads * spec.key_dim

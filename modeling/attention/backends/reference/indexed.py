@@ -7,8 +7,11 @@ from torch import Tensor
 
 from modeling.attention import ForwardBatch, LayerState, Plan, copied
 from modeling.attention.backends.indexer import IndexerBackend, VisiblePlan, plan_visible
-from modeling.attention.indexed import IndexedInputs, IndexedSpec
+from modeling.attention.indexed import IndexedInputs, IndexedSpec, ReusedIndexInputs
+from modeling.attention.latent import LatentInputs
+from modeling.attention.spec import RotarySpec
 from modeling.kernels.reference.norm_rope import Scatter
+from modeling.kernels.reference.sparse_attention import Entries
 
 
 class IndexedPlan(Plan):
@@ -23,17 +26,26 @@ class Indexed(IndexerBackend[IndexedSpec]):
         )
 
     def run(self, spec: IndexedSpec, inputs: IndexedInputs, state: LayerState, plan: IndexedPlan) -> Tensor:
-        q, latent, rotary_key, expansion = inputs.latent
-        nope_dim, rotary, positions = spec.latent.nope_dim, spec.latent.rotary, plan.visible.positions
-        for name, new, rope in (
-            ("latents", torch.cat([latent, rotary_key], 1), replace(rotary, offset=spec.latent.rank)),
-            ("index_keys", inputs.index_key, spec.indexer.rotary),
-        ):
-            to = Scatter(state[name].flatten(0, 1), plan.slots)
-            self.norm_rope(new[:, None], positions, self.rope_params(rope, q.device), to=to)
-
+        self._store(inputs.index_key, spec.indexer.rotary, state["index_keys"], plan)
         entries = self.entries(state["latents"], plan.visible, spec.indexer, inputs.index_queries, state["index_keys"])
+        if inputs.selection:
+            inputs.selection.entries = entries
+        return self._attend(spec, inputs.latent, entries, plan)
+
+    def _store(self, new: Tensor, rotary: RotarySpec, part: Tensor, plan: IndexedPlan) -> None:
+        rope, to = self.rope_params(rotary, new.device), Scatter(part.flatten(0, 1), plan.slots)
+        self.norm_rope(new[:, None], plan.visible.positions, rope, to=to)
+
+    def _attend(self, spec: IndexedSpec, inputs: LatentInputs, entries: Entries, plan: IndexedPlan) -> Tensor:
+        q, latent, rotary_key, expansion = inputs
+        nope_dim, rotary, positions = spec.latent.nope_dim, spec.latent.rotary, plan.visible.positions
+        self._store(torch.cat([latent, rotary_key], 1), replace(rotary, offset=spec.latent.rank), entries.part, plan)
         absorbed = torch.bmm(q[..., :nope_dim].transpose(0, 1), expansion[:, :nope_dim]).transpose(0, 1)
         q_rope = self.norm_rope(q[..., nope_dim:], positions, self.rope_params(rotary, q.device))
         mixed = self.attend(absorbed, q_rope, None, entries, spec.latent.scale, None)
         return torch.bmm(mixed.transpose(0, 1), expansion[:, nope_dim:].mT).transpose(0, 1)
+
+
+class ReusedIndex(Indexed):
+    def run(self, spec: IndexedSpec, inputs: ReusedIndexInputs, state: LayerState, plan: IndexedPlan) -> Tensor:  # type: ignore[override]
+        return self._attend(spec, inputs.latent, inputs.selection.entries._replace(part=state["latents"]), plan)

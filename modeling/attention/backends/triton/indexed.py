@@ -10,3 +10,7 @@ from modeling.attention.indexed import IndexedSpec
 class Indexed(TritonIndexerBackend[IndexedSpec], indexed.Indexed):
     def unsupported(self, spec: IndexedSpec, device: torch.device, dtype: torch.dtype) -> list[str]:
         return beyond_limits(spec.latent.rank, spec.latent.rotary.width, spec.indexer)
+
+
+class ReusedIndex(Indexed, indexed.ReusedIndex):
+    pass
