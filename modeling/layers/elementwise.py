@@ -1,19 +1,41 @@
-"""Small fused operations with no weights of their own."""
+"""Small fused operations."""
 
 from torch import Tensor, nn
 
-from modeling.kernels.reference.gate import product
+from modeling.kernels.reference.elementwise import product, scaled_residual_norm, soft_cap
 from modeling.kernels.reference.qkv_norm import qkv_norm
+from modeling.layers.norm import RMSNorm
 from modeling.layers.twins import Twinned
 
 
 class Product(nn.Module):
-    """x [tokens, size] times a factor that broadcasts to it."""
+    """x * factor, both [tokens, size]."""
 
     product = Twinned(product)
 
     def forward(self, x: Tensor, factor: Tensor) -> Tensor:
         return self.product(x, factor)
+
+
+class SoftCap(nn.Module):
+    """cap * tanh(logits / cap), in place where it can be. With no `cap`, the logits as they are."""
+
+    soft_cap = Twinned(soft_cap)
+
+    def __init__(self, cap: float | None) -> None:
+        super().__init__()
+        self.cap = cap
+
+    def forward(self, logits: Tensor) -> Tensor:
+        return self.soft_cap(logits, float(self.cap)) if self.cap else logits
+
+
+class ScalingRMSNorm(RMSNorm):
+    scaled_residual_norm = Twinned(scaled_residual_norm)
+
+    def scaled(self, x: Tensor, residual: Tensor, scale: Tensor) -> Tensor:
+        """(residual + norm(x)) * scale"""
+        return self.scaled_residual_norm(x, self.weight, self.eps, residual, scale)
 
 
 class QKVNorm(nn.Module):

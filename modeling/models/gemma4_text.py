@@ -23,7 +23,6 @@ from modeling.layers import (
     Linear,
     Norm,
     Rename,
-    RMSNorm,
     Router,
     Routing,
     activation,
@@ -31,7 +30,7 @@ from modeling.layers import (
     renames,
     rotary_from_config,
 )
-from modeling.layers.elementwise import Product, QKVNorm
+from modeling.layers.elementwise import Product, QKVNorm, ScalingRMSNorm, SoftCap
 from modeling.layers.experts import Routes
 from modeling.layers.weights import Rule, Rules
 from modeling.models import llama
@@ -41,8 +40,8 @@ def first_shared_layer(config: Any) -> int:
     return config.num_hidden_layers - config.num_kv_shared_layers
 
 
-def new_norm(config: Any, size: int | None = None) -> Norm:
-    return RMSNorm(size or config.hidden_size, config.rms_norm_eps)
+def new_norm(config: Any, size: int | None = None) -> ScalingRMSNorm:
+    return ScalingRMSNorm(size or config.hidden_size, config.rms_norm_eps)
 
 
 def scaled(x: Tensor, factor: float) -> Tensor:
@@ -126,11 +125,11 @@ class Block(nn.Module):
         if self.router:
             routed = self.experts(self.pre_feedforward_layernorm_2(x), self.router(x))
             y = self.post_feedforward_layernorm_2(routed, residual=self.post_feedforward_layernorm_1(y))
+        if own_input is None:
+            return self.post_feedforward_layernorm.scaled(y, x, self.layer_scalar)
         x = self.post_feedforward_layernorm(y, residual=x)
-        if own_input is not None:
-            gated = self.product(self.per_layer_input_gate(x, activation=self.activation), own_input)
-            x = self.post_per_layer_input_norm(self.per_layer_projection(gated), residual=x)
-        return self.product(x, self.layer_scalar)
+        gated = self.product(self.per_layer_input_gate(x, activation=self.activation), own_input)
+        return self.post_per_layer_input_norm.scaled(self.per_layer_projection(gated), x, self.layer_scalar)
 
 
 class DropSharedKV(Rule):
@@ -171,6 +170,7 @@ class Model(CausalLM):
                 raise ModelingError(f"num_kv_shared_layers leaves no {kind} layer whose KV layer {index} could share.")
         self.norm = new_norm(config)
         self.lm_head = Head(self.embed_tokens, config.tie_word_embeddings)
+        self.soft_cap = SoftCap(config.final_logit_softcapping)
 
     def embed(self, input_ids: Tensor) -> Tensor:
         return scaled(self.embed_tokens(input_ids), self.config.hidden_size**0.5)
@@ -190,5 +190,4 @@ class Model(CausalLM):
         return self.norm(x)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits, cap = self.lm_head(hidden), self.config.final_logit_softcapping
-        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+        return self.soft_cap(self.lm_head(hidden))

@@ -14,8 +14,10 @@ from modeling.attention.latent import LatentInputs, LatentSpec
 from modeling.attention.mamba2 import Mamba2Inputs, Mamba2Spec
 from modeling.attention.recurrent import ChannelDecaySpec, RecurrentInputs, RecurrentSpec
 from modeling.cache.layout import Layout
-from modeling.kernels.reference import gate, hyper_connections, sparse_attention
+from modeling.kernels.reference import elementwise, gate, hyper_connections, sparse_attention
 from modeling.kernels.reference.indexer import Visible, select_top_k
+from modeling.kernels.reference.mamba2 import gate_and_norm
+from modeling.kernels.reference.qkv_norm import qkv_norm
 from modeling.layers.twins import Twinned
 from tests.support.setups import DEVICE, needs_triton
 
@@ -228,3 +230,21 @@ def test_gates_match_their_torch_definitions():
     x, z = torch.randn(3, 5, 2, 300, device=DEVICE).unbind(2)
     for function, more in ((gate.sigmoid_gate, ()), (gate.gated_norm, (torch.randn(300, device=DEVICE), 0.1))):
         assert_near(Twinned(function).twin("triton")(x, z, *more), function(x, z, *more), torch.float32)
+
+
+def test_small_fused_operations_match_their_torch_definitions():
+    torch.manual_seed(0)
+    rows, (weight, other) = torch.randn(3, 120, device=DEVICE), torch.randn(2, 12, device=DEVICE)
+    (q, k, v), x = rows.view(3, 10, 12).split([6, 2, 2], 1), rows[:, :12]
+    for function, *arguments in [
+        (qkv_norm, q, k, v, weight, other, 1e-3),
+        (qkv_norm, q, k, None, None, None, 1e-3),
+        (elementwise.product, x, rows[:, 12:24]),
+        (elementwise.scaled_residual_norm, x, weight, 1e-3, rows[:, 12:24], other[:1]),
+        (elementwise.soft_cap, x * 5, 3.0),
+        (gate_and_norm, x, rows[:, 12:24], weight, 6, 1e-3, True),
+        (gate_and_norm, x, rows[:, 12:24], weight, 12, 1e-3, False),
+        (gate_and_norm, x, rows[:, 12:24], None, 4, 0.0, True),
+    ]:
+        expected = function(*arguments)
+        assert_near(Twinned(function).twin("triton")(*arguments), expected, torch.float32)

@@ -14,8 +14,3 @@ def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
 def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
     """RMSNorm of each head, times silu(gate). Both are [tokens, heads, size]."""
     return (normalise(x.float(), Normalisation(weight, eps)) * torch.nn.functional.silu(gate.float())).to(x.dtype)
-
-
-def product(x: Tensor, factor: Tensor) -> Tensor:
-    """x [tokens, size] times a factor that broadcasts to it."""
-    return x * factor

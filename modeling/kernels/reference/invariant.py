@@ -14,8 +14,8 @@ from modeling.kernels.reference import activation as activations
 from modeling.kernels.reference import logits as logit_rows
 from modeling.kernels.reference import routing as routers
 from modeling.kernels.reference.activation import Activation
+from modeling.kernels.reference.elementwise import product, scaled_residual_norm, soft_cap
 from modeling.kernels.reference.experts import Stacked
-from modeling.kernels.reference.gate import product
 from modeling.kernels.reference.norm import Normalisation, normalise
 from modeling.kernels.reference.packed import plain
 from modeling.kernels.reference.qkv_norm import qkv_norm
@@ -23,7 +23,7 @@ from modeling.kernels.reference.routing import Routes, Routing
 from modeling.kernels.reference.sampling import apply_bitmask, draw, warp
 
 __all__ = ["activate", "apply_bitmask", "draw", "linear", "mix_experts", "normalise", "route", "summarise", "warp"]
-__all__ += ["product", "qkv_norm"]
+__all__ += ["product", "qkv_norm", "scaled_residual_norm", "soft_cap"]
 
 BLOCK = 16
 

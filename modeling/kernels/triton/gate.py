@@ -39,21 +39,3 @@ def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
 
 def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
     return _launch(x, gate, weight, eps)
-
-
-@triton.jit
-def _product(x, factor, out, STRIDES: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
-    token, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    await_inputs(CHAINED, BRIEF=True)
-    y = tl.load(x + token * SIZE + channel, channel < SIZE).to(tl.float32)
-    y *= tl.load(factor + token * STRIDES[0] + channel * STRIDES[1], channel < SIZE).to(tl.float32)
-    tl.store(out + token * SIZE + channel, y, channel < SIZE)
-
-
-def product(x: Tensor, factor: Tensor) -> Tensor:
-    """Unlike torch's own kernel, it does not break a run of dependent launches."""
-    (tokens, size), out = x.shape, x.new_empty(x.shape)
-    strides = (factor.stride(0) if factor.dim() == 2 else 0, factor.stride(-1) * (factor.shape[-1] > 1))
-    width = min(block(size), 2048)
-    _product[tokens, triton.cdiv(size, width)](x.contiguous(), factor, out, strides, size, width, **chained(x.device))
-    return out

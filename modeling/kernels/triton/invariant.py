@@ -10,7 +10,7 @@ from modeling.kernels.reference.packed import PackedWeight
 from modeling.kernels.triton import experts, routing
 from modeling.kernels.triton.activation import activate
 from modeling.kernels.triton.dequantise import in_code_order
-from modeling.kernels.triton.gate import product
+from modeling.kernels.triton.elementwise import product, scaled_residual_norm, soft_cap
 from modeling.kernels.triton.gemm import Epilogue, Tile, gemm, supports_tma, tma_gemm, tma_tile
 from modeling.kernels.triton.launch import INTERPRETED
 from modeling.kernels.triton.logits import summarise
@@ -19,7 +19,7 @@ from modeling.kernels.triton.qkv_norm import qkv_norm
 from modeling.kernels.triton.sampling import apply_bitmask, draw, warp
 
 __all__ = ["activate", "apply_bitmask", "draw", "linear", "mix_experts", "normalise", "route", "summarise", "warp"]
-__all__ += ["product", "qkv_norm"]
+__all__ += ["product", "qkv_norm", "scaled_residual_norm", "soft_cap"]
 
 PAIRS_PER_EXPERT = 16
 """Experts always get the tile for this load."""
