@@ -122,7 +122,7 @@ class _NetworkSpeculation(Speculation):
         if isinstance(model, DraftHead):
             states = TargetStates(model, self._target, engine.layout, layout.requests + 1, device.torch)
             drafter: ModelDrafter = HeadDrafter(network, states, partial(_target_slots, engine))
-            engine.runner.around_forward = states
+            engine.runner.around_forward, engine.runner.reads_every_token = states, True
             engine.scratch.append(states.stored)
         else:
             drafter = ModelDrafter(network)

@@ -77,6 +77,8 @@ class ForwardBatch:
     """Each request adds its last token and a few drafts. A backend may treat it like any step that is not `decode`."""
     static: bool = False
     """The step runs in a CUDA graph: a plan's shapes may depend only on T, B, `decode`, `verify`, `shared is None`."""
+    only_last_read: bool = False
+    """Only the hidden state of each request's last token is read, so a model need not finish the others."""
     shared: SharedPrefixes | None = None
     prompt_lens_host: Array | None = None
     """[B], if known. A request's later tokens are generated ones, which a backend that approximates treats apart."""

@@ -78,7 +78,7 @@ class ExpertParallelRunner(ModelRunner):
     def _batch(self, plan: StepPlan, running: RunningBatch, inputs: StepInputs[Tensor], static: bool) -> ForwardBatch:
         batch = super()._batch(plan, running, inputs, static)
         counts = (len(plan.rows),) * self.ranks.size if static else self._counts
-        return replace(batch, dp_token_counts=counts, dp_is_decode=self._decoding)
+        return replace(batch, dp_token_counts=counts, dp_is_decode=self._decoding, only_last_read=False)
 
 
 class ExpertParallelEngine(Engine):

@@ -77,6 +77,8 @@ class ModelRunner:
         """All that read the model's weights."""
         self.around_forward: Callable[[Callable[[], Tensor], ForwardBatch], Tensor] = lambda forward, _: forward()
         """Runs each forward pass. A draft head takes the hidden states that it needs here."""
+        self.reads_every_token = False
+        """Whether `around_forward` needs the hidden states of all tokens."""
         self._tokens = TokenBuffer(rows, device.torch)
         self.verified = LastVerification(rows, device.torch)
         self.overlaps_verification = False
@@ -231,7 +233,12 @@ class ModelRunner:
 
     def _batch(self, plan: StepPlan, running: RunningBatch, inputs: StepInputs[Tensor], static: bool) -> ForwardBatch:
         batch = self._builder.batch(plan, running.table, running.prompt[plan.rows], inputs.batch, static)
-        return batch if inputs.adapters is None else replace(batch, adapters=inputs.adapters)
+        if inputs.adapters is not None:
+            return replace(batch, adapters=inputs.adapters)
+        if static or plan.mode is not ForwardMode.PREFILL or self.reads_every_token:
+            return batch
+        prompts = (running.requests.get(row) for row in plan.rows[plan.decoding :].tolist())
+        return replace(batch, only_last_read=all(request and not len(request.wanted) for request in prompts))
 
     def _logits(self, hidden: Tensor, inputs: StepInputs[Tensor], route: int) -> Tensor:
         hidden, adapters = hidden if hidden.dim() == 2 else hidden[:, -1], inputs.adapters

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from modeling.attention import AttentionSpec, ForwardBatch, RadixAttention
+from modeling.attention.last_tokens import last_tokens
 from modeling.attention.variants import SharedKVAttention
 from modeling.errors import ModelingError
 from modeling.layers import (
@@ -175,19 +176,24 @@ class Model(CausalLM):
     def embed(self, input_ids: Tensor) -> Tensor:
         return scaled(self.embed_tokens(input_ids), self.config.hidden_size**0.5)
 
-    def per_layer_inputs(self, input_ids: Tensor, x: Tensor) -> list[Tensor | None]:
-        """For each layer: its own embedding of the token, plus a projection of the common one."""
+    def per_layer_inputs(self, input_ids: Tensor, x: Tensor) -> Tensor | None:
+        """[tokens, layers, width]: each layer's own embedding of the token, plus a projection of the common one."""
         if not (width := getattr(self.config, "hidden_size_per_layer_input", 0)):
-            return [None] * len(self.layers)
+            return None
         own = scaled(self.embed_tokens_per_layer(input_ids), width**0.5).unflatten(1, (-1, width))
         projected = (self.per_layer_model_projection(x) * x.shape[1] ** -0.5).view(own.shape)
-        return list((self.per_layer_projection_norm(projected, residual=own) * 0.5**0.5).unbind(1))
+        return self.per_layer_projection_norm(projected, residual=own) * 0.5**0.5
 
     def forward(self, input_ids: Tensor, batch: ForwardBatch) -> Tensor:
         x = self.embed(input_ids)
-        for layer, own_input in zip(self.layers, self.per_layer_inputs(input_ids, x), strict=True):
-            x = layer(x, batch, own_input)
-        return self.norm(x)
+        own, places = self.per_layer_inputs(input_ids, x), None
+        for index, layer in enumerate(self.layers):
+            if index == first_shared_layer(self.config) and batch.only_last_read:  # Later layers store nothing.
+                places, batch = last_tokens(batch)
+                x, own = x[places], None if own is None else own[places]
+            x = layer(x, batch, None if own is None else own[:, index])
+        x = self.norm(x)
+        return x if places is None else x.new_zeros(len(input_ids), x.shape[1]).index_copy_(0, places, x)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.soft_cap(self.lm_head(hidden))

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from modeling.cli import main
 from tests.support.agreement import assert_close
 from tests.support.families import LONGROPE, RELATIVES
 from tests.support.setups import GPU_FLOAT32, INTERPRETED, OVERLAPPING, QUEUED, TORCH, assert_idle, load
@@ -43,3 +44,7 @@ def test_generation_switches_where_it_passes_the_trained_length(phi3, setup, opt
         expected = torch.stack([phi3.logits(prompt + ids[:i])[-1].log_softmax(-1) for i in range(10)]).max(-1)
         assert ids == expected.indices.tolist()
         assert_close(torch.tensor(output.logprobs), expected.values, bound=2e-4)
+
+
+def test_verify_keeps_its_passes_on_one_side_of_the_trained_length(phi3):
+    assert main(["verify", str(phi3.folder), "--device", "cpu", "--tokens", str(TRAINED + 6)]) == 0

@@ -6,6 +6,7 @@ from transformers import AutoModelForImageTextToText
 
 import modeling
 from modeling import ModelingError
+from modeling.cli import main
 from tests.support.agreement import assert_agrees, assert_close
 from tests.support.any_type import save_any, tiny_config
 from tests.support.families import VARIANTS, make, read, write
@@ -48,6 +49,18 @@ def test_shared_kv_is_stored_once_and_its_spare_weights_are_dropped(tmp_path):
     lm = load(write(tmp_path / "published", config, weights | spare))
     assert [part.shape for part in lm._engine.layout.parts] == [(2, 16), (2, 16), (2, 32), (2, 32)]
     assert_close(lm(torch.tensor([ids])).logits[0], tiny.logits(ids))
+
+
+def test_a_prefill_that_generates_runs_the_shared_layers_on_last_tokens_only(tmp_path):
+    tiny, prompts, seen = make("gemma4_text", tmp_path), [tokens(20, 1), tokens(7, 2)], []
+    lm = load(tiny.folder)
+    lm.model.layers[2].register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
+    outputs = lm.complete(prompts, max_new_tokens=1, logprobs=True)
+    for prompt, output in zip(prompts, outputs, strict=True):
+        assert_close(torch.tensor(output.logprobs), tiny.logprobs(prompt, output.token_ids))
+    lm(torch.tensor([tokens(9, 3)]))
+    assert seen == [2, 9]
+    assert main(["verify", str(tiny.folder), "--device", "cpu"]) == 0
 
 
 @pytest.mark.parametrize("name", ["gemma4_text", "llama4_text"])

@@ -31,7 +31,7 @@ def test_tensor_parallel(name, family, two):
         assert_same(found, expected)
 
 
-@pytest.mark.parametrize("name", [*WITH_EXPERTS, "nemotron_h", "llama4_text"])
+@pytest.mark.parametrize("name", [*WITH_EXPERTS, "nemotron_h", "llama4_text", "gemma4_text"])
 def test_expert_parallel(name, family, two):
     for rank, found in enumerate(two(run_workload, family(name).folder, expert_parallel=2)):
         assert_same(found, alone(family(name).folder, rank))

@@ -6,6 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ import modeling
 from modeling import ModelingError, checks
 from modeling.cli.load_flags import add_load_arguments, load_options
 from modeling.cli.printing import print_json
+from modeling.engine.longrope import RopeSwitches
 from modeling.layers import CausalLM
 from modeling.layers.mlp import geglu_activation
 from modeling.loading.assembly import empty_model
@@ -83,11 +85,18 @@ def _trace_generation(lm: Any, prompt: list[int], count: int) -> tuple[list[int]
     """The prompt with `count` sampled tokens, and the trace of the positions that the KV cache did not supply."""
     positions: list[int] = []
 
+    def every_token(model: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        return inputs[0], replace(inputs[1], only_last_read=False)
+
     def after_step(model: Any, inputs: tuple[Any, ...], hidden: Tensor) -> None:
         positions.extend(inputs[1].positions.tolist())
         seen["logits"].append(model.logits(hidden).to("cpu", torch.float32))
 
-    with _watched(lm.model, lm.model.config.num_hidden_layers) as seen, lm.model.register_forward_hook(after_step):
+    with (
+        _watched(lm.model, lm.model.config.num_hidden_layers) as seen,
+        lm.model.register_forward_pre_hook(every_token),
+        lm.model.register_forward_hook(after_step),
+    ):
         (output,) = lm.complete([prompt], max_new_tokens=count, temperature=1.0, seed=0, ignore_eos=True)
     ids = prompt + output.token_ids
     rows = {position: row for row, position in enumerate(positions) if position < len(ids) - 1}  # not rejected drafts
@@ -115,6 +124,7 @@ def _windows(model: CausalLM) -> set[int]:
 def _default_count(model: CausalLM) -> int:
     """Enough to go well past each window, and to leave a whole page in the prefix cache."""
     reaches = [*_windows(model), *(spec.page_size for spec in model.specs)]
+    reaches += RopeSwitches.of(model, model.context_length).lengths
     counts = [reach + max(TAIL, reach // 8) + 2 * TAIL for reach in reaches]
     return min(max([64, *(count for count in counts if count <= MAX_DEFAULT_TOKENS)]), model.context_length)
 
@@ -177,7 +187,9 @@ def verify(name: str, count: int | None, tolerance: float, given: dict[str, Any]
     print(f"Running {source} here, on {count} tokens.", file=sys.stderr)
     given = {"max_cache_tokens": 2 * count + 256, **given, "graphs": False, "dtype": dtype}
     tokens = torch.randint(empty.vocab_size, (count,), generator=torch.Generator().manual_seed(0)).tolist()
-    tail, passes = min(TAIL, count // 4), dict[str, Trace]()
+    # With LongRoPE, the shortest pass must lie on the same side of the trained length as the whole input.
+    room = [(count - length - 1) // 2 for length in RopeSwitches.of(empty, count).lengths]
+    tail, passes = min(TAIL, count // 4, *room), dict[str, Trace]()
     if tail > 1:
         chunk = min((count - 2 * tail) // 3 + 1, given.get("chunk_tokens") or count)
         with modeling.from_pretrained(name, **given | {"chunk_tokens": chunk}) as lm:

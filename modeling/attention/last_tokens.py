@@ -1,0 +1,31 @@
+"""Layers that store nothing need to run only on the tokens whose hidden states are read."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from modeling.attention.batch import ForwardBatch, PageTable
+
+
+def last_tokens(batch: ForwardBatch) -> tuple[Tensor, ForwardBatch]:
+    """The places of each request's last new token, and the batch in which the requests add only those."""
+    places, count = batch.q_starts[1:].long() - 1, len(batch.q_lens_host)
+
+    def narrowed(table: PageTable) -> PageTable:
+        return replace(table, slots=table.slots[places])
+
+    return places, ForwardBatch(
+        positions=batch.positions[places],
+        q_starts=torch.arange(count + 1, dtype=torch.int32, device=batch.device),
+        kv_lens=batch.kv_lens,
+        rows=batch.rows,
+        q_lens_host=np.ones(count, np.int64),
+        kv_lens_host=batch.kv_lens_host,
+        rows_host=batch.rows_host,
+        prompt_lens_host=batch.prompt_lens_host,
+        table=narrowed(batch.table),
+        window_table=narrowed(batch.window_table),
+        decode=False,
+    )
