@@ -39,6 +39,14 @@ def llama(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def vision(tmp_path_factory):
+    """Gives the tiny checkpoint of a vision-language family."""
+    from tests.support.vision import save_vision
+
+    return functools.cache(lambda family, seed=0: save_vision(tmp_path_factory.mktemp(family), family, seed))
+
+
+@pytest.fixture(scope="session")
 def stateful(tmp_path_factory):
     """Gives the checkpoint of a family that keeps more than keys and values, with changes to its config."""
     from tests.support.stateful import save_stateful

@@ -5,7 +5,8 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any, TypeAlias, cast
 
 import torch
 
@@ -16,6 +17,7 @@ from modeling.cache.layout import format_bytes
 from modeling.engine.engine import Engine
 from modeling.errors import ModelingError, unknown
 from modeling.loading.generation import config_eos, stored_eos
+from modeling.loading.processor import PROCESSOR_FILES, StoredProcessor, has_processor
 from modeling.loading.source import Source
 from modeling.loading.targets import describe_unused
 from modeling.loading.tokenizer import load_tokenizer, tokenize_alike, with_chat_files
@@ -47,6 +49,8 @@ class _Entry:
     """From its own config files."""
     description: str = ""
     classifier: torch.Tensor | None = None
+    processor: Any = None
+    """Its folder's `StoredProcessor`, or the user's processor. None for an adapter that uses the base's."""
 
 
 class NamedAdapters:
@@ -71,15 +75,36 @@ class NamedAdapters:
             entry = self._entries[self.active]
             (entry if entry.tokenizer is not None else self._entries[None]).tokenizer = tokenizer
 
+    def processor(self, name: str | None) -> Any:
+        own = self._entry(name).processor or self._entries[None].processor
+        return own.build(self.one(name).tokenizer) if isinstance(own, StoredProcessor) else own
+
+    def set_processor(self, processor: Any) -> None:
+        with self.gate.change():
+            entry = self._entries[self.active]
+            (entry if entry.processor else self._entries[None]).processor = processor
+
+    def stored_processor(self, source: Source | None) -> StoredProcessor | None:
+        vision = self._engine.model.vision
+        return (
+            StoredProcessor(source, vision.raw["model_type"]) if vision and source and has_processor(source) else None
+        )
+
+    def _need_processor(self, name: str | None) -> Any:
+        if (processor := self.processor(name)) is None:
+            raise ModelingError(f"The model's folder has no {' or '.join(PROCESSOR_FILES)}. Set lm.processor.")
+        return processor
+
     def set_base_eos(self, eos: tuple[int, ...]) -> None:
         self._entries[None].eos = eos
 
     def one(self, adapter: AdapterChoice = ACTIVE) -> Prompts:
         if isinstance(adapter, list | tuple):
             return self.each(adapter, 1)[0]
-        entry = self._entry(self.active if adapter is ACTIVE else adapter)
+        entry = self._entry(name := cast(str | None, self.active if adapter is ACTIVE else adapter))
         tokenizer = self._entries[None].tokenizer if entry.tokenizer is None else entry.tokenizer
-        return Prompts(tokenizer, entry.vocabulary, self._engine.context, entry.slot, entry.eos, entry.classifier)
+        engine, images = self._engine, (self._engine.image_encoder, partial(self._need_processor, name))
+        return Prompts(tokenizer, entry.vocabulary, engine.context, entry.slot, entry.eos, entry.classifier, *images)
 
     def each(self, adapter: AdapterChoice, count: int) -> list[Prompts]:
         """For `count` requests. Requests with the same adapter get the same object."""
@@ -118,7 +143,8 @@ class NamedAdapters:
         with self.gate.change(), engine.exclusive(), torch.inference_mode(False):
             engine.notice_weights()
             with engine.together("load_adapter"):
-                tensors = place_adapter(engine.model, files.config, files.tensors)
+                tensors = place_adapter(engine.model, files.config, files.tensors, engine.tower)
+                processor = self.stored_processor(files.source) if own_tokenizer else None
                 tokenizer = self._own_tokenizer(files.source) if own_tokenizer and files.source else None
                 eos = (*self._entries[None].eos, *stored_eos(files.source))
                 size = merged_bytes(engine.model, tensors) if checks.flag("merge", merge) else 0
@@ -131,13 +157,16 @@ class NamedAdapters:
             description = (
                 f"{len(tensors.factors)} LoRA weight(s), {'merged' if merge else 'unmerged'}; "
                 f"{len(tensors.replaced) + len(tensors.tokens)} replaced; from {files.source or 'memory'}"
+                f"{'; reaches the vision tower' * (tensors.tower is not None)}"
                 f"{'; with a classification head' * (tensors.classifier is not None)}"
                 f"{'; with its own tokenizer' * (tokenizer is not None)}"
                 f"{f'; {describe_unused(tensors.unused)}' if tensors.unused else ''}"
             )
             old = self._entries.get(name)
             slot = engine.add_adapter(adapter)
-            self._entries[name] = _Entry(slot, tensors.vocabulary, tokenizer, eos, description, tensors.classifier)
+            self._entries[name] = _Entry(
+                slot, tensors.vocabulary, tokenizer, eos, description, tensors.classifier, processor
+            )
             self.active = name
             if old:
                 engine.remove_adapter(old.slot)

@@ -1,18 +1,26 @@
 """Rendering messages through a tokenizer's chat template."""
 
+import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain, pairwise
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from modeling import checks
+from modeling.api.image_files import is_image_part
 from modeling.api.reasoning import declared_format, reasoning_format
+from modeling.arrays import Array, running_total
 from modeling.errors import ModelingError
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 Tools: TypeAlias = Sequence[Mapping[str, Any] | Callable[..., Any]]
 _SET_BY_THE_CALL = {"messages", "conversation", "add_generation_prompt", "continue_final_message", "chat_template"}
 _SET_BY_THE_CALL |= {"tokenizer", "tokenize", "return_dict", "return_assistant_tokens_mask"}
+_MARK = "\ufdd0"
+"""Unicode keeps it out of texts, for uses like this."""
 _PROBE = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Probe answer"}]
 _END_OF_TURN: WeakKeyDictionary[Any, tuple[str, int | None]] = WeakKeyDictionary()
 
@@ -35,6 +43,33 @@ def _with_text_content(message: Mapping[str, Any], index: int) -> Mapping[str, A
     if not ("tool_calls" in message or message["role"] in ("tool", "ipython")):
         raise ModelingError(f"The content of message {index} must be text, not {content!r:.60}.")
     return message
+
+
+def _with_parts(message: Mapping[str, Any], index: int, takes_text: bool) -> Mapping[str, Any]:
+    """For a template that knows images. It gets only their type, since some would print the rest."""
+    content: Any = message.get("content")
+    if isinstance(content, str) and not takes_text:
+        return {**message, "content": [{"type": "text", "text": content}]}
+    if is_messages(content) and all(is_image_part(own) or isinstance(join_text_parts([own]), str) for own in content):
+        return {**message, "content": [{"type": "image"} if is_image_part(own) else own for own in content]}
+    return _with_text_content(message, index)
+
+
+@functools.lru_cache(8)
+def _reads(template: str) -> tuple[bool, bool]:
+    """Whether a template takes a message's content as a list with images, and whether it takes it as one text."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    def rendered(content: Any) -> str:
+        messages = [{"role": "user", "content": content}]
+        try:
+            return render_jinja_template([messages], chat_template=template, bos_token="", eos_token="")[0][0]
+        except Exception:  # a template raises what it likes
+            return ""
+
+    text = {"type": "text", "text": "Probe"}
+    seeing, blind = rendered([{"type": "image"}, text]), rendered([text])
+    return seeing not in ("", blind) and "Probe" in seeing and "'type'" not in seeing, "Probe" in rendered("Probe")
 
 
 def template_variables(
@@ -84,14 +119,46 @@ def assistant_tokens(tokenizer: Any, messages: Messages, **arguments: Any) -> tu
     return found["input_ids"], found["assistant_masks"]
 
 
-def _apply(tokenizer: Any, messages: Messages, /, **arguments: Any) -> Any:
+def render_marked(tokenizer: Any, messages: Messages, **arguments: Any) -> str:
+    """With a mark at each of the template's generation markers, for a text that is changed before it is tokenised."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    def with_spans(conversation: Messages, chat_template: str | None = None, **variables: Any) -> Any:
+        template = tokenizer.get_chat_template(chat_template, variables.get("tools"))
+        variables = {**tokenizer.special_tokens_map, "return_assistant_tokens_mask": True, **variables}
+        return render_jinja_template([conversation], chat_template=template, **variables)
+
+    (text,), (spans,) = _apply(tokenizer, messages, with_spans, **arguments)
+    return _MARK.join(text[start:end] for start, end in pairwise([0, *chain(*spans), len(text)]))
+
+
+def marked_tokens(tokenizer: Any, text: str) -> tuple[Array, Array]:
+    """The ids of such a text without its marks, and a mask of those that reach between a pair of them."""
+    pieces = text.split(_MARK)
+    found = tokenizer("".join(pieces), add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    inside = running_total((np.arange(len(pieces)) % 2).repeat([len(piece) for piece in pieces]))
+    starts, ends = np.array(found["offset_mapping"]).T
+    return np.array(found["input_ids"]), inside[ends] > inside[starts]
+
+
+def _apply(tokenizer: Any, messages: Messages, function: Callable[..., Any] | None = None, /, **arguments: Any) -> Any:
     if not is_messages(messages) or not all("role" in m and ("content" in m or "tool_calls" in m) for m in messages):
         raise ModelingError('messages must be a list such as [{"role": "user", "content": "Hello"}].')
     if not tokenizer.chat_template:
         raise ModelingError("This model's tokenizer has no chat template. Pass plain text to complete or stream.")
-    messages = [_with_text_content(message, index) for index, message in enumerate(messages)]
+    has_images = any(is_image_part(part) for m in messages if is_messages(m.get("content")) for part in m["content"])
+    if has_images and not arguments.get("chat_template"):
+        arguments["chat_template"] = getattr(tokenizer, "image_chat_template", None)
+    template = arguments.get("chat_template") or tokenizer.chat_template
+    takes_parts, takes_text = _reads(template) if isinstance(template, str) and "image" in template else (False, True)
+    if has_images and isinstance(template, str) and not takes_parts:
+        raise ModelingError("This model's chat template has no place for images.")
+    messages = [
+        _with_parts(own, index, takes_text) if takes_parts or has_images else _with_text_content(own, index)
+        for index, own in enumerate(messages)
+    ]
     try:
-        return tokenizer.apply_chat_template(messages, **arguments)
+        return (function or tokenizer.apply_chat_template)(messages, **arguments)
     except Exception as error:  # a template raises what it likes
         raise ModelingError(f"The chat template rejects these messages: {error}") from error
 

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from modeling.api.chat_template import is_messages, render
+from modeling.api.chat_template import is_messages
 from modeling.api.prompts import Prompts
 from modeling.arrays import Array, upload
 from modeling.engine.engine import Engine
+from modeling.engine.images import find_images
 from modeling.engine.request import Job, Request
 from modeling.engine.scheduler import not_finite
 from modeling.errors import ModelingError
@@ -19,10 +20,7 @@ from modeling.errors import ModelingError
 
 def _up_to_pooled_token(prompts: Prompts, given: Any, what: str, pad: int | None) -> Array:
     """As in transformers, that is the last one that is not the config's pad token, or else the first."""
-    if is_messages(given):
-        tokens = prompts.prompt(render(prompts.need_tokenizer("Chat"), given), what, special_tokens=False)
-    else:
-        tokens = prompts.prompt(given, what)
+    tokens = prompts.fitting(prompts.messages(given, what), what) if is_messages(given) else prompts.prompt(given, what)
     return tokens[: np.flatnonzero(tokens != pad).max(initial=0) + 1]
 
 
@@ -46,7 +44,10 @@ def classify(engine: Engine, prompts: Sequence[Prompts], inputs: Sequence[Any]) 
     encoded = [_up_to_pooled_token(prompts[i], given, f"input {i}", pad) for i, given in enumerate(inputs)]
     # Inputs with the same start go side by side, so that it is still cached when the next one needs it.
     order = np.array(sorted(range(len(inputs)), key=lambda i: (prompts[i].adapter, encoded[i].tobytes())), np.int64)
-    requests = [Request(encoded[i], wanted=np.array([len(encoded[i]) - 1]), adapter=prompts[i].adapter) for i in order]
+    requests = [
+        Request(tokens, wanted=np.array([len(tokens) - 1]), adapter=own.adapter, images=find_images(tokens, own.images))
+        for own, tokens in ((prompts[i], encoded[i]) for i in order)
+    ]
     logits = torch.empty(len(inputs), labels, dtype=torch.float32, device=engine.device.torch)
 
     def reader(hidden: Tensor, numbers: Array) -> None:  # Each call is for one adapter.

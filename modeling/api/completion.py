@@ -13,6 +13,7 @@ from modeling.api.reasoning import reasoning_format
 from modeling.api.structured_output import constraints
 from modeling.arrays import Array
 from modeling.engine.engine import Engine
+from modeling.engine.images import find_images
 from modeling.engine.request import Job, Request
 from modeling.engine.sampling.params import SamplingParams
 from modeling.engine.sampling.sampler import fresh_seeds
@@ -132,6 +133,8 @@ def make_requests(
     if stream and (samples > 1 or sampling.logprobs or sampling.top_logprobs):
         raise ModelingError("stream yields only text, of one sample. For n or logprobs, use complete or chat.")
     engine.check_room(count * samples * _REQUEST_BYTES, f"{count * samples:,} requests", "Ask for fewer at a time.")
+    images = [find_images(tokens, own.images) for own, tokens in zip(prompts, encoded, strict=True)]
+    encoded = [found.token_ids if found else tokens for found, tokens in zip(images, encoded, strict=True)]
     new_constraints = constraints(prompts, encoded, eos, given)
     salt = None if samples == 1 or engine.prefix_cache else object()
     return [
@@ -146,9 +149,10 @@ def make_requests(
             cache_salt=salt,
             has_siblings=samples > 1,
             adapter=own.adapter,
+            images=found,
         )
-        for own, tokens, limit, seed, new_constraint in zip(
-            prompts, encoded, limits, seeds, new_constraints, strict=True
+        for own, tokens, found, limit, seed, new_constraint in zip(
+            prompts, encoded, images, limits, seeds, new_constraints, strict=True
         )
         for sample in range(samples)
     ]

@@ -3,6 +3,7 @@
 import copy
 import gc
 import os
+from collections import ChainMap
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Self, Unpack, cast
@@ -20,6 +21,7 @@ from modeling.api.embedding import embed
 from modeling.api.hf.forward import forward
 from modeling.api.hf.generate import generate
 from modeling.api.hf.generation_config import GenerateSettings, config_values
+from modeling.api.hf.images import take_image_inputs
 from modeling.api.hf.module import ModuleMethods
 from modeling.api.hf.padding import Padded, integer_matrix, unpad
 from modeling.api.hf.unimplemented import refuse_unimplemented
@@ -28,6 +30,7 @@ from modeling.api.prompts import Prompt, Prompts, as_list
 from modeling.api.scoring import Score
 from modeling.arrays import Array
 from modeling.engine.engine import Engine
+from modeling.engine.images import find_images
 from modeling.engine.request import Request
 from modeling.engine.scheduler import Stats
 from modeling.errors import ModelingError, unknown
@@ -71,7 +74,7 @@ class Internals(NamedTuple):
         """Meanwhile, a thread that would change the weights, the loaded adapters or the tokenizer waits."""
 
         def check_cache(prompt: Array, new_tokens: int) -> None:
-            self.engine.check_fits(Request(prompt, max_new_tokens=new_tokens))
+            self.engine.check_fits(Request(prompt, new_tokens, images=find_images(prompt, prompts.images)))
 
         def weights_version() -> int:
             with self.engine.exclusive():
@@ -84,7 +87,8 @@ class Internals(NamedTuple):
 
         with self.adapters.gate.hold():
             name, version = self.adapters.active, weights_version()
-            yield Held(name, self.adapters.one(name), check_cache, check_unchanged)
+            prompts = self.adapters.one(name)
+            yield Held(name, prompts, check_cache, check_unchanged)
 
 
 def internals(lm: "LanguageModel") -> Internals:
@@ -106,6 +110,7 @@ class LanguageModel(ModuleMethods):
         self._open_engine: Engine | None = engine
         self._adapters, self._report, self._stats = parts.adapters, parts.report, engine.stats
         self._updated: list[str] = []
+        self.input_modalities = ("image", "text") if engine.image_encoder else ("text",)
 
     @property
     def _engine_even_asleep(self) -> Engine:
@@ -143,6 +148,17 @@ class LanguageModel(ModuleMethods):
         self._adapters.set_tokenizer(tokenizer)
 
     @property
+    def processor(self) -> Any:
+        """A transformers processor for images, or None if the model or its folder has none. It may be replaced."""
+        return self._adapters.processor(self._adapters.active)
+
+    @processor.setter
+    def processor(self, processor: Any) -> None:
+        if self._engine.image_encoder is None or not hasattr(processor, "image_processor"):
+            raise ModelingError("processor must be a transformers processor, and the model one that takes images.")
+        self._adapters.set_processor(processor)
+
+    @property
     def stats(self) -> Stats:
         """The counts as they stand now."""
         return copy.copy(self._stats)
@@ -161,8 +177,10 @@ class LanguageModel(ModuleMethods):
         **options: Any,
     ) -> Any:
         """`.logits` and `.loss`, shaped as in transformers. Positions are taken from the mask."""
+        images = take_image_inputs(self._engine, options)
         options = refuse_unimplemented(options)
-        return forward(self._predictor, self._unpad(input_ids, attention_mask, adapter), labels, self.dtype, options)
+        batch = self._unpad(input_ids, attention_mask, adapter, images)
+        return forward(self._predictor, batch, labels, self.dtype, options)
 
     __call__ = forward
 
@@ -176,10 +194,12 @@ class LanguageModel(ModuleMethods):
     ) -> Any:
         """Prompt plus output, as in transformers, following `generation_config`."""
         input_ids = options.pop("inputs", None) if input_ids is None else input_ids
+        images = take_image_inputs(self._engine, options)
         settings = GenerateSettings(self.generation_config, options)
         if attention_mask is None and settings.pad_shows_padding:
             attention_mask = integer_matrix("input_ids", input_ids) != settings.pad
-        return generate(self._predictor, self._unpad(input_ids, attention_mask, adapter), settings, self.tokenizer)
+        batch = self._unpad(input_ids, attention_mask, adapter, images)
+        return generate(self._predictor, batch, settings, self.tokenizer)
 
     def complete(
         self, prompts: Sequence[Prompt], *, adapter: AdapterChoice = ACTIVE, **options: Unpack[CompletionOptions]
@@ -205,11 +225,13 @@ class LanguageModel(ModuleMethods):
         several = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
         conversations = cast(Sequence[Messages], messages if several else [messages])
         each = self._predicting(adapter, len(conversations))
+        for own in dict.fromkeys(each):
+            own.prepare_images(messages for other, messages in zip(each, conversations, strict=True) if other is own)
         encoded = [
             own.conversation(conversation, variables, f"conversation {i}" if several else "the conversation")
             for i, (own, conversation) in enumerate(zip(each, conversations, strict=True))
         ]
-        completions = self.complete(encoded, adapter=adapter, **options)
+        completions = completion.complete(self._predictor, each, self._requests(each, encoded, options))
         return completions if several or len(completions) > 1 else completions[0]
 
     def stream(
@@ -250,7 +272,9 @@ class LanguageModel(ModuleMethods):
         for name in others:
             raise unknown("option", name, ["adapter", "boundary"])
         pairs = as_list(pairs, "pairs")
-        return scoring.score(self._predictor, encode_pairs(self._predicting(adapter, len(pairs)), pairs, boundary))
+        each = self._predicting(adapter, len(pairs))
+        sequences = encode_pairs(each, pairs, boundary)
+        return scoring.score(self._predictor, sequences, dict(ChainMap(*(own.images for own in set(each)))))
 
     @checks.keywords
     def perplexity(
@@ -329,7 +353,7 @@ class LanguageModel(ModuleMethods):
                     )
                 given = folder_or_mapping
                 weights = given if isinstance(given, Mapping) else self._adapters.source(given)
-                update = Update(engine.model, weights)
+                update = Update(engine.model, weights, engine.tower)
             try:
                 engine.overwrite_weights(update.apply, weights.keys() if isinstance(weights, Mapping) else None)
                 engine.missing_weights &= update.untouched
@@ -381,9 +405,9 @@ class LanguageModel(ModuleMethods):
             raise ModelingError("This adapter has a classification head, so it can only classify or embed.")
         return each
 
-    def _unpad(self, input_ids: Any, attention_mask: Any, adapter: AdapterChoice) -> Padded:
+    def _unpad(self, input_ids: Any, attention_mask: Any, adapter: AdapterChoice, images: Mapping[str, Any]) -> Padded:
         ids = integer_matrix("input_ids", input_ids)
-        return unpad(self._predicting(adapter, len(ids)), ids, attention_mask)
+        return unpad(self._engine, self._predicting(adapter, len(ids)), ids, attention_mask, images)
 
     def _requests(
         self, each: Sequence[Prompts], encoded: Sequence[Any], options: Mapping[str, Any], stream: bool = False

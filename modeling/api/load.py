@@ -15,6 +15,7 @@ from modeling.attention import Capture
 from modeling.cache.layout import format_bytes, plan_layout
 from modeling.engine.engine import Engine
 from modeling.engine.expert_parallel import ExpertParallelEngine
+from modeling.engine.image_encoder import ImageEncoder
 from modeling.engine.tensor_parallel import TensorParallelEngine
 from modeling.engine.warmup import warm_up
 from modeling.errors import ModelingError
@@ -29,12 +30,14 @@ from modeling.loading.quantised.packing import describe_packing
 from modeling.loading.source import Source
 from modeling.loading.targets import describe_unused
 from modeling.loading.tokenizer import load_tokenizer
+from modeling.loading.tower import Tower
 from modeling.loading.weight_files import is_adapter
 from modeling.loading.weights import weight_bytes
 from modeling.lora.files import find_base, open_adapter
 from modeling.options import Options
 from modeling.parallel.parallelize import check_backends, parallelize
 from modeling.parallel.world import check_alike, check_balance, join, least_free_memory, on_own_card
+from modeling.registry import Resolution
 from modeling.user_files import read_json
 
 
@@ -111,7 +114,10 @@ def _start(
         budget = int(least_free_memory(world.tp_group, device) * options.memory_fraction)
         parts, own = [*resolution.parts, *speculation.target_parts], int(budget * (1 - speculation.share))
         sizes = (resolution.page_size, context, own, options.max_cache_tokens, options.memory_fraction)
-        layout = replace(plan_layout(parts, dtype, *sizes), approximate=resolution.approximate)
+        bidirectional = any(getattr(spec, "bidirectional", False) for spec in model.specs)
+        layout = replace(
+            plan_layout(parts, dtype, *sizes), approximate=resolution.approximate, bidirectional=bidirectional
+        )
         carried = attach_storage(model, resolution, layout, device)
         capturable = options.graphs and device.graphs and world.model.capturable(device.torch) and model.capturable
         capture = resolution.capture if capturable else Capture.NEVER
@@ -120,17 +126,33 @@ def _start(
         if world.tensor_parallel:
             kind = TensorParallelEngine
         engine = kind(model, device, layout, carried, capture, context, options, world)
+        if model.vision:
+            tower = Tower(model.vision, checkpoint.files if checkpoint else None, device, dtype)
+            engine.image_encoder = ImageEncoder(tower, engine.runner.adapters, model.invariant, _no_images(resolution))
         drafting = speculation.attach(engine, budget, capture)
     if device.asynchronous and device.kernels != "reference" and not isinstance(model.lm_head, NoHead):
         warm_up(engine, options.chunk_tokens)
 
     name = model.config._name_or_path = str(source) if checkpoint else ""
     weights = f"{len(checkpoint.files)} weight file(s) of {source}" if checkpoint else "random weights"
-    unused = [describe_unused(checkpoint.unused)] if checkpoint and checkpoint.unused else []
-    report = "\n".join(
-        [_report(engine, placement, capture, weights), *_implementation(model, options), *unused, *sharding, *drafting]
-    )
-    return Parts(engine, NamedAdapters(engine, tokenizer, name, options.hub), generation, report)
+    unused = [own for own in checkpoint.unused if not (model.vision and tower.name_of(own))] if checkpoint else []
+    lines = [_report(engine, placement, capture, weights), *_implementation(model, options), *_images(engine)]
+    report = "\n".join([*lines, *([describe_unused(unused)] if unused else []), *sharding, *drafting])
+    adapters = NamedAdapters(engine, tokenizer, name, options.hub)
+    adapters.set_processor(adapters.stored_processor(source))
+    return Parts(engine, adapters, generation, report)
+
+
+def _no_images(resolution: Resolution) -> list[str]:
+    reasons = ((group.backend_name, group.backend.unsupported_images(group.spec)) for group in resolution.groups)
+    return list(dict.fromkeys(f"the backend {name} refuses: {', and '.join(own)}" for name, own in reasons if own))
+
+
+def _images(engine: Engine) -> list[str]:
+    if (encoder := engine.image_encoder) is None:
+        return []
+    tower = f"transformers' vision tower for {encoder.vision.raw['model_type']}, which is loaded with the first image"
+    return [f"images: {'; '.join(encoder.refusals) or tower}"]
 
 
 def _implementation(model: CausalLM, options: Options) -> list[str]:

@@ -2,19 +2,32 @@
 
 import array
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
-from modeling.api.chat_template import Messages, end_of_turn, is_messages, refuse_unread, render
+from modeling.api.chat_template import Messages, assistant_tokens, end_of_turn, is_messages, marked_tokens, refuse_unread, render, render_marked
+from modeling.api.images import ImageReader, ids_with_placeholders, image_parts, with_keys
 from modeling.arrays import Array
+from modeling.engine.image_encoder import ImageEncoder, usable
+from modeling.engine.images import Image, token_ids
 from modeling.errors import ModelingError
 
-Prompt: TypeAlias = str | Sequence[int] | Array | torch.Tensor
+
+@dataclass(frozen=True)
+class KeyedPrompt:
+    """A prompt that was encoded with its images. Only the package makes one."""
+
+    tokens: Array
+    images: Mapping[int, Image]
+
+
+Prompt: TypeAlias = str | Sequence[int] | Array | torch.Tensor | KeyedPrompt
 _BATCH = 256
 _PIECE = 1 << 16
 """Characters. A longer prompt is measured piece by piece, as tokenising takes over 100 bytes a character."""
@@ -71,12 +84,17 @@ class Prompts:
         adapter: int = 0,
         declared_eos: Sequence[int] = (),
         classifier: Any = None,
+        image_encoder: ImageEncoder | None = None,
+        processor: Callable[[], Any] = lambda: None,
     ) -> None:
         self.tokenizer, self.vocabulary, self.context, self.adapter = tokenizer, vocabulary, context, adapter
         self.classifier = classifier
         """The weight of the adapter's own classification head, if it has one."""
         self._declared_eos = declared_eos
         self._prepared: dict[str, Array] = {}
+        self.image_encoder, self._reader = image_encoder, image_encoder and ImageReader(image_encoder, processor)
+        self.images: dict[int, Image] = {}
+        """Those of the keyed prompts that it has returned."""
 
     @property
     def eos_ids(self) -> list[int]:
@@ -134,6 +152,9 @@ class Prompts:
         return ids[: len(ids) - self.appended] if isinstance(prompt, str) else ids
 
     def ids(self, values: Any, what: str) -> Array:
+        if isinstance(values, KeyedPrompt):
+            self.images |= {key: values.images[key] for key in np.unique(values.tokens[values.tokens < 0]).tolist()}
+            return values.tokens
         if is_messages(values):
             raise ModelingError(f"{what} is a list of messages. Those go to chat or stream.")
         return checked_ids(values, self.vocabulary, what, or_text=True)
@@ -171,4 +192,52 @@ class Prompts:
         """Up to the assistant's answer. `variables` go to the chat template."""
         tokenizer = self.need_tokenizer("Chat")
         refuse_unread(tokenizer, variables)
-        return self.prompt(render(tokenizer, messages, add_generation_prompt=True, **variables), what, False)
+        return self.fitting(self.messages(messages, what, add_generation_prompt=True, **variables), what)
+
+    def messages(self, messages: Messages, what: str, /, **arguments: Any) -> Array:
+        """Rendered with the `arguments` of `apply_chat_template`, at any length. The template writes special tokens."""
+        if not (parts := image_parts(messages)):
+            text = render(self.need_tokenizer("Chat"), messages, **arguments)
+            self.refuse_oversized(text, what)
+            return self.encode(text, what, special_tokens=False)
+        text, images = self._expanded(partial(render, messages=messages, **arguments), parts, what)
+        return self.keyed(ids_with_placeholders(self.tokenizer, text, images[0].token_id), images, what)
+
+    def marked_messages(self, messages: Messages, what: str, /, **arguments: Any) -> tuple[Array, Array]:
+        """As `messages`, with a mask of the tokens that lie within the template's generation markers."""
+        if not (parts := image_parts(messages)):
+            self.refuse_oversized(render(self.tokenizer, messages, **arguments), what)
+            ids, marks = assistant_tokens(self.tokenizer, messages, **arguments)
+            return self.ids(ids, what), np.array(marks, bool)
+        text, images = self._expanded(partial(render_marked, messages=messages, **arguments), parts, what)
+        found, mask = marked_tokens(self.tokenizer, text)
+        return self.keyed(found, images, what), mask
+
+    def _expanded(
+        self, rendered: Callable[[Any], str], parts: Sequence[Mapping[str, Any]], what: str
+    ) -> tuple[str, list[Image]]:
+        usable(self.image_encoder, what)
+        assert self._reader
+        text = rendered(self.need_tokenizer("Chat"))
+        if SURROGATE.search(text):
+            raise ModelingError(f"{what} is not valid Unicode: it has a lone surrogate.")
+        self.refuse_oversized(text, what)
+        return self._reader.expand(text, parts, what)
+
+    def prepare_images(self, conversations: Iterable[Any]) -> None:
+        if self._reader and self.image_encoder and not self.image_encoder.refusals:
+            self._reader.prepare(conversations)
+
+    def keyed(self, ids: Array, images: Sequence[Image], what: str) -> Array:
+        """The keyed prompt for token ids that hold the placeholders of `images`."""
+        checked_ids(np.where(ids == images[0].token_id, 0, ids), self.vocabulary, what)
+        self.images |= {image.key: image for image in images}
+        return with_keys(ids, images, what)
+
+    def sealed(self, tokens: Array) -> Prompt:
+        """What it has encoded, as a prompt for another call."""
+        return KeyedPrompt(tokens, self.images) if self.images else tokens
+
+    def token_ids(self, tokens: Array) -> Array:
+        """What it has encoded, as the tokenizer knows it."""
+        return token_ids(tokens, self.images)

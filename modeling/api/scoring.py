@@ -1,8 +1,8 @@
 """Log-probabilities of given tokens, with each distinct prefix computed once."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from modeling.arrays import Array, common_prefix, ranges, running_total, upload
 from modeling.engine.engine import Engine
-from modeling.engine.longrope import RopeSwitches
+from modeling.engine.images import NO_KEYS, Image, find_images
 from modeling.engine.request import Job, Request
 from modeling.engine.scheduler import not_finite
 
@@ -41,12 +41,11 @@ def head_rows(engine: Engine) -> int:
     return 1 << (rows.bit_length() - 1)
 
 
-def _share_positions(sequences: Sequence[Scored], switches: RopeSwitches) -> tuple[list[Scored], Array, Array]:
-    """Assign each scored token to the first sequence, in sorted order, with the same adapter, RoPE and earlier tokens.
+def _share_positions(sequences: Sequence[Scored], kinds: Sequence[Any]) -> tuple[list[int], Array, Array]:
+    """Assign each scored token to the first sequence, in sorted order, with the same kind and earlier tokens.
 
-    Returns the sequences in that order; and for each scored token, which of them computes its logits, and where.
+    Returns that order; and for each scored token, which of them computes its logits, and where.
     """
-    kinds = [(sequence.adapter, switches.passed(len(sequence.tokens))) for sequence in sequences]
     order = sorted(range(len(sequences)), key=lambda i: (kinds[i], sequences[i].tokens[:-1].tobytes()))
     inputs = [sequences[i] for i in order]
     owners: list[Array] = [np.zeros(0, np.int64)] * len(sequences)
@@ -56,22 +55,31 @@ def _share_positions(sequences: Sequence[Scored], switches: RopeSwitches) -> tup
         owner[common_prefix(inputs[rank - 1].tokens[:-1], tokens[:-1]) if follows else 0 : len(tokens) - 1] = rank
         owners[index] = owner[start - 1 : len(tokens) - 1].copy()
     positions = ranges(np.array([s.start - 1 for s in sequences]), np.array([len(own) for own in owners]))
-    return inputs, np.concatenate(owners), positions
+    return order, np.concatenate(owners), positions
 
 
-def token_logprobs(engine: Engine, sequences: Sequence[Scored]) -> tuple[Array, Array]:
+def token_logprobs(
+    engine: Engine, sequences: Sequence[Scored], images: Mapping[int, Image] = NO_KEYS
+) -> tuple[Array, Array]:
     """For all the scored tokens, end to end: float32 log-probabilities, and which were the likeliest."""
-    inputs, owners, positions = _share_positions(sequences, engine.scheduler.rope_switches)
-    targets = np.concatenate([tokens[start:] for tokens, start, _ in sequences]).astype(np.int64)
+    found, switches = [find_images(own.tokens, images) for own in sequences], engine.scheduler.rope_switches
+    kinds = [
+        (own.adapter, switches.passed(len(own.tokens)), seen.salt if seen else ())
+        for own, seen in zip(sequences, found, strict=True)
+    ]
+    order, owners, positions = _share_positions(sequences, kinds)
+    # Nothing predicts an image. Where one lies among scored tokens, the caller masks it.
+    targets = np.concatenate([tokens[start:] for tokens, start, _ in sequences]).clip(min=0).astype(np.int64)
     # A read is one hidden state. Several scored tokens may hang on it, as the first tokens of rival choices do.
     keys = owners << 32 | positions
     by_read = np.argsort(keys, kind="stable")
     reads, first, counts = np.unique(keys[by_read], return_index=True, return_counts=True)
     ranks, bounds = np.unique(reads >> 32, return_index=True)
     wanted = np.split(reads & 0xFFFFFFFF, bounds[1:])
+    chosen = ((sequences[order[rank]], found[order[rank]]) for rank in ranks)
     requests = [
-        Request(tokens[: own[-1] + 1], wanted=own, adapter=adapter, omitted=len(tokens) - own[-1] - 1)
-        for (tokens, _, adapter), own in zip((inputs[rank] for rank in ranks), wanted, strict=True)
+        Request(tokens[: own[-1] + 1], wanted=own, adapter=adapter, omitted=len(tokens) - own[-1] - 1, images=seen)
+        for ((tokens, _, adapter), seen), own in zip(chosen, wanted, strict=True)
     ]
 
     device, size = engine.device.torch, head_rows(engine)
@@ -96,11 +104,11 @@ def token_logprobs(engine: Engine, sequences: Sequence[Scored]) -> tuple[Array, 
     return logprobs.cpu().numpy(), best == targets
 
 
-def score(engine: Engine, sequences: Sequence[Scored]) -> list[Score]:
+def score(engine: Engine, sequences: Sequence[Scored], images: Mapping[int, Image] = NO_KEYS) -> list[Score]:
     if not sequences:
         engine.run(Job([]))  # Other ranks may need this one's experts.
         return []
-    logprobs, greedy = token_logprobs(engine, sequences)
+    logprobs, greedy = token_logprobs(engine, sequences, images)
     cuts = running_total(np.array([len(tokens) - start for tokens, start, _ in sequences]))[1:-1]
     return [
         Score(float(own.sum(dtype=np.float64)), own.tolist(), bool(hits.all()))

@@ -8,7 +8,7 @@ from modeling.attention.layer import RadixAttention, StatefulLayer
 from modeling.attention.metadata import MetadataView
 from modeling.attention.plan import Plan, copied, matched, rebound
 from modeling.attention.spec import AttentionInputs, AttentionSpec, RotarySpec, Spec
-from modeling.attention.state import EveryToken, Fixed, LastTokens, LayerState, OnePer, PerRequest, StatePart
+from modeling.attention.state import EveryToken, Fixed, LastTokens, LayerState, OnePer, PerImage, PerRequest, StatePart
 
 __all__ = [
     "AttentionInputs",
@@ -24,6 +24,7 @@ __all__ = [
     "MetadataView",
     "OnePer",
     "PageTable",
+    "PerImage",
     "PerRequest",
     "Plan",
     "RadixAttention",

@@ -51,6 +51,10 @@ class Backend(ABC, Generic[SpecT]):
     def run(self, spec: SpecT, inputs: Any, state: LayerState, plan: Any) -> torch.Tensor:
         """One layer: apply RoPE, write the KV cache in `state`, and return the output. `inputs` stay unchanged."""
 
+    def unsupported_images(self, spec: SpecT) -> list[str]:
+        """Every reason why it cannot run `spec` on an `ImageBatch`. It may still run text, and images are refused."""
+        return [f"it does not implement {feature}" for feature in spec.image_features]
+
     def extra_state(self, spec: SpecT) -> tuple[StatePart, ...]:
         """Parts that this backend keeps beside those of the spec. They count when the pool is sized."""
         return ()

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from modeling.arrays import Array, ranges, running_total, upload
+from modeling.attention.images import NO_IMAGES, ImageBatch
 from modeling.attention.state import LastTokens, Lifetime
 from modeling.errors import ModelingError
 
@@ -84,6 +85,7 @@ class ForwardBatch:
     """[B], if known. A request's later tokens are generated ones, which a backend that approximates treats apart."""
     adapters: torch.Tensor | None = None
     """[T]: the adapter slot of each token, 0 for the base. None when every token uses the base."""
+    images: ImageBatch = NO_IMAGES
     dp_token_counts: tuple[int, ...] = ()
     """When each rank has its own requests: the tokens of this step on every rank. Attention does not read it."""
     dp_is_decode: tuple[bool, ...] = ()
@@ -99,6 +101,23 @@ class ForwardBatch:
     @property
     def device(self) -> torch.device:
         return self.positions.device
+
+    def splice(self, embeddings: torch.Tensor) -> torch.Tensor:
+        """[T, hidden], with the vision tower's features written over the embeddings of image tokens."""
+        features = self.images.features
+        return embeddings if features is None else embeddings.index_copy_(0, features.places, features.levels[0])
+
+    def without_image_ids(self, input_ids: torch.Tensor, stand_in: int) -> torch.Tensor:
+        """[T], with `stand_in` for the ids of image tokens."""
+        features = self.images.features
+        return input_ids if features is None else input_ids.index_fill(0, features.places, stand_in)
+
+    def last_visible(self) -> Array:
+        """[T]: the position of the last key that each token sees, in a layer with bidirectional blocks."""
+        last = ranges(self.kv_lens_host - self.q_lens_host, self.q_lens_host)
+        for first, end in () if self.images.blocks_host is None else self.images.blocks_host:
+            last[first:end] = last[end - 1]
+        return last
 
     def decode_steps(self) -> Array:
         """[B]: how many generated tokens each request has computed before this step, or -1 if it is in its prompt.

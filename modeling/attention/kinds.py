@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from modeling.attention.backend import Backend
 from modeling.attention.compressed import CompressedSpec
 from modeling.attention.conv import ConvSpec
+from modeling.attention.cross import CrossAttentionSpec
 from modeling.attention.indexed import IndexedSpec, ReusedIndexSpec
 from modeling.attention.latent import LatentSpec
 from modeling.attention.mamba2 import Mamba2Spec
@@ -64,6 +65,17 @@ class SharedKV(LayerKind):
         "triton": "modeling.attention.backends.triton.variants:SharedKV",
     }
     sharding = "modeling.parallel.rules:shard_shared_kv"
+
+
+class Cross(LayerKind):
+    """Cross-attention to images."""
+
+    spec = CrossAttentionSpec
+    backends = {
+        "torch": "modeling.attention.backends.reference.cross:Cross",
+        "triton": "modeling.attention.backends.triton.cross:Cross",
+    }
+    sharding = "modeling.parallel.rules:shard_chunked"
 
 
 class Latent(LayerKind):
@@ -162,7 +174,10 @@ class Conv(LayerKind):
     cases = "modeling.testing.kinds.conv:ConvCases"
 
 
-_BUILT_IN = (Dense, Chunked, SharedKV, Latent, Indexed, ReusedIndex, Compressed, Recurrent, ChannelDecay, Mamba2, Conv)
+_BUILT_IN = (
+    *(Dense, Chunked, SharedKV, Cross, Latent, Indexed, ReusedIndex, Compressed),
+    *(Recurrent, ChannelDecay, Mamba2, Conv),
+)
 layer_kinds: Registry[LayerKind] = Registry("layer kind", LayerKind, {kind.spec.kind: kind for kind in _BUILT_IN})
 
 

@@ -30,6 +30,9 @@ class Binding:
             limit = self.spec.max_length and self.backend.context_length(self.spec, sys.maxsize)
             if limit and batch.kv_lens_host.max(initial=0) > limit:
                 raise ModelingError(f"This model's rotary scaling is implemented for up to {limit} tokens.")
+            special = batch.images.rope_positions is not None or batch.images.blocks_host is not None
+            if special and (reasons := self.backend.unsupported_images(self.spec)):
+                raise ModelingError(f"The batch has images, but its backend refuses: {', and '.join(reasons)}.")
             batch.plans[self] = self.backend.plan(self.spec, batch)
         return batch.plans[self]
 

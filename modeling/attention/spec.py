@@ -18,6 +18,8 @@ class RotarySpec:
     The pairs lie in the `width` channels from `offset` on: (2i, 2i + 1) if `adjacent`, else (i, i + width / 2).
     Cosine and sine are multiplied by `amplitude`. The frequencies hold for sequences of up to `max_length` tokens.
     With LongRoPE, every token of a longer sequence takes the `long_frequencies`, on a backend that implements that.
+
+    With M-RoPE, pair i takes its position from axis `axes[i]` of `ImageBatch.rope_positions`, where a step has those.
     """
 
     frequencies: tuple[float, ...] = field(repr=False)
@@ -26,6 +28,7 @@ class RotarySpec:
     amplitude: float = 1.0
     max_length: int | None = None
     long_frequencies: tuple[float, ...] | None = field(default=None, repr=False)
+    axes: tuple[int, ...] | None = field(default=None, repr=False)
 
     @property
     def width(self) -> int:
@@ -61,6 +64,11 @@ class Spec(ABC):
         rotary: RotarySpec | None = getattr(self, "rotary", None)
         return rotary.max_length if rotary else None
 
+    @property
+    def image_features(self) -> tuple[str, ...]:
+        """What the layer does differently in requests with images."""
+        return ()
+
     def as_dense(self) -> "AttentionSpec | None":
         """The ordinary attention, with a key and a value per head, that gives the same results, if there is one."""
         return None
@@ -73,6 +81,8 @@ class AttentionSpec(Spec):
     score = soft_cap * tanh(scale * q.k / soft_cap) + alibi[h] * (key position - query position), over the last
     `window` tokens (the sliding window), the query's own included. With `sinks`, one learned logit a head joins the
     softmax, with no value. `scale` defaults to head_dim ** -0.5 and `value_dim` to head_dim.
+
+    If `bidirectional`, a query in one of `ImageBatch.blocks_host` also sees the later keys of its block.
 
     `cache_dtype` and `invariant` come from the options `kv_cache_dtype` and `deterministic`, never from a model.
     """
@@ -91,6 +101,7 @@ class AttentionSpec(Spec):
     rotary: RotarySpec | None = None
     cache_dtype: torch.dtype | None = None
     invariant: bool = False
+    bidirectional: bool = False
 
     def __post_init__(self) -> None:
         if min(self.heads, self.kv_heads, self.head_dim) < 1 or self.heads % self.kv_heads:
@@ -102,6 +113,8 @@ class AttentionSpec(Spec):
             raise ModelingError(f"An attention window must hold at least one token, not {self.window}.")
         if self.alibi is not None and len(self.alibi) != self.heads:
             raise ModelingError(f"There are {len(self.alibi)} ALiBi slopes for {self.heads} heads.")
+        if self.alibi is not None and self.bidirectional:
+            raise ModelingError("ALiBi is not defined for bidirectional blocks.")
         if self.rotary and self.rotary.offset + self.rotary.width > self.head_dim:
             raise ModelingError(f"{self.rotary.width} rotary channels do not fit in a head of {self.head_dim}.")
         object.__setattr__(self, "value_dim", self.value_dim or self.head_dim)
@@ -116,6 +129,10 @@ class AttentionSpec(Spec):
             StatePart("keys", (self.kv_heads, self.head_dim), self.lifetime, self.cache_dtype),
             StatePart("values", (self.kv_heads, self.value_dim), self.lifetime, self.cache_dtype),
         )
+
+    @property
+    def image_features(self) -> tuple[str, ...]:
+        return ("M-RoPE",) * bool(self.rotary and self.rotary.axes) + ("bidirectional blocks",) * self.bidirectional
 
     def describe(self) -> str:
         features = {

@@ -47,7 +47,17 @@ class Fixed:
     """One entry for the whole layer, however large the pool. Stored as [*shape], and all zeros at first."""
 
 
-Lifetime: TypeAlias = EveryToken | LastTokens | OnePer | PerRequest | Fixed
+@dataclass(frozen=True)
+class PerImage:
+    """An entry for each of an image's `tiles`, which the requests that have the image share.
+
+    Stored as [images * tiles, *shape], addressed by `EncoderBatch.pages`.
+    """
+
+    tiles: int
+
+
+Lifetime: TypeAlias = EveryToken | LastTokens | OnePer | PerRequest | Fixed | PerImage
 
 
 @dataclass(frozen=True)

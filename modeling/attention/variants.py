@@ -32,6 +32,10 @@ class DenseVariant(Spec):
         return self.dense.max_length
 
     @property
+    def image_features(self) -> tuple[str, ...]:
+        return self.dense.image_features
+
+    @property
     def cache_dtype(self) -> torch.dtype | None:
         return self.dense.cache_dtype
 

@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from modeling.arrays import ceil_div
-from modeling.attention import EveryToken, Fixed, LastTokens, OnePer, PerRequest, StatePart
+from modeling.attention import EveryToken, Fixed, LastTokens, OnePer, PerImage, PerRequest, StatePart
 from modeling.errors import ModelingError
 
 MAX_REQUESTS = 512
@@ -23,6 +23,10 @@ WINDOW_SLACK = 2048
 TOKENS_PER_ROW = 2048
 """A pool of a given size gets one row of carried state for so many tokens."""
 MIN_ROWS = 16
+IMAGE_SHARE = 0.25
+"""The most of the budget that the KV cache of cross-attention takes."""
+MAX_CROSS_IMAGES = 16
+"""Of one request. A pool of a given size holds so many in all."""
 
 
 def format_bytes(count: float) -> str:
@@ -47,6 +51,10 @@ class Layout:
     snapshots: int = 0
     approximate: bool = False
     """Whether a backend `approximates`."""
+    bidirectional: bool = False
+    """Whether an image's tokens attend both ways, so that they are computed in one step or not at all."""
+    images: int = 0
+    """How many the `PerImage` parts hold."""
 
     @property
     def tokens(self) -> int:
@@ -61,6 +69,10 @@ class Layout:
     def carried(self) -> bool:
         return any(part.carried for part in self.parts)
 
+    @property
+    def image_tiles(self) -> int:
+        return max((part.lifetime.tiles for part in self.parts if isinstance(part.lifetime, PerImage)), default=0)
+
     def shape(self, part: StatePart) -> tuple[int, ...]:
         match part.lifetime:
             case EveryToken():
@@ -71,6 +83,8 @@ class Layout:
                 return (self.window_pages + 1, self.page_size, *part.shape)
             case PerRequest(carried):
                 return (1 + self.requests + carried * self.snapshots, *part.shape)
+            case PerImage(tiles):
+                return ((self.images + 1) * tiles, *part.shape)
             case Fixed():
                 return part.shape
 
@@ -93,6 +107,8 @@ class Layout:
             sizes.append(f"{self.window_pages * self.page_size:,} tokens for window layers")
         if self.snapshots:
             sizes.append(f"{self.snapshots} snapshots")
+        if self.images:
+            sizes.append(f"{self.images} images")
         host = f", and {format_bytes(self.host_bytes)} on the host" if self.host_bytes else ""
         return f"{format_bytes(self.bytes())}{host}: {', '.join(sizes)}"
 
@@ -114,6 +130,10 @@ def plan_layout(
     host_budget = int(psutil.virtual_memory().available * host_fraction)
     empty = Layout(tuple(parts), dtype, page_size)
     window, carried, row_bytes = empty.window, empty.carried, empty.bytes(PerRequest)
+
+    if image_bytes := empty.bytes(PerImage):
+        most = MAX_REQUESTS if tokens is None else MAX_CROSS_IMAGES
+        empty = replace(empty, images=max(min(int(IMAGE_SHARE * budget / image_bytes) - 1, most), 1))
 
     def holding(pages: int) -> Layout:
         length = pages * page_size

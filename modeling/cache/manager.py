@@ -8,6 +8,7 @@ import numpy as np
 from modeling.arrays import Array, ceil_div, ranges
 from modeling.cache.allocator import Allocator
 from modeling.cache.block_table import BlockTable
+from modeling.cache.image_pool import ImagePool
 from modeling.cache.layout import Layout
 from modeling.cache.radix_tree import Node, RadixTree
 from modeling.cache.sliding_window import WindowPages
@@ -41,6 +42,8 @@ class CacheManager:
         self.allocator = Allocator(layout.pages)
         self.windows = WindowPages(layout.window_pages, layout.pages) if self.window else None
         self.snapshots = Snapshots(layout.requests + 1, layout.snapshots)
+        self.images = ImagePool(layout.images)
+        self._keys: dict[int, Array] = {}
         self._copy_row, self._sharing = copy_row, np.zeros(layout.requests + 1, bool)
         self._nodes: dict[int, Node] = {}
         self._duplicates: dict[int, list[tuple[Array, Array]]] = {}
@@ -63,14 +66,24 @@ class CacheManager:
             count = int(ends[-1])
         return Match(count * self.page_size, len(pages) * self.page_size, pages[:count], snapshots.get(count))
 
-    def open(self, cache_salt: Hashable, tokens: Array, limit: int, match: Match, sharing: bool = True) -> int | None:
+    def open(
+        self,
+        cache_salt: Hashable,
+        tokens: Array,
+        limit: int,
+        match: Match,
+        sharing: bool = True,
+        keys: Array | None = None,
+    ) -> int | None:
         """A row that starts with the matched prefix and may reach `limit` tokens, or None while none is free.
 
-        Without `sharing` it publishes nothing.
+        Without `sharing` it publishes nothing. `keys` are what the tree knows its tokens by, if not by their ids.
         """
         if (row := self.table.open(tokens, limit)) is None:
             return None
         self._sharing[row] = sharing
+        if keys is not None:
+            self._keys[row] = tokens = keys
         count, first = len(match.pages), int(self._first_visible(match.length))
         self._nodes[row], _ = self.tree.extend(self.tree.lock_root(cache_salt), tokens[: match.length], match.pages)
         self._held[row], self._published[row], self._window_start[row] = count, count, first
@@ -134,6 +147,9 @@ class CacheManager:
         first, end = int(self._published[row]), length // self.page_size
         if self._sharing[row] and end > first:
             tokens = self.table.tokens_of(row, first * self.page_size, end * self.page_size)
+            if row in self._keys:
+                keys = self._keys[row][first * self.page_size : end * self.page_size]
+                tokens = np.concatenate([keys, tokens[len(keys) :]])
             self._nodes[row], known = self.tree.extend(self._nodes[row], tokens, self.table.pages_of(row, first, end))
             self._published[row] = end
             if len(known):
@@ -166,6 +182,8 @@ class CacheManager:
         self._free(self.table.pages_of(row, int(self._published[row]), int(self._held[row])))
         self.tree.unlock(self._nodes.pop(row))
         self.table.close(row)
+        self.images.release(row)
+        self._keys.pop(row, None)
 
     def forget(self, obsolete: Callable[[Hashable], bool]) -> None:
         """Free the cached prefixes of salts that no request will have again, so that their pages are used first."""

@@ -86,13 +86,17 @@ class BatchBuilder:
             advance=None if follows is None else Advance(request, follows),
         )
 
-    def update(self, inputs: BatchInputs[Tensor], drafts_accepted: Tensor | None = None) -> None:
+    def update(
+        self, inputs: BatchInputs[Tensor], drafts_accepted: Tensor | None = None, rope_positions: Tensor | None = None
+    ) -> None:
         """The first device work of every step."""
         self._write(inputs.changes)
         if inputs.advance and drafts_accepted is not None:
             request, more, size = inputs.advance.request, drafts_accepted[inputs.advance.follows], self._page_size
             inputs.kv_lens.add_(more)
             positions = inputs.positions.add_(more[request])
+            if rope_positions is not None:
+                rope_positions.add_(more[request])
             for own in filter(None, (inputs.pages, inputs.window_pages)):
                 pages = self._pages[own.starts[request] + (positions // size if size > 1 else positions)]
                 own.slots.copy_(pages * size + positions % size if size > 1 else pages)

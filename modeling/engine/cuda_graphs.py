@@ -41,6 +41,8 @@ class GraphKey(NamedTuple):
     """None if nothing is sampled in the graph."""
     logits: bool = False
     """Whether it ends with the logits, for logits processors or constraints."""
+    images: bool = False
+    """Whether it has M-RoPE positions or cross-attends."""
 
 
 def _round_up(count: int, sizes: tuple[int, ...]) -> int | None:

@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 
 from modeling.attention import Capture
-from modeling.cache.layout import Layout, format_bytes
+from modeling.cache.layout import MAX_CROSS_IMAGES, Layout, format_bytes
 from modeling.cache.manager import CacheManager
 from modeling.devices import Device
+from modeling.engine.image_encoder import BadImages, ImageEncoder, usable
+from modeling.engine.image_inputs import CrossAttentionRows, ImageRows
+from modeling.engine.images import PromptImages
 from modeling.engine.lock import EngineLock
 from modeling.engine.longrope import RopeSwitches
 from modeling.engine.model_runner import Launched, ModelRunner
@@ -23,6 +26,7 @@ from modeling.errors import ModelingError
 from modeling.layers import CausalLM
 from modeling.layers.weights import Buffer
 from modeling.loading.targets import Targets
+from modeling.loading.tower import Tower
 from modeling.lora.adapter import Adapter, build_adapter
 from modeling.lora.manager import MIXED
 from modeling.options import Options
@@ -76,6 +80,8 @@ class Engine:
         """A drafter's. Sleep keeps them on the host."""
         self.missing_weights: set[str] = set()
         """The pieces that sleep has dropped, and that no update has written since."""
+        self.image_encoder: ImageEncoder | None = None
+        """For a model with a vision tower."""
         self._sleep: Sleep | None = None
         cache = self._new_cache()
         self.runner = self.runner_class(model, device, cache.table, carried, capture, context, world.model)
@@ -149,6 +155,7 @@ class Engine:
             return
         self._consistent = False
         self.weights_version += 1
+        self._forget_features()
         for job in self._jobs:
             job.read_again()
         self.flush()
@@ -194,6 +201,7 @@ class Engine:
         self._consistent = True
         self.runner.forget_graphs({MIXED, slot})
         self.runner.adapters.remove(slot)
+        self._forget_features(slot)
 
     @torch.inference_mode(False)
     def sleep(self, keep_weights: bool) -> None:
@@ -202,6 +210,7 @@ class Engine:
             return
         self.flush()
         self.runner.release()
+        self._forget_features()
         self._sleep = sleep = Sleep(self.device)
         sleep.release(self.scratch)
         if not keep_weights:
@@ -210,7 +219,8 @@ class Engine:
             self.missing_weights -= (tables := {name for name, own in weights.items() if isinstance(own, Buffer)})
             sleep.release((own for name, own in weights.items() if name not in tables), zeroed=True)
         merged = (own for adapter in self.runner.adapters.loaded.values() for own in adapter.parameters.values())
-        sleep.release([*self.model.parameters(), *self.other_weights, *merged], keep=True)
+        tower = self.tower.parameters() if self.tower else ()
+        sleep.release([*self.model.parameters(), *self.other_weights, *merged, *tower], keep=True)
         self.device.release()
 
     @torch.inference_mode(False)
@@ -229,7 +239,11 @@ class Engine:
             self.device.synchronize()
             self._closed = True
             del self.runner, self.scheduler, self.model, self._carried, self._in_flight, self._weights
-            self.scratch, self.other_weights, self._sleep = [], [], None
+            self.scratch, self.other_weights, self._sleep, self.image_encoder = [], [], None, None
+
+    @property
+    def tower(self) -> Tower | None:
+        return self.image_encoder.tower if self.image_encoder else None
 
     @property
     def prefix_cache(self) -> bool:
@@ -243,6 +257,24 @@ class Engine:
                 f"A request of {request.prompt_length:,} tokens{output} "
                 f"does not fit in the cache of {self.layout.tokens:,} tokens. "
                 "Raise max_cache_tokens or memory_fraction, or ask for less."
+            )
+        if request.images:
+            self._check_images_fit(request.images)
+
+    def _check_images_fit(self, images: PromptImages) -> None:
+        layout, largest = self.layout, max(image.tokens for image, _ in images.placed)
+        if len(images.salt) > MAX_CROSS_IMAGES:
+            raise ModelingError(f"A request has {len(images.salt)} images, but the limit is {MAX_CROSS_IMAGES}.")
+        if len(set(images.salt)) > layout.images:
+            raise ModelingError(
+                f"A request has {len(set(images.salt))} images, but the cache holds {layout.images}. "
+                "Raise memory_fraction."
+            )
+        room = layout.window_pages * layout.page_size - layout.window - 2 * layout.page_size
+        if layout.bidirectional and 0 < layout.window_pages < layout.pages and largest > room:
+            raise ModelingError(
+                f"An image of {largest:,} tokens is computed in one step, but the sliding-window layers have room for "
+                f"{room:,}. Raise max_cache_tokens or memory_fraction."
             )
 
     def check_room(self, size: int, what: str, advice: str) -> None:
@@ -270,13 +302,31 @@ class Engine:
         self.notice_weights()
         if {request.adapter for request in job.requests} - {0, *self.runner.adapters.loaded}:
             raise _unloaded()
+        if any(request.images for request in job.requests):
+            self._get_ready_for_images()
         self._jobs[job] = None
         self.scheduler.waiting.extend(job.requests)
 
     def _step(self) -> None:
         self._tidy()
         self._check_ready()
-        self._advance()
+        try:
+            self._advance()
+        except BadImages as error:
+            for job in self._jobs:
+                held = {image for own in job.requests if own.images for image, _ in own.images.placed}
+                job.error = error if held.intersection(error.images) else job.error
+
+    def _get_ready_for_images(self) -> None:
+        if not (encoder := usable(self.image_encoder, "A request")).tower.loaded:
+            encoder.tower.load()
+        if self.runner.images is None:
+            rows = CrossAttentionRows if self.layout.images else ImageRows
+            self.runner.images = rows(encoder, self.layout, self.stats)
+
+    def _forget_features(self, slot: int | None = None) -> None:
+        if self.image_encoder:
+            self.image_encoder.forget(slot)
 
     def _check_ready(self) -> None:
         self.check_awake()

@@ -16,6 +16,7 @@ from modeling.devices import Device
 from modeling.engine.batch_builder import BatchBuilder
 from modeling.engine.cuda_graphs import CudaGraphs, GraphKey, GraphShape, graph_shape, pad
 from modeling.engine.hidden_states import read_hidden_states, with_every_layer
+from modeling.engine.image_inputs import ImageRows
 from modeling.engine.request import Request
 from modeling.engine.rollback import Rollback, Verified
 from modeling.engine.running_batch import RunningBatch
@@ -84,9 +85,13 @@ class ModelRunner:
         self.overlaps_verification = False
         """Whether a step may be planned `ahead`."""
         self._drafts_on_host: Callable[[], Tensor] | None = None
+        self.images: ImageRows | None = None
+        """Set when the first image comes."""
 
-    def admit(self, row: int, request: Request) -> None:
+    def admit(self, row: int, request: Request, running: RunningBatch) -> None:
         self.sampler.admit(row, request)
+        if self.images:
+            self.images.admit(row, request, running)
 
     def roll_back(self, kept: Array, running: RunningBatch) -> None:
         self.rollback.restore(kept, running.table, running.prompt)
@@ -157,16 +162,20 @@ class ModelRunner:
         hooks = bool(running.has_hook[sampling].any())
         needs = self.sampler.needs(sampling) if len(sampling) and not hooks else None
         key, recapture = None, False
-        if shape := self._graph_shape(plan, every_layer):
-            key, recapture = self._graph_key(GraphKey(shape, plan.mode, bool(plan.shared), route, needs, hooks))
+        computes_images = bool(self.images and self.images.computes_images(plan, running))
+        with_images = computes_images or bool(self.images and self.images.matter(plan))
+        if not computes_images and (shape := self._graph_shape(plan, every_layer)):
+            key = GraphKey(shape, plan.mode, bool(plan.shared), route, needs, hooks, with_images)
+            key, recapture = self._graph_key(key)
             plan = pad(plan, key.shape)
+        images = self.images.step(plan, running) if self.images and with_images else None
         if plan.drafts is not None:
             drafts = self._tokens.put_drafts(plan.drafts)
             self._agree_on(drafts)
             self._drafts_on_host = self.device.download(drafts) if hooks else None
 
         def work(inputs: StepInputs[Tensor], batch: ForwardBatch) -> ForwardOutput:
-            self._builder.update(inputs.batch, self.verified.drafts_accepted)
+            self._builder.update(inputs.batch, self.verified.drafts_accepted, batch.images.rope_positions)
             if batch.verify:
                 self.rollback.save(batch)
             with self.adapters.applied(route, inputs.adapters):
@@ -181,11 +190,14 @@ class ModelRunner:
             sampled = self._sample(logits, logits, sampling, needs, self._tokens.drafts(inputs))
             return ForwardOutput(hidden, None, sampled, dict(batch.kept_inputs))
 
+        def make_batch(staged: StepInputs[Tensor]) -> ForwardBatch:
+            batch = self._batch(plan, running, staged, static)
+            return replace(batch, images=images.batch(staged.images)) if images and staged.images else batch
+
         replayed, static = key if key in self.graphs else None, key is not None
         inputs = self._inputs(plan, running, route, needs, static)
-        output = self.graphs.run(
-            key, inputs, lambda staged: self._batch(plan, running, staged, static), work, recapture
-        )
+        inputs = inputs._replace(images=images.inputs) if images else inputs
+        output = self.graphs.run(key, inputs, make_batch, work, recapture)
         if plan.drafts is not None:
             self.rollback.last = Verified(plan, output.layer_inputs, replayed)
         return output

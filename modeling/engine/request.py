@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from modeling.arrays import Array
+from modeling.engine.images import PromptImages
 from modeling.engine.sampling.params import SamplingParams
 from modeling.errors import ModelingError
 
@@ -59,6 +60,8 @@ class Request:
     """The slot of the adapter that computes it, or 0 for the base."""
     omitted: int = 0
     """How many more tokens its sequence has, which need not be computed."""
+    images: PromptImages | None = None
+    """With them, `tokens` are given as their keyed prompt or a start of it, and become token ids."""
 
     prompt_length: int = field(init=False)
     logprobs: Array = field(init=False, default_factory=lambda: np.zeros(0, np.float32))
@@ -74,6 +77,10 @@ class Request:
     """The number of `wanted[0]` among all the wanted positions of the job."""
 
     def __post_init__(self) -> None:
+        if images := self.images:
+            _, end = images.cut_at(len(self.tokens)) or (0, len(self.tokens))
+            self.tokens, self.omitted = images.token_ids[:end], max(self.sequence_length - end, 0)
+            self.cache_salt = (images.salt, self.cache_salt) if images.salt else self.cache_salt
         self.prompt_length = len(self.tokens)
         if self.adapter:
             self.cache_salt = (self.adapter, self.cache_salt)
@@ -87,9 +94,14 @@ class Request:
         return len(self.tokens) + self.omitted
 
     @property
+    def keys(self) -> Array:
+        """What the prefix cache knows the tokens by."""
+        return np.concatenate([self.images.keys[: self.prompt_length], self.output]) if self.images else self.tokens
+
+    @property
     def reusable(self) -> Array:
-        """The tokens that may come from the prefix cache: those before the first whose hidden state is needed."""
-        return self.tokens[: self.wanted[self.read] if self.read < len(self.wanted) else -1]
+        """The keys that may come from the prefix cache: those before the first whose hidden state is needed."""
+        return self.keys[: self.wanted[self.read] if self.read < len(self.wanted) else -1]
 
     def check_finished(self, output: Array) -> str | None:
         """The finish reason, if the request ends with the last token of `output`."""

@@ -41,12 +41,14 @@ class Stats:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     """Drafts that became output."""
+    computed_images: int = 0
+    """Images that went through the vision tower. Where a family cuts them into tiles or crops, each of those counts."""
 
 
 class DeviceRows(Protocol):
     """What the device keeps for each row, as far as the scheduler must tell it."""
 
-    def admit(self, row: int, request: Request) -> None: ...
+    def admit(self, row: int, request: Request, running: RunningBatch) -> None: ...
 
     def roll_back(self, kept: Array, running: RunningBatch) -> None:
         """Make it as if request i of the step that just verified drafts had computed only `kept[i]` tokens."""
@@ -62,7 +64,7 @@ class Scheduler:
     def __init__(
         self, cache: CacheManager, chunk_tokens: int, prefix_cache: bool, stats: Stats, device_rows: DeviceRows
     ) -> None:
-        self.cache, self.rows = cache, RunningBatch(cache.table)
+        self.cache, self.rows = cache, RunningBatch(cache.table, cache.images)
         self.waiting: deque[Request] = deque()
         self.speculator: Speculator | None = None
         self.rope_switches = RopeSwitches()
@@ -70,7 +72,7 @@ class Scheduler:
         self._prefix_cache = prefix_cache
         self._newest: StepPlan | None = None
         self._prefilling: list[int] = []
-        self._snapshots = SnapshotPlanner(cache.page_size, cache.snapshots.safe)
+        self._snapshots = SnapshotPlanner(cache.page_size, cache.snapshots.safe, self._cut_block)
         self._decoders: tuple[bytes, Array, SharedPrefixes | None] | None = None
 
     def schedule(self, in_flight: bool) -> StepPlan | None:
@@ -272,6 +274,8 @@ class Scheduler:
             prompt, page = int(self.rows.prompt[row]), self.cache.page_size
             most = min(ceil_div(most, page) * page, prompt) if first < prompt else first + 1
         end = min(self._snapshots.next_point(self.rows.requests[row]) or length, most, self.cache.reach(row))
+        if block := self._cut_block(self.rows.requests[row], end):  # One that starts the chunk may exceed the budget.
+            end = block[1] if block[0] == first and block[1] <= self.cache.reach(row) else block[0]
         if end <= first:
             return 0
         self.cache.grow(np.array([row]), np.array([end]))
@@ -281,12 +285,19 @@ class Scheduler:
             self._prefilling.remove(row)
         return end - first
 
+    def _cut_block(self, request: Request, length: int) -> tuple[int, int] | None:
+        """The positions of the bidirectional block, if there is one, that so many tokens would end inside."""
+        return request.images.cut_at(length) if request.images and self.cache.layout.bidirectional else None
+
     def _admit_next(self, deferred: list[Request]) -> int | None:
         """Give a row to the first waiting request that need not wait for another's snapshot."""
         while self.waiting and len(deferred) < LOOKAHEAD and len(self.rows.requests) < self.cache.layout.requests:
             request = self.waiting[0]
             given = request.prompt_length if self.cache.layout.approximate else None
-            match = self.cache.match(self.rope_switches.cache_salt(request), request.reusable[:given])
+            salt = self.rope_switches.cache_salt(request)
+            match = self.cache.match(salt, request.reusable[:given])
+            while block := self._cut_block(request, match.length):
+                match = self.cache.match(salt, request.reusable[: block[0]])
             if not self._snapshots.worth_waiting(request, match):
                 return self._admit(request, match)
             deferred.append(self.waiting.popleft())
@@ -294,13 +305,16 @@ class Scheduler:
 
     def _admit(self, request: Request, match: Match) -> int | None:
         limit, sharing = request.prompt_length + request.max_new_tokens, self._prefix_cache or request.has_siblings
-        row = self.cache.open(self.rope_switches.cache_salt(request), request.tokens, limit, match, sharing)
+        images, salt = request.images, self.rope_switches.cache_salt(request)
+        row = self.cache.open(salt, request.tokens, limit, match, sharing, request.keys if images else None)
         if row is None:
             return None
         prompts = np.array([*self._prefilling, row])
         self.rows.length[row] = len(request.tokens)
         spare = int(self.rows.decoding.sum())
         fits = not self.rows.requests or self.cache.could_hold(prompts, self.rows.length[prompts], spare)
+        if fits and images and images.salt:
+            fits = self.cache.images.hold(row, [(request.adapter, key) for key in images.salt])
         if fits and self.cache.carried and sharing:
             fits = self._snapshots.promise(request, match, self.waiting)
         if not fits:
@@ -315,5 +329,5 @@ class Scheduler:
             request.started = True
             self._stats.requests += 1
             self._stats.reused_tokens += match.length
-        self._device_rows.admit(row, request)
+        self._device_rows.admit(row, request, self.rows)
         return row

@@ -1,6 +1,6 @@
 """Where to take snapshots of carried state: at the points where requests are seen to part ways."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import NamedTuple
 
@@ -23,11 +23,11 @@ class Point(NamedTuple):
 class SnapshotPlanner:
     """The snapshots that running requests have promised. A request's chunks end at each of its points.
 
-    `safe` wanted snapshots can be kept at once.
+    `safe` wanted snapshots can be kept at once. `cut_block` finds the lengths at which no chunk may end.
     """
 
-    def __init__(self, page_size: int, safe: int) -> None:
-        self._page_size, self._safe = page_size, safe
+    def __init__(self, page_size: int, safe: int, cut_block: Callable[[Request, int], object]) -> None:
+        self._page_size, self._safe, self._cut_block = page_size, safe, cut_block
         self._points: dict[Request, list[Point]] = {}
 
     def promise(self, request: Request, match: Match, waiting: Iterable[Request]) -> bool:
@@ -43,15 +43,17 @@ class SnapshotPlanner:
 
     def _find(self, request: Request, match: Match, waiting: Iterable[Request]) -> list[Point]:
         """Where `request` parts from the tree and from the other requests."""
+        keys = request.keys
         others = (o for o in islice(waiting, LOOKAHEAD) if o is not request and o.cache_salt == request.cache_salt)
-        seen = {match.branch, *(common_prefix(request.tokens, other.reusable) for other in others)}
+        seen = {match.branch, *(common_prefix(keys, other.reusable) for other in others)}
         candidates = [Point(length, True) for length in sorted(seen)]
         if request.max_new_tokens and self._page_size > 1:
             # It will hardly end on a page boundary, so the next turn of a chat resumes from the last one of its prompt.
             candidates.append(Point(len(request.reusable), False))
         points = [Point(match.length, False)]
         for length, wanted in candidates:
-            if (whole := length - length % self._page_size) >= points[-1].length + MIN_GAIN:
+            whole = length - length % self._page_size
+            if whole >= points[-1].length + MIN_GAIN and not self._cut_block(request, whole):
                 points.append(Point(whole, wanted))
         return points[1:]
 
@@ -59,7 +61,7 @@ class SnapshotPlanner:
         """Whether a promised snapshot would let `request` resume later than it can now."""
         for leader, points in self._points.items():
             if leader.cache_salt == request.cache_salt:
-                shared = common_prefix(leader.tokens, request.reusable)
+                shared = common_prefix(leader.keys, request.reusable)
                 if any(match.length < point.length <= shared for point in points):
                     return True
         return False

@@ -10,6 +10,7 @@ from torch import Tensor
 from modeling.arrays import Array, spread, upload
 from modeling.cache.block_table import BlockTable
 from modeling.engine.batch_builder import BatchInputs
+from modeling.engine.image_inputs import ImageInputs
 from modeling.engine.sampling.sampler import SamplingInputs
 from modeling.engine.step import StepPlan
 from modeling.speculation import MAX_DRAFTS
@@ -32,6 +33,7 @@ class StepInputs(NamedTuple, Generic[T]):
     drafts: T | None
     """[R, k - 1]: places in the `TokenBuffer`."""
     sampling: SamplingInputs[T] | None
+    images: ImageInputs[T] | None = None
 
 
 class TokenBuffer:

@@ -28,6 +28,7 @@ def _digest(job: Job) -> int:
             request.sampling,
             tuple(request.eos),
             not (request.logits_processor or request.constraint),
+            request.images and request.images.content,
         )
         digest = zlib.crc32(request.tokens.tobytes() + request.wanted.tobytes() + repr(settings).encode(), digest)
     return digest

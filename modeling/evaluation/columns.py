@@ -22,6 +22,7 @@ _USUAL_KEYS = {
     "chosen": ("chosen",),
     "rejected": ("rejected",),
     "desirable": ("ktotag",),
+    "images": ("images", "image", "imagepath", "imagepaths", "imagefile", "imageurl"),
     **{part: (part.replace("_", ""),) for part in CHAT_PARTS},
 }
 _LAST_RESORT_ANSWERS = ("solution", "groundtruth")
@@ -52,7 +53,7 @@ def named_parts(columns: Mapping[str, str | Sequence[str]]) -> Parts:
 
 def marks_header(key: str, named: Parts) -> bool:
     """Whether a cell suggests that its row is the header. A single letter is as likely to be a choice or an answer."""
-    usual = (keys for part, keys in _USUAL_KEYS.items() if part not in CHAT_PARTS)
+    usual = (keys for part, keys in _USUAL_KEYS.items() if part not in (*CHAT_PARTS, "images"))
     listed = any(key in keys for keys in (*usual, *named.values()))
     return listed or (len(key) > 1 and _ONE_CHOICE.fullmatch(key) is not None)
 
@@ -80,14 +81,14 @@ def assign_parts(
         raise ModelingError(f"{where}: {_no_task(present, parts, kind)}")
     if "messages" in used and parts["choices"] and parts["answer"] and kind is None:
         raise ModelingError(f"{where}: choices need a prompt column, not messages. To ignore them, pass --task.")
-    optional = ["desirable", *(CHAT_PARTS if used != ["text"] else ())]
+    optional = ["desirable", "images", *(CHAT_PARTS if used != ["text"] else ())]
     for part in named.keys() - {*used, *optional}:
         raise ModelingError(
             f"{where}: the column named as the {part} would go unused, since the task reads only {', '.join(used)}."
         )
     for part in (*used, *optional):
         joined = (part in named and part in _JOINABLE) or (part == "prompt" and parts[part] == ALPACA)
-        if part != "choices" and len(keys := parts[part]) > 1 and not joined:
+        if part not in ("choices", "images") and len(keys := parts[part]) > 1 and not joined:
             join = f", or join them with --column {part}={','.join(keys)}" * (part in _JOINABLE)
             raise ModelingError(
                 f"{where}: the {part} may be {' or '.join(keys)}. Name one with --column {part}=NAME{join}."

@@ -9,7 +9,9 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from modeling.api.chat_template import is_messages, join_text_parts
+from modeling.api.image_files import is_image_part
 from modeling.api.prompts import SURROGATE
+from modeling.errors import ModelingError
 
 Turns: TypeAlias = tuple[Mapping[str, Any], ...]
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool", "function_call")}
@@ -37,7 +39,7 @@ def _message(what: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
     if not isinstance(role, str) or not re.fullmatch(r"\s*[\w-]+\s*", role, re.ASCII):
         raise ValueError(f"the role of {what} must be a word such as user, not {role!r:.60}")
     role = _ROLES.get(role.strip().lower(), role)
-    structured = "tool_calls" in message if content is None else role == "tool"
+    structured = "tool_calls" in message if content is None else role == "tool" or _shows_images(content)
     if not isinstance(content, str) and not structured:
         raise ValueError(f"the content of {what} must be text, not {content!r:.60}")
     if isinstance(content, str) and SURROGATE.search(content):
@@ -51,9 +53,18 @@ def _message(what: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
     return message | {"role": role} | ({"content": content} if "content" in given or names else {})
 
 
+def _shows_images(content: Any) -> bool:
+    try:
+        return is_messages(content) and all(is_image_part(p) or isinstance(join_text_parts([p]), str) for p in content)
+    except ModelingError as error:
+        raise ValueError(str(error).removesuffix(".")) from error
+
+
 def _with_text_keys(content: Any) -> Any:
-    """LLaMA-Factory keeps the text of a part under `value`."""
-    return [{"text": part.get("value"), **part} for part in content] if is_messages(content) else content
+    """LLaMA-Factory keeps the text of a part, or the path of its image, under `value`."""
+    if not is_messages(content):
+        return content
+    return [{"text" if part.get("type") == "text" else "image": part.get("value"), **part} for part in content]
 
 
 def _parsed(what: str, value: Any) -> Any:
@@ -90,7 +101,12 @@ def read_history(history: Any) -> Turns:
     return read_turns([{"role": r, "content": text} for pair in history for r, text in zip(roles, pair, strict=True)])
 
 
+def as_text(content: Any) -> Any:
+    """With a tag for each image."""
+    return "".join(part.get("text") or "<image>" * is_image_part(part) for part in content) if _shows_images(content) else content
+
+
 def shown(turns: Turns) -> str:
     """The assistant's part of a record: what it says, and the tools that it calls."""
-    parts = (part for m in turns for part in (m.get("content"), m.get("tool_calls")) if part)
+    parts = (part for m in turns for part in (as_text(m.get("content")), m.get("tool_calls")) if part)
     return "\n".join(p if isinstance(p, str) else json.dumps(p, ensure_ascii=False, default=str) for p in parts)

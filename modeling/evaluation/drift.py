@@ -1,6 +1,6 @@
 """How far a model has moved from another: the KL divergence of their next-token distributions."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 from modeling.api.scoring import head_rows
 from modeling.arrays import Array, upload
 from modeling.engine.engine import Engine
+from modeling.engine.images import NO_KEYS, Image, PromptImages, find_images
 from modeling.engine.request import Job, Request
 from modeling.engine.scheduler import not_finite
 from modeling.evaluation.encoding import Span
@@ -25,19 +26,20 @@ class _Piece(NamedTuple):
     example: int
     tokens: Array
     positions: Array
+    images: PromptImages | None
 
 
-def drift(own: Policy, reference: Policy, examples: Sequence[Sequence[Span]]) -> list[dict[str, float]]:
+def drift(own: Policy, reference: Policy, examples: Sequence[Sequence[Span]], images: Mapping[int, Image] = NO_KEYS) -> list[dict[str, float]]:
     """For each example: the sum of KL(own || reference) in nats over its scored tokens, and their number."""
     sums, counts = np.zeros(len(examples)), np.zeros(len(examples), np.int64)
-    for group in _groups(examples, head_rows(own.engine)):
+    for group in _groups(examples, images, head_rows(own.engine)):
         owners = np.concatenate([np.full(len(piece.positions), piece.example) for piece in group])
         np.add.at(sums, owners, _divergences(own, reference, group))
         np.add.at(counts, owners, 1)
     return [{"kl": total, "kl_tokens": count} for total, count in zip(sums.tolist(), counts.tolist(), strict=True)]
 
 
-def _groups(examples: Sequence[Sequence[Span]], size: int) -> Iterator[list[_Piece]]:
+def _groups(examples: Sequence[Sequence[Span]], images: Mapping[int, Image], size: int) -> Iterator[list[_Piece]]:
     """Each has at most `size` positions, since the reference's distributions at all of them are held at once."""
     group, room = list[_Piece](), size
     for index, spans in enumerate(examples):
@@ -46,7 +48,7 @@ def _groups(examples: Sequence[Sequence[Span]], size: int) -> Iterator[list[_Pie
             positions = len(span.context) - 1 + np.arange(len(span.continuation))[span.mask]
             while len(positions):
                 taken, positions = positions[:room], positions[room:]
-                group.append(_Piece(index, tokens[: taken[-1] + 1], taken))
+                group.append(_Piece(index, tokens[: taken[-1] + 1], taken, find_images(tokens, images)))
                 if not (room := room - len(taken)):
                     yield group
                     group, room = [], size
@@ -78,4 +80,4 @@ def _read_logprobs(policy: Policy, group: Sequence[_Piece], use: Callable[[Tenso
     def reader(hidden: Tensor, numbers: Array) -> None:
         use(policy.engine.model.logits(hidden).float().log_softmax(1), upload(numbers, hidden.device))
 
-    policy.engine.run(Job([Request(p.tokens, wanted=p.positions, adapter=policy.adapter) for p in group], reader))
+    policy.engine.run(Job([Request(p.tokens, wanted=p.positions, adapter=policy.adapter, images=p.images) for p in group], reader))

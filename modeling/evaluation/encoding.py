@@ -18,9 +18,12 @@ from modeling.api.prompts import Prompts
 from modeling.api.reasoning import reasoning_format
 from modeling.api.scoring import Scored
 from modeling.arrays import Array, common_prefix
+from modeling.engine.image_encoder import usable
 from modeling.errors import ModelingError
 from modeling.evaluation.conversations import Turns
+from modeling.evaluation.example_images import pictures
 from modeling.evaluation.examples import Example
+from modeling.evaluation.pictures import as_parts
 from modeling.evaluation.task import Task, as_continuation, replies
 
 WHAT = "the example"
@@ -68,6 +71,9 @@ class Encoder:
     def __init__(self, task: Task, prompts: Prompts, check_cache: Callable[[Array, int], None]) -> None:
         self._task, self._prompts, self._tokenizer, self._check_cache = task, prompts, prompts.tokenizer, check_cache
         self.notes: dict[str, None] = {}
+        if shown := next((own for own in (*task.examples, *task.shots) if task.has_images and pictures(own)), None):
+            with self.naming(shown):
+                usable(prompts.image_encoder, WHAT)
         if task.chat and not self._tokenizer.chat_template:
             raise ModelingError(
                 f"{task.origin} is read as chat, but the model's tokenizer has no chat template. Data with a prompt "
@@ -92,6 +98,7 @@ class Encoder:
             endings = () if task.kind == "generate" else self._endings(example, context)
             texts += [context, *(context + ending for ending in endings)]
         self._prompts.forget()
+        self._prompts.prepare_images(map(task.messages, examples) if task.has_images else ())
         self._prompts.prepare(text for text in texts if task.whole_texts or len(text) < 1 << 16)
 
     def prompt(self, example: Example, new_tokens: int) -> Array:
@@ -154,7 +161,7 @@ class Encoder:
         texts = (m["content"] for m in ending if m["role"] == "assistant" and isinstance(m.get("content"), str))
         end = reasoning_format(self._tokenizer).end
         if thoughts := [words for text in texts if end in text for words in _WORDS.findall(text.partition(end)[0])]:
-            rendered = decode(self._tokenizer, whole, special_tokens=True)
+            rendered = decode(self._tokenizer, self._prompts.token_ids(whole), special_tokens=True)
             if not all(words in rendered for words in thoughts):
                 self.notes[_DROPPED.format(self._task.origin)] = None
 
@@ -165,9 +172,7 @@ class Encoder:
             self._training_template or has_generation_markers(self._tokenizer.chat_template)
         ):
             arguments = {"chat_template": self._training_template, **self._variables(example, messages)}
-            self._prompts.refuse_oversized(chat_template.render(self._tokenizer, messages, **arguments), WHAT)
-            ids, marks = chat_template.assistant_tokens(self._tokenizer, messages, **arguments)
-            return [_masked(self._prompts.ids(ids, WHAT), np.array(marks, bool))]
+            return [_masked(*self._prompts.marked_messages(self._as_trained(messages), WHAT, **arguments))]
         whole, apart = self._chat_ids(messages, example), []
         mask = np.zeros(len(whole), bool)
         for index in (i for i, message in enumerate(messages) if i and message["role"] == "assistant"):
@@ -192,11 +197,11 @@ class Encoder:
         return own | self._task.variables
 
     def _chat_ids(self, messages: Turns, example: Example, add_generation_prompt: bool = False) -> Array:
-        """A chat template writes its own special tokens."""
         arguments = {"add_generation_prompt": add_generation_prompt, **self._variables(example, messages)}
-        text = chat_template.render(self._tokenizer, messages, **arguments)
-        self._prompts.refuse_oversized(text, WHAT)
-        return self._prompts.encode(text, WHAT, special_tokens=False)
+        return self._prompts.messages(self._as_trained(messages), WHAT, **arguments)
+
+    def _as_trained(self, messages: Turns) -> Turns:
+        return as_parts(messages) if self._task.has_images else messages
 
 
 def _span(sequence: Scored) -> Span:

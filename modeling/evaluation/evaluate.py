@@ -14,8 +14,10 @@ from modeling.api.language_model import Held, LanguageModel, internals
 from modeling.api.reasoning import reasoning_format
 from modeling.arrays import Array
 from modeling.errors import ModelingError
+from modeling.evaluation.conversations import as_text
 from modeling.evaluation.drift import Policy, drift
 from modeling.evaluation.encoding import Encoder, Span
+from modeling.evaluation.example_images import pictures
 from modeling.evaluation.examples import Example
 from modeling.evaluation.matching import DEFAULT_MAX_NEW_TOKENS, doubts, judge
 from modeling.evaluation.metrics import Record, metric_named
@@ -89,7 +91,7 @@ def run_task(
 
 
 def _shown(example: Example) -> str:
-    return example.prompt or "\n".join(f"{m['role']}: {m.get('content') or ''}" for m in example.messages)
+    return example.prompt or "\n".join(f"{m['role']}: {as_text(m.get('content')) or ''}" for m in example.messages)
 
 
 def _seed(seed: int, index: int) -> int:
@@ -136,11 +138,14 @@ class _Run:
             spans = [[span for choice in own for span in choice] for own in encoded]
         if self._reference:
             own = Policy(internals(self._lm).engine, self._prompts.adapter)
-            found = [record | kl for record, kl in zip(found, drift(own, self._reference, spans), strict=True)]
+            found = [record | kl for record, kl in zip(found, drift(own, self._reference, spans, self._prompts.images), strict=True)]
+        if self._task.has_images:
+            found = [own | {"images": [p.name for p in pictures(e)]} for e, own in zip(examples, found, strict=True)]
         return {i: {"place": e.place} | record for i, e, record in zip(indices, examples, found, strict=True)}
 
     def _scored(self, examples: Sequence[Example], encoded: Sequence[list[list[Span]]]) -> Iterator[dict[str, Any]]:
-        pairs = [(span.context, span.continuation) for own in encoded for spans in own for span in spans]
+        sealed = self._prompts.sealed
+        pairs = [(sealed(span.context), sealed(span.continuation)) for own in encoded for spans in own for span in spans]
         scores = iter(self._lm.score(pairs, adapter=self._adapter))
         for example, own in zip(examples, encoded, strict=True):
             logprobs = [sum(float(np.array(next(scores).token_logprobs)[s.mask].sum()) for s in spans) for spans in own]
@@ -152,7 +157,7 @@ class _Run:
     def _likelihood(self, example: Example, spans: Sequence[Span], logprob: float) -> dict[str, Any]:
         """In a chat, the bytes are those of all that is scored, the template's markers among them."""
         tokens, answer = np.concatenate([span.continuation[span.mask] for span in spans]), example.answers[0]
-        text = decode(self._tokenizer, tokens, special_tokens=True) if self._task.chat else answer
+        text = decode(self._tokenizer, self._prompts.token_ids(tokens), special_tokens=True) if self._task.chat else answer
         shown = {"text": answer} if self._task.whole_texts else {"prompt": _shown(example), "answer": answer}
         return shown | {"logprob": logprob, "tokens": len(tokens), "bytes": len(text.encode()) or 1}
 
@@ -170,7 +175,7 @@ class _Run:
             for sample, output in enumerate(own)
             if output.finish_reason == "stop"
             and not output.content
-            and (output.text or markers.opened_by(self._tokenizer, prompts[i]))
+            and (output.text or markers.opened_by(self._tokenizer, self._prompts.token_ids(prompts[i])))
         ]
         if places := list(dict.fromkeys(i for i, _ in early)):
             special = [stop for stop in self._stops if stop in self._tokenizer.all_special_tokens]
@@ -182,7 +187,7 @@ class _Run:
     def _complete(self, prompts: Sequence[Array], seeds: Sequence[int], stops: Sequence[str]) -> list[list[Completion]]:
         task, count = self._task, self._task.samples
         options = {"max_new_tokens": self._limit, "stop": stops, "seed": seeds, **task.sampling, **task.constraint}
-        outputs = self._lm.complete(prompts, adapter=self._adapter, n=count, **options)
+        outputs = self._lm.complete([*map(self._prompts.sealed, prompts)], adapter=self._adapter, n=count, **options)
         return [outputs[start : start + count] for start in range(0, len(outputs), count)]
 
     def _generated(self, example: Example, prompt: Array, outputs: Sequence[Completion]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from modeling.api.prompts import SURROGATE
@@ -23,6 +24,7 @@ from modeling.evaluation.columns import (
     unused_columns,
 )
 from modeling.evaluation.conversations import Turns, are_turns, read_history, read_turns, read_variables, shown
+from modeling.evaluation.pictures import holds_images, holds_other_media, listed
 from modeling.evaluation.tables import Data, Row, Selection, read_rows
 
 _QUOTED = r"'(?:[^'\\]|\\.)*'" r'|"(?:[^"\\]|\\.)*"'
@@ -51,6 +53,9 @@ class Example:
     """For the chat template."""
     row: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
     """As the data has it, for a scorer."""
+    images: tuple[Any, ...] | None = field(default=None, repr=False, compare=False)
+    """The cells of its image columns, if the data has any. A `Task` brings them into `messages`."""
+    folder: Path = field(default=Path(), repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -93,13 +98,18 @@ def read_examples(
         cells = (cell for row in rows for key in parts[part] if not _is_empty(cell := row.cells.get(key)))
         meant = (_holds_chat_data(part, cell) or (alpaca and isinstance(cell, list)) for cell in cells)
         parts[part] = parts[part] if any(meant) else []
+    parts["images"] = _image_columns(origin, rows, parts, "images" in named)
     if not has_scorer and (unused := unused_columns(filled, parts)):
         notes.append(f"{origin}: these columns are not used: {', '.join(unused)}. --column gives one a part.")
     if answer_as is not None and not parts["choices"]:
         raise ModelingError(f"answer_as applies to multiple choice, but {origin} has no choices.")
 
     reader = _Reader(origin, parts, kind, "\n\n" if "prompt" in named else "\n", all_turns, has_scorer)
-    items = [replace(reader.example(row), row=row.written) for row in rows if reader.is_desirable(row)]
+    items = [
+        replace(reader.example(row), row=row.written, images=_images(row, parts["images"]), folder=row.folder)
+        for row in rows
+        if reader.is_desirable(row)
+    ]
     if len(items) < len(rows):
         verdict = f"{len(rows) - len(items)} of {len(rows)} rows are undesirable by their {parts['desirable'][0]}"
         if not items:
@@ -109,6 +119,27 @@ def read_examples(
         right = resolve_answers(reader.questions, answer_as, notes)
         items = [replace(item, answers=(item.choices[index],)) for item, index in zip(items, right, strict=True)]
     return Examples(origin, kind, items, notes + list(reader.notes.values()), parts)
+
+
+def _images(row: Row, keys: Sequence[str]) -> tuple[Any, ...] | None:
+    cells = (_structure(cell) if row.flat else cell for key in keys if not _is_empty(cell := row.cells.get(key)))
+    return tuple(own for cell in cells for own in listed(cell)) if keys else None
+
+
+def _image_columns(origin: str, rows: Sequence[Row], parts: Parts, named: bool) -> list[str]:
+    """Those that hold images. Video and audio are refused."""
+    used = {key for keys in parts.values() for key in keys}
+    for row in rows:
+        for key in row.cells.keys() & {"video", "videos", "audio", "audios"} - used:
+            if holds_other_media(_images(row, [key])):
+                kind = key.removesuffix("s")
+                raise ModelingError(f"{origin}, {row.place}: it holds {kind}, but only text and images are implemented.")
+    keys = [k for k in parts["images"] if named or any(holds_images(_images(row, [k]), row.folder) for row in rows)]
+    if keys and parts["text"]:
+        raise ModelingError(f"{origin}: {keys[0]} holds images, which need messages or a prompt and an answer.")
+    if len(keys) > 1 and not named:
+        raise ModelingError(f"{origin}: the images may be {' or '.join(keys)}. Name one with --column images=NAME.")
+    return keys
 
 
 def _label_is_a_verdict(rows: Sequence[Row]) -> bool:

@@ -1,12 +1,15 @@
 """A sweep as one HTML file, with no scripts and nothing to fetch."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import resources
+from itertools import starmap, zip_longest
 from typing import Any, NamedTuple
 
 from modeling.evaluation.comparison import Sweep, SweepRow, Sweeps, measure
+from modeling.evaluation.example_images import pictures
 from modeling.evaluation.metrics import CONFIDENCE, RESAMPLES, Metric, Record, samples_of
+from modeling.evaluation.task import Task
 
 SHOWN_EXAMPLES = 8
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 860, 330, 76, 836, 26, 282
@@ -81,11 +84,12 @@ def _merit(record: Record, metric: Metric) -> tuple[float, str]:
     return -bits, f"{bits:.2f} bits per byte"
 
 
-def _changed_most(base: SweepRow, other: SweepRow, metric: Metric) -> dict[str, list[dict[str, Any]]]:
+def _changed_most(base: SweepRow, other: SweepRow, metric: Metric, task: Task | None) -> dict[str, list[dict[str, Any]]]:
     changes: list[dict[str, Any]] = []
-    for before, after in zip(base.examples, other.examples, strict=True):
+    for index, (before, after) in enumerate(zip(base.examples, other.examples, strict=True)):
         (old, old_words), (new, new_words) = _merit(before, metric), _merit(after, metric)
-        changes.append({"gain": new - old, "example": after, "before": old_words, "after": new_words})
+        shown = pictures(task.examples[index]) if task else []
+        changes.append({"gain": new - old, "example": after, "pictures": shown, "before": old_words, "after": new_words})
     changes.sort(key=lambda change: -abs(change["gain"]))
     return {
         "Improved most": [change for change in changes if change["gain"] > 0][:SHOWN_EXAMPLES],
@@ -93,13 +97,14 @@ def _changed_most(base: SweepRow, other: SweepRow, metric: Metric) -> dict[str, 
     }
 
 
-def _section(sweep: Sweep) -> tuple[Any, ...]:
+def _section(sweep: Sweep, task: Task | None) -> tuple[Any, ...]:
     compared, metric = sweep.rows[-1] if sweep.best is sweep.rows[0] else sweep.best, measure(sweep)
     direction = "lower" if metric.is_loss else "higher"
-    return sweep, _chart(sweep), direction, compared, _changed_most(sweep.rows[0], compared, metric)
+    return sweep, _chart(sweep), direction, compared, _changed_most(sweep.rows[0], compared, metric, task)
 
 
-def render(result: Sweep | Sweeps) -> str:
+def render(result: Sweep | Sweeps, tasks: Sequence[Task] = ()) -> str:
+    """The `tasks` have the images to show."""
     import jinja2
 
     environment = jinja2.Environment(
@@ -112,7 +117,7 @@ def render(result: Sweep | Sweeps) -> str:
     return template.render(
         run=sweeps[0].run,
         overview=overview,
-        sections=list(map(_section, sweeps)),
+        sections=list(starmap(_section, zip_longest(sweeps, tasks))),
         frame={"width": WIDTH, "height": HEIGHT, "left": LEFT, "right": RIGHT, "bottom": BOTTOM},
         confidence=f"{CONFIDENCE:.0%}",
         resamples=f"{RESAMPLES:,}",

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from modeling.api.chat_template import render
 from modeling.errors import ModelingError
 from modeling.loading.config import parse_config
+from modeling.loading.processor import has_processor
 from modeling.loading.source import Source
 from modeling.loading.tokenizer import OTHER_FILES, VOCABULARY_FILES, has_tokenizer, load_tokenizer, with_chat_files
 from modeling.loading.weight_files import ADAPTER_CONFIG
@@ -55,6 +56,11 @@ class RunTokenizers:
     def borrowed(self, source: Source) -> str | None:
         """Changes when what `source` may borrow does. It goes by content, so it outlives the lender's folder."""
         return self._lender.digest if self._may_borrow(source) and self._lender else None
+
+    def processor_of(self, source: Source) -> Source | None:
+        """The folder whose processor it uses. As with the template, the base takes the run's."""
+        own = [source] if source is not self._base else []
+        return next((one for one in (*own, *self._folders, self._base) if one and has_processor(one)), None)
 
     def _may_borrow(self, source: Source) -> bool:
         if not has_tokenizer(source):

@@ -13,6 +13,7 @@ from urllib.parse import quote
 from tqdm.auto import tqdm
 
 from modeling import checks
+from modeling.api.language_model import internals
 from modeling.errors import ModelingError, unknown
 from modeling.evaluation.comparison import Sweep, Sweeps, compare
 from modeling.evaluation.drift import Policy
@@ -29,6 +30,7 @@ from modeling.evaluation.several import read_tasks
 from modeling.evaluation.shared_model import SharedModel
 from modeling.evaluation.tables import Data
 from modeling.evaluation.task import Task, TaskOptions
+from modeling.loading.processor import PROCESSOR_FILES
 from modeling.loading.source import Source
 from modeling.loading.tokenizer import has_tokenizer
 from modeling.options import Options
@@ -99,7 +101,7 @@ def sweep(
     sweeps = {name: rows.compared(metric, report) for name, rows in each.items()}
     result = sweeps[""] if "" in sweeps else Sweeps(sweeps, report)
     try:
-        _write_once(report, render(result), everyone)
+        _write_once(report, render(result, list(tasks.values())), everyone)
     except RankLost:
         raise
     except ModelingError as error:
@@ -220,6 +222,9 @@ class _Rows:
             tokenizer, notes = self._tokenizers.of(saved.source)
         with everyone.together(saved.name):
             lm = self._run.model.take(saved, tokenizer)
+            if self._task.has_images:
+                adapters = internals(lm).adapters
+                adapters.set_processor(adapters.stored_processor(self._tokenizers.processor_of(saved.source)))
         policy = self._beside(saved, reference) if reference else None
         records, own_notes = run_task(lm, self._task, label, policy)
         stored = Stored(records, notes + own_notes, [] if reference and not policy else key)
@@ -235,7 +240,9 @@ class _Rows:
         """What changes when a file that `saved` is made of does."""
         base, needs_base = saved.base or self._run.base, saved.is_adapter or not has_tokenizer(saved.source)
         of_base = Saved("base", 0, base).fingerprint if base and needs_base else None
-        return [of_base, self._tokenizers.borrowed(saved.source), saved.fingerprint]
+        lender = self._tokenizers.processor_of(saved.source) if self._task.has_images else None
+        processor = [ascii(lender.json(file)) for file in PROCESSOR_FILES if lender and file in lender]
+        return [of_base, self._tokenizers.borrowed(saved.source), saved.fingerprint, *processor]
 
     def _beside(self, saved: Saved, reference: Saved) -> Policy | None:
         try:

@@ -32,6 +32,8 @@ class Row(NamedTuple):
     """By the names that the data has."""
     flat: bool = False
     """It comes from a table, which can hold a list only as text."""
+    folder: Path = Path()
+    """Where the paths of its images start."""
 
 
 class Selection(NamedTuple):
@@ -59,15 +61,17 @@ def read_rows(
     """The data's name and its rows. `is_column` knows a header by its keys. What was assumed is added to `notes`."""
     split, subset, preferred = selection
     values: Iterable[Any]
+    folder = Path()
     if isinstance(data, str | os.PathLike):
         origin, path = os.fspath(data), user_path(data)
         if is_dataset(data, path):
             if files := text_files_of(path, subset, split, preferred, notes):
                 rows = ((file, row) for file in files for row in _file_rows(file, is_column, None, notes))
-                return origin, [row._replace(place=f"{file.name}, {row.place}") for file, row in rows]
+                return origin, [row._replace(place=f"{file.name}, {row.place}", folder=file.parent) for file, row in rows]
             values = read_dataset(path, subset, split, preferred, notes)
+            folder = path if path.is_dir() else path.parent
         elif subset is None:
-            return origin, _file_rows(path, is_column, split, notes)
+            return origin, [row._replace(folder=path.parent) for row in _file_rows(path, is_column, split, notes)]
         else:
             raise ModelingError(f"subset applies to a data set on the hub, which {origin} is not.")
     elif isinstance(data, Iterable) and not isinstance(data, Mapping | bytes | io.IOBase) and not (split or subset):
@@ -76,7 +80,7 @@ def read_rows(
     else:
         raise ModelingError("The data must be a path or a hub id, or a list of examples without split= and subset=.")
     flat = hasattr(data, "iterrows")
-    return origin, [make_row(origin, f"item {i}", row)._replace(flat=flat) for i, row in enumerate(values, 1)]
+    return origin, [make_row(origin, f"item {i}", row)._replace(flat=flat, folder=folder) for i, row in enumerate(values, 1)]
 
 
 def _file_rows(path: Path, is_column: Callable[[str], bool], split: str | None, notes: list[str]) -> list[Row]:

@@ -4,7 +4,8 @@ import functools
 import hashlib
 import re
 import string
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypedDict
 
@@ -12,11 +13,13 @@ from modeling import checks
 from modeling.api import structured_output
 from modeling.api.chat_template import template_variables
 from modeling.api.detokenizer import checked_stops
+from modeling.api.image_files import identity
 from modeling.api.prompts import SURROGATE
 from modeling.engine.sampling.params import SamplingParams
 from modeling.errors import ModelingError, unknown
 from modeling.evaluation.columns import CHAT_PARTS
 from modeling.evaluation.conversations import Turns
+from modeling.evaluation.example_images import has_images, pictures, with_images
 from modeling.evaluation.examples import Example, Examples, read_examples
 from modeling.evaluation.metrics import METRICS_OF
 from modeling.evaluation.tables import SPLITS, Data, Selection
@@ -112,7 +115,8 @@ class Task:
         self.origin, self.kind, self.notes, examples = read.origin, read.kind, read.notes, read.items
         has_messages = any(example.messages or example.replies for example in examples)
         self.whole_texts = bool(read.parts["text"])
-        self.chat = self._is_chat(read, has_messages) and not self.whole_texts
+        self.has_images = any(map(has_images, examples))
+        self.chat = self._is_chat(read, has_messages or self.has_images) and not self.whole_texts
         self.left_out = self._inapplicable(has_messages)
         """Options, with the reason for each."""
         for name, reason in self.left_out.items():
@@ -134,8 +138,8 @@ class Task:
             selection = Selection(split if split in SPLITS else None, subset, ("train", "dev"))
             others = read_examples(given["shots_from"], self.kind, *reading, selection)
             pool, self.notes = others.items, self.notes + others.notes
-            if not self.chat and any(shot.messages for shot in pool):
-                raise ModelingError(f"{others.origin} holds messages, which serve as shots only with chat=True.")
+            if not self.chat and any(shot.messages or shot.images for shot in pool):
+                raise ModelingError(f"{others.origin} holds messages or images, which serve as shots only with chat=True.")
             if others.parts["text"]:
                 raise ModelingError(f"{others.origin} holds plain texts, which cannot serve as shots.")
             count = given.get("shots", len(pool))
@@ -147,6 +151,9 @@ class Task:
             raise ModelingError(f"Shots need answers, and {self.origin} has none. Take them from another file.")
         limit = checks.integer("limit", given.get("limit", len(examples)), least=1)
         self.shots, self.examples = ([self._filled(e) for e in part] for part in (pool[:count], examples[:limit]))
+        shots_origin = others.origin if "shots_from" in given else self.origin
+        self.shots, self.examples = with_images(self.shots, shots_origin), with_images(self.examples, self.origin)
+        self.has_images = any(map(pictures, (*self.shots, *self.examples)))
         shown = {_content(shot) for shot in self.shots}
         if shown and (leaked := sum(_content(example) in shown for example in self.examples)):
             self.notes.append(f"{leaked} of the examples are also shots, so the model is shown their answers.")
@@ -250,6 +257,8 @@ class Task:
 
     def _check_options(self, has_messages: bool) -> None:
         given = self.options
+        if self.has_images and given.get("chat") is False:
+            raise ModelingError(f"chat=False cannot hold: the images of {self.origin} need the chat template.")
         if has_messages and given.get("chat") is False:
             raise ModelingError(f"chat=False cannot hold: the messages of {self.origin} need the chat template.")
         if given.get("extract") == "":

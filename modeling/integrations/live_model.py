@@ -1,5 +1,6 @@
 """Our copy of a model that a trainer is training."""
 
+import copy
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -52,8 +53,13 @@ class LiveModel:
         if not (base := self._base or model.config._name_or_path):
             raise ModelingError("The trainer's model does not say where it came from. Name it with base=.")
         lm = from_pretrained(base, **{"device": str(model.device), **self._load_options})
-        if tokenizer is not None:
-            lm.tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
+        if hasattr(tokenizer, "tokenizer"):  # A processor, whose template is the one that is trained with.
+            lm.tokenizer = own = copy.copy(tokenizer.tokenizer)
+            own.chat_template = tokenizer.chat_template or own.chat_template
+            if "image" in lm.input_modalities:
+                lm.processor = tokenizer
+        elif tokenizer is not None:
+            lm.tokenizer = tokenizer
         if hasattr(model, "peft_config") and not (getattr(model, "is_quantized", False) or format_of(lm.config)):
             lm.update_weights(_frozen_weights(model, lm))  # An earlier stage may have been merged into them.
         return lm

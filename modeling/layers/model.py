@@ -11,6 +11,7 @@ from modeling.attention.layer import stateful_layers
 from modeling.errors import ModelingError
 from modeling.layers.embedding import Head
 from modeling.layers.rotary import context_length
+from modeling.layers.vision import Vision
 from modeling.layers.weights import Buffer, Rules, check_rules
 
 
@@ -33,8 +34,12 @@ class CausalLM(nn.Module):
     """Whether its forward pass never waits for the device, as a CUDA graph needs."""
     overflows_float16: ClassVar[bool] = False
     """Whether the activations of its published checkpoints exceed float16's range."""
+    vision_class: ClassVar[type[Vision] | None] = None
+    """For a family that takes images."""
 
     lm_head: Head
+    vision: Vision | None = None
+    """Set by the loader, if the checkpoint has a vision tower."""
     invariant = False
     """Set by the loader, when the layers are bound to kernels whose results do not depend on the batch."""
     held_elsewhere = 0
@@ -47,6 +52,11 @@ class CausalLM(nn.Module):
         for key, values in {"is_causal": (True,), **self.implemented}.items():
             if (value := getattr(config, key, None)) is not None and value not in values:
                 raise ModelingError(f"{key}={value!r} is not implemented for {config.model_type} models.")
+
+    @classmethod
+    def around(cls, text: "type[CausalLM] | None") -> "type[CausalLM] | None":
+        """The class for a checkpoint whose `text_config` is of the family `text`, or None if there is none for it."""
+        return cls
 
     def forward(self, input_ids: Tensor, batch: ForwardBatch) -> Tensor:
         """[tokens] ids to [tokens, hidden] states, after the final norm."""

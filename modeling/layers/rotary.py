@@ -1,7 +1,8 @@
 """RoPE frequencies from a config, with linear, Llama 3, YaRN, dynamic NTK and LongRoPE scaling."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -116,6 +117,16 @@ def rotary_from_config(
         raise ModelingError(f"The rotary settings {dict(settings)} give frequencies that are not finite.")
     long_frequencies = None if long is None else tuple(long.tolist())
     return RotarySpec(tuple(frequencies.tolist()), adjacent, offset, amplitude, max_length, long_frequencies)
+
+
+def with_mrope(rotary: RotarySpec, sections: Sequence[int], interleaved: bool) -> RotarySpec:
+    """`sections` count the pairs that follow time, row and column: one after another, or taking turns."""
+    pairs = range(len(rotary.frequencies))
+    if interleaved:
+        return replace(rotary, axes=tuple(i % 3 if i < 3 * sections[i % 3] else 0 for i in pairs))
+    if sum(sections) != len(pairs):
+        raise ModelingError(f"mrope_section {list(sections)} does not add up to the {len(pairs)} rotary pairs.")
+    return replace(rotary, axes=tuple(i % 3 for i, count in enumerate(sections) for _ in range(count)))
 
 
 def context_length(config: Any) -> int:

@@ -15,7 +15,7 @@ from modeling.errors import ModelingError
 from modeling.layers import CausalLM
 from modeling.loading.binding import bind
 from modeling.loading.checkpoint import Checkpoint
-from modeling.loading.config import parse_config
+from modeling.loading.config import for_transformers, parse_config
 from modeling.loading.quantised.formats import format_of
 from modeling.loading.quantised.packing import pack_weights
 from modeling.loading.source import Source, trainer_checkpoints
@@ -61,7 +61,10 @@ def empty_model(raw: Mapping[str, Any], origin: str, options: Options) -> Causal
         if (value := getattr(options, name)) != getattr(Options, name):
             code = f"the {model_class.implementation} implementation of {config.model_type}"
             raise ModelingError(f"{name}={value!r} does not work with {code}.")
-    return build_empty(model_class, config, origin)
+    model = build_empty(model_class, config, origin)
+    if model.vision_class and raw.get("vision_config") is not None:
+        model.vision = model.vision_class(for_transformers(raw), origin)
+    return model
 
 
 def open_model(source: Source, options: Options) -> tuple[CausalLM, Checkpoint]:

@@ -97,8 +97,10 @@ def _one_rotary_spelling(raw: dict[str, Any], origin: str) -> None:
 
 def _text_part(raw: dict[str, Any], origin: str) -> dict[str, Any]:
     """The config of the language model inside a multimodal one. Keys about the whole checkpoint are the outer ones."""
-    from transformers import CONFIG_MAPPING
+    from transformers import CONFIG_MAPPING, AutoConfig
 
+    if raw.get("text_config") is None and "vision_config" in raw and _in_transformers(raw):
+        raw = raw | {"text_config": _flat_text_part(raw, origin)}
     if (text := raw.get("text_config")) is None:
         return raw
     if not isinstance(text, dict):
@@ -106,8 +108,30 @@ def _text_part(raw: dict[str, Any], origin: str) -> dict[str, Any]:
     outer = CONFIG_MAPPING[raw["model_type"]] if _in_transformers(raw) else None
     inner = getattr(outer, "sub_configs", {}).get("text_config")
     keys = _WHOLE_CHECKPOINT + _OF_A_CLASSIFIER * ("Classification" in str(raw.get("architectures")))
+    keys += ("vision_config",) * (raw.get("model_type") == "mllama")  # Its cross-attention keeps the tower's tiles.
     whole = {key: raw[key] for key in keys if raw.get(key) is not None}
-    return {"model_type": getattr(inner, "model_type", raw.get("model_type")), **text, **whole}
+    usual = "llama" if inner is AutoConfig else getattr(inner, "model_type", raw.get("model_type"))
+    return {"model_type": usual, **text, **whole}
+
+
+def _flat_text_part(raw: dict[str, Any], origin: str) -> dict[str, Any] | None:
+    """Qwen2.5-VL's published configs keep the language model's keys at the top."""
+    from transformers import CONFIG_MAPPING
+
+    try:
+        text = getattr(CONFIG_MAPPING[raw["model_type"]].from_dict(copy.deepcopy(raw)), "text_config", None)
+    except Exception as error:  # transformers validates fields with errors of many kinds
+        raise ModelingError(f"{origin} is not a valid {raw['model_type']} config: {error}") from error
+    return text and text.to_dict()
+
+
+def _native_class(family: str | None, raw: Mapping[str, Any]) -> type[CausalLM] | None:
+    """A wrapper such as LLaVA holds a language model of any family, which is Llama unless it says otherwise."""
+    if family is None:
+        return None
+    text = raw["text_config"] if isinstance(raw.get("text_config"), dict) else {}
+    inner = _registered_family({"model_type": text.get("model_type", "llama")})
+    return registry.models[family].around(registry.models[inner] if inner else None)
 
 
 def _in_transformers(raw: Mapping[str, Any]) -> bool:
@@ -163,7 +187,8 @@ def parse_config(content: Mapping[str, Any], origin: str, implementation: str = 
 
     check_limits(content, origin)
     family, raw = _registered_family(content), for_transformers(content)
-    if implementation == "transformers" or (implementation == "auto" and family is None):
+    model_class = _native_class(family, raw)
+    if implementation == "transformers" or (implementation == "auto" and model_class is None):
         if _in_transformers(raw) and raw["model_type"] in fallback_types():
             return _parse_for_fallback(raw, origin)
         if family:
@@ -172,7 +197,9 @@ def parse_config(content: Mapping[str, Any], origin: str, implementation: str = 
             )
     if family is None:
         raise _unknown_family(content, origin)
-    model_class, raw = registry.models[family], _text_part(raw, origin)
+    raw = _text_part(raw, origin)
+    if model_class is None:
+        raise ModelingError(f"{origin}: {family} has no native file for a {raw['model_type']} language model.")
     parse_format(raw.get("quantization_config"), origin)
     _refuse_quoted_values(raw, origin)
     _one_rotary_spelling(raw, origin)

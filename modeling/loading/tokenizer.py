@@ -73,6 +73,9 @@ def load_tokenizer(source: Source, config: Any) -> Any:
     except Exception as error:  # tokenizers raises a bare Exception for a damaged file
         raise ModelingError(f"The tokenizer of {source} cannot be loaded: {_damage(files) or error}") from error
     tokenizer.name_or_path = str(source.folder)
+    if "chat_template.json" in source and "image" not in str(tokenizer.chat_template):  # An older processor's file.
+        tokenizer.image_chat_template = source.json("chat_template.json").get("chat_template")
+        tokenizer.chat_template = tokenizer.chat_template or tokenizer.image_chat_template
     return tokenizer
 
 

@@ -1,6 +1,7 @@
 """New values for the weights of a loaded model, written in place once all of them are known to fit."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,12 +9,14 @@ from torch import Tensor
 
 from modeling.errors import ModelingError
 from modeling.layers import CausalLM
+from modeling.layers.vision import Vision
 from modeling.loading.checkpoint import Checkpoint
-from modeling.loading.config import parse_config
+from modeling.loading.config import for_transformers, parse_config
 from modeling.loading.heads import is_classifier
 from modeling.loading.quantised.formats import format_of
 from modeling.loading.source import Source
 from modeling.loading.targets import Targets
+from modeling.loading.tower import Tower
 from modeling.loading.weight_files import Stored, find_weight_files, from_mapping, is_adapter, read_weight_file
 from modeling.loading.weights import build_empty, untie
 
@@ -24,6 +27,13 @@ _NOT_ARITHMETIC = (
 """The endings of config keys that may differ between a model and its fine-tune."""
 
 
+def _tower_config(vision: Vision) -> dict[str, Any]:
+    """The keys around the language model's, and the tower's."""
+    whole = vision.config.to_dict()
+    tower = {f"vision_config.{key}": value for key, value in (whole.pop("vision_config") or {}).items()}
+    return tower | {key: whole[key] for key in whole if key.startswith(("vision_feature", "projector", "scale_factor"))}
+
+
 def _check_same_config(model: CausalLM, source: Source) -> None:
     origin = str(source.fetch("config.json"))
     model_class, config = parse_config(source.json("config.json"), origin, model.implementation)
@@ -32,8 +42,11 @@ def _check_same_config(model: CausalLM, source: Source) -> None:
     if is_classifier(config) != is_classifier(model.config):
         raise ModelingError(f"Of {source} and this model, only one is a classifier. Load it with from_pretrained.")
     ours, theirs = model.config.to_dict(), build_empty(model_class, config, origin).config.to_dict()
+    if model.vision and "vision_config" in source.json("config.json"):
+        other = type(model.vision)(for_transformers(source.json("config.json")), origin)
+        ours, theirs = ours | _tower_config(model.vision), theirs | _tower_config(other)
     for key in sorted(ours.keys() & theirs.keys()):
-        if ours[key] != theirs[key] and not key.endswith(_NOT_ARITHMETIC):
+        if ours[key] != theirs[key] and not key.endswith((*_NOT_ARITHMETIC, "vision_config")):
             raise ModelingError(
                 f"{origin} has {key}={theirs[key]!r:.80}, but this model has {ours[key]!r:.80}. "
                 "Load it with from_pretrained."
@@ -48,8 +61,9 @@ def _check_values(stored: Stored, tensor: Tensor, held: torch.dtype) -> None:
 class Update:
     """Making one checks names, shapes, dtypes and values, and writes nothing."""
 
-    def __init__(self, model: CausalLM, weights: Source | Mapping[str, Any]) -> None:
+    def __init__(self, model: CausalLM, weights: Source | Mapping[str, Any], tower: Tower | None = None) -> None:
         self._model, self._targets = model, Targets(model)
+        self._write_tower: Callable[[], None] = lambda: None
         if form := format_of(model.config):
             raise ModelingError(
                 f"update_weights is not implemented for a checkpoint quantised as {form.layout}. "
@@ -65,6 +79,11 @@ class Update:
             if any(".lora_" in stored.name for stored in tensors):
                 raise ModelingError("The mapping holds an adapter's tensors. Pass it to load_adapter, with config=.")
             self._read = lambda: tensors
+            if tower:
+                own = tower.check(tensors, whole=False)
+                for stored in (stored for stored in own.values() if stored.tensor.dim()):  # A bound may be infinite.
+                    _check_values(stored, stored.tensor, tower.dtype)
+                self._write_tower = partial(tower.write, own)
         else:
             if is_adapter(weights):
                 raise ModelingError(f"{weights} holds an adapter. Pass it to load_adapter.")
@@ -74,9 +93,11 @@ class Update:
             Checkpoint(described, files, str(weights))
             self._retied = Targets(described).tied_to
             self._read = lambda: (stored for file in files for stored in read_weight_file(file))
+            if tower:
+                self._write_tower = partial(tower.follow, files)
 
         self._filled = self._targets.check(self._read())
-        self.unused = self._targets.unused
+        self.unused = [name for name in self._targets.unused if not (tower and tower.name_of(name))]
         self.untouched = set(self._targets.missing(self._filled) if isinstance(weights, Mapping) else ())
         """The pieces that it does not write."""
         tied = {name: torch.empty(0) for pair in self._targets.tied_to.items() for name in pair}
@@ -95,6 +116,7 @@ class Update:
     @torch.no_grad()
     def apply(self) -> None:
         model, targets = self._model, self._targets
+        self._write_tower()
         for name in self._untied:
             untie(model, name)
         for stored in self._read():

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from modeling.arrays import Array
+from modeling.attention.cross import CrossAttentionSpec
 from modeling.layers import CausalLM
 from modeling.layers.twins import bind_twins
 from modeling.lora.adapter import Adapter
@@ -27,7 +28,8 @@ class Adapters:
     """By slot. A slot is never used twice, so it also serves as the identity of cached prefixes.
 
     The base and all adapters that only add LoRA updates can share a pass. One that replaces parameters or changes
-    routed experts runs alone, as does any in a model whose results must not depend on the batch.
+    routed experts runs alone. So does any in a model whose results must not depend on the batch, or whose
+    cross-attention projects other rows than the step's tokens.
     """
 
     def __init__(self, model: CausalLM, kernels: str) -> None:
@@ -81,7 +83,8 @@ class Adapters:
         self._displaced = []
 
     def _changed(self, slot: int) -> None:
-        sharing = (i for i, own in self.loaded.items() if not (own.parameters or own.experts or self._model.invariant))
+        alone = self._model.invariant or any(isinstance(spec, CrossAttentionSpec) for spec in self._model.specs)
+        sharing = (i for i, own in self.loaded.items() if not (own.parameters or own.experts or alone))
         self._sharing = [BASE, *sorted(sharing)]
         self._swaps.pop(slot, None)
         self._swaps.pop(MIXED, None)

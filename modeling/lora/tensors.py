@@ -10,25 +10,16 @@ from torch import Tensor, nn
 from modeling.errors import ModelingError
 from modeling.layers import CausalLM, Drop, Embedding, Experts, Rename, Transpose
 from modeling.loading.targets import Target, Targets
+from modeling.loading.tower import Tower
 from modeling.loading.weight_files import Stored
 from modeling.lora.config import AdapterConfig
+from modeling.lora.names import role_of, unwrapped, weight_name
+from modeling.lora.tower import TowerAdapter, split_off_tower
 from modeling.parallel.expert_parallel import is_expert_parallel
 from modeling.parallel.shards import Shard
 
-_WRAPPERS = re.compile(
-    r"^((module|_orig_mod|pretrained_model)\.)*(base_model\.model\.)?|(?<=\.)(_orig_mod|base_layer)\."
-)
-# In a live model's state dict the adapter's name, usually "default", follows the kind of tensor.
-_ROLE_ENDINGS = {
-    "down": r"lora_A(\.[^.]+)?\.weight|lora_embedding_A(\.[^.]+)?",
-    "up": r"lora_B(\.[^.]+)?\.weight|lora_embedding_B(\.[^.]+)?",
-    "bias": r"lora_B(\.[^.]+)?\.bias",
-    "magnitude": r"lora_magnitude_vector(\.[^.]+)?(\.weight)?",
-    "tokens": r"token_adapter\.trainable_tokens_delta(\.[^.]+)?",
-}
 _CLASSIFIER = re.compile(r"score(\.modules_to_save\.[^.]+)?\.weight")
 _STACKED = ("gate_up_proj", "down_proj")
-_ROLE_PATTERNS = [(role, re.compile(rf"(.+)\.(?:{ending})")) for role, ending in _ROLE_ENDINGS.items()]
 
 
 class Factors(NamedTuple):
@@ -59,8 +50,9 @@ class AdapterTensors:
     vocabulary: int = 0
     classifier: Tensor | None = None
     """Its own classification head: float32 [labels, hidden]."""
+    tower: TowerAdapter | None = None
     unused: list[str] = field(default_factory=list)
-    """Stored tensors for parts that text logits never use, such as a value head or a vision tower."""
+    """Stored tensors for parts that logits never use, such as a value head or an audio tower."""
 
 
 def is_embedding(model: CausalLM, parameter: str) -> bool:
@@ -80,8 +72,12 @@ def _held_factors(roles: dict[str, Tensor], shard: Shard) -> dict[str, Tensor]:
     return roles | bias | {"down": shard.take(roles["down"]).contiguous()}
 
 
-def place_adapter(model: CausalLM, config: AdapterConfig, tensors: list[Stored]) -> AdapterTensors:
-    return _Placer(model, config).place(tensors)
+def place_adapter(
+    model: CausalLM, config: AdapterConfig, tensors: list[Stored], tower: Tower | None = None
+) -> AdapterTensors:
+    placer = _Placer(model, config)
+    placer.placed.tower, others = split_off_tower(tower, config, tensors)
+    return placer.place(others)
 
 
 class _Placer:
@@ -101,25 +97,25 @@ class _Placer:
         stacks: dict[tuple[str, int], dict[str, Stored]] = {}
         whole = []
         for stored in tensors:
-            name = _WRAPPERS.sub("", stored.name)
-            role, match = next(((r, m) for r, pattern in _ROLE_PATTERNS if (m := pattern.fullmatch(name))), ("", None))
+            name = unwrapped(stored.name)
+            module, role = role_of(name) or ("", "")
             if self.config.classifies and _CLASSIFIER.fullmatch(name):
                 self._classifier(stored)
-            elif self._is_unused(f"{match[1]}.weight" if match else name):
+            elif self._is_unused(f"{module}.weight" if role else name):
                 if self.config.classifies and name.startswith("score.") and ".original_module." not in name:
                     self._target(name, stored)
                 self.placed.unused.append(stored.name)
-            elif match and self._targeted_stacks(match[1]):
+            elif role and self._targeted_stacks(module):
                 # peft wraps the module once for each of its parameters, so their names differ only in depth.
-                roles = stacks.setdefault((match[1], stored.name.count(".base_layer")), {})
+                roles = stacks.setdefault((module, stored.name.count(".base_layer")), {})
                 if (rival := roles.setdefault(role, stored)) is not stored:
                     raise ModelingError(f"{stored.origin}: {stored.name} and {rival.name} are the same weight.")
-            elif match is None:
-                if not re.search(r"\.(original_module|trainable_tokens_original)\.", name):
-                    whole.append(stored._replace(name=re.sub(r"\.modules_to_save\.[^.]+|\.token_adapter", "", name)))
-            elif (rival := modules.setdefault(match[1], {}).setdefault(role, stored)) is not stored:
+            elif not role:
+                if weight := weight_name(name):
+                    whole.append(stored._replace(name=weight))
+            elif (rival := modules.setdefault(module, {}).setdefault(role, stored)) is not stored:
                 raise ModelingError(f"{stored.origin}: {stored.name} and {rival.name} are the same weight.")
-        if not (modules or stacks or whole) and self.placed.classifier is None:
+        if not (modules or stacks or whole or self.placed.tower) and self.placed.classifier is None:
             raise ModelingError(f"The adapter of {self.config.origin} holds no tensors that this model uses.")
         self._whole(whole)
         for module, roles in modules.items():
@@ -144,7 +140,8 @@ class _Placer:
         return copy
 
     def _check_finite(self) -> None:
-        peaks = torch._foreach_norm([copy for _, copy in self._finite if copy.is_floating_point()], torch.inf)
+        floats = [copy for _, copy in self._finite if copy.is_floating_point()]
+        peaks = torch._foreach_norm(floats, torch.inf) if floats else ()
         if peaks and not torch.stack(peaks).isfinite().all():
             stored = next(stored for stored, copy in self._finite if not copy.isfinite().all())
             raise ModelingError(f"{stored.origin}: the tensor {stored.name} holds NaN or infinity.")

@@ -1,4 +1,4 @@
-"""The text part of a multimodal Gemma3."""
+"""Gemma 3 with its vision tower."""
 
 from modeling.models.gemma3_text import MultimodalModel as Model
 

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from modeling.layers import Drop, GatedMLP, NormedAttention, Rename, RMSNorm, rotary_from_config
+from modeling.layers import GatedMLP, NormedAttention, Rename, RMSNorm, rotary_from_config
 from modeling.layers.mlp import geglu_activation
 from modeling.layers.sandwich_norm import SandwichBlock
+from modeling.layers.towers import Pooled
 from modeling.models import llama
 
 
@@ -22,8 +23,9 @@ class Model(llama.Model):
     def attention(self, config: Any, index: int) -> nn.Module:
         rotary = rotary_from_config(config, config.head_dim, config.rope_parameters[config.layer_types[index]])
         scale, cap = config.query_pre_attn_scalar**-0.5, config.attn_logit_softcapping
+        window, images = llama.window(config, index), self.vision_class is not None
         spec = llama.attention_spec(
-            config, scale=scale, soft_cap=cap, window=llama.window(config, index), rotary=rotary
+            config, scale=scale, soft_cap=cap, window=window, rotary=rotary, bidirectional=images
         )
         q_norm, k_norm = (RMSNorm(config.head_dim, config.rms_norm_eps, offset=1.0) for _ in "qk")
         return NormedAttention(config.hidden_size, spec, q_norm, k_norm, config.attention_bias)
@@ -44,10 +46,11 @@ class Model(llama.Model):
 
 
 class MultimodalModel(Model):
-    """The text part of a multimodal Gemma3."""
+    """The tokens of an image attend to each other both ways."""
 
+    vision_class = Pooled
     weight_rules = (
-        Drop(r"^(model\.)?(vision_tower|multi_modal_projector)\."),
+        Pooled.not_text(),
         Rename(r"^(model\.)?language_model\.", ""),
         *Model.weight_rules,
     )

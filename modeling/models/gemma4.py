@@ -1,5 +1,5 @@
-"""The text part of a multimodal Gemma 4."""
+"""Gemma 4 with its vision tower."""
 
-from modeling.models.gemma4_text import Model
+from modeling.models.gemma4_text import MultimodalModel as Model
 
 __all__ = ["Model"]

@@ -33,6 +33,7 @@ from modeling.layers import (
 )
 from modeling.layers.elementwise import Product, QKVNorm, ScalingRMSNorm, SoftCap
 from modeling.layers.experts import Routes
+from modeling.layers.towers import PooledPatches
 from modeling.layers.weights import Rule, Rules
 from modeling.models import llama
 
@@ -63,7 +64,9 @@ class Attention(nn.Module):
         self.qkv_proj = Linear(config.hidden_size, segments, "column", config.attention_bias)
         self.q_norm, self.k_norm = new_norm(config, size), new_norm(config, size)
         self.qkv_norm = QKVNorm(size, config.rms_norm_eps)
-        spec = AttentionSpec(heads, kv_heads, size, scale=1.0, window=llama.window(config, index), rotary=rotary)
+        window = llama.window(config, index)
+        both_ways = config.use_bidirectional_attention == "vision" and window is not None
+        spec = AttentionSpec(heads, kv_heads, size, scale=1.0, window=window, rotary=rotary, bidirectional=both_ways)
         self.attention = RadixAttention(spec)
         self.o_proj = Linear((heads, size), config.hidden_size, "row", config.attention_bias)
 
@@ -185,7 +188,8 @@ class Model(CausalLM):
         return self.per_layer_projection_norm(projected, residual=own) * 0.5**0.5
 
     def forward(self, input_ids: Tensor, batch: ForwardBatch) -> Tensor:
-        x = self.embed(input_ids)
+        input_ids = batch.without_image_ids(input_ids, self.config.pad_token_id)
+        x = batch.splice(self.embed(input_ids))
         own, places = self.per_layer_inputs(input_ids, x), None
         for index, layer in enumerate(self.layers):
             if index == first_shared_layer(self.config) and batch.only_last_read:  # Later layers store nothing.
@@ -197,3 +201,7 @@ class Model(CausalLM):
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.soft_cap(self.lm_head(hidden))
+
+
+class MultimodalModel(Model):
+    vision_class = PooledPatches

@@ -105,7 +105,7 @@ class Model(CausalLM):
         return self.embed_tokens(input_ids)
 
     def forward(self, input_ids: Tensor, batch: ForwardBatch) -> Tensor:
-        x = self.embed(input_ids)
+        x = batch.splice(self.embed(batch.without_image_ids(input_ids, 0)))
         for layer in self.layers:
             x = layer(x, batch)
         return self.norm(x)

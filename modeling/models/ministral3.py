@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from modeling.attention import AttentionSpec, ForwardBatch
 from modeling.errors import ModelingError
-from modeling.layers import Drop, Norm, Rename, SelfAttention
+from modeling.layers import Norm, Rename, SelfAttention
+from modeling.layers.towers import Patches
 from modeling.models import llama
 
 
@@ -36,10 +37,11 @@ class Model(llama.Model):
 
 
 class MultimodalModel(Model):
-    """The text part of a multimodal Ministral 3 or Mistral Small 3."""
+    """Ministral 3 or Mistral Small 3, with Pixtral's vision tower."""
 
+    vision_class = Patches
     weight_rules = (
-        Drop(r"^(model\.)?(vision_tower|multi_modal_projector)\."),
+        Patches.not_text(),
         Rename(r"^(model\.)?language_model\.", ""),
         *Model.weight_rules,
     )

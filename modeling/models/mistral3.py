@@ -1,4 +1,4 @@
-"""The text part of a multimodal Ministral 3 or Mistral Small 3."""
+"""Ministral 3 and Mistral Small 3, with Pixtral's vision tower."""
 
 from modeling.models.ministral3 import MultimodalModel as Model
 

@@ -1,4 +1,4 @@
-"""The text part of a multimodal Qwen3.5."""
+"""Qwen3.5 with its vision tower."""
 
 from modeling.models.qwen3_5_text import Model
 

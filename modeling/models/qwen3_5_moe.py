@@ -1,4 +1,4 @@
-"""The text part of a multimodal Qwen3.5 with experts."""
+"""Qwen3.5 with experts, and its vision tower."""
 
 from modeling.models.qwen3_5_moe_text import Model
 

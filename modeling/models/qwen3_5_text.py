@@ -26,6 +26,8 @@ from modeling.layers import (
 )
 from modeling.layers.gated_attention import GatedAttention
 from modeling.layers.gated_delta_net import GatedDeltaNet
+from modeling.layers.rotary import with_mrope
+from modeling.layers.towers import Grids
 from modeling.layers.weights import Rules
 
 
@@ -72,6 +74,7 @@ class Model(CausalLM):
         Rename(r"^(model\.)?(language_model\.)?", ""),
         Rename(r"conv1d\.weight$", "filters"),
     )
+    vision_class = Grids
     implemented = {"hidden_act": ("silu", "swish"), "attn_output_gate": (True,)}
 
     def __init__(self, config: Any) -> None:
@@ -108,9 +111,10 @@ class Model(CausalLM):
         }
 
     def attention(self, config: Any, index: int) -> nn.Module:
-        """Text has the same position on all three axes of M-RoPE, which makes it ordinary RoPE."""
         size = config.head_dim
         rotary = rotary_from_config(config, int(size * config.rope_parameters.get("partial_rotary_factor", 1)))
+        if config.model_type.startswith("qwen3_5"):
+            rotary = with_mrope(rotary, config.rope_parameters.get("mrope_section", (11, 11, 10)), interleaved=True)
         heads = config.num_attention_heads
         spec = AttentionSpec(heads, config.num_key_value_heads or heads, size, rotary=rotary)
         norms = rms_norm(config, size), rms_norm(config, size)
@@ -130,7 +134,7 @@ class Model(CausalLM):
         return self.embed_tokens(input_ids)
 
     def forward(self, input_ids: Tensor, batch: ForwardBatch) -> Tensor:
-        x = self.embed(input_ids)
+        x = batch.splice(self.embed(input_ids))
         for layer in self.layers:
             x = layer(x, batch)
         return self.norm(x)

@@ -13,7 +13,7 @@ from modeling.attention import Backend, Capture, Spec
 from modeling.attention.kinds import layer_kinds
 from modeling.errors import ModelingError
 from modeling.options import CACHE_DTYPES, Options
-from modeling.testing import models, schedules
+from modeling.testing import images, models, schedules
 from modeling.testing.cases import Cases, cases_of
 from modeling.testing.cases import rotary as rotary
 from modeling.testing.scenario import Mismatch
@@ -142,6 +142,10 @@ class _Suite:
         kinds = [cases_of(kind.spec) for name in layer_kinds.entries if (kind := layer_kinds[name]).cases]
         for cases in kinds:
             yield from self._of_kind(cases, taken)
+        for name, spec in images.FEATURES.items():
+            backend = self.make_backend()
+            refusals = backend.unsupported(spec, self.device, self.dtype) or backend.unsupported_images(spec)
+            yield _Case(name, refusals, partial(images.check_images, backend, spec, self.device, self.dtype))
         if len(taken) > 1:
             yield self._case("unlike layers in one step", schedules.unlike_layers, taken)
         for name, config in (model for cases in kinds for model in cases.models.items()):

@@ -7,13 +7,14 @@ from modeling.attention import AttentionSpec, RotarySpec
 
 
 def rotated(x: Tensor, rotary: RotarySpec, positions: Tensor | None = None) -> Tensor:
-    """x is [tokens, heads, size]. Its positions count from 0, unless they are given."""
+    """x is [tokens, heads, size]. Its positions count from 0, unless they are given: [tokens], or [3, tokens]."""
     pair, x = torch.arange(rotary.width // 2), x.clone()
     a, b = (
         rotary.offset + index for index in ((2 * pair, 2 * pair + 1) if rotary.adjacent else (pair, pair + len(pair)))
     )
     positions = torch.arange(len(x)) if positions is None else positions
-    angles = positions[:, None, None] * torch.tensor(rotary.frequencies)  # float32, as the models have them
+    by_pair = positions[:, None] if positions.dim() == 1 else positions[list(rotary.axes or ())].T
+    angles = by_pair[:, None] * torch.tensor(rotary.frequencies)  # float32, as the models have them
     turned = torch.complex(x[..., a], x[..., b]) * rotary.amplitude * torch.exp(1j * angles.double())
     x[..., a], x[..., b] = turned.real, turned.imag
     return x

@@ -16,7 +16,7 @@ from modeling.devices import Device
 from modeling.loading.config import parse_config
 from modeling.loading.weights import build_empty
 from modeling.options import Options
-from tests.support import families, stateful
+from tests.support import families, stateful, vision
 
 
 class Card(Device):
@@ -28,6 +28,7 @@ def configs():
     """Each family as it is commonly published, by the name of its row."""
     found = families.CONFIGS | families.RELATIVES | families.VARIANTS
     found |= {name: config | {"model_type": name} for name, config in (stateful.CONFIGS | stateful.HYBRIDS).items()}
+    found |= {name: vision.config_of(name) for name in vision.FAMILIES}
     for folder in families.GOLDEN_NAMES:
         config = json.loads((families.GOLDEN / folder / "config.json").read_text())
         name = "grok1" if folder == "grok1" else config["model_type"]

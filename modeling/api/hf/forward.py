@@ -40,6 +40,10 @@ def _targets(batch: Padded, labels: Any) -> tuple[Array, Array]:
 
 
 def _check_positions(batch: Padded, position_ids: Any) -> None:
+    if any(own and own.placed[0][0].grid for own in batch.images):
+        raise ModelingError(
+            "position_ids cannot be given with M-RoPE, which takes them from the images. Leave them out."
+        )
     given = integer_matrix("position_ids", position_ids).cpu().numpy()
     fits = given.shape in (batch.mask.shape, (1, batch.mask.shape[1]))
     if not fits or ((given != batch.mask.cumsum(1) - 1) & batch.mask).any():
@@ -122,8 +126,8 @@ def _run(
 
     wanted = [np.flatnonzero(own[kept]) for own, kept in zip(read, batch.mask, strict=True)]
     requests = [
-        Request(row[: own[-1] + 1], wanted=own, adapter=adapter)
-        for row, own, adapter in zip(batch.rows, wanted, batch.adapters, strict=True)
+        Request(row[: own[-1] + 1], wanted=own, adapter=adapter, images=images)
+        for row, own, adapter, images in zip(batch.rows, wanted, batch.adapters, batch.images, strict=True)
         if len(own)
     ]
     engine.run(Job(requests, reader, every_layer))

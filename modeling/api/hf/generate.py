@@ -62,8 +62,8 @@ def _shown(value: Any) -> str:
 def _requests(batch: Padded, settings: GenerateSettings, count: int) -> list[Request]:
     seeds = fresh_seeds(len(batch.rows)) if settings["do_sample"] else [0] * len(batch.rows)
     return [
-        Request(row, count, settings.sampling, seed, settings.eos, adapter=adapter)
-        for row, seed, adapter in zip(batch.rows, seeds, batch.adapters, strict=True)
+        Request(row, count, settings.sampling, seed, settings.eos, adapter=adapter, images=images)
+        for row, seed, adapter, images in zip(batch.rows, seeds, batch.adapters, batch.images, strict=True)
     ]
 
 
@@ -85,6 +85,7 @@ class _BatchProcessors:
                 min(count, max(engine.layout.tokens + 1 - len(tokens), 1)),
                 logits_processor=partial(self._scores_of, row),
                 adapter=adapter,
+                images=batch.images[row],
             )
             for row, (tokens, adapter) in enumerate(zip(batch.rows, batch.adapters, strict=True))
         ]

@@ -18,7 +18,8 @@ class ModuleMethods:
     dtype: torch.dtype
     generation_config: Any
     training = False
-    input_modalities = output_modalities = ("text",)
+    input_modalities: tuple[str, ...] = ("text",)
+    output_modalities = ("text",)
 
     @property
     def model(self) -> CausalLM:

@@ -1,13 +1,16 @@
 """Padded [batch, length] tensors, as transformers takes them, to and from our flat requests."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 
+from modeling.api.hf.images import images_by_row
 from modeling.api.prompts import Prompts
 from modeling.arrays import Array
+from modeling.engine.engine import Engine
+from modeling.engine.images import PromptImages, find_images
 from modeling.errors import ModelingError
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
@@ -20,6 +23,7 @@ class Padded(NamedTuple):
     """The tokens of each row that the mask keeps. Positions count these alone, wherever the padding is."""
     adapters: list[int]
     vocabulary: int
+    images: list[PromptImages | None]
 
     def repeated(self, copies: int) -> Self:
         return self._replace(
@@ -27,6 +31,7 @@ class Padded(NamedTuple):
             mask=self.mask.repeat(copies, 0),
             rows=[row for row in self.rows for _ in range(copies)],
             adapters=[adapter for adapter in self.adapters for _ in range(copies)],
+            images=[own for own in self.images for _ in range(copies)],
         )
 
 
@@ -41,7 +46,13 @@ def integer_matrix(name: str, value: Any, shape: torch.Size | None = None) -> to
     return value.long()
 
 
-def unpad(prompts: Sequence[Prompts], ids: torch.Tensor, attention_mask: Any) -> Padded:
+def unpad(
+    engine: Engine,
+    prompts: Sequence[Prompts],
+    ids: torch.Tensor,
+    attention_mask: Any,
+    image_inputs: Mapping[str, torch.Tensor],
+) -> Padded:
     if len(sizes := sorted({own.vocabulary for own in prompts})) > 1:
         raise ModelingError(f"Adapters with vocabularies of {sizes} cannot share one tensor. Call score or complete.")
     mask = np.ones(ids.shape, bool)
@@ -50,8 +61,9 @@ def unpad(prompts: Sequence[Prompts], ids: torch.Tensor, attention_mask: Any) ->
             raise ModelingError("attention_mask may hold only 0 and 1.")
         kept = attention_mask.long() if isinstance(attention_mask, torch.Tensor) else attention_mask
         mask = integer_matrix("attention_mask", kept, ids.shape).cpu().numpy() != 0
-    rows = [
-        own.fitting(own.ids(row[kept], f"row {index} of input_ids"), f"row {index} of input_ids")
-        for index, (own, row, kept) in enumerate(zip(prompts, ids.cpu().numpy(), mask, strict=True))
-    ]
-    return Padded(ids, mask, rows, [own.adapter for own in prompts], sizes[0])
+    given, rows = ids.cpu().numpy(), []
+    for index, images in enumerate(images_by_row(engine, image_inputs, given, mask)):
+        own, row, what = prompts[index], given[index][mask[index]], f"row {index} of input_ids"
+        rows.append(own.fitting(own.keyed(row, images, what) if images else own.ids(row, what), what))
+    found = [find_images(row, own.images) for own, row in zip(prompts, rows, strict=True)]
+    return Padded(ids, mask, rows, [own.adapter for own in prompts], sizes[0], found)

@@ -14,6 +14,14 @@ _UNIMPLEMENTED = {
     "cache": _NO_CACHE,  # Its name in later versions of transformers.
     "inputs_embeds": "inputs_embeds are not implemented. Pass input_ids.",
     "token_type_ids": "token_type_ids are not implemented. Call the tokenizer with return_token_type_ids=False.",
+    **dict.fromkeys(
+        ("pixel_values_videos", "video_grid_thw", "video_position_ids", "second_per_grid_ts"),
+        "The inputs hold video, which is not implemented. Only text and images are.",
+    ),
+    **dict.fromkeys(
+        ("input_features", "input_features_mask"),
+        "The inputs hold audio, which is not implemented. Only text and images are.",
+    ),
     "output_attentions": "output_attentions is not implemented: attention weights are never formed.",
 }
 

@@ -35,6 +35,9 @@ class ByKind(Backend):
     def run(self, spec: Spec, inputs: Any, state: LayerState, plan: Any) -> torch.Tensor:
         return self._for(spec).run(spec, inputs, state, plan)
 
+    def unsupported_images(self, spec: Spec) -> list[str]:
+        return self._for(spec).unsupported_images(spec)
+
     def extra_state(self, spec: Spec) -> tuple[StatePart, ...]:
         return self._for(spec).extra_state(spec)
 

@@ -31,6 +31,9 @@ class _OnDense(Backend):
 
 
 class SharedKVBackend(_OnDense):
+    def unsupported_images(self, spec: SharedKVSpec) -> list[str]:
+        return self._dense.unsupported_images(spec.dense)
+
     def follows_positions(self, spec: SharedKVSpec) -> bool:
         return self._dense.follows_positions(spec.dense)
 

@@ -102,7 +102,8 @@ class Sampler:
             if self._history is None:
                 self._history = torch.zeros(len(self._needs), self._vocabulary, dtype=torch.int32, device=self._device)
             history = 2 * np.bincount(request.output, minlength=self._vocabulary).astype(np.int32)
-            history[request.tokens[: request.prompt_length]] |= 1
+            prompt = request.tokens[: request.prompt_length]
+            history[prompt[prompt < self._vocabulary]] |= 1  # An image's placeholder may have no logit.
             upload(history, self._device, into=self._history[row])
 
     def needs(self, rows: Array) -> Needs:

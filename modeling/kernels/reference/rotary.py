@@ -16,7 +16,8 @@ class CosSin(NamedTuple):
 
 
 def cos_sin(positions: Tensor, frequencies: Tensor, amplitude: float, adjacent: bool, offset: int) -> CosSin:
-    angles = positions.float()[:, None, None] * frequencies
+    """`positions` are [tokens], or for M-RoPE [tokens, pairs]."""
+    angles = positions.float().reshape(len(positions), 1, -1) * frequencies
     cos, sin = angles.cos() * amplitude, angles.sin() * amplitude
     axis = -1 if adjacent else -2
     cos, sin = torch.stack([cos, cos], axis), torch.stack([-sin, sin], axis)

@@ -19,8 +19,11 @@ from modeling.kernels.triton.launch import INTERPRETED, LOG2E, await_inputs, blo
 ITEM_FIELDS = ("token", "count", "position", "page_start", "key_start", "key_end", "split", "last")
 """The int32 columns of a work list. `split` is -1 for an item that finishes its tokens. A count of 0 is padding.
 
-`last` is 1 for the one-token item that holds its request's newest key.
+`last` is 1 for the one-token item that holds its request's newest key. It is BIDIRECTIONAL for an item whose tokens
+see all keys up to `key_end`, though their sliding windows still start by their positions.
 """
+BIDIRECTIONAL = 2
+_BIDIRECTIONAL = tl.constexpr(BIDIRECTIONAL)
 FIELDS = tl.constexpr(len(ITEM_FIELDS))
 
 
@@ -98,7 +101,7 @@ def new_partials(spans: Tensor, rows: int, heads: int, size: int) -> Partials:
 
 @triton.jit
 def _scan(
-    acc, peak, mass, q, keys, values, pages, position, slope, start, end, key_end,
+    acc, peak, mass, q, keys, values, pages, position, last_key, slope, start, end, key_end,
     K_STRIDES: tl.constexpr, V_STRIDES: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
     SCALE: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr, ALIBI: tl.constexpr,
     KEYS: tl.constexpr, MASKED: tl.constexpr, ALIGNED: tl.constexpr = False,
@@ -130,7 +133,7 @@ def _scan(
         if ALIBI:
             scores += slope[:, None] * (key[None, :] - position[:, None]).to(tl.float32)
         if MASKED:
-            visible = key[None, :] <= tl.minimum(position, key_end - 1)[:, None]
+            visible = key[None, :] <= last_key[:, None]
             if WINDOW is not None:
                 visible &= key[None, :] > position[:, None] - WINDOW
             scores = tl.where(visible, scores, float("-inf"))
@@ -176,7 +179,9 @@ def _attend(
         kv_head * GROUP + row % GROUP,
         first_position + row // GROUP,
     )
-    live = row // GROUP < count
+    live, last_key = row // GROUP < count, tl.minimum(position, key_end - 1)
+    if WINDOW is not None and positions is None:
+        last_key = tl.where(tl.load(item + 7) == _BIDIRECTIONAL, key_end - 1, last_key)
     channel, v_channel = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_V)[None, :]
     query = tl.load(q + (token * q_stride + head * DIM)[:, None] + channel, live[:, None] & (channel < DIM), 0.0)
     query = meeting(query, keys)
@@ -191,18 +196,18 @@ def _attend(
         if WINDOW is not None:
             edge = tl.cdiv(tl.maximum(first_position + count - WINDOW - key_start, 0), KEYS) * KEYS + key_start
             acc, peak, mass = _scan(
-                acc, peak, mass, query, keys, values, pages, position, slope, key_start, edge, key_end,
+                acc, peak, mass, query, keys, values, pages, position, last_key, slope, key_start, edge, key_end,
                 K_STRIDES, V_STRIDES, PAGE, DIM, V_DIM, SCALE, WINDOW, CAP, ALIBI, KEYS, True,
             )  # fmt: skip
             key_start = edge
         diagonal = tl.maximum(tl.minimum(first_position + 1, key_end) - key_start, 0) // KEYS * KEYS + key_start
         acc, peak, mass = _scan(
-            acc, peak, mass, query, keys, values, pages, position, slope, key_start, diagonal, key_end,
+            acc, peak, mass, query, keys, values, pages, position, last_key, slope, key_start, diagonal, key_end,
             K_STRIDES, V_STRIDES, PAGE, DIM, V_DIM, SCALE, WINDOW, CAP, ALIBI, KEYS, False,
         )  # fmt: skip
         key_start = diagonal
     acc, peak, mass = _scan(
-        acc, peak, mass, query, keys, values, pages, position, slope, key_start, key_end, key_end,
+        acc, peak, mass, query, keys, values, pages, position, last_key, slope, key_start, key_end, key_end,
         K_STRIDES, V_STRIDES, PAGE, DIM, V_DIM, SCALE, WINDOW, CAP, ALIBI, KEYS, True, ALIGNED,
     )  # fmt: skip
 

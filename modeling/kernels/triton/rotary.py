@@ -18,6 +18,8 @@ class Rotary(NamedTuple):
     offset: int
     long: Tensor | None = None
     """[tokens], 0 or 1. With it, `frequencies` holds two sets end to end, and this picks each token's."""
+    axes: Tensor | None = None
+    """[pairs], for M-RoPE. With it, positions are a contiguous [3, tokens], and this picks each pair's."""
 
     @property
     def pairs(self) -> int:
@@ -25,10 +27,14 @@ class Rotary(NamedTuple):
 
 
 @triton.jit
-def _cos_sin(token, positions, frequencies, long, PAIRS: tl.constexpr, AMPLITUDE: tl.constexpr, BLOCK_P: tl.constexpr):
+def _cos_sin(
+    token, positions, frequencies, long, axes, PAIRS: tl.constexpr, AMPLITUDE: tl.constexpr, BLOCK_P: tl.constexpr
+):
     pair = tl.arange(0, BLOCK_P)
     if long is not None:
         frequencies += tl.load(long + token) * PAIRS
+    if axes is not None:
+        positions += tl.load(axes + pair, pair < PAIRS, 0).to(tl.int32) * tl.num_programs(0)
     angle = tl.load(positions + token).to(tl.float32) * tl.load(frequencies + pair, pair < PAIRS, 0.0)
     return (tl.cos(angle) * AMPLITUDE)[None, :], (tl.sin(angle) * AMPLITUDE)[None, :]
 
@@ -63,7 +69,7 @@ def _store_rotated(heads, inside, a, b, PAIRS: tl.constexpr, ADJACENT: tl.conste
 
 @triton.jit
 def _apply_rope_and_store(
-    q, k, v, q_out, keys, values, positions, slots, frequencies, long, q_stride, k_stride, v_stride,
+    q, k, v, q_out, keys, values, positions, slots, frequencies, long, axes, q_stride, k_stride, v_stride,
     K_STRIDES: tl.constexpr, V_STRIDES: tl.constexpr, PAGE: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
     PAIRS: tl.constexpr, AMPLITUDE: tl.constexpr, ADJACENT: tl.constexpr, OFFSET: tl.constexpr,
@@ -80,7 +86,7 @@ def _apply_rope_and_store(
     v_to = values + slot // PAGE * V_STRIDES[0] + slot % PAGE * V_STRIDES[1] + kv_head.to(tl.int64) * V_STRIDES[2]
     if PAIRS > 0:
         q_to = q_out + (token * HEADS + head) * DIM
-        cos, sin = _cos_sin(token, positions, frequencies, long, PAIRS, AMPLITUDE, BLOCK_P)
+        cos, sin = _cos_sin(token, positions, frequencies, long, axes, PAIRS, AMPLITUDE, BLOCK_P)
     await_inputs(CHAINED, BRIEF=True)
 
     v_channel = tl.arange(0, BLOCK_V)[None, :]
@@ -115,12 +121,12 @@ def apply_rope_and_store(
     q, k, v = packed(q), packed(k), packed(v)
     (tokens, heads, dim), (_, kv_heads, v_dim) = q.shape, v.shape
     q_out = q if rotary is None else torch.empty(q.shape, dtype=q.dtype, device=q.device)
-    frequencies, amplitude, adjacent, offset, long = rotary or (None, 1.0, False, 0, None)
+    frequencies, amplitude, adjacent, offset, long, axes = rotary or (None, 1.0, False, 0, None, None)
     pairs = rotary.pairs if rotary else 0
     together = min(block(heads), max(4096 // block(dim), 1))
     programs = triton.cdiv(heads, together)
     _apply_rope_and_store[tokens, programs](
-        q, k, v, q_out, keys, values, positions, slots, frequencies, long, q.stride(0), k.stride(0), v.stride(0),
+        q, k, v, q_out, keys, values, positions, slots, frequencies, long, axes, q.stride(0), k.stride(0), v.stride(0),
         keys.stride()[:3], values.stride()[:3], keys.shape[1], heads, kv_heads, dim, v_dim,
         pairs, amplitude, adjacent, offset,
         together, block(triton.cdiv(kv_heads, programs)), block(max(pairs, 1)), block(dim), block(v_dim),
@@ -131,13 +137,13 @@ def apply_rope_and_store(
 
 @triton.jit
 def _apply_rope(
-    q, out, positions, frequencies, long, stride, HEADS: tl.constexpr, DIM: tl.constexpr,
+    q, out, positions, frequencies, long, axes, stride, HEADS: tl.constexpr, DIM: tl.constexpr,
     PAIRS: tl.constexpr, AMPLITUDE: tl.constexpr, ADJACENT: tl.constexpr, OFFSET: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     source, target = q + token * stride + head * DIM, out + (token * HEADS + head) * DIM
-    cos, sin = _cos_sin(token, positions, frequencies, long, PAIRS, AMPLITUDE, BLOCK_P)
+    cos, sin = _cos_sin(token, positions, frequencies, long, axes, PAIRS, AMPLITUDE, BLOCK_P)
     await_inputs(CHAINED, BRIEF=True)
     a, b = _load_rotated(source + OFFSET, head < HEADS, cos, sin, PAIRS, ADJACENT, BLOCK_P)
     _store_rotated(target + OFFSET, head < HEADS, a, b, PAIRS, ADJACENT, BLOCK_P)
@@ -152,7 +158,7 @@ def apply_rope(q: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
     q, out, (tokens, heads, dim) = packed(q), q.new_empty(q.shape), q.shape
     together = min(block(heads), max(1024 // block(dim), 1))
     _apply_rope[tokens, triton.cdiv(heads, together)](
-        q, out, positions, rotary.frequencies, rotary.long, q.stride(0), heads, dim,
+        q, out, positions, rotary.frequencies, rotary.long, rotary.axes, q.stride(0), heads, dim,
         rotary.pairs, rotary.amplitude, rotary.adjacent, rotary.offset,
         together, block(rotary.pairs), block(dim), **chained(q.device),
     )  # fmt: skip

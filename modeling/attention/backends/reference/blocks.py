@@ -27,14 +27,18 @@ class Block(NamedTuple):
     """[N, Q, 1]"""
     k_positions: torch.Tensor
     """[N, 1, K]: padding lies past every query."""
+    last_keys: torch.Tensor | None = None
+    """[N, Q, 1]: the last position that each query sees, where some see past their own."""
 
     def visible(self, window: int | None) -> torch.Tensor:
         """[N, Q, K]"""
-        causal = self.k_positions <= self.q_positions
+        causal = self.k_positions <= (self.q_positions if self.last_keys is None else self.last_keys)
         return causal if window is None else causal & (self.k_positions > self.q_positions - window)
 
 
-def cut_into_tokens(batch: ForwardBatch, table: PageTable, window: int | None) -> list[Block]:
+def cut_into_tokens(
+    batch: ForwardBatch, table: PageTable, window: int | None, last: Array | None = None
+) -> list[Block]:
     """A block for each token, with exactly its keys. Its shapes, and so its bits, do not depend on the batch."""
     blocks: list[Block] = []
     tokens = torch.arange(len(batch.positions), device=batch.device)[None]
@@ -45,31 +49,37 @@ def cut_into_tokens(batch: ForwardBatch, table: PageTable, window: int | None) -
             upload(positions, batch.device)[None],
         )
         for end in range(positions.size - new + 1, positions.size + 1):
-            keys, token = slice(max(end - window, 0) if window else 0, end), len(blocks)
+            token = len(blocks)
+            stop = end if last is None else int(last[token] - positions[0, 0]) + 1
+            keys, own = slice(max(end - window, 0) if window else 0, stop), tokens[:, token : token + 1]
             blocks.append(
-                Block(tokens[:, token : token + 1], slots[:, keys], places[..., end - 1 : end], places[..., keys])
+                Block(own, slots[:, keys], places[..., end - 1 : end], places[..., keys], places[..., stop - 1 : stop])
             )
     return blocks
 
 
-def cut_into_blocks(batch: ForwardBatch, table: PageTable, window: int | None) -> list[Block]:
+def cut_into_blocks(
+    batch: ForwardBatch, table: PageTable, window: int | None, last: Array | None = None
+) -> list[Block]:
+    """`last` is the batch's `last_visible`, for a step with bidirectional blocks."""
     q_lens, kv_lens = batch.q_lens_host, batch.kv_lens_host
     request, tile = spread(ceil_div(q_lens, QUERY_TILE))
     token = running_total(q_lens)[request] + tile * QUERY_TILE
     count = np.minimum(q_lens[request] - tile * QUERY_TILE, QUERY_TILE)
     position = (kv_lens - q_lens)[request] + tile * QUERY_TILE
     first_key = np.maximum(position - window + 1, 0) if window else np.zeros_like(position)
-    keys = position + count - first_key
+    keys = (position + count if last is None else last[token + count - 1] + 1) - first_key
 
     def block(tiles: Array) -> Block:
         query = np.minimum(np.arange(count[tiles].max()), count[tiles, None] - 1)
         k_positions = first_key[tiles, None] + np.arange(keys[tiles].max())
-        stored = np.minimum(k_positions, (position + count)[tiles, None] - 1)
+        stored = np.minimum(k_positions, (first_key + keys)[tiles, None] - 1)
         fields = (
             token[tiles, None] + query,
             table.slots_host(request[tiles, None], stored),
             (position[tiles, None] + query)[:, :, None],
             k_positions[:, None, :],
+            *(() if last is None else (last[token[tiles, None] + query][:, :, None],)),
         )
         return Block(*(upload(field, batch.device) for field in fields))
 

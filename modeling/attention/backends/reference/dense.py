@@ -37,7 +37,10 @@ def plan_rope(rotary: RotarySpec | None, batch: ForwardBatch, constants: Constan
     if rotary.long_frequencies and (long := longrope.long_tokens(rotary, batch)) is not None:
         chosen = upload(long, batch.device)[:, None, None]
         frequencies = torch.where(chosen, constants(rotary.long_frequencies, batch.device), frequencies)
-    return cos_sin(batch.positions, frequencies, rotary.amplitude, rotary.adjacent, rotary.offset)
+    positions = batch.positions
+    if rotary.axes and batch.images.rope_positions is not None:
+        positions = batch.images.rope_positions[list(rotary.axes)].T
+    return cos_sin(positions, frequencies, rotary.amplitude, rotary.adjacent, rotary.offset)
 
 
 def _lone_slots(batch: ForwardBatch, table: PageTable, window: int | None) -> slice | torch.Tensor:
@@ -77,6 +80,9 @@ class Dense(Backend[AttentionSpec]):
     def unsupported(self, spec: AttentionSpec, device: torch.device, dtype: torch.dtype) -> list[str]:
         return []
 
+    def unsupported_images(self, spec: AttentionSpec) -> list[str]:
+        return []
+
     def context_length(self, spec: AttentionSpec, trained: int) -> int:
         return longrope.context_length(spec, trained)
 
@@ -85,7 +91,11 @@ class Dense(Backend[AttentionSpec]):
         if len(batch.positions) == 1 and not (spec.invariant or spec.alibi):
             blocks, lone = [], _lone_slots(batch, table, spec.window)
         else:
-            blocks, lone = (cut_into_tokens if spec.invariant else cut_into_blocks)(batch, table, spec.window), None
+            last = batch.last_visible() if spec.bidirectional and batch.images.blocks_host is not None else None
+            blocks, lone = (
+                (cut_into_tokens if spec.invariant else cut_into_blocks)(batch, table, spec.window, last),
+                None,
+            )
         return DensePlan(slots=table.slots.long(), blocks=blocks, cos_sin=rope, lone=lone).place(batch.device, into)
 
     def run(self, spec: AttentionSpec, inputs: AttentionInputs, state: LayerState, plan: DensePlan) -> torch.Tensor:

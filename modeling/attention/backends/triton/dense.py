@@ -38,6 +38,8 @@ class DensePlan(Plan):
     work: Work = copied()
     frequencies: torch.Tensor | None = copied()
     long: torch.Tensor | None = copied()
+    rope_positions: torch.Tensor | None = copied()
+    axes: torch.Tensor | None = copied()
     slopes: torch.Tensor | None = copied()
     tiles: tuple[Tile, Tile] = matched()
     """For items of many tokens, and of one."""
@@ -46,7 +48,12 @@ class DensePlan(Plan):
 def _rotary(spec: AttentionSpec, plan: DensePlan) -> Rotary | None:
     if spec.rotary is None or plan.frequencies is None:
         return None
-    return Rotary(plan.frequencies, spec.rotary.amplitude, spec.rotary.adjacent, spec.rotary.offset, plan.long)
+    rotary = spec.rotary
+    return Rotary(plan.frequencies, rotary.amplitude, rotary.adjacent, rotary.offset, plan.long, plan.axes)
+
+
+def _rope_positions(plan: DensePlan) -> torch.Tensor:
+    return plan.positions if plan.rope_positions is None else plan.rope_positions
 
 
 class Dense(Backend[AttentionSpec]):
@@ -65,6 +72,9 @@ class Dense(Backend[AttentionSpec]):
         }
         return [reason for reason, holds in limits.items() if holds]
 
+    def unsupported_images(self, spec: AttentionSpec) -> list[str]:
+        return []
+
     def capture(self, spec: AttentionSpec) -> Capture:
         return Capture.ALWAYS
 
@@ -80,9 +90,10 @@ class Dense(Backend[AttentionSpec]):
     def plan(self, spec: AttentionSpec, batch: ForwardBatch, into: DensePlan | None = None) -> DensePlan:
         table, device, group = batch.table_for(spec.lifetime), batch.device, spec.heads // spec.kv_heads
         size = max(spec.head_dim, spec.value_dim)
+        blocks = batch.images.blocks_host if spec.bidirectional else None
         if spec.invariant:
             many = one = invariant_tile(group, size, self._dtype, device)
-            work = plan_whole(batch, table, spec.window, many.rows // group)
+            work = plan_whole(batch, table, spec.window, many.rows // group, blocks)
         elif into is not None and into.work.still_fits(batch, table):
             work, (many, one) = into.work, into.tiles
         else:
@@ -90,9 +101,10 @@ class Dense(Backend[AttentionSpec]):
             many, one = (choose_tile(group, size, self._dtype, device, single, alone) for single in (False, True))
             one = fp8_tile(one, size, device) if spec.cache_dtype else one
             slots = max(card(device).processors * one.resident // spec.kv_heads, 1)
-            work = plan_work(batch, table, spec.window, many.rows // group, slots, share=spec.alibi is None)
+            work = plan_work(batch, table, spec.window, many.rows // group, slots, spec.alibi is None, blocks)
         rotary, long = spec.rotary, longrope.long_tokens(spec.rotary, batch)
         frequencies = self._constants(rotary.frequencies + (rotary.long_frequencies or ()), device) if rotary else None
+        axes = rotary.axes if rotary and batch.images.rope_positions is not None else None
         return DensePlan(
             positions=batch.positions,
             slots=table.slots,
@@ -100,17 +112,19 @@ class Dense(Backend[AttentionSpec]):
             work=work,
             frequencies=frequencies,
             long=None if long is None else torch.from_numpy(long).int(),
+            rope_positions=batch.images.rope_positions if axes else None,
+            axes=self._constants(axes, device) if axes else None,
             slopes=self._constants(spec.alibi, device) if spec.alibi else None,
             tiles=(many, one),
         ).place(device, into)
 
     def run(self, spec: AttentionSpec, inputs: AttentionInputs, state: LayerState, plan: DensePlan) -> torch.Tensor:
-        rotary = _rotary(spec, plan)
-        q = apply_rope_and_store(*inputs[:3], state["keys"], state["values"], plan.positions, plan.slots, rotary)
+        rotary, positions = _rotary(spec, plan), _rope_positions(plan)
+        q = apply_rope_and_store(*inputs[:3], state["keys"], state["values"], positions, plan.slots, rotary)
         return self.attend(spec, q, state, plan, inputs.sinks)
 
     def rotate(self, spec: AttentionSpec, q: torch.Tensor, plan: DensePlan) -> torch.Tensor:
-        return q if (rotary := _rotary(spec, plan)) is None else apply_rope(q, plan.positions, rotary)
+        return q if (rotary := _rotary(spec, plan)) is None else apply_rope(q, _rope_positions(plan), rotary)
 
     def attend(
         self,

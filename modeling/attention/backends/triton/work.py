@@ -8,7 +8,7 @@ import torch
 
 from modeling.arrays import Array, ceil_div, ranges, running_total, spread
 from modeling.attention import ForwardBatch, PageTable, Plan, copied, matched, rebound
-from modeling.kernels.triton.attention import ITEM_FIELDS
+from modeling.kernels.triton.attention import BIDIRECTIONAL, ITEM_FIELDS
 
 SPLIT_GRAIN = 64
 """Key ranges are cut at multiples of this."""
@@ -44,7 +44,7 @@ class Work(Plan):
         return parts[0], parts[1], parts[2], parts[3].view(-1, 2)[:tokens]
 
 
-def _items(room: int | None, **columns: Array | int) -> Array:
+def work_items(room: int | None, **columns: Array | int) -> Array:
     """Rows of ITEM_FIELDS, the longest first so that short ones fill the card's tail.
 
     Lengths count in whole blocks. That keeps a request's tiles together, and they find its keys in the L2 cache.
@@ -61,20 +61,35 @@ def _first_key(positions: Array, window: int | None) -> Array:
     return np.maximum(positions - window + 1, 0) if window else np.zeros_like(positions)
 
 
-def _prefill(batch: ForwardBatch, table: PageTable, chosen: Array, window: int | None, tile: int) -> Array:
-    q_lens = batch.q_lens_host
-    request, index = spread(ceil_div(q_lens, tile) * chosen)
-    position = (batch.kv_lens_host - q_lens)[request] + index * tile
-    count = np.minimum(q_lens[request] - index * tile, tile)
-    return _items(
+def _cut_at_blocks(starts: Array, blocks: Array) -> tuple[Array, Array, Array, Array]:
+    """Runs of tokens that lie in one request, and in one block or none: their requests, starts, lengths and which."""
+    bounds = np.union1d(starts, blocks)
+    first = bounds[:-1]
+    return starts.searchsorted(first, "right") - 1, first, np.diff(bounds), np.isin(first, blocks[:, 0])
+
+
+def _prefill(
+    batch: ForwardBatch, table: PageTable, chosen: Array, window: int | None, tile: int, blocks: Array | None
+) -> Array:
+    q_lens, starts = batch.q_lens_host, running_total(batch.q_lens_host)
+    whole = (np.arange(len(q_lens)), starts[:-1], q_lens, np.zeros(len(q_lens), bool))
+    owners, first, lengths, in_block = whole if blocks is None else _cut_at_blocks(starts, blocks)
+    run, index = spread(ceil_div(lengths, tile) * chosen[owners])
+    request, token, left = owners[run], first[run] + index * tile, lengths[run] - index * tile
+    position, count = (batch.kv_lens_host - starts[1:])[request] + token, np.minimum(left, tile)
+    key_start, key_end = _first_key(position, window), position + np.where(in_block[run], left, count)
+    if window is None:  # Its position then matters only to the causal mask, so any kernel serves it.
+        position = np.where(in_block[run], key_end, position)
+    return work_items(
         len(batch.positions) // tile + len(q_lens) if batch.static else None,
-        token=running_total(q_lens)[request] + index * tile,
+        token=token,
         count=count,
         position=position,
         page_start=table.starts_host[request],
-        key_start=_first_key(position, window),
-        key_end=position + count,
+        key_start=key_start,
+        key_end=key_end,
         split=-1,
+        last=in_block[run] * BIDIRECTIONAL,
     )
 
 
@@ -88,7 +103,7 @@ def _shared(batch: ForwardBatch, table: PageTable, tile: int) -> tuple[Array, Ar
     splits = ceil_div(lengths, step)
     group, index = spread(tiles * splits)
     offset, split = index // splits[group] * tile, index % splits[group]
-    items = _items(
+    items = work_items(
         requests // tile + SHARED_GROUPS if batch.static else None,
         token=first[group] + offset,
         count=np.minimum(counts[group] - offset, tile),
@@ -104,24 +119,34 @@ def _shared(batch: ForwardBatch, table: PageTable, tile: int) -> tuple[Array, Ar
     return items, covered, taken
 
 
-def plan_whole(batch: ForwardBatch, table: PageTable, window: int | None, tile: int) -> Work:
+def plan_whole(
+    batch: ForwardBatch, table: PageTable, window: int | None, tile: int, blocks: Array | None = None
+) -> Work:
     """Only items of many tokens, even for one: no keys are split or shared, so no result depends on the batch."""
-    items = _prefill(batch, table, np.ones(len(batch.q_lens_host), bool), window, tile)
+    items = _prefill(batch, table, np.ones(len(batch.q_lens_host), bool), window, tile, blocks)
     planned = (table.starts_host, batch.q_lens_host, batch.kv_lens_host, None)
     return Work(packed=torch.from_numpy(items), sizes=(len(items), 0, 0, 0), partial_rows=0, planned=planned)
 
 
-def plan_work(batch: ForwardBatch, table: PageTable, window: int | None, tile: int, slots: int, share: bool) -> Work:
+def plan_work(
+    batch: ForwardBatch,
+    table: PageTable,
+    window: int | None,
+    tile: int,
+    slots: int,
+    share: bool,
+    blocks: Array | None = None,
+) -> Work:
     """`tile` is the number of tokens in an item of many. `slots` is the number of items that the card runs at once.
 
-    With `share`, a prefix that requests have in common is attended once for all of them.
+    With `share`, a prefix that requests have in common is attended once for all of them. `blocks` attend both ways.
     """
     q_lens, kv_lens = batch.q_lens_host, batch.kv_lens_host
     planned = (table.starts_host.copy(), q_lens.copy(), kv_lens.copy(), batch.shared)
     none = np.zeros((0, len(ITEM_FIELDS)), np.int32)
     # Each token of a verification is attended as one that decodes, so that its keys can be split over the card.
     single = (q_lens == 1) & (batch.decode or not batch.static) | batch.verify
-    prefill = none if batch.decode or batch.verify else _prefill(batch, table, ~single, window, tile)
+    prefill = none if batch.decode or batch.verify else _prefill(batch, table, ~single, window, tile, blocks)
     requests, place = spread(q_lens * single)
     if not len(requests):
         return Work(packed=torch.from_numpy(prefill), sizes=(len(prefill), 0, 0, 0), partial_rows=0, planned=planned)
@@ -139,7 +164,7 @@ def plan_work(batch: ForwardBatch, table: PageTable, window: int | None, tile: i
     partial = np.where(splits + taken > 1, splits + taken, 0)
     owner, split = spread(splits)
     room = len(requests) + slots
-    decode = _items(
+    decode = work_items(
         room if batch.static else None,
         token=token[owner],
         count=1,

@@ -1,0 +1,105 @@
+"""A processor's outputs, as keywords of `forward` and `generate`."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from modeling.api.images import as_image
+from modeling.arrays import Array, running_total
+from modeling.engine.engine import Engine
+from modeling.engine.image_encoder import usable
+from modeling.engine.images import Image, digest_of, first_of_run
+from modeling.errors import ModelingError
+
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+_DERIVED = (*_TOKEN_TYPES, "cross_attention_mask")
+"""These follow from the ids, and are only checked."""
+
+
+def take_image_inputs(engine: Engine, options: dict[str, Any]) -> dict[str, Tensor]:
+    """Remove them from `options`."""
+    if options.get("pixel_values") is not None:
+        usable(engine.image_encoder, "The batch")
+    names = (*engine.image_encoder.vision.inputs, *_DERIVED) if engine.image_encoder else ("pixel_values",)
+    given = {name: value for name in names if (value := options.pop(name, None)) is not None}
+    for name, value in given.items():
+        if not isinstance(value, Tensor):
+            raise ModelingError(f'{name} must be a tensor. Call the processor with return_tensors="pt".')
+    return {name: value.detach().cpu() for name, value in given.items()}
+
+
+def images_by_row(engine: Engine, inputs: Mapping[str, Tensor], ids: Array, mask: Array) -> list[list[Image]]:
+    """As in transformers, the batch's images go to its placeholders in order."""
+    if (encoder := engine.image_encoder) is None:
+        return [[] for _ in ids]
+    placeholders = (ids == encoder.vision.token_id) & mask
+    if "pixel_values" not in inputs:
+        if (runs := (placeholders[:, 1:] & placeholders[:, :-1]).any(1)).any():  # A lone one may have been generated.
+            raise ModelingError(
+                f"row {runs.argmax()} of input_ids has image placeholders, but there are no pixel_values."
+            )
+        _check_token_types(inputs, np.zeros_like(mask), mask)
+        return [[] for _ in ids]
+    if not inputs["pixel_values"].is_floating_point():
+        raise ModelingError(f"pixel_values must be the processor's floats, not {inputs['pixel_values'].dtype}.")
+    try:
+        pixels = encoder.vision.split(inputs)
+    except KeyError as error:
+        raise ModelingError(f"pixel_values need {error.args[0]}, which the processor gives with them.") from error
+    except (IndexError, RuntimeError, TypeError, ValueError) as error:
+        raise ModelingError(f"pixel_values are not as this model's processor gives them: {error}") from error
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        each = zip(pixels, threads.map(digest_of, pixels), strict=True)
+        images = [as_image(encoder, own, digest, partial(dict, own.inputs)) for own, digest in each]
+    made, wanted = (
+        running_total(np.array([image.tokens for image in images], np.int64)),
+        running_total(placeholders.sum(1)),
+    )
+    if (wrong := ~np.isin(wanted[1:], made)).any() or wanted[-1] != made[-1]:
+        row = int(wrong.argmax()) if wrong.any() else len(ids) - 1
+        raise ModelingError(
+            f"row {row} of input_ids has {placeholders[row].sum()} image placeholders, which do not match its images. "
+            f"In all there are {wanted[-1]}, and the pixel_values make {made[-1]} tokens. Was the text truncated?"
+        )
+    bounds = made.searchsorted(wanted).tolist()
+    rows = [images[first:end] for first, end in pairwise(bounds)]
+    if encoder.vision.mrope or engine.layout.bidirectional:
+        _check_token_types(inputs, placeholders, mask)
+        _check_runs(rows, placeholders, mask)
+    if "cross_attention_mask" in inputs:
+        _check_cross_attention(inputs["cross_attention_mask"].numpy() != 0, rows, placeholders, mask)
+    return rows
+
+
+def _check_token_types(inputs: Mapping[str, Tensor], placeholders: Array, mask: Array) -> None:
+    for name in inputs.keys() & _TOKEN_TYPES:
+        if inputs[name].shape != mask.shape or ((inputs[name].numpy() != placeholders) & mask).any():
+            raise ModelingError(f"{name} must be 1 at the tokens of images, and 0 at the other input_ids.")
+
+
+def _check_runs(rows: Sequence[Sequence[Image]], placeholders: Array, mask: Array) -> None:
+    for row, images in enumerate(rows):
+        counts = np.unique(first_of_run(np.flatnonzero(placeholders[row][mask[row]])), return_counts=True)[1]
+        if counts.tolist() != [image.tokens for image in images]:
+            raise ModelingError(f"row {row} of input_ids must have one run of placeholders for each of its images.")
+
+
+def _check_cross_attention(given: Array, rows: Sequence[Sequence[Image]], placeholders: Array, mask: Array) -> None:
+    if given.ndim != 4 or given.shape[:2] != mask.shape or given.shape[2] < max(map(len, rows)):
+        raise ModelingError(f"cross_attention_mask must be [batch, length, images, tiles], not {list(given.shape)}.")
+    for row, images in enumerate(rows):
+        own, places = given[row][mask[row]], np.flatnonzero(placeholders[row][mask[row]])
+        expected, runs = np.zeros_like(own), first_of_run(places)
+        for number, image in enumerate(images):
+            end = places[runs > runs[number]].min(initial=len(own))
+            expected[places[number] : end, number, : image.tiles] = True
+        if (own != expected).any():
+            raise ModelingError(
+                f"row {row} of cross_attention_mask is not the processor's. Others are not implemented."
+            )

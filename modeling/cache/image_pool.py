@@ -1,0 +1,35 @@
+"""Which slot of `PerImage` state holds which image."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Hashable, Sequence
+
+
+class ImagePool:
+    """Requests share an image's slot. One that no request holds keeps its image until another needs the room."""
+
+    def __init__(self, count: int) -> None:
+        self.slots: dict[int, list[int]] = {}
+        """Those of each row that has images, in their order."""
+        self.unwritten: set[int] = set()
+        """The first step that reads one of these must fill it."""
+        self._free = list(range(count, 0, -1))
+        self._by_key: OrderedDict[Hashable, int] = OrderedDict()
+        self._holders: Counter[int] = Counter()
+
+    def hold(self, row: int, keys: Sequence[Hashable]) -> bool:
+        """If they do not all fit, nothing changes."""
+        new = [key for key in dict.fromkeys(keys) if key not in self._by_key]
+        idle = [key for key, slot in self._by_key.items() if not self._holders[slot] and key not in keys] if new else []
+        if len(new) > len(self._free) + len(idle):
+            return False
+        for key in new:
+            self._by_key[key] = slot = self._free.pop() if self._free else self._by_key.pop(idle.pop(0))
+            self.unwritten.add(slot)
+        for key in keys:
+            self._by_key.move_to_end(key)
+        self.slots[row] = [self._by_key[key] for key in keys]
+        self._holders.update(self.slots[row])
+        return True
+
+    def release(self, row: int) -> None:
+        self._holders.subtract(self.slots.pop(row, ()))

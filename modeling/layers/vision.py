@@ -1,0 +1,79 @@
+"""How a vision-language family's images reach its language model. The tower itself is transformers' own."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from modeling.errors import ModelingError
+from modeling.layers.weights import Drop
+
+
+class Pixels(NamedTuple):
+    """What the tower computes on its own, whatever else is in the prompt: an image, or one tile or crop of it."""
+
+    inputs: Mapping[str, Tensor]
+    """The processor's outputs for it. Those of several join along their first axis."""
+    tokens: int
+    """How many placeholders stand for it."""
+    grid: tuple[int, int] | None = None
+    """For M-RoPE: its rows and columns of tokens."""
+    tiles: int = 0
+    """For cross-attention: how many of its tiles are not padding."""
+
+
+class Vision:
+    """Made from a checkpoint's whole config.json. It takes no memory, and reads its config only when an image comes."""
+
+    modules: ClassVar[tuple[str, ...]]
+    """The tower and the projector, as transformers' model calls them."""
+    inputs: ClassVar[tuple[str, ...]] = ("pixel_values",)
+    """The processor's outputs that `split` reads."""
+    mrope: ClassVar[bool] = False
+    """Whether an image's tokens take their rotary positions from its `grid`."""
+    packed: ClassVar[bool] = False
+    """Whether the tower's attention takes its images and windows end to end, with their cumulative lengths."""
+
+    def __init__(self, raw: Mapping[str, Any], origin: str) -> None:
+        self.raw, self.origin = raw, origin
+
+    @classmethod
+    def not_text(cls) -> Drop:
+        """The weight rule that keeps the tower out of the language model."""
+        return Drop(rf"^(model\.)?({'|'.join(cls.modules)})\.")
+
+    @cached_property
+    def config(self) -> Any:
+        from transformers import CONFIG_MAPPING
+
+        try:
+            return CONFIG_MAPPING[self.raw["model_type"]].from_dict(deepcopy(dict(self.raw)))
+        except Exception as error:  # transformers validates fields with errors of many kinds
+            raise ModelingError(f"{self.origin} does not describe a vision tower: {error}") from error
+
+    @cached_property
+    def token_id(self) -> int:
+        """Of the placeholder."""
+        given = self.raw.get("image_token_id", self.raw.get("image_token_index"))
+        return self.config.image_token_id if given is None else given
+
+    @property
+    def batched(self) -> bool:
+        """Whether several images are faster in one call of the tower than in one each."""
+        return True
+
+    def split(self, inputs: Mapping[str, Tensor]) -> list[Pixels]:
+        """A processor's outputs, in the order of their placeholders."""
+        raise NotImplementedError
+
+    def features(self, network: Any, inputs: Mapping[str, Tensor]) -> Tensor:
+        """[levels, tokens, hidden], from `network`: transformers' model without its language side."""
+        return flat(network.get_image_features(**inputs, return_dict=True).pooler_output)[None]
+
+
+def flat(features: Any) -> Tensor:
+    """[tokens, hidden], from a batch or a sequence of images' features."""
+    return torch.cat([own.flatten(0, -2) for own in ([features] if isinstance(features, Tensor) else features)])

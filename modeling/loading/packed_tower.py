@@ -1,0 +1,51 @@
+"""For towers such as Qwen's, which lay all images and their windows end to end.
+
+Without FlashAttention, transformers attends to each window in a call of its own: thousands for a batch of images.
+"""
+
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from modeling.arrays import upload
+
+NAME = "modeling_flash_packed"
+"""transformers hands the cumulative lengths only to an attention function that has "flash" in its name."""
+
+
+def speed_up(network: Any) -> None:
+    from transformers import AttentionInterface
+
+    AttentionInterface.register(NAME, _attend)
+    network.config.vision_config._attn_implementation = NAME
+    for module in network.modules():
+        if isinstance(module, nn.Conv3d):
+            module.forward = partial(_embed_patches, module)  # type: ignore[method-assign]
+
+
+def _embed_patches(convolution: nn.Conv3d, patches: Tensor) -> Tensor:
+    """Each input is as large as the kernel, so this is a matrix product, which is far faster than cuDNN here."""
+    return F.linear(patches.flatten(1), convolution.weight.flatten(1), convolution.bias)[..., None, None, None]
+
+
+@lru_cache(2)  # The layers of a call share two tensors of lengths: those of the images and those of the windows.
+def _equal_lengths(cumulative: Tensor) -> list[Tensor]:
+    """For each length, the tokens of the sequences that have it: [sequences, length]."""
+    bounds = cumulative.cpu().numpy()
+    starts, lengths = bounds[:-1], np.diff(bounds)
+    return [upload(starts[lengths == n, None] + np.arange(n), cumulative.device) for n in np.unique(lengths) if n]
+
+
+def _attend(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *, scaling: float, cu_seq_lens_q: Tensor, **_: Any
+) -> tuple[Tensor, None]:
+    """q, k and v are [1, heads, tokens, size]. Returns [1, tokens, heads, size]."""
+    q, k, v = (own[0].transpose(0, 1) for own in (q, k, v))
+    out = q.new_empty(q.shape)
+    for tokens in _equal_lengths(cu_seq_lens_q):
+        queries, keys, values = (own[tokens].transpose(1, 2) for own in (q, k, v))
+        out[tokens] = F.scaled_dot_product_attention(queries, keys, values, scale=scaling).transpose(1, 2)
+    return out[None], None

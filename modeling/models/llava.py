@@ -1,0 +1,25 @@
+"""LLaVA: a vision tower's patches, projected, take the place of tokens in a Llama-like language model."""
+
+from functools import cache
+
+from modeling.layers import CausalLM, Rename
+from modeling.layers.towers import Patches
+from modeling.models import llama
+
+WRAPPER_RULES = (Patches.not_text(), Rename(r"^(model\.)?language_model\.", ""))
+
+
+class Model(llama.Model):
+    vision_class = Patches
+    weight_rules = (*WRAPPER_RULES, *llama.Model.weight_rules)
+
+    @classmethod
+    def around(cls, text: type[CausalLM] | None) -> type[CausalLM] | None:
+        """Any family that keeps Llama's embeddings and forward pass, which is where images are spliced in."""
+        like_llama = all(getattr(text, name, None) is getattr(llama.Model, name) for name in ("embed", "forward"))
+        return cls if text is llama.Model else _with_tower(text) if like_llama else None
+
+
+@cache
+def _with_tower(text: type[CausalLM]) -> type[CausalLM]:
+    return type("Model", (text,), {"vision_class": Patches, "weight_rules": (*WRAPPER_RULES, *text.weight_rules)})

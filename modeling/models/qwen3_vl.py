@@ -1,0 +1,31 @@
+"""Qwen3-VL: Qwen3 with interleaved M-RoPE, and DeepStack: the first layers add further outputs of the vision tower."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from modeling.attention import ForwardBatch
+from modeling.layers import NormedAttention, Rename, RMSNorm
+from modeling.layers.rotary import with_mrope
+from modeling.layers.towers import Grids
+from modeling.models import llama
+
+
+class Model(llama.Model):
+    vision_class = Grids
+    weight_rules = (Grids.not_text(), Rename(r"^(model\.)?(language_model\.)?", ""))
+
+    def attention(self, config: Any, index: int) -> nn.Module:
+        sections = config.rope_parameters.get("mrope_section", (24, 20, 20))
+        rotary = with_mrope(llama.partial_rope(config, partial_rotary_factor=1), sections, interleaved=True)
+        spec = llama.attention_spec(config, rotary=rotary)
+        q_norm, k_norm = (RMSNorm(spec.head_dim, config.rms_norm_eps) for _ in "qk")
+        return NormedAttention(config.hidden_size, spec, q_norm, k_norm, config.attention_bias)
+
+    def forward(self, input_ids: Tensor, batch: ForwardBatch) -> Tensor:
+        x, features = batch.splice(self.embed(input_ids)), batch.images.features
+        for level, layer in enumerate(self.layers, 1):
+            x = layer(x, batch)
+            if features and level < len(features.levels):
+                x.index_add_(0, features.places, features.levels[level])
+        return self.norm(x)

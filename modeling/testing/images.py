@@ -1,0 +1,161 @@
+"""The cases of `check-backend` for requests with images: M-RoPE, bidirectional blocks and cross-attention."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from modeling.arrays import Array, ceil_div, running_total
+from modeling.attention import AttentionInputs, AttentionSpec, Backend, Capture, ForwardBatch, LayerState, PerImage, Spec
+from modeling.attention.cross import CrossAttentionInputs, CrossAttentionSpec
+from modeling.attention.images import EncoderBatch, ImageBatch
+from modeling.cache import Pool
+from modeling.cache.layout import Layout
+from modeling.testing import definition
+from modeling.testing.cases import rotary
+from modeling.testing.scenario import TOLERANCE, Mismatch
+
+_DENSE = AttentionSpec(4, 2, 64, rotary=rotary(64))
+FEATURES: dict[str, Spec] = {
+    "M-RoPE in sections": replace(_DENSE, rotary=rotary(64, axes=(0,) * 8 + (1,) * 12 + (2,) * 12)),
+    "M-RoPE, interleaved and partial": replace(_DENSE, rotary=rotary(24, axes=(0, 1, 2) * 4)),
+    "bidirectional blocks": replace(_DENSE, bidirectional=True),
+    "bidirectional blocks in a window": replace(_DENSE, bidirectional=True, window=21),
+    "cross-attention": CrossAttentionSpec(AttentionSpec(4, 2, 64), tiles=2, tile_tokens=37),
+}
+LENGTH = 140
+BLOCKS = ([(3, 12), (13, 83), (95, 130)], [], [(0, 40)])
+"""The images of three sequences."""
+STEPS = ([90, 5, 40], [40, 1, 3], [2, 9, 1], [1, 1, 1], [1, 1, 1], [1, 1, 1])
+"""None cuts a block. The last two decode in one graph, if the backend has any."""
+
+
+class _Step(NamedTuple):
+    first: Array
+    counts: Array
+
+    def take(self, sequences: Tensor) -> Tensor:
+        """[3, LENGTH, ...] to [tokens, ...]"""
+        return torch.cat([own[first : first + count] for own, first, count in zip(sequences, *self, strict=True)])
+
+
+def _tensors(batch: ForwardBatch) -> list[Tensor]:
+    images, encoder = batch.images, batch.images.encoder
+    own = [batch.positions, batch.kv_lens, batch.table.slots, images.rope_positions, encoder and encoder.pages]
+    return [tensor for tensor in own if isinstance(tensor, Tensor)]
+
+
+class _Player:
+    """Plays STEPS on one layer, whose storage starts full of NaN."""
+
+    def __init__(self, backend: Backend, spec: Spec, device: torch.device, dtype: torch.dtype) -> None:
+        self.backend, self.spec, self.device, self.dtype = backend, spec, device, dtype
+        self._generator, self._page = torch.Generator().manual_seed(0), 16 * backend.page_size(spec)
+        count = 3 * ceil_div(LENGTH, self._page)
+        self._table = (1 + torch.randperm(count, generator=self._generator)).view(3, -1).to(device)
+        backend.prepare([spec], device, dtype)
+        layout = Layout(backend.state(spec), dtype, self._page, count, count, requests=3, images=3)
+        parts = {p.name: Pool().allocate(p, layout.shape(p), p.dtype or dtype, device) for p in layout.parts}
+        for part in spec.state():
+            parts[part.name].fill_(torch.nan)
+        self._state = LayerState(0, parts)
+
+    def draw(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self.dtype)
+
+    def play(self, step_of: Callable[[_Step], tuple[ImageBatch, Any]], exact: Tensor) -> float:
+        done, worst, captured, plan = np.zeros(3, np.int64), 0.0, None, None
+        for number, counts in enumerate(map(np.array, STEPS)):
+            images, inputs = step_of(step := _Step(done, counts))
+            batch = ForwardBatch.from_block_table(self._table, counts, done := done + counts, self._page)
+            static = number >= len(STEPS) - 2 and self.backend.capture(self.spec) >= Capture.DECODE
+            batch = replace(batch, images=images, static=static)
+            if captured:
+                addresses = _tensors(captured)
+                plan = self.backend.plan(self.spec, batch, into=plan)
+                for old, new in zip(addresses, _tensors(batch), strict=True):
+                    old.copy_(new)
+            else:
+                plan, captured = self.backend.plan(self.spec, batch), batch if static else None
+            out, expected = self.backend.run(self.spec, inputs, self._state, plan).cpu(), step.take(exact)
+            errors = (out - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1).clamp(min=1e-30)
+            if not (error := float(errors.max())) <= TOLERANCE[self.dtype]:
+                raise Mismatch(f"error {error:.1e} in a step of {counts.tolist()} tokens after {step.first.tolist()}")
+            worst = max(worst, error)
+        return worst
+
+
+def _mrope_positions(blocks: Sequence[tuple[int, int]]) -> Tensor:
+    """[LENGTH, 3]. Each image has rows of five tokens."""
+    positions = torch.arange(LENGTH)[:, None].repeat(1, 3)
+    for first, end in blocks:
+        own = torch.arange(end - first)
+        positions[first:end] = positions[first, 0] + torch.stack([0 * own, own // 5, own % 5], 1)
+        positions[end:] += positions[first:end].max() + 1 - positions[end, 0]
+    return positions
+
+
+def _attended(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+    k, v = (x.double().repeat_interleave(spec.heads // spec.kv_heads, 1) for x in (k, v))
+    weights = definition.softmax(torch.einsum("qhd,khd->hqk", q.double(), k) * spec.scale, visible)
+    return torch.einsum("hqk,khd->qhd", weights.nan_to_num(), v)
+
+
+def _dense(player: _Player, spec: AttentionSpec) -> float:
+    assert spec.rotary
+    q, k, v = (player.draw(3, LENGTH, heads, spec.head_dim) for heads in (spec.heads, spec.kv_heads, spec.kv_heads))
+    positions, order, exact = torch.stack([*map(_mrope_positions, BLOCKS)]), torch.arange(LENGTH), []
+    for i, blocks in enumerate(BLOCKS):
+        visible, at = order <= order[:, None], positions[i].T if spec.rotary.axes else None
+        for first, end in blocks if spec.bidirectional else ():
+            visible[first:end, first:end] = True
+        visible &= order > order[:, None] - (spec.window or LENGTH)
+        own_q, own_k = (definition.rotated(x[i].double(), spec.rotary, at) for x in (q, k))
+        exact.append(_attended(spec, own_q, own_k, v[i], visible))
+
+    def step_of(step: _Step) -> tuple[ImageBatch, AttentionInputs]:
+        each = zip(BLOCKS, step.first, step.counts, running_total(step.counts)[:-1], strict=True)
+        blocks = [np.add(b, start - first) for own, first, n, start in each for b in own if first <= b[0] < first + n]
+        rope = step.take(positions).T.contiguous().int().to(player.device) if spec.rotary and spec.rotary.axes else None
+        images = ImageBatch(rope_positions=rope, blocks_host=np.array(blocks) if blocks and spec.bidirectional else None)
+        own_q, own_k, own_v = (step.take(x).to(player.device) for x in (q, k, v))
+        return images, AttentionInputs(own_q, own_k, own_v)
+
+    return player.play(step_of, torch.stack(exact))
+
+
+def _cross(player: _Player, spec: CrossAttentionSpec) -> float:
+    """The first sequence has two images, of which the third shares one. The second has none."""
+    dense, lists, device = spec.dense, torch.tensor([[6, 7, 2, 3], [0, 0, 0, 0], [2, 3, 0, 0]]), player.device
+    q = player.draw(3, LENGTH, dense.heads, dense.head_dim)
+    k, v = (player.draw(8, spec.tile_tokens, dense.kv_heads, dense.head_dim) for _ in "kv")
+    first, counts = torch.zeros(2, 3, LENGTH, dtype=torch.int64)
+    counts[0, :3], counts[0, 3:50], first[0, 50:], counts[0, 50:], counts[2, :43], counts[2, 43:] = 4, 2, 2, 1, 2, 1
+    first[2, 44:] = 1
+    tile = torch.arange(4).repeat_interleave(spec.tile_tokens)
+    visible = (tile >= first[..., None]) & (tile < (first + counts)[..., None])
+    exact = [_attended(dense, q[i], k[own].flatten(0, 1), v[own].flatten(0, 1), visible[i]) for i, own in enumerate(lists)]
+
+    def step_of(step: _Step) -> tuple[ImageBatch, CrossAttentionInputs]:
+        entries, seen = step.take(first + 4 * torch.arange(3)[:, None]).numpy(), step.take(counts)
+        encoder = EncoderBatch(lists.flatten().int().to(device), entries, seen.numpy(), (seen > 0).int().to(device))
+        if step.first.any():
+            return ImageBatch(encoder=encoder), CrossAttentionInputs(step.take(q).to(device), None, None)
+        keys, values = (x[lists[0]].flatten(0, 1).to(device) for x in (k, v))
+        images = ImageBatch(encoder=replace(encoder, new_pages=lists[0].to(device)))
+        return images, CrossAttentionInputs(step.take(q).to(device), keys, values)
+
+    return player.play(step_of, torch.stack(exact))
+
+
+@torch.inference_mode()
+def check_images(backend: Backend, spec: Spec, device: torch.device, dtype: torch.dtype) -> float:
+    """One of FEATURES. Returns the largest error."""
+    player = _Player(backend, spec, device, dtype)
+    if isinstance(spec, CrossAttentionSpec):
+        return _cross(player, spec)
+    assert isinstance(spec, AttentionSpec)
+    return _dense(player, spec)

@@ -1,0 +1,125 @@
+"""Each vision-language family against transformers: images of unequal size, beside text, in one batch."""
+
+import functools
+
+import pytest
+import torch
+
+from tests.support.setups import GPU_BFLOAT16, GPU_FLOAT32, INTERPRETED, OVERLAPPING, QUEUED, TORCH, assert_idle, load
+from tests.support.vision import CONVERSATIONS, FAMILIES, SMALL, TALL, WIDE, load_oracle, user
+
+NEW = 5
+KINDS = ["idefics3", "qwen3_5", "gemma3", "mllama"]
+"""One for each of the splice, M-RoPE beside recurrent state, bidirectional blocks and cross-attention."""
+
+
+@pytest.fixture(scope="module")
+def expected(vision):
+    return functools.cache(lambda family: [vision(family).greedy(own, NEW) for own in CONVERSATIONS])
+
+
+def assert_chats(lm, expected, conversations=CONVERSATIONS):
+    found = lm.chat(conversations, max_new_tokens=NEW, ignore_eos=True, logprobs=True)
+    assert [own.token_ids for own in found] == [tokens for tokens, _ in expected]
+    for own, (_, logprobs) in zip(found, expected, strict=True):
+        assert own.logprobs == pytest.approx(logprobs, abs=1e-4)
+    assert_idle(lm)
+
+
+@pytest.mark.parametrize("setup", [TORCH, GPU_FLOAT32])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_and_greedy_output(vision, expected, family, setup):
+    tiny = vision(family)
+    lm = load(tiny.folder, setup)
+    assert_chats(lm, expected(family))
+    assert_chats(lm, expected(family))
+
+    # Mllama's processor takes no row without images, and Idefics3's takes no empty list of them.
+    rows = [i for i in range(len(CONVERSATIONS)) if i != 1 or family != "mllama"]
+    inputs = tiny.inputs(*(CONVERSATIONS[i] for i in rows)).to(lm.device)
+    logits, output = lm(**inputs).logits.cpu(), lm.generate(**inputs, max_new_tokens=NEW, eos_token_id=None)
+    for place, row in enumerate(rows):
+        own = tiny.logits(CONVERSATIONS[row])
+        torch.testing.assert_close(logits[place, -len(own) :], own, atol=1e-4, rtol=1e-4)
+        assert output[place, -NEW:].tolist() == expected(family)[row][0]
+
+
+@pytest.mark.parametrize("setup", [QUEUED, GPU_FLOAT32])
+@pytest.mark.parametrize("family", [*KINDS, "qwen3_vl", "mistral3", "gemma4"])
+def test_chunks_preemption_and_cache_hits_fall_anywhere(vision, expected, family, setup):
+    tiny = vision(family)
+    longest = tiny.inputs(CONVERSATIONS[0]).input_ids.shape[1]
+    lm = load(tiny.folder, setup, chunk_tokens=5 if longest < 200 else 23, max_cache_tokens=longest + NEW)
+    assert_chats(lm, expected(family))
+
+    inputs, whole = tiny.inputs(CONVERSATIONS[2]).to(lm.device), tiny.logits(CONVERSATIONS[2])
+    first = int((inputs.input_ids[0] == tiny.oracle.config.image_token_id).nonzero()[0])
+    for position in (first + 2, first - 1, first + 3, first + 1):  # Each finds the last in the cache, and ends early.
+        found = lm(**inputs, logits_to_keep=torch.tensor([position])).logits[0, 0].cpu()
+        torch.testing.assert_close(found, whole[position], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", KINDS)
+def test_preempted_requests_resume(vision, family):
+    tiny, conversations = vision(family), [user(SMALL, "A"), user("B", TALL), user(WIDE)]
+    roomy = load(tiny.folder).chat(conversations, max_new_tokens=40, ignore_eos=True)
+    lm = load(tiny.folder, max_cache_tokens=tiny.inputs(*conversations).attention_mask.sum().item() + 10)
+    assert lm.chat(conversations, max_new_tokens=40, ignore_eos=True) == roomy and lm.stats.preemptions
+    assert_idle(lm)
+
+
+@pytest.mark.parametrize("family", KINDS)
+def test_ten_questions_run_the_tower_and_the_images_tokens_once(vision, family):
+    tiny = vision(family)
+    lm, questions = load(tiny.folder), [user(WIDE, f"{i}?") for i in range(10)]
+    alone = load(tiny.folder)
+    alone.chat(questions[0], max_new_tokens=1)
+    lm.chat(questions[:5], max_new_tokens=1)
+    for question in questions[5:]:
+        lm.chat(user(WIDE.copy(), question[0]["content"][1]["text"]), max_new_tokens=1)
+    assert lm.stats.computed_images == alone.stats.computed_images > 0
+    assert lm.stats.computed_tokens == alone.stats.computed_tokens + 9 * len("0?_assistant:")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("setup", [INTERPRETED])
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma3", "mllama"])
+def test_decoding_with_images_replays_graphs(vision, family, setup):
+    tiny, conversations = vision(family), [user(SMALL, "?"), user("!")]
+    lm = load(tiny.folder, setup)
+    assert_chats(lm, [tiny.greedy(own, NEW) for own in conversations], conversations)
+    decoding = [key for key in lm._engine.runner.graphs if key.mode.name == "DECODE"]
+    assert any(key.images for key in decoding) == (family != "gemma3") and decoding
+
+
+@pytest.mark.parametrize("setup", [OVERLAPPING, GPU_FLOAT32])
+@pytest.mark.parametrize("family", ["qwen2_5_vl", *KINDS[1:]])
+def test_speculation_and_sleep_change_nothing(vision, expected, family, setup):
+    tiny = vision(family)
+    lm = load(tiny.folder, setup, speculate="suffix", draft_tokens=2)
+    for _ in range(2):  # The second time, the drafter knows the outputs.
+        assert_chats(lm, expected(family))
+        lm.sleep()
+        assert not any(own.untyped_storage().nbytes() for own in lm._engine_even_asleep.tower.parameters())
+        lm.wake()
+    assert lm.stats.accepted_tokens
+
+
+@pytest.mark.parametrize("family", ["gemma3", "mllama"])
+def test_deterministic_results_do_not_depend_on_the_batch(vision, family):
+    lm, options = load(vision(family).folder, deterministic=True), {"max_new_tokens": 2, "logprobs": True}
+    together = lm.chat(CONVERSATIONS[1:4], **options)
+    lm.flush_cache()
+    assert [lm.chat(own, **options) for own in CONVERSATIONS[1:4]] == together
+    assert together[1].logprobs == pytest.approx(vision(family).greedy(CONVERSATIONS[2], 2)[1], abs=1e-4)
+
+
+@pytest.mark.parametrize("setup", [GPU_BFLOAT16])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_bfloat16_is_as_close_as_transformers(vision, family, setup):
+    tiny = vision(family)
+    inputs, exact = tiny.inputs(CONVERSATIONS[0]).to(setup["device"]), tiny.logits(CONVERSATIONS[0])
+    with torch.no_grad():
+        theirs = load_oracle(tiny.folder, torch.bfloat16).to(setup["device"])(**inputs).logits[0]
+    ours = load(tiny.folder, setup)(**inputs).logits[0]
+    assert (ours.float().cpu() - exact).norm() <= 1.5 * (theirs.float().cpu() - exact).norm()

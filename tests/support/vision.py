@@ -1,0 +1,213 @@
+"""Tiny vision-language checkpoints with their processors, made and judged by transformers."""
+
+import copy
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
+
+from modeling.loading.processor import make_processor
+from tests.support.tiny import LLAMA, randomise
+
+TEXT = LLAMA | {"vocab_size": 320, "pad_token_id": 0, "max_position_embeddings": 2048}
+VIT = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+QWEN = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 64, "patch_size": 4}
+QWEN3 = QWEN | {"num_position_embeddings": 16}
+QWEN_PROCESSOR = {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 1600}}
+QWEN_MARKER = "<|vision_start|><|image_pad|><|vision_end|>"
+TILES = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
+WINDOWS = {"head_dim": 16, "sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA_TOKENS = {"boi_token": "<boi>", "image_token": "<image>", "eoi_token": "<eoi>"}
+DELTA_NET = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2}
+
+
+def mrope(*sections, **more):
+    return {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": list(sections), **more}}
+
+
+@dataclass
+class Family:
+    text: dict
+    tower: dict
+    image_processor: dict
+    placeholder: str = "<image>"
+    marker: str = "<image>"
+    """What the chat template writes for an image."""
+    outer: dict | None = None
+    processor: dict | None = None
+    tokens: dict | None = None
+
+
+IDEFICS = Family(
+    {}, VIT | {"image_size": 16, "patch_size": 4}, TILES, outer={"scale_factor": 2}, processor={"image_seq_len": 4}
+)
+FAMILIES = {
+    "idefics3": IDEFICS,
+    "smolvlm": IDEFICS,
+    "llava": Family(
+        {"model_type": "qwen2"},
+        VIT | {"model_type": "clip_vision_model", "image_size": 16, "patch_size": 4},
+        {"image_processor_type": "CLIPImageProcessor", "size": {"shortest_edge": 16}, "crop_size": 16},
+        processor={"patch_size": 4, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1},
+    ),
+    "mistral3": Family(
+        {"model_type": "mistral", "head_dim": 16},
+        VIT | {"model_type": "pixtral", "image_size": 40, "patch_size": 4, "head_dim": 16},
+        {"size": {"longest_edge": 40}, "patch_size": 4},
+        "[IMG]",
+        "[IMG]",
+        processor={"patch_size": 4, "spatial_merge_size": 2},
+    ),
+    "qwen2_5_vl": Family(
+        {"model_type": "qwen2_5_vl_text"} | mrope(2, 3, 3),
+        QWEN | {"window_size": 16, "fullatt_block_indexes": [1]},
+        QWEN_PROCESSOR,
+        "<|image_pad|>",
+        QWEN_MARKER,
+    ),
+    "qwen3_vl": Family(
+        {"model_type": "qwen3_vl_text", "head_dim": 16, "num_hidden_layers": 3} | mrope(4, 2, 2),
+        QWEN3 | {"deepstack_visual_indexes": [0, 1]},
+        QWEN_PROCESSOR,
+        "<|image_pad|>",
+        QWEN_MARKER,
+    ),
+    "qwen3_5": Family(
+        {"model_type": "qwen3_5_text", "head_dim": 32, "layer_types": ["linear_attention", "full_attention"]}
+        | DELTA_NET
+        | {"linear_num_value_heads": 4}
+        | mrope(3, 3, 2, partial_rotary_factor=0.5),
+        QWEN3,
+        QWEN_PROCESSOR,
+        "<|image_pad|>",
+        QWEN_MARKER,
+    ),
+    "gemma3": Family(
+        {"model_type": "gemma3_text", "query_pre_attn_scalar": 16} | WINDOWS,
+        VIT | {"image_size": 24, "patch_size": 4},
+        {"size": {"height": 24, "width": 24}},
+        marker="<boi>",
+        outer={"mm_tokens_per_image": 9},
+        processor={"image_seq_length": 9},
+        tokens=GEMMA_TOKENS,
+    ),
+    "gemma4": Family(
+        {"model_type": "gemma4_text", "use_bidirectional_attention": "vision", "global_head_dim": 32}
+        | WINDOWS
+        | {"num_hidden_layers": 4, "layer_types": WINDOWS["layer_types"] * 2, "num_kv_shared_layers": 2}
+        | {"vocab_size_per_layer_input": 320, "hidden_size_per_layer_input": 8},
+        VIT | {"num_key_value_heads": 2, "head_dim": 16, "patch_size": 4, "pooling_kernel_size": 2},
+        {"patch_size": 4, "pooling_kernel_size": 2, "max_soft_tokens": 70},
+        tokens=GEMMA_TOKENS | {"audio_token": "<audio>", "boa_token": "<boa>", "eoa_token": "<eoa>"},
+    ),
+    "mllama": Family(
+        {"model_type": "mllama_text_model", "num_hidden_layers": 3, "cross_attention_layers": [1]},
+        {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "attention_heads": 2}
+        | {"num_global_layers": 1, "intermediate_layers_indices": [0], "vision_output_dim": 64}
+        | {"image_size": 16, "patch_size": 4},
+        {"size": {"height": 16, "width": 16}},
+        "<|image|>",
+        "<|image|>",
+    ),
+}
+SPECIAL = ["<pad>", "<s>", "</s>", "<turn>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>"]
+SPECIAL += ["[IMG_BREAK]", "[IMG_END]", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>", "<|video|>"]
+SPECIAL += ["<boi>", "<eoi>", "<audio>", "<boa>", "<eoa>", *(f"<row_{i}_col_{j}>" for i in (1, 2) for j in (1, 2))]
+TEMPLATE = (
+    "<s>{%% for m in messages %%}<turn>{{ m.role }}: {%% if m.content is string %%}{{ m.content }}{%% else %%}"
+    "{%% for p in m.content %%}{%% if p.type == 'image' %%}%s{%% else %%}{{ p.text }}{%% endif %%}{%% endfor %%}"
+    "{%% endif %%}{%% endfor %%}{%% if add_generation_prompt %%}<turn>assistant:{%% endif %%}"
+)
+
+
+def picture(width, height, seed=0):
+    coarse = np.random.default_rng(seed).integers(0, 256, (5, 5, 3), np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BILINEAR)
+
+
+def user(*parts):
+    """A conversation of one message, from texts and images."""
+    content = [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image", "image": p} for p in parts]
+    return [{"role": "user", "content": content}]
+
+
+WIDE, TALL, SMALL = picture(48, 20, 1), picture(18, 40, 2), picture(14, 14, 3)
+CONVERSATIONS = [
+    user("Look: ", WIDE, " and ", TALL, SMALL, " What differs?"),
+    user("No picture here."),
+    user(TALL, "And this?"),
+    user("Look: ", WIDE, " Again?"),
+    user("Look: ", picture(48, 20, 4), " Again?"),
+]
+
+
+def _tokenizer(name, family):
+    """One token a byte. Mllama's placeholder lies past the last logit, as in the published one."""
+    words = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet())
+    words += [f"<unused{i}>" for i in range(TEXT["vocab_size"] - len(words) - (name != "mllama"))]
+    tokenizer = Tokenizer(models.BPE({word: i for i, word in enumerate([*words, family.placeholder])}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens([*SPECIAL, family.placeholder])
+    named = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "extra_special_tokens": family.tokens or {}}
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=TEMPLATE % family.marker, **named)
+
+
+def config_of(name):
+    family, placeholder = FAMILIES[name], TEXT["vocab_size"] - (name != "mllama")
+    parts = {"text_config": TEXT | family.text, "vision_config": family.tower, **(family.outer or {})}
+    return copy.deepcopy({"model_type": name, "image_token_id": placeholder, "tie_word_embeddings": False, **parts})
+
+
+@dataclass
+class TinyVision:
+    folder: Path
+    oracle: torch.nn.Module
+    processor: object
+
+    def inputs(self, *conversations, **options):
+        options = {
+            "add_generation_prompt": True,
+            "processor_kwargs": {"padding": True, "padding_side": "left"},
+        } | options
+        batch = [[dict(message) for message in own] for own in conversations]
+        return self.processor.apply_chat_template(
+            batch, tokenize=True, return_dict=True, return_tensors="pt", **options
+        )
+
+    @torch.no_grad()
+    def logits(self, conversation):
+        return self.oracle(**self.inputs(conversation), use_cache=False).logits[0]
+
+    @torch.no_grad()
+    def greedy(self, conversation, count):
+        """The tokens, and their log-probabilities."""
+        options = {"do_sample": False, "eos_token_id": None, "return_dict_in_generate": True, "output_logits": True}
+        output = self.oracle.generate(**self.inputs(conversation), max_new_tokens=count, **options)
+        return output.sequences[0, -count:].tolist(), torch.cat(output.logits).log_softmax(1).amax(1).tolist()
+
+
+def load_oracle(folder, dtype=torch.float32):
+    return AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype, attn_implementation="eager").eval()
+
+
+def save_vision(folder, name, seed=0):
+    torch.manual_seed(seed)
+    family, folder = FAMILIES[name], Path(folder)
+    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(**config_of(name)))
+    randomise(model, seed)
+    for key, parameter in model.state_dict().items():
+        if "gate" in key.rpartition(".")[2]:  # Mllama's start shut.
+            parameter.fill_(0.7)
+        elif key.endswith("A_log"):  # Heads that remember for long, so that a lost state shows.
+            parameter.uniform_(-5, -1)
+    model.save_pretrained(folder)
+    (tokenizer := _tokenizer(name, family)).save_pretrained(folder)
+    processor = make_processor(name, family.processor or {}, family.image_processor, tokenizer)
+    processor.image_processor.save_pretrained(folder)
+    (folder / "processor_config.json").write_text(json.dumps(family.processor or {}))
+    return TinyVision(folder, load_oracle(folder), processor)
