@@ -17,12 +17,12 @@ _SOURCE_KEYS = ("image", "path", "url", "image_url", "base64")
 _KINDS = {"image_url": "image", "input_audio": "audio", "audio_url": "audio", "video_url": "video"}
 
 
-def is_image_part(part: Any) -> bool:
+def is_image_part(part: Any, what: str = "A message") -> bool:
     """Whether a part of a message's content is an image. Video and audio are refused."""
     if not isinstance(part, Mapping) or not isinstance(kind := part.get("type"), str):
         return False
     if (kind := _KINDS.get(kind, kind)) in ("video", "audio"):
-        raise ModelingError(f"The messages hold {kind}, which is not implemented. Only text and images are.")
+        raise ModelingError(f"{what} holds {kind}, which is not implemented. Only text and images are.")
     return kind == "image"
 
 

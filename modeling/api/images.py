@@ -29,11 +29,11 @@ class _Processed(NamedTuple):
     digests: list[bytes]
 
 
-def image_parts(messages: Any) -> list[Mapping[str, Any]]:
+def image_parts(messages: Any, what: str) -> list[Mapping[str, Any]]:
     contents = (
         (m.get("content") for m in messages if isinstance(m, Mapping)) if isinstance(messages, list | tuple) else ()
     )
-    return [part for own in contents if isinstance(own, list | tuple) for part in own if is_image_part(part)]
+    return [part for own in contents if isinstance(own, list | tuple) for part in own if is_image_part(part, what)]
 
 
 def as_image(encoder: ImageEncoder, pixels: Pixels, digest: bytes, load: Callable[[], Mapping[str, Tensor]]) -> Image:
@@ -60,8 +60,8 @@ class ImageReader:
     def prepare(self, conversations: Iterable[Any]) -> None:
         """Process their images ahead of `expand`, on every core. What is wrong with one is left for that to say."""
         sources: dict[Hashable, Any] = {}
-        for part in (part for messages in conversations for part in image_parts(messages)):
-            with suppress(ModelingError):
+        with suppress(ModelingError):
+            for part in (part for messages in conversations for part in image_parts(messages, "")):
                 source = plain_source(source_of(part))
                 sources.setdefault(identity(source), source)
         new, count = [(key, own) for key, own in sources.items() if key not in self._read], torch.get_num_threads()

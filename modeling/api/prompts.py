@@ -11,7 +11,16 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from modeling.api.chat_template import Messages, assistant_tokens, end_of_turn, is_messages, marked_tokens, refuse_unread, render, render_marked
+from modeling.api.chat_template import (
+    Messages,
+    assistant_tokens,
+    end_of_turn,
+    is_messages,
+    marked_tokens,
+    refuse_unread,
+    render,
+    render_marked,
+)
 from modeling.api.images import ImageReader, ids_with_placeholders, image_parts, with_keys
 from modeling.arrays import Array
 from modeling.engine.image_encoder import ImageEncoder, usable
@@ -196,7 +205,7 @@ class Prompts:
 
     def messages(self, messages: Messages, what: str, /, **arguments: Any) -> Array:
         """Rendered with the `arguments` of `apply_chat_template`, at any length. The template writes special tokens."""
-        if not (parts := image_parts(messages)):
+        if not (parts := image_parts(messages, what)):
             text = render(self.need_tokenizer("Chat"), messages, **arguments)
             self.refuse_oversized(text, what)
             return self.encode(text, what, special_tokens=False)
@@ -205,7 +214,7 @@ class Prompts:
 
     def marked_messages(self, messages: Messages, what: str, /, **arguments: Any) -> tuple[Array, Array]:
         """As `messages`, with a mask of the tokens that lie within the template's generation markers."""
-        if not (parts := image_parts(messages)):
+        if not (parts := image_parts(messages, what)):
             self.refuse_oversized(render(self.tokenizer, messages, **arguments), what)
             ids, marks = assistant_tokens(self.tokenizer, messages, **arguments)
             return self.ids(ids, what), np.array(marks, bool)

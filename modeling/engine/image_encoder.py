@@ -104,9 +104,7 @@ def _load(image: Image) -> Mapping[str, Tensor]:
 
 def usable(encoder: ImageEncoder | None, what: str) -> ImageEncoder:
     if encoder is None:
-        raise ModelingError(
-            f"{what} has an image, but this model takes only text."
-        )
+        raise ModelingError(f"{what} has an image, but this model takes only text.")
     if encoder.refusals:
         raise ModelingError(f"{what} has an image, but {'; '.join(encoder.refusals)}. Choose torch or triton.")
     return encoder

@@ -103,7 +103,11 @@ def read_history(history: Any) -> Turns:
 
 def as_text(content: Any) -> Any:
     """With a tag for each image."""
-    return "".join(part.get("text") or "<image>" * is_image_part(part) for part in content) if _shows_images(content) else content
+    return (
+        "".join(part.get("text") or "<image>" * is_image_part(part) for part in content)
+        if _shows_images(content)
+        else content
+    )
 
 
 def shown(turns: Turns) -> str:

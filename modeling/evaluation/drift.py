@@ -29,7 +29,9 @@ class _Piece(NamedTuple):
     images: PromptImages | None
 
 
-def drift(own: Policy, reference: Policy, examples: Sequence[Sequence[Span]], images: Mapping[int, Image] = NO_KEYS) -> list[dict[str, float]]:
+def drift(
+    own: Policy, reference: Policy, examples: Sequence[Sequence[Span]], images: Mapping[int, Image] = NO_KEYS
+) -> list[dict[str, float]]:
     """For each example: the sum of KL(own || reference) in nats over its scored tokens, and their number."""
     sums, counts = np.zeros(len(examples)), np.zeros(len(examples), np.int64)
     for group in _groups(examples, images, head_rows(own.engine)):
@@ -80,4 +82,6 @@ def _read_logprobs(policy: Policy, group: Sequence[_Piece], use: Callable[[Tenso
     def reader(hidden: Tensor, numbers: Array) -> None:
         use(policy.engine.model.logits(hidden).float().log_softmax(1), upload(numbers, hidden.device))
 
-    policy.engine.run(Job([Request(p.tokens, wanted=p.positions, adapter=policy.adapter, images=p.images) for p in group], reader))
+    policy.engine.run(
+        Job([Request(p.tokens, wanted=p.positions, adapter=policy.adapter, images=p.images) for p in group], reader)
+    )

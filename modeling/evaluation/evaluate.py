@@ -138,14 +138,19 @@ class _Run:
             spans = [[span for choice in own for span in choice] for own in encoded]
         if self._reference:
             own = Policy(internals(self._lm).engine, self._prompts.adapter)
-            found = [record | kl for record, kl in zip(found, drift(own, self._reference, spans, self._prompts.images), strict=True)]
+            found = [
+                record | kl
+                for record, kl in zip(found, drift(own, self._reference, spans, self._prompts.images), strict=True)
+            ]
         if self._task.has_images:
             found = [own | {"images": [p.name for p in pictures(e)]} for e, own in zip(examples, found, strict=True)]
         return {i: {"place": e.place} | record for i, e, record in zip(indices, examples, found, strict=True)}
 
     def _scored(self, examples: Sequence[Example], encoded: Sequence[list[list[Span]]]) -> Iterator[dict[str, Any]]:
         sealed = self._prompts.sealed
-        pairs = [(sealed(span.context), sealed(span.continuation)) for own in encoded for spans in own for span in spans]
+        pairs = [
+            (sealed(span.context), sealed(span.continuation)) for own in encoded for spans in own for span in spans
+        ]
         scores = iter(self._lm.score(pairs, adapter=self._adapter))
         for example, own in zip(examples, encoded, strict=True):
             logprobs = [sum(float(np.array(next(scores).token_logprobs)[s.mask].sum()) for s in spans) for spans in own]
@@ -157,7 +162,9 @@ class _Run:
     def _likelihood(self, example: Example, spans: Sequence[Span], logprob: float) -> dict[str, Any]:
         """In a chat, the bytes are those of all that is scored, the template's markers among them."""
         tokens, answer = np.concatenate([span.continuation[span.mask] for span in spans]), example.answers[0]
-        text = decode(self._tokenizer, self._prompts.token_ids(tokens), special_tokens=True) if self._task.chat else answer
+        text = (
+            decode(self._tokenizer, self._prompts.token_ids(tokens), special_tokens=True) if self._task.chat else answer
+        )
         shown = {"text": answer} if self._task.whole_texts else {"prompt": _shown(example), "answer": answer}
         return shown | {"logprob": logprob, "tokens": len(tokens), "bytes": len(text.encode()) or 1}
 

@@ -15,7 +15,9 @@ def pictures(example: Example) -> list[Picture]:
 
 
 def has_images(example: Example) -> bool:
-    return example.images is not None or any(map(has_image_parts, (example.preamble, example.messages, *example.replies)))
+    return example.images is not None or any(
+        map(has_image_parts, (example.preamble, example.messages, *example.replies))
+    )
 
 
 def _placed(example: Example) -> Example:

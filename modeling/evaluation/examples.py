@@ -133,7 +133,9 @@ def _image_columns(origin: str, rows: Sequence[Row], parts: Parts, named: bool) 
         for key in row.cells.keys() & {"video", "videos", "audio", "audios"} - used:
             if holds_other_media(_images(row, [key])):
                 kind = key.removesuffix("s")
-                raise ModelingError(f"{origin}, {row.place}: it holds {kind}, but only text and images are implemented.")
+                raise ModelingError(
+                    f"{origin}, {row.place}: it holds {kind}, but only text and images are implemented."
+                )
     keys = [k for k in parts["images"] if named or any(holds_images(_images(row, [k]), row.folder) for row in rows)]
     if keys and parts["text"]:
         raise ModelingError(f"{origin}: {keys[0]} holds images, which need messages or a prompt and an answer.")

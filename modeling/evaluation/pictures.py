@@ -16,7 +16,9 @@ from modeling.evaluation.conversations import Turns
 TAG = "<image>"
 """LLaMA-Factory's placeholder in a message's text."""
 THUMBNAIL = 160
-_IMAGE_NAME = re.compile(r"^(data:image/|\w+://)|\.(png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|heic|p[bgp]m)$", re.IGNORECASE)
+_IMAGE_NAME = re.compile(
+    r"^(data:image/|\w+://)|\.(png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|heic|p[bgp]m)$", re.IGNORECASE
+)
 _OTHER_MEDIA = re.compile(r"\.(mp4|avi|mov|mkv|webm|gif|wav|mp3|flac|ogg|m4a)$", re.IGNORECASE)
 
 
@@ -55,7 +57,9 @@ def listed(cell: Any) -> list[Any]:
 def holds_images(cell: Any, folder: Path) -> bool:
     """A column called image may also hold a caption or a flag."""
     return any(
-        bool(_IMAGE_NAME.search(own.strip()) or os.path.isfile(folder / own)) if isinstance(own, str) else _is_stored(own)
+        bool(_IMAGE_NAME.search(own.strip()) or os.path.isfile(folder / own))
+        if isinstance(own, str)
+        else _is_stored(own)
         for own in listed(cell)
     )
 
@@ -109,6 +113,12 @@ def with_pictures(messages: Turns, column: Sequence[Any] | None, folder: Path) -
         raise ModelingError(f"it has {len(images)} image(s) for {bare} image placeholder(s)")
 
     def filled(part: Any) -> Any:
-        return part if not is_image_part(part) else Picture(images.pop(0) if (own := source_of(part)) is None else own, folder)
+        return (
+            part
+            if not is_image_part(part)
+            else Picture(images.pop(0) if (own := source_of(part)) is None else own, folder)
+        )
 
-    return tuple(m | {"content": [*map(filled, m["content"])]} if isinstance(m.get("content"), list) else m for m in turns)
+    return tuple(
+        m | {"content": [*map(filled, m["content"])]} if isinstance(m.get("content"), list) else m for m in turns
+    )

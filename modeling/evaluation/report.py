@@ -84,12 +84,16 @@ def _merit(record: Record, metric: Metric) -> tuple[float, str]:
     return -bits, f"{bits:.2f} bits per byte"
 
 
-def _changed_most(base: SweepRow, other: SweepRow, metric: Metric, task: Task | None) -> dict[str, list[dict[str, Any]]]:
+def _changed_most(
+    base: SweepRow, other: SweepRow, metric: Metric, task: Task | None
+) -> dict[str, list[dict[str, Any]]]:
     changes: list[dict[str, Any]] = []
     for index, (before, after) in enumerate(zip(base.examples, other.examples, strict=True)):
         (old, old_words), (new, new_words) = _merit(before, metric), _merit(after, metric)
         shown = pictures(task.examples[index]) if task else []
-        changes.append({"gain": new - old, "example": after, "pictures": shown, "before": old_words, "after": new_words})
+        changes.append(
+            {"gain": new - old, "example": after, "pictures": shown, "before": old_words, "after": new_words}
+        )
     changes.sort(key=lambda change: -abs(change["gain"]))
     return {
         "Improved most": [change for change in changes if change["gain"] > 0][:SHOWN_EXAMPLES],

@@ -67,7 +67,9 @@ def read_rows(
         if is_dataset(data, path):
             if files := text_files_of(path, subset, split, preferred, notes):
                 rows = ((file, row) for file in files for row in _file_rows(file, is_column, None, notes))
-                return origin, [row._replace(place=f"{file.name}, {row.place}", folder=file.parent) for file, row in rows]
+                return origin, [
+                    row._replace(place=f"{file.name}, {row.place}", folder=file.parent) for file, row in rows
+                ]
             values = read_dataset(path, subset, split, preferred, notes)
             folder = path if path.is_dir() else path.parent
         elif subset is None:
@@ -80,7 +82,9 @@ def read_rows(
     else:
         raise ModelingError("The data must be a path or a hub id, or a list of examples without split= and subset=.")
     flat = hasattr(data, "iterrows")
-    return origin, [make_row(origin, f"item {i}", row)._replace(flat=flat, folder=folder) for i, row in enumerate(values, 1)]
+    return origin, [
+        make_row(origin, f"item {i}", row)._replace(flat=flat, folder=folder) for i, row in enumerate(values, 1)
+    ]
 
 
 def _file_rows(path: Path, is_column: Callable[[str], bool], split: str | None, notes: list[str]) -> list[Row]:

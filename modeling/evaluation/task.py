@@ -4,8 +4,7 @@ import functools
 import hashlib
 import re
 import string
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypedDict
 
@@ -13,7 +12,6 @@ from modeling import checks
 from modeling.api import structured_output
 from modeling.api.chat_template import template_variables
 from modeling.api.detokenizer import checked_stops
-from modeling.api.image_files import identity
 from modeling.api.prompts import SURROGATE
 from modeling.engine.sampling.params import SamplingParams
 from modeling.errors import ModelingError, unknown
@@ -139,7 +137,9 @@ class Task:
             others = read_examples(given["shots_from"], self.kind, *reading, selection)
             pool, self.notes = others.items, self.notes + others.notes
             if not self.chat and any(shot.messages or shot.images for shot in pool):
-                raise ModelingError(f"{others.origin} holds messages or images, which serve as shots only with chat=True.")
+                raise ModelingError(
+                    f"{others.origin} holds messages or images, which serve as shots only with chat=True."
+                )
             if others.parts["text"]:
                 raise ModelingError(f"{others.origin} holds plain texts, which cannot serve as shots.")
             count = given.get("shots", len(pool))

@@ -9,11 +9,14 @@ from typing import Any
 import numpy as np
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from modeling.arrays import upload
 
 NAME = "modeling_flash_packed"
 """transformers hands the cumulative lengths only to an attention function that has "flash" in its name."""
+_NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""cuDNN builds a kernel for each new shape, and every batch of images has new ones."""
 
 
 def speed_up(network: Any) -> None:
@@ -45,7 +48,8 @@ def _attend(
     """q, k and v are [1, heads, tokens, size]. Returns [1, tokens, heads, size]."""
     q, k, v = (own[0].transpose(0, 1) for own in (q, k, v))
     out = q.new_empty(q.shape)
-    for tokens in _equal_lengths(cu_seq_lens_q):
-        queries, keys, values = (own[tokens].transpose(1, 2) for own in (q, k, v))
-        out[tokens] = F.scaled_dot_product_attention(queries, keys, values, scale=scaling).transpose(1, 2)
+    with sdpa_kernel(_NOT_CUDNN):
+        for tokens in _equal_lengths(cu_seq_lens_q):
+            queries, keys, values = (own[tokens].transpose(1, 2) for own in (q, k, v))
+            out[tokens] = F.scaled_dot_product_attention(queries, keys, values, scale=scaling).transpose(1, 2)
     return out[None], None

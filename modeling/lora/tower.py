@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +26,10 @@ class _Factors(NamedTuple):
     scale: float
     magnitude: Tensor | None
     bias: Tensor | None
+
+    def to(self, device: torch.device) -> Self:
+        moved: dict[str, Any] = {name: own.to(device) for name, own in self._asdict().items() if torch.is_tensor(own)}
+        return self._replace(**moved)
 
 
 @dataclass
@@ -51,7 +55,7 @@ class TowerAdapter:
                 swap(name, value)
             for path, stored in self.factors.items():
                 module: Any = network.get_submodule(path)
-                own = stored._make(t.to(module.weight.device) if isinstance(t, Tensor) else t for t in stored)
+                own = stored.to(module.weight.device)
                 if isinstance(module, nn.Linear) and own.magnitude is None:
                     undo.enter_context(module.register_forward_hook(partial(_add_update, own)))
                 else:

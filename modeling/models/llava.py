@@ -1,6 +1,7 @@
 """LLaVA: a vision tower's patches, projected, take the place of tokens in a Llama-like language model."""
 
 from functools import cache
+from typing import Any, cast
 
 from modeling.layers import CausalLM, Rename
 from modeling.layers.towers import Patches
@@ -17,9 +18,9 @@ class Model(llama.Model):
     def around(cls, text: type[CausalLM] | None) -> type[CausalLM] | None:
         """Any family that keeps Llama's embeddings and forward pass, which is where images are spliced in."""
         like_llama = all(getattr(text, name, None) is getattr(llama.Model, name) for name in ("embed", "forward"))
-        return cls if text is llama.Model else _with_tower(text) if like_llama else None
+        return cls if text is llama.Model else _with_tower(cast(Any, text)) if like_llama else None
 
 
 @cache
-def _with_tower(text: type[CausalLM]) -> type[CausalLM]:
+def _with_tower(text: Any) -> type[CausalLM]:
     return type("Model", (text,), {"vision_class": Patches, "weight_rules": (*WRAPPER_RULES, *text.weight_rules)})

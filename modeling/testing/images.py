@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 
 from modeling.arrays import Array, ceil_div, running_total
-from modeling.attention import AttentionInputs, AttentionSpec, Backend, Capture, ForwardBatch, LayerState, PerImage, Spec
+from modeling.attention import (
+    AttentionInputs,
+    AttentionSpec,
+    Backend,
+    Capture,
+    ForwardBatch,
+    LayerState,
+    Spec,
+)
 from modeling.attention.cross import CrossAttentionInputs, CrossAttentionSpec
 from modeling.attention.images import EncoderBatch, ImageBatch
 from modeling.cache import Pool
@@ -27,7 +35,7 @@ FEATURES: dict[str, Spec] = {
     "cross-attention": CrossAttentionSpec(AttentionSpec(4, 2, 64), tiles=2, tile_tokens=37),
 }
 LENGTH = 140
-BLOCKS = ([(3, 12), (13, 83), (95, 130)], [], [(0, 40)])
+BLOCKS: Sequence[Sequence[tuple[int, int]]] = ([(3, 12), (13, 83), (95, 130)], [], [(0, 40)])
 """The images of three sequences."""
 STEPS = ([90, 5, 40], [40, 1, 3], [2, 9, 1], [1, 1, 1], [1, 1, 1], [1, 1, 1])
 """None cuts a block. The last two decode in one graph, if the backend has any."""
@@ -120,7 +128,9 @@ def _dense(player: _Player, spec: AttentionSpec) -> float:
         each = zip(BLOCKS, step.first, step.counts, running_total(step.counts)[:-1], strict=True)
         blocks = [np.add(b, start - first) for own, first, n, start in each for b in own if first <= b[0] < first + n]
         rope = step.take(positions).T.contiguous().int().to(player.device) if spec.rotary and spec.rotary.axes else None
-        images = ImageBatch(rope_positions=rope, blocks_host=np.array(blocks) if blocks and spec.bidirectional else None)
+        images = ImageBatch(
+            rope_positions=rope, blocks_host=np.array(blocks) if blocks and spec.bidirectional else None
+        )
         own_q, own_k, own_v = (step.take(x).to(player.device) for x in (q, k, v))
         return images, AttentionInputs(own_q, own_k, own_v)
 
@@ -137,7 +147,9 @@ def _cross(player: _Player, spec: CrossAttentionSpec) -> float:
     first[2, 44:] = 1
     tile = torch.arange(4).repeat_interleave(spec.tile_tokens)
     visible = (tile >= first[..., None]) & (tile < (first + counts)[..., None])
-    exact = [_attended(dense, q[i], k[own].flatten(0, 1), v[own].flatten(0, 1), visible[i]) for i, own in enumerate(lists)]
+    exact = [
+        _attended(dense, q[i], k[own].flatten(0, 1), v[own].flatten(0, 1), visible[i]) for i, own in enumerate(lists)
+    ]
 
     def step_of(step: _Step) -> tuple[ImageBatch, CrossAttentionInputs]:
         entries, seen = step.take(first + 4 * torch.arange(3)[:, None]).numpy(), step.take(counts)

@@ -94,7 +94,7 @@ def test_undesirable_answers_are_left_out(column):
         ({"prompt": "Q", "completion": "A", "label": 3}, "the answer may be completion or label"),
         ({"prompt": "Q", "completion": "A", "kto_tag": "so so"}, "ktotag must be true or false"),
         ({"input_ids": [1, 2], "labels": [1, 2]}, "inputids, labels make no task"),
-        ({"messages": [say("user", [{"type": "image"}]), GOOD], "images": ["a.png"]}, "message 1 must be text"),
+        ({"messages": [say("user", [{"type": "image"}]), GOOD], "images": ["a.png"]}, "there is no file a.png"),
         ({"messages": [USER, GOOD], "tools": "[{"}, "tools is not valid JSON"),
         ({"instruction": "Q", "output": "A", "history": ["Hi"]}, "history must be a list of"),
         ({"chosen": [USER, GOOD], "rejected": "B"}, "both be text, or both be messages"),
@@ -108,7 +108,7 @@ def test_a_layout_that_cannot_be_scored_gets_a_question_that_names_the_column(ro
 @pytest.mark.parametrize(
     ("more", "note"),
     [
-        ({"images": ["a.png"]}, "not used: images"),
+        ({"image": "A caption."}, "not used: image"),
         ({"hint": "Think.", "id": 1}, "not used: hint"),
         ({"system": "S"}, "(--chat) are these used: system"),
         ({"id": 1, "source": "web", "system": "", "images": []}, None),

@@ -1,0 +1,238 @@
+"""Images through the public calls: ordinary files, bad input, and weights that change."""
+
+import base64
+import io
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from PIL import Image
+from transformers import AutoProcessor
+from transformers.image_utils import load_image
+
+import modeling
+from modeling import ModelingError
+from modeling.api import images
+from modeling.cli import main
+from tests.support.chat import published_template
+from tests.support.setups import assert_idle, load
+from tests.support.vision import SMALL, TALL, WIDE, config_of, user
+
+OPTIONS = {"max_new_tokens": 3, "ignore_eos": True, "logprobs": True}
+
+
+@pytest.fixture(scope="module")
+def qwen(vision):
+    return load(vision("qwen2_5_vl").folder)
+
+
+def assert_answers(lm, tiny, conversation, given=None):
+    found, (tokens, logprobs) = lm.chat(given or conversation, **OPTIONS), tiny.greedy(conversation, 3)
+    assert found.token_ids == tokens and found.logprobs == pytest.approx(logprobs, abs=1e-4)
+
+
+def saved(image, kind="PNG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def turned():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    return saved(WIDE, "JPEG", exif=exif)
+
+
+FILES = {
+    "turned by EXIF": turned(),
+    "CMYK": saved(WIDE.convert("CMYK"), "JPEG"),
+    "palette": saved(WIDE.convert("P"), "GIF"),
+    "alpha": saved(Image.merge("RGBA", [*WIDE.split(), WIDE.convert("L")])),
+    "greyscale": saved(WIDE.convert("L")),
+}
+
+
+@pytest.mark.parametrize("kind", FILES)
+def test_ordinary_files_are_read_as_transformers_reads_them(qwen, vision, kind, tmp_path):
+    (path := tmp_path / "a picture").write_bytes(content := FILES[kind])
+    url = f"data:image/png;base64,{base64.b64encode(content).decode()}"
+    parts = [{"type": "image", "path": str(path)}, {"type": "image_url", "image_url": {"url": url}}]
+    given = [user(own) for own in (path, Image.open(path), content)] + [
+        [{"role": "user", "content": [p]}] for p in parts
+    ]
+    before = qwen.stats.computed_images
+    for conversation in given:
+        assert_answers(qwen, vision("qwen2_5_vl"), user(load_image(str(path))), conversation)
+    assert qwen.stats.computed_images == before + 1
+
+
+def part(**fields):
+    return [{"role": "user", "content": [fields]}]
+
+
+@pytest.mark.parametrize(
+    ("conversation", "message"),
+    [
+        (part(type="image", image="nowhere.png"), "Image 1 of conversation 1: there is no file nowhere.png"),
+        (part(type="image", image=b"not a picture"), "conversation 1: .* not an image file"),
+        (part(type="image", image=FILES["CMYK"][:-200]), "conversation 1: .* truncated or damaged"),
+        (user(Image.new("1", (8001, 8000))), "conversation 1: .* 8001 x 8000 pixels, but the limit is 64,000,000"),
+        (user(Image.new("RGB", (900, 1))), "conversation 1: the processor rejects it"),
+        (part(type="image", url="https://example.invalid/a.png"), "conversation 1: .* never fetched"),
+        (part(type="image"), "conversation 1: it is only a placeholder"),
+        (part(type="image", image=7), "conversation 1: an image must be a path or a PIL image"),
+        (user(SMALL, "<|image_pad|>"), "conversation 1 has 1 image.* give 2 of the placeholder"),
+        (part(type="video", video="a.mp4"), "conversation 1 holds video"),
+        (part(type="input_audio", input_audio={}), "conversation 1 holds audio"),
+    ],
+)
+def test_a_bad_conversation_is_named_before_any_work(qwen, conversation, message):
+    before = qwen.stats
+    with pytest.raises(ModelingError, match=message):
+        qwen.chat([user(WIDE), conversation])
+    assert qwen.stats == before
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x: {name: x[name][:, 9:] for name in ("input_ids", "attention_mask")}, "row 0 of input_ids has"),
+        (lambda x: {"pixel_values": None, "image_grid_thw": None}, "row 0 .* no pixel_values"),
+        (lambda x: {"image_grid_thw": None}, "need image_grid_thw"),
+        (lambda x: {"pixel_values": x["pixel_values"][1:]}, "not as this model's processor gives them"),
+        (lambda x: {"pixel_values": x["pixel_values"][:, 1:]}, "tower cannot compute an image"),
+        (lambda x: {"pixel_values": x["pixel_values"].numpy()}, "must be a tensor"),
+        (lambda x: {"mm_token_type_ids": 0 * x["input_ids"]}, "mm_token_type_ids must be 1 at"),
+        (lambda x: {"pixel_values_videos": x["pixel_values"]}, "video"),
+    ],
+)
+def test_bad_tensors_are_refused_and_harm_no_other_call(qwen, vision, change, message):
+    inputs = vision("qwen2_5_vl").inputs(user(WIDE), user(SMALL))
+    whole = "".join(qwen.stream(user(TALL), max_new_tokens=12, ignore_eos=True))
+    first = next(pieces := qwen.stream(user(TALL), max_new_tokens=12, ignore_eos=True))
+    for call in (qwen, qwen.generate):
+        with pytest.raises(ModelingError, match=message):
+            call(**{**inputs, **change(inputs)})
+    assert first + "".join(pieces) == whole
+    assert_idle(qwen)
+
+
+def test_what_cannot_take_images_says_why(llama, vision):
+    inputs = vision("gemma3").inputs(user(SMALL))
+    with pytest.raises(ModelingError, match="conversation 1 has an image, but this model takes only text"):
+        load(llama.folder).chat([user("Hi"), user(SMALL)])
+    with pytest.raises(ModelingError, match="takes only text"):
+        load(llama.folder)(inputs.input_ids % 200, pixel_values=inputs.pixel_values)
+    for family, feature in (("gemma3", "bidirectional blocks"), ("qwen2_5_vl", "M-RoPE")):
+        lm = load(vision(family).folder, attention="flat_paged")
+        assert_answers(lm, vision(family), user("Text works."))
+        with pytest.raises(ModelingError, match=f"flat_paged refuses: it does not implement {feature}"):
+            lm.chat(user(SMALL))
+    with pytest.raises(ModelingError, match="17 images, but the limit is 16"):
+        load(vision("mllama").folder).chat(user(*[SMALL] * 17))
+
+
+@pytest.mark.parametrize("family", ["llava", "gemma3", "mllama"])
+def test_the_processor_is_the_one_that_transformers_loads(vision, family):
+    """These are the families whose processors `AutoProcessor` loads without torchvision."""
+    folder, conversation = vision(family).folder, user(WIDE, "?", TALL)
+    options = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    ours, theirs = (
+        own.apply_chat_template(conversation, **options)
+        for own in (load(folder).processor, AutoProcessor.from_pretrained(folder))
+    )
+    torch.testing.assert_close(dict(ours), dict(theirs), atol=0, rtol=0)
+
+
+def test_a_template_that_reads_only_parts_gets_them(vision):
+    lm = load(vision("llava").folder)
+    lm.tokenizer.chat_template = published_template("llava_next")
+    text = lm.tokenizer.apply_chat_template(user("Hello"), tokenize=False, add_generation_prompt=True)
+    (expected,) = lm.complete([lm.tokenizer.encode(text, add_special_tokens=False)], **OPTIONS)
+    assert (
+        "Hello" in text and lm.chat([{"role": "user", "content": "Hello"}], **OPTIONS).token_ids == expected.token_ids
+    )
+
+
+def test_images_past_the_hosts_budget_are_processed_again(vision, tmp_path, monkeypatch):
+    monkeypatch.setattr(images, "KEPT_BYTES", 0)
+    lm, path = load(vision("idefics3").folder), tmp_path / "a.png"
+    assert_answers(lm, vision("idefics3"), user(WIDE, TALL))
+    SMALL.save(path)
+    pieces = lm.stream(user(path))
+    TALL.save(path)
+    with pytest.raises(ModelingError, match=r"a\.png was changed"):
+        next(pieces)
+    assert_answers(lm, vision("idefics3"), user(SMALL))
+
+
+def test_requests_wait_for_room_among_the_cross_attended_images(vision, monkeypatch):
+    monkeypatch.setattr("modeling.cache.layout.IMAGE_SHARE", 0)
+    tiny, conversations = vision("mllama"), [user(WIDE, "A"), user(TALL, "B"), user(WIDE, "C")]
+    lm = load(tiny.folder)
+    assert [own.token_ids for own in lm.chat(conversations, **OPTIONS)] == [tiny.greedy(c, 3)[0] for c in conversations]
+    with pytest.raises(ModelingError, match="2 images, but the cache holds 1"):
+        lm.chat(user(WIDE, TALL))
+
+
+@pytest.mark.parametrize("seen_before", [False, True])
+@pytest.mark.parametrize("whole", [False, True])
+def test_new_tower_weights_drop_the_cached_features(vision, seen_before, whole):
+    old, new = vision("llava"), vision("llava", 1)
+    lm = load(old.folder)
+    if seen_before:
+        assert_answers(lm, old, user(WIDE))
+    lm.update_weights(new.folder if whole else new.oracle.state_dict())
+    assert_answers(lm, new, user(WIDE))
+    with pytest.raises(ModelingError, match=r"linear_1\.bias has shape \[3\]"):
+        lm.update_weights({**old.oracle.state_dict(), "model.multi_modal_projector.linear_1.bias": torch.zeros(3)})
+    assert_answers(lm, new, user(WIDE))
+
+
+def test_a_tower_whose_file_has_changed_is_not_read(vision, tmp_path):
+    lm = load(shutil.copytree(vision("llava").folder, tmp_path / "model"))
+    shutil.copy(vision("llava", 1).folder / "model.safetensors", tmp_path / "model")
+    with pytest.raises(ModelingError, match="has been changed or removed"):
+        lm.chat(user(WIDE))
+    assert_answers(lm, vision("llava"), user("Text works."))
+
+
+def test_qwens_published_config_has_no_text_part():
+    nested = config_of("qwen2_5_vl")
+    flat = nested.pop("text_config") | nested | {"rope_parameters": None, "rope_theta": 100.0}
+    flat["rope_scaling"] = {"type": "mrope", "mrope_section": [2, 3, 3]}
+    models = [
+        modeling.from_config(own, device="cpu", max_cache_tokens=16).model for own in (flat, config_of("qwen2_5_vl"))
+    ]
+    assert models[0].specs == models[1].specs and models[0].vision
+
+
+def test_the_command_takes_images(vision, tmp_path, capsys):
+    folder = vision("gemma3").folder
+    WIDE.save(tmp_path / "a.png")
+    assert main(["generate", str(folder), "What?", "--image", str(tmp_path / "a.png"), "--max-new-tokens", "9"]) == 0
+    assert (
+        capsys.readouterr().out
+        == modeling.from_pretrained(folder).chat(user(WIDE, "What?"), max_new_tokens=9).text + "\n"
+    )
+
+
+WITHOUT_PILLOW = """
+import sys
+sys.modules["PIL"] = None
+import modeling
+lm = modeling.from_pretrained(sys.argv[1], device="cpu")
+print(lm.chat([{"role": "user", "content": "Hi"}], max_new_tokens=3, ignore_eos=True).token_ids)
+assert not list(lm._engine.tower.parameters())
+lm.chat([{"role": "user", "content": [{"type": "image", "image": "a.png"}]}])
+"""
+
+
+@pytest.mark.slow
+def test_text_needs_neither_the_extra_nor_the_tower(vision):
+    tiny = vision("gemma3")
+    done = subprocess.run([sys.executable, "-c", WITHOUT_PILLOW, tiny.folder], capture_output=True, text=True)
+    assert json.loads(done.stdout) == tiny.greedy(user("Hi"), 3)[0]
+    assert "install the extra `images`" in done.stderr

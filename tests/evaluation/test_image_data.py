@@ -1,0 +1,193 @@
+"""Data with images, against the losses of TRL's own collator."""
+
+import json
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import modeling
+from modeling import ModelingError
+from modeling.cli import main
+from modeling.evaluation.task import Task
+from modeling.integrations.trainer import EvaluationCallback
+from tests.support.chat import published_template
+from tests.support.setups import load
+from tests.support.vision import SMALL, TALL, WIDE, load_oracle, user
+
+datasets, peft, trl = (pytest.importorskip(name) for name in ("datasets", "peft", "trl"))
+PICTURES = {"pictures/wide.png": WIDE, "pictures/tall.png": TALL, "pictures/small.png": SMALL}
+ROWS = [(["pictures/wide.png", "pictures/tall.png"], "Which?", "Left"), (["pictures/small.png"], "What?", "A dot")]
+
+
+def say(role, *parts):
+    return {"role": role, "content": [{"type": "text", "text": p} if isinstance(p, str) else p for p in parts]}
+
+
+def trl_row(names, question, answer):
+    prompt = say("user", *[{"type": "image"}] * len(names), question)
+    return {"prompt": [prompt], "completion": [say("assistant", answer)], "images": [PICTURES[name] for name in names]}
+
+
+def collated_logprob(tiny, row, **options):
+    batch = trl.trainer.sft_trainer.DataCollatorForVisionLanguageModeling(tiny.processor, **options)([dict(row)])
+    labels = batch.pop("labels")[0, 1:]
+    with torch.no_grad():
+        return -F.cross_entropy(tiny.oracle(**batch).logits[0, :-1], labels, reduction="sum").item()
+
+
+LAYOUTS = {
+    "TRL's parts": lambda names, q, a: trl_row(names, q, a) | {"images": names},
+    "TRL's texts": lambda names, q, a: {
+        "messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}],
+        "images": names,
+    },
+    "paths in parts": lambda names, q, a: {
+        "messages": [say("user", *({"type": "image", "image": name} for name in names), q), say("assistant", a)]
+    },
+    "ShareGPT": lambda names, q, a: {
+        "conversations": [{"from": "human", "value": "<image>" * len(names) + q}, {"from": "gpt", "value": a}],
+        "images": names,
+    },
+    "Alpaca": lambda names, q, a: {
+        "instruction": "<image>" * len(names) + q,
+        "input": "",
+        "output": a,
+        "images": names,
+    },
+}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (tmp_path / "pictures").mkdir()
+    for name, image in PICTURES.items():
+        image.save(tmp_path / name)
+    return tmp_path
+
+
+def write(folder, rows):
+    (folder / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return folder / "data.jsonl"
+
+
+@pytest.mark.parametrize("family", ["idefics3", "gemma3", "mllama"])
+def test_every_layout_gives_trls_loss(vision, family, folder):
+    tiny = vision(family)
+    lm, rows = load(tiny.folder), [trl_row(*row) for row in ROWS]
+    if family == "mllama":  # TRL's collator does not extend its cross-attention mask over the completion.
+        whole = [
+            tiny.inputs(row["prompt"][:0] + user(*row["images"], q) + row["completion"], add_generation_prompt=False)
+            for row, (_, q, _) in zip(rows, ROWS, strict=True)
+        ]
+        scored = [
+            (tiny.oracle(**own).logits[0, -len(a) - 2 : -1], own.input_ids[0, -len(a) - 1 :])
+            for own, (_, _, a) in zip(whole, ROWS, strict=True)
+        ]
+        expected = [-F.cross_entropy(*pair, reduction="sum").item() for pair in scored]
+    else:
+        expected = [collated_logprob(tiny, row, completion_only_loss=True) for row in rows]
+
+    def assert_scores(data):
+        found = modeling.evaluate(lm, data).examples
+        assert [own["logprob"] for own in found] == pytest.approx(expected, abs=1e-3)
+        return found
+
+    for layout in LAYOUTS.values():
+        assert assert_scores(write(folder, [layout(*row) for row in ROWS]))[0]["images"] == ROWS[0][0]
+    stored = datasets.Dataset.from_list(rows).cast_column("images", datasets.List(datasets.Image()))
+    stored.to_parquet(folder / "data.parquet")
+    stored.save_to_disk(folder / "saved")
+    for data in (rows, stored, folder / "data.parquet", folder / "saved"):
+        assert_scores(data)
+
+
+def test_every_assistant_turn_is_scored_as_trl_trains_it(vision):
+    tiny, image = vision("qwen2_5_vl"), {"type": "image"}
+    turns = [say("user", image, "A?"), say("assistant", "One"), say("user", "B?", image), say("assistant", "Two")]
+    lm, row = load(tiny.folder), {"messages": turns, "images": [WIDE, TALL]}
+    lm.tokenizer.chat_template = published_template("qwen2_5_vl")
+    (found,) = modeling.evaluate(lm, [row], turns="all").examples
+
+    turns[0]["content"][0], turns[2]["content"][1] = image | {"image": WIDE}, image | {"image": TALL}
+    options = {"chat_template": published_template("qwen2_5_vl_training"), "add_generation_prompt": False}
+    bare = lm.tokenizer.apply_chat_template(turns, return_dict=True, return_assistant_tokens_mask=True, **options)
+    inputs, placeholder = tiny.inputs(turns, **options), tiny.oracle.config.image_token_id
+    ids, marked = inputs.input_ids[0], torch.zeros_like(inputs.input_ids[0], dtype=torch.bool)
+    marked[ids != placeholder] = torch.tensor(bare["assistant_masks"]).bool()[
+        torch.tensor(bare["input_ids"]) != placeholder
+    ]
+    loss = F.cross_entropy(tiny.oracle(**inputs).logits[0, :-1][marked[1:]], ids[marked], reduction="sum")
+    assert (found["tokens"], found["logprob"]) == (marked.sum(), pytest.approx(-loss.item(), abs=1e-3))
+
+
+def test_choices_and_generated_answers_see_their_image(vision, folder):
+    lm = load(vision("qwen3_vl").folder)
+    (folder / "data.csv").write_text(
+        "image,question,choices,answer\n" + "".join(f"{name},Which?,a|b,a\n" for name in PICTURES)
+    )
+    records = modeling.evaluate(lm, folder / "data.csv", template="{prompt}\n{choices}").examples
+    assert len({tuple(own["logprobs"]) for own in records}) == lm.stats.computed_images == 3
+    rows = [{"image": image, "question": "Which?", "answer": "a"} for image in PICTURES.values()]
+    outputs = [own["output"] for own in modeling.evaluate(lm, rows, max_new_tokens=6).examples]
+    assert outputs == [lm.chat(user(image, "Which?"), max_new_tokens=6).text for image in PICTURES.values()]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"images": ["pictures/none.png"]}, r"there is no file .*none\.png"),
+        ({"images": ["data.jsonl"]}, "is not an image file"),
+        ({"images": ["https://example.invalid/a.png"]}, "never fetched"),
+        ({"images": []}, r"0 image\(s\) for 1 image placeholder"),
+        ({"images": [*PICTURES]}, r"3 image\(s\) for 1 image placeholder"),
+        ({"videos": ["a.mp4"]}, "holds video"),
+        ({"audios": ["a.wav"]}, "holds audio"),
+        ({"conversations": [say("user", {"type": "video"}), say("assistant", "A")]}, "holds video"),
+    ],
+)
+def test_a_bad_row_is_named_before_a_model_is_loaded(folder, change, message):
+    good = LAYOUTS["ShareGPT"](*ROWS[1])
+    with pytest.raises(ModelingError, match=f"line 2: .*{message}"):
+        Task(write(folder, [good, good | change]), {})
+
+
+def test_a_text_model_refuses_the_row(llama):
+    with pytest.raises(ModelingError, match=r"item 2: .* takes only text"):
+        modeling.evaluate(load(llama.folder), [trl_row([], "Q", "A"), trl_row(*ROWS[0])])
+
+
+def test_a_run_of_trl_is_followed_and_swept(vision, folder):
+    tiny, data = vision("idefics3"), write(folder, [LAYOUTS["ShareGPT"](*row) for row in ROWS])
+    settings = {
+        "max_steps": 4,
+        "save_steps": 2,
+        "learning_rate": 1e-2,
+        "use_cpu": True,
+        "bf16": False,
+        "max_length": None,
+    }
+    trainer = trl.SFTTrainer(
+        load_oracle(tiny.folder),
+        trl.SFTConfig(folder / "run", report_to=[], disable_tqdm=True, **settings),
+        train_dataset=datasets.Dataset.from_list([trl_row(*row) for row in ROWS]),
+        processing_class=tiny.processor,
+        peft_config=peft.LoraConfig(r=4, target_modules="all-linear"),
+        callbacks=[callback := EvaluationCallback(data)],
+    )
+    trainer.train()
+    result = modeling.sweep(folder / "run", data, drift=True, progress=False, device="cpu")
+    trained = type(tiny)(folder, trainer.model.eval(), tiny.processor)
+    expected = [collated_logprob(trained, trl_row(*row), completion_only_loss=True) for row in ROWS]
+    assert [own["logprob"] for own in result.rows[-1].examples] == pytest.approx(expected, abs=1e-3)
+    swept = [row.metrics["perplexity"] for row in result.rows]
+    assert swept == pytest.approx([own["eval_perplexity"] for own in callback.history], rel=1e-4)
+    assert swept[-1] < swept[0] and result.rows[-1].metrics["drift"] > 0
+    shown = re.findall(r'<img src="data:image/jpeg;base64,[^"]+" alt="([^"]+)"', result.report.read_text())
+    assert sorted(shown) == sorted(PICTURES)
+
+    TALL.save(folder / "pictures/small.png")
+    assert main(["sweep", str(folder / "run"), str(data), "--drift", "--device", "cpu"]) == 0
+    again = json.loads((folder / "run/sweep/results/base.json").read_text())["examples"]
+    assert [a["logprob"] == b["logprob"] for a, b in zip(again, result.rows[0].examples, strict=True)][1] is False
