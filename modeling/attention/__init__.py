@@ -3,6 +3,7 @@
 from modeling.attention.backend import Backend, Capture
 from modeling.attention.batch import ForwardBatch, PageTable
 from modeling.attention.hosting import attach_state, smallest_page, state_parts, stored_specs
+from modeling.attention.images import ImageBatch
 from modeling.attention.kinds import LayerKind
 from modeling.attention.layer import RadixAttention, StatefulLayer
 from modeling.attention.metadata import MetadataView
@@ -18,6 +19,7 @@ __all__ = [
     "EveryToken",
     "Fixed",
     "ForwardBatch",
+    "ImageBatch",
     "LastTokens",
     "LayerKind",
     "LayerState",

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from modeling.attention.host_batches import HostBatches
 from modeling.attention.layer import Binding, stateful_layers
 from modeling.attention.spec import Spec
-from modeling.attention.state import Fixed, LastTokens, LayerState, OnePer, PerRequest, StatePart
+from modeling.attention.state import Fixed, LastTokens, LayerState, OnePer, PerImage, PerRequest, StatePart
 from modeling.errors import ModelingError
 
 
@@ -69,7 +69,7 @@ def check_storage(
 ) -> None:
     """Refuse a tensor, from a host or a pool, that the layer's backend would misread."""
     entries = page_size // part.lifetime.tokens if isinstance(part.lifetime, OnePer) else page_size
-    expected = part.shape if isinstance(part.lifetime, PerRequest) else (entries, *part.shape)
+    expected = part.shape if isinstance(part.lifetime, PerRequest | PerImage) else (entries, *part.shape)
     if isinstance(part.lifetime, Fixed):
         if tensor.shape != part.shape or tensor.any():
             raise ModelingError(f"{what} must be zeros of shape {list(part.shape)}.")

@@ -114,7 +114,7 @@ BAD_CALLS = {
     "stop_token_ids has the token id -1": lambda lm: lm.complete(["a"], stop_token_ids=-1),
     "messages must be": lambda lm: lm.chat("Hello"),
     "content of message 0 must be text, not None": lambda lm: lm.chat(say(None)),
-    "content of message 0 .*image": lambda lm: lm.stream(say([{"type": "image", "url": "cat.png"}])),
+    "has an image, but this model takes only text": lambda lm: lm.stream(say([{"type": "image", "url": "cat.png"}])),
     "only text": lambda lm: lm.stream("a", logprobs=True),
     "continuation of pair 0 is empty": lambda lm: lm.score([("a", "")]),
     "lables": lambda lm: lm(IDS, lables=None),

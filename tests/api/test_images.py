@@ -98,7 +98,7 @@ def test_a_bad_conversation_is_named_before_any_work(qwen, conversation, message
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda x: {name: x[name][:, 9:] for name in ("input_ids", "attention_mask")}, "row 0 of input_ids has"),
+        (lambda x: {name: x[name][:, 10:] for name in ("input_ids", "attention_mask")}, "row 0 of input_ids has"),
         (lambda x: {"pixel_values": None, "image_grid_thw": None}, "row 0 .* no pixel_values"),
         (lambda x: {"image_grid_thw": None}, "need image_grid_thw"),
         (lambda x: {"pixel_values": x["pixel_values"][1:]}, "not as this model's processor gives them"),

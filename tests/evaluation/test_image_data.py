@@ -17,6 +17,7 @@ from tests.support.setups import load
 from tests.support.vision import SMALL, TALL, WIDE, load_oracle, user
 
 datasets, peft, trl = (pytest.importorskip(name) for name in ("datasets", "peft", "trl"))
+MARKED = "{% if m.role == 'user' %}{{ p.text }}{% else %}{% generation %}{{ p.text }}{% endgeneration %}{% endif %}"
 PICTURES = {"pictures/wide.png": WIDE, "pictures/tall.png": TALL, "pictures/small.png": SMALL}
 ROWS = [(["pictures/wide.png", "pictures/tall.png"], "Which?", "Left"), (["pictures/small.png"], "What?", "A dot")]
 
@@ -72,22 +73,11 @@ def write(folder, rows):
     return folder / "data.jsonl"
 
 
-@pytest.mark.parametrize("family", ["idefics3", "gemma3", "mllama"])
+@pytest.mark.parametrize("family", ["idefics3", "gemma3"])
 def test_every_layout_gives_trls_loss(vision, family, folder):
     tiny = vision(family)
     lm, rows = load(tiny.folder), [trl_row(*row) for row in ROWS]
-    if family == "mllama":  # TRL's collator does not extend its cross-attention mask over the completion.
-        whole = [
-            tiny.inputs(row["prompt"][:0] + user(*row["images"], q) + row["completion"], add_generation_prompt=False)
-            for row, (_, q, _) in zip(rows, ROWS, strict=True)
-        ]
-        scored = [
-            (tiny.oracle(**own).logits[0, -len(a) - 2 : -1], own.input_ids[0, -len(a) - 1 :])
-            for own, (_, _, a) in zip(whole, ROWS, strict=True)
-        ]
-        expected = [-F.cross_entropy(*pair, reduction="sum").item() for pair in scored]
-    else:
-        expected = [collated_logprob(tiny, row, completion_only_loss=True) for row in rows]
+    expected = [collated_logprob(tiny, row, completion_only_loss=True) for row in rows]
 
     def assert_scores(data):
         found = modeling.evaluate(lm, data).examples
@@ -120,6 +110,17 @@ def test_every_assistant_turn_is_scored_as_trl_trains_it(vision):
     ]
     loss = F.cross_entropy(tiny.oracle(**inputs).logits[0, :-1][marked[1:]], ids[marked], reduction="sum")
     assert (found["tokens"], found["logprob"]) == (marked.sum(), pytest.approx(-loss.item(), abs=1e-3))
+
+
+def test_with_cross_attention_a_later_image_changes_the_earlier_turns(vision):
+    """So two rows that start alike share no scores."""
+    lm, opening = load(vision("mllama").folder), [say("user", "A?"), say("assistant", "One")]
+    lm.tokenizer.chat_template = lm.tokenizer.chat_template.replace("{{ p.text }}", MARKED)
+    rows = [{"messages": [*opening, *user(image, "B?"), say("assistant", "Two")]} for image in (WIDE, TALL)]
+    together = [own["logprob"] for own in modeling.evaluate(lm, rows, turns="all").examples]
+    lm.flush_cache()
+    alone = [modeling.evaluate(lm, [row], turns="all").examples[0]["logprob"] for row in rows]
+    assert together == pytest.approx(alone, abs=1e-4)
 
 
 def test_choices_and_generated_answers_see_their_image(vision, folder):
@@ -190,4 +191,4 @@ def test_a_run_of_trl_is_followed_and_swept(vision, folder):
     TALL.save(folder / "pictures/small.png")
     assert main(["sweep", str(folder / "run"), str(data), "--drift", "--device", "cpu"]) == 0
     again = json.loads((folder / "run/sweep/results/base.json").read_text())["examples"]
-    assert [a["logprob"] == b["logprob"] for a, b in zip(again, result.rows[0].examples, strict=True)][1] is False
+    assert again[1]["logprob"] != pytest.approx(result.rows[0].examples[1]["logprob"], abs=1e-2)

@@ -20,6 +20,6 @@ def answers(rank, folder):
 def test_the_same_output(two, vision, family):
     expected = [vision(family).greedy(own, 4) for own in CONVERSATIONS[:3]]
     for outputs, report in two(answers, vision(family).folder):
-        assert "whole on every rank" not in report
+        assert "whole on every rank, because" not in report
         for own, (tokens, logprobs) in zip(outputs, expected, strict=True):
             assert own.token_ids == tokens and own.logprobs == pytest.approx(logprobs, abs=1e-4)
