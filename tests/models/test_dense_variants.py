@@ -18,9 +18,9 @@ from tests.support.tiny import save_tiny, tokens
 @pytest.mark.parametrize("name", VARIANTS)
 def test_family_agrees_with_transformers(name, setup, tmp_path):
     every_expert = {key: 4 for key in ("top_k_experts", "num_experts_per_tok") if key in VARIANTS[name]}
-    assert_agrees(
-        save_tiny(tmp_path, VARIANTS[name] | (every_expert if setup.get("dtype") == torch.bfloat16 else {})), setup
-    )
+    half = setup.get("dtype") == torch.bfloat16
+    # Gemma 4 does not scale its scores, so a few tokens carry most of the 16-bit error. Many steps even that out.
+    assert_agrees(save_tiny(tmp_path, VARIANTS[name] | (every_expert if half else {})), setup, steps=48 if half else 12)
 
 
 @pytest.mark.slow
@@ -51,9 +51,10 @@ def test_shared_kv_is_stored_once_and_its_spare_weights_are_dropped(tmp_path):
     assert_close(lm(torch.tensor([ids])).logits[0], tiny.logits(ids))
 
 
-def test_a_prefill_that_generates_runs_the_shared_layers_on_last_tokens_only(tmp_path):
+@pytest.mark.parametrize("setup", [TORCH, GPU_FLOAT32])
+def test_a_prefill_that_generates_runs_the_shared_layers_on_last_tokens_only(setup, tmp_path):
     tiny, prompts, seen = make("gemma4_text", tmp_path), [tokens(20, 1), tokens(7, 2)], []
-    lm = load(tiny.folder)
+    lm = load(tiny.folder, setup, graphs=False)
     lm.model.layers[2].register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
     outputs = lm.complete(prompts, max_new_tokens=1, logprobs=True)
     for prompt, output in zip(prompts, outputs, strict=True):

@@ -31,3 +31,6 @@ class Mamba2Cases(Cases[Mamba2Spec]):
             memory = memory * (-rates * step).exp() + step * value * key
             outputs.append((memory * query).sum(-1) + inputs.skip[:, None] * value[..., 0])
         return torch.stack(outputs)[at]
+
+    def slack(self, spec: Mamba2Spec) -> float:
+        return 3.0  # Where dt * B.C nearly cancels `skip`, rounding the convolution's output alone costs that much.
