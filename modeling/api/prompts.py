@@ -201,7 +201,11 @@ class Prompts:
         """Up to the assistant's answer. `variables` go to the chat template."""
         tokenizer = self.need_tokenizer("Chat")
         refuse_unread(tokenizer, variables)
-        return self.fitting(self.messages(messages, what, add_generation_prompt=True, **variables), what)
+        ids = self.messages(messages, what, add_generation_prompt=True, **variables)
+        if self.image_encoder and (bos := tokenizer.bos_token_id) is not None and ids[:1].tolist() != [bos]:
+            # Unlike a tokenizer, a processor opens a conversation as any text, if the template has not.
+            ids = np.insert(ids, 0, bos) if tokenizer("a")["input_ids"][0] == bos else ids
+        return self.fitting(ids, what)
 
     def messages(self, messages: Messages, what: str, /, **arguments: Any) -> Array:
         """Rendered with the `arguments` of `apply_chat_template`, at any length. The template writes special tokens."""

@@ -50,8 +50,6 @@ class ImageEncoder:
         loaded = self._adapters.loaded
         keys = [(slot if slot and loaded[slot].tensors.tower else 0, image.key) for slot, image in wanted]
         missing = {key: image for key, (_, image) in zip(keys, wanted, strict=True) if key not in self._cached}
-        if missing and not self.tower.loaded:  # Its weights were updated while these requests were running.
-            self.tower.load()
         for slot in sorted({slot for slot, _ in missing}):
             adapter = loaded[slot].tensors.tower if slot else None
             with adapter.applied(self.tower.network) if adapter else nullcontext():

@@ -96,7 +96,10 @@ class Request:
     @property
     def keys(self) -> Array:
         """What the prefix cache knows the tokens by."""
-        return np.concatenate([self.images.keys[: self.prompt_length], self.output]) if self.images else self.tokens
+        if not self.images:
+            return self.tokens
+        prompt = self.images.keys[: self.prompt_length]
+        return np.concatenate([prompt, self.output]) if len(self.output) else prompt
 
     @property
     def reusable(self) -> Array:

@@ -64,7 +64,7 @@ def _with_text_keys(content: Any) -> Any:
     """LLaMA-Factory keeps the text of a part, or the path of its image, under `value`."""
     if not is_messages(content):
         return content
-    return [{"text" if part.get("type") == "text" else "image": part.get("value"), **part} for part in content]
+    return [{"image" if part.get("type") == "image" else "text": part.get("value"), **part} for part in content]
 
 
 def _parsed(what: str, value: Any) -> Any:

@@ -79,6 +79,8 @@ def read_rows(
     elif isinstance(data, Iterable) and not isinstance(data, Mapping | bytes | io.IOBase) and not (split or subset):
         # Iterating over a pandas DataFrame would give the names of its columns.
         origin, values = "The data", cast(Any, data).to_dict("records") if hasattr(data, "iterrows") else data
+        if hasattr(data, "to_list") and "Image(" in repr(getattr(data, "features", "")):
+            values = data.to_list()  # Iterating would decode every image, and all would be held at once.
     else:
         raise ModelingError("The data must be a path or a hub id, or a list of examples without split= and subset=.")
     flat = hasattr(data, "iterrows")

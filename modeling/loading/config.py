@@ -110,7 +110,11 @@ def _text_part(raw: dict[str, Any], origin: str) -> dict[str, Any]:
     keys = _WHOLE_CHECKPOINT + _OF_A_CLASSIFIER * ("Classification" in str(raw.get("architectures")))
     keys += ("vision_config",) * (raw.get("model_type") == "mllama")  # Its cross-attention keeps the tower's tiles.
     whole = {key: raw[key] for key in keys if raw.get(key) is not None}
-    usual = "llama" if inner is AutoConfig else getattr(inner, "model_type", raw.get("model_type"))
+    if inner is AutoConfig and outer and "model_type" not in text:
+        inner = type(outer().text_config)
+    usual = getattr(inner, "model_type", raw.get("model_type"))
+    if inner is not AutoConfig and not hasattr(inner, "tie_word_embeddings"):  # Only the outer class has a default.
+        text = {"tie_word_embeddings": getattr(outer, "tie_word_embeddings", False), **text}
     return {"model_type": usual, **text, **whole}
 
 

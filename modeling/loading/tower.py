@@ -1,5 +1,6 @@
 """The vision tower and projector: transformers' own modules, which take memory only once an image comes."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
@@ -22,17 +23,15 @@ _WRAPPERS = re.compile(r"^((module|_orig_mod|pretrained_model|model)\.)+|(?<=\.)
 _COMPUTED = ("inv_freq", "position_ids")
 
 
-def _stamp(path: Path) -> tuple[int, int] | None:
-    return (path.stat().st_size, path.stat().st_mtime_ns) if path.exists() else None
-
-
 class Tower:
-    """Until it is loaded it remembers where its weights are. Without `files` they are random."""
+    """Until it is loaded, its weights stay mapped from their files. Without `files` they are random."""
 
     def __init__(self, vision: Vision, files: Sequence[Path] | None, device: Device, dtype: torch.dtype) -> None:
         self.vision, self.device, self.dtype, self.loaded = vision, device, dtype, False
-        self._files = None if files is None else {file: _stamp(file) for file in files}
-        self._updates: dict[str, Stored] = {}
+        self._random = files is None
+        self._waiting: dict[str, Stored] = {}
+        self._files: dict[str, tuple[Path, os.stat_result]] = {}
+        self.follow(files or ())
 
     @cached_property
     def network(self) -> Any:
@@ -56,9 +55,12 @@ class Tower:
         name = _WRAPPERS.sub("", stored).replace("vision_tower.vision_model.", "vision_tower.")
         return name if name.partition(".")[0] in self.vision.modules else None
 
+    def _own(self, tensors: Iterable[Stored]) -> dict[str, Stored]:
+        return {name: own for own in tensors if (name := self.name_of(own.name)) and not name.endswith(_COMPUTED)}
+
     def check(self, tensors: Iterable[Stored], whole: bool) -> dict[str, Stored]:
         """Those that are the tower's, by their names here."""
-        own = {name: t for t in tensors if (name := self.name_of(t.name)) and not name.endswith(_COMPUTED)}
+        own = self._own(tensors)
         held = self.network.state_dict() if own or whole else {}
         for name, (origin, stored_name, tensor, _) in own.items():
             where = f"{origin}: the vision tower's tensor {stored_name}"
@@ -76,7 +78,8 @@ class Tower:
     @torch.no_grad()
     def load(self) -> None:
         network, device = self.network, self.device.torch
-        weights = self.check(self._stored(), whole=self._files is not None)
+        self._refuse_overwritten_files()
+        weights = self.check(self._waiting.values(), whole=not self._random)
         size = sum(parameter.numel() for parameter in network.parameters()) * self.dtype.itemsize
         if size > (free := self.device.free_memory()):
             raise ModelingError(
@@ -92,7 +95,7 @@ class Tower:
                 made[name] = torch.randn(own.shape, generator=generator, dtype=dtype, device=device).mul_(0.02)
         network.load_state_dict(made, strict=False, assign=True)
         network.to(device).requires_grad_(False)
-        self.loaded, self._files, self._updates = True, None, {}
+        self.loaded, self._waiting, self._files = True, {}, {}
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -103,24 +106,23 @@ class Tower:
             if self.loaded:
                 held[name].copy_(stored.tensor)
             else:
-                self._updates[name] = stored._replace(tensor=stored.tensor.to("cpu", copy=True))
+                self._waiting[name] = stored._replace(tensor=stored.tensor.to("cpu", copy=True))
 
     def follow(self, files: Sequence[Path]) -> None:
-        """Take its weights from another checkpoint, when they are next needed."""
-        vars(self).pop("network", None)
-        self.loaded, self._files, self._updates = False, {file: _stamp(file) for file in files}, {}
+        """For a tower that is not loaded: take its weights from these files. A mapping outlives its file's name."""
+        self._waiting = self._own(stored for file in files for stored in read_weight_file(file))
+        self._files = {str(file): (file.absolute(), file.stat()) for file in files}
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """Those that take memory."""
         return self.network.parameters() if self.loaded else iter(())
 
-    def _stored(self) -> Iterator[Stored]:
-        all_new = self._updates.keys() >= self.network.state_dict().keys()
-        for file, stamp in () if all_new else (self._files or {}).items():
-            if _stamp(file) != stamp:
+    def _refuse_overwritten_files(self) -> None:
+        for origin in {own.origin for own in self._waiting.values()} & self._files.keys():
+            file, then = self._files[origin]
+            now = file.stat() if file.exists() else then
+            if os.path.samestat(now, then) and (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
                 raise ModelingError(
-                    f"The vision tower is read when the first image comes, and {file} has been changed or removed "
-                    "since the model was loaded. Load the model again."
+                    f"The vision tower is read when the first image comes, and {file} has been overwritten since the "
+                    "model was loaded. Load the model again."
                 )
-            yield from read_weight_file(file)
-        yield from self._updates.values()

@@ -79,11 +79,6 @@ class Update:
             if any(".lora_" in stored.name for stored in tensors):
                 raise ModelingError("The mapping holds an adapter's tensors. Pass it to load_adapter, with config=.")
             self._read = lambda: tensors
-            if tower:
-                own = tower.check(tensors, whole=False)
-                for stored in (stored for stored in own.values() if stored.tensor.dim()):  # A bound may be infinite.
-                    _check_values(stored, stored.tensor, tower.dtype)
-                self._write_tower = partial(tower.write, own)
         else:
             if is_adapter(weights):
                 raise ModelingError(f"{weights} holds an adapter. Pass it to load_adapter.")
@@ -93,9 +88,14 @@ class Update:
             Checkpoint(described, files, str(weights))
             self._retied = Targets(described).tied_to
             self._read = lambda: (stored for file in files for stored in read_weight_file(file))
-            if tower:
-                self._write_tower = partial(tower.follow, files)
 
+        if tower and not (tower.loaded or isinstance(weights, Mapping)):
+            self._write_tower = partial(tower.follow, files)
+        elif tower:
+            own = tower.check(self._read(), whole=not isinstance(weights, Mapping))
+            for stored in (stored for stored in own.values() if stored.tensor.dim()):  # A bound may be infinite.
+                _check_values(stored, stored.tensor, tower.dtype)
+            self._write_tower = partial(tower.write, own)
         self._filled = self._targets.check(self._read())
         self.unused = [name for name in self._targets.unused if not (tower and tower.name_of(name))]
         self.untouched = set(self._targets.missing(self._filled) if isinstance(weights, Mapping) else ())

@@ -6,10 +6,12 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from PIL import Image
+from tokenizers.processors import TemplateProcessing
 from transformers import AutoProcessor
 from transformers.image_utils import load_image
 
@@ -191,10 +193,36 @@ def test_new_tower_weights_drop_the_cached_features(vision, seen_before, whole):
     assert_answers(lm, new, user(WIDE))
 
 
+def test_a_tower_outlives_its_folder(vision, tmp_path):
+    lm = load(folder := shutil.copytree(vision("llava").folder, tmp_path / "model"))
+    shutil.rmtree(folder)
+    assert_answers(lm, vision("llava"), user(WIDE))
+
+
+def test_a_template_without_a_bos_gets_the_tokenizers(vision, tmp_path):
+    """As LLaVA 1.5's does from its processor."""
+    tiny, folder = vision("llava"), shutil.copytree(vision("llava").folder, tmp_path / "model")
+    template = (folder / "chat_template.jinja").read_text().removeprefix("<s>")
+    (folder / "chat_template.jinja").unlink()
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    lm = load(folder)
+    lm.tokenizer.backend_tokenizer.post_processor = TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    for conversation in (user(WIDE, "?"), user("Text")):
+        assert_answers(lm, tiny, conversation)
+
+
+def test_images_are_processed_on_several_threads(vision, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    lm = load(vision("mistral3").folder)
+    assert_answers(lm, vision("mistral3"), user(WIDE, TALL, SMALL, WIDE))
+    with pytest.raises(ModelingError, match="Image 2 of the conversation: there is no file"):
+        lm.chat(user(WIDE, Path("none.png"), TALL))
+
+
 def test_a_tower_whose_file_has_changed_is_not_read(vision, tmp_path):
     lm = load(shutil.copytree(vision("llava").folder, tmp_path / "model"))
     shutil.copy(vision("llava", 1).folder / "model.safetensors", tmp_path / "model")
-    with pytest.raises(ModelingError, match="has been changed or removed"):
+    with pytest.raises(ModelingError, match="has been overwritten"):
         lm.chat(user(WIDE))
     assert_answers(lm, vision("llava"), user("Text works."))
 

@@ -5,6 +5,10 @@ import functools
 import pytest
 import torch
 
+from modeling.devices.cpu import Cpu
+from modeling.loading.assembly import empty_model
+from modeling.loading.tower import Tower
+from modeling.options import Options
 from tests.support.setups import GPU_BFLOAT16, GPU_FLOAT32, INTERPRETED, OVERLAPPING, QUEUED, TORCH, assert_idle, load
 from tests.support.vision import CONVERSATIONS, FAMILIES, SMALL, TALL, WIDE, load_oracle, user
 
@@ -123,3 +127,18 @@ def test_bfloat16_is_as_close_as_transformers(vision, family, setup):
         theirs = load_oracle(tiny.folder, torch.bfloat16).to(setup["device"])(**inputs).logits[0]
     ours = load(tiny.folder, setup)(**inputs).logits[0]
     assert (ours.float().cpu() - exact).norm() <= 1.5 * (theirs.float().cpu() - exact).norm()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_config_that_leaves_everything_to_its_defaults_can_be_built(family):
+    model = empty_model({"model_type": family, "vision_config": {}, "text_config": {}}, "It", Options())
+    network = Tower(model.vision, None, Cpu(), torch.float32).network
+    assert {name.partition(".")[0] for name in network.state_dict()} == set(model.vision.modules)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "mllama"])
+def test_a_draft_model_sees_only_the_placeholders(vision, expected, family):
+    lm = load(vision(family).folder, speculate=vision(family).folder, draft_tokens=2)
+    assert_chats(lm, expected(family))
+    assert 0 < lm.stats.accepted_tokens < lm.stats.drafted_tokens

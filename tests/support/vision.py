@@ -2,7 +2,7 @@
 
 import copy
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -115,6 +115,10 @@ FAMILIES = {
         "<|image|>",
     ),
 }
+EXPERTS = {"model_type": "qwen3_5_moe_text", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+FAMILIES["qwen3_5_moe"] = replace(
+    FAMILIES["qwen3_5"], text=FAMILIES["qwen3_5"].text | EXPERTS | {"shared_expert_intermediate_size": 32}
+)
 SPECIAL = ["<pad>", "<s>", "</s>", "<turn>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>"]
 SPECIAL += ["[IMG_BREAK]", "[IMG_END]", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>", "<|video|>"]
 SPECIAL += ["<boi>", "<eoi>", "<audio>", "<boa>", "<eoa>", *(f"<row_{i}_col_{j}>" for i in (1, 2) for j in (1, 2))]
@@ -201,8 +205,10 @@ def save_vision(folder, name, seed=0):
     model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(**config_of(name)))
     randomise(model, seed)
     for key, parameter in model.state_dict().items():
-        if "gate" in key.rpartition(".")[2]:  # Mllama's start shut.
+        if name == "mllama" and "gate" in key.rpartition(".")[2]:  # Mllama's start shut.
             parameter.fill_(0.7)
+        elif name == "gemma4" and key.endswith("q_norm.weight"):  # It has no other scale for its scores.
+            parameter.mul_(0.25)
         elif key.endswith("A_log"):  # Heads that remember for long, so that a lost state shows.
             parameter.uniform_(-5, -1)
     model.save_pretrained(folder)

@@ -227,7 +227,19 @@ def _in_order(table: PageTable):
     return {"pages": torch.from_numpy(order), "pages_host": order}
 
 
+def without_images(**fields):
+    return Planted(batch=lambda batch, memory: replace(batch, images=replace(batch.images, **fields)))
+
+
+def sees_one_tile(batch, memory):
+    encoder = replace(batch.images.encoder, counts_host=batch.images.encoder.counts_host.clip(max=1))
+    return replace(batch, images=replace(batch.images, encoder=encoder))
+
+
 FAULTS = {
+    "M-RoPE in sections": {"rotates by the cache's positions": without_images(rope_positions=None)},
+    "bidirectional blocks in a window": {"stays causal in an image": without_images(blocks_host=None)},
+    "cross-attention": {"sees only the first tile": Planted(batch=sees_one_tile)},
     "rotary": {
         "takes q for contiguous": as_if_contiguous("q"),
         "takes v for contiguous": as_if_contiguous("v"),
