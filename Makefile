@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: run test test-slow lint
+.PHONY: run test test-slow test-vllm test-sglang lint
 
 run: .venv/installed
 	@$(BIN)/modeling generate $(MODEL) "What is the capital of France?"
@@ -11,7 +11,13 @@ test: .venv/installed
 	$(BIN)/pytest -q -n 2 -m "not slow"
 
 test-slow: .venv/installed .venv-vllm/installed
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -q -m "slow and not host"
+
+test-vllm: .venv/installed .venv-vllm/installed .venv-vllm-current/installed
+	$(BIN)/pytest -q tests/integrations/test_vllm.py
+
+test-sglang: .venv/installed .venv-sglang/installed
+	$(BIN)/pytest -q tests/integrations/test_sglang.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -24,7 +30,10 @@ lint: .venv/installed
 	$(BIN)/pip install -q -c constraints.txt -e ".[test,lint]"
 	touch $@
 
-.venv-vllm/installed: pyproject.toml constraints.txt tests/integrations/install_vllm.py
-	$(PYTHON) -m venv .venv-vllm
-	.venv-vllm/bin/python tests/integrations/install_vllm.py
+.venv-vllm/installed: INSTALL = install_vllm.py 0.31.0
+.venv-vllm-current/installed: INSTALL = install_vllm.py 0.36.0
+.venv-sglang/installed: INSTALL = install_sglang.py 1.0.1
+.venv-%/installed: pyproject.toml constraints.txt $(wildcard tests/integrations/install_*.py)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python tests/integrations/$(INSTALL)
 	touch $@

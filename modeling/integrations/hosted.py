@@ -1,34 +1,117 @@
-"""What the adapters for host engines share."""
+"""What a host engine is told about one of our models, and what it is refused."""
 
+import inspect
+import pkgutil
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import fields
+from importlib.metadata import version
 from typing import Any
 
+from packaging.version import Version
+
 from modeling.attention import AttentionSpec, Spec
+from modeling.attention.latent import LatentSpec
 from modeling.errors import ModelingError
 from modeling.layers import CausalLM
+from modeling.loading.assembly import empty_model
+from modeling.loading.config import declared_dtype
+from modeling.loading.source import Source
+from modeling.options import Options
+
+ARCHITECTURE = "ModelingForCausalLM"
+_ALWAYS_SERVED = ("heads", "kv_heads", "head_dim", "value_dim", "scale", "rotary")
+
+
+def features(spec: Spec) -> list[str]:
+    """What a host's attention must do beyond the plain kind: "latent", or the fields that a dense spec sets."""
+    if isinstance(spec, LatentSpec):
+        return ["latent"]
+    assert isinstance(spec, AttentionSpec)
+    return [f.name for f in fields(spec) if f.name not in _ALWAYS_SERVED and getattr(spec, f.name) != f.default]
+
+
+def require_features(specs: Sequence[Spec], served: Mapping[str, Collection[str]], host: str, backend: str) -> None:
+    """`served` lists, by the host's name for it, what each backend is known to compute. Others drop it silently."""
+    needed = {feature for spec in specs for feature in features(spec)}
+    if lacking := sorted(needed - set(served.get(backend, ()))):
+        able = [name for name, own in served.items() if needed <= set(own)]
+        raise ModelingError(
+            f"This model's attention has {' and '.join(lacking)}, which {host}'s backend {backend!r} is not known to "
+            f"compute. {f'Choose one of {able}' if able else f'No backend of {host} does'}."
+        )
 
 
 def beyond_keys_and_values(spec: Spec) -> list[str]:
     """Why a cache of keys and values of one size cannot serve `spec`."""
-    if not isinstance(spec, AttentionSpec):
+    if type(spec) is not AttentionSpec:
         return [f"its cache holds keys and values, not the state of {spec.kind} layers"]
     return [] if spec.value_dim == spec.head_dim else ["its keys and values have one size"]
 
 
-def plain_config(model: CausalLM, host: str) -> dict[str, Any]:
-    """The sizes that a host reads, under Llama's names whatever the family calls them."""
-    shapes = set()
+def plain_config(model: CausalLM, host: str, latent: bool = False) -> dict[str, Any]:
+    """The sizes that a host reads, under Llama's names whatever the family calls them.
+
+    For a host that takes `latent` layers, these have DeepSeek's names too.
+    """
+    shapes = []
     for index, spec in enumerate(model.specs):
-        if reasons := beyond_keys_and_values(spec):
+        own = {}
+        if latent and type(spec) is LatentSpec:
+            own = {"kv_lora_rank": spec.rank, "qk_nope_head_dim": spec.nope_dim, "v_head_dim": spec.value_dim}
+            own["qk_rope_head_dim"] = spec.rotary.width
+        elif reasons := beyond_keys_and_values(spec):
             raise ModelingError(f"{host} cannot run layer {index} of this {model.config.model_type}: {reasons[0]}.")
-        assert isinstance(spec, AttentionSpec)
-        shapes.add((spec.heads, spec.kv_heads, spec.head_dim))
+        dense = spec.as_dense()
+        assert dense
+        own |= {"num_attention_heads": dense.heads, "num_key_value_heads": dense.kv_heads, "head_dim": dense.head_dim}
+        shapes += [own] * (own not in shapes)
     if len(shapes) != 1:
-        raise ModelingError(f"{host} needs the same heads in every layer, but this model has {sorted(shapes)}.")
+        raise ModelingError(f"{host} needs the same heads in every layer, but this model has {shapes}.")
     return {
-        **dict(zip(("num_attention_heads", "num_key_value_heads", "head_dim"), shapes.pop(), strict=True)),
+        **shapes[0],
         **{name: getattr(model.config, name, None) for name in ("bos_token_id", "eos_token_id")},
         "num_hidden_layers": len(model.specs),
         "hidden_size": model.lm_head.weight.shape[1],
         "vocab_size": model.vocab_size,
-        "max_position_embeddings": min(spec.max_length or model.context_length for spec in model.specs),
+        "max_position_embeddings": min(
+            model.context_length, *(s.max_length or model.context_length for s in model.specs)
+        ),
     }
+
+
+def read_config(host: str, source: Source) -> tuple[dict[str, Any], list[Spec]]:
+    """The fields of the host's config, with the family's own under `family_config`, and the model's specs."""
+    raw = source.json("config.json")
+    if raw.get("quantization_config") or "hf_quant_config.json" in source:
+        raise ModelingError(f"{source} is quantised, which the {host} plug-in does not serve.")
+    model = empty_model(raw, str(source), Options())
+    own = {"architectures": [ARCHITECTURE], "dtype": declared_dtype(raw), "family_config": raw}
+    return plain_config(model, host, latent=True) | own, model.specs
+
+
+def refuse(asked: Mapping[str, object], host: str) -> None:
+    """`asked` says, by its name, whether each option is set that our models do not serve."""
+    if names := [name for name, wanted in asked.items() if wanted]:
+        raise ModelingError(f"{host}'s {' and '.join(names)} cannot be used with the modeling plug-in.")
+
+
+def check_release(distribution: str, tried: Sequence[str]) -> None:
+    found = version(distribution)
+    if ".".join(map(str, Version(found).release[:2])) not in tried:
+        warnings.warn(
+            f"The modeling plug-in has been run with {distribution} {', '.join(tried)}, not {found}. "
+            "Compare a few outputs with from_pretrained's.",
+            stacklevel=2,
+        )
+
+
+def interface(path: str, *parameters: str) -> Any:
+    """The host's "module:name", if this release has it with these parameters. A `**kwargs` would swallow them."""
+    try:
+        found = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError) as error:
+        raise ModelingError(f"This release of the host lacks {path}, which the plug-in needs: {error}") from error
+    if lacking := [name for name in parameters if name not in inspect.signature(found).parameters]:
+        raise ModelingError(f"In this release of the host, {path} lacks {', '.join(lacking)}, which the plug-in needs.")
+    return found

@@ -1,23 +1,23 @@
-"""Install the makers' vLLM wheel into this interpreter's environment, for the CPU.
+"""`install_vllm.py VERSION` installs the makers' wheel into this interpreter's environment, for the CPU.
 
-The wheel lists its common requirements before torch, and those of CUDA after it. Only the first are installed.
+The wheel lists its common requirements before torch, and those of CUDA after it. Only the first are installed, beside
+the torch and Triton of constraints.txt.
 """
 
 import subprocess
 import sys
 from importlib.metadata import requires
 from itertools import takewhile
+from pathlib import Path
 
-VERSION = "0.31.0"
+PINS = [pin for pin in Path("constraints.txt").read_text().split() if pin.startswith(("torch==", "triton=="))]
 
 
 def pip(*arguments):
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", "-q", "--no-warn-conflicts", "-c", "constraints.txt", *arguments],
-        check=True,
-    )
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-warn-conflicts", *arguments], check=True)
 
 
-pip("--no-deps", f"vllm=={VERSION}")
-pip("torch", "accelerate", *takewhile(lambda line: not line.startswith("torch=="), requires("vllm")))
-pip("--no-deps", "-e", ".")
+if __name__ == "__main__":
+    pip("--no-deps", f"vllm=={sys.argv[1]}")
+    pip(*PINS, "accelerate", *takewhile(lambda line: not line.startswith("torch=="), requires("vllm")))
+    pip("--no-deps", "-e", ".")

@@ -1,37 +1,23 @@
-"""Our model files inside engines that we did not write. `make test-slow` installs vLLM in an environment of its own."""
+"""Our model files inside transformers' continuous batching, and what every host is told or refused."""
 
 import json
-import shutil
-import subprocess
-from pathlib import Path
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import pytest
+import torch
 import transformers
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 import modeling
 from modeling import ModelingError
+from modeling.attention import AttentionSpec
+from modeling.integrations import hosted
 from modeling.integrations.continuous_batching import ContinuousModel
-from tests.support.families import CONFIGS
-from tests.support.tiny import save_tiny, tokens
-
-ROOT = Path(__file__).parents[2]
-VLLM_PYTHON = ROOT / ".venv-vllm" / "bin" / "python"
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPTS = [tokens(length, length, vocabulary=96) for length in (72, 1, 30, 9)]
-SERVED = ["chatglm3", "baichuan2_alibi", "gemma2", "gpt_oss"]
-"""Partial rotary; ALiBi; a soft cap with mixed windows; sinks with experts."""
-
-
-def folder_of(name, tmp_path):
-    if name == SMOL:
-        return name
-    if name in CONFIGS:
-        return str(save_tiny(tmp_path / name, CONFIGS[name]).folder)
-    # vLLM would take the expected logits for weights.
-    return str(
-        shutil.copytree(ROOT / "tests" / "golden" / name, tmp_path / name, ignore=shutil.ignore_patterns("expected*"))
-    )
+from modeling.integrations.hosted_model import HostAttention, build, load_weights
+from modeling.loading.source import Source
+from tests.support.families import read
+from tests.support.hosts import PROMPTS, SERVED, SMOL, folder_of
 
 
 def our_tokens(folder, **options):
@@ -68,14 +54,48 @@ def test_continuous_batching_refuses_by_name(tmp_path, llama, monkeypatch):
         ContinuousModel(llama.folder)
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not VLLM_PYTHON.exists(), reason="vLLM's environment is not installed")
-def test_vllm_gives_our_tokens(tmp_path):
-    folders = [folder_of(name, tmp_path) for name in (SMOL, *SERVED, "deepseek_v3")]
-    jobs, results = tmp_path / "jobs.json", tmp_path / "results.json"
-    jobs.write_text(json.dumps([[folder, PROMPTS] for folder in folders]))
-    subprocess.run([VLLM_PYTHON, Path(__file__).with_name("vllm_on_cpu.py"), jobs, results], check=True, timeout=900)
-    *served, refusal = json.loads(results.read_text())
-    for folder, (cold, cached) in zip(folders, served, strict=False):
-        assert cold == cached == our_tokens(folder), folder
-    assert "vLLM cannot run layer 0 of this deepseek_v3" in refusal and "latent layers" in refusal
+def test_only_a_missing_interface_is_refused(monkeypatch):
+    monkeypatch.setattr(hosted, "version", lambda name: "0.99.1rc1+cpu")
+    with pytest.warns(UserWarning, match=r"run with vllm 0\.31, not 0\.99\.1"):
+        hosted.check_release("vllm", ["0.31"])
+    assert hosted.interface("json:dumps", "indent") is json.dumps
+    for message, arguments in {
+        "lacks json:dumped": ["json:dumped"],
+        "lacks soft_cap": ["json:dumps", "soft_cap"],
+    }.items():
+        with pytest.raises(ModelingError, match=message):
+            hosted.interface(*arguments)
+
+
+def test_a_feature_that_a_hosts_backend_is_not_known_to_compute_is_refused():
+    @dataclass(frozen=True)
+    class Newer(AttentionSpec):
+        temperature: float | None = None
+
+    served, plain = {"a": ("window",), "b": ("window", "soft_cap")}, Newer(4, 2, 16)
+    hosted.require_features([plain], served, "Host", "unheard of")
+    with pytest.raises(ModelingError, match=r"has soft_cap, which Host's backend 'a' .* \['b'\]"):
+        hosted.require_features([plain, replace(plain, window=4, soft_cap=2.0)], served, "Host", "a")
+    with pytest.raises(ModelingError, match=r"has temperature.*No backend"):
+        hosted.require_features([replace(plain, temperature=2.0)], served, "Host", "b")
+
+
+def test_a_host_is_refused_other_kinds_of_layer(stateful):
+    with pytest.raises(ModelingError, match=r"Host cannot run layer 0 .* recurrent layers"):
+        hosted.read_config("Host", Source(stateful("qwen3_5_text").folder))
+
+
+def test_weights_from_a_hosts_loader(llama):
+    class Unused(HostAttention):
+        run = None
+
+    (config, weights), group = read(llama.folder), SimpleNamespace(rank_in_group=0, world_size=1, all_reduce=None)
+    model = build(config | {"tie_word_embeddings": True}, Unused(), group)
+    load_weights(model, sorted(weights.items(), reverse=True), whole=True)
+    assert torch.equal(model.lm_head.weight, weights["lm_head.weight"])
+    assert torch.equal(model.embed_tokens.weight, weights["model.embed_tokens.weight"])
+    part = [("model.norm.weight", torch.zeros(64))]
+    load_weights(model, part, whole=False)
+    assert not model.norm.weight.any()
+    with pytest.raises(ModelingError, match="lacks tensors"):
+        load_weights(model, part, whole=True)

@@ -1,13 +1,17 @@
-"""Run in vLLM's environment: reads [[folder, prompts], ...] and writes the greedy tokens, or the refusal, for each.
+"""Run in vLLM's environment: reads [[folder, prompts, options], ...], and writes the outputs or the refusal of each.
 
-The makers' wheel has no CPU kernels, so five of its operations are given here in Python. Scheduler, block manager,
+The makers' wheel has no CPU kernels, so six of its operations are given here in Python. Scheduler, block manager,
 prefix cache, loader and attention layer are vLLM's own.
 """
 
+import importlib.util
 import json
 import os
 import sys
+from importlib.metadata import version
 from pathlib import Path
+
+from packaging.version import Version
 
 os.environ.update(
     VLLM_TARGET_DEVICE="cpu",
@@ -19,12 +23,15 @@ os.environ.update(
     VLLM_ENABLE_V1_MULTIPROCESSING="0",
     OMP_NUM_THREADS="1",
 )
+if Version(version("vllm")) >= Version("0.35"):  # Their model runner's own Triton kernels run in the interpreter.
+    os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 
 import torch
 import vllm
-from vllm import _custom_ops
 
 from modeling import ModelingError
+
+ops = importlib.import_module("vllm._cpu_ops" if importlib.util.find_spec("vllm._cpu_ops") else "vllm._custom_ops")
 
 
 def slot_mapping(query_start_loc, positions, block_table, out, block_size):
@@ -58,14 +65,21 @@ def attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, blo
         output[rows] = ((scores - total).exp() @ v.nan_to_num()).transpose(0, 1)
 
 
+def attend_latents(out, query, cache, scale, block_table, seq_lens):
+    for request, length in enumerate(seq_lens.tolist()):
+        latents = cache[block_table[request]].flatten(0, 1)[:length]
+        out[request] = (query[request] @ latents.T * scale).softmax(-1) @ latents[:, : out.shape[-1]]
+
+
+ops.mla_decode_kvcache_cpu = attend_latents
 torch.ops._C.init_cpu_memory_env = lambda *_: None
 torch.ops._C.compute_slot_mapping_kernel_impl = slot_mapping
-_custom_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
-_custom_ops.cpu_attn_reshape_and_cache = store
-_custom_ops.cpu_attention_with_kv_cache = attend
+ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+ops.cpu_attn_reshape_and_cache = store
+ops.cpu_attention_with_kv_cache = attend
 
 
-def greedy(folder, prompts):
+def greedy(folder, prompts, options):
     try:
         engine = vllm.LLM(
             folder,
@@ -74,18 +88,23 @@ def greedy(folder, prompts):
             enforce_eager=True,
             max_model_len=128,
             max_num_seqs=8,
-            max_num_batched_tokens=64,
-            block_size=32,
             kv_cache_memory_bytes=128 << 20,
             gpu_memory_utilization=0.1,
             skip_tokenizer_init=True,
+            **{"max_num_batched_tokens": 64, "block_size": 32} | options,
         )
     except ModelingError as error:
         return str(error)
-    settings = vllm.SamplingParams(temperature=0, max_tokens=12, ignore_eos=True, detokenize=False)
+    settings = vllm.SamplingParams(temperature=0, max_tokens=12, ignore_eos=True, logprobs=0, detokenize=False)
     rounds = [engine.generate([{"prompt_token_ids": p} for p in prompts], settings, use_tqdm=False) for _ in range(2)]
-    assert any(result.num_cached_tokens for result in rounds[1])
-    return [[list(result.outputs[0].token_ids) for result in results] for results in rounds]
+    outputs = [[result.outputs[0] for result in results] for results in rounds]
+    return {
+        "cached": sum(result.num_cached_tokens for result in rounds[1]),
+        "tokens": [[list(out.token_ids) for out in own] for own in outputs],
+        "logprobs": [
+            [[x[t].logprob for x, t in zip(o.logprobs, o.token_ids, strict=True)] for o in own] for own in outputs
+        ],
+    }
 
 
 if __name__ == "__main__":

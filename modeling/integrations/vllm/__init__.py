@@ -1,17 +1,22 @@
-"""Runs our families on vLLM's scheduler and attention layer: `vllm.LLM(path, config_format="modeling")`.
+"""Runs our families on vLLM's scheduler and attention layers: `vllm.LLM(path, config_format="modeling")`.
 
 vLLM calls `register` through an entry point. It changes nothing for a model that is loaded without that argument.
 """
 
-ARCHITECTURE = "ModelingForCausalLM"
+import warnings
+
+from modeling.errors import ModelingError
+from modeling.integrations.hosted import ARCHITECTURE, interface
 
 
 def register() -> None:
-    from vllm import ModelRegistry
-    from vllm.transformers_utils.config import register_config_parser
-
-    from modeling.integrations.vllm.config import Parser
-
-    if ARCHITECTURE not in ModelRegistry.get_supported_archs():
-        register_config_parser("modeling")(Parser)
-        ModelRegistry.register_model(ARCHITECTURE, f"{__name__}.model:{ARCHITECTURE}")
+    try:
+        models = interface("vllm:ModelRegistry")
+        register_parser = interface("vllm.transformers_utils.config:register_config_parser")
+        from modeling.integrations.vllm.config import Parser
+    except ModelingError as error:  # vLLM's own models must still run.
+        warnings.warn(f'config_format="modeling" is not available. {error}', stacklevel=1)
+        return
+    if ARCHITECTURE not in models.get_supported_archs():
+        register_parser("modeling")(Parser)
+        models.register_model(ARCHITECTURE, f"{__name__}.model:{ARCHITECTURE}")

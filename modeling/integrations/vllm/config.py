@@ -1,20 +1,17 @@
 """What vLLM learns about one of our models."""
 
-from importlib.metadata import version
 from typing import Any
 
 from transformers import PreTrainedConfig
-from vllm.transformers_utils.config_parser_base import ConfigParserBase
 
-from modeling.errors import ModelingError
-from modeling.integrations.hosted import plain_config
-from modeling.integrations.vllm import ARCHITECTURE
-from modeling.loading.config import declared_dtype, parse_config
+from modeling.integrations.hosted import check_release, interface, read_config, refuse
 from modeling.loading.source import Source
-from modeling.loading.weights import build_empty
 
-VERSIONS = ("0.31.",)
-"""vLLM's model interface changes from one release to the next. These have been run."""
+TRIED = ("0.31", "0.35", "0.36")
+MLA_SIZES = (512, 64)
+"""The latent and the RoPE key that all of vLLM's MLA backends take. Other sizes are cached as keys and values."""
+
+ConfigParserBase: Any = interface("vllm.transformers_utils.config_parser_base:ConfigParserBase")
 
 
 class Parser(ConfigParserBase):
@@ -26,14 +23,11 @@ class Parser(ConfigParserBase):
         code_revision: Any = None,
         **options: Any,
     ) -> tuple[dict[str, Any], Any]:
-        if not version("vllm").startswith(VERSIONS):
-            raise ModelingError(f"The plug-in serves vLLM {' and '.join(VERSIONS)}x, not {version('vllm')}.")
-        if options.get("hf_overrides"):
-            raise ModelingError('hf_overrides do not reach a model under config_format="modeling". Edit its config.')
-        source = Source(model, revision)
-        raw = source.json("config.json")
-        if raw.get("quantization_config"):
-            raise ModelingError(f"{source} is quantised, which the vLLM plug-in does not serve.")
-        fields = plain_config(build_empty(*parse_config(raw, str(source)), str(source)), "vLLM")
-        fields |= {"architectures": [ARCHITECTURE], "dtype": declared_dtype(raw), "family_config": raw}
+        check_release("vllm", TRIED)
+        refuse({"hf_overrides": options.get("hf_overrides")}, "vLLM")
+        fields, _ = read_config("vLLM", Source(model, revision, token=options.get("token")))
+        if (fields.get("kv_lora_rank"), fields.get("qk_rope_head_dim")) == MLA_SIZES:
+            fields["model_type"] = "deepseek_v3"  # vLLM keeps a latent cache only for the types that it lists.
+        elif "v_head_dim" in fields:
+            fields["head_dim"] = fields["v_head_dim"] = max(fields["head_dim"], fields["v_head_dim"])
         return fields, PreTrainedConfig(**fields)

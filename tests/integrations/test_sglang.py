@@ -1,0 +1,38 @@
+"""Our model files inside SGLang: `make test-sglang`. Only our plug-in has the architecture that it loads."""
+
+import pytest
+
+from tests.support.hosts import assert_ours, run_host
+
+pytestmark = [pytest.mark.slow, pytest.mark.host]
+
+
+def run(name, options, tmp_path):
+    (outcome,), printed = run_host(".venv-sglang", "sglang_on_cpu.py", [(name, options)], tmp_path)
+    return outcome, printed
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks"),
+    [
+        *((name, 1) for name in ("llama", "gemma3_text", "mixtral", "deepseek_v3", "example", "chatglm3", "phi3")),
+        *((name, 2) for name in ("llama", "deepseek_v3")),
+    ],
+)
+def test_it_gives_our_tokens(name, ranks, tmp_path):
+    assert_ours(*run(name, {"tp_size": ranks}, tmp_path)[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("gemma2", {}, "has soft_cap, which SGLang's backend 'torch_native' is not known to compute"),
+        ("gpt_oss", {}, "has sinks, which"),
+        ("baichuan2_alibi", {}, "No backend of SGLang does"),
+        ("llama", {"enable_lora": True, "max_lora_rank": 8, "lora_target_modules": ["q_proj"]}, "SGLang's enable_lora"),
+        ("llama", {"quantization": "fp8"}, "SGLang's quantization"),
+    ],
+)
+def test_what_is_not_served_is_refused_by_name(name, options, message, tmp_path):
+    (_, result), printed = run(name, options, tmp_path)
+    assert result is None and message in printed

@@ -1,0 +1,73 @@
+"""Checkpoints for host engines, and runs of a host in its own environment."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import modeling
+from tests.support.families import CONFIGS, DEEPSEEK, GOLDEN, RELATIVES, like_llama
+from tests.support.tiny import save_tiny, tokens
+
+ROOT = Path(__file__).parents[2]
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPTS = [tokens(length, length, vocabulary=96) for length in (72, 1, 30, 9)]
+SERVED = ["chatglm3", "baichuan2_alibi", "gemma2", "gpt_oss", "phi3"]
+"""Partial rotary; ALiBi; a soft cap with mixed windows; sinks with experts; LongRoPE."""
+_CONFIGS = {
+    **CONFIGS,
+    **RELATIVES,
+    "example": like_llama("helium", head_dim=16, attention_bias=True),
+    "published_latent": like_llama("deepseek_v3", **DEEPSEEK | {"kv_lora_rank": 512, "qk_rope_head_dim": 64}),
+    "narrow_values": like_llama("deepseek_v3", **DEEPSEEK | {"v_head_dim": 16}),
+}
+
+
+def folder_of(name, tmp_path):
+    if name == SMOL:
+        return name
+    if name in _CONFIGS:
+        return str(save_tiny(tmp_path / name, _CONFIGS[name]).folder)
+    # A host would take the expected logits for weights.
+    return str(shutil.copytree(GOLDEN / name, tmp_path / name, ignore=shutil.ignore_patterns("expected*")))
+
+
+def run_host(environment, script, jobs, tmp_path):
+    """For each (name of a model, options of the host): its folder and its result. Then all that was printed."""
+    if not (python := ROOT / environment / "bin" / "python").exists():
+        pytest.skip(f"{environment} is not installed")
+    site, (jobs_file, results) = tmp_path / "site", (tmp_path / name for name in ("jobs.json", "results.json"))
+    if any(name == "example" for name, _ in jobs):
+        source = shutil.copytree(ROOT / "examples" / "family_plugin", tmp_path / "source")
+        subprocess.run(
+            [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, source], check=True
+        )
+    folders = [folder_of(name, tmp_path / str(index)) for index, (name, _) in enumerate(jobs)]
+    jobs_file.write_text(json.dumps([[folder, PROMPTS, job[1]] for folder, job in zip(folders, jobs, strict=True)]))
+    done = subprocess.run(
+        [python, ROOT / "tests" / "integrations" / script, jobs_file, results],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (ROOT, site))), "TRITON_INTERPRET": "0"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=1200,
+        start_new_session=True,  # SGLang ends its whole tree of processes after an error.
+    )
+    print(done.stdout)
+    found = json.loads(results.read_text()) if results.exists() else [None] * len(jobs)
+    return list(zip(folders, found, strict=True)), done.stdout
+
+
+def assert_ours(folder, result, cached=True):
+    """Both rounds, the second from the host's prefix cache. Here the example family runs on transformers' code."""
+    assert isinstance(result, dict), result
+    with modeling.from_pretrained(folder, device="cpu") as lm:
+        ours = lm.complete(PROMPTS, max_new_tokens=12, ignore_eos=True, logprobs=True)
+    assert result["tokens"] == [[out.token_ids for out in ours]] * 2, folder
+    np.testing.assert_allclose(result["logprobs"], [[out.logprobs for out in ours]] * 2, atol=2e-4, rtol=0)
+    assert bool(result["cached"]) == cached
