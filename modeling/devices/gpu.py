@@ -19,7 +19,7 @@ class Gpu(Device):
     def kernels(self) -> str:
         if problem := triton_problem(self.torch):
             warnings.warn(
-                f"Layers and attention run in plain torch, which is several times slower: {problem}. Triton needs "
+                f"Layers and attention run in plain torch, which is slower: {problem}. Triton needs "
                 "sm80 or later, a C compiler and Python.h. Pass triton=False to choose torch without this warning.",
                 stacklevel=2,
             )

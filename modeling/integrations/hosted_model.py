@@ -68,10 +68,10 @@ def load_weights(model: CausalLM, weights: Iterable[tuple[str, Tensor]], whole: 
             else:
                 targets.by_name[name].view(model).copy_(tensor)
     filled = targets.check(seen)
+    if whole and (missing := targets.missing(filled)):
+        raise ModelingError(f"The checkpoint lacks tensors that the config calls for: {', '.join(missing[:3])}.")
     for name, tensor in tied.items():
         held = model.get_parameter(name)
         if targets.tied_to[name] in filled and not torch.equal(held, tensor.to(held)):
             untie(model, name)
         model.get_parameter(name).copy_(tensor)
-    if whole and (missing := targets.missing(filled)):
-        raise ModelingError(f"The checkpoint lacks tensors that the config calls for: {', '.join(missing[:3])}.")

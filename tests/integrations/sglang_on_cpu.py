@@ -19,6 +19,8 @@ sys.path.append(str(Path(__file__).with_name("stubs")))
 def greedy(folder, prompts, options):
     import sglang
 
+    cores = sorted(os.sched_getaffinity(0))
+    os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(map(str, cores[: options.get("tp_size", 1)]))
     engine = sglang.Engine(
         model_path=folder,
         model_config_parser="modeling",

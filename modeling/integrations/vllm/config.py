@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig
 from modeling.integrations.hosted import check_release, interface, read_config, refuse
 from modeling.loading.source import Source
 
-TRIED = ("0.31", "0.35", "0.36")
+TRIED = ("0.31", "0.36")
 MLA_SIZES = (512, 64)
 """The latent and the RoPE key that all of vLLM's MLA backends take. Other sizes are cached as keys and values."""
 
