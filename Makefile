@@ -30,7 +30,7 @@ lint: .venv/installed
 	$(BIN)/pip install -q -c constraints.txt -e ".[test,lint]"
 	touch $@
 
-.venv-vllm/installed: INSTALL = install_vllm.py 0.31.0
+.venv-vllm/installed: INSTALL = install_vllm.py 0.31.0 -c constraints.txt
 .venv-vllm-current/installed: INSTALL = install_vllm.py 0.36.0
 .venv-sglang/installed: INSTALL = install_sglang.py 1.0.1
 .venv-%/installed: pyproject.toml constraints.txt $(wildcard tests/integrations/install_*.py)

@@ -54,6 +54,7 @@ class Chunked(LayerKind):
         "triton": "modeling.attention.backends.triton.variants:Chunked",
     }
     sharding = "modeling.parallel.rules:shard_chunked"
+    cases = "modeling.testing.kinds.variants:ChunkedCases"
 
 
 class SharedKV(LayerKind):
@@ -65,6 +66,7 @@ class SharedKV(LayerKind):
         "triton": "modeling.attention.backends.triton.variants:SharedKV",
     }
     sharding = "modeling.parallel.rules:shard_shared_kv"
+    cases = "modeling.testing.kinds.variants:SharedKVCases"
 
 
 class Cross(LayerKind):
@@ -112,6 +114,7 @@ class ReusedIndex(LayerKind):
         "triton": "modeling.attention.backends.triton.indexed:ReusedIndex",
     }
     sharding = "modeling.parallel.rules:shard_indexed"
+    cases = "modeling.testing.kinds.variants:ReusedIndexCases"
 
 
 class Compressed(LayerKind):

@@ -20,7 +20,8 @@ from modeling.loading.source import Source
 from modeling.options import Options
 
 ARCHITECTURE = "ModelingForCausalLM"
-_ALWAYS_SERVED = ("heads", "kv_heads", "head_dim", "value_dim", "scale", "rotary")
+_ALWAYS_SERVED = ("heads", "kv_heads", "head_dim", "value_dim", "scale", "rotary", "bidirectional")
+"""We apply RoPE ourselves, and a host sends no images."""
 
 
 def features(spec: Spec) -> list[str]:

@@ -56,7 +56,7 @@ class Cases(ABC, Generic[SpecT]):
     one whose state has a new lifetime.
     """
     float32_only: ClassVar[Collection[str]] = ()
-    """Features with a discrete choice, which rounding to 16 bits would change."""
+    """Features and models with a discrete choice, which rounding to 16 bits would change."""
     long_context: ClassVar[int] = 2200
     also_long: ClassVar[Collection[str]] = ()
     """Features that only show in a long context."""

@@ -122,11 +122,12 @@ class _Suite:
                 )
         yield from (case for case in variants if not case.refusals)
 
+    def _in_this_dtype(self, cases: Cases, named: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+        return (item for item in named.items() if self.dtype == torch.float32 or item[0] not in cases.float32_only)
+
     def _of_kind(self, cases: Cases, taken: list[Spec]) -> Iterator[_Case]:
         lifetimes: set[type] = set()
-        for name, spec in cases.features.items():
-            if name in cases.float32_only and self.dtype != torch.float32:
-                continue
+        for name, spec in self._in_this_dtype(cases, cases.features):
             yield (case := self._case(name, schedules.every_step, [spec]))
             if case.refusals:
                 continue
@@ -146,9 +147,11 @@ class _Suite:
             backend = self.make_backend()
             refusals = backend.unsupported(spec, self.device, self.dtype) or backend.unsupported_images(spec)
             yield _Case(name, refusals, partial(images.check_images, backend, spec, self.device, self.dtype))
-        if len(taken) > 1:
-            yield self._case("unlike layers in one step", schedules.unlike_layers, taken)
-        for name, config in (model for cases in kinds for model in cases.models.items()):
+        for size in sorted({spec.page_size for spec in taken}):
+            if len(alike := [spec for spec in taken if spec.page_size == size]) > 1:
+                suffix = f" (pages of {size})" * (size > 1)
+                yield self._case(f"unlike layers in one step{suffix}", schedules.unlike_layers, alike)
+        for name, config in (model for cases in kinds for model in self._in_this_dtype(cases, cases.models)):
             run = partial(models.check_model, self.make_backend(), config, self.device_name, self.dtype)
             yield _Case(f"model: {name}", self._refusals(models.specs_of(config)), run)
 

@@ -7,8 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from modeling.api.load import from_config
-from modeling.attention import Backend, ForwardBatch, LayerState, Spec
-from modeling.layers import CausalLM
+from modeling.arrays import ceil_div
+from modeling.attention import Backend, ForwardBatch, LayerState, Spec, attach_state, smallest_page, state_parts
+from modeling.attention.kinds import kind_of
+from modeling.cache.layout import Layout
+from modeling.layers import CausalLM, Norm
 from modeling.loading.assembly import empty_model, materialise, place
 from modeling.options import Options
 from modeling.testing.cases import cases_of, map_tensors
@@ -16,7 +19,7 @@ from modeling.testing.scenario import Mismatch
 
 FLOAT32_BOUND = 1e-4
 ROUNDING_MARGIN = 4
-"""In 16 bits, the bound is so many times the error that the model has with exact attention."""
+"""In 16 bits, the mean error may be so many times that which the model has with exact attention."""
 NEW_TOKENS = 8
 
 
@@ -46,20 +49,36 @@ def _enliven(model: nn.Module) -> None:
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         if parameter.is_floating_point():
-            noise = torch.randn(parameter.shape, generator=generator)
-            values = noise * parameter.shape[-1] ** -0.5 if parameter.dim() > 1 else 0.2 * noise + ("norm" in name)
+            noise, owner = (
+                torch.randn(parameter.shape, generator=generator),
+                model.get_submodule(name.rpartition(".")[0]),
+            )
+            neutral = 1 - owner.offset if isinstance(owner, Norm) and name.endswith("weight") else 0
+            values = noise * parameter.shape[-1] ** -0.5 if parameter.dim() > 1 else neutral + 0.2 * noise
             parameter.copy_((values * 256).round().bfloat16() / 256)
+    for block in model.modules():
+        spec = getattr(getattr(block, "attention", None), "spec", None)
+        if hasattr(block, "q_norm") and getattr(getattr(spec, "dense", spec), "scale", None) == 1:
+            block.get_parameter("q_norm.weight").div_(4)  # Unscaled scores would make each softmax pick one key.
 
 
 def _defined_logprobs(config: Mapping[str, Any], dtype: torch.dtype, sequences: list[list[int]]) -> Tensor:
     """[sequences * NEW_TOKENS, vocabulary], for each one's last tokens."""
-    options = Options("cpu", dtype, attention=_Defined())
+    defined = all(kind_of(spec).cases and cases_of(spec).features for spec in specs_of(config))
+    options = Options("cpu", dtype, attention=_Defined() if defined else "torch")
     model: CausalLM = empty_model(config, "A tiny model's config", options)
     materialise(model, place(model, dtype, options), None)
     _enliven(model)
-    rows = []
+    rows, size = [], smallest_page(model)
+    table = 1 + torch.arange(ceil_div(max(map(len, sequences)), size))[None]
+    if not defined:
+        layout = Layout((), dtype, size, pages=table.numel(), window_pages=table.numel(), requests=1)
+        storage = [
+            {p.name: torch.zeros(layout.shape(p), dtype=p.dtype or dtype) for p in own} for own in state_parts(model)
+        ]
+        attach_state(model, storage, size)
     for ids in sequences:
-        batch = ForwardBatch.from_block_table(torch.ones(1, 1), [len(ids) - 1], [len(ids) - 1], len(ids), rows=[1])
+        batch = ForwardBatch.from_block_table(table, [len(ids) - 1], [len(ids) - 1], size, rows=[1])
         rows.append(model.logits(model(torch.tensor(ids[:-1]), batch)[-NEW_TOKENS:]))
     return torch.cat(rows).float().log_softmax(-1)
 
@@ -80,11 +99,11 @@ def check_model(backend: Backend, config: Mapping[str, Any], device: str, dtype:
     tops = [top for _, out in done for top in out.top_logprobs or ()]
     tokens, found = torch.tensor([list(top) for top in tops]), torch.tensor([list(top.values()) for top in tops])
 
-    exact, bound = _defined_logprobs(config, torch.float32, sequences).gather(1, tokens), FLOAT32_BOUND
+    exact = _defined_logprobs(config, torch.float32, sequences).gather(1, tokens)
+    error, bound = float((found - exact).abs().max()), FLOAT32_BOUND
     if dtype != torch.float32:
-        bound = ROUNDING_MARGIN * float(
-            (_defined_logprobs(config, dtype, sequences).gather(1, tokens) - exact).abs().max()
-        )
-    if not (error := float((found - exact).abs().max())) <= bound:
+        rounded = _defined_logprobs(config, dtype, sequences).gather(1, tokens)
+        error, bound = float((found - exact).abs().mean()), ROUNDING_MARGIN * float((rounded - exact).abs().mean())
+    if not error <= bound:
         raise Mismatch(f"log-probabilities are off by {error:.1e}, with a bound of {bound:.1e}")
     return error

@@ -1,4 +1,4 @@
-"""`install_vllm.py VERSION` installs the makers' wheel into this interpreter's environment, for the CPU.
+"""`install_vllm.py VERSION [options of pip]` installs the makers' wheel into this interpreter's environment, for the CPU.
 
 The wheel lists its common requirements before torch, and those of CUDA after it. Only the first are installed, beside
 the torch and Triton of constraints.txt.
@@ -19,5 +19,5 @@ def pip(*arguments):
 
 if __name__ == "__main__":
     pip("--no-deps", f"vllm=={sys.argv[1]}")
-    pip(*PINS, "accelerate", *takewhile(lambda line: not line.startswith("torch=="), requires("vllm")))
+    pip(*sys.argv[2:], *PINS, "accelerate", *takewhile(lambda line: not line.startswith("torch=="), requires("vllm")))
     pip("--no-deps", "-e", ".")

@@ -360,5 +360,11 @@ FAULTS = {
         "holds one plan at a time": Planted(plan=only_the_last_plan),
         "shares RoPE tables by width": Planted(spec=frequencies_by_width),
     },
+    "chunks of 48": {"takes chunks of twice the size": misreads(chunk=lambda chunk: 2 * chunk)},
+    "model: Gemma 4": {
+        "returns zeros over a shared KV cache": Planted(
+            out=lambda out, inputs, *_: out * (not hasattr(inputs, "cache"))
+        )
+    },
     "model: Llama": {"misstates its context": TakesTheContextForAPage()},
 }

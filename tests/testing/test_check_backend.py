@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from modeling import ModelingError
+from modeling.attention.kinds import layer_kinds
 from modeling.cli import main
 from modeling.testing import check_backend
 from tests.support.setups import needs_interpreter
@@ -71,6 +72,10 @@ def test_planted_faults_are_caught(case, backend):
     assert outcomes(report, "failed") == {case}
     with pytest.raises(AssertionError, match="failed"):
         report.require()
+
+
+def test_every_built_in_kind_has_cases():
+    assert [name for name in layer_kinds.entries if not layer_kinds[name].cases] == []
 
 
 def test_a_pattern_that_matches_nothing_is_refused():

@@ -25,6 +25,7 @@ ROPE_APART = ("fa3",)
 
 
 def _layer(index: int, spec: Any) -> nn.Module:
+    options: dict[str, float]
     if isinstance(spec, LatentSpec):
         shape, options = (spec.heads, spec.rank + spec.rotary.width, spec.scale, 1), {"v_head_dim": spec.rank}
     else:

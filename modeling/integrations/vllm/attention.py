@@ -82,7 +82,7 @@ class VllmAttention(HostAttention):
             out = layer(torch.cat(q, -1), inputs.latent, key, output_shape=(shape[0], spec.heads * spec.value_dim))
             return out.view(*shape, -1)
         size = max(spec.head_dim, spec.value_dim)  # Keys and values have one size there.
-        q, k, v = (
+        padded = (
             x if x.shape[-1] == size else F.pad(x, (0, size - x.shape[-1])) for x in (*rotated(inputs, plan), inputs.v)
         )
-        return layer(q, k, v).view(*shape, size)[..., : spec.value_dim]
+        return layer(*padded).view(*shape, size)[..., : spec.value_dim]
