@@ -8,6 +8,7 @@ from dataclasses import fields
 from importlib.metadata import version
 from typing import Any
 
+import torch
 from packaging.version import Version
 
 from modeling.attention import AttentionSpec, Spec
@@ -16,6 +17,7 @@ from modeling.errors import ModelingError
 from modeling.layers import CausalLM
 from modeling.loading.assembly import empty_model
 from modeling.loading.config import declared_dtype
+from modeling.loading.heads import is_classifier
 from modeling.loading.source import Source
 from modeling.options import Options
 
@@ -55,6 +57,8 @@ def plain_config(model: CausalLM, host: str, latent: bool = False) -> dict[str, 
 
     For a host that takes `latent` layers, these have DeepSeek's names too.
     """
+    if is_classifier(model.config):
+        raise ModelingError(f"{host} cannot run this {model.config.model_type}: it is a classifier, with no LM head.")
     shapes = []
     for index, spec in enumerate(model.specs):
         own = {}
@@ -87,7 +91,10 @@ def read_config(host: str, source: Source) -> tuple[dict[str, Any], list[Spec]]:
     if raw.get("quantization_config") or "hf_quant_config.json" in source:
         raise ModelingError(f"{source} is quantised, which the {host} plug-in does not serve.")
     model = empty_model(raw, str(source), Options())
-    own = {"architectures": [ARCHITECTURE], "dtype": declared_dtype(raw), "family_config": raw}
+    dtype = declared_dtype(raw)
+    if model.overflows_float16 and dtype in (None, torch.float32):
+        dtype = torch.bfloat16  # A host's "auto" takes 16 bits in any case, and SGLang's would take float16.
+    own = {"architectures": [ARCHITECTURE], "dtype": dtype, "family_config": raw}
     return plain_config(model, host, latent=True) | own, model.specs
 
 

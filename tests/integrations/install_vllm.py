@@ -1,4 +1,4 @@
-"""`install_vllm.py VERSION [options of pip]` installs the makers' wheel into this interpreter's environment, for the CPU.
+"""`install_vllm.py VERSION [options of pip]` installs the makers' wheel into this environment, for the CPU.
 
 The wheel lists its common requirements before torch, and those of CUDA after it. Only the first are installed, beside
 the torch and Triton of constraints.txt.

@@ -5,6 +5,8 @@ import os
 import sys
 from pathlib import Path
 
+from PIL import Image
+
 os.environ.update(
     SGLANG_USE_CPU_ENGINE="1",
     SGLANG_HOST_IP="127.0.0.1",
@@ -38,8 +40,13 @@ def greedy(folder, prompts, options):
     )
     settings = {"temperature": 0, "max_new_tokens": 12, "ignore_eos": True}
     rounds = [engine.generate(input_ids=prompts, sampling_params=settings, return_logprob=True) for _ in range(2)]
+    try:
+        with_image = engine.generate(input_ids=prompts[1], image_data=Image.new("RGB", (8, 8)))["output_ids"]
+    except ValueError as error:
+        with_image = str(error)
     engine.shutdown()
     return {
+        "with_image": with_image,
         "cached": sum(result["meta_info"]["cached_tokens"] for result in rounds[1]),
         "tokens": [[result["output_ids"] for result in results] for results in rounds],
         "logprobs": [[[x[0] for x in r["meta_info"]["output_token_logprobs"]] for r in results] for results in rounds],

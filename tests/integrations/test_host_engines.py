@@ -16,7 +16,8 @@ from modeling.integrations import hosted
 from modeling.integrations.continuous_batching import ContinuousModel
 from modeling.integrations.hosted_model import HostAttention, build, load_weights
 from modeling.loading.source import Source
-from tests.support.families import read
+from tests.support import stateful, vision
+from tests.support.families import CONFIGS, RELATIVES, VARIANTS, read
 from tests.support.hosts import PROMPTS, SERVED, SMOL, folder_of
 
 
@@ -80,9 +81,35 @@ def test_a_feature_that_a_hosts_backend_is_not_known_to_compute_is_refused():
         hosted.require_features([replace(plain, temperature=2.0)], served, "Host", "b")
 
 
-def test_a_host_is_refused_other_kinds_of_layer(stateful):
-    with pytest.raises(ModelingError, match=r"Host cannot run layer 0 .* recurrent layers"):
-        hosted.read_config("Host", Source(stateful("qwen3_5_text").folder))
+def config_for_a_host(config, folder):
+    (folder / "config.json").write_text(json.dumps(config))
+    return hosted.read_config("Host", Source(folder))[0]
+
+
+REFUSED = {
+    "recurrent layers": {"model_type": "qwen3_5_text", **stateful.CONFIGS["qwen3_5_text"]},
+    "indexed layers": RELATIVES["glm_moe_dsa"],
+    "compressed layers": {"model_type": "deepseek_v4", **stateful.CONFIGS["deepseek_v4"]},
+    "mamba2 layers": {"model_type": "bamba", **stateful.HYBRIDS["bamba"]},
+    "conv layers": {"model_type": "lfm2", **stateful.HYBRIDS["lfm2"]},
+    "channel_decay layers": {"model_type": "kimi_linear", **stateful.HYBRIDS["kimi_linear"]},
+    "chunked layers": VARIANTS["llama4_text"],
+    "shared_kv layers": VARIANTS["gemma4_text"],
+    "cross layers": vision.config_of("mllama"),
+    "the same heads in every layer": VARIANTS["gemma4_text"] | {"num_kv_shared_layers": 0},
+    "a classifier": CONFIGS["llama"] | {"architectures": ["LlamaForSequenceClassification"]},
+}
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_what_a_host_cannot_hold_is_refused_by_name(reason, tmp_path):
+    with pytest.raises(ModelingError, match=f"^Host .*{reason}"):
+        config_for_a_host(REFUSED[reason], tmp_path)
+
+
+def test_a_host_is_kept_from_choosing_float16_for_gemma(tmp_path):
+    assert config_for_a_host(CONFIGS["gemma2"] | {"dtype": "float32"}, tmp_path)["dtype"] == torch.bfloat16
+    assert config_for_a_host(CONFIGS["llama"] | {"dtype": "float32"}, tmp_path)["dtype"] == torch.float32
 
 
 def test_weights_from_a_hosts_loader(llama):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.hosts import assert_ours, run_host
+from tests.support.hosts import IN_BOTH, assert_ours, run_host
 
 pytestmark = [pytest.mark.slow, pytest.mark.host]
 
@@ -15,7 +15,8 @@ def run(name, options, tmp_path):
 @pytest.mark.parametrize(
     ("name", "ranks"),
     [
-        *((name, 1) for name in ("llama", "gemma3_text", "mixtral", "deepseek_v3", "example", "chatglm3", "phi3")),
+        *((name, 1) for name in ("llama", "gemma3_text", "mixtral", "deepseek_v3", "example")),
+        *((name, 1) for name in IN_BOTH),
         *((name, 2) for name in ("llama", "deepseek_v3")),
     ],
 )

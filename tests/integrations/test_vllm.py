@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.hosts import SERVED, SMOL, assert_ours, run_host
+from tests.support.hosts import IN_BOTH, SERVED, SMOL, assert_ours, run_host
 
 pytestmark = pytest.mark.slow
 OLDEST, CURRENT = ".venv-vllm", ".venv-vllm-current"
@@ -16,11 +16,18 @@ def run(environment, jobs, tmp_path):
 
 
 @pytest.mark.parametrize("environment", [OLDEST, pytest.param(CURRENT, marks=pytest.mark.host)])
-def test_it_gives_our_tokens(environment, tmp_path):
-    names = [SMOL, *SERVED, "llama", "gemma3_text", "mixtral", "deepseek_v3", "narrow_values", "example"]
+def test_each_feature_of_attention_gives_our_tokens(environment, tmp_path):
+    for outcome in run(environment, [(name, {}) for name in (SMOL, *SERVED)], tmp_path):
+        assert_ours(*outcome)
+
+
+@pytest.mark.host
+@releases
+def test_each_sort_of_family_gives_our_tokens(environment, tmp_path):
+    names = ["llama", "gemma3_text", "mixtral", "deepseek_v3", "narrow_values", "example", *IN_BOTH]
     *served, latent = run(environment, [*((name, {}) for name in names), ("published_latent", MLA)], tmp_path)
-    for folder, result in served:
-        assert_ours(folder, result)
+    for outcome in served:
+        assert_ours(*outcome)
     assert_ours(*latent, cached=False)
 
 
@@ -36,6 +43,8 @@ def test_on_two_ranks(environment, name, options, tmp_path):
 @releases
 def test_what_is_not_served_is_refused_by_name(environment, tmp_path):
     options = {"enable_lora": True, "quantization": "fp8", "hf_overrides": {"rms_norm_eps": 1.0}, "cpu_offload_gb": 1}
-    outcomes = run(environment, [("llama", {name: value}) for name, value in options.items()], tmp_path)
+    jobs = [("llama", {name: value}) for name, value in options.items()]
+    *outcomes, (_, of_sinks) = run(environment, [*jobs, ("fallback_with_sinks", {})], tmp_path)
+    assert "vLLM needs attention sinks at load" in of_sinks
     for name, (_, refusal) in zip(options, outcomes, strict=True):
         assert f"vLLM's {name} cannot be used" in refusal

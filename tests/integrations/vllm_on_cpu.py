@@ -12,6 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from packaging.version import Version
+from PIL import Image
 
 os.environ.update(
     VLLM_TARGET_DEVICE="cpu",
@@ -98,7 +99,13 @@ def greedy(folder, prompts, options):
     settings = vllm.SamplingParams(temperature=0, max_tokens=12, ignore_eos=True, logprobs=0, detokenize=False)
     rounds = [engine.generate([{"prompt_token_ids": p} for p in prompts], settings, use_tqdm=False) for _ in range(2)]
     outputs = [[result.outputs[0] for result in results] for results in rounds]
+    try:
+        image = {"prompt_token_ids": prompts[1], "multi_modal_data": {"image": Image.new("RGB", (8, 8))}}
+        with_image = list(engine.generate(image, settings, use_tqdm=False)[0].outputs[0].token_ids)
+    except ValueError as error:
+        with_image = str(error)
     return {
+        "with_image": with_image,
         "cached": sum(result.num_cached_tokens for result in rounds[1]),
         "tokens": [[list(out.token_ids) for out in own] for own in outputs],
         "logprobs": [

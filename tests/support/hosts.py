@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,18 +12,23 @@ import numpy as np
 import pytest
 
 import modeling
+from tests.support import vision
 from tests.support.families import CONFIGS, DEEPSEEK, GOLDEN, RELATIVES, like_llama
 from tests.support.tiny import save_tiny, tokens
 
 ROOT = Path(__file__).parents[2]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = [tokens(length, length, vocabulary=96) for length in (72, 1, 30, 9)]
-SERVED = ["chatglm3", "baichuan2_alibi", "gemma2", "gpt_oss", "phi3"]
-"""Partial rotary; ALiBi; a soft cap with mixed windows; sinks with experts; LongRoPE."""
+SERVED = ["chatglm3", "baichuan2_alibi", "gemma2", "gpt_oss"]
+"""Partial rotary; ALiBi; a soft cap with mixed windows; sinks with experts."""
+IN_BOTH = ["phi3", "qwen3_vl", "gemma3", "fallback"]
+"""LongRoPE; M-RoPE; bidirectional blocks; transformers' code."""
 _CONFIGS = {
     **CONFIGS,
     **RELATIVES,
     "example": like_llama("helium", head_dim=16, attention_bias=True),
+    "fallback": like_llama("starcoder2", sliding_window=9),
+    "fallback_with_sinks": like_llama("granite_swa", sliding_window=9),
     "published_latent": like_llama("deepseek_v3", **DEEPSEEK | {"kv_lora_rank": 512, "qk_rope_head_dim": 64}),
     "narrow_values": like_llama("deepseek_v3", **DEEPSEEK | {"v_head_dim": 16}),
 }
@@ -33,6 +39,8 @@ def folder_of(name, tmp_path):
         return name
     if name in _CONFIGS:
         return str(save_tiny(tmp_path / name, _CONFIGS[name]).folder)
+    if name in vision.FAMILIES:
+        return str(vision.save_vision(tmp_path / name, name).folder)
     # A host would take the expected logits for weights.
     return str(shutil.copytree(GOLDEN / name, tmp_path / name, ignore=shutil.ignore_patterns("expected*")))
 
@@ -71,3 +79,4 @@ def assert_ours(folder, result, cached=True):
     assert result["tokens"] == [[out.token_ids for out in ours]] * 2, folder
     np.testing.assert_allclose(result["logprobs"], [[out.logprobs for out in ours]] * 2, atol=2e-4, rtol=0)
     assert bool(result["cached"]) == cached
+    assert re.search("not images|text-only models", str(result["with_image"])), result["with_image"]

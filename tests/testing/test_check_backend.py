@@ -8,7 +8,7 @@ import torch
 from modeling import ModelingError
 from modeling.attention.kinds import layer_kinds
 from modeling.cli import main
-from modeling.testing import check_backend
+from modeling.testing import check_backend, images
 from tests.support.setups import needs_interpreter
 from tests.testing.faults import FAULTS, Graphed, Planted
 
@@ -75,7 +75,8 @@ def test_planted_faults_are_caught(case, backend):
 
 
 def test_every_built_in_kind_has_cases():
-    assert [name for name in layer_kinds.entries if not layer_kinds[name].cases] == []
+    with_images = {spec.kind for spec in images.FEATURES.values()}
+    assert {name for name in layer_kinds.entries if not layer_kinds[name].cases} <= with_images
 
 
 def test_a_pattern_that_matches_nothing_is_refused():

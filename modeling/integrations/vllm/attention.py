@@ -25,6 +25,8 @@ _LAYERS = "vllm.model_executor.layers"
 
 
 def _dense(spec: AttentionSpec, layer: Any, cache_config: Any, prefix: str) -> nn.Module:
+    if spec.sinks and layer.sinks is None:
+        raise ModelingError("vLLM needs attention sinks at load, but transformers' code gives them with each call.")
     options = {
         "alibi_slopes": list(spec.alibi) if spec.alibi else None,
         "logits_soft_cap": spec.soft_cap,

@@ -18,6 +18,7 @@ _NOT_SERVED = {
     "pooling runner": ("model_config.runner_type", "generate"),
     "pipeline_parallel_size": ("parallel_config.pipeline_parallel_size", 1),
     "prefill_context_parallel_size": ("parallel_config.prefill_context_parallel_size", 1),
+    "decode_context_parallel_size": ("parallel_config.decode_context_parallel_size", 1),
     "enable_expert_parallel": ("parallel_config.enable_expert_parallel", False),
     "cpu_offload_gb": ("offload_config.uva.cpu_offload_gb", 0),
     "offload_group_size": ("offload_config.prefetch.offload_group_size", 0),
