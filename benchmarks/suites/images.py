@@ -3,6 +3,7 @@
 import random
 import string
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,8 @@ from modeling.loading.processor import make_processor
 
 IMAGES, QUESTIONS, QUESTION_TOKENS, NEW_TOKENS = 64, 8, 24, 32
 SIZES = ((640, 480), (480, 640), (640, 427), (500, 375))
-BATCH = 128
-"""Of transformers."""
+BATCH_IMAGES = 16
+"""In one batch of transformers. Its batches are alike and share nothing, so one gives the rate of all."""
 SPECIAL = ["<|pad|>", "<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>", "<|turn|>"]
 TEMPLATE = (
     "{% for m in messages %}<|turn|>{% for p in m.content %}{% if p.type == 'image' %}"
@@ -48,13 +49,13 @@ def new_processor() -> Any:
     return make_processor("qwen2_5_vl", {}, {}, PreTrainedTokenizerFast(tokenizer_object=tokenizer, **settings))
 
 
-def conversations(images: int, questions: int = QUESTIONS) -> list[list[dict[str, Any]]]:
+def conversations(images: int) -> list[list[dict[str, Any]]]:
     """On new images at each call."""
     noise, made = np.random.default_rng(_random.getrandbits(32)), []
     for number in range(images):
         width, height = SIZES[number % len(SIZES)]
         image = {"type": "image", "image": Image.fromarray(noise.integers(0, 256, (height, width, 3), np.uint8))}
-        texts = ("".join(_random.choices(string.ascii_letters, k=QUESTION_TOKENS)) for _ in range(questions))
+        texts = ("".join(_random.choices(string.ascii_letters, k=QUESTION_TOKENS)) for _ in range(QUESTIONS))
         made += [[{"role": "user", "content": [image, {"type": "text", "text": text}]}] for text in texts]
     return made
 
@@ -66,38 +67,38 @@ def load(shape: Mapping[str, Any], device: str) -> Any:
     return lm
 
 
-def ours(lm: Any, images: int) -> float:
-    batch = conversations(images)
-    return wall_seconds(lambda: lm.chat(batch, max_new_tokens=NEW_TOKENS, ignore_eos=True))
+def ours(lm: Any) -> float:
+    """Questions a second."""
+    batch = conversations(IMAGES)
+    return len(batch) / wall_seconds(lambda: lm.chat(batch, max_new_tokens=NEW_TOKENS, ignore_eos=True))
 
 
 def load_theirs(shape: Mapping[str, Any], device: str) -> Any:
     with torch.device(device):
-        return AutoModelForImageTextToText.from_config(AutoConfig.for_model(**shape)).eval()
+        return AutoModelForImageTextToText.from_config(AutoConfig.for_model(**deepcopy(shape))).eval()
 
 
-def theirs(model: Any, images: int) -> float:
-    processor, batch = new_processor(), conversations(images)
+def theirs(model: Any) -> float:
+    processor, batch = new_processor(), conversations(BATCH_IMAGES)
     options = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "processor_kwargs": {"padding": True}}
 
     def work() -> None:
-        for start in range(0, len(batch), BATCH):
-            inputs = processor.apply_chat_template(batch[start : start + BATCH], **options).to(model.device)
-            output = model.generate(**inputs, max_new_tokens=NEW_TOKENS, eos_token_id=None, pad_token_id=0)
-            assert output.shape[1] == inputs["input_ids"].shape[1] + NEW_TOKENS
+        inputs = processor.apply_chat_template(batch, **options).to(model.device)
+        output = model.generate(**inputs, max_new_tokens=NEW_TOKENS, eos_token_id=None, pad_token_id=0)
+        assert output.shape[1] == inputs["input_ids"].shape[1] + NEW_TOKENS
 
-    return wall_seconds(work)
+    return len(batch) / wall_seconds(work)
 
 
 def run(shape: Mapping[str, Any] = QWEN25_VL_7B, device: str = "cuda") -> Iterator[Figure]:
-    """From PIL images and text to tokens, after a round on other images. Weights are random."""
+    """From PIL images and text to tokens. Each side is timed after a round on other images. Weights are random."""
     with load(shape, device) as lm:
-        ours(lm, IMAGES)
-        seconds = ours(lm, IMAGES)
-    free_memory()
-    theirs(model := load_theirs(shape, device), 1)
-    baseline = theirs(model, IMAGES)
+        _, rate = ours(lm), ours(lm)
     work = f"{IMAGES} images, {QUESTIONS} questions each, {NEW_TOKENS} new tokens"
-    yield Figure("Questions on images, transformers", baseline, "s", lower_is_better=True, note=f"batches of {BATCH}")
-    yield Figure("Questions on images", seconds, "s", lower_is_better=True, note=work)
-    yield Figure("Questions on images, speed-up", baseline / seconds, "times", target=5)
+    yield Figure("Questions on images", rate, "questions/s", note=work)
+    free_memory()
+    _, baseline = theirs(model := load_theirs(shape, device)), theirs(model)
+    del model
+    free_memory()
+    yield Figure("Questions on images, transformers", baseline, "questions/s", note=f"{BATCH_IMAGES} images a batch")
+    yield Figure("Questions on images, speed-up", rate / baseline, "times", target=5)

@@ -30,9 +30,13 @@ class _Processed(NamedTuple):
 
 
 def image_parts(messages: Any, what: str) -> list[Mapping[str, Any]]:
-    contents = (
-        (m.get("content") for m in messages if isinstance(m, Mapping)) if isinstance(messages, list | tuple) else ()
-    )
+    turns = [m for m in messages if isinstance(m, Mapping)] if isinstance(messages, list | tuple) else []
+    if any(isinstance(m.get("images"), list | tuple) and m["images"] for m in turns):  # Ollama's form.
+        raise ModelingError(
+            f'{what} has a message with the key "images", which is not read. Put each image in its content, as '
+            '{"type": "image", "image": ...}.'
+        )
+    contents = (m.get("content") for m in turns)
     return [part for own in contents if isinstance(own, list | tuple) for part in own if is_image_part(part, what)]
 
 

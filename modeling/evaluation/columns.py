@@ -22,7 +22,7 @@ _USUAL_KEYS = {
     "chosen": ("chosen",),
     "rejected": ("rejected",),
     "desirable": ("ktotag",),
-    "images": ("images", "image", "imagepath", "imagepaths", "imagefile", "imageurl"),
+    "images": ("images", "image", "img", "imagepath", "imagepaths", "imagefile", "imageurl"),
     **{part: (part.replace("_", ""),) for part in CHAT_PARTS},
 }
 _LAST_RESORT_ANSWERS = ("solution", "groundtruth")

@@ -7,7 +7,7 @@ from dataclasses import replace
 from modeling.api.image_files import identity
 from modeling.errors import ModelingError
 from modeling.evaluation.examples import Example
-from modeling.evaluation.pictures import Picture, has_image_parts, pictures_of, with_pictures
+from modeling.evaluation.pictures import TAG, Picture, has_image_parts, pictures_of, with_pictures
 
 
 def pictures(example: Example) -> list[Picture]:
@@ -23,7 +23,7 @@ def has_images(example: Example) -> bool:
 def _placed(example: Example) -> Example:
     if not has_images(example):
         return example
-    if any(map(has_image_parts, example.replies)):
+    if any(map(has_image_parts, example.replies)) or (example.images and any(TAG in own for own in example.answers)):
         raise ModelingError("an image must come before the answer")
     turns = (*example.preamble, *(example.messages or [{"role": "user", "content": example.prompt}]))
     turns, count = with_pictures(turns, example.images, example.folder), len(example.preamble)

@@ -24,7 +24,7 @@ from modeling.evaluation.columns import (
     unused_columns,
 )
 from modeling.evaluation.conversations import Turns, are_turns, read_history, read_turns, read_variables, shown
-from modeling.evaluation.pictures import holds_images, holds_other_media, listed
+from modeling.evaluation.pictures import holds_images, holds_other_media, listed, names_image_file
 from modeling.evaluation.tables import Data, Row, Selection, read_rows
 
 _QUOTED = r"'(?:[^'\\]|\\.)*'" r'|"(?:[^"\\]|\\.)*"'
@@ -141,7 +141,11 @@ def _image_columns(origin: str, rows: Sequence[Row], parts: Parts, named: bool) 
         raise ModelingError(f"{origin}: {keys[0]} holds images, which need messages or a prompt and an answer.")
     if len(keys) > 1 and not named:
         raise ModelingError(f"{origin}: the images may be {' or '.join(keys)}. Name one with --column images=NAME.")
-    return keys
+    if keys or parts["text"]:
+        return keys
+    # The metadata of an ImageFolder. Elsewhere, such a column may only say where a text came from.
+    unused = (key for key in ("filename", "filenames") if key not in used)
+    return [key for key in unused if any(names_image_file(_images(row, [key]), row.folder) for row in rows)]
 
 
 def _label_is_a_verdict(rows: Sequence[Row]) -> bool:

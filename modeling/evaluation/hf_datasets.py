@@ -18,7 +18,7 @@ _FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|[ct]sv|txt|md|xlsx?|gz|bz2|xz|zst|l
 
 def is_dataset(name: str | os.PathLike[str], path: Path) -> bool:
     if path.is_dir():
-        patterns = (*_SAVED, "*.parquet", "*/*.parquet", "*.jsonl", "*.csv")
+        patterns = (*_SAVED, "*.parquet", "*/*.parquet", "*.jsonl", "*.csv", "*/metadata.jsonl", "*/metadata.csv")
         return any(next(path.glob(pattern), None) for pattern in patterns)
     return path.suffix.lower() in ARROW_FILES or _is_hub_id(name, path)
 
@@ -26,6 +26,14 @@ def is_dataset(name: str | os.PathLike[str], path: Path) -> bool:
 def _is_hub_id(name: str | os.PathLike[str], path: Path) -> bool:
     shaped = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not _FILE_ENDING.search(name)
     return bool(shaped) and not path.parent.exists()
+
+
+def has_stored_images(data: Any) -> bool:
+    """Whether it is a `Dataset` with images, whose rows no format or transform changes as they are read."""
+    if not hasattr(data, "to_list") or "Image(" not in repr(getattr(data, "features", "")):
+        return False
+    form = getattr(data, "format", {})
+    return form.get("type") is None and form.get("columns") == data.column_names
 
 
 def read_dataset(

@@ -27,7 +27,7 @@ class Picture(dict[str, Any]):
 
     def __init__(self, given: Any, folder: Path) -> None:
         source = plain_source(given)
-        super().__init__(type="image", image=folder / source if isinstance(source, Path) else source)
+        super().__init__(type="image", image=_located(source, folder) if isinstance(source, Path) else source)
         stored = given.get("path") if isinstance(given, Mapping) else getattr(given, "filename", None)
         self.name, self.digest = str(source if isinstance(source, Path) else stored or "(in the data)"), ""
 
@@ -50,6 +50,12 @@ class Picture(dict[str, Any]):
         return f"<image {self.digest}>"
 
 
+def _located(path: Path, folder: Path) -> Path:
+    """Data that was written on Windows parts its folders with backslashes."""
+    meant = folder / str(path).replace("\\", "/")
+    return meant if os.path.isfile(meant) and not os.path.isfile(folder / path) else folder / path
+
+
 def listed(cell: Any) -> list[Any]:
     return [] if cell is None else list(cell) if isinstance(cell, list | tuple) else [cell]
 
@@ -62,6 +68,11 @@ def holds_images(cell: Any, folder: Path) -> bool:
         else _is_stored(own)
         for own in listed(cell)
     )
+
+
+def names_image_file(cell: Any, folder: Path) -> bool:
+    names = (own for own in listed(cell) if isinstance(own, str) and _IMAGE_NAME.search(own))
+    return any(os.path.isfile(_located(Path(name), folder)) for name in names)
 
 
 def holds_other_media(cell: Any) -> bool:

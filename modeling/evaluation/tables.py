@@ -12,7 +12,7 @@ from modeling.errors import ModelingError, unknown
 from modeling.evaluation.columns import column_key
 from modeling.evaluation.conversations import are_turns
 from modeling.evaluation.delimited import HEADER_WITHIN, find_header, read_table
-from modeling.evaluation.hf_datasets import HELD_OUT, is_dataset, read_dataset, text_files_of
+from modeling.evaluation.hf_datasets import HELD_OUT, has_stored_images, is_dataset, read_dataset, text_files_of
 from modeling.evaluation.text_files import COMPRESSED, read_text
 from modeling.user_files import unambiguous_object, user_path
 
@@ -79,7 +79,7 @@ def read_rows(
     elif isinstance(data, Iterable) and not isinstance(data, Mapping | bytes | io.IOBase) and not (split or subset):
         # Iterating over a pandas DataFrame would give the names of its columns.
         origin, values = "The data", cast(Any, data).to_dict("records") if hasattr(data, "iterrows") else data
-        if hasattr(data, "to_list") and "Image(" in repr(getattr(data, "features", "")):
+        if has_stored_images(data):
             values = data.to_list()  # Iterating would decode every image, and all would be held at once.
     else:
         raise ModelingError("The data must be a path or a hub id, or a list of examples without split= and subset=.")

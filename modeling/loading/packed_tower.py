@@ -3,7 +3,7 @@
 Without FlashAttention, transformers attends to each window in a call of its own: thousands for a batch of images.
 """
 
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -24,14 +24,6 @@ def speed_up(network: Any) -> None:
 
     AttentionInterface.register(NAME, _attend)
     network.config.vision_config._attn_implementation = NAME
-    for module in network.modules():
-        if isinstance(module, nn.Conv3d):
-            module.forward = partial(_embed_patches, module)  # type: ignore[method-assign]
-
-
-def _embed_patches(convolution: nn.Conv3d, patches: Tensor) -> Tensor:
-    """Each input is as large as the kernel, so this is a matrix product, which is far faster than cuDNN here."""
-    return F.linear(patches.flatten(1), convolution.weight.flatten(1), convolution.bias)[..., None, None, None]
 
 
 @lru_cache(2)  # The layers of a call share two tensors of lengths: those of the images and those of the windows.

@@ -4,11 +4,12 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
@@ -21,6 +22,21 @@ from modeling.loading.weight_files import Stored, read_weight_file
 
 _WRAPPERS = re.compile(r"^((module|_orig_mod|pretrained_model|model)\.)+|(?<=\.)_orig_mod\.")
 _COMPUTED = ("inv_freq", "position_ids")
+
+
+def _cuts_patches(module: Any) -> bool:
+    if not isinstance(module, nn.Conv2d | nn.Conv3d) or (module.padding != "valid" and any(module.padding)):
+        return False
+    return module.stride == module.kernel_size and module.groups == max(module.dilation) == 1
+
+
+def _embed_patches(convolution: Any, x: Tensor) -> Tensor:
+    """The convolution as one matrix product. cuDNN would round float32 to TF32, and is slow on Qwen's tiny inputs."""
+    for axis, size in enumerate(convolution.kernel_size, 2):
+        x = x.unfold(axis, size, size)
+    channels = 1 + len(convolution.kernel_size)
+    patches = x.movedim(1, channels).flatten(channels)
+    return F.linear(patches, convolution.weight.flatten(1), convolution.bias).movedim(-1, 1)
 
 
 class Tower:
@@ -46,6 +62,8 @@ class Tower:
         for name, _ in list(network.named_children()):
             if name not in self.vision.modules:
                 setattr(network, name, None)
+        for module in filter(_cuts_patches, network.modules()):
+            module.forward = partial(_embed_patches, module)
         if self.vision.packed:
             speed_up(network)
         return network

@@ -86,6 +86,7 @@ def part(**fields):
         (part(type="image"), "conversation 1: it is only a placeholder"),
         (part(type="image", image=7), "conversation 1: an image must be a path or a PIL image"),
         (user(SMALL, "<|image_pad|>"), "conversation 1 has 1 image.* give 2 of the placeholder"),
+        ([{"role": "user", "content": "?", "images": [SMALL]}], 'conversation 1 has a message with the key "images"'),
         (part(type="video", video="a.mp4"), "conversation 1 holds video"),
         (part(type="input_audio", input_audio={}), "conversation 1 holds audio"),
     ],

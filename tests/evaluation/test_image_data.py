@@ -9,7 +9,9 @@ import torch.nn.functional as F
 
 import modeling
 from modeling import ModelingError
+from modeling.api.image_files import open_image
 from modeling.cli import main
+from modeling.evaluation.example_images import pictures
 from modeling.evaluation.task import Task
 from modeling.integrations.trainer import EvaluationCallback
 from tests.support.chat import published_template
@@ -143,6 +145,7 @@ def test_choices_and_generated_answers_see_their_image(vision, folder):
         ({"images": ["https://example.invalid/a.png"]}, "never fetched"),
         ({"images": []}, r"0 image\(s\) for 1 image placeholder"),
         ({"images": [*PICTURES]}, r"3 image\(s\) for 1 image placeholder"),
+        ({"conversations": [say("user", "Q"), say("assistant", "<image>A")]}, "must come before the answer"),
         ({"videos": ["a.mp4"]}, "holds video"),
         ({"audios": ["a.wav"]}, "holds audio"),
         ({"conversations": [say("user", {"type": "video"}), say("assistant", "A")]}, "holds video"),
@@ -152,6 +155,30 @@ def test_a_bad_row_is_named_before_a_model_is_loaded(folder, change, message):
     good = LAYOUTS["ShareGPT"](*ROWS[1])
     with pytest.raises(ModelingError, match=f"line 2: .*{message}"):
         Task(write(folder, [good, good | change]), {})
+
+
+def read_images(data):
+    return [(own.prompt, *(open_image(p["image"]).size for p in pictures(own))) for own in Task(data, {}).examples]
+
+
+def test_an_image_folder_is_read_as_datasets_reads_it(folder):
+    rows = [{"file_name": name, "question": name, "answer": "A"} for name in ("wide.png", "tall.png")]
+    metadata = write(folder, rows).rename(folder / "pictures/metadata.jsonl")
+    loaded = datasets.load_dataset(str(folder), split="train")
+    for data in (folder, metadata.parent, metadata, loaded):
+        assert read_images(data) == [(row["question"], row["image"].size) for row in loaded]
+    assert read_images(write(folder, rows)) == [("wide.png",), ("tall.png",)]  # No such files lie beside it.
+
+
+def test_paths_from_windows_are_found(folder):
+    data = write(folder, [{"img": "pictures\\wide.png", "question": "Q", "answer": "A"}])
+    assert read_images(data) == [("Q", WIDE.size)]
+
+
+def test_the_transform_and_the_columns_of_a_data_set_hold():
+    stored = datasets.Dataset.from_list([{"image": WIDE, "question": "Q", "answer": "A"}])
+    assert read_images(stored.with_transform(lambda rows: rows | {"image": [TALL]})) == [("Q", TALL.size)]
+    assert read_images(stored.with_format(columns=["question", "answer"])) == [("Q",)]
 
 
 def test_a_text_model_refuses_the_row(llama):
