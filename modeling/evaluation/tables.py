@@ -80,7 +80,7 @@ def read_rows(
         # Iterating over a pandas DataFrame would give the names of its columns.
         origin, values = "The data", cast(Any, data).to_dict("records") if hasattr(data, "iterrows") else data
         if has_stored_images(data):
-            values = data.to_list()  # Iterating would decode every image, and all would be held at once.
+            values = cast(Any, data).to_list()  # Iterating would decode every image, and hold them all.
     else:
         raise ModelingError("The data must be a path or a hub id, or a list of examples without split= and subset=.")
     flat = hasattr(data, "iterrows")
