@@ -17,7 +17,7 @@ _DTYPE_SPELLINGS = DTYPES | {"float": torch.float32, "fp32": torch.float32, "bf1
 _DTYPE_SPELLINGS |= {"half": torch.float16, "fp16": torch.float16}
 
 CACHE_DTYPES = {"auto": None, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
-QUANTIZE = ("int8", "fp8", "int4")
+QUANTIZE = ("int8", "fp8", "int4", "nf4")
 IMPLEMENTATIONS = ("auto", "native", "transformers")
 PARALLEL = ("tensor_parallel", "expert_parallel", "data_parallel")
 

@@ -18,7 +18,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "attention_options": {"type": json_object, "metavar": "JSON", "help": "the backend's options, as a JSON object"},
     "kv_pool": {"help": "auto, or a pool from `modeling list`"},
     "kv_cache_dtype": {"help": "auto, fp8_e4m3 or fp8_e5m2"},
-    "quantize": {"help": "int8, fp8 or int4: round the weights as they load"},
+    "quantize": {"help": "int8, fp8, int4 or nf4: round the weights as they load"},
     "deterministic": {"action": "store_const", "const": True, "help": "results that do not depend on the batch"},
     "triton": {"action": argparse.BooleanOptionalAction, "help": "--no-triton: plain torch for layers and attention"},
     "max_cache_tokens": {"type": int, "help": "the size of the KV cache"},

@@ -16,7 +16,7 @@ from modeling.layers import CausalLM
 from modeling.loading.binding import bind
 from modeling.loading.checkpoint import Checkpoint
 from modeling.loading.config import for_transformers, parse_config
-from modeling.loading.quantised.formats import format_of
+from modeling.loading.quantised.formats import with_modelopt_declaration
 from modeling.loading.quantised.packing import pack_weights
 from modeling.loading.source import Source, trainer_checkpoints
 from modeling.loading.weight_files import find_weight_files, is_adapter
@@ -47,13 +47,6 @@ class Placement(NamedTuple):
     quantize: str | None = None
 
 
-def _refuse_undeclared_modelopt(source: Source) -> None:
-    """Some ModelOpt checkpoints say so only in a file of their own. The index tells them from copies made plain."""
-    declaration, index = "hf_quant_config.json", "model.safetensors.index.json"
-    if declaration in source and index in source and ".weight_scale" in str(source.json(index).get("weight_map")):
-        raise ModelingError(f"{source} is quantised with ModelOpt, as its {declaration} says. That is not implemented.")
-
-
 def empty_model(raw: Mapping[str, Any], origin: str, options: Options) -> CausalLM:
     """The model of a config.json on the meta device, if it can honour the options."""
     model_class, config = parse_config(raw, origin, options.implementation)
@@ -75,9 +68,7 @@ def open_model(source: Source, options: Options) -> tuple[CausalLM, Checkpoint]:
             f"Load one, such as {found[-1][1]}, or compare them all with `modeling sweep`."
         )
     origin = str(source.fetch("config.json"))
-    model = empty_model(source.json("config.json"), origin, options)
-    if not format_of(model.config):
-        _refuse_undeclared_modelopt(source)
+    model = empty_model(with_modelopt_declaration(source.json("config.json"), source), origin, options)
     return model, Checkpoint(model, find_weight_files(source), str(source))
 
 

@@ -151,10 +151,10 @@ def test_an_unknown_quantisation_key_is_refused_before_the_weights_are_downloade
     assert not any("safetensors" in request for request in hub.requests)
 
 
-def test_modelopt_is_refused_before_the_weights_are_downloaded(hub):
-    (hub.model / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+def test_an_unknown_algorithm_of_modelopt_is_refused_before_the_weights_are_downloaded(hub):
+    (hub.model / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "W4A8_AWQ"}}))
     shard = (hub.model / "model.safetensors").rename(hub.model / "model-00001-of-00001.safetensors").name
     (hub.model / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a.weight_scale": shard}}))
-    with pytest.raises(ModelingError, match="ModelOpt"):
+    with pytest.raises(ModelingError, match=r"hf_quant_config\.json.*W4A8_AWQ"):
         hub.load()
     assert not any(shard in request for request in hub.requests)

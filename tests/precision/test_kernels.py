@@ -16,12 +16,15 @@ from modeling.kernels.triton import experts, fp8, gemm, invariant, linear, rotar
 from tests.support.setups import DEVICE, GPU, needs_interpreter
 
 SCHEMES = {
+    "nf4": Scheme("nf4", 64),
+    "nvfp4": Scheme("e2m1", 16),
     "int8": Scheme("uint8"),
     "int4": Scheme("uint4", 128, torch.bfloat16, zeros=True),
     "int4-narrow": Scheme("uint4", 24, torch.float16, zeros=True),
     "int4-rows": Scheme("uint4", 0, torch.float16, zeros=True),
     "int4-interleaved": Scheme("uint4", 128, torch.bfloat16, zeros=True, interleaved=True),
     "fp4-interleaved": Scheme("e2m1", 32, torch.uint8, interleaved=True),
+    "nvfp4-interleaved": Scheme("e2m1", 16, interleaved=True),
     "fp8-block": Scheme("e4m3", 128),
     "fp4": Scheme("e2m1", 32, torch.uint8),
 }
@@ -95,7 +98,7 @@ def test_packed_linear_with_more_tiles_than_processors(scheme):
 
 @dtypes
 @pytest.mark.parametrize("tokens", [1, 9, 70, 400] if GPU else [1, 9])
-@pytest.mark.parametrize("scheme", ["fp4", "fp8-block", "int4"])
+@pytest.mark.parametrize("scheme", ["fp4", "nvfp4", "fp8-block", "int4"])
 def test_packed_experts(scheme, tokens, dtype):
     count, hidden, width = (4, 544, 160) if GPU else (3, 96, 32)
     layers = [

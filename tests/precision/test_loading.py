@@ -129,13 +129,15 @@ def test_damaged_tensors_are_named(name, ending, change, message, llama, tmp_pat
         (compressed_tensors(strategy="channel", sub_block_structure=[1, 8]), "'sub_block_structure'"),
         (GPTQ | {"group_size": 0}, "group_size"),
         ({"quant_method": "awq", "bits": 4, "version": "gemv"}, "gemv"),
-        (FP8 | {"activation_scheme": "static"}, "static"),
+        (FP8 | {"activation_scheme": "delayed"}, "delayed"),
         (FP8 | {"fmt": "e5m2"}, "e5m2"),
         (FP8 | {"weight_block_size": [128]}, "weight_block_size"),
         (compressed_tensors(strategy="channel") | {"format": "pack-quantized"}, "input_activations"),
-        (compressed_tensors(strategy="channel") | {"format": "nvfp4-pack-quantized"}, "nvfp4"),
+        (compressed_tensors(strategy="channel") | {"format": "mxfp4-pack-quantized"}, "mxfp4"),
         (compressed_tensors(strategy="channel", type="int"), "type='int'"),
-        (compressed_tensors(strategy="channel") | {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "fp4"}, "'fp4'"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
+        ({"quant_algo": "MIXED_PRECISION"}, "MIXED_PRECISION"),
         ("fp8", "must be an object"),
     ],
 )
@@ -146,7 +148,7 @@ def test_other_variants_are_refused_by_name(settings, message):
 
 def test_options_that_do_not_go_together(llama, tmp_path):
     folder = quantise(llama, "awq", tmp_path)[0]
-    for option in ({"quantize": "nf4"}, {"quantize": ["int8"]}, {"kv_cache_dtype": "int8"}):
+    for option in ({"quantize": "int3"}, {"quantize": ["int8"]}, {"kv_cache_dtype": "int8"}):
         with pytest.raises(ModelingError, match=next(iter(option))):
             load(llama.folder, **option)
     with pytest.raises(ModelingError, match="awq already"):

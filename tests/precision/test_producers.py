@@ -67,6 +67,18 @@ def test_zero_points_that_the_config_does_not_explain_are_refused(name, changes,
         modeling.from_pretrained(tmp_path, device="cpu")
 
 
+def test_modelopt_may_be_declared_in_its_own_file_which_a_plain_copy_ignores(host, tmp_path):
+    expected = graft(host, "modelopt-nvfp4", tmp_path)
+    shutil.copy(host.folder / "config.json", tmp_path)
+    with safe_open(GOLDEN / "modelopt-nvfp4.safetensors", "pt") as file:
+        (tmp_path / "hf_quant_config.json").write_text(file.metadata()["hf_quant_config"])
+    with load(tmp_path) as lm:
+        assert torch.equal(lm.model.layers[0].mlp.down_proj.weight.float(), expected)
+    shutil.copy(host.folder / "model.safetensors", tmp_path)
+    with load(tmp_path, quantize="int8") as lm:
+        assert "int8" in lm.explain()
+
+
 @pytest.mark.parametrize("name", ["GPTQ", "Awq", "FineGrainedFP8", "FbgemmFp8", "Mxfp4"])
 def test_every_key_that_transformers_writes_is_known(name):
     config = getattr(transformers, f"{name}Config")(**({"bits": 4} if name == "GPTQ" else {}))

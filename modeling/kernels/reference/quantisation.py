@@ -6,8 +6,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-BITS = {"uint4": 4, "e2m1": 4, "uint8": 8, "e4m3": 8}
+from modeling.kernels.portable import runs_hopper_kernels
+
+BITS = {"uint4": 4, "e2m1": 4, "nf4": 4, "uint8": 8, "e4m3": 8}
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+NF4 = (
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453,
+    -0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0,
+    0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
+    0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
+)  # fmt: skip
+"""The NormalFloat values of QLoRA (Dettmers et al. 2023, appendix E)."""
+_TABLES = {"e2m1": (*_E2M1, *(-value for value in _E2M1)), "nf4": NF4}
 E4M3_MAX = 448.0
 
 
@@ -36,8 +46,10 @@ class Scheme(NamedTuple):
 
     def held_on(self, device: torch.device) -> "Scheme":
         """With the layout that the device's kernels want."""
-        hopper = device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
-        return self._replace(interleaved=hopper and self.bits == 4 and self.group % 32 == 0)
+        return self.for_hopper() if runs_hopper_kernels(device) else self._replace(interleaved=False)
+
+    def for_hopper(self) -> "Scheme":
+        return self._replace(interleaved=self.bits == 4 and self.group % (32 if self.code == "uint4" else 16) == 0)
 
     def groups(self, inputs: int) -> int:
         return -(-inputs // self.group) if self.group else 1
@@ -88,8 +100,8 @@ def dequantise(parts: Parts, scheme: Scheme, inputs: int) -> Tensor:
     """The float32 weight."""
     codes = nibbles(parts.codes) if scheme.bits == 4 else parts.codes
     codes = (codes.unflatten(-1, (-1, 8, 4)).mT.flatten(-3) if scheme.interleaved else codes)[..., :inputs]
-    if scheme.code == "e2m1":
-        values = torch.tensor([*_E2M1, *(-value for value in _E2M1)], device=codes.device)[codes.int()]
+    if scheme.code in _TABLES:
+        values = torch.tensor(_TABLES[scheme.code], device=codes.device)[codes.int()]
     else:
         values = (codes.view(torch.float8_e4m3fn) if scheme.code == "e4m3" else codes).float()
     values, scales = _grouped(values, scheme), parts.scales.float()
@@ -99,19 +111,29 @@ def dequantise(parts: Parts, scheme: Scheme, inputs: int) -> Tensor:
     return values.flatten(-2)[..., :inputs]
 
 
-def _quantise_e2m1(values: Tensor) -> tuple[Tensor, Tensor]:
-    exponents = (values.abs().amax(-1, keepdim=True) / _E2M1[-1]).log2().ceil().clamp(-126, 127)
-    levels = values.new_tensor(_E2M1)
-    codes = torch.bucketize(values.abs() / exponents.exp2(), (levels[1:] + levels[:-1]) / 2) + 8 * (values < 0)
-    return codes.to(torch.uint8), (exponents + 127).to(torch.uint8)
+def _nearest(values: Tensor, levels: tuple[float, ...]) -> Tensor:
+    table = values.new_tensor(levels)
+    return torch.bucketize(values, (table[1:] + table[:-1]) / 2)
+
+
+def _quantise_by_table(values: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+    peaks = values.abs().amax(-1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny * _E2M1[-1])
+    if scheme.code == "nf4":
+        return _nearest(values * peaks.reciprocal(), NF4), peaks
+    scales = stored = peaks / _E2M1[-1]
+    if scheme.scale_dtype == torch.uint8:
+        exponents = scales.log2().ceil().clamp(-126, 127)
+        scales, stored = exponents.exp2(), exponents + 127
+    return _nearest(values.abs() / scales, _E2M1) + 8 * (values < 0), stored
 
 
 def quantise(weight: Tensor, scheme: Scheme) -> Parts:
     """Round to the nearest code. The scales span each group's range, zero included. Nothing is interleaved."""
     values, top = _grouped(weight.float(), scheme), (1 << scheme.bits) - 1
-    if scheme.code == "e2m1":
-        codes, scales = _quantise_e2m1(values)
-        return Parts(pair_nibbles(codes.flatten(-2)[..., : weight.shape[-1]]), scales[..., 0])
+    if scheme.code in _TABLES:
+        codes, scales = _quantise_by_table(values, scheme)
+        codes = codes.to(torch.uint8).flatten(-2)[..., : weight.shape[-1]]
+        return Parts(pair_nibbles(codes), scales[..., 0].to(scheme.scale_dtype))
     low, high = values.amin(-1, keepdim=True).clamp(max=0), values.amax(-1, keepdim=True).clamp(min=0)
     if scheme.zeros:
         scales = (high - low) / top

@@ -5,12 +5,17 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import is_cuda
 
 from modeling.kernels.reference.packed import PackedWeight
+from modeling.kernels.reference.quantisation import NF4
+from modeling.kernels.triton.launch import INTERPRETED
 
 E4M3_BITS = tl.constexpr(0x87F00000 - (1 << 32))
 E2M1_BITS = tl.constexpr(0x81C00000 - (1 << 32))
 """Where the sign, exponent and mantissa of a code lie in a float32. Its value then lacks only a power of two."""
+_NF4 = tl.constexpr(NF4)
+_BY_HAND = tl.constexpr(INTERPRETED)
 
 
 class Form(NamedTuple):
@@ -55,6 +60,26 @@ def widen_integer(value):
 
 
 @triton.jit
+def _look_up(code, FIRST: tl.constexpr, COUNT: tl.constexpr):
+    if COUNT == 1:
+        return _NF4.value[FIRST]
+    else:
+        HALF: tl.constexpr = COUNT // 2
+        return tl.where(code & HALF == 0, _look_up(code, FIRST, HALF), _look_up(code, FIRST + HALF, HALF))
+
+
+@triton.jit
+def nf4_value(code):
+    """Of the low nibble of an int32. On NVIDIA's cards the threads of a warp hold the table, and a shuffle reads it."""
+    if not _BY_HAND and is_cuda():
+        lane = tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.int32, is_pure=True, pack=1)
+        shuffle: tl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"
+        return tl.inline_asm_elementwise(shuffle, "=f,f,r", [_look_up(lane, 0, 16), code], tl.float32, True, 1)
+    else:
+        return _look_up(code, 0, 16)
+
+
+@triton.jit
 def load_tile(
     codes, scales, zeros, row, start, INPUTS: tl.constexpr, DEPTH: tl.constexpr,
     CODE: tl.constexpr, BITS: tl.constexpr, MIDDLE: tl.constexpr, GROUP: tl.constexpr, GROUPS: tl.constexpr,
@@ -84,6 +109,8 @@ def load_tile(
             tile = (tile.to(tl.int32) << 24 >> 4 & E4M3_BITS).to(tl.float32, bitcast=True) * 2.0**120
         elif CODE == "e2m1":
             tile = (tile.to(tl.int32) << 28 >> 6 & E2M1_BITS).to(tl.float32, bitcast=True) * 2.0**126
+        elif CODE == "nf4":
+            tile = nf4_value(tile.to(tl.int32))
         elif zeros is None:
             tile = widen_integer(tile) - (2.0**23 + MIDDLE)
         else:

@@ -6,7 +6,7 @@ Everything works on pairs: the 16-bit floats of two neighbouring inputs, in one 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from modeling.kernels.triton.dequantise import widen_scale
+from modeling.kernels.triton.dequantise import nf4_value, widen_scale
 
 BOTH = gl.constexpr(0x10001)
 """Times 16 bits, it gives the pair of them."""
@@ -56,12 +56,16 @@ def coefficients(scale, zero, CODE: gl.constexpr, GROUP: gl.constexpr, DTYPE: gl
     offset = _integers(DTYPE) + zero.to(gl.int32) * BOTH
     if GROUP == 0:
         return (offset,)
-    elif CODE == "e2m1":
+    elif CODE == "nf4":
+        return offset, scale.to(gl.float32).to(gl.int32, bitcast=True)
+    elif CODE == "e2m1" and scale.dtype == gl.uint8:
         return offset, gl.minimum(scale.to(gl.int32) + (126 - E2M1_HEADROOM), 255) * (BOTH << 7)
-    elif scale.dtype == DTYPE and CODE != "e4m3":
+    elif scale.dtype == DTYPE and CODE != "e4m3" and CODE != "e2m1":
         return offset, _twice(scale)
     else:
         wide = widen_scale(scale) * (256.0 if CODE == "e4m3" and gl.float16 == DTYPE else 1.0)
+        if CODE == "e2m1":
+            wide *= 2.0 ** (126 - E2M1_HEADROOM)
         return offset, _twice(wide.to(DTYPE)), _twice((wide - wide.to(DTYPE).to(gl.float32)).to(DTYPE))
 
 
@@ -86,14 +90,28 @@ def _widen(word, PAIR: gl.constexpr, offset, CODE: gl.constexpr, DTYPE: gl.const
 
 
 @gluon.jit
+def _nf4_pair(word, PAIR: gl.constexpr, terms, DTYPE: gl.constexpr):
+    """It is scaled in float32 and rounded once, as bitsandbytes does."""
+    low, high = nf4_value(word >> 4 * PAIR), nf4_value(word >> 4 * PAIR + 16)
+    if len(terms) > 1:
+        scale = terms[1].to(gl.float32, bitcast=True)
+        low, high = low * scale, high * scale
+    code: gl.constexpr = ("cvt.rn.bf16x2.f32" if gl.bfloat16 == DTYPE else "cvt.rn.f16x2.f32") + " $0, $2, $1;"
+    return gl.inline_asm_elementwise(code, "=r,f,f", [low, high], gl.int32, is_pure=True, pack=1)
+
+
+@gluon.jit
 def dequantise(word, PAIR: gl.constexpr, terms, CODE: gl.constexpr, DTYPE: gl.constexpr):
     """One of the pairs in a word, which has four of interleaved nibbles, two of bytes, or one that is plain."""
-    pair = word if CODE is None else _widen(word, PAIR, terms[0], CODE, DTYPE)
-    if len(terms) == 2:
-        pair = _pairwise("mul", pair, terms[1], DTYPE)
-    elif len(terms) == 3:
-        code: gl.constexpr = ("fma.rn.bf16x2" if gl.bfloat16 == DTYPE else "fma.rn.f16x2") + " $0, $1, $2, $3;"
-        pair = _ternary(code, pair, terms[1], _pairwise("mul", pair, terms[2], DTYPE))
+    if CODE == "nf4":
+        pair = _nf4_pair(word, PAIR, terms, DTYPE)
+    else:
+        pair = word if CODE is None else _widen(word, PAIR, terms[0], CODE, DTYPE)
+        if len(terms) == 2:
+            pair = _pairwise("mul", pair, terms[1], DTYPE)
+        elif len(terms) == 3:
+            code: gl.constexpr = ("fma.rn.bf16x2" if gl.bfloat16 == DTYPE else "fma.rn.f16x2") + " $0, $1, $2, $3;"
+            pair = _ternary(code, pair, terms[1], _pairwise("mul", pair, terms[2], DTYPE))
     return pair
 
 

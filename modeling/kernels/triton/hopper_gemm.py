@@ -11,15 +11,15 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from modeling.kernels.triton.dequantise import operands, widen_scale
 from modeling.kernels.triton.gemm import Epilogue, Tile, aligned, reduced, split_outputs, store_epilogue
+from modeling.kernels.triton.gluon_names import barrier, tma_load
 from modeling.kernels.triton.hopper_dequantise import coefficients, dequantise, shortfall, unpair
 from modeling.kernels.triton.launch import await_inputs, chained
 
-_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 PRODUCER_REGISTERS = gl.constexpr(24)
 
 
@@ -29,7 +29,7 @@ def _fetch_codes(ring, codes, rows, step, stage):
     mbarrier.expect(full.index(stage), 2 * codes.block_type.nbytes + values.numel // full.shape[0] * 2)
     for half in gl.static_range(2):
         place = [rows[half], step * codes.block_shape[1]]
-        tma.async_copy_global_to_shared(codes, place, full.index(stage), weights.index(2 * stage + half))
+        tma_load(codes, place, full.index(stage), weights.index(2 * stage + half))
 
 
 @gluon.jit
@@ -38,7 +38,7 @@ def _fetch_tokens(ring, x, token, step, stage):
     CHUNKS: gl.constexpr = values.shape[0] // full.shape[0]
     for chunk in gl.static_range(CHUNKS):
         place = [token, (step * CHUNKS + chunk) * 64]
-        tma.async_copy_global_to_shared(x, place, full.index(stage), values.index(stage * CHUNKS + chunk))
+        tma_load(x, place, full.index(stage), values.index(stage * CHUNKS + chunk))
 
 
 @gluon.jit
@@ -78,10 +78,16 @@ def _read(buffer):
     return _unstack(words.reshape(tile.shape[0], tile.shape[1] // 4, 4).permute(0, 2, 1))
 
 
+@gluon.constexpr_function
+def _run(group):
+    """So many inputs in a row are sure to share a scale."""
+    return next(size for size in (128, 32, 16) if group % size == 0)
+
+
 @gluon.jit
 def _load_scales(scales, zeros, places, start, groups, GROUP: gl.constexpr, MIDDLE: gl.constexpr, INPUTS: gl.constexpr):
     """For each half, the scales and zeros of INPUTS inputs. A row's 4 threads load those of 4 runs in a row."""
-    RUN: gl.constexpr = 32 if GROUP % 128 else 128
+    RUN: gl.constexpr = _run(GROUP)
     run = gl.arange(0, 4, gl.SliceLayout(0, places[0].type.layout))[None, :]
     halves = ()
     for half in gl.static_range(2):
@@ -102,7 +108,7 @@ def _chunk(
     DTYPE: gl.constexpr,
 ):  # fmt: skip
     """[rows, 4, 2, 2, 2]: the pairs of the CHUNK-th 64 inputs in `words`, which are those from START in `loaded`."""
-    RUN: gl.constexpr = 32 if GROUP % 128 else 128
+    RUN: gl.constexpr = _run(GROUP)
     SHUFFLE: gl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 0x1C1F, -1;"
     own = coefficients(loaded[START // (4 * RUN)][0], loaded[START // (4 * RUN)][1], CODE, GROUP, DTYPE)
     p = ()
@@ -113,7 +119,7 @@ def _chunk(
             for term in gl.static_range(len(own)):
                 arguments = [own[term], (START + 8 * index) // RUN % 4]
                 terms += (gl.inline_asm_elementwise(SHUFFLE, "=r,r,r", arguments, gl.int32, is_pure=True, pack=1),)
-        if CODE == "uint4" or CODE == "e2m1":
+        if CODE == "uint4" or CODE == "e2m1" or CODE == "nf4":
             p += (dequantise(words[2 * CHUNK + index // 4], index % 4, terms, CODE, DTYPE),)
         else:
             p += (dequantise(words[8 * CHUNK + index], 0, terms, CODE, DTYPE),)
@@ -163,7 +169,7 @@ def _consume(
                     acc = hopper.warpgroup_mma(left, right, acc, is_async=True)
                     acc = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=[acc]))
                     if chunk == 0:  # The step before is done.
-                        _barrier()
+                        barrier()
                         mbarrier.arrive(empty.index(previous), pred=begin + step > 0)
                 previous, stage = stage, gl.where(stage == STAGES - 1, 0, stage + 1)
                 phase ^= (stage == 0).to(gl.int32)

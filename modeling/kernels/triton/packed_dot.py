@@ -7,7 +7,7 @@ tuples of tensors that broadcast against each other, and `zero` is what integer 
 import triton
 import triton.language as tl
 
-from modeling.kernels.triton.dequantise import E2M1_BITS, E4M3_BITS
+from modeling.kernels.triton.dequantise import E2M1_BITS, E4M3_BITS, nf4_value
 from modeling.kernels.triton.launch import INTERPRETED
 
 ENLARGED = tl.constexpr(2.0**90)
@@ -20,7 +20,7 @@ _BY_HAND = tl.constexpr(INTERPRETED)
 
 def float_unit(code: str) -> float:
     """The results of `float_dot` are so many times the true ones."""
-    return 1.0 if code == "native" else ENLARGED.value * 2.0 ** -_SHRUNK[code]
+    return 1.0 if code in ("native", "nf4") else ENLARGED.value * 2.0 ** -_SHRUNK[code]
 
 
 @triton.jit
@@ -39,6 +39,8 @@ def _converted(word, LANE: tl.constexpr):
 def _lane_product(word, value, LANE: tl.constexpr, CODE: tl.constexpr):
     if CODE == "native":
         bits = _converted(word, LANE)
+    elif CODE == "nf4":
+        bits = nf4_value(word >> LANE * 4)
     elif CODE == "uint4":  # A nibble stays where it is in its half of the word.
         bits = word >> (LANE // 4 * 16) & (15 << LANE % 4 * 4)
         value *= ENLARGED / (1 << LANE % 4 * 4)
@@ -54,16 +56,18 @@ def _lane_product(word, value, LANE: tl.constexpr, CODE: tl.constexpr):
 
 
 @triton.jit
-def float_dot(words, inputs, zero, CODE: tl.constexpr):
+def float_dot(words, inputs, zero, CODE: tl.constexpr, HALF: tl.constexpr = None):
     """A code is not converted: masked out of its word, it is read as a tiny float32 (a subnormal one for integers).
 
     The inputs are enlarged to make up for that. Only the code "native", e4m3 on Hopper, has a cheaper instruction.
+    With a HALF, only the first or the last 16 inputs of four interleaved words count.
     """
     LANES: tl.constexpr = len(inputs) // len(words)
     products, input_sum = tl.zeros(words[0].shape, tl.float32), tl.zeros_like(inputs[0])
     for place in tl.static_range(len(inputs)):
-        input_sum += inputs[place]
-        products += _lane_product(words[place // LANES], inputs[place], place % LANES, CODE)
+        if HALF is None or place % 4 // 2 == HALF:
+            input_sum += inputs[place]
+            products += _lane_product(words[place // LANES], inputs[place], place % LANES, CODE)
     if CODE == "uint4" or CODE == "uint8":
         products -= tl.cast(zero, tl.int32).to(tl.float32, bitcast=True) * (input_sum * ENLARGED)
     return products

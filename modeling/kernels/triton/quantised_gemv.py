@@ -39,9 +39,9 @@ def choose_tile(outputs: int, inputs: int, bits: int, fixed: bool, experts: bool
 
 
 @triton.jit
-def _load_flat(places):
+def _load_flat(table, places):
     """Loaded as a matrix, its rows would be spread over the threads, and go through shared memory to meet the codes."""
-    return tl.reshape(tl.load(tl.reshape(places, (places.numel,))), places.shape)
+    return tl.reshape(tl.load(table + tl.reshape(places, (places.numel,))), places.shape)
 
 
 @triton.jit
@@ -49,16 +49,19 @@ def _load_chunks(
     words, scales, zeros, row, first, CHUNKS: tl.constexpr, WORDS: tl.constexpr,
     BITS: tl.constexpr, MIDDLE: tl.constexpr, GROUP: tl.constexpr, GROUPS: tl.constexpr, STRIDE: tl.constexpr,
 ):  # fmt: skip
-    """A chunk is a thread's WORDS words of a row, which share a scale. Returns [rows, CHUNKS, WORDS], and those."""
+    """A chunk is a thread's WORDS words of a row. Returns [rows, CHUNKS, WORDS], and its one or two groups."""
     word = first * WORDS + tl.arange(0, CHUNKS * WORDS)[None, :]
     inside = (word < STRIDE // 4) | (STRIDE // 4 % (CHUNKS * WORDS) == 0)
     tile = tl.load(words + row[:, None] * (STRIDE // 4) + word, inside, 0, eviction_policy="evict_first")
-    place, scale = row[:, None] * GROUPS, 0
-    if GROUP > 0:
-        place += tl.minimum((first + tl.arange(0, CHUNKS)) * (WORDS * 32 // BITS) // GROUP, GROUPS - 1)[None, :]
-        scale = _load_flat(scales + place)
-    zero = MIDDLE if zeros is None else _load_flat(zeros + place)
-    return tl.reshape(tile, (row.shape[0], CHUNKS, WORDS)), scale, zero
+    SPAN: tl.constexpr = WORDS * 32 // BITS
+    groups = ()
+    for half in tl.static_range(2 if GROUP % SPAN else 1):
+        place, scale = row[:, None] * GROUPS, tl.zeros((), tl.float32)
+        if GROUP > 0:
+            place += tl.minimum(((first + tl.arange(0, CHUNKS)) * SPAN + half * 16) // GROUP, GROUPS - 1)[None, :]
+            scale = _load_flat(scales, place)
+        groups += ((scale, tl.full((), MIDDLE, tl.int32) if zeros is None else _load_flat(zeros, place)),)
+    return tl.reshape(tile, (row.shape[0], CHUNKS, WORDS)), groups
 
 
 @triton.jit
@@ -106,7 +109,7 @@ def _quantised_gemv(
     squares = tl.zeros((1, CHUNKS), tl.float32)
     column = tl.arange(0, CHUNKS)[None, :, None] * (WORDS * LANES) + tl.arange(0, LANES)[None, None, :]
     for step in tl.static_range((INPUTS + STEP - 1) // STEP):
-        tile, scale, zero = ahead
+        tile, groups = ahead
         if (step + 1) * STEP < INPUTS:
             ahead = _load_chunks(
                 words, scales, zeros, row, (step + 1) * CHUNKS, CHUNKS, WORDS, BITS, MIDDLE, GROUP, GROUPS, STRIDE
@@ -125,11 +128,13 @@ def _quantised_gemv(
             natural, inputs = inputs, ()
             for nibble in tl.static_range(32):
                 inputs += (natural[nibble % 4 * 8 + nibble // 4],)
-        if FIXED:
-            products = fixed_point_dot(_unstack(tile), inputs, zero, BITS)
-        else:
-            products = float_dot(_unstack(tile), inputs, zero, CODE)
-        total += products * widen_scale(scale) if GROUP > 0 else products
+        for half in tl.static_range(len(groups)):
+            scale, zero = groups[half]
+            if FIXED:
+                products = fixed_point_dot(_unstack(tile), inputs, zero, BITS)
+            else:
+                products = float_dot(_unstack(tile), inputs, zero, CODE, half if len(groups) > 1 else None)
+            total += products * widen_scale(scale) if GROUP > 0 else products
 
     y = tl.sum(total, 1) * (1 / UNIT)
     if GROUP == 0:
@@ -162,6 +167,7 @@ def quantised_gemv(
     (outputs, inputs), (*parts, form) = weight.extent[-2:], operands(weight)
     code = "native" if form.code == "e4m3" and card(x.device).hopper else weight.scheme.code
     fixed = code.startswith("uint") and x.itemsize == 2 and (INTERPRETED or card(x.device).hopper)
+    words = 1 if form.group * form.bits % 128 and not form.interleaved else 4
     pairs = 1 if experts is None else experts.numel()
     tile = choose_tile(outputs, inputs, form.bits, fixed, experts is not None)
     gain, eps, offset = folded(norm)
@@ -170,6 +176,6 @@ def quantised_gemv(
         x.contiguous(), *parts, bias, gain, None if residual is None else residual.contiguous(), experts, out, eps,
         outputs, inputs, pairs // len(x), offset, *(activation or NO_ACTIVATION),
         *form._replace(code=code), 1.0 if fixed else float_unit(code), fixed,
-        tile.rows, 32 * tile.warps, 1 if form.group * form.bits % 128 else 4, num_warps=tile.warps, **chained(x.device),
+        tile.rows, 32 * tile.warps, words, num_warps=tile.warps, **chained(x.device),
     )  # fmt: skip
     return out

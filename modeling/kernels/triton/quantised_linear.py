@@ -21,7 +21,7 @@ DECODED_TOKENS = 256
 
 def choose_tile(tokens: int, outputs: int, inputs: int, x: Tensor) -> Tile:
     """From a sweep over the layers of an 8B model on an H100."""
-    processors, hopper = card(x.device)
+    processors, hopper = card(x.device).processors, card(x.device).hopper
     if x.itemsize > 2 or INTERPRETED:
         tile = Tile(32, 64, 32, 4, 2)
     elif tokens <= 64:

@@ -1,54 +1,17 @@
 """The `quantization_config` of a checkpoint. Whatever would change the arithmetic is understood or refused."""
 
+import re
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import torch
 
 from modeling.errors import ModelingError
 from modeling.kernels.reference.quantisation import Scheme
-from modeling.loading.quantised import keys
-
-FP4 = Scheme("e2m1", 32, torch.uint8)
-_FLOAT_FORMATS = ("float-quantized", "naive-quantized")
-
-
-class Format(NamedTuple):
-    """`layout` is a key of `LAYOUTS`. A scale serves `block_rows` rows. With no scheme, a layer stays plain."""
-
-    layout: str
-    linears: Scheme | None
-    experts: Scheme | None
-    block_rows: int = 1
-    act_order: bool = False
-    symmetric: bool = False
-    """Every zero point is 8."""
-    inverse_scales: bool = False
-    """The codes are divided by the stored scales."""
-    zero_offset: Literal["none", "word", "nibble"] = "none"
-    """GPTQ v1 stores zero points less one. GPTQModel subtracts from whole words, and others from each nibble."""
-
-
-def _require(settings: Mapping[str, Any], **allowed: tuple[Any, ...]) -> None:
-    for key, values in allowed.items():
-        value = settings.get(key)
-        if (value.lower() if isinstance(value, str) else value) not in values:
-            wanted = " or ".join(repr(each) for each in values if each is not None) or "null"
-            raise ValueError(f"{key}={value!r:.80} is not implemented, only {wanted}")
-
-
-def _size(key: str, value: Any) -> int:
-    if not isinstance(value, int) or isinstance(value, bool) or value < 1:
-        raise ValueError(f"{key} must be a positive integer, not {value!r:.80}")
-    return value
-
-
-def _blocks(key: str, block: Any, rounds_inputs: bool) -> Format:
-    if block is not None and (not isinstance(block, list | tuple) or len(block) != 2):
-        raise ValueError(f"{key} must be two sizes, not {block!r:.80}")
-    rows, columns = (1, 0) if block is None else (_size(key, size) for size in block)
-    scheme = Scheme("e4m3", columns, rounds_inputs=rounds_inputs and block is None)
-    return Format("fp8", scheme, scheme, rows)
+from modeling.loading.quantised import compressed_tensors, keys
+from modeling.loading.quantised.declared import FP4, NF4, NVFP4, Format, fp8_blocks, require, size, without_scales
+from modeling.loading.source import Source
+from modeling.loading.weight_files import find_weight_files, read_weight_file
 
 
 def _require_uniform_layers(settings: Mapping[str, Any]) -> None:
@@ -59,84 +22,59 @@ def _require_uniform_layers(settings: Mapping[str, Any]) -> None:
 
 
 def _fp8(settings: Mapping[str, Any]) -> Format:
-    _require(settings, activation_scheme=(None, "dynamic"), fmt=(None, "e4m3"), scale_fmt=(None, "float", "ue8m0"))
-    _require(settings, bits=(None, 8), store_dtype=(None, "fp8"), weight_scale_semantics=(None, "inverse"))
-    _require(settings, format=(None, "fp8", "float8_e4m3fn"), checkpoint_format=(None, "fp8", "float8_e4m3fn"))
-    _require(settings, weight_scale_method=(None, "tensor", "row", "block"))
+    require(settings, activation_scheme=(None, "dynamic", "static"))
+    require(settings, fmt=(None, "e4m3"), scale_fmt=(None, "float", "ue8m0"))
+    require(settings, bits=(None, 8), store_dtype=(None, "fp8"), weight_scale_semantics=(None, "inverse"))
+    require(settings, format=(None, "fp8", "float8_e4m3fn"), checkpoint_format=(None, "fp8", "float8_e4m3fn"))
+    require(settings, weight_scale_method=(None, "tensor", "row", "block"))
     _require_uniform_layers(settings)
     gptqmodel = bool(settings.get("weight_scale_semantics") or settings.get("weight_scale_method"))
-    found = _blocks("weight_block_size", settings.get("weight_block_size"), rounds_inputs=not gptqmodel)
-    return found._replace(inverse_scales=gptqmodel)
+    found = fp8_blocks("weight_block_size", settings.get("weight_block_size"), rounds_inputs=not gptqmodel)
+    static = str(settings.get("activation_scheme")).lower() == "static"
+    return without_scales(found._replace(inverse_scales=gptqmodel), static, settings.get("kv_cache_scheme"))
 
 
 def _fbgemm(settings: Mapping[str, Any]) -> Format:
-    return _blocks("", None, rounds_inputs=False)
+    return fp8_blocks("", None, rounds_inputs=False)
 
 
-def _compressed_fp8(group: Mapping[str, Any]) -> Format:
-    weights, inputs = group["weights"], group.get("input_activations")
-    _require(group, format=(None, *_FLOAT_FORMATS))
-    _require(weights, type=("float",), num_bits=(8,), symmetric=(None, True), actorder=(None, False))
-    _require(weights, strategy=("channel", "tensor", "block"))
-    if inputs is not None:
-        keys.refuse_unknown(inputs, keys.QUANTIZATION_ARGS)
-        _require({f"input_{k}": v for k, v in inputs.items()}, input_type=("float",), input_dynamic=(True,))
-    block = weights.get("block_structure") or [] if weights["strategy"].lower() == "block" else None
-    return _blocks("block_structure", block, rounds_inputs=inputs is not None)
+def _modelopt(settings: Mapping[str, Any]) -> Format:
+    require(settings, quant_algo=("fp8", "fp8_per_channel_per_token", "nvfp4", "w4a16_nvfp4"))
+    algorithm = settings["quant_algo"].lower()
+    form = fp8_blocks("", None, rounds_inputs=True)
+    if "nvfp4" in algorithm:
+        require(settings, group_size=(None, NVFP4.group), has_zero_point=(None, False), pre_quant_scale=(None, False))
+        form = Format("nvfp4", NVFP4, NVFP4)
+    kv_cache = settings.get("kv_cache_scheme") or settings.get("kv_cache_quant_algo")
+    return without_scales(form, algorithm in ("fp8", "nvfp4"), kv_cache)
 
 
-def _compressed_w4a16(group: Mapping[str, Any]) -> Format:
-    weights = group["weights"]
-    _require(group, format=(None, "pack-quantized"), input_activations=(None,))
-    _require(weights, type=("int",), num_bits=(4,), strategy=("group", "channel"), symmetric=(None, True, False))
-    _require(weights, actorder=(None, False, "weight", "static"))
-    size = _size("group_size", weights.get("group_size")) if weights["strategy"].lower() == "group" else 0
-    scheme = Scheme("uint4", size, torch.float16, zeros=True)
-    return Format("pack-quantized", scheme, scheme, symmetric=weights.get("symmetric") is not False)
-
-
-def _compressed_tensors(settings: Mapping[str, Any]) -> Format:
-    _require(settings, format=(*_FLOAT_FORMATS, "pack-quantized"), transform_config=(None, {}))
-    _require(settings, quantization_status=(None, "compressed", "frozen"))
-    if (sparsity := settings.get("sparsity_config")) and not (
-        isinstance(sparsity, dict) and sparsity.get("format") == "dense"
-    ):
-        raise ValueError("sparsity_config is not implemented")
-    groups, found = settings.get("config_groups"), set()
-    if not isinstance(groups, dict) or not groups:
-        raise ValueError("config_groups must hold at least one group")
-    for name, group in groups.items():
-        weights, inputs = (group.get("weights"), group.get("input_activations")) if isinstance(group, dict) else (0, 0)
-        if not isinstance(weights, dict) or not isinstance(inputs, dict | None):
-            raise ValueError(f"the group {name!r} must describe its weights and input_activations with objects")
-        keys.refuse_unknown(group, keys.CONFIG_GROUP)
-        keys.refuse_unknown(weights, keys.QUANTIZATION_ARGS)
-        found.add((_compressed_fp8 if settings["format"].lower() in _FLOAT_FORMATS else _compressed_w4a16)(group))
-    if len(found) > 1:
-        raise ValueError("config_groups of different kinds are not implemented")
-    return found.pop()
+def _bitsandbytes(settings: Mapping[str, Any]) -> Format:
+    require({"load_in_4bit": settings.get("load_in_4bit", settings.get("_load_in_4bit"))}, load_in_4bit=(True,))
+    require(settings, bnb_4bit_quant_type=("nf4",), bnb_4bit_quant_storage=(None, "uint8"))
+    return Format("bitsandbytes", NF4, None)
 
 
 def _four_bits(layout: str, settings: Mapping[str, Any]) -> Format:
-    _require({"bits": settings.get("bits", settings.get("w_bit"))}, bits=(4,))
-    _require(settings, pack_dtype=(None, "int32"), is_marlin_format=(None, False))
-    _require(settings, data_type=(None, "int", "int_sym", "int_asym"), act_bits=(None, 16, 32))
+    require({"bits": settings.get("bits", settings.get("w_bit"))}, bits=(4,))
+    require(settings, pack_dtype=(None, "int32"), is_marlin_format=(None, False))
+    require(settings, data_type=(None, "int", "int_sym", "int_asym"), act_bits=(None, 16, 32))
     _require_uniform_layers(settings)
     group = settings.get("group_size", settings.get("q_group_size", 128))
-    scheme = Scheme("uint4", 0 if group == -1 else _size("group_size", group), torch.float16, zeros=True)
+    scheme = Scheme("uint4", 0 if group == -1 else size("group_size", group), torch.float16, zeros=True)
     return Format(layout, scheme, scheme)
 
 
 def _awq(settings: Mapping[str, Any]) -> Format:
-    _require(settings, version=(None, "gemm"), format=(None, "gemm"), checkpoint_format=(None, "gemm"))
-    _require(settings, zero_point=(None, True))
+    require(settings, version=(None, "gemm"), format=(None, "gemm"), checkpoint_format=(None, "gemm"))
+    require(settings, zero_point=(None, True))
     if settings.get("backend") == "llm-awq":
         raise ValueError("backend='llm-awq' is not implemented")
     return _four_bits("awq", settings)
 
 
 def _gptq(settings: Mapping[str, Any]) -> Format:
-    _require(settings, checkpoint_format=(None, "gptq", "gptq_v2"), format=(None, "gptq", "gptq_v2"))
+    require(settings, checkpoint_format=(None, "gptq", "gptq_v2"), format=(None, "gptq", "gptq_v2"))
     versions = {settings[key].lower() for key in ("checkpoint_format", "format") if settings.get(key)}
     if len(versions) > 1:
         raise ValueError("format and checkpoint_format disagree on whether it is gptq or gptq_v2")
@@ -151,7 +89,9 @@ def _gptq(settings: Mapping[str, Any]) -> Format:
 _METHODS: dict[str, tuple[Callable[[Mapping[str, Any]], Format], frozenset[str]]] = {
     "fp8": (_fp8, keys.FP8),
     "fbgemm_fp8": (_fbgemm, keys.FBGEMM),
-    "compressed-tensors": (_compressed_tensors, keys.COMPRESSED_TENSORS),
+    "compressed-tensors": (compressed_tensors.parse, keys.COMPRESSED_TENSORS),
+    "modelopt": (_modelopt, keys.MODELOPT),
+    "bitsandbytes": (_bitsandbytes, keys.BITSANDBYTES),
     "awq": (_awq, keys.AWQ),
     "gptq": (_gptq, keys.GPTQ),
     "mxfp4": (lambda settings: Format("mxfp4", None, FP4), keys.MXFP4),
@@ -163,7 +103,7 @@ def parse_format(settings: Any, origin: str) -> Format | None:
         return None
     if not isinstance(settings, Mapping):
         raise ModelingError(f"{origin}: quantization_config must be an object, not {settings!r:.80}.")
-    method = settings.get("quant_method")
+    method = settings.get("quant_method", "modelopt" if "quant_algo" in settings else None)
     if not isinstance(method, str) or method not in _METHODS:
         raise ModelingError(
             f"{origin}: checkpoints quantised with {method!r:.80} are not implemented, only {', '.join(_METHODS)}."
@@ -171,10 +111,36 @@ def parse_format(settings: Any, origin: str) -> Format | None:
     parse, known = _METHODS[method]
     try:
         keys.refuse_unknown(settings, known)
-        _require(settings, method=(None, method))
+        require(settings, method=(None, method))
         return parse(settings)
     except ValueError as error:
         raise ModelingError(f"{origin}: in a checkpoint quantised with {method!r}, {error}.") from error
+
+
+def _lacks_modelopt_scales(source: Source) -> bool:
+    """As far as can be seen without downloading weights."""
+    if (index := "model.safetensors.index.json") in source:
+        names = str(source.json(index).get("weight_map"))
+    elif source.local:
+        names = str([stored.name for file in find_weight_files(source) for stored in read_weight_file(file)])
+    else:
+        return False
+    return not re.search(r"\.weight_scale(?!_inv)", names)
+
+
+def with_modelopt_declaration(raw: Mapping[str, Any], source: Source) -> Mapping[str, Any]:
+    """`raw` with the `quantization_config` that some ModelOpt checkpoints give only in a file of their own.
+
+    Copies that were made plain, or quantised anew, may still carry that file.
+    """
+    declaration, own = "hf_quant_config.json", raw.get("quantization_config")
+    method = own.get("quant_method") if isinstance(own, Mapping) else None
+    if declaration not in source or method not in (None, "fp8") or _lacks_modelopt_scales(source):
+        return raw
+    if not isinstance(settings := source.json(declaration).get("quantization"), dict):
+        raise ModelingError(f"{source.fetch(declaration)} must have an object under the key quantization.")
+    parse_format(settings := settings | {"quant_method": "modelopt"}, str(source.fetch(declaration)))
+    return {**raw, "quantization_config": settings}
 
 
 def format_of(config: Any) -> Format | None:

@@ -1,7 +1,7 @@
 """The keys that producers write in a `quantization_config`.
 
-`formats.py` checks those that decide what the tensors mean. The rest say how the codes were chosen, which kernel the
-producer would run, or which layers stay plain, which the tensors show too.
+A method's reader checks those that decide what the tensors mean. The rest say how the codes were chosen, which kernel
+the producer would run, or which layers stay plain, which the tensors show too.
 """
 
 from collections.abc import Mapping
@@ -37,13 +37,22 @@ AWQ = _FOUR_BITS | _keys("version zero_point")
 MXFP4 = _ANY
 FBGEMM = _ANY | _keys("activation_scale_ub")
 FP8 = _ANY | _keys(
-    "activation_scheme fmt scale_fmt weight_block_size weight_per_tensor act_per_tensor store_dtype",
+    "activation_scheme fmt scale_fmt weight_block_size weight_per_tensor act_per_tensor store_dtype kv_cache_scheme",
     # GPTQModel
     "bits group_size desc_act format checkpoint_format pack_dtype dynamic weight_scale_method weight_scale_semantics",
 )
 COMPRESSED_TENSORS = _ANY | _keys(
-    "config_groups format quantization_status sparsity_config transform_config",
+    "config_groups format quantization_status sparsity_config transform_config kv_cache_scheme",
     "version global_compression_ratio run_compressed use_optimized_inference",
+)
+MODELOPT = _ANY | _keys(
+    "quant_algo group_size has_zero_point pre_quant_scale config_groups exclude_modules producer",
+    "kv_cache_quant_algo kv_cache_scheme",
+)
+BITSANDBYTES = _ANY | _keys(
+    "load_in_4bit _load_in_4bit load_in_8bit _load_in_8bit",
+    "bnb_4bit_quant_type bnb_4bit_quant_storage bnb_4bit_use_double_quant bnb_4bit_compute_dtype",
+    "llm_int8_skip_modules llm_int8_threshold llm_int8_has_fp16_weight llm_int8_enable_fp32_cpu_offload",
 )
 CONFIG_GROUP = _keys("targets weights input_activations format")
 QUANTIZATION_ARGS = _keys(

@@ -1,14 +1,18 @@
 """From the tensors in which each format stores a weight to one `PackedWeight`. All of it works on meta tensors too."""
 
+import json
+import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from modeling.kernels.reference.packed import PackedWeight
+from modeling.kernels.reference.quantisation import NF4 as NF4_VALUES
 from modeling.kernels.reference.quantisation import Parts, nibbles, pair_nibbles
-from modeling.loading.quantised.formats import FP4, Format
+from modeling.loading.quantised.declared import FP4, NF4, NVFP4, Format
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
@@ -24,14 +28,16 @@ def _expect(name: str, tensor: Tensor, shape: tuple[int, ...], dtypes: tuple[tor
     return tensor
 
 
-def _fp8(codes: Tensor, others: Mapping[str, Tensor], form: Format) -> PackedWeight:
-    """FP8 in blocks, rows or whole; or DeepSeek-V4's FP4, two to a byte. A block's scale is repeated for its rows."""
+def _bytes(codes: Tensor, others: Mapping[str, Tensor], form: Format) -> PackedWeight:
+    """FP8 or int8 in blocks, rows or whole; or DeepSeek-V4's FP4, two to a byte. A block's rows repeat its scale."""
     if len(others) != 1:
         raise ValueError(f"it needs one tensor of scales, but has {', '.join(others) or 'none'}")
     assert form.linears is not None
     ((name, scales),), (*outer, outputs, inputs) = others.items(), codes.shape
     scheme, rows = form.linears, form.block_rows
-    if codes.dtype != torch.float8_e4m3fn:
+    if scheme.code == "uint8":
+        codes = _expect("weight", codes, codes.shape, (torch.int8,)).view(torch.uint8) ^ 128
+    elif codes.dtype != torch.float8_e4m3fn:
         scheme, rows, inputs = FP4, 1, 2 * inputs
     if not scheme.group and scales.numel() == codes.shape[:-2].numel():
         scales, rows = scales.reshape(*outer, 1, 1), outputs
@@ -49,6 +55,37 @@ def _mxfp4(blocks: Tensor, others: Mapping[str, Tensor], form: Format) -> Packed
     _expect("blocks", blocks, (*blocks.shape[:3], 16), (torch.uint8,))
     scales = _expect("scales", others["_scales"], blocks.shape[:3], _EXPONENTS).view(torch.uint8)
     return PackedWeight(Parts(blocks.flatten(2), scales), FP4, blocks.shape[2] * 32)
+
+
+def _nvfp4(
+    overall: str, apply: Callable[[Tensor, Tensor], Tensor], codes: Tensor, others: Mapping[str, Tensor], form: Format
+) -> PackedWeight:
+    """compressed-tensors divides by the `overall` scale of a tensor, and ModelOpt multiplies."""
+    outputs, inputs = len(_expect("weight", codes, codes.shape[:2], (torch.uint8,))), 2 * codes.shape[1]
+    scales = _expect("weight_scale", others[".weight_scale"], (outputs, NVFP4.groups(inputs)), (torch.float8_e4m3fn,))
+    return PackedWeight(Parts(codes, apply(scales.float(), others[overall].float().reshape(()))), NVFP4, inputs)
+
+
+def _bitsandbytes(codes: Tensor, others: Mapping[str, Tensor], form: Format) -> PackedWeight:
+    """Blocks run through the flattened weight, and a byte's high nibble comes first. The scales may be codes too."""
+    state = json.loads(bytes(others[".weight.quant_state.bitsandbytes__nf4"].tolist()))
+    (outputs, inputs), block, scales = state["shape"], state["blocksize"], others[".weight.absmax"]
+    if not torch.equal(others[".weight.quant_map"].float(), torch.tensor(NF4_VALUES)):
+        raise ValueError("its quant_map is not that of NF4")
+    if inputs % 2:
+        raise ValueError(f"it has an odd number of inputs, {inputs}")
+    codes = _expect("weight", codes, (outputs * inputs // 2, 1), (torch.uint8,)).view(outputs, -1)
+    blocks = (-(-outputs * inputs // block),)
+    if "nested_offset" in state:
+        levels = others[".weight.nested_quant_map"].to(scales.device)[
+            _expect("absmax", scales, blocks, (torch.uint8,)).int()
+        ]
+        factors = others[".weight.nested_absmax"].repeat_interleave(state["nested_blocksize"])[: len(levels)]
+        scales = levels * factors + state["nested_offset"]
+    group = math.gcd(block, inputs)
+    scales = _expect("absmax", scales, blocks, (torch.float32,)).repeat_interleave(block // group)
+    parts = Parts(codes >> 4 | codes << 4, scales[: outputs * inputs // group].view(outputs, -1))
+    return PackedWeight(parts, NF4._replace(group=group), inputs)
 
 
 def _unpacked_words(words: Tensor) -> Tensor:
@@ -144,11 +181,26 @@ class Layout(NamedTuple):
     """Whether the result is [out, in] even in a family whose plain checkpoints are not."""
 
 
-LAYOUTS = {
+_BITSANDBYTES = tuple(
+    f".weight.{name}"
+    for name in ("absmax", "quant_map", "nested_absmax", "nested_quant_map", "quant_state.bitsandbytes__nf4")
+)
+DESCRIPTIVE = (".g_idx", ".quant_map", ".bitsandbytes__nf4")
+"""Small tensors whose values are needed even to read a header."""
+LAYOUTS: dict[str, tuple[Layout, ...]] = {
     "fp8": (
-        Layout(".weight", ".weight", (".weight_scale_inv", ".weight_scale", ".scale"), _fp8, upright=False),
-        Layout("_proj", "_proj", ("_proj_scale_inv",), _fp8, upright=False),
+        Layout(".weight", ".weight", (".weight_scale_inv", ".weight_scale", ".scale"), _bytes, upright=False),
+        Layout("_proj", "_proj", ("_proj_scale_inv",), _bytes, upright=False),
     ),
+    "int-quantized": (Layout(".weight", ".weight", (".weight_scale",), _bytes, upright=False),),
+    "nvfp4": tuple(
+        Layout(codes, ".weight", (".weight_scale", overall), partial(_nvfp4, overall, apply))
+        for codes, overall, apply in (
+            (".weight_packed", ".weight_global_scale", torch.div),
+            (".weight", ".weight_scale_2", torch.mul),
+        )
+    ),
+    "bitsandbytes": (Layout(".weight", ".weight", _BITSANDBYTES, _bitsandbytes),),
     "mxfp4": (Layout("_blocks", "", ("_scales",), _mxfp4),),
     "awq": (Layout(".qweight", ".weight", (".qzeros", ".scales"), _awq),),
     "gptq": (Layout(".qweight", ".weight", (".qzeros", ".scales", ".g_idx"), _gptq),),

@@ -11,6 +11,7 @@ from modeling.kernels.reference.packed import PackedWeight, alike
 from modeling.kernels.reference.quantisation import Scheme
 from modeling.layers import CausalLM, Experts, Head, Linear
 from modeling.layers.linear import NEVER_CALLED
+from modeling.loading.quantised.declared import NF4
 from modeling.loading.quantised.formats import format_of
 from modeling.loading.targets import Target
 
@@ -18,6 +19,7 @@ SCHEMES = {
     "int8": Scheme("uint8"),
     "fp8": Scheme("e4m3", rounds_inputs=True),
     "int4": Scheme("uint4", 128, torch.bfloat16, zeros=True),
+    "nf4": NF4,
 }
 """For `quantize=`."""
 
@@ -59,7 +61,8 @@ def pack_weights(model: CausalLM, quantize: str | None, stored: Iterable[tuple[T
     if form and stored is not None:
         _hold_as_stored(model, stored)
     elif form or quantize:
-        linears, experts = (form.linears, form.experts) if form else [SCHEMES[str(quantize)]] * 2
+        linears = form.linears if form else SCHEMES[str(quantize)]
+        experts = form.experts if form else None if linears is NF4 else linears  # bitsandbytes leaves them plain.
         for _, module, attribute in _packable(model):
             if not isinstance(module, Head):
                 _hold(module, attribute, experts if isinstance(module, Experts) else linears)
@@ -70,8 +73,9 @@ def describe_packing(model: CausalLM) -> str | None:
     for parameter in model.parameters():
         if isinstance(parameter, PackedWeight):
             values[str(parameter.scheme)] += parameter.numel()
-    if not values and not format_of(model.config):
+    if not (form := format_of(model.config)) and not values:
         return None
     held = model.parameter_count - model.held_elsewhere
     shares = [f"{count / held:.0%} of the parameters as {kind}" for kind, count in values.items()]
-    return "; ".join(shares) or "no weight can stay packed, so all are unpacked"
+    unused = [f"its rounding of the {name} is not applied" for name in (form.unused_scales if form else ())]
+    return "; ".join([*(shares or ["no weight can stay packed, so all are unpacked"]), *unused])

@@ -8,8 +8,8 @@ import torch
 
 from modeling.errors import ModelingError
 from modeling.kernels.reference.packed import PackedWeight
-from modeling.loading.quantised.formats import Format
-from modeling.loading.quantised.layouts import LAYOUTS, Layout
+from modeling.loading.quantised.declared import UNUSED_SCALES, Format
+from modeling.loading.quantised.layouts import DESCRIPTIVE, LAYOUTS, Layout
 from modeling.loading.targets import Targets
 from modeling.loading.weight_files import Stored, read_weight_file
 
@@ -31,6 +31,8 @@ class QuantisedFiles:
                     if stored.name.endswith(layout.codes) and stored.tensor.dtype in _CODES:
                         self._layouts[stored.name] = layout
         self._companions = {name for codes in self._layouts for name in self._others(codes).values()}
+        unused = tuple(ending for name in form.unused_scales for ending in UNUSED_SCALES[name])
+        self._companions |= {name for name in self._homes if name.endswith(unused)}
 
     def _others(self, codes: str) -> dict[str, str]:
         layout = self._layouts[codes]
@@ -43,7 +45,7 @@ class QuantisedFiles:
 
         def fetch(name: str) -> torch.Tensor:
             tensor = opened(self._homes[name])[name].tensor
-            return tensor if values or name.endswith(".g_idx") else tensor.to("meta")
+            return tensor if values or name.endswith(DESCRIPTIVE) else tensor.to("meta")
 
         for name, stored in opened(file).items():
             if layout := self._layouts.get(name):
