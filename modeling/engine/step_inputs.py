@@ -61,8 +61,8 @@ class TokenBuffer:
 
     def input_ids(self, inputs: StepInputs[Tensor]) -> Tensor:
         if (ids := inputs.ids) is None:
-            return self._tokens.index_select(0, inputs.batch.rows)
-        return torch.where(ids < 0, self._tokens.index_select(0, (-ids).clamp(min=0)), ids)
+            return self._tokens[inputs.batch.rows]
+        return torch.where(ids < 0, self._tokens[(-ids).clamp(min=0)], ids)
 
     def drafts(self, inputs: StepInputs[Tensor]) -> Tensor | None:
         return None if inputs.drafts is None else self._tokens[inputs.drafts]

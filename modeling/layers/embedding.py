@@ -12,7 +12,8 @@ class Embedding(nn.Module):
         self.weight = parameter(count, hidden)
 
     def forward(self, ids: Tensor) -> Tensor:
-        return self.weight.index_select(0, ids)
+        # On a GPU, index_select copies up to 16 rows one after another. With int32, this gather is wrong on the CPU.
+        return self.weight.gather(0, ids.long()[:, None].expand(-1, self.weight.shape[1]))
 
 
 class Head(Linear):

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import torch
 
-from tests.support.hopper import compile_instead_of_launching
+from tests.support.cards import compile_instead_of_launching
 
 
 def main():
@@ -44,7 +44,7 @@ def main():
         _, specialisation, launch = self.device_caches[0][4](*arguments, **options)
         seen.add((self, str(specialisation), str(launch)))
 
-    engine = SimpleNamespace(context=8192, layout=SimpleNamespace(tokens=1 << 20, requests=512))
+    engine = SimpleNamespace(context=8192, layout=SimpleNamespace(tokens=1 << 20, requests=1024))
     warm_up_tokens = {int(step.counts.sum()) for step in warmup._steps(engine, 8192)}
     JITFunction.run = record
     for scheme in schemes:

@@ -219,7 +219,7 @@ class ModelDrafter(Drafter):
         verified, drafts, last = self._network.verified, self._drafts.view(-1), inputs.last
         self._builder.update(inputs.batch, verified.drafts_accepted if verified else None)
         known = torch.cat([drafts, verified.tokens.view(-1)]) if verified else drafts
-        ids = torch.where(inputs.ids < 0, known.index_select(0, (-inputs.ids).clamp(min=0)), inputs.ids)
+        ids = torch.where(inputs.ids < 0, known[(-inputs.ids).clamp(min=0)], inputs.ids)
         hidden = self._forward(ids.clamp(0, self._vocabulary - 1), batch, inputs.sources)
         if inputs.cells is not None:
             if not batch.decode:

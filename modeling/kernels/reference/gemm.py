@@ -28,6 +28,11 @@ def transposed(x: Tensor, weight: Tensor) -> Tensor:
     return (weight @ x.T).T.contiguous()
 
 
+def as_vector(x: Tensor, weight: Tensor) -> Tensor:
+    """On Intel's processors MKL's GEMV reads memory a tenth faster than its GEMM of one row."""
+    return torch.mv(weight, x[0])[None]
+
+
 def with_onednn(x: Tensor, weight: Tensor) -> Tensor:
     """By the operation that `torch.compile` emits. Unlike MKL, oneDNN uses the widest vectors of any maker.
 
@@ -41,7 +46,7 @@ def with_onednn(x: Tensor, weight: Tensor) -> Tensor:
 
 Form = Callable[[Tensor, Tensor], Tensor]
 FORMS: dict[str, dict[range, Form]] = {
-    "GenuineIntel": {range(7, 49): transposed},
+    "GenuineIntel": {range(1, 2): as_vector, range(7, 49): transposed},
     "AuthenticAMD": {range(1, 3): in_blocks, range(3, sys.maxsize): with_onednn},
 }
 """By the processor's maker: the numbers of tokens for which a form beats `F.linear`."""

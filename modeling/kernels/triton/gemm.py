@@ -32,6 +32,17 @@ class Tile(NamedTuple):
     """So many programs share the inputs of a tile, to fill the card."""
 
 
+class SkinnyTile(NamedTuple):
+    tokens: int
+    outputs: int
+    depth: int
+    warps: int
+    ahead: int
+    """The tokens are loaded so many units before they are needed, and at most a step."""
+    registers: int | None = None
+    """Left alone, the assembler trades programs on a processor for earlier loads."""
+
+
 class Epilogue(NamedTuple):
     """What follows the product."""
 

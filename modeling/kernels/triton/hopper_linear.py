@@ -14,7 +14,7 @@ from modeling.kernels.reference.norm import Normalisation
 from modeling.kernels.reference.packed import PackedWeight
 from modeling.kernels.reference.quantisation import Scheme
 from modeling.kernels.triton.dequantise import in_code_order, operands
-from modeling.kernels.triton.gemm import MOST_SPLITS, Epilogue, Tile, supports_tma
+from modeling.kernels.triton.gemm import MOST_SPLITS, Epilogue, SkinnyTile, Tile, supports_tma
 from modeling.kernels.triton.launch import block, card
 from modeling.kernels.triton.norm import folds, normalise
 from modeling.kernels.triton.prefill import PROVEN_TRITON, gluon_works
@@ -37,8 +37,8 @@ def fits(weight: Tensor, dtype: torch.dtype) -> bool:
         return False
     if isinstance(weight, PackedWeight):
         laid_out = form.interleaved if form.bits == 4 else form.group % 32 == 0 and zeros is None
-        exponents = weight.scheme.scale_dtype == torch.uint8 and form.group > 0 and dtype == torch.bfloat16
-        if weight.extent[-1] % 8 or not laid_out or (form.code == "e2m1" and not exponents):
+        in_range = form.code != "e2m1" or (form.group > 0 and dtype == torch.bfloat16)
+        if weight.extent[-1] % 8 or not laid_out or not in_range:
             return False
     whole = all(part is None or part.is_contiguous() for part in (codes, scales, zeros))
     return whole and supports_tma(codes.flatten(0, -2)) and _works(codes.device)
@@ -53,16 +53,27 @@ def takes(x: Tensor, weight: Tensor) -> bool:
     return 1 < len(x) <= most and fits(weight, x.dtype)
 
 
-def skinny_tile(tokens: int, outputs: int, inputs: int, bits: int) -> Tile | None:
-    """None where the other kernel is faster. At 4 bits, a thread loads more of the tokens than of the weight."""
+SKINNY_TILES: dict[tuple[int, int], list[tuple[int, int, int, int, int | None]]] = {
+    (16, 8): [(16, 1024, 8, 4, 128), (16, 512, 4, 4, None), (16, 512, 4, 4, None)],
+    (16, 16): [(16, 1024, 8, 2, 128), (16, 512, 4, 4, None), (16, 512, 4, 4, None)],
+    (8, 8): [(16, 1024, 8, 2, 128), (32, 1024, 8, 2, 128), (32, 512, 4, 2, 128)],
+    (8, 16): [(16, 1024, 8, 1, 128), (16, 512, 4, 2, None), (32, 256, 4, 1, 128)],
+    (4, 8): [(16, 2048, 8, 1, 128)] * 3,
+    (4, 16): [(16, 1024, 8, 1, None)] * 3,
+}
+"""By bits and tokens: for up to 4,096 outputs, where programs are few and need many warps, up to 8,192, and more."""
+SKINNY_4BIT_VALUES = {8: 1 << 26, 16: 1 << 23}
+"""By tokens. At 4 bits, a thread loads more of the tokens than of the weight, so large ones suit the other kernel."""
+
+
+def skinny_tile(tokens: int, outputs: int, inputs: int, bits: int) -> SkinnyTile | None:
+    """None where the other kernel is faster."""
     size = block(tokens, 8)
-    if tokens > SKINNY_TOKENS or (bits == 4 and size * outputs * inputs > 1 << 27):
+    if tokens > SKINNY_TOKENS or (bits == 4 and outputs * inputs > SKINNY_4BIT_VALUES[size]):
         return None
-    if bits == 4 or outputs <= 2048:
-        return Tile(size, 16, 1024, 8, 1)
-    if bits == 8 and inputs > 8192:
-        return Tile(size, 2 * size, 512, 8, 1)
-    return Tile(size, 16, 512, 4, 1)
+    if inputs <= 1024:  # All of a program's weights are on their way before the tokens are ready.
+        return SkinnyTile(size, 16, 1024, 8, bits // 4)
+    return SkinnyTile(size, *SKINNY_TILES[bits, size][(outputs > 4096) + (outputs > 8192)])
 
 
 def dense_tile(tokens: int, outputs: int, inputs: int, bits: int, processors: int) -> Tile:

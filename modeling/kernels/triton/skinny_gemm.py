@@ -5,6 +5,7 @@ A program takes few outputs, and its warps split the inputs. The order of a sum 
 row, and the same inputs of a token, and hands both over as if they were the ones that the instruction expects of it.
 
 Tensors are [warps, rows or tokens, the 4 threads of a row, what a thread holds]. A unit is one such load of weights.
+Its registers are loaded anew as soon as it is multiplied. A second set of them would halve the programs on a processor.
 """
 
 import torch
@@ -16,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from modeling.kernels.reference.norm import Normalisation
 from modeling.kernels.triton.dequantise import operands, widen_scale
-from modeling.kernels.triton.gemm import Epilogue, Tile, aligned, store_epilogue
+from modeling.kernels.triton.gemm import Epilogue, SkinnyTile, aligned, store_epilogue
 from modeling.kernels.triton.hopper_dequantise import coefficients, dequantise, shortfall, unpair
 from modeling.kernels.triton.launch import await_inputs, chained
 from modeling.kernels.triton.norm import folded
@@ -51,32 +52,31 @@ def _stream(pointers):
 
 @gluon.jit
 def _load_weights(
-    codes, scales, zeros, row, step, UNITS: gl.constexpr, SPAN: gl.constexpr, WORDS: gl.constexpr,
+    codes, scales, zeros, row, step, UNIT: gl.constexpr, UNITS: gl.constexpr, SPAN: gl.constexpr, WORDS: gl.constexpr,
     MIDDLE: gl.constexpr, GROUP: gl.constexpr, GROUPS: gl.constexpr,
 ):  # fmt: skip
-    """The words, scale and zero of each unit of a step. The last step is filled up with repeats."""
+    """A unit's words, and the scale and zero of its group, or of its two. The last step is filled up with repeats."""
     warp, _, thread, word = _indices(8, 4)
     PIECES: gl.constexpr = gl.num_warps() * UNITS * 4
-    units = ()
-    for unit in gl.static_range(UNITS):
-        piece = step * PIECES + (warp * UNITS + unit) * 4 + thread
-        if WORDS // 4 % PIECES:
-            piece = gl.minimum(piece, WORDS // 4 - 1)
-        words = _stream(codes + piece * 4 + word)
-        group = row * GROUPS + (gl.minimum(piece * SPAN // GROUP, GROUPS - 1) if GROUP else 0)
+    piece = step * PIECES + (warp * UNITS + UNIT) * 4 + thread
+    if WORDS // 4 % PIECES:
+        piece = gl.minimum(piece, WORDS // 4 - 1)
+    words, groups = _stream(codes + piece * 4 + word), ()
+    for half in gl.static_range(2 if GROUP % SPAN else 1):
+        group = row * GROUPS + (gl.minimum((piece * SPAN + half * 16) // GROUP, GROUPS - 1) if GROUP else 0)
         scale = gl.load(scales + group) if GROUP else row * 0
-        units += ((words, scale, row * 0 + MIDDLE if zeros is None else gl.load(zeros + group)),)
-    return units
+        groups += ((scale, row * 0 + MIDDLE if zeros is None else gl.load(zeros + group)),)
+    return words, groups
 
 
 @gluon.jit
-def _load_inputs(x, gain, step, UNITS: gl.constexpr, SPAN: gl.constexpr, INPUTS: gl.constexpr):
-    """The tokens' values and the norm's gain, for each 8 of a thread's inputs in a step."""
+def _load_inputs(x, gain, step, UNIT: gl.constexpr, UNITS: gl.constexpr, SPAN: gl.constexpr, INPUTS: gl.constexpr):
+    """The tokens' values and the norm's gain, for each 8 of a thread's inputs in a unit."""
     warp, _, thread, own = _indices(8, 8)
     DEPTH: gl.constexpr = gl.num_warps() * UNITS * 4 * SPAN
     parts = ()
-    for part in gl.static_range(UNITS * SPAN // 8):
-        first = step * DEPTH + ((warp * UNITS + part * 8 // SPAN) * 4 + thread) * SPAN + part * 8 % SPAN
+    for part in gl.static_range(SPAN // 8):
+        first = (step + UNIT // UNITS) * DEPTH + ((warp * UNITS + UNIT % UNITS) * 4 + thread) * SPAN + part * 8
         inside = (first < INPUTS) | (INPUTS % DEPTH == 0)
         values = gl.load(x + first + own, inside, 0.0)
         parts += ((values,) if gain is None else (values, gl.load(gain + first + own, inside, 0.0)),)
@@ -86,10 +86,12 @@ def _load_inputs(x, gain, step, UNITS: gl.constexpr, SPAN: gl.constexpr, INPUTS:
 @gluon.jit
 def _weight_operands(unit, SPAN: gl.constexpr, CODE: gl.constexpr, GROUP: gl.constexpr, DTYPE: gl.constexpr):
     """For each 8 of a thread's SPAN inputs, their 4 pairs."""
-    words, terms = unit[0], coefficients(unit[1], unit[2], CODE, GROUP, DTYPE)
+    words, groups = unit
     parts = ()
-    for index in gl.static_range(SPAN // 8):
-        parts += (dequantise(words, index, terms, CODE, DTYPE),)
+    for group in gl.static_range(len(groups)):
+        terms = coefficients(groups[group][0], groups[group][1], CODE, GROUP, DTYPE)
+        for _ in gl.static_range(SPAN // 8 // len(groups)):
+            parts += (dequantise(words, len(parts), terms, CODE, DTYPE),)
     if SPAN == 16:  # Two neighbouring words hold them.
         both = gl.join(parts[0], parts[1]).reshape(words.shape[0], words.shape[1], 4, 2, 4)
         return both.permute(0, 1, 2, 4, 3).split()
@@ -109,23 +111,21 @@ def _multiply(left, right, total):
 
 
 @gluon.jit
-def _accumulate(units, inputs, total, gram, OFFSET: gl.constexpr, CODE: gl.constexpr, GROUP: gl.constexpr):
-    """One step. The diagonal of `gram`, the tokens times themselves, has the norm's sums of squares."""
-    PARTS: gl.constexpr = len(inputs) // len(units)
+def _accumulate(unit, inputs, total, gram, OFFSET: gl.constexpr, CODE: gl.constexpr, GROUP: gl.constexpr):
+    """The diagonal of `gram`, the tokens times themselves, has the norm's sums of squares."""
     DTYPE: gl.constexpr = inputs[0][0].dtype
-    for unit in gl.static_range(len(units)):
-        weights = _weight_operands(units[unit], 8 * PARTS, CODE, GROUP, DTYPE)
-        for part in gl.static_range(PARTS):
-            loaded = inputs[unit * PARTS + part]
-            values = loaded[0]
-            if len(loaded) > 1:
-                rows = values if values.shape[1] == 16 else gl.join(values, values).permute(0, 4, 1, 2, 3)
-                gram = _multiply(rows, values, gram)
-                if OFFSET == 0 and loaded[1].dtype == DTYPE:
-                    values *= loaded[1]
-                else:
-                    values = (values.to(gl.float32) * (loaded[1].to(gl.float32) + OFFSET)).to(DTYPE)
-            total = _multiply(unpair(weights[part], DTYPE), values, total)
+    weights = _weight_operands(unit, 8 * len(inputs), CODE, GROUP, DTYPE)
+    for part in gl.static_range(len(inputs)):
+        loaded = inputs[part]
+        values = loaded[0]
+        if len(loaded) > 1:
+            rows = values if values.shape[1] == 16 else gl.join(values, values).permute(0, 4, 1, 2, 3)
+            gram = _multiply(rows, values, gram)
+            if OFFSET == 0 and loaded[1].dtype == DTYPE:
+                values *= loaded[1]
+            else:
+                values = (values.to(gl.float32) * (loaded[1].to(gl.float32) + OFFSET)).to(DTYPE)
+        total = _multiply(unpair(weights[part], DTYPE), values, total)
     return total, gram
 
 
@@ -141,7 +141,7 @@ def _skinny_gemm(
     FUNCTION: gl.constexpr, GATED: gl.constexpr, LIMIT: gl.constexpr, SHIFT: gl.constexpr, OFFSET: gl.constexpr,
     CODE: gl.constexpr, MIDDLE: gl.constexpr, GROUP: gl.constexpr, GROUPS: gl.constexpr, SPAN: gl.constexpr,
     WORDS: gl.constexpr, OUTPUTS: gl.constexpr, INPUTS: gl.constexpr,
-    TOKENS: gl.constexpr, ROWS: gl.constexpr, DEPTH: gl.constexpr, CHAINED: gl.constexpr,
+    TOKENS: gl.constexpr, ROWS: gl.constexpr, DEPTH: gl.constexpr, AHEAD: gl.constexpr, CHAINED: gl.constexpr,
 ):  # fmt: skip
     WARPS: gl.constexpr = gl.num_warps()
     DTYPE: gl.constexpr = x.dtype.element_ty
@@ -149,20 +149,27 @@ def _skinny_gemm(
     STEPS: gl.constexpr = (INPUTS + DEPTH - 1) // DEPTH
     row = _row(_indices(ROWS, 4)[1], ROWS, OUTPUTS, GATED)
     codes += row.to(gl.int64) * WORDS
-    units = _load_weights(codes, scales, zeros, row, 0, UNITS, SPAN, WORDS, MIDDLE, GROUP, GROUPS)
+    units, inputs = (), ()
+    for unit in gl.static_range(UNITS):
+        units += (_load_weights(codes, scales, zeros, row, 0, unit, UNITS, SPAN, WORDS, MIDDLE, GROUP, GROUPS),)
     x += gl.minimum(_indices(TOKENS, 8)[1], tokens - 1) * INPUTS
     await_inputs(CHAINED)
 
-    inputs = _load_inputs(x, gain, 0, UNITS, SPAN, INPUTS)
+    for unit in gl.static_range(AHEAD):
+        inputs += (_load_inputs(x, gain, 0, unit, UNITS, SPAN, INPUTS),)
     layout: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
     total = gl.zeros([WARPS, ROWS, TOKENS], gl.float32, layout)
     gram = gl.zeros([WARPS, 16, TOKENS], gl.float32, layout)
     for step in range(1, STEPS):
-        next_units = _load_weights(codes, scales, zeros, row, step, UNITS, SPAN, WORDS, MIDDLE, GROUP, GROUPS)
-        next_inputs = _load_inputs(x, gain, step, UNITS, SPAN, INPUTS)
-        total, gram = _accumulate(units, inputs, total, gram, OFFSET, CODE, GROUP)
-        units, inputs = next_units, next_inputs
-    total, gram = _accumulate(units, inputs, total, gram, OFFSET, CODE, GROUP)
+        for unit in gl.static_range(UNITS):
+            total, gram = _accumulate(units[unit], inputs[unit], total, gram, OFFSET, CODE, GROUP)
+            units += (_load_weights(codes, scales, zeros, row, step, unit, UNITS, SPAN, WORDS, MIDDLE, GROUP, GROUPS),)
+            inputs += (_load_inputs(x, gain, step - 1, unit + AHEAD, UNITS, SPAN, INPUTS),)
+        units, inputs = units[UNITS:], inputs[UNITS:]
+    for unit in gl.static_range(UNITS):
+        total, gram = _accumulate(units[unit], inputs[unit], total, gram, OFFSET, CODE, GROUP)
+        if unit + AHEAD < UNITS:
+            inputs += (_load_inputs(x, gain, STEPS - 1, unit + AHEAD, UNITS, SPAN, INPUTS),)
 
     y = _sum_over_warps(total) * shortfall(CODE, GROUP, DTYPE)
     down: gl.constexpr = gl.SliceLayout(1, y.type.layout)
@@ -181,7 +188,7 @@ def _skinny_gemm(
     store_epilogue(y, up, place, output, out, tokens, WIDTH, bias, residual, FUNCTION, GATED, LIMIT, SHIFT)
 
 
-def skinny_gemm(x: Tensor, weight: Tensor, norm: Normalisation | None, epilogue: Epilogue, tile: Tile) -> Tensor:
+def skinny_gemm(x: Tensor, weight: Tensor, norm: Normalisation | None, epilogue: Epilogue, tile: SkinnyTile) -> Tensor:
     """For up to `tile.tokens` tokens in the order of the codes, and an RMSNorm."""
     (codes, scales, zeros, form), (gain, eps, offset) = operands(weight), folded(norm)
     words, outputs = codes.view(torch.int32), len(codes)
@@ -189,6 +196,7 @@ def skinny_gemm(x: Tensor, weight: Tensor, norm: Normalisation | None, epilogue:
     _skinny_gemm[(triton.cdiv(outputs, tile.outputs),)](
         aligned(x), words, scales, zeros, gain, out, len(x), eps, *epilogue.arguments(), offset,
         form.code, form.middle, form.group, form.groups, 128 // form.bits if form.code else 8,
-        words.shape[1], outputs, x.shape[1], *tile[:3], num_warps=tile.warps, **chained(x.device),
+        words.shape[1], outputs, x.shape[1], *tile[:3], tile.ahead,
+        num_warps=tile.warps, maxnreg=tile.registers, **chained(x.device),
     )  # fmt: skip
     return out
