@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: run test test-slow test-vllm test-sglang lint
+.PHONY: run test test-slow test-cards test-vllm test-sglang lint
 
 run: .venv/installed
 	@$(BIN)/modeling generate $(MODEL) "What is the capital of France?"
@@ -18,6 +18,18 @@ test-vllm: .venv/installed .venv-vllm/installed .venv-vllm-current/installed
 
 test-sglang: .venv/installed .venv-sglang/installed
 	$(BIN)/pytest -q tests/integrations/test_sglang.py
+
+# Compiles every kernel for every card, under the oldest and the newest Triton. It needs no GPU, and `-j` helps.
+TRITONS := 3.6.0 3.9.0
+CARDS := sm80 sm86 sm89 sm90 sm100 sm120 gfx942
+test-cards: $(foreach triton,$(TRITONS),$(CARDS:%=compile/$(triton)/%))
+
+compile/%: $(TRITONS:%=.venv-triton/%/triton)
+	PYTHONPATH=.venv-triton/$(*D) $(BIN)/python -m tests.support.cards $(*F)
+
+.PRECIOUS: .venv-triton/%/triton
+.venv-triton/%/triton: | .venv/installed
+	$(BIN)/pip install -q --no-deps --target $(@D) triton==$*
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -9,7 +9,7 @@ from modeling.attention import AttentionSpec, LayerState
 from modeling.attention.batch import SharedPrefixes
 from modeling.testing.check import rotary
 from modeling.testing.scenario import Scenario
-from tests.support.setups import DEVICE, GPU, needs_triton
+from tests.support.setups import DEVICE, GPU, needs_hopper, needs_triton
 
 SPECS = {
     "grouped": AttentionSpec(8, 2, 128, rotary=rotary(128)),
@@ -100,9 +100,8 @@ def test_a_decode_plan_serves_the_next_steps_until_it_is_made_anew(name):
 
 
 @pytest.mark.gpu
+@needs_hopper
 def test_the_hopper_kernel_passes_its_trial():
     from modeling.kernels.triton.prefill import trial
 
-    if torch.cuda.get_device_capability()[0] != 9:
-        pytest.skip("needs a Hopper card")
     assert trial(DEVICE) is None

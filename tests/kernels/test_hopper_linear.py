@@ -20,7 +20,7 @@ from modeling.kernels.reference.routing import Routes
 from modeling.kernels.triton import experts, hopper_linear, linear
 from modeling.layers import Experts, Linear
 from modeling.layers.twins import bind_twins
-from tests.support.setups import DEVICE, GPU, needs_interpreter
+from tests.support.setups import DEVICE, needs_hopper, needs_interpreter
 
 SCHEMES = {
     "plain": None,
@@ -31,10 +31,11 @@ SCHEMES = {
     "fp8": Scheme("e4m3"),
     "fp8-block": Scheme("e4m3", 128),
     "mxfp4": Scheme("e2m1", 32, torch.uint8),
+    "nvfp4": Scheme("e2m1", 16),
+    "nf4": Scheme("nf4", 64),
 }
 BOUNDS = {torch.bfloat16: 8e-3, torch.float16: 1.5e-3}
 GATED = Activation("quick_gelu", True, 3.0, 1.0)
-needs_hopper = pytest.mark.skipif(not GPU or torch.cuda.get_device_capability()[0] != 9, reason="needs an H100 or H200")
 
 
 def randn(*shape, dtype=torch.bfloat16):
@@ -72,7 +73,7 @@ def check_linear(weight, tokens, dtype=torch.bfloat16, offset=0.0):
 @pytest.mark.parametrize("dtype", BOUNDS, ids=str)
 @pytest.mark.parametrize("name", SCHEMES)
 def test_every_format_in_sizes_that_fill_no_tile(name, dtype, tokens):
-    if (name, dtype) == ("mxfp4", torch.float16):
+    if name.endswith("fp4") and dtype == torch.float16:
         assert not hopper_linear.fits(weight_of(name, 64, 512, dtype=dtype), dtype)
     else:
         check_linear(
@@ -111,7 +112,16 @@ def test_nan_stays_with_its_token(tokens):
 @needs_hopper
 @pytest.mark.parametrize(
     ("name", "tokens"),
-    [("mxfp4", 1), ("mxfp4", 5), ("mxfp4", 50), ("mxfp4", 200), ("mxfp4", 2500), ("int4", 20), ("fp8-block", 400)],
+    [
+        ("mxfp4", 1),
+        ("mxfp4", 5),
+        ("mxfp4", 50),
+        ("mxfp4", 200),
+        ("mxfp4", 2500),
+        ("nvfp4", 9),
+        ("int4", 20),
+        ("fp8-block", 400),
+    ],
 )
 def test_grouped_by_expert(name, tokens):
     count, hidden, width = 9, 1440, 544

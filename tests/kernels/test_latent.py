@@ -1,10 +1,6 @@
 """Both forms of latent attention, on both backends, against unpaged attention in float64."""
 
-import json
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,8 +11,7 @@ from modeling.attention import ForwardBatch, LayerState, RotarySpec
 from modeling.attention.backends import mla
 from modeling.attention.batch import SharedPrefixes
 from modeling.attention.latent import LatentInputs, LatentSpec
-from tests.support.families import CONFIGS
-from tests.support.setups import DEVICE, needs_interpreter, needs_triton
+from tests.support.setups import DEVICE, needs_triton
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 BACKENDS = ["torch", pytest.param("triton", marks=needs_triton)]
@@ -94,17 +89,3 @@ def test_at_full_size(heads, dtype):
     spec = replace(FULL, heads=heads)
     check("triton", spec, dtype, [(1, 3000), (500, 700), (37, 1500), (1, 1), (1, 65)])
     check("triton", spec, dtype, [(1, 700 + 100 * i) for i in range(6)], shared=600)
-
-
-@pytest.mark.slow
-@needs_interpreter
-def test_the_kernels_of_a_deepseek_compile_for_hopper(tmp_path):
-    """The interpreter cannot run the Gluon kernel, so without a card this is its only check."""
-    sizes = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
-    (config := tmp_path / "config.json").write_text(json.dumps(CONFIGS["deepseek_v3"] | sizes))
-    command = [sys.executable, "-m", "tests.support.hopper", config]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2], check=False)
-    assert result.returncode == 0, result.stderr
-    assert {"attend_pipelined", "_grouped_gemm", "_down"} <= {
-        line.partition(":")[0] for line in result.stdout.splitlines()
-    }

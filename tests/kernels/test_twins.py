@@ -75,8 +75,9 @@ def test_summary_of_logits(random):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_gated_product_of_many_tokens(dtype):
     from modeling.kernels.triton.gated_gemm import pays
+    from modeling.kernels.triton.launch import card
 
     x, weight = torch.randn(2501, 328, dtype=dtype, device=DEVICE), torch.randn(2 * 4104, 328, device=DEVICE) / 18
     arguments = (x, weight.to(dtype), None, None, Activation("gelu_tanh", gated=True, limit=2.0, shift=1.0))
-    assert pays(x, arguments[1], arguments[4]) == (torch.cuda.get_device_capability()[0] in (9, 10))
+    assert pays(x, arguments[1], arguments[4]) == card(DEVICE).hopper
     check(linear.linear, *arguments)

@@ -10,6 +10,7 @@ import modeling
 from modeling.attention.backends.reference import TorchBackend
 from modeling.attention.layer import stateful_layers
 from modeling.devices.cpu import Cpu
+from modeling.kernels.portable import runs_hopper_kernels
 
 GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if GPU else "cpu")
@@ -17,6 +18,7 @@ needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason
 needs_interpreter = pytest.mark.skipif(
     GPU or not importlib.util.find_spec("triton"), reason="needs Triton's interpreter"
 )
+needs_hopper = pytest.mark.skipif(not runs_hopper_kernels(DEVICE), reason="needs the kernels for an H100 or H200")
 
 
 class QueuedCpu(Cpu):

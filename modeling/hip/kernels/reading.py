@@ -1,6 +1,7 @@
 """Where a token's key and value are found: in the bank if it holds them, and otherwise in the cache."""
 
 import functools
+import os
 from typing import Any
 
 import torch
@@ -22,7 +23,9 @@ def padded(size: int) -> int:
 @functools.cache
 def has_large_tiles(device: torch.device) -> bool:
     """Whether a block can have over 200 KB of shared memory."""
-    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] in (9, 10)
+    if device.type != "cuda" or torch.version.hip or os.environ.get("MODELING_PORTABLE_KERNELS") == "1":
+        return False
+    return torch.cuda.get_device_capability(device)[0] in (9, 10)
 
 
 def bank_arguments(bank: Bank | None) -> tuple[Any, ...]:

@@ -25,6 +25,7 @@ see all keys up to `key_end`, though their sliding windows still start by their 
 BIDIRECTIONAL = 2
 _BIDIRECTIONAL = tl.constexpr(BIDIRECTIONAL)
 FIELDS = tl.constexpr(len(ITEM_FIELDS))
+FEW_REQUESTS = (8, 32)
 
 
 class Tile(NamedTuple):
@@ -42,29 +43,32 @@ class Tile(NamedTuple):
 
 
 def choose_tile(
-    group: int, head_dim: int, dtype: torch.dtype, device: torch.device, one_token: bool, alone: bool = False
+    group: int, head_dim: int, dtype: torch.dtype, device: torch.device, one_token: bool, requests: int = 1
 ) -> Tile:
     """Kernel settings by shape. Tiles shrink with the bytes of a key, to fit shared memory.
 
-    Many requests are read fastest by many small programs. A request that is `alone` waits least for few wide ones.
+    Many requests are read fastest by many small programs. Few requests wait least for few wide ones.
     """
-    key_bytes = block(head_dim, 16) * dtype.itemsize
-    if not card(device).hopper or dtype.itemsize > 2:
+    key_bytes, own = block(head_dim, 16) * dtype.itemsize, card(device)
+    if dtype.itemsize > 2 or not (own.hopper or (own.ampere and key_bytes <= 256)):
         return Tile(block(group, 16 if one_token or key_bytes > 512 else 32), 32 if key_bytes <= 512 else 16, 4, 2)
     if key_bytes > 512:
-        return Tile(block(group, 16), 32 if alone else 16, 4, 3) if one_token else Tile(64, 32, 8, 2)
+        return Tile(block(group, 16), 32 if requests == 1 else 16, 4, 3) if one_token else Tile(64, 32, 8, 2)
     if not one_token:
-        return Tile(128, 64 if key_bytes <= 256 else 32, 8, 5)
-    if alone:
+        stages = min(own.shared_memory // (44 << 10), 5)  # Each has 32 KB of keys and values, beside the queries.
+        return Tile(128, 64 if key_bytes <= 256 else 32, 8, stages)
+    if requests == 1:
         return Tile(block(group, 16), 64, 4, 2)
-    if group <= 16 and key_bytes <= 256:
-        return Tile(16, 32, 1, 3) if key_bytes == 256 else Tile(16, 64, 2, 3)
-    return Tile(block(group, 16), 64 if key_bytes <= 256 else 32, 4, 3)
+    if group > 16 or key_bytes > 256:
+        return Tile(block(group, 16), 64 if key_bytes <= 256 else 32, 4, 3)
+    if key_bytes < 256 or requests <= FEW_REQUESTS[0]:
+        return Tile(16, 64, 2, 3)
+    return Tile(16, 32, 4 if requests <= FEW_REQUESTS[1] else 1, 3)
 
 
-def fp8_tile(tile: Tile, head_dim: int, device: torch.device) -> Tile:
+def fp8_tile(tile: Tile, head_dim: int, dtype: torch.dtype, device: torch.device) -> Tile:
     """The one-token tile for an FP8 cache: smaller keys need more loads in flight."""
-    if not card(device).hopper or head_dim != 128 or tile.rows > 16 or (tile.keys, tile.warps) == (32, 4):
+    if not card(device).hopper or head_dim != 128 or tile.rows > 16 or dtype.itemsize > 2:
         return tile
     return Tile(16, 32, 1, 5)
 

@@ -54,7 +54,8 @@ def gated_gemm(x: Tensor, weight: Tensor, activation: Activation) -> Tensor:
 
 def pays(x: Tensor, weight: Tensor, activation: Activation) -> bool:
     """Whether `gated_gemm` can take these and is the faster way."""
-    (tokens, inputs), width, (processors, hopper) = x.shape, weight.shape[0] // 2, card(x.device)
+    (tokens, inputs), width, own = x.shape, weight.shape[0] // 2, card(x.device)
+    processors, hopper = own.processors, own.hopper
     if not (hopper and activation.gated and x.itemsize == 2 and width >= LEAST_WIDTH and width % 8 == inputs % 8 == 0):
         return False
     if not all(t.is_contiguous() and t.data_ptr() % 16 == 0 for t in (x, weight)):

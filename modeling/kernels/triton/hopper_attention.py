@@ -16,6 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from modeling.kernels.triton.attention import FIELDS, Partials
+from modeling.kernels.triton.gluon_names import async_load, barrier
 from modeling.kernels.triton.launch import LOG2E, card, packed
 
 HALF = gl.constexpr(64)
@@ -24,7 +25,6 @@ RING = gl.constexpr(5)
 """Buffers for blocks of keys and of values, which take turns."""
 HALVES = gl.constexpr(4)
 """Buffers for the queries of this item and the next. An item's output leaves through its own."""
-_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
 @gluon.jit
@@ -40,7 +40,7 @@ def _task(items, wave, tasks, KV_HEADS: gl.constexpr):
 def _fill(buffers, full, empty, index, pointers, SIZE: gl.constexpr):
     """Copy into the `index`-th buffer ever used of a ring, once its last readers are done."""
     mbarrier.wait(empty.index(index % SIZE), (index // SIZE + 1) % 2)
-    async_copy.async_copy_global_to_shared(buffers.index(index % SIZE), pointers)
+    async_load(buffers.index(index % SIZE), pointers)
     async_copy.mbarrier_arrive(full.index(index % SIZE), increment_count=False)
 
 
@@ -52,7 +52,7 @@ def _filled(buffers, full, index, SIZE: gl.constexpr):
 
 @gluon.jit
 def _release(empty, index, SIZE: gl.constexpr):
-    _barrier()
+    barrier()
     mbarrier.arrive(empty.index(index % SIZE))
 
 
@@ -194,7 +194,7 @@ def _compute(
             else:
                 wide: gl.constexpr = gl.BlockedLayout([1, 8], [256 // DIM, DIM // 8], [4, 1], [1, 0])
                 query.store(acc.to(query.dtype))
-                _barrier()
+                barrier()
                 tokens, heads, channels, kept = _places(wide, first_token, count, kv_head, GROUP, DIM, WHICH)
                 rows = out + (tokens.to(gl.int64) * (KV_HEADS * GROUP) + heads) * DIM
                 gl.store(rows[:, None] + channels, query.load(wide), kept[:, None])

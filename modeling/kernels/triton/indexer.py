@@ -116,7 +116,7 @@ def select_top_k(q: Tensor, weights: Tensor, keys: Tensor, visible: Visible, run
     width = triton.cdiv(min(visible.most, len(keys) * page), 16) * 16
     rows = min(max(MAX_SCORES // width // RUN, 1) * RUN, tokens)
     ranks, selected = q.new_empty(rows, width, dtype=torch.int32), q.new_empty(tokens, count, dtype=torch.int32)
-    processors, hopper = card(q.device)
+    processors, hopper = card(q.device).processors, card(q.device).hopper
     # Tiles of under 64 keys keep off the warpgroup products, which Triton 3.6 can get wrong for narrow operands.
     tile = 128 if hopper and q.dtype.itemsize == 2 and (heads, size) == (64, 128) else 32
     splits = min(triton.cdiv(width, tile), triton.cdiv(8 * processors * tokens, len(runs) * rows))

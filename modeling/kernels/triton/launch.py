@@ -8,14 +8,29 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from modeling.kernels.portable import PORTABLE
+
 INTERPRETED: bool = triton.knobs.runtime.interpret
 LOG2E = tl.constexpr(1.4426950408889634)
+AMPERE_SHARED_MEMORY = 99 << 10
 
 
 class Card(NamedTuple):
     processors: int
-    hopper: bool
-    """It has dependent launch, and over 200 KB of shared memory a block."""
+    shared_memory: int = 64 << 10
+    """The bytes that a program can have."""
+    major: int = 0
+    """Of NVIDIA's compute capability, or 0 for another maker."""
+
+    @property
+    def hopper(self) -> bool:
+        """It has dependent launch, TMA and Hopper's shared memory, as the B200 does too."""
+        return self.major in (9, 10)
+
+    @property
+    def ampere(self) -> bool:
+        """It has at least asynchronous copies, and the shared memory of an RTX 3090."""
+        return self.major >= 8
 
 
 def card(device: torch.device) -> Card:
@@ -25,9 +40,13 @@ def card(device: torch.device) -> Card:
 @functools.cache
 def _probe(device: torch.device) -> Card:
     if device.type != "cuda":
-        return Card(processors=4 if device.type == "cpu" else 64, hopper=False)
-    properties = torch.cuda.get_device_properties(device)
-    return Card(properties.multi_processor_count, torch.version.hip is None and properties.major in (9, 10))
+        return Card(4 if device.type == "cpu" else 64)
+    found: Any = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return Card(found.multi_processor_count)
+    if PORTABLE:
+        return Card(found.multi_processor_count, AMPERE_SHARED_MEMORY, 8)
+    return Card(found.multi_processor_count, found.shared_memory_per_block_optin, found.major)
 
 
 def chained(device: torch.device) -> dict[str, Any]:

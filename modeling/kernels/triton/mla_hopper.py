@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, warpgroup_mma
 
 from modeling.kernels.triton.attention import FIELDS
+from modeling.kernels.triton.gluon_names import async_load
 from modeling.kernels.triton.launch import LOG2E, await_inputs
 
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in Triton 3.7
@@ -24,7 +25,7 @@ OUTPUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 256, 16]))
 def _fetch(tile, rows, live):
     """Start to copy a row from each of the pointers `rows` into `tile`. Rows that are not `live` become zeros."""
     channel = gl.arange(0, tile.shape[1], gl.SliceLayout(0, LOADED))
-    async_copy.async_copy_global_to_shared(tile, rows[:, None] + channel[None, :], live[:, None])
+    async_load(tile, rows[:, None] + channel[None, :], live[:, None])
 
 
 @gluon.jit

@@ -100,10 +100,11 @@ def _tile(q: Tensor) -> tuple[int, int, int, int]:
 
     Tiles of 16 heads keep off Hopper's warpgroup products, which Triton 3.6 can get wrong for narrow operands.
     """
-    processors, hopper = card(q.device)
-    if not hopper or q.dtype.itemsize > 2:
+    own = card(q.device)
+    if not own.hopper or q.dtype.itemsize > 2:
         return 16, 16, 4, 1
-    if q.shape[1] <= 16 or q.shape[2] < 512 or q.shape[0] * q.shape[1] <= 16 * processors:
+    few = q.shape[1] <= 16 or q.shape[2] < 512 or q.shape[0] * q.shape[1] <= 16 * own.processors
+    if few or own.major != 9:  # Blackwell's products would need more shared memory than it has.
         return 16, 32, 4, 3
     return 64, 64, 8, 2
 

@@ -128,9 +128,9 @@ def top_k_indices(ranks: Tensor, lengths: Tensor, selected: Tensor) -> None:
     All are int32. Places rise, and ties go to the earliest. `lengths` must not be written by a kernel of this step.
     """
     (rows, width), (_, units, count), link = ranks.shape, selected.shape, chained(ranks.device)
-    (processors, hopper), words = card(ranks.device), triton.cdiv(width, 32)
-    pieces = min(triton.cdiv(16 * processors, rows), triton.cdiv(words, MARKED_WORDS))
-    lanes, warps = (4096, 16) if hopper and count > 1024 else (1024, 4)
+    own, words = card(ranks.device), triton.cdiv(width, 32)
+    pieces = min(triton.cdiv(16 * own.processors, rows), triton.cdiv(words, MARKED_WORDS))
+    lanes, warps = (4096, 16) if own.hopper and count > 1024 else (1024, 4)
     shape = (lengths, width, lengths.stride(0), units)
     floors, marks = ranks.new_empty(rows), ranks.new_empty(rows, words)
     kept, places = ranks.new_empty(2, rows, triton.cdiv(width, lanes) * lanes)

@@ -1,0 +1,129 @@
+"""Work that reaches every kernel, in the published sizes of heads and states. Nothing is computed: see `cards.py`."""
+
+from functools import partial
+
+import numpy as np
+import torch
+
+import modeling
+from modeling.attention.backends import triton as backend
+from modeling.attention.backends.double_sparsity.channels import key
+from modeling.devices.cpu import Cpu
+from modeling.engine.step import StepPlan
+from modeling.hip.kernels import attention, pruning
+from modeling.hip.offload import Bank
+from modeling.kernels.reference.lora import LoRAWeights
+from modeling.kernels.reference.quantisation import Scheme
+from modeling.kernels.reference.sampling import SETTINGS
+
+SMALL = {"vocab_size": 4096, "hidden_size": 512, "num_hidden_layers": 1, "max_position_embeddings": 8192}
+SMALL |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
+LLAMA = {"model_type": "llama", "intermediate_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 2}
+LLAMA |= {"head_dim": 128}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 256}
+DEEPSEEK = EXPERTS | {"n_routed_experts": 16, "q_lora_rank": 256}
+V3 = DEEPSEEK | {"model_type": "deepseek_v3", "n_group": 2, "topk_group": 1, "first_k_dense_replace": 0}
+GPT_OSS = {"model_type": "gpt_oss", "num_hidden_layers": 2, "intermediate_size": 256, "num_local_experts": 8}
+STEPS = ((1, 1), (4, 4), (16, 16), (48, 48), (300, 2))
+"""Tokens and requests."""
+NO_E4M3 = ("sm80", "sm86")
+
+
+class Compiling(Cpu):
+    kernels = "triton"
+    step_tokens = None
+
+
+def model(config, target, steps=STEPS, context=0, **options):
+    if options.get("kv_cache_dtype") == "fp8_e4m3" and target in NO_E4M3:
+        options["kv_cache_dtype"] = "fp8_e5m2"
+    backend.why_no_triton = lambda *_: []
+    Scheme.held_on = lambda own, _: own.for_hopper() if target == "sm90" else own
+    options = {"dtype": "bfloat16", "attention": "triton", "max_cache_tokens": 8192} | options
+    with modeling.from_config(SMALL | config, device="compiling", **options) as lm, torch.inference_mode():
+        engine = lm._engine
+        for tokens, requests in steps:
+            requests = min(requests, engine.layout.requests)
+            zeros, counts = np.zeros(requests, np.int64), (tokens + np.arange(requests)) // requests
+            plan = StepPlan(zeros, zeros, zeros + context, counts, requests * (tokens == requests), np.arange(requests))
+            engine.runner.rehearse(plan, engine.scheduler.rows)
+            engine.runner._tokens.put_sampled(torch.tensor([0]), torch.zeros(1, dtype=torch.int32))
+
+
+def sparse(name, settings, target):
+    """A whole request, since only one that has a prompt decodes sparsely."""
+    backend.why_no_triton = lambda *_: []
+    attention.has_large_tiles = pruning.has_large_tiles = lambda _: target in ("sm90", "sm100")
+    Bank.admit = lambda *_: None  # It would index by slots that were never computed.
+    options = {"attention": name, "attention_options": settings | {"kernels": "triton"}, "max_cache_tokens": 8192}
+    with modeling.from_config(SMALL | LLAMA, device="compiling", dtype="bfloat16", **options) as lm:
+        lm._engine.runner.sampler.draw = lambda scores, *_: scores.new_zeros(len(scores), dtype=torch.int32)
+        lm.complete([[1] * 2000], max_new_tokens=2)
+
+
+def single_kernels(target):
+    from modeling.kernels.reference.activation import Activation
+    from modeling.kernels.triton import elementwise, linear, logits, lora, rope_tables, sampling
+
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    linear.linear(empty(8192, 4096), empty(28672, 4096), activation=Activation("silu", gated=True))
+    lora.add_lora(empty(1, 4096), empty(1, 4096), LoRAWeights(empty(16, 4096), empty(4096, 16), None, None))
+    elementwise.soft_cap(empty(2, 262144), 30.0)
+    rope_tables.rotate_by_tables(empty(2, 32, 128), empty(2, 8, 128), empty(2, 128), empty(2, 128))
+    logits.summarise(empty(2, 128256))
+    sampling.apply_bitmask(empty(2, 128256), empty(2, 4008, dtype=torch.int32))
+    sampling.warp(empty(2, 128256), empty(2, len(SETTINGS), dtype=torch.float32), True)
+
+
+modeling.registry.register_device("compiling", Compiling)
+FEW = ((1, 1), (300, 2))
+PACKED = (*STEPS[:2], (48, 48), (200, 2), (2100, 1))
+CASES = {
+    "llama": partial(model, LLAMA),
+    "float32": partial(model, LLAMA, steps=FEW, dtype="float32"),
+    "deterministic": partial(model, LLAMA, steps=FEW, deterministic=True),
+    "fp8-cache": partial(model, LLAMA, steps=FEW, kv_cache_dtype="fp8_e4m3"),
+    **{name: partial(model, LLAMA, steps=PACKED, quantize=name) for name in ("int8", "fp8", "int4", "nf4")},
+    "nvfp4": partial(model, LLAMA | {"quantization_config": {"quant_algo": "NVFP4"}}, steps=PACKED),
+    "mxfp4": partial(model, GPT_OSS | {"quantization_config": {"quant_method": "mxfp4"}}),
+    "fp8-block": partial(model, V3 | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}),
+    "gemma2": partial(model, {"model_type": "gemma2", "intermediate_size": 1024}),
+    "gemma4": partial(
+        model,
+        {
+            "model_type": "gemma4_text",
+            "intermediate_size": 1024,
+            "num_hidden_layers": 4,
+            "num_kv_shared_layers": 2,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "vocab_size_per_layer_input": 4096,
+        },
+    ),
+    "qwen3_next": partial(model, EXPERTS | {"model_type": "qwen3_next", "num_hidden_layers": 4, "num_experts": 16}),
+    "deepseek_v32": partial(model, V3 | {"model_type": "deepseek_v32"}, context=4096),
+    "deepseek_v4": partial(
+        model, DEEPSEEK | {"model_type": "deepseek_v4", "num_hidden_layers": 3, "compress_ratios": [0, 4, 128]}
+    ),
+    "nemotron_h": partial(model, {"model_type": "nemotron_h", "hybrid_override_pattern": "M*", "num_hidden_layers": 2}),
+    "kimi_linear": partial(
+        model, {"model_type": "kimi_linear", "intermediate_size": 1024, "layer_types": ["linear_attention"]}
+    ),
+    "double_sparsity": partial(
+        sparse, "double_sparsity", {"channels": {key(0, "qk"): [[*range(128)]] * 8}, "threshold": 16}
+    ),
+    "hip": partial(sparse, "hip_attention", {}),
+    "hip-offload": partial(sparse, "hip_attention", {"offload": 4096, "extend_context": True}),
+    "single": single_kernels,
+    "lfm2": partial(
+        model,
+        {
+            "model_type": "lfm2",
+            "intermediate_size": 1024,
+            "num_hidden_layers": 2,
+            "layer_types": ["conv", "full_attention"],
+        },
+        steps=FEW,
+    ),
+}
