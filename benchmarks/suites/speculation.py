@@ -4,13 +4,14 @@ Random weights say nothing about acceptance, so the drafts here are wrong. `spec
 """
 
 import json
-import sysconfig
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+import transformers
 from tokenizers import ByteLevelBPETokenizer
 from transformers import PreTrainedTokenizerFast
 
@@ -48,9 +49,10 @@ def _step(lm: modeling.LanguageModel, requests: int) -> float:
 
 
 def _tokenizer() -> PreTrainedTokenizerFast:
-    """Of the model's size, on which the cost of a mask depends. It is trained on Python's standard library."""
-    tokenizer, files = ByteLevelBPETokenizer(), sorted(Path(sysconfig.get_path("stdlib")).rglob("*.py"))
-    texts = (file.read_text(errors="replace") for file in files if "site-packages" not in file.parts)
+    """Of the model's size, on which the cost of a mask depends. It is trained on two libraries' source."""
+    folders = [Path(str(package.__file__)).parent for package in (torch, transformers)]
+    texts = (file.read_text() for folder in folders for file in sorted(folder.rglob("*.py")))
+    tokenizer = ByteLevelBPETokenizer()
     tokenizer.train_from_iterator(texts, LLAMA_8B["vocab_size"], 1, False, ["<pad>", "<s>", "</s>"])
     with tempfile.NamedTemporaryFile() as file:
         tokenizer.save(file.name)
