@@ -11,7 +11,7 @@ from modeling.arrays import ceil_div
 from modeling.attention import EveryToken, Fixed, LastTokens, OnePer, PerImage, PerRequest, StatePart
 from modeling.errors import ModelingError
 
-MAX_REQUESTS = 1024
+MAX_REQUESTS = 512
 MAX_TOKENS = 1 << 24
 """Bounds the host's bookkeeping for models whose state is tiny."""
 ROW_SHARES = (0.4, 0.8)
