@@ -36,7 +36,7 @@ class ImageEncoder:
     def __init__(self, tower: Tower, adapters: Adapters, invariant: bool, refusals: Sequence[str]) -> None:
         self.tower, self.vision, self.refusals, self.key_for = tower, tower.vision, refusals, new_keys()
         self._adapters = adapters
-        self._batched = not invariant and tower.device.type != "cpu"
+        self._batched = not invariant and tower.device.asynchronous
         self._cached: OrderedDict[tuple[int, int], Tensor] = OrderedDict()
         """By adapter slot and key, least recently used first."""
 

@@ -41,6 +41,9 @@ def _message(what: str, given: Mapping[str, Any]) -> Mapping[str, Any]:
     role = _ROLES.get(role.strip().lower(), role)
     structured = "tool_calls" in message if content is None else role == "tool" or _shows_images(content)
     if not isinstance(content, str) and not structured:
+        if is_messages(parts := given.get("content", ())) and any(part.get("type") == "image" for part in parts):
+            odd = next(part for part in parts if not _shows_images(_with_text_keys([part])))
+            raise ValueError(f"each part of {what} must be a text or an image, not {odd!r:.60}")
         raise ValueError(f"the content of {what} must be text, not {content!r:.60}")
     if isinstance(content, str) and SURROGATE.search(content):
         raise ValueError(f"{what} holds half of a surrogate pair")

@@ -10,6 +10,7 @@ from modeling.errors import ModelingError
 from modeling.loading.source import Source
 
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+_VIDEO_FILE = "video_preprocessor_config.json"
 _SAME_FOR_IMAGES = {"smolvlm": "idefics3"}
 """SmolVLM's processor differs only for video, but cannot do without its dependencies for that."""
 _IMPORT_TORCHVISION = {"PixtralProcessor": "pixtral", "Gemma4Processor": "gemma4"}
@@ -32,7 +33,7 @@ class StoredProcessor:
         self._origin, self._model_type, self._built = str(source), model_type, None
         self._settings: list[dict[str, Any]] | ModelingError
         try:
-            self._settings = [source.json(file) if file in source else {} for file in PROCESSOR_FILES]
+            self._settings = [source.json(file) if file in source else {} for file in (*PROCESSOR_FILES, _VIDEO_FILE)]
         except ModelingError as error:
             self._settings = error
 
@@ -43,7 +44,8 @@ class StoredProcessor:
         if tokenizer is None:
             raise ModelingError(f"The processor of {self._origin} needs a tokenizer, and the model has none.")
         if self._built is None or self._built.tokenizer is not tokenizer:
-            own, older = self._settings
+            own, older, video = self._settings
+            own = own | {"video_processor": own.get("video_processor") or video}
             try:
                 self._built = make_processor(self._model_type, own, own.get("image_processor") or older, tokenizer)
             except Exception as error:  # transformers validates settings with errors of many kinds
@@ -54,12 +56,17 @@ class StoredProcessor:
 def make_processor(
     model_type: str, settings: Mapping[str, Any], image_settings: Mapping[str, Any], tokenizer: Any
 ) -> Any:
-    """Its parts for video and audio are None."""
+    """Its parts for video and audio only keep their settings, so that it can be saved."""
+    from modeling.loading.unused_processor import UnusedProcessor
+
     whole = _processor_class(model_type, settings.get("processor_class") or image_settings.get("processor_class"))
     parts = {"image_processor": _image_processor(model_type, image_settings), "tokenizer": tokenizer}
     lenient = type(whole.__name__, (whole,), {"check_argument_for_proper_class": lambda *_: None})
     template = getattr(tokenizer, "image_chat_template", tokenizer.chat_template)
-    arguments = [parts.get(name) for name in whole.get_attributes()]
+    arguments = [
+        parts[name] if name in parts else UnusedProcessor(settings.get(name) or parts["image_processor"].to_dict())
+        for name in whole.get_attributes()
+    ]
     processor = lenient.from_args_and_dict(arguments, {**settings, "chat_template": template})  # type: ignore[attr-defined]
     processor.__class__ = whole
     return processor

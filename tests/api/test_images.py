@@ -137,16 +137,34 @@ def test_what_cannot_take_images_says_why(llama, vision):
         load(vision("mllama").folder).chat(user(*[SMALL] * 17))
 
 
-@pytest.mark.parametrize("family", ["llava", "gemma3", "mllama"])
-def test_the_processor_is_the_one_that_transformers_loads(vision, family):
-    """These are the families whose processors `AutoProcessor` loads without torchvision."""
-    folder, conversation = vision(family).folder, user(WIDE, "?", TALL)
+def assert_process_alike(*processors):
     options = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
-    ours, theirs = (
-        own.apply_chat_template(conversation, **options)
-        for own in (load(folder).processor, AutoProcessor.from_pretrained(folder))
-    )
-    torch.testing.assert_close(dict(ours), dict(theirs), atol=0, rtol=0)
+    first, *others = (dict(own.apply_chat_template(user(WIDE, "?", TALL), **options)) for own in processors)
+    torch.testing.assert_close(others, [first] * len(others), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["llava", "gemma3", "mllama", "idefics3", "mistral3", "qwen3_vl", "gemma4"])
+def test_the_processor_is_the_one_that_transformers_loads(vision, family, tmp_path):
+    if family not in ("llava", "gemma3", "mllama"):
+        pytest.importorskip("torchvision", reason="AutoProcessor needs torchvision for this family")
+    ours = load(folder := vision(family).folder).processor
+    ours.save_pretrained(tmp_path)
+    shutil.copy(folder / "config.json", tmp_path)
+    assert_process_alike(ours, *map(AutoProcessor.from_pretrained, (folder, tmp_path)))
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma4"])
+def test_a_processor_with_unused_parts_is_saved_whole(vision, family, tmp_path):
+    """A trainer saves it with each checkpoint."""
+    folder = shutil.copytree(vision(family).folder, tmp_path / "model")
+    (video := folder / "video_preprocessor_config.json").write_text('{"fps": 3}')
+    processor = load(folder).processor
+    for file in (video, folder / "preprocessor_config.json"):
+        file.unlink()
+    processor.save_pretrained(folder)
+    assert json.loads((folder / "processor_config.json").read_text())["video_processor"] == {"fps": 3}
+    assert_process_alike(processor, load(folder).processor)
+    assert "pixel_values" in processor.model_input_names
 
 
 def test_a_template_that_reads_only_parts_gets_them(vision):

@@ -146,6 +146,7 @@ def test_choices_and_generated_answers_see_their_image(vision, folder):
         ({"images": []}, r"0 image\(s\) for 1 image placeholder"),
         ({"images": [*PICTURES]}, r"3 image\(s\) for 1 image placeholder"),
         ({"conversations": [say("user", "Q"), say("assistant", "<image>A")]}, "must come before the answer"),
+        ({"conversations": [say("user", {"type": "image"}, {"txt": "Q"})]}, "a text or an image, not {'txt': 'Q'}"),
         ({"videos": ["a.mp4"]}, "holds video"),
         ({"audios": ["a.wav"]}, "holds audio"),
         ({"conversations": [say("user", {"type": "video"}), say("assistant", "A")]}, "holds video"),

@@ -48,6 +48,16 @@ def test_logits_and_greedy_output(vision, expected, family, setup):
         assert output[place, -NEW:].tolist() == expected(family)[row][0]
 
 
+@pytest.mark.parametrize("setup", [QUEUED])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_accelerator_gives_the_tower_several_images_a_call(vision, expected, family, setup, monkeypatch):
+    lm, calls = load(vision(family).folder, setup), []
+    features = lm.model.vision.features
+    monkeypatch.setattr(lm.model.vision, "features", lambda *given: calls.append(given) or features(*given))
+    assert_chats(lm, expected(family))
+    assert (len(calls) < lm.stats.computed_images) == (family != "mistral3")
+
+
 @pytest.mark.parametrize("setup", [QUEUED, GPU_FLOAT32])
 @pytest.mark.parametrize("family", [*KINDS, "qwen3_vl", "mistral3", "gemma4"])
 def test_chunks_preemption_and_cache_hits_fall_anywhere(vision, expected, family, setup):
