@@ -58,8 +58,8 @@ class Cases(ABC, Generic[SpecT]):
     float32_only: ClassVar[Collection[str]] = ()
     """Features and models with a discrete choice, which rounding to 16 bits would change."""
     long_context: ClassVar[int] = 2200
-    also_long: ClassVar[Collection[str]] = ()
-    """Features that only show in a long context."""
+    also_long: ClassVar[Mapping[str, int]] = {}
+    """Further features that meet a long context, with its length. Kernels split one, and must merge the pieces."""
     models: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """The config.json of tiny models with such layers, by name."""
 

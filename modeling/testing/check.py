@@ -99,6 +99,7 @@ class _Suite:
         conditions: dict[str, tuple[Schedule, object]] = {
             "smallest pages": (schedules.smallest_pages, spec.page_size == 1),
             "pages of 48": (schedules.pages_of_48, spec.page_size == 1),
+            "pages of 256": (schedules.pages_of_256, spec.kind == "dense"),
             "page boundaries": (schedules.page_boundaries, True),
             "head-major cache": (schedules.head_major, spec.kind == "dense"),
             "shared prefix": (schedules.shared_prefix, True),
@@ -107,7 +108,7 @@ class _Suite:
             "plan refresh, decode": (schedules.decode_graph, backend.capture(spec) >= Capture.DECODE),
             "plan refresh, prefill": (schedules.prefill_graph, backend.capture(spec) >= Capture.ALWAYS),
             "many requests": (schedules.many_requests, True),
-            "long context": (schedules.long_context, True),
+            "long context": (partial(schedules.long_context, length=cases.long_context), True),
         }
         yield from (self._case(name + suffix, play, [spec]) for name, (play, applies) in conditions.items() if applies)
         variants = [
@@ -135,7 +136,8 @@ class _Suite:
                 lifetimes |= own
                 yield from self._conditions(cases, spec, f" ({name})" if taken else "")
             elif name in cases.also_long:
-                yield self._case(f"long context ({name})", schedules.long_context, [spec])
+                play = partial(schedules.long_context, length=cases.also_long[name])
+                yield self._case(f"long context ({name})", play, [spec])
             taken.append(spec)
 
     def cases(self) -> Iterator[_Case]:

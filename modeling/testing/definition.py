@@ -49,7 +49,8 @@ def attention(
     return torch.einsum("hqk,khd->qhd", softmax(scores, visible, sinks), v)
 
 
-def convolution(x: Tensor, filters: Tensor) -> Tensor:
+def convolution(x: Tensor, filters: Tensor, bias: Tensor | None = None) -> Tensor:
     """Causal and depthwise. x is [tokens, channels] and `filters` [channels, taps]."""
     taps = filters.shape[1]
-    return (torch.cat([x.new_zeros(taps - 1, x.shape[1]), x]).unfold(0, taps, 1) * filters).sum(-1)
+    mixed = (torch.cat([x.new_zeros(taps - 1, x.shape[1]), x]).unfold(0, taps, 1) * filters).sum(-1)
+    return mixed if bias is None else mixed + bias

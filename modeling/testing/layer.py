@@ -55,6 +55,13 @@ class Layer:
     def _take(self, x: Tensor, tokens: Tensor) -> Tensor:
         return x[tokens] if any(x is own for own in self._draw.per_token) else x
 
+    @property
+    def weights(self) -> list[Tensor]:
+        """The inputs that are the same for all tokens. A change holds for the sequences that are defined after it."""
+        found: list[Tensor] = []
+        map_tensors(found.append, self._inputs)
+        return [x for x in found if not any(x is own for own in self._draw.per_token)]
+
     def define(self, sequence: Array, places: Array) -> None:
         """Put the outputs for the tokens of `sequence` at `places` of `exact`."""
         tokens, at = torch.from_numpy(sequence.copy()), torch.arange(len(sequence))

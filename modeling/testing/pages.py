@@ -77,6 +77,7 @@ class Pages:
                 self._shadow[page] = self._free.pop()
                 self.window_owned.add(int(self._shadow[page]))
             self._host[self._window_offset + entries[needed]] = self._shadow[self.owned[needed]]
+        self._reserved = self._host.copy()
 
     def release(self, done: Array) -> Array:
         """Let go of the window pages that no sequence can see any more, and return them."""
@@ -87,6 +88,10 @@ class Pages:
 
     def upload(self) -> None:
         self._on_device.copy_(torch.from_numpy(self._host))
+
+    def overwritten(self) -> bool:
+        """Whether a backend has changed either copy of the block table since `reserve` and `upload`."""
+        return not all(np.array_equal(own, self._reserved) for own in (self._host, self._on_device.cpu()))
 
     def arrays(self, step: Step) -> dict[str, Array]:
         """What the device needs of a step."""

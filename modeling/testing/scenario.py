@@ -182,6 +182,8 @@ class Scenario:
             not np.array_equal(tensor.cpu(), arrays[name]) for name, tensor in graph.tensors.items()
         ):
             raise Mismatch(f"the batch was overwritten {where}")
+        if self._pages.overwritten():
+            raise Mismatch(f"the block table was overwritten {where}")
 
         self.done = self.done + kept
         gone = self._pages.release(self.done)

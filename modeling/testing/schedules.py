@@ -11,7 +11,7 @@ from modeling.arrays import ceil_div
 from modeling.attention import Backend, Capture, LayerState, Spec
 from modeling.attention.batch import SharedPrefixes
 from modeling.cache.layout import MAX_REQUESTS
-from modeling.testing.cases import cases_of
+from modeling.options import Options
 from modeling.testing.scenario import Mismatch, Scenario
 
 PAGE = 16
@@ -49,7 +49,7 @@ def _prefixes(first: int, count: int, length: int) -> SharedPrefixes:
 
 
 def every_step(stage: Stage, least_page: int = PAGE, head_major: bool = False) -> None:
-    """Whole prompts, chunks over a cache hit beside decoding requests, decoding, drafts, and a replayed graph."""
+    """Whole prompts, chunks over a cache hit beside decoding requests, decoding, drafts, a replay, and new weights."""
     shared = ceil_div(32, stage.page(least_page)) * stage.page(least_page)
     scenario = stage.start([shared + 50, shared + 12, 12, 46], least_page, shared=shared, sharing=2)
     for layer in scenario.layers if head_major else ():
@@ -67,6 +67,12 @@ def every_step(stage: Stage, least_page: int = PAGE, head_major: bool = False) -
     if scenario.capture:
         scenario.step([1, 1, 0, 0], graph, static=True, padding=[1])
     scenario.step([1, 1, 1, 1], backwards=True)
+    if weights := [weight for layer in scenario.layers for weight in layer.weights]:
+        for weight in weights:
+            weight.copy_(weight.flip(0))
+        scenario.replace(2)
+        scenario.step([0, 0, 3, 0])
+        scenario.step([0, 0, 1, 0])
 
 
 def smallest_pages(stage: Stage) -> None:
@@ -75,6 +81,10 @@ def smallest_pages(stage: Stage) -> None:
 
 def pages_of_48(stage: Stage) -> None:
     every_step(stage, least_page=48)
+
+
+def pages_of_256(stage: Stage) -> None:
+    every_step(stage, least_page=256)
 
 
 def head_major(stage: Stage) -> None:
@@ -117,6 +127,9 @@ def reused_rows(stage: Stage) -> None:
         scenario.replace(1)
         scenario.step([1, 1, 0], decode=decode)
         scenario.step([1, 1, 1])
+    scenario = stage.start([6, 6])
+    for counts in ([5, 0], [0, 5], [1, 0], [0, 1]):  # Only the pages and rows tell these steps apart.
+        scenario.step(counts)
 
 
 def unlike_layers(stage: Stage) -> None:
@@ -128,13 +141,12 @@ def unlike_layers(stage: Stage) -> None:
         scenario.step([1, 1], graph, static=True)
 
 
-def long_context(stage: Stage) -> None:
-    """Its slots lie past 2 ** 16."""
-    length, chunk = cases_of(stage.specs[0]).long_context, 2100
-    stage.specs = stage.specs[:1]
+def long_context(stage: Stage, length: int) -> None:
+    """Its slots lie past 2 ** 16, and one chunk is as large as the scheduler's if the length allows."""
+    stage.specs, chunk = stage.specs[:1], min(Options.chunk_tokens, length - 100)
     scenario = stage.start([length + 7, 14], first_page=ceil_div(1 << 16, stage.page()))
-    for start in range(0, length, chunk):
-        scenario.step([min(chunk, length - start), 1])
+    for count in filter(None, (length - chunk - 100, chunk, 100)):
+        scenario.step([count, 1])
     scenario.step([1, 0])
     scenario.step([1, 1])
     if scenario.capture:
@@ -146,8 +158,9 @@ def long_context(stage: Stage) -> None:
 
 
 def many_requests(stage: Stage) -> None:
+    """With pages of one token, their numbers lie past 2 ** 16."""
     stage.specs, prompts = stage.specs[:1], 1 + np.arange(MAX_REQUESTS) % 3
-    scenario = stage.start((prompts + 1).tolist(), least_page=1)
+    scenario = stage.start((prompts + 1).tolist(), least_page=1, first_page=ceil_div(1 << 16, stage.page(1)))
     scenario.step(prompts.tolist())
     scenario.step([1] * MAX_REQUESTS, backwards=True)
 

@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[2]
 TESTS = [
     "tests/kernels",
     "tests/precision/test_kernels.py",
-    "tests/testing/test_check_backend.py::test_our_backends_pass[triton-cuda-refused3]",
+    "tests/testing/test_check_backend.py::test_triton_passes_on_a_card",
 ]
 SANITIZER = [
     *("compute-sanitizer", "--tool=memcheck", "--target-processes=all", "--error-exitcode=9", "--padding=256"),

@@ -57,6 +57,15 @@ def keeps_from_the_first_layer(name):
     )
 
 
+def keeps_for_each_layer(name):
+    """As if it had converted a weight once, which `update_weights` or an adapter then changes."""
+    kept = {}
+    return Planted(
+        state=lambda state, plan: plan.update(layer=state.layer) or state,
+        inputs=lambda x, plan: x._replace(**{name: kept.setdefault(plan["layer"], getattr(x, name).clone())}),
+    )
+
+
 def remembers(key):
     return Planted(plan=lambda plan, memory: memory.setdefault(key(plan["spec"], plan["batch"]), plan))
 
@@ -81,6 +90,32 @@ def only_the_last_plan(plan, memory):
 def frequencies_by_width(spec, batch, tables={}):  # noqa: B006
     rope = getattr(spec, "rotary", None)
     return replace(spec, rotary=tables.setdefault(rope.width, rope)) if rope and spec.kind == "dense" else spec
+
+
+def frequencies_from_a_base(rope):
+    return replace(rope, frequencies=tuple(rope.frequencies[1] ** i for i in range(rope.width // 2)))
+
+
+def pairs_across_the_head(rope):
+    return replace(rope, frequencies=rope.frequencies + (0.0,) * (32 - len(rope.frequencies)))
+
+
+class RoundsItsGroupsUp(TorchBackend):
+    """It finds a head's KV head by a shift."""
+
+    def run(self, spec, inputs, state, plan):
+        heads = spec.kv_heads << (spec.heads // spec.kv_heads - 1).bit_length()
+        q = torch.nn.functional.pad(inputs.q, (0, 0, 0, heads - spec.heads))
+        return super().run(replace(spec, heads=heads), inputs._replace(q=q), state, plan)[:, : spec.heads]
+
+
+def slopes_by_count(spec, batch, tables={}):  # noqa: B006
+    return replace(spec, alibi=tables.setdefault(spec.heads, spec.alibi)) if getattr(spec, "alibi", None) else spec
+
+
+def a_sink_for_each_piece(inputs, plan):
+    pieces = -(-plan["batch"].kv_lens_host.max() // 1024) if plan["batch"].decode else 1
+    return inputs._replace(sinks=inputs.sinks + np.log(pieces))
 
 
 def clears_only_nan(state, plan):
@@ -250,6 +285,7 @@ FAULTS = {
         "keeps the first layer's cache": Planted(state=lambda state, plan: plan.setdefault("state", state)),
         "scales its queries in place": after(lambda inputs, *_: inputs.q.mul_(0.5)),
         "shifts the batch's positions": after(lambda _, __, batch: batch.positions.add_(1)),
+        "clears the block table": after(lambda _, state, batch: state.layer and batch.table.pages.zero_()),
         "counts positions from the chunk": changes_batch(lambda b: {"positions": b.positions - b.positions[0]}),
         "takes pages to lie in order": changes_table(_in_order),
         "multiplies unused slots by zero": Planted(out=lambda out, _, state, __: out + 0 * state["values"].sum()),
@@ -260,6 +296,33 @@ FAULTS = {
     },
     "grouped heads, rotary": {
         "takes KV heads in turn": Planted(out=lambda out, *_: out.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)),
+    },
+    "scaled RoPE": {
+        "derives the frequencies from a base": misreads(rotary=frequencies_from_a_base),
+        "always takes the long ones": misreads(rotary=lambda rope: replace(rope, frequencies=rope.long_frequencies)),
+    },
+    "groups of three heads": {"rounds its groups up": RoundsItsGroupsUp()},
+    "partial rotary": {"pairs across the whole head": misreads(rotary=pairs_across_the_head)},
+    "adjacent rotary": {
+        "pairs the halves of a whole head": misreads(
+            rotary=lambda rope: replace(rope, adjacent=rope.adjacent and rope.width < 64)
+        )
+    },
+    "soft cap in a window": {
+        "drops the cap there": Planted(spec=lambda spec, _: replace(spec, soft_cap=None) if spec.window else spec)
+    },
+    "sinks in a window": {
+        "drops them there": Planted(inputs=lambda x, plan: x._replace(sinks=None) if plan["spec"].window else x)
+    },
+    "long context (sinks)": {"counts a sink for each piece": Planted(inputs=a_sink_for_each_piece)},
+    "long context (ALiBi)": {
+        "drops it past 2048 keys": misreads(lambda batch: batch.kv_lens_host.max() > 2048, alibi=lambda _: None)
+    },
+    "pages of 256": {"has pages of 128 at most": changes_table(lambda t: {"page_size": min(t.page_size, 128)})},
+    "short convolution, no bias": {"needs a bias": after(lambda inputs, *_: inputs.bias.float())},
+    "Mamba-2": {
+        "drops the time step's limit": misreads(dt_limit=lambda _: (0.0, np.inf)),
+        "keeps each layer's first rates": keeps_for_each_layer("log_rate"),
     },
     "one KV head, own scale": {"takes the default scale": misreads(scale=lambda _: 0.0)},
     "partial, adjacent rotary": {
@@ -289,6 +352,7 @@ FAULTS = {
     "sinks": {
         "drops sinks": Planted(inputs=lambda inputs, _: inputs._replace(sinks=None)),
         "keeps the first layer's sinks": keeps_from_the_first_layer("sinks"),
+        "keeps each layer's first sinks": keeps_for_each_layer("sinks"),
     },
     "head-major cache": {
         "writes to a flat copy": Planted(
@@ -301,6 +365,7 @@ FAULTS = {
     "shared prefix": {"attends before all is stored": StoresRequestByRequest()},
     "reused rows and pages": {
         "reuses a plan of the same query lengths": remembers(lambda spec, batch: batch.q_lens_host.tobytes()),
+        "reuses a plan of the same lengths": remembers(lambda _, b: (*b.q_lens_host, *b.kv_lens_host, b.decode)),
     },
     "verified drafts": {
         "keeps a rejected draft": KeepsTheFirstWrite(),
@@ -309,12 +374,14 @@ FAULTS = {
     "long context": {
         "rounds positions to 16 bits": changes_batch(lambda batch: {"positions": batch.positions.half().int()}),
         "has slots of 16 bits": changes_table(lambda table: {"slots": table.slots % (1 << 16)}),
+        "has room for 4096 queries": Planted(out=lambda out, *_: out * (torch.arange(len(out)) < 4096)[:, None, None]),
         "sees 8192 keys at most": Planted(spec=lambda spec, batch: replace(spec, window=8192)),
     },
     "many requests": {
         "has room for 256 requests": Planted(
             out=lambda out, _, __, b: out * (torch.arange(len(out)) < b.q_starts[:257][-1])[:, None, None]
-        )
+        ),
+        "has page numbers of 16 bits": changes_table(lambda table: {"pages_host": table.pages_host % (1 << 16)}),
     },
     "float16": {
         "takes float16 for bfloat16": Planted(out=lambda out, *_: out.bfloat16().half() if out.itemsize == 2 else out)
@@ -337,6 +404,7 @@ FAULTS = {
     "plan refresh, prefill": {"keeps its first query lengths": KeepsQueryLengths()},
     "latent": {
         "keeps the first layer's expansion": keeps_from_the_first_layer("expansion"),
+        "keeps each layer's first expansion": keeps_for_each_layer("expansion"),
         "takes the RoPE key for contiguous": as_if_contiguous("rotary_key"),
     },
     "indexed": {"selects one more": misreads(indexer=lambda indexer: replace(indexer, top_k=indexer.top_k + 1))},
@@ -359,6 +427,7 @@ FAULTS = {
     "unlike layers in one step": {
         "holds one plan at a time": Planted(plan=only_the_last_plan),
         "shares RoPE tables by width": Planted(spec=frequencies_by_width),
+        "shares ALiBi slopes by their count": Planted(spec=slopes_by_count),
     },
     "chunks of 48": {"takes chunks of twice the size": misreads(chunk=lambda chunk: 2 * chunk)},
     "model: Gemma 4": {

@@ -5,13 +5,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from modeling.attention import AttentionInputs, AttentionSpec
+from modeling.attention import AttentionInputs, AttentionSpec, RotarySpec
 from modeling.testing import definition
 from modeling.testing.cases import Cases, Draw, rotary
 from modeling.testing.kinds import TINY, in_quarter_turns
 
 _PLAIN = AttentionSpec(4, 2, 64)
 _ROTATED = replace(_PLAIN, rotary=rotary(64))
+_UNEVEN = tuple(frequency / (1 if i < 12 else 8) for i, frequency in enumerate(rotary(64).frequencies))
+_SCALED = RotarySpec(_UNEVEN, amplitude=1.1, max_length=4096, long_frequencies=tuple(f / 4 for f in _UNEVEN))
+"""No base gives these frequencies. The long ones must stay unused."""
 _SLOPES = (0.5, 0.2, 0.1, 0.01)
 _WINDOWS = {"head_dim": 64, "sliding_window": 9, "query_pre_attn_scalar": 40}
 _WINDOWS_THEN_FULL = {"layer_types": ["sliding_attention", "sliding_attention", "full_attention"]}
@@ -21,12 +24,16 @@ class DenseCases(Cases[AttentionSpec]):
     features = {
         "rotary": _ROTATED,
         "another RoPE base": replace(_PLAIN, rotary=rotary(64, base=1e4)),
+        "scaled RoPE": replace(_PLAIN, rotary=_SCALED),
         "one KV head a head": AttentionSpec(2, 2, 64),
         "grouped heads, rotary": AttentionSpec(8, 2, 128, rotary=rotary(128)),
+        "groups of three heads": AttentionSpec(6, 2, 64),
         "one KV head, own scale": AttentionSpec(7, 1, 64, scale=0.3),
         "64 heads": AttentionSpec(64, 8, 64),
         "heads of 256": AttentionSpec(2, 1, 256),
         "odd head sizes": AttentionSpec(3, 1, 24, value_dim=40),
+        "partial rotary": replace(_PLAIN, rotary=rotary(32)),
+        "adjacent rotary": replace(_PLAIN, rotary=rotary(64, adjacent=True)),
         "partial, adjacent rotary": replace(_PLAIN, rotary=rotary(24, adjacent=True, offset=8, amplitude=1.2)),
         "large scores": replace(_PLAIN, scale=4.0),
         "window of 17": replace(_ROTATED, window=17),
@@ -35,10 +42,12 @@ class DenseCases(Cases[AttentionSpec]):
         "soft cap": replace(_PLAIN, soft_cap=2.0),
         "sinks": replace(_PLAIN, sinks=True),
         "ALiBi": replace(_PLAIN, alibi=_SLOPES),
-        "all of them": replace(_ROTATED, window=33, soft_cap=2.0, sinks=True, alibi=_SLOPES),
+        "soft cap in a window": replace(_ROTATED, window=32, soft_cap=3.0),
+        "sinks in a window": replace(_ROTATED, window=32, sinks=True),
+        "all of them": replace(_ROTATED, window=33, soft_cap=2.0, sinks=True, alibi=_SLOPES[::-1]),
     }
     long_context = 8400
-    also_long = ("window of 4096",)
+    also_long = {"window of 4096": 8400, "soft cap": 2200, "sinks": 2200, "ALiBi": 2200}
     models = {
         "Llama": TINY | {"model_type": "llama", "head_dim": 64},
         "Gemma 3": TINY | {"model_type": "gemma3_text"} | _WINDOWS | _WINDOWS_THEN_FULL,
