@@ -101,6 +101,7 @@ class _Suite:
             "pages of 48": (schedules.pages_of_48, spec.page_size == 1),
             "pages of 256": (schedules.pages_of_256, spec.kind == "dense"),
             "page boundaries": (schedules.page_boundaries, True),
+            "tile boundaries": (partial(schedules.tile_boundaries, longest=cases.long_context // 8), True),
             "head-major cache": (schedules.head_major, spec.kind == "dense"),
             "shared prefix": (schedules.shared_prefix, True),
             "reused rows and pages": (schedules.reused_rows, True),

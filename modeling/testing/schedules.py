@@ -99,6 +99,14 @@ def page_boundaries(stage: Stage) -> None:
         scenario.step(counts)
 
 
+def tile_boundaries(stage: Stage, longest: int) -> None:
+    """Kernels work in tiles and splits of a power of two. Prompts and contexts end just there, and on either side."""
+    stage.specs, sizes = stage.specs[:1], [size for size in (32, 64, 128, 256, 512) if 2 * size <= max(longest, 128)]
+    scenario = stage.start([2 * size + 1 for size in sizes])
+    for counts in (sizes, [size - 2 for size in sizes], *[[1] * len(sizes)] * 3):
+        scenario.step(counts)
+
+
 def shared_prefix(stage: Stage) -> None:
     """Without per-request state, requests read a prefix in the very step in which another one writes it."""
     shared = ceil_div(48, stage.page()) * stage.page()

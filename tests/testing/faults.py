@@ -362,6 +362,11 @@ FAULTS = {
     "pages of 48": {
         "takes pages for powers of two": changes_table(lambda t: {"page_size": 1 << t.page_size.bit_length() - 1})
     },
+    "tile boundaries": {
+        "skips a last split that is full": Planted(
+            out=lambda out, _, __, b: out * (b.kv_lens % 512 > 0)[:, None, None] if b.decode else out
+        )
+    },
     "shared prefix": {"attends before all is stored": StoresRequestByRequest()},
     "reused rows and pages": {
         "reuses a plan of the same query lengths": remembers(lambda spec, batch: batch.q_lens_host.tobytes()),
