@@ -28,7 +28,6 @@ def greedy(folder, prompts, options):
         model_config_parser="modeling",
         host="127.0.0.1",
         device="cpu",
-        dtype="float32",
         attention_backend="torch_native",
         sampling_backend="pytorch",
         grammar_backend="none",
@@ -36,7 +35,7 @@ def greedy(folder, prompts, options):
         context_length=128,
         max_total_tokens=4096,
         chunked_prefill_size=64,
-        **options,
+        **{"dtype": "float32"} | options,
     )
     settings = {"temperature": 0, "max_new_tokens": 12, "ignore_eos": True}
     rounds = [engine.generate(input_ids=prompts, sampling_params=settings, return_logprob=True) for _ in range(2)]

@@ -31,7 +31,7 @@ def test_it_gives_our_tokens(name, ranks, tmp_path):
         ("gpt_oss", {}, "has sinks, which"),
         ("baichuan2_alibi", {}, "No backend of SGLang does"),
         ("llama", {"enable_lora": True, "max_lora_rank": 8, "lora_target_modules": ["q_proj"]}, "SGLang's enable_lora"),
-        ("llama", {"quantization": "fp8"}, "SGLang's quantization"),
+        ("llama", {"quantization": "fp8", "dtype": "bfloat16"}, "SGLang's quantization"),
     ],
 )
 def test_what_is_not_served_is_refused_by_name(name, options, message, tmp_path):
