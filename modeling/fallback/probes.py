@@ -80,7 +80,7 @@ class _Probe:
         self.positions = torch.arange(TOKENS)
 
     def run(self) -> Findings:
-        if self.network._is_stateful:
+        if getattr(self.network, "_is_stateful", False):  # Where a release has no such mark, the probes tell.
             raise Refusal("it keeps a recurrent or compressed state")
         if getattr(self.text, "attn_temperature_tuning", False):  # It starts too far in for a probe to see.
             raise Refusal("attn_temperature_tuning counts positions by itself")
