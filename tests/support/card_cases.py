@@ -83,6 +83,7 @@ PACKED = (*STEPS[:2], (48, 48), (200, 2), (2100, 1))
 CASES = {
     "llama": partial(model, LLAMA),
     "float32": partial(model, LLAMA, steps=FEW, dtype="float32"),
+    "float32-packed-mla": partial(model, V3, steps=FEW, dtype="float32", quantize="int8"),
     "deterministic": partial(model, LLAMA, steps=FEW, deterministic=True),
     "fp8-cache": partial(model, LLAMA, steps=FEW, kv_cache_dtype="fp8_e4m3"),
     **{name: partial(model, LLAMA, steps=PACKED, quantize=name) for name in ("int8", "fp8", "int4", "nf4")},
