@@ -17,10 +17,11 @@ def run(name, options, tmp_path):
     [
         *((name, 1) for name in ("llama", "gemma3_text", "mixtral", "deepseek_v3", "example")),
         *((name, 1) for name in IN_BOTH),
-        *((name, 2) for name in ("llama", "deepseek_v3")),
+        *((name, 2) for name in ("llama", "deepseek_v3", "example")),
     ],
 )
 def test_it_gives_our_tokens(name, ranks, tmp_path):
+    """The fallback is refused on two ranks, so there the example runs on its own package's class."""
     assert_ours(*run(name, {"tp_size": ranks}, tmp_path)[0])
 
 
@@ -30,6 +31,7 @@ def test_it_gives_our_tokens(name, ranks, tmp_path):
         ("gemma2", {}, "has soft_cap, which SGLang's backend 'torch_native' is not known to compute"),
         ("gpt_oss", {}, "has sinks, which"),
         ("baichuan2_alibi", {}, "No backend of SGLang does"),
+        ("glm_moe_dsa", {}, "not the state of indexed layers"),
         ("llama", {"enable_lora": True, "max_lora_rank": 8, "lora_target_modules": ["q_proj"]}, "SGLang's enable_lora"),
         ("llama", {"quantization": "fp8", "dtype": "bfloat16"}, "SGLang's quantization"),
     ],

@@ -1,5 +1,7 @@
 """Our model files inside vLLM. `make test-vllm` runs all of these, and `make test-slow` the first."""
 
+import re
+
 import pytest
 
 from tests.support.hosts import IN_BOTH, SERVED, SMOL, assert_ours, run_host
@@ -33,8 +35,9 @@ def test_each_sort_of_family_gives_our_tokens(environment, tmp_path):
 
 @pytest.mark.host
 @releases
-@pytest.mark.parametrize(("name", "options"), [("llama", {}), ("published_latent", MLA)])
+@pytest.mark.parametrize(("name", "options"), [("llama", {}), ("example", {}), ("published_latent", MLA)])
 def test_on_two_ranks(environment, name, options, tmp_path):
+    """The fallback is refused here, so the example runs on its own package's class."""
     (outcome,) = run(environment, [(name, options | {"tensor_parallel_size": 2})], tmp_path)
     assert_ours(*outcome, cached=not options)
 
@@ -42,9 +45,13 @@ def test_on_two_ranks(environment, name, options, tmp_path):
 @pytest.mark.host
 @releases
 def test_what_is_not_served_is_refused_by_name(environment, tmp_path):
-    options = {"enable_lora": True, "quantization": "fp8", "hf_overrides": {"rms_norm_eps": 1.0}, "cpu_offload_gb": 1}
-    jobs = [("llama", {name: value}) for name, value in options.items()]
-    *outcomes, (_, of_sinks) = run(environment, [*jobs, ("fallback_with_sinks", {})], tmp_path)
-    assert "vLLM needs attention sinks at load" in of_sinks
-    for name, (_, refusal) in zip(options, outcomes, strict=True):
-        assert f"vLLM's {name} cannot be used" in refusal
+    refusals = {
+        "vLLM's enable_lora cannot|LoRA is not supported for ModelingForCausalLM": ("llama", {"enable_lora": True}),
+        "vLLM's quantization cannot": ("llama", {"quantization": "fp8", "dtype": "bfloat16"}),
+        "vLLM's hf_overrides cannot": ("llama", {"hf_overrides": {"rms_norm_eps": 1.0}}),
+        "vLLM's cpu_offload_gb cannot": ("llama", {"cpu_offload_gb": 1}),
+        "vLLM needs attention sinks at load": ("fallback_with_sinks", {}),
+        "vLLM cannot run layer 0 .* indexed layers": ("glm_moe_dsa", {}),
+    }
+    for message, (_, found) in zip(refusals, run(environment, [*refusals.values()], tmp_path), strict=True):
+        assert re.search(message, str(found)), found

@@ -85,16 +85,15 @@ def greedy(folder, prompts, options):
         engine = vllm.LLM(
             folder,
             config_format="modeling",
-            dtype="float32",
             enforce_eager=True,
             max_model_len=128,
             max_num_seqs=8,
             kv_cache_memory_bytes=128 << 20,
             gpu_memory_utilization=0.1,
             skip_tokenizer_init=True,
-            **{"max_num_batched_tokens": 64, "block_size": 32} | options,
+            **{"dtype": "float32", "max_num_batched_tokens": 64, "block_size": 32} | options,
         )
-    except ModelingError as error:
+    except (ModelingError, ValueError) as error:
         return str(error)
     settings = vllm.SamplingParams(temperature=0, max_tokens=12, ignore_eos=True, logprobs=0, detokenize=False)
     rounds = [engine.generate([{"prompt_token_ids": p} for p in prompts], settings, use_tqdm=False) for _ in range(2)]
