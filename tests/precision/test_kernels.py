@@ -13,7 +13,7 @@ from modeling.kernels.reference.packed import PackedWeight
 from modeling.kernels.reference.quantisation import Scheme
 from modeling.kernels.reference.routing import Routes
 from modeling.kernels.triton import experts, fp8, gemm, invariant, linear, rotary
-from tests.support.setups import DEVICE, GPU, needs_interpreter
+from tests.support.setups import DEVICE, GPU, needs_hopper, needs_interpreter
 
 SCHEMES = {
     "nf4": Scheme("nf4", 64),
@@ -112,6 +112,7 @@ def test_packed_experts(scheme, tokens, dtype):
 
 
 @pytest.mark.gpu
+@needs_hopper
 @pytest.mark.parametrize("tokens", [65, 200, 1100, 4000])
 def test_the_fp8_product_is_that_of_the_rounded_inputs(tokens):
     weight = packed(Scheme("e4m3", rounds_inputs=True), 2064, 2040, dtype=torch.bfloat16)

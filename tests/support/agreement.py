@@ -40,7 +40,10 @@ def assert_agrees(tiny, setup, length=40, chunk=13, steps=12, bound=FLOAT32_BOUN
         assert lm.stats.reused_tokens > 0
 
         prompts = [prompt, prompt[:1], tokens(length // 2, seed=5)]
-        outputs = lm.complete(prompts, max_new_tokens=[steps, steps + 3, steps - 2], ignore_eos=True, logprobs=True)
+        # A tiny model's greedy output loops, and would count the 16-bit error of a few tokens over and over.
+        sampling = {} if dtype == torch.float32 else {"temperature": 1.0, "seed": [0, 1, 2]}
+        lengths = [steps, steps + 3, steps - 2]
+        outputs = lm.complete(prompts, max_new_tokens=lengths, ignore_eos=True, logprobs=True, **sampling)
         check_logprobs(
             [(p, out.token_ids) for p, out in zip(prompts, outputs, strict=True)], [out.logprobs for out in outputs]
         )

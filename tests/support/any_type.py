@@ -98,6 +98,8 @@ def save_any(folder, config, auto=AutoModelForCausalLM):
     for name, stored in model.state_dict().items():
         if name.endswith(("e_score_correction_bias", "expert_bias", "layer_scalar")):
             stored.add_(torch.randn_like(stored), alpha=0.2)
+        if name.endswith("q_norm.weight") and config.model_type.startswith("gemma4"):
+            stored.mul_(0.25)  # Its scores have no other scale. Without one, float32's own rounding nears the bound.
     if config.model_type == "youtu":  # transformers clears this row as it loads, whatever the checkpoint holds.
         model.get_input_embeddings().weight[config.pad_token_id] = 0
     model.save_pretrained(folder)

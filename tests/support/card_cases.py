@@ -10,6 +10,7 @@ from modeling.attention.backends import triton as backend
 from modeling.attention.backends.double_sparsity.channels import key
 from modeling.devices.cpu import Cpu
 from modeling.engine.step import StepPlan
+from modeling.hip.inputs import Cache
 from modeling.hip.kernels import attention, pruning
 from modeling.hip.offload import Bank
 from modeling.kernels.reference.lora import LoRAWeights
@@ -54,7 +55,7 @@ def sparse(name, settings, target):
     """A whole request, since only one that has a prompt decodes sparsely."""
     backend.why_no_triton = lambda *_: []
     attention.has_large_tiles = pruning.has_large_tiles = lambda _: target in ("sm90", "sm100")
-    Bank.admit = lambda *_: None  # It would index by slots that were never computed.
+    Bank.admit, Cache.slots = lambda *_: None, lambda *_: torch.zeros(1)  # They index by what was never computed.
     options = {"attention": name, "attention_options": settings | {"kernels": "triton"}, "max_cache_tokens": 8192}
     with modeling.from_config(SMALL | LLAMA, device="compiling", dtype="bfloat16", **options) as lm:
         lm._engine.runner.sampler.draw = lambda scores, *_: scores.new_zeros(len(scores), dtype=torch.int32)

@@ -64,6 +64,10 @@ def launched_kernels():
     return {(path.stem, name) for path, name, text in own if f"{name}[" in text or not name.startswith("_")}
 
 
+def root_cause(error):
+    return root_cause(error.__cause__) if error.__cause__ else error
+
+
 def main(target, *names):
     compiled = compile_instead_of_launching(target)
     from tests.support.card_cases import CASES
@@ -73,7 +77,7 @@ def main(target, *names):
         try:
             CASES[name](target)
         except Exception as error:
-            failed.append(f"{name}: {type(error).__name__}: {str(error)[-600:]}")
+            failed.append(f"{name}: {type(error).__name__}: {str(root_cause(error))[-600:]}")
     reached = {(own.function.__module__.rpartition(".")[2], own.function.__name__) for own in compiled.values()}
     absent = {"sm90": set(), "sm100": ONLY_SM90}.get(target, ONLY_SM90 | WITH_TMA)
     if not names and (missed := sorted(kernel for kernel in launched_kernels() - reached if kernel[1] not in absent)):

@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import is_cuda
 
 from modeling.hip.offload import Bank
 from modeling.hip.refresh import FIELDS
@@ -52,8 +53,12 @@ def read(
     """[tokens, WIDTH] of one KV head."""
     head, channel = kv_head.to(tl.int64), tl.arange(0, WIDTH)[None, :]
     first = part + (page.to(tl.int64) * STRIDES[0] + place.to(tl.int64) * STRIDES[1] + head * STRIDES[2])
-    if banked is not None:
-        first = tl.where(row >= 0, banked + (row.to(tl.int64) * KV_HEADS + head) * SIZE, first)
+    if banked is not None:  # AMD's compiler cannot choose between pointers into two tensors, only between integers.
+        own = banked + (row.to(tl.int64) * KV_HEADS + head) * SIZE
+        if is_cuda():
+            first = tl.where(row >= 0, own, first)
+        else:
+            first = tl.where(row >= 0, own.to(tl.int64), first.to(tl.int64)).to(first.dtype)
     return tl.load(first[:, None] + channel, channel < SIZE, 0.0)
 
 

@@ -208,12 +208,13 @@ def _tiling(heads: Heads, qkv: Tensor) -> tuple[int, int, int, int]:
     """The key and value channels of a tile, warps and stages.
 
     With narrow tiles, Triton 3.6 gets these kernels wrong on Hopper's warpgroup products. Two warps keep off those.
+    Heads of 128 are right there with two stages, and wrong with one.
     """
     keys, values = block(heads.key_dim, 16), block(heads.value_dim, 16)
     if qkv.dtype == torch.float32:
         return keys, values, 8, 1
     if heads.key_dim == heads.value_dim == 128:
-        return keys, values, 4, 2 if card(qkv.device).hopper else 1
+        return keys, values, 4, 2 if card(qkv.device).ampere else 1
     return keys, values, 2, 1
 
 
