@@ -1,3 +1,4 @@
+import gc
 import json
 import subprocess
 import sys
@@ -142,8 +143,9 @@ def test_on_the_gpu_auto_picks_triton_and_close_returns_the_memory():
         return lm, torch.cuda.memory_allocated()
 
     # The first use also makes cuBLAS's workspaces, which belong to the process.
-    (_first, before), (_second, after) = use(), use()
-    assert after == before < 1 << 28
+    gc.collect()
+    start, (_first, before), (_second, after) = torch.cuda.memory_allocated(), use(), use()
+    assert after == before < start + (1 << 28)
 
 
 @needs_interpreter

@@ -40,9 +40,10 @@ def scored(lm, **options):
 @pytest.mark.parametrize("setup", [TORCH, QUEUED, GPU_FLOAT32, GPU_BFLOAT16])
 @pytest.mark.parametrize("name", ["gemma4_text", "olmoe", "llama"])
 def test_agrees_with_transformers(name, setup, made, tmp_path):
-    every_expert = name == "olmoe" and setup.get("dtype") == torch.bfloat16  # Rounding flips close choices.
+    half = setup.get("dtype") == torch.bfloat16  # Its bound compares two errors, which takes many tokens.
+    every_expert = name == "olmoe" and half  # Rounding flips close choices.
     tiny = save_any(tmp_path, tiny_config(name, num_experts_per_tok=8)) if every_expert else made(name)
-    assert_agrees(tiny, setup, steps=4, implementation="transformers")
+    assert_agrees(tiny, setup, steps=48 if half else 4, implementation="transformers")
 
 
 @pytest.mark.slow

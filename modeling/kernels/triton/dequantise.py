@@ -61,8 +61,8 @@ def widen_integer(value):
 
 @triton.jit
 def _look_up(code, FIRST: tl.constexpr, COUNT: tl.constexpr):
-    if COUNT == 1:
-        return tl.full((), _NF4.value[FIRST], tl.float32)
+    if COUNT == 2:
+        return tl.where(code & 1 == 0, _NF4.value[FIRST], _NF4.value[FIRST + 1])
     else:
         HALF: tl.constexpr = COUNT // 2
         return tl.where(code & HALF == 0, _look_up(code, FIRST, HALF), _look_up(code, FIRST + HALF, HALF))

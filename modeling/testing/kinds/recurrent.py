@@ -27,6 +27,9 @@ class RecurrentCases(Cases[RecurrentSpec]):
     def inputs(self, spec: RecurrentSpec, draw: Draw) -> RecurrentInputs:
         heads, decays = spec.value_heads, self.decays(spec)
         mixed, filters = draw.tokens(spec.channels), draw.weight(spec.channels, spec.conv_kernel)
+        width = spec.key_heads * spec.key_dim
+        for x in (mixed, filters.T):  # A first token's output is q.k times v. Near 0, rounding q and k would swamp it.
+            x[:, :width] = 0.6 * x[:, :width] + 0.8 * x[:, width : 2 * width]
         a_bias, log_rate = (draw.weight(count, dtype=torch.float32) for count in (decays, heads))
         # Heads that remember for long, so that a lost state shows.
         return RecurrentInputs(mixed, filters, draw.tokens(heads), draw.tokens(decays, scale=3), a_bias, log_rate - 4)
