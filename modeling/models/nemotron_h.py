@@ -44,7 +44,8 @@ class MoE(MixtureOfExperts):
     def routed(self, x: Tensor, routes: Routes, residual: Tensor | None) -> Tensor:
         if not (self.fc1_latent_proj and self.fc2_latent_proj):
             return self.experts(x, routes, residual)
-        return self.fc2_latent_proj(self.experts(self.fc1_latent_proj(x), routes), residual=residual)
+        assert residual is not None  # The shared expert's output.
+        return self.fc2_latent_proj(self.experts(self.fc1_latent_proj(x), routes), residual=donate(residual))
 
 
 class SequenceBlock(nn.Module):

@@ -3,7 +3,7 @@ import torch
 
 from modeling import ModelingError
 from modeling.cache import shared_prefixes as sharing
-from tests.support.setups import GPU_FLOAT32, INTERPRETED, QUEUED, TORCH, assert_idle, load
+from tests.support.setups import GPU_FLOAT32, QUEUED, SLOWLY_INTERPRETED, TORCH, assert_idle, load
 from tests.support.tiny import tokens
 
 SETUPS = [TORCH, QUEUED, GPU_FLOAT32]
@@ -38,7 +38,7 @@ def test_without_the_prefix_cache_nothing_is_reused(llama):
     assert_idle(lm)
 
 
-@pytest.mark.parametrize("setup", [INTERPRETED, GPU_FLOAT32])
+@pytest.mark.parametrize("setup", [SLOWLY_INTERPRETED, GPU_FLOAT32])
 def test_decoding_over_a_shared_prefix(llama, setup, monkeypatch):
     monkeypatch.setattr(sharing, "MIN_LENGTH", 16)
     monkeypatch.setattr(sharing, "MIN_SAVED_TOKENS", 32)

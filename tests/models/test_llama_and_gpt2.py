@@ -3,7 +3,7 @@ import torch
 
 from modeling import ModelingError
 from tests.support.agreement import assert_agrees
-from tests.support.setups import GPU_FLOAT32, GPU_HALF, INTERPRETED, QUEUED, TORCH, load
+from tests.support.setups import GPU_FLOAT32, GPU_HALF, QUEUED, SLOWLY_INTERPRETED, TORCH, load
 from tests.support.tiny import GPT2, LLAMA, save_tiny, tokens
 
 
@@ -31,7 +31,7 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("setup", [TORCH, QUEUED, INTERPRETED, GPU_FLOAT32, *GPU_HALF])
+@pytest.mark.parametrize("setup", [TORCH, QUEUED, SLOWLY_INTERPRETED, GPU_FLOAT32, *GPU_HALF])
 @pytest.mark.parametrize("config", [LLAMA, GPT2], ids=["llama", "gpt2"])
 def test_family_agrees_with_transformers(config, setup, tmp_path):
     assert_agrees(save_tiny(tmp_path, config), setup)
