@@ -27,7 +27,7 @@ class GatedNorm(NamedTuple):
     """An RMSNorm on each of `groups` runs of channels: of y * silu(z) if `gate_first`, and otherwise of y."""
 
     eps: float
-    groups: int = 1
+    groups: int
     gate_first: bool = True
 
 

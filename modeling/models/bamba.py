@@ -22,4 +22,5 @@ class Model(llama.Model):
             spec = llama.attention_spec(config, rotary=llama.partial_rope(config))
             return SelfAttention(config.hidden_size, spec, config.attention_bias)
         biases = config.mamba_conv_bias, config.mamba_proj_bias
-        return Mamba2Mixer(config.hidden_size, mamba2_spec(config), GatedNorm(config.rms_norm_eps), *biases)
+        norm = GatedNorm(config.rms_norm_eps, config.mamba_n_groups)
+        return Mamba2Mixer(config.hidden_size, mamba2_spec(config), norm, *biases)

@@ -35,7 +35,8 @@ class Model(llama.Model):
     def attention(self, config: Any, index: int) -> nn.Module:
         if (kind := config.layer_types[index]) == "linear_attention":
             biases = config.mamba_conv_bias, config.mamba_proj_bias
-            return Mamba2Mixer(config.hidden_size, mamba2_spec(config), GatedNorm(config.rms_norm_eps), *biases)
+            norm = GatedNorm(config.rms_norm_eps, config.mamba_n_groups)
+            return Mamba2Mixer(config.hidden_size, mamba2_spec(config), norm, *biases)
         if kind != "full_attention":
             raise unknown("layer type", kind, ("full_attention", "linear_attention"))
         positions: dict[str, Any] = {} if config.position_embedding_type == "rope" else {"rotary": None}

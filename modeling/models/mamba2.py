@@ -21,7 +21,7 @@ class Block(nn.Module):
         sizes = (config.num_heads, config.head_dim, config.n_groups, config.state_size, config.conv_kernel)
         spec = Mamba2Spec(*sizes, tuple(config.time_step_limit))
         self.norm = RMSNorm(hidden, eps)
-        self.mixer = Mamba2Mixer(hidden, spec, GatedNorm(eps), config.use_conv_bias, config.use_bias)
+        self.mixer = Mamba2Mixer(hidden, spec, GatedNorm(eps, spec.groups), config.use_conv_bias, config.use_bias)
 
     def forward(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         return x + self.mixer(x.to(self.norm.weight.dtype), batch, norm=self.norm)

@@ -79,7 +79,7 @@ class Model(llama.Model):
         if kind == "full_attention":
             return SequenceBlock(norm, SelfAttention(hidden, llama.attention_spec(config, rotary=None)))
         sizes = (config.mamba_num_heads, config.mamba_head_dim, config.n_groups, config.ssm_state_size)
-        spec = Mamba2Spec(*sizes, config.conv_kernel, (config.time_step_min, math.inf))
+        spec = Mamba2Spec(*sizes, config.conv_kernel, tuple(config.time_step_limit or (0.0, math.inf)))
         gated = GatedNorm(config.layer_norm_epsilon, spec.groups)
         return SequenceBlock(norm, Mamba2Mixer(hidden, spec, gated, config.use_conv_bias, config.use_bias))
 

@@ -96,7 +96,7 @@ def test_adapters_agree_with_peft(tiny, targets, tmp_path):
         ("granitemoehybrid", {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_conv_bias": False}),
         ("falcon_h1", {"mamba_rms_norm": True, "mamba_n_groups": 2, "mamba_proj_bias": True, "mlp_bias": True}),
         ("falcon_h1", {"mamba_rms_norm": True, "mamba_norm_before_gate": False, "projectors_bias": True}),
-        ("nemotron_h", {"moe_latent_size": None, "mlp_bias": True, "use_bias": True}),
+        ("nemotron_h", {"moe_latent_size": None, "mlp_bias": True, "use_bias": True, "time_step_limit": [0.1, 2.0]}),
         ("kimi_linear", {"q_lora_rank": 16, "linear_conv_kernel_dim": 2}),
     ],
 )

@@ -7,7 +7,7 @@ import re
 import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig
 
-from tests.support.tiny import Tiny
+from tests.support.tiny import Tiny, as_trained
 
 LAYERS = 4
 SIZES = {
@@ -103,4 +103,5 @@ def save_any(folder, config, auto=AutoModelForCausalLM):
     if config.model_type == "youtu":  # transformers clears this row as it loads, whatever the checkpoint holds.
         model.get_input_embeddings().weight[config.pad_token_id] = 0
     model.save_pretrained(folder)
-    return Tiny(folder, type(model).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval())
+    oracle = type(model).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    return Tiny(folder, as_trained(oracle).eval())

@@ -49,7 +49,20 @@ class Tiny:
 
 def load_oracle(folder, dtype=torch.float32, config=None):
     options = {} if config is None else {"config": copy.deepcopy(config)}
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager", **options).eval()
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager", **options)
+    return as_trained(model).eval()
+
+
+def as_trained(model):
+    """Mends what transformers 5.27 mends in Mamba-2 layers: one norm for all groups, and a floor on the time step."""
+    if model.config.model_type in ("bamba", "granitemoehybrid", "mamba2", "nemotron_h"):
+        from transformers.models.zamba2.modeling_zamba2 import Zamba2RMSNormGated
+
+        for mixer in (module for module in model.modules() if hasattr(module, "A_log")):
+            mixer.time_step_limit = model.config.time_step_limit
+            if not hasattr(norm := mixer.norm, "group_size"):
+                norm.__class__, norm.group_size = Zamba2RMSNormGated, len(norm.weight) // mixer.n_groups
+    return model
 
 
 @torch.no_grad()
@@ -71,7 +84,7 @@ def save_tiny(folder, config, seed=0, **save_options):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(config)), attn_implementation="eager")
     randomise(model, seed)
     model.save_pretrained(folder, **save_options)
-    return Tiny(Path(folder), model.eval())
+    return Tiny(Path(folder), as_trained(model).eval())
 
 
 def save_tokenizer(folder):

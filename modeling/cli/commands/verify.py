@@ -10,6 +10,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
+import transformers
+from packaging.version import Version
 from torch import Tensor, nn
 
 import modeling
@@ -32,6 +34,7 @@ TAIL = 16
 """The number of tokens that follow a cache hit, and the number that are then decoded."""
 MAX_DEFAULT_TOKENS = 10_000
 """transformers' eager attention takes memory by the square of the length, so more must be asked for."""
+_GROUP_KEYS = {"bamba": "mamba_n_groups", "granitemoehybrid": "mamba_n_groups", "mamba2": "n_groups"}
 _WINDOW_KEYS = ("sliding_window", "sliding_window_size", "window_size", "attention_chunk_size", "index_topk")
 
 
@@ -138,7 +141,10 @@ def _correct(theirs: Any, ours: Any) -> list[str]:
     if kind == "gemma" and theirs.hidden_act != geglu_activation(ours):
         theirs.hidden_act = geglu_activation(ours)
         return [f"transformers was given the activation {theirs.hidden_act}, with which Gemma was trained."]
+    old, groups = Version(transformers.__version__) < Version("5.27"), _GROUP_KEYS.get(kind)
     ignored = {
+        "the groups of the gated norm": old and groups and getattr(ours, groups) > 1,
+        "time_step_limit": old and kind == "nemotron_h",
         "norm_topk_prob": kind == "deepseek_v2" and ours.norm_topk_prob,
         "attn_logit_softcapping": kind == "gemma3_text" and ours.attn_logit_softcapping,
     }
