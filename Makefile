@@ -11,7 +11,7 @@ test: .venv/installed
 	$(BIN)/pytest -q -n 2 -m "not slow"
 
 test-slow: .venv/installed .venv-vllm/installed
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "slow and not host"
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "slow and not host"
 
 test-vllm: .venv/installed .venv-vllm/installed .venv-vllm-current/installed
 	$(BIN)/pytest -q tests/integrations/test_vllm.py
