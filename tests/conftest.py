@@ -9,6 +9,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # For the programs that tests start.
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 pytest.register_assert_rewrite("tests.support")
 

@@ -18,7 +18,8 @@ from tests.support.setups import needs_interpreter
     ("target", "case", "kernels"),
     [
         ("sm90", "llama", {"_attend_hopper", "_gemv", "_merge"}),
-        ("sm90", "deepseek_v32", {"attend_pipelined", "_grouped_gemm", "_down", "_skinny_gemm"}),
+        ("sm90", "fp8-block", {"attend_pipelined", "_hopper_gemm", "_skinny_gemm"}),
+        ("sm90", "nf4", {"_quantised_gemv", "_hopper_gemm", "_skinny_gemm"}),
         ("sm86", "llama", {"_attend"}),
         ("gfx942", "int4", {"_quantised_gemv", "_gemm"}),
     ],
