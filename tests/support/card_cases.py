@@ -62,6 +62,12 @@ def sparse(name, settings, target):
         lm.complete([[1] * 2000], max_new_tokens=2)
 
 
+def portable_gemm(target):
+    """Other cards reach it with any packed weight."""
+    if target == "sm90":
+        model(LLAMA, target, steps=[(48, 48)], dtype="float32", quantize="int8")
+
+
 def single_kernels(target):
     from modeling.kernels.reference.activation import Activation
     from modeling.kernels.triton import elementwise, linear, logits, lora, rope_tables, sampling
@@ -118,6 +124,7 @@ CASES = {
     "hip": partial(sparse, "hip_attention", {}),
     "hip-offload": partial(sparse, "hip_attention", {"offload": 4096, "extend_context": True}),
     "single": single_kernels,
+    "portable-gemm": portable_gemm,
     "lfm2": partial(
         model,
         {
