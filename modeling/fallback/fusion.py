@@ -1,13 +1,15 @@
 """Gives the common parts of a transformers model our fused kernels.
 
 transformers copies Llama's RMSNorm, MLP and RoPE into most of its model files. A part is replaced only if its bytecode
-is that of Llama's, so whatever a family has changed stays its own code. Only this model's instances are touched.
+is that of Llama's, or for RoPE its result, so whatever a family has changed stays its own code. Only this model's
+instances are touched.
 """
 
+import inspect
 import math
 from collections.abc import Callable
-from functools import partial
-from types import FunctionType, MethodType
+from functools import cache, partial
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -30,12 +32,41 @@ _FUNCTIONS = {type(ACT2FN[theirs]): ours for theirs, ours in (("silu", "silu"), 
 _EXPERT_LAYOUT = {"has_gate": True, "has_bias": False, "is_transposed": False, "is_concatenated": True}
 
 
-def _same_code(function: Any, known: Any) -> bool:
-    def outline(own: Any) -> Any:
-        code = getattr(own, "__code__", None)
-        return code and (code.co_code, code.co_names, code.co_consts[1:], own.__defaults__)  # First is the docstring.
+def _outline(function: Any) -> Any:
+    """A decorator's bytecode is the same around any function, so what it wraps counts too."""
+    if (code := getattr(function, "__code__", None)) is None:
+        return None
+    inner = _outline(getattr(function, "__wrapped__", None))
+    return code.co_code, code.co_names, code.co_consts[1:], function.__defaults__, inner  # First is the docstring.
 
-    return outline(known) is not None and outline(function) == outline(known)
+
+def _same_code(function: Any, known: Any) -> bool:
+    return _outline(known) is not None and _outline(function) == _outline(known)
+
+
+@cache
+def _rotates_as_llama(rope: Callable[..., Any]) -> bool:
+    """By its result, since with the package `kernels` installed it is a module that hides its code."""
+    with torch.device("cpu"):
+        draw = partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+        inputs = draw(1, 4, 3, 128), draw(1, 2, 3, 128), draw(1, 3, 128), draw(1, 3, 128)
+        try:
+            pairs = zip(rope(*inputs), llama.apply_rotary_pos_emb(*inputs), strict=True)
+            return all(torch.equal(found, expected) for found, expected in pairs)
+        except (TypeError, ValueError, IndexError, RuntimeError):  # It takes other arguments or shapes.
+            return False
+
+
+def _with_rope(function: Any, rope: Callable[..., Any]) -> FunctionType:
+    """A copy of `function`, with any decorators around it, that calls another RoPE."""
+    names, cells = function.__globals__, function.__closure__
+    if inner := getattr(function, "__wrapped__", None):
+        cells = tuple(CellType(_with_rope(inner, rope)) if own.cell_contents is inner else own for own in cells or ())
+    else:
+        names = names | {_ROPE: rope}
+    copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -64,14 +95,9 @@ class Fusions(nn.Module):
         plain_experts = all(getattr(module, key, None) is value for key, value in _EXPERT_LAYOUT.items())
         if plain_experts and function and type(module)._apply_gate is MixtralExperts._apply_gate:
             return partial(self._experts, module, Activation(function, gated=True))
-        rope: Any = forward.__globals__.get(_ROPE) if _ROPE in forward.__code__.co_names else None
-        if _same_code(rope, llama.apply_rotary_pos_emb) and _same_code(
-            rope.__globals__["rotate_half"], llama.rotate_half
-        ):
-            names = forward.__globals__ | {_ROPE: partial(self._rope, rope)}
-            copy = FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, forward.__closure__)
-            copy.__kwdefaults__ = forward.__kwdefaults__
-            return MethodType(copy, module)
+        body = inspect.unwrap(forward)
+        if _ROPE in body.__code__.co_names and (rope := body.__globals__.get(_ROPE)) and _rotates_as_llama(rope):
+            return MethodType(_with_rope(forward, partial(self._rope, rope)), module)
         return None
 
     def _linear(self, module: nn.Linear, x: Tensor) -> Tensor:

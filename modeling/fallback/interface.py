@@ -20,6 +20,12 @@ class MaskRule:
     allows: Callable[..., Tensor]
     size: int | None
 
+    def __getitem__(self, index: Any) -> "MaskRule":
+        """Gemma 4 slices its masks to the tokens whose logits are asked for, and we ask for all."""
+        if not all(own in (slice(None), slice(0, None)) for own in (index if type(index) is tuple else [index])):
+            raise TypeError(f"A part of a {type(self).__name__} is no rule.")
+        return self
+
 
 class Call(NamedTuple):
     """q, k and v are [tokens, heads, size], and already rotated."""

@@ -6,6 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, AutoModelForSequenceClassification
+from transformers.models.gemma.modeling_gemma import GemmaAttention, GemmaRMSNorm
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.utils.deprecation import deprecate_kwarg
 
 import modeling
 from modeling import ModelingError
@@ -85,6 +88,19 @@ def test_only_what_is_written_as_in_llama_is_fused(name, expected):
     assert {type(own).__name__ for own in model.model.layers.modules() if "forward" in vars(own)} == expected
 
 
+def test_decorated_code_is_judged_by_what_is_inside(made, monkeypatch):
+    """Later releases of transformers decorate these methods. Gemma's norm adds 1 to its weight, unlike Llama's."""
+    for kind in (LlamaRMSNorm, GemmaRMSNorm, GemmaAttention):
+        monkeypatch.setattr(kind, "forward", deprecate_kwarg("old", "99.0", new_name="new")(kind.forward))
+    with load(made("gemma").folder, implementation="transformers") as lm:
+        fused = {type(own).__name__ for own in lm.model.modules() if "forward" in vars(own)}
+        assert "GemmaAttention" in fused and "GemmaRMSNorm" not in fused
+        expected, calls, rotate = made("gemma").logprobs(*PAIR), [], lm.model.fusions.rotate
+        vars(lm.model.fusions)["rotate"] = lambda *inputs: calls.append(1) or rotate(*inputs)
+        assert_close(scored(lm), expected)
+        assert calls
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", ["gemma4_text", "ctrl", "minimax_m2"])
 def test_16_bit_error_is_near_that_of_transformers(name, dtype, made):
@@ -159,7 +175,7 @@ def test_the_context_ends_where_rope_would_depend_on_other_requests(rope, contex
         ("bart", {}, "has an encoder"),
         ("bart", {"is_encoder_decoder": False}, "counts positions by itself"),
         ("roberta", {}, "give other logits"),
-        ("jamba", {}, "recurrent"),
+        ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1}, "(recurrent|mixes tokens outside attention)"),
         ("bloom", {}, "does not call transformers' attention interface"),
         ("doge", {}, "reads its attention mask"),
         ("bert", {"is_decoder": False}, "neither causal nor a sliding window"),
