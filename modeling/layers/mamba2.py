@@ -17,10 +17,14 @@ from modeling.layers.weights import parameter, renames
 MAMBA2_RULES = renames({"conv1d.weight": "filters", "conv1d.bias": "filter_bias"})
 
 
+def dt_limit(config: Any) -> tuple[float, ...]:
+    return tuple(config.time_step_limit or (0.0, math.inf))
+
+
 def mamba2_spec(config: Any) -> Mamba2Spec:
     """Read from the keys of Bamba, which Granite 4 and Falcon-H1 have too."""
     sizes = (config.mamba_n_heads, config.mamba_d_head, config.mamba_n_groups, config.mamba_d_state)
-    return Mamba2Spec(*sizes, config.mamba_d_conv, tuple(config.time_step_limit or (0.0, math.inf)))
+    return Mamba2Spec(*sizes, config.mamba_d_conv, dt_limit(config))
 
 
 class GatedNorm(NamedTuple):
@@ -68,3 +72,9 @@ class Mamba2Mixer(nn.Module):
         weight, eps = (self.norm.weight, self.norm.eps) if self.norm else (None, 0.0)
         y = self.gate_and_norm(self.ssm.run(inputs, batch).flatten(1), z, weight, self.norm_size, eps, self.gate_first)
         return self.out_proj(y, residual=residual)
+
+
+def bamba_mixer(config: Any) -> Mamba2Mixer:
+    """The mixer of Bamba and Granite 4."""
+    norm = GatedNorm(config.rms_norm_eps, config.mamba_n_groups)
+    return Mamba2Mixer(config.hidden_size, mamba2_spec(config), norm, config.mamba_conv_bias, config.mamba_proj_bias)

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from modeling.layers import SelfAttention, renames
-from modeling.layers.mamba2 import MAMBA2_RULES, GatedNorm, Mamba2Mixer, mamba2_spec
+from modeling.layers.mamba2 import MAMBA2_RULES, bamba_mixer
 from modeling.models import llama
 
 
@@ -21,6 +21,4 @@ class Model(llama.Model):
         if config.layer_types[index] == "full_attention":
             spec = llama.attention_spec(config, rotary=llama.partial_rope(config))
             return SelfAttention(config.hidden_size, spec, config.attention_bias)
-        biases = config.mamba_conv_bias, config.mamba_proj_bias
-        norm = GatedNorm(config.rms_norm_eps, config.mamba_n_groups)
-        return Mamba2Mixer(config.hidden_size, mamba2_spec(config), norm, *biases)
+        return bamba_mixer(config)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from modeling.errors import ModelingError, unknown
 from modeling.layers import Experts, GatedMLP, MixtureOfExperts, Router, Routing, SelfAttention, renames
 from modeling.layers.blocks import ScaledBlock
-from modeling.layers.mamba2 import MAMBA2_RULES, GatedNorm, Mamba2Mixer, mamba2_spec
+from modeling.layers.mamba2 import MAMBA2_RULES, bamba_mixer
 from modeling.models import llama
 
 
@@ -34,9 +34,7 @@ class Model(llama.Model):
 
     def attention(self, config: Any, index: int) -> nn.Module:
         if (kind := config.layer_types[index]) == "linear_attention":
-            biases = config.mamba_conv_bias, config.mamba_proj_bias
-            norm = GatedNorm(config.rms_norm_eps, config.mamba_n_groups)
-            return Mamba2Mixer(config.hidden_size, mamba2_spec(config), norm, *biases)
+            return bamba_mixer(config)
         if kind != "full_attention":
             raise unknown("layer type", kind, ("full_attention", "linear_attention"))
         positions: dict[str, Any] = {} if config.position_embedding_type == "rope" else {"rotary": None}

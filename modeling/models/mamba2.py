@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from modeling.attention import ForwardBatch
 from modeling.attention.mamba2 import Mamba2Spec
 from modeling.layers import CausalLM, Embedding, Head, RMSNorm, renames
-from modeling.layers.mamba2 import MAMBA2_RULES, GatedNorm, Mamba2Mixer
+from modeling.layers.mamba2 import MAMBA2_RULES, GatedNorm, Mamba2Mixer, dt_limit
 
 CONTEXT = 1 << 20
 """It has no positions, and its config names no length."""
@@ -19,7 +19,7 @@ class Block(nn.Module):
         super().__init__()
         hidden, eps = config.hidden_size, config.layer_norm_epsilon
         sizes = (config.num_heads, config.head_dim, config.n_groups, config.state_size, config.conv_kernel)
-        spec = Mamba2Spec(*sizes, tuple(config.time_step_limit))
+        spec = Mamba2Spec(*sizes, dt_limit(config))
         self.norm = RMSNorm(hidden, eps)
         self.mixer = Mamba2Mixer(hidden, spec, GatedNorm(eps, spec.groups), config.use_conv_bias, config.use_bias)
 

@@ -1,6 +1,5 @@
 """Nemotron-H and Nemotron 3: each layer is one mixer: Mamba-2, attention without positions, an MLP or experts."""
 
-import math
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,7 +21,7 @@ from modeling.layers import (
 )
 from modeling.layers.deepseek_moe import aux_loss_free_router
 from modeling.layers.experts import Routes
-from modeling.layers.mamba2 import MAMBA2_RULES, GatedNorm, Mamba2Mixer
+from modeling.layers.mamba2 import MAMBA2_RULES, GatedNorm, Mamba2Mixer, dt_limit
 from modeling.models import llama
 
 
@@ -79,7 +78,7 @@ class Model(llama.Model):
         if kind == "full_attention":
             return SequenceBlock(norm, SelfAttention(hidden, llama.attention_spec(config, rotary=None)))
         sizes = (config.mamba_num_heads, config.mamba_head_dim, config.n_groups, config.ssm_state_size)
-        spec = Mamba2Spec(*sizes, config.conv_kernel, tuple(config.time_step_limit or (0.0, math.inf)))
+        spec = Mamba2Spec(*sizes, config.conv_kernel, dt_limit(config))
         gated = GatedNorm(config.layer_norm_epsilon, spec.groups)
         return SequenceBlock(norm, Mamba2Mixer(hidden, spec, gated, config.use_conv_bias, config.use_bias))
 
