@@ -15,13 +15,10 @@ from modeling.loading.quantised.declared import NF4
 from modeling.loading.quantised.formats import format_of
 from modeling.loading.targets import Target
 
-SCHEMES = {
-    "int8": Scheme("uint8"),
-    "fp8": Scheme("e4m3", rounds_inputs=True),
-    "int4": Scheme("uint4", 128, torch.bfloat16, zeros=True),
-    "nf4": NF4,
-}
-"""For `quantize=`."""
+_INT8, _FP8 = Scheme("uint8"), Scheme("e4m3", rounds_inputs=True)
+_INT4 = Scheme("uint4", 128, torch.bfloat16, zeros=True)
+SCHEMES = {"int8": (_INT8, _INT8), "fp8": (_FP8, _FP8), "int4": (_INT4, _INT4), "nf4": (NF4, None)}
+"""For `quantize=`: how linears and experts are held. bitsandbytes leaves experts plain."""
 
 
 def _packable(model: CausalLM) -> Iterator[tuple[str, nn.Module, str]]:
@@ -61,8 +58,7 @@ def pack_weights(model: CausalLM, quantize: str | None, stored: Iterable[tuple[T
     if form and stored is not None:
         _hold_as_stored(model, stored)
     elif form or quantize:
-        linears = form.linears if form else SCHEMES[str(quantize)]
-        experts = form.experts if form else None if linears is NF4 else linears  # bitsandbytes leaves them plain.
+        linears, experts = (form.linears, form.experts) if form else SCHEMES[str(quantize)]
         for _, module, attribute in _packable(model):
             if not isinstance(module, Head):
                 _hold(module, attribute, experts if isinstance(module, Experts) else linears)
