@@ -14,6 +14,7 @@ from modeling.api.structured_output import constraints
 from modeling.arrays import Array
 from modeling.engine.engine import Engine
 from modeling.engine.images import find_images
+from modeling.engine.limits import check_fits, check_room
 from modeling.engine.request import Job, Request
 from modeling.engine.sampling.params import SamplingParams
 from modeling.engine.sampling.sampler import fresh_seeds
@@ -132,7 +133,8 @@ def make_requests(
     purpose, samples = "Streaming" if stream else "A stop string", checks.integer("n", given.get("n", 1), least=1)
     if stream and (samples > 1 or sampling.logprobs or sampling.top_logprobs):
         raise ModelingError("stream yields only text, of one sample. For n or logprobs, use complete or chat.")
-    engine.check_room(count * samples * _REQUEST_BYTES, f"{count * samples:,} requests", "Ask for fewer at a time.")
+    total = count * samples
+    check_room(engine.device, total * _REQUEST_BYTES, f"{total:,} requests", "Ask for fewer at a time.")
     images = [find_images(tokens, own.images) for own, tokens in zip(prompts, encoded, strict=True)]
     encoded = [found.token_ids if found else tokens for found, tokens in zip(images, encoded, strict=True)]
     new_constraints = constraints(prompts, encoded, eos, given)
@@ -179,7 +181,7 @@ def _completion(tokenizer: Any, request: Request) -> Completion:
 
 def stream(engine: Engine, request: Request) -> Generator[str, None, str | None]:
     """Checks the request now, and starts it when the first piece is asked for."""
-    engine.check_fits(request)
+    check_fits(request, engine.layout)
     return _pieces(engine, request)
 
 

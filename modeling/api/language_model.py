@@ -31,6 +31,7 @@ from modeling.api.scoring import Score
 from modeling.arrays import Array
 from modeling.engine.engine import Engine
 from modeling.engine.images import find_images
+from modeling.engine.limits import check_fits
 from modeling.engine.request import Request
 from modeling.engine.scheduler import Stats
 from modeling.errors import ModelingError, unknown
@@ -74,7 +75,7 @@ class Internals(NamedTuple):
         """Meanwhile, a thread that would change the weights, the loaded adapters or the tokenizer waits."""
 
         def check_cache(prompt: Array, new_tokens: int) -> None:
-            self.engine.check_fits(Request(prompt, new_tokens, images=find_images(prompt, prompts.images)))
+            check_fits(Request(prompt, new_tokens, images=find_images(prompt, prompts.images)), self.engine.layout)
 
         def weights_version() -> int:
             with self.engine.exclusive():
@@ -120,7 +121,7 @@ class LanguageModel(ModuleMethods):
 
     @property
     def _engine(self) -> Engine:
-        self._engine_even_asleep.check_awake()
+        self._engine_even_asleep.memory.check_awake()
         return self._engine_even_asleep
 
     @property
@@ -345,7 +346,7 @@ class LanguageModel(ModuleMethods):
         engine = self._engine
         with self._adapters.gate.change(), engine.exclusive():
             with engine.together("update_weights"):
-                engine.check_awake()
+                engine.memory.check_awake()
                 if not isinstance(folder_or_mapping, str | os.PathLike | Mapping):
                     raise ModelingError(
                         "update_weights takes a folder, a hub id or a mapping such as model.state_dict(), "
@@ -356,7 +357,7 @@ class LanguageModel(ModuleMethods):
                 update = Update(engine.model, weights, engine.tower)
             try:
                 engine.overwrite_weights(update.apply, weights.keys() if isinstance(weights, Mapping) else None)
-                engine.missing_weights &= update.untouched
+                engine.memory.missing_weights &= update.untouched
             finally:
                 self._updated = [f"weights: updated from {weights if isinstance(weights, Source) else 'memory'}"]
                 self._updated += [describe_unused(update.unused)] if update.unused else []
@@ -382,7 +383,7 @@ class LanguageModel(ModuleMethods):
         """Take the memory again. No kernel is compiled; CUDA graphs are captured anew as they are needed."""
         engine = self._engine_even_asleep
         with engine.exclusive(), engine.together("wake"):
-            engine.wake()
+            engine.memory.restore()
 
     def close(self) -> None:
         """Return the memory of the weights, the KV cache and the CUDA graphs. The model is unusable afterwards."""

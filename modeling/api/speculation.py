@@ -123,12 +123,12 @@ class _NetworkSpeculation(Speculation):
             states = TargetStates(model, self._target, engine.layout, layout.requests + 1, device.torch)
             drafter: ModelDrafter = HeadDrafter(network, states, partial(_target_slots, engine))
             engine.runner.around_forward, engine.runner.reads_every_token = states, True
-            engine.scratch.append(states.stored)
+            engine.memory.scratch.append(states.stored)
         else:
             drafter = ModelDrafter(network)
         engine.runner.graph_sets.append(drafter.graphs)
-        engine.scratch += kv_cache(model, layout)
-        engine.other_weights += model.parameters()
+        engine.memory.scratch += kv_cache(model, layout)
+        engine.memory.other_weights += model.parameters()
         engine.speculate(drafter, options.draft_tokens, drafter.propose_ahead if verified else None)
         kind = "a small model" if not isinstance(model, DraftHead) else "an EAGLE-3 head"
         what = "the checkpoint's MTP head" if options.speculate == "mtp" else f"{kind} from {options.speculate}"

@@ -8,24 +8,22 @@ import torch
 from torch import Tensor
 
 from modeling.attention import Capture
-from modeling.cache.layout import MAX_CROSS_IMAGES, Layout, format_bytes
+from modeling.cache.layout import Layout
 from modeling.cache.manager import CacheManager
 from modeling.devices import Device
 from modeling.engine.image_encoder import BadImages, ImageEncoder, usable
 from modeling.engine.image_inputs import CrossAttentionRows, ImageRows
-from modeling.engine.images import PromptImages
+from modeling.engine.limits import check_fits
 from modeling.engine.lock import EngineLock
 from modeling.engine.longrope import RopeSwitches
 from modeling.engine.model_runner import Launched, ModelRunner
-from modeling.engine.request import Job, Request
+from modeling.engine.request import Job
 from modeling.engine.scheduler import Scheduler, Stats
-from modeling.engine.sleep import Sleep, kv_cache
+from modeling.engine.sleep import Memory, kv_cache
 from modeling.engine.speculation.speculator import DraftAhead, Speculator
 from modeling.engine.weight_tracker import WeightTracker
 from modeling.errors import ModelingError
 from modeling.layers import CausalLM
-from modeling.layers.weights import Buffer
-from modeling.loading.targets import Targets
 from modeling.loading.tower import Tower
 from modeling.lora.adapter import Adapter, build_adapter
 from modeling.lora.manager import MIXED
@@ -74,15 +72,9 @@ class Engine:
         self._weights = WeightTracker(model)
         self.weights_version = 0
         """Rises with each change of the base weights that is noticed."""
-        self.scratch = list(kv_cache(model, layout))
-        """Tensors that may hold anything after a flush. Sleep releases them."""
-        self.other_weights: list[Tensor] = []
-        """A drafter's. Sleep keeps them on the host."""
-        self.missing_weights: set[str] = set()
-        """The pieces that sleep has dropped, and that no update has written since."""
+        self.memory = Memory(device, kv_cache(model, layout))
         self.image_encoder: ImageEncoder | None = None
         """For a model with a vision tower."""
-        self._sleep: Sleep | None = None
         cache = self._new_cache()
         self.runner = self.runner_class(model, device, cache.table, carried, capture, context, world.model)
         self.scheduler = self._new_scheduler(cache)
@@ -95,7 +87,7 @@ class Engine:
     def steps(self, job: Job) -> Generator[None, None, None]:
         """Submit `job`, and yield after each step until it is done. Closing the generator cancels what is left."""
         for request in job.requests:
-            self.check_fits(request)
+            check_fits(request, self.layout)
         try:
             self._lock.run(lambda: self._submit(job))
             while job.unfinished and not job.error:
@@ -147,7 +139,7 @@ class Engine:
 
     def notice_weights(self, changed: bool = False) -> None:
         """If the weights have changed, renew all that was computed from them. Call it under `exclusive`."""
-        self.check_awake()
+        self.memory.check_awake()
         weights, adapters = self._weights, self.runner.adapters
         weights.changed |= changed
         weights.poll()
@@ -205,41 +197,21 @@ class Engine:
 
     @torch.inference_mode(False)
     def sleep(self, keep_weights: bool) -> None:
-        """Release the device's memory. Call it under `exclusive`."""
-        if self._sleep:
+        """Release the device's memory, until `memory.restore`. Call both under `exclusive`."""
+        if self.memory.asleep:
             return
         self.flush()
         self.runner.release()
         self._forget_features()
-        self._sleep = sleep = Sleep(self.device)
-        sleep.release(self.scratch)
-        if not keep_weights:
-            self.missing_weights = set(Targets(self.model).missing(()))
-            weights = dict(self.model.named_parameters())
-            self.missing_weights -= (tables := {name for name, own in weights.items() if isinstance(own, Buffer)})
-            sleep.release((own for name, own in weights.items() if name not in tables), zeroed=True)
         merged = (own for adapter in self.runner.adapters.loaded.values() for own in adapter.parameters.values())
-        tower = self.tower.parameters() if self.tower else ()
-        sleep.release([*self.model.parameters(), *self.other_weights, *merged, *tower], keep=True)
-        self.device.release()
-
-    @torch.inference_mode(False)
-    def wake(self) -> None:
-        """Call it under `exclusive`."""
-        if self._sleep:
-            self._sleep.restore()
-            self._sleep = None
-
-    def check_awake(self) -> None:
-        if self._sleep:
-            raise ModelingError("This model is asleep. Call wake() first.")
+        self.memory.release(self.model, keep_weights, [*merged, *(self.tower.parameters() if self.tower else ())])
 
     def close(self) -> None:
         with self.exclusive():
             self.device.synchronize()
             self._closed = True
             del self.runner, self.scheduler, self.model, self._carried, self._in_flight, self._weights
-            self.scratch, self.other_weights, self._sleep, self.image_encoder = [], [], None, None
+            self.memory, self.image_encoder = Memory(self.device, ()), None
 
     @property
     def tower(self) -> Tower | None:
@@ -248,39 +220,6 @@ class Engine:
     @property
     def prefix_cache(self) -> bool:
         return self._options.prefix_cache
-
-    def check_fits(self, request: Request) -> None:
-        needed = request.prompt_length + max(request.max_new_tokens - 1, 0)
-        if needed > self.layout.tokens:
-            output = f" with max_new_tokens={request.max_new_tokens}" if request.max_new_tokens else ""
-            raise ModelingError(
-                f"A request of {request.prompt_length:,} tokens{output} "
-                f"does not fit in the cache of {self.layout.tokens:,} tokens. "
-                "Raise max_cache_tokens or memory_fraction, or ask for less."
-            )
-        if request.images:
-            self._check_images_fit(request.images)
-
-    def _check_images_fit(self, images: PromptImages) -> None:
-        layout, largest = self.layout, max(image.tokens for image, _ in images.placed)
-        if len(images.salt) > MAX_CROSS_IMAGES:
-            raise ModelingError(f"A request has {len(images.salt)} images, but the limit is {MAX_CROSS_IMAGES}.")
-        if len(set(images.salt)) > layout.images:
-            raise ModelingError(
-                f"A request has {len(set(images.salt))} images, but the cache holds {layout.images}. "
-                "Raise memory_fraction."
-            )
-        room = layout.window_pages * layout.page_size - layout.window - 2 * layout.page_size
-        if layout.bidirectional and 0 < layout.window_pages < layout.pages and largest > room:
-            raise ModelingError(
-                f"An image of {largest:,} tokens is computed in one step, but the sliding-window layers have room for "
-                f"{room:,}. Raise max_cache_tokens or memory_fraction."
-            )
-
-    def check_room(self, size: int, what: str, advice: str) -> None:
-        """For a result of `size` bytes. An accelerator refuses too much; the host may grant it and kill the process."""
-        if self.device.type == "cpu" and size > (free := self.device.free_memory()):
-            raise ModelingError(f"{what} take {format_bytes(size)}, but only {format_bytes(free)} is free. {advice}")
 
     def _new_cache(self) -> CacheManager:
         def copy_row(source: int, target: int) -> None:
@@ -296,7 +235,7 @@ class Engine:
 
     def _submit(self, job: Job) -> None:
         self._tidy()
-        self._check_ready()
+        self.memory.check_ready()
         if self._weights.half_written:
             raise _half_written()
         self.notice_weights()
@@ -309,7 +248,7 @@ class Engine:
 
     def _step(self) -> None:
         self._tidy()
-        self._check_ready()
+        self.memory.check_ready()
         try:
             self._advance()
         except BadImages as error:
@@ -327,14 +266,6 @@ class Engine:
     def _forget_features(self, slot: int | None = None) -> None:
         if self.image_encoder:
             self.image_encoder.forget(slot)
-
-    def _check_ready(self) -> None:
-        self.check_awake()
-        if missing := self.missing_weights:
-            raise ModelingError(
-                f"sleep(keep_weights=False) dropped the weights, and update_weights has yet to bring {len(missing)} of "
-                f"them, such as {min(missing)}."
-            )
 
     def _fail_users(self, slots: Collection[int], error: Callable[[], ModelingError]) -> None:
         for job in self._jobs:
@@ -408,7 +339,7 @@ class Engine:
     @torch.inference_mode()
     def _resume(self, job: Job) -> None:
         self._tidy()
-        self._check_ready()
+        self.memory.check_ready()
         self._consistent = False
         self._commit()
         plan, running = self.scheduler.resume(job), self.scheduler.rows

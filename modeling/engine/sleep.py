@@ -16,6 +16,9 @@ from modeling.cache.layout import Layout, format_bytes
 from modeling.devices import Device
 from modeling.errors import ModelingError
 from modeling.kernels.reference.packed import PackedWeight
+from modeling.layers import CausalLM
+from modeling.layers.weights import Buffer
+from modeling.loading.targets import Targets
 
 
 class _Released(NamedTuple):
@@ -43,13 +46,43 @@ def _as_bytes(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-class Sleep:
-    """The memory that an engine has given up."""
+class Memory:
+    """What sleep takes from an engine, and whether it is there."""
 
-    def __init__(self, device: Device) -> None:
-        self._device, self._released = device, list[_Released]()
+    def __init__(self, device: Device, scratch: Iterable[Tensor]) -> None:
+        self._device, self._released, self.asleep = device, list[_Released](), False
+        self.scratch = list(scratch)
+        """Tensors that may hold anything after a flush. Sleep releases them."""
+        self.other_weights: list[Tensor] = []
+        """A drafter's. Sleep keeps them on the host."""
+        self.missing_weights: set[str] = set()
+        """The pieces that sleep has dropped, and that no update has written since."""
 
-    def release(self, tensors: Iterable[Tensor], keep: bool = False, zeroed: bool = False) -> None:
+    def check_awake(self) -> None:
+        if self.asleep:
+            raise ModelingError("This model is asleep. Call wake() first.")
+
+    def check_ready(self) -> None:
+        self.check_awake()
+        if missing := self.missing_weights:
+            raise ModelingError(
+                f"sleep(keep_weights=False) dropped the weights, and update_weights has yet to bring {len(missing)} of "
+                f"them, such as {min(missing)}."
+            )
+
+    def release(self, model: CausalLM, keep_weights: bool, kept: Iterable[Tensor]) -> None:
+        """`kept` waits on the host in any case, and so do the model's tables, which no update brings."""
+        self.asleep = True
+        self._release(self.scratch)
+        if not keep_weights:
+            weights = dict(model.named_parameters())
+            tables = {name for name, own in weights.items() if isinstance(own, Buffer)}
+            self.missing_weights = set(Targets(model).missing(())) - tables
+            self._release((own for name, own in weights.items() if name not in tables), zeroed=True)
+        self._release([*model.parameters(), *self.other_weights, *kept], keep=True)
+        self._device.release()
+
+    def _release(self, tensors: Iterable[Tensor], keep: bool = False, zeroed: bool = False) -> None:
         """After `restore` they hold what they do now if `keep`, zeros if `zeroed`, and otherwise anything."""
         for storage in _storages(tensors):
             if (size := storage.nbytes()) and storage.resizable():
@@ -57,6 +90,7 @@ class Sleep:
                 self._released.append(_Released(storage, size, copy, zeroed))
                 storage.resize_(0)
 
+    @torch.inference_mode(False)
     def restore(self) -> None:
         """All or nothing."""
         try:
@@ -75,3 +109,4 @@ class Sleep:
             elif zeroed:
                 _as_bytes(storage).zero_()
         self._device.synchronize()
+        self._released, self.asleep = [], False

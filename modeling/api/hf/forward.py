@@ -15,6 +15,7 @@ from modeling.api.scoring import head_rows
 from modeling.arrays import Array, upload
 from modeling.engine.engine import Engine
 from modeling.engine.hidden_states import blocks_of
+from modeling.engine.limits import check_room
 from modeling.engine.request import Job, Request
 from modeling.engine.scheduler import not_finite
 from modeling.errors import ModelingError, unknown
@@ -82,7 +83,8 @@ def forward(engine: Engine, batch: Padded, labels: Any, dtype: torch.dtype, opti
 
     columns, order = np.unique(asked, return_inverse=True)
     positions, advice = len(batch.rows) * len(columns), "Pass fewer rows or logits_to_keep, or call score."
-    engine.check_room(positions * batch.vocabulary * dtype.itemsize, f"The logits of {positions:,} positions", advice)
+    size = positions * batch.vocabulary * dtype.itemsize
+    check_room(engine.device, size, f"The logits of {positions:,} positions", advice)
     logits, states = _run(engine, batch, columns, every_layer, dtype)
     loss: Any = None
     if scored:

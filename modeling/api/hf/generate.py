@@ -19,6 +19,7 @@ from modeling.api.hf.padding import Padded
 from modeling.api.hf.unimplemented import NoCache
 from modeling.arrays import Array
 from modeling.engine.engine import Engine
+from modeling.engine.limits import check_fits, check_room
 from modeling.engine.request import Job, Request
 from modeling.engine.sampling.sampler import fresh_seeds
 from modeling.engine.scheduler import not_finite
@@ -100,7 +101,8 @@ class _BatchProcessors:
         """If every row has its logits, process them and let the rows go on."""
         for request in self.requests:
             if request.finish_reason and len(request.output) == self._sheet.new_tokens:  # It has filled the KV pool.
-                self._engine.check_fits(Request(request.tokens[: request.prompt_length], request.max_new_tokens + 1))
+                longer = Request(request.tokens[: request.prompt_length], request.max_new_tokens + 1)
+                check_fits(longer, self._engine.layout)
         if self._arrived.all() and self._sheet.new_tokens == self._columns:
             self._scores = self._process(self._logits.clone())
             self._arrived[:], self._columns = False, self._columns + 1
@@ -166,7 +168,8 @@ def generate(engine: Engine, batch: Padded, settings: GenerateSettings, tokenize
             f"{longest} prompt tokens and {count} new ones exceed the context length of {engine.context}."
         )
     count, rows = min(count, room), len(batch.rows) * settings.copies
-    engine.check_room(rows * (batch.ids.shape[1] + count) * 8, f"{rows:,} sequences", "Ask for fewer at a time.")
+    size = rows * (batch.ids.shape[1] + count) * 8
+    check_room(engine.device, size, f"{rows:,} sequences", "Ask for fewer at a time.")
     batch = batch.repeated(settings.copies)
     criteria, streamer = stopping_criteria(settings, tokenizer), settings["streamer"]
     sheet = _Sheet(batch.ids, count, settings, criteria)
