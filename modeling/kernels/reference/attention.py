@@ -69,11 +69,11 @@ def attend(
 
 
 def attend_all(q: Tensor, k: Tensor, v: Tensor, scale: float, soft_cap: float | None, sinks: Tensor | None) -> Tensor:
-    """`attend` for one query [1, H, D] that sees all of k and v [1, K, G, D]. Returns [1, H, D]."""
-    (_, keys, kv_heads, size), heads = k.shape, q.shape[1]
+    """`attend` for one query [1, H, D] that sees all of k and v [1, G, K, D]. Returns [1, H, D]."""
+    (_, kv_heads, keys, size), heads = k.shape, q.shape[1]
     if soft_cap is None and sinks is None and q.is_cpu:
         rows = q.reshape(1, kv_heads, -1, size)
-        out = F.scaled_dot_product_attention(rows, k.transpose(1, 2), v.transpose(1, 2), scale=scale)
+        out = F.scaled_dot_product_attention(rows, k, v, scale=scale)
         return out.reshape(1, heads, -1)
     visible = torch.ones(1, 1, keys, dtype=torch.bool, device=q.device)
-    return attend(q[None], k, v, visible, scale, soft_cap, sinks=sinks)[0]
+    return attend(q[None], k.transpose(1, 2), v.transpose(1, 2), visible, scale, soft_cap, sinks=sinks)[0]

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 LARGE_WEIGHT = 1 << 17
+_UNREAD = torch.zeros((), dtype=torch.float32, device="cpu")
 
 
 def in_blocks(x: Tensor, weight: Tensor) -> Tensor:
@@ -68,3 +69,13 @@ def gemm(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             if x.shape[0] in tokens:
                 return form(x, weight) if bias is None else form(x, weight).add_(bias)
     return F.linear(x, weight, bias)
+
+
+def gemv(x: Tensor, weight: Tensor, added: Tensor | None, scale: float) -> Tensor:
+    """added + scale * weight @ x, for float32 vectors on the CPU. Where MKL's GEMV is the form, that is one call."""
+    if _forms_here() is FORMS["GenuineIntel"]:
+        return torch.addmv(_UNREAD if added is None else added, weight, x, beta=int(added is not None), alpha=scale)
+    y = gemm(x[None], weight, None).view(-1)
+    if added is not None:
+        return torch.add(added, y, alpha=scale)
+    return y if scale == 1 else y.mul_(scale)

@@ -1,11 +1,13 @@
 """A matrix product with its neighbours: the norm before it, and the activation or residual after."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from modeling.kernels.reference.activation import Activation, activate
-from modeling.kernels.reference.gemm import gemm
+from modeling.kernels.reference.gemm import gemm, gemv
 from modeling.kernels.reference.norm import Normalisation, normalise
 from modeling.kernels.reference.packed import PackedWeight
 
@@ -18,15 +20,27 @@ def _packed_product(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Ten
     return y if bias is None else y.add_(bias)
 
 
-def _normalised(x: Tensor, norm: Normalisation) -> Tensor:
-    """For one token on the CPU only the number of operations counts, and torch's RMSNorm is made of many."""
-    weight, size = norm.weight, x.shape[-1]
-    plain = not (norm.centred or norm.offset) and norm.bias is None and norm.eps > 0
-    if weight is None or not (plain and x.is_cpu and x.dtype == torch.float32 and x.numel() == size):
-        return normalise(x, norm)
-    if torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return normalise(x, norm)
-    return (x * (torch.linalg.vector_norm(x).item() ** 2 / size + norm.eps) ** -0.5).mul_(weight)
+def _is_lone(x: Tensor, weight: Tensor) -> bool:
+    """Whether x is one float32 token on the CPU, run eagerly against a plain weight."""
+    if not (x.is_cpu and x.dtype == torch.float32) or isinstance(weight, PackedWeight):
+        return False
+    eager = not (torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing())
+    return eager and x.shape[:-1] == (1,)
+
+
+def _lone_product(x: Tensor, weight: Tensor, norm: Normalisation | None, added: Tensor | None) -> Tensor:
+    """added + norm(x) @ weight.T, in the fewest operations. An RMSNorm's scale is left to the GEMV.
+
+    Each weight that streams by empties the processor's caches, so any other operation starts cold, whatever its size.
+    """
+    vector, scale = x.view(-1), 1.0
+    if norm is not None:
+        plain = not (norm.centred or norm.offset) and norm.bias is None and norm.eps > 0
+        if norm.weight is not None and plain and math.isfinite(squares := torch.dot(vector, vector).item()):
+            vector, scale = vector * norm.weight, (squares / x.shape[1] + norm.eps) ** -0.5
+        else:
+            vector = normalise(vector, norm)
+    return gemv(vector, weight, None if added is None else added.view(-1), scale).view(1, -1)
 
 
 def linear(
@@ -38,8 +52,13 @@ def linear(
     residual: Tensor | None = None,
 ) -> Tensor:
     """residual + activation(norm(x) @ weight.T + bias), for x of [tokens, in]. Only a donated `residual` may change."""
-    x = x if norm is None else _normalised(x, norm)
-    y = _packed_product(x, weight, bias) if isinstance(weight, PackedWeight) else gemm(x, weight, bias)
+    if not _is_lone(x, weight):
+        x = x if norm is None else normalise(x, norm)
+        y = _packed_product(x, weight, bias) if isinstance(weight, PackedWeight) else gemm(x, weight, bias)
+    elif bias is None and activation is None:
+        return _lone_product(x, weight, norm, residual)
+    else:
+        y = _lone_product(x, weight, norm, bias)
     if activation is not None:
         y = activate(y, activation)
     return y if residual is None else y.add_(residual)

@@ -13,6 +13,8 @@ class CosSin(NamedTuple):
     sin: Tensor
     adjacent: bool
     offset: int
+    matrix: Tensor | None = None
+    """[width, width]: for one float32 token on the CPU, the same as one product, which saves three operations."""
 
 
 def cos_sin(positions: Tensor, frequencies: Tensor, amplitude: float, adjacent: bool, offset: int) -> CosSin:
@@ -24,12 +26,22 @@ def cos_sin(positions: Tensor, frequencies: Tensor, amplitude: float, adjacent: 
     return CosSin(cos.flatten(-2), sin.flatten(-2), adjacent, offset)
 
 
+def with_matrix(rope: CosSin) -> CosSin:
+    identity = torch.eye(rope.cos.shape[-1], dtype=rope.cos.dtype, device=rope.cos.device)
+    return rope._replace(matrix=_rotate(identity, rope)[0])
+
+
+def _rotate(x: Tensor, rope: CosSin) -> Tensor:
+    if rope.matrix is not None and x.dtype == rope.matrix.dtype:
+        return x @ rope.matrix
+    partner = x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) if rope.adjacent else x.roll(x.shape[-1] // 2, -1)
+    return (x * rope.cos).add_(partner * rope.sin)  # addcmul may round by the batch's shape
+
+
 def apply_rope(x: Tensor, rope: CosSin) -> Tensor:
     """x is [tokens, heads, size]. Channels outside the RoPE range pass through."""
     width = rope.cos.shape[-1]
     whole = width == x.shape[-1]
-    part = x if whole else x.narrow(-1, rope.offset, width)
-    partner = part.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) if rope.adjacent else part.roll(width // 2, -1)
-    rotated = (part * rope.cos).add_(partner * rope.sin)  # addcmul may round by the batch's shape
+    rotated = _rotate(x if whole else x.narrow(-1, rope.offset, width), rope)
     rotated = rotated if rotated.dtype == x.dtype else rotated.to(x.dtype)
     return rotated if whole else x.slice_scatter(rotated, -1, rope.offset, rope.offset + width)

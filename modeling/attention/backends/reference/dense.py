@@ -19,7 +19,7 @@ from modeling.attention.backends.constants import Constants
 from modeling.attention.backends.reference.blocks import Block, cut_into_blocks, cut_into_tokens
 from modeling.attention.spec import RotarySpec
 from modeling.kernels.reference.attention import attend, attend_all, gather, store
-from modeling.kernels.reference.rotary import CosSin, apply_rope, cos_sin
+from modeling.kernels.reference.rotary import CosSin, apply_rope, cos_sin, with_matrix
 
 
 class DensePlan(Plan):
@@ -50,12 +50,14 @@ def _lone_slots(batch: ForwardBatch, table: PageTable, window: int | None) -> sl
 
 
 def _read(part: torch.Tensor, slots: slice | torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """[1, keys, heads, size]"""
-    if not isinstance(slots, slice):
-        return gather(part, slots[None], dtype)
-    if part.dtype == dtype and part.is_contiguous():
-        return part.view(1, -1, *part.shape[2:]).narrow(1, slots.start, slots.stop - slots.start)
-    return gather(part, torch.arange(slots.start, slots.stop, device=part.device)[None], dtype)
+    """[1, heads, keys, size]"""
+    if isinstance(slots, slice):
+        if part.dtype == dtype and part.is_contiguous():
+            heads, size = part.shape[2:]
+            shape, start = (1, heads, slots.stop - slots.start, size), slots.start * heads * size
+            return part.as_strided(shape, (0, size, heads * size, 1), int(part.storage_offset()) + start)
+        slots = torch.arange(slots.start, slots.stop, device=part.device)
+    return gather(part, slots[None], dtype).transpose(1, 2)
 
 
 def rotated(inputs: AttentionInputs, rope: CosSin | None) -> tuple[torch.Tensor, torch.Tensor]:
@@ -90,6 +92,7 @@ class Dense(Backend[AttentionSpec]):
         table, rope = batch.table_for(spec.lifetime), plan_rope(spec.rotary, batch, self._constants)
         if len(batch.positions) == 1 and not (spec.invariant or spec.alibi):
             blocks, lone = [], _lone_slots(batch, table, spec.window)
+            rope = with_matrix(rope) if rope and batch.device.type == "cpu" else rope
         else:
             last = batch.last_visible() if spec.bidirectional and batch.images.blocks_host is not None else None
             blocks, lone = (
