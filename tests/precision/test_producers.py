@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 import modeling
 from modeling import ModelingError
 from modeling.kernels.reference.packed import PackedWeight
-from modeling.loading.quantised.formats import parse_format
+from modeling.loading.quantised.formats import format_of, parse_format
 from tests.support.agreement import assert_close
 from tests.support.quantised import configure, save
 from tests.support.setups import GPU_FLOAT32, TORCH, load
@@ -77,6 +77,16 @@ def test_modelopt_may_be_declared_in_its_own_file_which_a_plain_copy_ignores(hos
     shutil.copy(host.folder / "model.safetensors", tmp_path)
     with load(tmp_path, quantize="int8") as lm:
         assert "int8" in lm.explain()
+
+
+def test_deepseek_v4_may_name_its_expert_dtype_in_either_place():
+    """As published it is beside `quantization_config`. transformers 5.27 also writes it inside."""
+    settings = {"quant_method": "fp8", "weight_block_size": [128, 128], "scale_fmt": "ue8m0"}
+    beside = format_of(transformers.DeepseekV4Config(quantization_config=settings, expert_dtype="fp4"))
+    assert beside == parse_format(settings | {"expert_dtype": "fp4"}, "The config")
+    assert beside.experts.code == "e2m1" and beside.linears.code == "e4m3"
+    with pytest.raises(ModelingError, match="expert_dtype"):
+        parse_format(settings | {"expert_dtype": "int2"}, "The config")
 
 
 @pytest.mark.parametrize("name", ["GPTQ", "Awq", "FineGrainedFP8", "FbgemmFp8", "Mxfp4"])

@@ -26,10 +26,11 @@ def _fp8(settings: Mapping[str, Any]) -> Format:
     require(settings, fmt=(None, "e4m3"), scale_fmt=(None, "float", "ue8m0"))
     require(settings, bits=(None, 8), store_dtype=(None, "fp8"), weight_scale_semantics=(None, "inverse"))
     require(settings, format=(None, "fp8", "float8_e4m3fn"), checkpoint_format=(None, "fp8", "float8_e4m3fn"))
-    require(settings, weight_scale_method=(None, "tensor", "row", "block"))
+    require(settings, weight_scale_method=(None, "tensor", "row", "block"), expert_dtype=(None, "fp8", "fp4"))
     _require_uniform_layers(settings)
     gptqmodel = bool(settings.get("weight_scale_semantics") or settings.get("weight_scale_method"))
     found = fp8_blocks("weight_block_size", settings.get("weight_block_size"), rounds_inputs=not gptqmodel)
+    found = found._replace(experts=FP4) if str(settings.get("expert_dtype")).lower() == "fp4" else found
     static = str(settings.get("activation_scheme")).lower() == "static"
     return without_scales(found._replace(inverse_scales=gptqmodel), static, settings.get("kv_cache_scheme"))
 

@@ -38,6 +38,7 @@ MXFP4 = _ANY
 FBGEMM = _ANY | _keys("activation_scale_ub")
 FP8 = _ANY | _keys(
     "activation_scheme fmt scale_fmt weight_block_size weight_per_tensor act_per_tensor store_dtype kv_cache_scheme",
+    "expert_dtype",
     # GPTQModel
     "bits group_size desc_act format checkpoint_format pack_dtype dynamic weight_scale_method weight_scale_semantics",
 )
