@@ -84,6 +84,8 @@ class _Probe:
             raise Refusal("it keeps a recurrent or compressed state")
         if getattr(self.text, "attn_temperature_tuning", False):  # It starts too far in for a probe to see.
             raise Refusal("attn_temperature_tuning counts positions by itself")
+        if getattr(self.text, "recurrent_kv_cache_mode", None) == "last_loop":  # It shows only with a cache.
+            raise Refusal("with recurrent_kv_cache_mode='last_loop', a loop reads the KV cache of another")
         if not self.decoder._can_set_attn_implementation():
             raise Refusal(_NO_INTERFACE)
         declared = _declared_context(self.text)

@@ -12,14 +12,24 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
+from modeling.errors import ModelingError
 from modeling.layers.weights import Buffer, FixedParameter, Piece, Rename, Rule, Rules, Transpose
 
 _STACKS = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
 """How experts that are stored one by one become a stack: alone, or as gate and up side by side."""
+_SPLITS = ([("Chunk", 0)], [("Split", 0)])
+"""How a fused projection becomes its parts."""
 
 
 def _operations(converter: Any) -> list[tuple[str, int | None]]:
     return [(type(operation).__name__, getattr(operation, "dim", None)) for operation in converter.operations]
+
+
+def _only_transposes(converter: Any) -> bool:
+    first = converter.operations[0]
+    return (
+        _operations(converter) == [("Transpose", None)] and {first.dim0, first.dim1} == {0, 1} and not first.check_dims
+    )
 
 
 class _Names:
@@ -30,8 +40,10 @@ class _Names:
         self.renamings = [own for own in table if isinstance(own, WeightRenaming)]
         converters = [own for own in table if isinstance(own, WeightConverter)]
         self.stacks = [own for own in converters if _operations(own) in _STACKS]
-        self.splits = [own for own in converters if _operations(own) == [("Chunk", 0)] and own.target_patterns[1:]]
-        self.prefix, self.held = network.base_model_prefix, dict.fromkeys(network.state_dict(), True)
+        self.splits = [own for own in converters if _operations(own) in _SPLITS and own.target_patterns[1:]]
+        self.transposes = [own for own in converters if _only_transposes(own)]
+        self.prefix = network.base_model_prefix
+        self.held = {name: own.shape for name, own in network.state_dict().items()}
         self.spare = list(network._keys_to_ignore_on_load_unexpected or ())
 
     def find(self, name: str, converters: list[Any]) -> tuple[str, str | None]:
@@ -45,10 +57,25 @@ class _Split(Rule):
     def apply(self, name: str, tensor: Tensor, config: Any) -> Mapping[str, Tensor]:
         for converter in self.names.splits:
             (first, matched), endings = self.names.find(name, [converter]), converter.target_patterns
-            if matched:
-                parts = zip(endings, tensor.chunk(len(endings)), strict=True)
-                return {first.replace(endings[0], ending): part for ending, part in parts}
+            parts = [first.replace(endings[0], ending) for ending in endings]
+            if matched and all(part in self.names.held for part in parts):
+                rows = [self.names.held[part][0] for part in parts]
+                if len(tensor) != sum(rows):
+                    raise ModelingError(
+                        f"The tensor {name} has {len(tensor)} rows, but the config asks for {sum(rows)}."
+                    )
+                return dict(zip(parts, tensor.split(rows), strict=True))
         return {name: tensor}
+
+
+@dataclass(frozen=True)
+class _Transposition(Rule):
+    names: _Names
+
+    def apply(self, name: str, tensor: Tensor, config: Any) -> Mapping[str, Tensor]:
+        new, matched = self.names.find(name, self.names.transposes)
+        stored_form = matched and self.names.find(name, [])[0] not in self.names.held
+        return {new: tensor.transpose(0, 1)} if stored_form and tensor.dim() > 1 else {name: tensor}
 
 
 @dataclass(frozen=True)
@@ -116,4 +143,4 @@ def prepare(network: Any) -> Rules:
     transposes, names = list(_upright(network)), _Names(network)
     _hold_as_parameters(network)
     _mark_stacks(network, names)
-    return (_Split("", names), _Renaming("", "", names), *transposes)
+    return (_Split("", names), _Transposition("", names), _Renaming("", "", names), *transposes)

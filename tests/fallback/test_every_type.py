@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from transformers import CONFIG_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -44,6 +45,9 @@ def refused_config(name):
     if name.startswith("musicgen"):
         parts = {"text_encoder": {"model_type": "t5"}, "audio_encoder": {"model_type": "encodec"}, "decoder": {}}
         return CONFIG_MAPPING[name](**parts).to_dict()
+    if name == "gemma4_assistant":
+        text = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "num_kv_shared_layers": 4}
+        return CONFIG_MAPPING[name](text_config=tiny_config("gemma4_text", **text).to_dict()).to_dict()
     return tiny_config(name).to_dict() | {"is_encoder_decoder": False}
 
 
@@ -57,9 +61,12 @@ def test_the_docs_list_what_runs_and_what_is_refused():
 @pytest.mark.parametrize("name", TYPES)
 def test_matches_or_is_refused(name, tmp_path):
     if name in REFUSED:
-        with pytest.raises(ModelingError, match=f"code for {name} cannot run here: "):
+        try:
             empty_model(refused_config(name), "It", Options())
-        return
+        except ModelingError as error:
+            assert f"code for {name} cannot run here: " in str(error)
+            return
+        assert not transformers.__version__.startswith("5.17."), "It loads, but is listed as refused."
     tiny, prompt = checkpoint(name, tmp_path), tokens(280 if name == "deepseek_v4" else 40, 1)
     try:
         lm = load(tmp_path, chunk_tokens=len(prompt) // 3)

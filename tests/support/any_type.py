@@ -11,7 +11,7 @@ from tests.support.tiny import Tiny, as_trained
 
 LAYERS = 4
 SIZES = {
-    r"^(decoder_)?vocab_size": 260,
+    r"^(decoder_|unpadded_)?vocab_size": 260,
     r"^(num_(hidden_)?layers|n_layers?|(de|en)coder_layers|depth)$": LAYERS,
     r"(key_value|kv_n|num_key)_heads$": 2,
     r"^index_n_heads$": 32,
@@ -25,6 +25,7 @@ SIZES = {
     r"(moe|shared|expert).*(intermediate|hidden)_size$|lora_rank$": 32,
     r"intermediate_size|ffn_(dim|hidden_size)$|^(d_?ff|dim_ff|[nd]_inner)$": 96,
     r"(hidden|embedding)_size$|^(d_model|n_embd|emb_dim|embed_dim|word_embed_proj_dim|lru_width)$": 64,
+    r"^adapter_(in|out)(_dim|put_size)$": 64,
     r"^max_(position_embeddings|seq_len|target_positions)$|^(n_positions|context_length)$": 1024,
 }
 """The first pattern that fits the name of a positive integer field gives its value."""
@@ -38,6 +39,8 @@ BY_TYPE = {
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 2, 4]}}
     },
+    "dory": {"initializer_range": 1.0},  # It divides its scales by this, which would blow up the noise added to them.
+    "kolibri1_1": {"index_num_heads": 2},
     "falcon_h1": {"mamba_d_ssm": 128},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "mamba2": {"num_heads": 8},
