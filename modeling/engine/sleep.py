@@ -93,6 +93,8 @@ class Memory:
     @torch.inference_mode(False)
     def restore(self) -> None:
         """All or nothing."""
+        if not self.asleep:
+            return
         try:
             for own in self._released:
                 own.storage.resize_(own.size)

@@ -73,9 +73,11 @@ class _Transposition(Rule):
     names: _Names
 
     def apply(self, name: str, tensor: Tensor, config: Any) -> Mapping[str, Tensor]:
-        new, matched = self.names.find(name, self.names.transposes)
-        stored_form = matched and self.names.find(name, [])[0] not in self.names.held
-        return {new: tensor.transpose(0, 1)} if stored_form and tensor.dim() > 1 else {name: tensor}
+        for converter in self.names.transposes:
+            new, matched = self.names.find(name, [converter])
+            if matched and tensor.dim() > 1 and self.names.find(name, [])[0] not in self.names.held:
+                return {new: tensor.transpose(0, 1)}
+        return {name: tensor}
 
 
 @dataclass(frozen=True)

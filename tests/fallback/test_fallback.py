@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForImageTextToText, AutoModelForSequenceClassification
+from transformers import AutoModelForImageTextToText, AutoModelForSequenceClassification, JambaForCausalLM
 from transformers.models.gemma.modeling_gemma import GemmaAttention, GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.utils.deprecation import deprecate_kwarg
@@ -22,6 +22,7 @@ from tests.support.setups import GPU_BFLOAT16, GPU_FLOAT32, INTERPRETED, QUEUED,
 from tests.support.tiny import save_tokenizer, tokens
 
 PAIR = (tokens(20, 1), tokens(6, 2))
+JAMBA_REASON = "recurrent" if getattr(JambaForCausalLM, "_is_stateful", False) else "mixes tokens outside attention"
 
 
 @pytest.fixture(scope="module")
@@ -175,7 +176,7 @@ def test_the_context_ends_where_rope_would_depend_on_other_requests(rope, contex
         ("bart", {}, "has an encoder"),
         ("bart", {"is_encoder_decoder": False}, "counts positions by itself"),
         ("roberta", {}, "give other logits"),
-        ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1}, "(recurrent|mixes tokens outside attention)"),
+        ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1}, JAMBA_REASON),
         ("bloom", {}, "does not call transformers' attention interface"),
         ("falcon", {"alibi": True}, "(attention interface|mask)"),
         ("doge", {}, "reads its attention mask"),
