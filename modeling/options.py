@@ -81,6 +81,7 @@ class Options:
     draft_tokens: int | None = None
     implementation: str = "auto"
     triton: bool = True
+    draft_revision: str | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
@@ -147,8 +148,11 @@ class Options:
         for name in ("subfolder", "base", "cache_dir", "speculate"):
             if not isinstance(value := getattr(self, name), str | os.PathLike | None):
                 raise ModelingError(f"{name} must be text or a path, not {value!r}.")
-        if not isinstance(self.revision, str | None):
-            raise ModelingError(f"revision must be the name of a branch, tag or commit, not {self.revision!r}.")
+        for name in ("revision", "draft_revision"):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise ModelingError(f"{name} must be the name of a branch, tag or commit, not {value!r}.")
+        if self.draft_revision is not None and "/" not in str(self.speculate):
+            raise ModelingError("draft_revision needs speculate= to name a drafter by its hub id.")
         if not isinstance(self.attention, str | Backend):
             raise ModelingError(f"attention must be a registered name or a Backend object, not {self.attention!r}.")
         if not isinstance(self.attention_options, Mapping):

@@ -24,6 +24,7 @@ from modeling.loading.tokenizer import load_tokenizer, tokenize_alike, with_chat
 from modeling.lora.adapter import build_adapter, merged_bytes
 from modeling.lora.files import AdapterFiles, names_same_model, open_adapter
 from modeling.lora.tensors import place_adapter
+from modeling.options import Options
 
 
 class Active(Enum):
@@ -122,12 +123,19 @@ class NamedAdapters:
             self._entry(name)
             self.active = name
 
-    def source(self, name: str | os.PathLike[str]) -> Source:
-        """A folder or hub id, with the token and cache that the model was loaded with."""
-        return Source(name, **self._hub)
+    def locate(
+        self, given: str | os.PathLike[str] | Mapping[str, Any], revision: str | None, subfolder: str | os.PathLike[str]
+    ) -> Source | Mapping[str, Any]:
+        """Tensors as they are, or a folder or hub id with the token and cache that the model was loaded with."""
+        where = Options.parse({"revision": revision, "subfolder": subfolder})
+        if not isinstance(given, Mapping):
+            return Source(given, where.revision, where.subfolder, **self._hub)
+        if revision or subfolder:
+            raise ModelingError("revision and subfolder apply to a folder or hub id, and not to tensors.")
+        return given
 
-    def load(self, adapter: str | os.PathLike[str] | Mapping[str, Any], name: str, config: Any, merge: bool) -> None:
-        files = open_adapter(adapter if isinstance(adapter, Mapping) else self.source(adapter), config)
+    def load(self, adapter: Source | Mapping[str, Any], name: str, config: Any, merge: bool) -> None:
+        files = open_adapter(adapter, config)
         self.add(files, name, merge)
         trained_on = files.config.base
         if files.source and self._base_name and trained_on and not names_same_model(str(trained_on), self._base_name):

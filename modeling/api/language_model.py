@@ -321,13 +321,16 @@ class LanguageModel(ModuleMethods):
         name: str | None = None,
         config: Any = None,
         merge: bool = False,
+        *,
+        revision: str | None = None,
+        subfolder: str = "",
     ) -> str:
         """Load and activate a PEFT adapter, replacing any of that name. Returns the name: "default" if none is given.
 
         Tensors need `config`. With `merge`, the adapter costs no time, but holds a copy of each weight that it targets.
         """
         name = "default" if name is None else name
-        self._adapters.load(path_or_mapping, name, config, merge)
+        self._adapters.load(self._adapters.locate(path_or_mapping, revision, subfolder), name, config, merge)
         return name
 
     @checks.keywords
@@ -341,7 +344,13 @@ class LanguageModel(ModuleMethods):
         self._adapters.unload(name)
 
     @checks.keywords
-    def update_weights(self, folder_or_mapping: str | os.PathLike[str] | Mapping[str, torch.Tensor]) -> None:
+    def update_weights(
+        self,
+        folder_or_mapping: str | os.PathLike[str] | Mapping[str, torch.Tensor],
+        *,
+        revision: str | None = None,
+        subfolder: str = "",
+    ) -> None:
         """Overwrite the base weights, all or nothing. A mapping may be partial. Loaded adapters stay on top."""
         engine = self._engine
         with self._adapters.gate.change(), engine.exclusive():
@@ -352,8 +361,7 @@ class LanguageModel(ModuleMethods):
                         "update_weights takes a folder, a hub id or a mapping such as model.state_dict(), "
                         f"not a {type(folder_or_mapping).__name__}."
                     )
-                given = folder_or_mapping
-                weights = given if isinstance(given, Mapping) else self._adapters.source(given)
+                weights = self._adapters.locate(folder_or_mapping, revision, subfolder)
                 update = Update(engine.model, weights, engine.tower)
             try:
                 engine.overwrite_weights(update.apply, weights.keys() if isinstance(weights, Mapping) else None)

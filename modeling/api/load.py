@@ -103,6 +103,8 @@ def _start(
     context = resolution.context_length(model.context_length)
     generation = load_generation_settings(source, model.config)
     tokenizer = load_tokenizer(source, model.config) if source else None
+    if source and checkpoint and tokenizer is None:
+        source.warn_if_uncached("tokenizer")
     speculation = open_speculation(options, model, checkpoint, placement, world, tokenizer)
 
     check_alike(world.model, f"{model.parameter_count:,} parameters in {dtype} with graphs={options.graphs}")

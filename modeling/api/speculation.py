@@ -169,7 +169,7 @@ def open_speculation(
     if isinstance(name, str) and "/" not in name and not os.path.exists(name):
         error = unknown("drafter", name, ["mtp", *registry.drafters.entries])
         raise ModelingError(f"{error} A small model or an EAGLE-3 head goes by its folder or hub id.")
-    source = Source(name, **options.hub)
+    source = Source(name, options.draft_revision, **options.hub)
     opened = open_network(source, target, weights=checkpoint is not None)
     if not isinstance(opened[0], DraftHead):
         _check_vocabulary(source, opened[0], target, tokenizer)

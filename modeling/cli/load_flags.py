@@ -38,6 +38,7 @@ _SPECULATION_FLAGS: dict[str, dict[str, Any]] = {
         "help": "suffix, mtp, or the folder or hub id of a small model or EAGLE-3 head",
     },
     "draft_tokens": {"type": int, "metavar": "N", "help": "the drafts of a step (default: as many as pay)"},
+    "draft_revision": {"metavar": "NAME", "help": "the branch, tag or commit of a drafter on the hub"},
 }
 
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
@@ -58,6 +59,11 @@ class Source:
         """The error for something that is missing. It says so if only the cache could be searched."""
         return ModelingError(f"{message} Only the cache was searched: {self._outage}" if self._outage else message)
 
+    def warn_if_uncached(self, what: str) -> None:
+        """For something that is missing, and that a repository may well be without."""
+        if self._outage:
+            warnings.warn(str(self.lacks(f"{self} has no {what}.")), stacklevel=2)
+
     def fetch(self, file: str) -> Path:
         """The local path of one of `files`."""
         if file not in self:
@@ -66,6 +72,8 @@ class Source:
 
     def fetch_folder(self, folder: str) -> None:
         """Download the files of a subfolder, if there is one."""
+        if self._unlisted and not (self.folder / folder).exists():
+            warnings.warn(f"The hub fails to list {self}. If it has a folder {folder}, that is left out.", stacklevel=2)
         for file in self._nested:
             if file.startswith(f"{folder}/"):
                 self._download(file)

@@ -107,6 +107,24 @@ def test_hub_options_reach_adapters_and_new_weights(hub, llama):
         assert bool(hub.requests) != bool(options)
 
 
+def test_adapters_drafters_and_new_weights_have_revisions_of_their_own(hub, llama):
+    adapted, hub.branch = save_adapter(llama.folder, hub.root / "me" / "adapters" / "best"), "v2"
+    with pytest.raises(ModelingError, match="Revision Not Found"):
+        load(llama.folder, speculate="me/model", **hub.options)
+    with load(llama.folder, speculate="me/model", draft_revision="v2", draft_tokens=2, **hub.options) as lm:
+        lm.complete([PROMPT], max_new_tokens=6, ignore_eos=True)
+        assert lm.stats.accepted_tokens
+        with pytest.raises(ModelingError, match="Revision Not Found"):
+            lm.update_weights("me/model")
+        lm.update_weights("me/model", revision="v2")
+        lm.load_adapter("me/adapters", revision="v2", subfolder="best")
+        assert_is(lm, adapted)
+        with pytest.raises(ModelingError, match="not to tensors"):
+            lm.update_weights(lm.model.state_dict(), revision="v2")
+    with pytest.raises(ModelingError, match="draft_revision needs"):
+        load(llama.folder, speculate="suffix", draft_revision="v2")
+
+
 def test_a_revision_has_its_extra_chat_templates_and_may_have_a_stale_index(hub, llama):
     templates, hub.branch = add_tokenizer(hub.model), "v2"
     (hub.model / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "gone.safetensors"}}))
@@ -136,19 +154,42 @@ def test_a_partial_cache_does_not_hide_the_cause(faults, cause, cached, hub):
         hub.load()
 
 
+def test_a_cache_without_the_tokenizer_does_not_hide_the_cause(hub):
+    for file in ("config.json", "model.safetensors"):
+        hf_hub_download("me/model", file, **hub.options)
+    hub.faults = {"files": "gate"}
+    with pytest.warns(UserWarning, match="has no tokenizer.*gated"):
+        hub.load().close()
+
+
 def test_files_are_asked_for_by_name_when_only_the_listing_fails(hub, llama):
     add_tokenizer(hub.model)
     hub.faults = {"api": 503}
-    with hub.load() as lm:
+    with pytest.warns(UserWarning, match="additional_chat_templates"), hub.load() as lm:
         assert lm.tokenizer is not None
         assert_is(lm, llama)
 
 
-def test_an_unknown_quantisation_key_is_refused_before_the_weights_are_downloaded(hub):
-    configure(hub.model, quantization_config=FP8 | {"moe_quant_algo": "NVFP4"})
+@pytest.mark.parametrize(
+    "settings",
+    [
+        FP8 | {"moe_quant_algo": "NVFP4"},
+        {"quant_algo": "FP8", "config_groups": {"a": {"moe_quant_algo": "NVFP4"}}},
+        {"quant_algo": "FP8", "config_groups": {"a": {"weights": {"moe_quant_algo": "NVFP4"}}}},
+    ],
+)
+def test_an_unknown_quantisation_key_is_refused_before_the_weights_are_downloaded(settings, hub):
+    configure(hub.model, quantization_config=settings)
     with pytest.raises(ModelingError, match="moe_quant_algo"):
         hub.load()
     assert not any("safetensors" in request for request in hub.requests)
+
+
+def test_a_plain_model_may_have_a_leftover_declaration_of_modelopt(hub, llama):
+    (hub.model / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+    with hub.load() as lm:
+        assert "quantised" not in lm.explain()
+        assert_is(lm, llama)
 
 
 def test_an_unknown_algorithm_of_modelopt_is_refused_before_the_weights_are_downloaded(hub):

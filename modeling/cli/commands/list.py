@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
     for heading, entries in listing.items():
         print("models, each with a native file" if heading == "models" else heading)
         for name, about in entries.items():
-            print(f"  {name:<18}{about}")
+            print(f"  {name:<17} {about}")
     _print_names(f"fallback: {FALLBACK}", others)
     for reason in dict.fromkeys(refused.values()):
         _print_names(f"refused: {reason}", [name for name in refused if refused[name] == reason])

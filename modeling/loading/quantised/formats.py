@@ -13,6 +13,8 @@ from modeling.loading.quantised.declared import FP4, NF4, NVFP4, Format, fp8_blo
 from modeling.loading.source import Source
 from modeling.loading.weight_files import find_weight_files, read_weight_file
 
+_INDEX = "model.safetensors.index.json"
+
 
 def _require_uniform_layers(settings: Mapping[str, Any]) -> None:
     """GPTQModel's `dynamic` maps patterns to overrides. A pattern that starts with "-:" only leaves layers plain."""
@@ -41,6 +43,13 @@ def _fbgemm(settings: Mapping[str, Any]) -> Format:
 
 def _modelopt(settings: Mapping[str, Any]) -> Format:
     require(settings, quant_algo=("fp8", "fp8_per_channel_per_token", "nvfp4", "w4a16_nvfp4"))
+    groups = settings.get("config_groups") or {}
+    if not isinstance(groups, Mapping) or not all(isinstance(group, Mapping) for group in groups.values()):
+        raise ValueError("config_groups must map names to objects")
+    for group in groups.values():
+        keys.refuse_unknown(group, keys.CONFIG_GROUP)
+        if isinstance(weights := group.get("weights"), Mapping):
+            keys.refuse_unknown(weights, keys.QUANTIZATION_ARGS)
     algorithm = settings["quant_algo"].lower()
     form = fp8_blocks("", None, rounds_inputs=True)
     if "nvfp4" in algorithm:
@@ -119,13 +128,10 @@ def parse_format(settings: Any, origin: str) -> Format | None:
 
 
 def _lacks_modelopt_scales(source: Source) -> bool:
-    """As far as can be seen without downloading weights."""
-    if (index := "model.safetensors.index.json") in source:
-        names = str(source.json(index).get("weight_map"))
-    elif source.local:
-        names = str([stored.name for file in find_weight_files(source) for stored in read_weight_file(file)])
+    if _INDEX in source:
+        names = str(source.json(_INDEX).get("weight_map"))
     else:
-        return False
+        names = str([stored.name for file in find_weight_files(source) for stored in read_weight_file(file)])
     return not re.search(r"\.weight_scale(?!_inv)", names)
 
 
@@ -136,12 +142,15 @@ def with_modelopt_declaration(raw: Mapping[str, Any], source: Source) -> Mapping
     """
     declaration, own = "hf_quant_config.json", raw.get("quantization_config")
     method = own.get("quant_method") if isinstance(own, Mapping) else None
-    if declaration not in source or method not in (None, "fp8") or _lacks_modelopt_scales(source):
+    if declaration not in source or method not in (None, "fp8"):
+        return raw
+    needs_no_download = source.local or _INDEX in source
+    if needs_no_download and _lacks_modelopt_scales(source):
         return raw
     if not isinstance(settings := source.json(declaration).get("quantization"), dict):
         raise ModelingError(f"{source.fetch(declaration)} must have an object under the key quantization.")
     parse_format(settings := settings | {"quant_method": "modelopt"}, str(source.fetch(declaration)))
-    return {**raw, "quantization_config": settings}
+    return {**raw, "quantization_config": settings} if needs_no_download or not _lacks_modelopt_scales(source) else raw
 
 
 def format_of(config: Any) -> Format | None:
