@@ -21,6 +21,7 @@ from tests.support.setups import needs_interpreter
         ("sm90", "fp8-block", {"attend_pipelined", "_hopper_gemm", "_skinny_gemm"}),
         ("sm90", "nf4", {"_quantised_gemv", "_hopper_gemm", "_skinny_gemm"}),
         ("sm86", "llama", {"_attend"}),
+        ("sm100", "deepseek_v32", {"_select"}),
         ("gfx942", "int4", {"_quantised_gemv", "_gemm"}),
     ],
 )

@@ -35,10 +35,10 @@ def fp8(stem, weight, block=None, ending="weight_scale_inv", exponents=False):
     return {f"{stem}.weight": codes, f"{stem}.{ending}": scales}, codes.float() * each
 
 
-def _four_bits(inputs, outputs, groups):
+def _four_bits(inputs, outputs, groups, lowest_zero=0):
     """Random codes of [in, out], with scales that keep the size of a tiny model's weights."""
     count = int(groups.max()) + 1
-    codes, zeros = torch.randint(16, (inputs, outputs)), torch.randint(6, 10, (count, outputs))
+    codes, zeros = torch.randint(16, (inputs, outputs)), torch.randint(lowest_zero, 16, (count, outputs))
     scales = (0.02 + 0.03 * torch.rand(count, outputs)).half()
     return codes, zeros, scales, ((codes - zeros[groups]) * scales.float()[groups]).T.contiguous()
 
@@ -56,7 +56,7 @@ def gptq(stem, weight, group=32, shuffle=None):
     groups = torch.arange(inputs) // (inputs if group == -1 else group)
     if shuffle:
         groups = groups[torch.randperm(inputs, generator=torch.Generator().manual_seed(shuffle(stem)))]
-    codes, zeros, scales, values = _four_bits(inputs, outputs, groups)
+    codes, zeros, scales, values = _four_bits(inputs, outputs, groups, lowest_zero=1)
     tensors = {"qweight": words(codes.T).T, "qzeros": words(zeros - 1), "scales": scales, "g_idx": groups.int()}
     return {f"{stem}.{name}": tensor for name, tensor in tensors.items()}, values
 
