@@ -1,34 +1,35 @@
 """The time of a decode step from 1 to 256 requests, for each model shape and weight format. A cliff shows as a jump."""
 
+import time
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 import modeling
-from benchmarks.measure import Figure, ceilings, free_memory, random_tokens, wall_seconds
+from benchmarks.measure import Figure, ceilings, free_memory, random_tokens
 from benchmarks.roofline import Roofline
 from benchmarks.shapes import MODELS
+from modeling.engine.cuda_graphs import BORROWED_STEPS
+from modeling.engine.request import Job, Request
+from modeling.engine.sampling.params import SamplingParams
 
 SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
-PROMPT, STEPS = 8, 32
+PROMPT, STEPS = 8, 24
 """Prompts are short, so that the step is mostly matrix products."""
 
 
 def step_seconds(lm: modeling.LanguageModel, requests: int) -> float:
-    """A long call less a short one, after one that captures the CUDA graphs."""
-
-    def seconds(new: int) -> float:
-        prompts = [random_tokens(PROMPT, lm.model.vocab_size) for _ in range(requests)]
-        return wall_seconds(lambda: lm.complete(prompts, max_new_tokens=new, ignore_eos=True))
-
-    seconds(STEPS)
-    return (seconds(2 + STEPS) - min(seconds(2), seconds(2))) / STEPS
+    """The median time between the last steps of a job, when its size has a CUDA graph of its own."""
+    prompts = [np.array(random_tokens(PROMPT, lm.model.vocab_size), np.int32) for _ in range(requests)]
+    job = Job([Request(prompt, BORROWED_STEPS + 4 + STEPS, SamplingParams()) for prompt in prompts])
+    ends = [time.perf_counter() for _ in lm._engine.steps(job)]
+    return float(np.median(np.diff(ends)[-STEPS:]))
 
 
 def sweep(lm: modeling.LanguageModel, model: str, roofline: Roofline) -> Iterator[Figure]:
     previous = None
     for requests in SIZES:
-        seconds, lengths = step_seconds(lm, requests), np.full(requests, PROMPT)
+        seconds, lengths = step_seconds(lm, requests), np.full(requests, PROMPT + BORROWED_STEPS + 4)
         limit = roofline.decode_seconds(lengths, lengths, np.full(requests, STEPS)) / STEPS
         note = f"{seconds / previous:.2f} x the size before" if previous else ""
         yield Figure(f"{model}, step of {requests}", seconds * 1e3, "ms", limit * 1e3, lower_is_better=True, note=note)

@@ -6,6 +6,7 @@ import modeling
 from benchmarks.measure import Ceilings
 from benchmarks.roofline import Roofline, distinct_tokens
 from benchmarks.shapes import LLAMA_8B, MODELS
+from benchmarks.suites.batch_sweep import STEPS, step_seconds
 from benchmarks.suites.real_use import USUAL, WORKLOADS, Workload, measure
 from modeling.loading.config import parse_config
 from modeling.loading.weights import build_empty
@@ -24,6 +25,12 @@ def test_the_limit_of_llama_8b():
     prefill = 2 * layers * 1000 / CARD.matmul + 2 * head / CARD.copy
     decode = (2 * 2 * (layers + head) + (1001 + 1002) * kv_bytes) / CARD.copy
     assert Roofline(model, CARD).call_seconds([[7] * 1000], [3]) == pytest.approx(prefill + decode)
+
+
+def test_the_sweep_times_steps_of_the_whole_batch():
+    with modeling.from_config(LLAMA) as lm:
+        assert step_seconds(lm, 3) > 0
+        assert lm.stats.generated_tokens == 3 * lm.stats.steps > 3 * STEPS
 
 
 def test_a_workload_is_timed_twice_on_new_prompts():
