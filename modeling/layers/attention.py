@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from modeling.attention import AttentionSpec, ForwardBatch, RadixAttention
+from modeling.layers.elementwise import QKVNorm
 from modeling.layers.linear import Linear
 from modeling.layers.norm import Norm, RMSNorm
 
@@ -44,9 +45,13 @@ class NormedAttention(SelfAttention):
     ) -> None:
         super().__init__(hidden, spec, bias, output_bias)
         self.q_norm, self.k_norm = q_norm, k_norm
+        plain = all(type(own) is RMSNorm and own.weight.dim() == 1 and not own.offset for own in (q_norm, k_norm))
+        self.fused_norms = QKVNorm(spec.head_dim, q_norm.eps) if plain and q_norm.eps == k_norm.eps else None
 
     def project(self, x: Tensor, norm: Norm | None) -> tuple[Tensor, ...]:
         (q, k, v), heads = super().project(x, norm), (-1, self.attention.spec.head_dim)
+        if self.fused_norms:
+            return *self.fused_norms(q, k, weights=(self.q_norm.weight, self.k_norm.weight)), v
         return self.q_norm(q.unflatten(1, heads)), self.k_norm(k.unflatten(1, heads)), v
 
 
