@@ -1,5 +1,8 @@
 """The steps that run at load."""
 
+import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -47,6 +50,20 @@ def test_kernels_compile_side_by_side_and_once(monkeypatch):
         started.wait()
         assert [kernel.result() for kernel in pending] == list("AAB")
         assert [compiler.submit(key, None, registered.append) for key in "ab"] == registered == list("AB")
+
+
+@needs_triton
+def test_cache_keys_do_not_depend_on_the_order_of_launches():
+    """The parallel warm-up launches in an order of its own each time."""
+    code = """
+import sys
+from modeling.kernels.triton import dequantise, experts, gemm
+kernels = [dequantise._dequantise, experts._grouped_gemm, gemm._gemm]
+print(sorted(kernel.cache_key for kernel in kernels[:: int(sys.argv[1])]))
+"""
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    one, other = (subprocess.check_output([sys.executable, "-c", code, way], env=environment) for way in ("1", "-1"))
+    assert one == other
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""Compiles kernels on other threads, as their launches ask for them."""
+"""Compiles kernels on other threads, as their launches ask for them, and under keys that the next process finds."""
 
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, wait
@@ -8,6 +8,22 @@ import triton
 
 CACHE_SECONDS = 0.02
 """Time enough to read a kernel from Triton's cache on disk."""
+
+
+def stabilise_cache_keys() -> None:
+    """Make a kernel's key in Triton's cache the same in whichever order kernels are first launched.
+
+    The key covers the global constants of the functions that a kernel calls, but only of those that Triton happens to
+    have hashed already. So each is hashed first.
+    """
+    finder = getattr(triton.runtime.jit, "DependenciesFinder", None)
+    if finder and (merge := getattr(finder, "_update_hash", None)):
+
+        def hash_and_merge(self: Any, callee: Any) -> None:
+            _ = callee.cache_key
+            merge(self, callee)
+
+        finder._update_hash = hash_and_merge
 
 
 class Compiling(BaseException):

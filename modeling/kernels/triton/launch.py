@@ -9,6 +9,9 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from modeling.kernels.portable import PORTABLE
+from modeling.kernels.triton.compilation import stabilise_cache_keys
+
+stabilise_cache_keys()
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 LOG2E = tl.constexpr(1.4426950408889634)
