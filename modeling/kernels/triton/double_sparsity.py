@@ -182,7 +182,7 @@ def _attend_selected(
 def _attend_tile(q: Tensor, size: int) -> tuple[int, int, int]:
     """The keys of a tile, warps and stages."""
     if card(q.device).hopper and q.dtype.itemsize == 2:
-        return (64, 2, 3) if size <= 128 else (32, 4, 4)
+        return (32, 2, 4) if size <= 128 else (32, 4, 4)
     return 32 if size * q.dtype.itemsize <= 256 else 16, 4, 1
 
 

@@ -1,8 +1,8 @@
 """Top-k selection: the indices of the highest ranks in a few long rows.
 
 `indexer.select` reads its row a dozen times, on one processor. So a sample first gives a floor that a little more than
-enough ranks reach, and the whole card marks those, a bit for each. One processor then chooses among the marked. If they
-are too few, it chooses among all: the result is always exact.
+enough ranks reach. The whole card marks those, a bit for each, and then lists them. One processor chooses among the
+listed. If the marked are too few, all are listed: the result is always exact.
 """
 
 import triton
@@ -14,6 +14,8 @@ from modeling.kernels.triton.launch import await_inputs, card, chained
 
 SAMPLE = 2048
 MARKED_WORDS = 128
+MOST_PIECES = tl.constexpr(256)
+"""Of a row. Each is a run of words, for one program."""
 
 
 @triton.jit
@@ -43,21 +45,6 @@ def _estimate_floor(
 
 
 @triton.jit
-def _mark_reaching(
-    ranks, floors, marks, lengths, width,
-    STRIDE: tl.constexpr, UNITS: tl.constexpr, WORDS: tl.constexpr, CHAINED: tl.constexpr,
-):  # fmt: skip
-    """Bit b of a row's word w stands for the place 32 w + b."""
-    row, length = _row(lengths, STRIDE, UNITS, CHAINED)
-    floor, bit = tl.load(floors + row), tl.arange(0, 32)[None, :]
-    for first in range(tl.program_id(1) * WORDS, tl.cdiv(length, 32), tl.num_programs(1) * WORDS):
-        word = first + tl.arange(0, WORDS)
-        place = word[:, None] * 32 + bit
-        reaches = (tl.load(ranks + row * width + place, place < width) >= floor) & (place < length)
-        tl.store(marks + row * tl.cdiv(width, 32) + word, tl.sum(tl.where(reaches, 1 << bit, 0), 1), word * 32 < length)
-
-
-@triton.jit
 def _count_bits(words):
     words -= words >> 1 & 0x55555555
     words = (words & 0x33333333) + (words >> 2 & 0x33333333)
@@ -65,61 +52,111 @@ def _count_bits(words):
 
 
 @triton.jit
-def _list_marked(marks, places, length, lane):
-    """Write the marked places in order, and return their count."""
-    total = tl.full((), 0, tl.int32)
-    for first in range(0, tl.cdiv(length, 32), lane.shape[0]):
-        word = first + lane
-        bits = tl.load(marks + word, word * 32 < length, 0)
-        counts = _count_bits(bits)
-        targets = total + tl.cumsum(counts, 0) - counts
-        for nth in range(tl.max(counts)):
+def _piece(length, WORDS: tl.constexpr):
+    """The first and the end of this program's words."""
+    words = tl.cdiv(length, 32)
+    span = tl.cdiv(words, tl.num_programs(1) * WORDS) * WORDS
+    return tl.program_id(1) * span, tl.minimum((tl.program_id(1) + 1) * span, words)
+
+
+@triton.jit
+def _mark_reaching(
+    ranks, floors, marks, counts, lengths, width,
+    STRIDE: tl.constexpr, UNITS: tl.constexpr, WORDS: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    """Bit b of a row's word w stands for the place 32 w + b."""
+    row, length = _row(lengths, STRIDE, UNITS, CHAINED)
+    floor, bit, marked = tl.load(floors + row), tl.arange(0, 32)[None, :], 0
+    start, end = _piece(length, WORDS)
+    for first in range(start, end, WORDS):
+        word = first + tl.arange(0, WORDS)
+        place = word[:, None] * 32 + bit
+        reaches = (tl.load(ranks + row * width + place, place < width) >= floor) & (place < length)
+        bits = tl.sum(tl.where(reaches, 1 << bit, 0), 1)
+        tl.store(marks + row * tl.cdiv(width, 32) + word, bits, word < end)
+        marked += tl.sum(reaches.to(tl.int32))
+    tl.store(counts + row * tl.num_programs(1) + tl.program_id(1), marked)
+
+
+@triton.jit
+def _counts(counts, row, pieces):
+    piece = tl.arange(0, MOST_PIECES)
+    return tl.load(counts + row * pieces + piece, piece < pieces, 0), piece
+
+
+@triton.jit
+def _list_marked(
+    ranks, marks, counts, kept, places, lengths, width,
+    STRIDE: tl.constexpr, UNITS: tl.constexpr, TOP_K: tl.constexpr, WORDS: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    """Write the marked places in order, and their ranks to `kept`."""
+    row, length = _row(lengths, STRIDE, UNITS, CHAINED)
+    ranks, kept, places = ranks + row * width, kept + row * width, places + row * width
+    start, end = _piece(length, WORDS)
+    marked, piece = _counts(counts, row, tl.num_programs(1))
+    lane = tl.max_contiguous(tl.arange(0, 4 * WORDS), 1)
+    if tl.sum(marked) <= TOP_K:
+        for first in range(start * 32, end * 32, 4 * WORDS):
+            inside = first + lane < length
+            tl.store(places + first + lane, first + lane, inside)
+            tl.store(kept + first + lane, tl.load(ranks + first + lane, inside), inside)
+        return
+
+    before = tl.sum(tl.where(piece < tl.program_id(1), marked, 0))
+    total = before
+    for first in range(start, end, WORDS):
+        word = first + tl.arange(0, WORDS)
+        bits = tl.load(marks + row * tl.cdiv(width, 32) + word, word < end, 0)
+        own = _count_bits(bits)
+        targets = total + tl.cumsum(own, 0) - own
+        for nth in range(tl.max(own)):
             lowest = bits & -bits
             exponent = lowest.to(tl.float32).to(tl.int32, bitcast=True) >> 23 & 255
             tl.store(places + targets + nth, word * 32 + exponent - 127, bits != 0)
             bits ^= lowest
-        total += tl.sum(counts)
-    return total
+        total += tl.sum(own)
+    tl.debug_barrier()
+    for first in range(before, total, 4 * WORDS):
+        inside = first + lane < total
+        tl.store(kept + first + lane, tl.load(ranks + tl.load(places + first + lane, inside, 0), inside), inside)
 
 
 @triton.jit
-def _select_marked(
-    ranks, floors, marks, kept, places, selected, lengths, width,
-    STRIDE: tl.constexpr, UNITS: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
-):  # fmt: skip
-    """The rows of `kept` and `places` are whole blocks."""
-    row, length = _row(lengths, STRIDE, UNITS, CHAINED)
-    # Wide loads would give every tensor of their shape a layout that each scattered store has to convert.
-    lane, wide = tl.max_contiguous(tl.arange(0, BLOCK), 1), tl.arange(0, BLOCK)[None, :]
-    room = tl.cdiv(width, BLOCK) * BLOCK
-    kept, places, low = kept + row * room, places + row * room, tl.load(floors + row)
-    total = _list_marked(marks + row * tl.cdiv(width, 32), places, length, lane)
-    tl.debug_barrier()
-    if total <= TOP_K:
-        total, low = length, tl.full((), LOWEST, tl.int32)
-        for start in range(0, length, BLOCK):
-            tl.store(places + start + lane, start + lane)
-        tl.debug_barrier()
+def _load_kept(kept, start, total, width, SIZE: tl.constexpr):
+    place = start + tl.arange(0, SIZE)[None, :]
+    return tl.where(place < total, tl.load(kept + place, place < width), LOWEST)
 
-    highest = tl.full((BLOCK,), LOWEST, tl.int32)
-    for start in range(0, total, BLOCK):
-        rank = tl.load(ranks + row * width + tl.load(places + start + lane), start + lane < total, LOWEST)
-        tl.store(kept + start + lane, rank)
-        highest = tl.maximum(highest, rank)
-    tl.debug_barrier()
+
+@triton.jit(do_not_specialize=["pieces"])
+def _select_listed(
+    kept, places, floors, counts, selected, pieces, lengths, width,
+    STRIDE: tl.constexpr, UNITS: tl.constexpr, TOP_K: tl.constexpr, HELD: tl.constexpr, BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
+):  # fmt: skip
+    """The first HELD ranks stay in registers. As a rule there are no others."""
+    row, length = _row(lengths, STRIDE, UNITS, CHAINED)
+    kept, places, low = kept + row * width, places + row * width, tl.load(floors + row)
+    total = tl.sum(_counts(counts, row, pieces)[0])
+    low, total = tl.where(total <= TOP_K, LOWEST, low), tl.where(total <= TOP_K, length, total)
+    held = _load_kept(kept, 0, total, width, HELD)
+    high = tl.max(held)
+    for start in range(HELD, total, HELD):
+        high = tl.maximum(high, tl.max(_load_kept(kept, start, total, width, HELD)))
 
     # Bisect for the k-th rank. `reached` entries are at or above `low`, and `beyond` are above `high`.
-    high, reached, beyond = tl.max(highest), total, tl.full((), 0, tl.int32)
+    reached, beyond = total, tl.full((), 0, tl.int32)
     while (reached > TOP_K) & (low < high):
-        middle, found = (low >> 1) + (high >> 1) + ((low | high) & 1), tl.zeros((1, BLOCK), tl.int32)
-        for start in range(0, total, BLOCK):
-            found += (tl.load(kept + start + wide) >= middle).to(tl.int32)
-        count = tl.sum(found)
+        middle = (low >> 1) + (high >> 1) + ((low | high) & 1)
+        count = tl.sum((held >= middle).to(tl.int32))
+        for start in range(HELD, total, HELD):
+            count += tl.sum((_load_kept(kept, start, total, width, HELD) >= middle).to(tl.int32))
         if count >= TOP_K:
             low, reached = middle, count
         else:
             high, beyond = middle - 1, count
-    write_selected(kept, selected + row * TOP_K, places, total, room, low, reached, beyond, lane, 1, TOP_K)
+    # Wide loads would give every tensor of their shape a layout that each scattered store has to convert.
+    lane = tl.max_contiguous(tl.arange(0, BLOCK), 1)
+    write_selected(kept, selected + row * TOP_K, places, total, width, low, reached, beyond, lane, 1, TOP_K)
 
 
 def top_k_indices(ranks: Tensor, lengths: Tensor, selected: Tensor) -> None:
@@ -129,11 +166,14 @@ def top_k_indices(ranks: Tensor, lengths: Tensor, selected: Tensor) -> None:
     """
     (rows, width), (_, units, count), link = ranks.shape, selected.shape, chained(ranks.device)
     own, words = card(ranks.device), triton.cdiv(width, 32)
-    pieces = min(triton.cdiv(16 * own.processors, rows), triton.cdiv(words, MARKED_WORDS))
-    lanes, warps = (4096, 16) if own.hopper and count > 1024 else (1024, 4)
+    pieces = min(triton.cdiv(16 * own.processors, rows), triton.cdiv(words, MARKED_WORDS), MOST_PIECES.value)
+    held, lanes, warps = (16384, 2048, 8) if own.hopper and count > 1024 else (2048, 1024, 4)
     shape = (lengths, width, lengths.stride(0), units)
-    floors, marks = ranks.new_empty(rows), ranks.new_empty(rows, words)
-    kept, places = ranks.new_empty(2, rows, triton.cdiv(width, lanes) * lanes)
-    _estimate_floor[(rows,)](ranks, floors, *shape, count, SAMPLE, **link)
-    _mark_reaching[rows, pieces](ranks, floors, marks, *shape, MARKED_WORDS, **link)
-    _select_marked[(rows,)](ranks, floors, marks, kept, places, selected, *shape, count, lanes, num_warps=warps, **link)
+    floors, marks, counts = ranks.new_empty(rows), ranks.new_empty(rows, words), ranks.new_empty(rows, pieces)
+    kept, places = ranks.new_empty(2, rows, width)
+    _estimate_floor[(rows,)](ranks, floors, *shape, count, SAMPLE, num_warps=16 if own.hopper else 4, **link)
+    _mark_reaching[rows, pieces](ranks, floors, marks, counts, *shape, MARKED_WORDS, **link)
+    _list_marked[rows, pieces](ranks, marks, counts, kept, places, *shape, count, MARKED_WORDS, **link)
+    _select_listed[(rows,)](
+        kept, places, floors, counts, selected, pieces, *shape, count, held, lanes, num_warps=warps, **link
+    )
