@@ -42,6 +42,27 @@ def test_prefill_mixed_and_decode(name, backend, dtype):
     case.step([1, 1, 0])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("requests", [12, 24, 40, 200])
+def test_each_decode_tile_on_uneven_lengths(requests):
+    prompts = np.random.default_rng(0).integers(1, 700, requests)
+    case = start("triton", SPECS["grouped"], torch.bfloat16, (prompts + 1).tolist(), page=1)
+    case.step(prompts.tolist())
+    case.step([1] * requests, static=True)
+
+
+@pytest.mark.gpu
+def test_rope_in_16_bits_has_exact_angles_at_any_position():
+    from modeling.kernels.triton.rotary import Rotary, apply_rope
+
+    positions = torch.linspace(0, 10_000_000, 4096, device=DEVICE).int()
+    frequencies = 500000.0 ** -torch.linspace(0, 1, 64, device=DEVICE)
+    unit = (torch.arange(128, device=DEVICE) < 64).half().repeat(len(positions), 1, 1)
+    angles = (positions[:, None] * frequencies).double()
+    found = apply_rope(unit, positions, Rotary(frequencies, 1.0, False, 0))[:, 0]
+    assert (found - torch.cat([angles.cos(), angles.sin()], 1)).abs().max() <= 2**-12 + 2e-6
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_head_major_storage(backend):
     case = start(backend, SPECS["grouped"], torch.float16, [40, 9], page=16)

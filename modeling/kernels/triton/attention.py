@@ -25,7 +25,8 @@ see all keys up to `key_end`, though their sliding windows still start by their 
 BIDIRECTIONAL = 2
 _BIDIRECTIONAL = tl.constexpr(BIDIRECTIONAL)
 FIELDS = tl.constexpr(len(ITEM_FIELDS))
-FEW_REQUESTS = (8, 32)
+REQUEST_BOUNDS = (8, 16, 32, 192)
+"""Where the one-token tile changes."""
 
 
 class Tile(NamedTuple):
@@ -39,7 +40,7 @@ class Tile(NamedTuple):
     @property
     def resident(self) -> int:
         """How many one-token programs keep a processor busy."""
-        return 8 if self.warps < 4 else 4
+        return 8 if self.warps < 4 or self.keys > 64 else 4
 
 
 def choose_tile(
@@ -47,7 +48,8 @@ def choose_tile(
 ) -> Tile:
     """Kernel settings by shape. Tiles shrink with the bytes of a key, to fit shared memory.
 
-    Many requests are read fastest by many small programs. Few requests wait least for few wide ones.
+    Many requests are read fastest by many small programs. Few requests wait least for few wide ones. In between, all
+    small programs would start at once and the longest finish alone, so wide ones run in turns, the longest first.
     """
     key_bytes, own = block(head_dim, 16) * dtype.itemsize, card(device)
     if dtype.itemsize > 2 or not (own.hopper or (own.ampere and key_bytes <= 256)):
@@ -61,9 +63,12 @@ def choose_tile(
         return Tile(block(group, 16), 64, 4, 2)
     if group > 16 or key_bytes > 256:
         return Tile(block(group, 16), 64 if key_bytes <= 256 else 32, 4, 3)
-    if key_bytes < 256 or requests <= FEW_REQUESTS[0]:
+    few, some, several, many = REQUEST_BOUNDS
+    if key_bytes < 256 or requests <= few:
         return Tile(16, 64, 2, 3)
-    return Tile(16, 32, 4 if requests <= FEW_REQUESTS[1] else 1, 3)
+    if requests <= some:
+        return Tile(16, 64, 4, 3)
+    return Tile(16, 128, 4, 3) if own.hopper and several < requests <= many else Tile(16, 32, 1, 3)
 
 
 def fp8_tile(tile: Tile, head_dim: int, dtype: torch.dtype, device: torch.device) -> Tile:

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from modeling.kernels.triton.fp8 import narrow
-from modeling.kernels.triton.launch import await_inputs, block, chained, packed
+from modeling.kernels.triton.launch import await_inputs, block, card, chained, packed
 
 
 class Rotary(NamedTuple):
@@ -27,16 +27,34 @@ class Rotary(NamedTuple):
 
 
 @triton.jit
+def _fast_cos_sin(angle):
+    """To about 1e-6, by NVIDIA's own instructions. They need a small angle, so 2 pi is taken off in two exact parts."""
+    turns = tl.floor(angle * 0.15915494309189535 + 0.5)
+    rest = tl.fma(turns, 1.7484555314695172e-07, tl.fma(turns, -6.2831854820251465, angle))
+    code: tl.constexpr = "cos.approx.f32 $0, $2; sin.approx.f32 $1, $2;"
+    return tl.inline_asm_elementwise(code, "=&f,=&f,f", [rest], (tl.float32, tl.float32), is_pure=True, pack=1)
+
+
+def _is_fast(q: Tensor) -> bool:
+    return q.itemsize == 2 and card(q.device).ampere
+
+
+@triton.jit
 def _cos_sin(
-    token, positions, frequencies, long, axes, PAIRS: tl.constexpr, AMPLITUDE: tl.constexpr, BLOCK_P: tl.constexpr
-):
+    token, positions, frequencies, long, axes,
+    PAIRS: tl.constexpr, AMPLITUDE: tl.constexpr, BLOCK_P: tl.constexpr, FAST: tl.constexpr,
+):  # fmt: skip
     pair = tl.arange(0, BLOCK_P)
     if long is not None:
         frequencies += tl.load(long + token) * PAIRS
     if axes is not None:
         positions += tl.load(axes + pair, pair < PAIRS, 0).to(tl.int32) * tl.num_programs(0)
     angle = tl.load(positions + token).to(tl.float32) * tl.load(frequencies + pair, pair < PAIRS, 0.0)
-    return (tl.cos(angle) * AMPLITUDE)[None, :], (tl.sin(angle) * AMPLITUDE)[None, :]
+    if FAST:
+        cos, sin = _fast_cos_sin(angle)
+    else:
+        cos, sin = tl.cos(angle), tl.sin(angle)
+    return (cos * AMPLITUDE)[None, :], (sin * AMPLITUDE)[None, :]
 
 
 @triton.jit
@@ -74,7 +92,7 @@ def _apply_rope_and_store(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
     PAIRS: tl.constexpr, AMPLITUDE: tl.constexpr, ADJACENT: tl.constexpr, OFFSET: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_KV: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
-    CHAINED: tl.constexpr,
+    FAST: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
@@ -86,7 +104,7 @@ def _apply_rope_and_store(
     v_to = values + slot // PAGE * V_STRIDES[0] + slot % PAGE * V_STRIDES[1] + kv_head.to(tl.int64) * V_STRIDES[2]
     if PAIRS > 0:
         q_to = q_out + (token * HEADS + head) * DIM
-        cos, sin = _cos_sin(token, positions, frequencies, long, axes, PAIRS, AMPLITUDE, BLOCK_P)
+        cos, sin = _cos_sin(token, positions, frequencies, long, axes, PAIRS, AMPLITUDE, BLOCK_P, FAST)
     await_inputs(CHAINED, BRIEF=True)
 
     v_channel = tl.arange(0, BLOCK_V)[None, :]
@@ -130,7 +148,7 @@ def apply_rope_and_store(
         keys.stride()[:3], values.stride()[:3], keys.shape[1], heads, kv_heads, dim, v_dim,
         pairs, amplitude, adjacent, offset,
         together, block(triton.cdiv(kv_heads, programs)), block(max(pairs, 1)), block(dim), block(v_dim),
-        **chained(q.device),
+        _is_fast(q), **chained(q.device),
     )  # fmt: skip
     return q_out
 
@@ -139,11 +157,11 @@ def apply_rope_and_store(
 def _apply_rope(
     q, out, positions, frequencies, long, axes, stride, HEADS: tl.constexpr, DIM: tl.constexpr,
     PAIRS: tl.constexpr, AMPLITUDE: tl.constexpr, ADJACENT: tl.constexpr, OFFSET: tl.constexpr,
-    BLOCK_H: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr, FAST: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     source, target = q + token * stride + head * DIM, out + (token * HEADS + head) * DIM
-    cos, sin = _cos_sin(token, positions, frequencies, long, axes, PAIRS, AMPLITUDE, BLOCK_P)
+    cos, sin = _cos_sin(token, positions, frequencies, long, axes, PAIRS, AMPLITUDE, BLOCK_P, FAST)
     await_inputs(CHAINED, BRIEF=True)
     a, b = _load_rotated(source + OFFSET, head < HEADS, cos, sin, PAIRS, ADJACENT, BLOCK_P)
     _store_rotated(target + OFFSET, head < HEADS, a, b, PAIRS, ADJACENT, BLOCK_P)
@@ -160,6 +178,6 @@ def apply_rope(q: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
     _apply_rope[tokens, triton.cdiv(heads, together)](
         q, out, positions, rotary.frequencies, rotary.long, rotary.axes, q.stride(0), heads, dim,
         rotary.pairs, rotary.amplitude, rotary.adjacent, rotary.offset,
-        together, block(rotary.pairs), block(dim), **chained(q.device),
+        together, block(rotary.pairs), block(dim), _is_fast(q), **chained(q.device),
     )  # fmt: skip
     return out
