@@ -19,6 +19,8 @@ _DTYPE_SPELLINGS |= {"half": torch.float16, "fp16": torch.float16}
 CACHE_DTYPES = {"auto": None, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 QUANTIZE = ("int8", "fp8", "int4", "nf4")
 IMPLEMENTATIONS = ("auto", "native", "transformers")
+CHUNK_TOKENS = 8192
+"""What most models get if `chunk_tokens` is left out."""
 PARALLEL = ("tensor_parallel", "expert_parallel", "data_parallel")
 
 _EXACT_ATTENTION = ("eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention")
@@ -69,7 +71,7 @@ class Options:
     kv_cache_dtype: str = "auto"
     max_cache_tokens: int | None = None
     memory_fraction: float = 0.5
-    chunk_tokens: int = 8192
+    chunk_tokens: int | None = None
     prefix_cache: bool = True
     graphs: bool = True
     quantize: str | None = None
@@ -136,9 +138,9 @@ class Options:
     def __post_init__(self) -> None:
         self._check_parallel()
         checks.positive("memory_fraction", self.memory_fraction, most=1)
-        checks.integer("chunk_tokens", self.chunk_tokens, least=1)
-        if self.max_cache_tokens is not None:
-            checks.integer("max_cache_tokens", self.max_cache_tokens, least=1)
+        for name in ("chunk_tokens", "max_cache_tokens"):
+            if getattr(self, name) is not None:
+                checks.integer(name, getattr(self, name), least=1)
         if self.draft_tokens is not None:
             checks.number("draft_tokens", checks.integer("draft_tokens", self.draft_tokens), 1, MAX_DRAFTS)
             if self.speculate is None:

@@ -133,7 +133,7 @@ def _start(
             engine.image_encoder = ImageEncoder(tower, engine.runner.adapters, model.invariant, _no_images(resolution))
         drafting = speculation.attach(engine, budget, capture)
     if device.asynchronous and device.kernels != "reference" and not isinstance(model.lm_head, NoHead):
-        warm_up(engine, options.chunk_tokens)
+        warm_up(engine, engine.chunk_tokens)
 
     name = model.config._name_or_path = str(source) if checkpoint else ""
     weights = f"{len(checkpoint.files)} weight file(s) of {source}" if checkpoint else "random weights"

@@ -115,7 +115,7 @@ class _NetworkSpeculation(Speculation):
         room = budget if tokens else int(budget * self.share)
         layout = plan_layout(resolution.parts, dtype, resolution.page_size, context, room, tokens)
         carried = attach_storage(model, resolution, layout, device)
-        chunk = min(options.chunk_tokens, device.step_tokens or options.chunk_tokens)
+        chunk = engine.chunk_tokens
         verified = engine.runner.verified if self._overlaps else None
         capture = capture if capture and model.capturable else Capture.NEVER
         network = Network(model, device, layout, carried, min(capture, resolution.capture), context, chunk, verified)

@@ -12,6 +12,8 @@ from modeling.attention import EveryToken, Fixed, LastTokens, OnePer, PerImage, 
 from modeling.errors import ModelingError
 
 MAX_REQUESTS = 512
+LARGE_POOL, LARGE_POOL_REQUESTS = 32 << 30, 1024
+"""FP8 products gain from more requests a step. Their logits need the free memory that comes with a pool this large."""
 MAX_TOKENS = 1 << 24
 """Bounds the host's bookkeeping for models whose state is tiny."""
 ROW_SHARES = (0.4, 0.8)
@@ -130,6 +132,7 @@ def plan_layout(
     host_budget = int(psutil.virtual_memory().available * host_fraction)
     empty = Layout(tuple(parts), dtype, page_size)
     window, carried, row_bytes = empty.window, empty.carried, empty.bytes(PerRequest)
+    token_bytes = empty.bytes(EveryToken, OnePer) / page_size
 
     if image_bytes := empty.bytes(PerImage):
         most = MAX_REQUESTS if tokens is None else MAX_CROSS_IMAGES
@@ -138,10 +141,10 @@ def plan_layout(
     def holding(pages: int) -> Layout:
         length = pages * page_size
         held = length * min(window / min(context, TYPICAL_LENGTH), 1) + window + WINDOW_SLACK
-        rows = MAX_REQUESTS * (1 + carried)
+        most = LARGE_POOL_REQUESTS if length * token_bytes >= LARGE_POOL else MAX_REQUESTS
+        rows = most * (1 + carried)
         if row_bytes:
             wanted = rows if tokens is None else max(length // TOKENS_PER_ROW, MIN_ROWS)
-            token_bytes = empty.bytes(EveryToken, OnePer) / page_size
             share = min(max(row_bytes / (row_bytes + TOKENS_PER_ROW * token_bytes), ROW_SHARES[0]), ROW_SHARES[1])
             rows = max(min(rows, wanted, int(share * budget / row_bytes) - 1), 1 + carried)
         snapshots = max(rows // 4, 1) if carried else 0
@@ -149,7 +152,7 @@ def plan_layout(
             empty,
             pages=pages,
             window_pages=min(pages, ceil_div(int(held), page_size) + 2) if window else 0,
-            requests=min(rows - snapshots, MAX_REQUESTS),
+            requests=min(rows - snapshots, most),
             snapshots=snapshots,
         )
 

@@ -23,7 +23,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "triton": {"action": argparse.BooleanOptionalAction, "help": "--no-triton: plain torch for layers and attention"},
     "max_cache_tokens": {"type": int, "help": "the size of the KV cache"},
     "memory_fraction": {"type": float, "help": "the KV cache's share of the free memory (default 0.5)"},
-    "chunk_tokens": {"type": int, "help": "chunked prefill: the most tokens in a step (default 8192)"},
+    "chunk_tokens": {"type": int, "help": "chunked prefill: the most tokens in a step (default: by the model's size)"},
     "tensor_parallel": {"type": int, "metavar": "N", "help": "under torchrun: shard each layer over N ranks"},
     "expert_parallel": {"type": int, "metavar": "N", "help": "under torchrun: share out the experts among N ranks"},
     "data_parallel": {

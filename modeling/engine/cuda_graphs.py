@@ -15,7 +15,7 @@ from modeling.engine.sampling.params import Needs
 from modeling.engine.staging import Staged
 from modeling.engine.step import ForwardMode, StepPlan
 
-DECODE_REQUESTS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+DECODE_REQUESTS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
 PREFILL_TOKENS = (16, 32, 64, 128, 192, 256, 384, 512)
 PREFILL_REQUESTS = (1, 2, 8, 32)
 BORROWED_STEPS = 16

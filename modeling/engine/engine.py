@@ -13,7 +13,7 @@ from modeling.cache.manager import CacheManager
 from modeling.devices import Device
 from modeling.engine.image_encoder import BadImages, ImageEncoder, usable
 from modeling.engine.image_inputs import CrossAttentionRows, ImageRows
-from modeling.engine.limits import check_fits
+from modeling.engine.limits import check_fits, chunk_tokens
 from modeling.engine.lock import EngineLock
 from modeling.engine.longrope import RopeSwitches
 from modeling.engine.model_runner import Launched, ModelRunner
@@ -64,6 +64,7 @@ class Engine:
         self.model, self.device, self.layout, self.context = model, device, layout, context
         self.world, self.stats = world, Stats()
         self._carried, self._options = carried, options
+        self.chunk_tokens = chunk_tokens(options.chunk_tokens, model, device)
         self._jobs: dict[Job, None] = {}
         self._lock = EngineLock(device)
         self._in_flight: list[Launched] = []
@@ -228,8 +229,7 @@ class Engine:
         return CacheManager(self.layout, self.context, copy_row)
 
     def _new_scheduler(self, cache: CacheManager) -> Scheduler:
-        chunk = min(self._options.chunk_tokens, self.device.step_tokens or self._options.chunk_tokens)
-        scheduler = Scheduler(cache, chunk, self.prefix_cache, self.stats, self.runner)
+        scheduler = Scheduler(cache, self.chunk_tokens, self.prefix_cache, self.stats, self.runner)
         scheduler.rope_switches = RopeSwitches.of(self.model, self.context)
         return scheduler
 

@@ -1,10 +1,24 @@
-"""Refuses, before any work, a request that the KV cache cannot hold and a result that the host cannot."""
+"""The limits of a step, a request and a result. What is past them is refused before any work."""
+
+import math
 
 from modeling.cache.layout import MAX_CROSS_IMAGES, Layout, format_bytes
 from modeling.devices import Device
 from modeling.engine.images import PromptImages
 from modeling.engine.request import Request
 from modeling.errors import ModelingError
+from modeling.layers import CausalLM
+from modeling.options import CHUNK_TOKENS
+
+NARROW_HIDDEN = 1024
+"""A GPU computes CHUNK_TOKENS through so narrow a layer faster than the host launches its kernels."""
+
+
+def chunk_tokens(asked: int | None, model: CausalLM, device: Device) -> int:
+    """The most tokens in a step."""
+    narrow = device.kernels == "triton" and (getattr(model.config, "hidden_size", None) or math.inf) <= NARROW_HIDDEN
+    tokens = asked or CHUNK_TOKENS * (2 if narrow else 1)
+    return min(tokens, device.step_tokens or tokens)
 
 
 def check_fits(request: Request, layout: Layout) -> None:

@@ -19,7 +19,7 @@ from modeling.errors import ModelingError
 
 TOY_PARAMETERS = 10_000_000
 """A smaller model is there for a test, which would wait longer for all kernels than for the few that it uses."""
-LONG_PREFILL_TOKENS = (8192, 4095, 2048, 1023, 640, 513)
+LONG_PREFILL_TOKENS = (16384, 8192, 4095, 2048, 1023, 640, 513)
 """Triton compiles a kernel anew for an integer that is, or is not, a multiple of 16."""
 EVERY_DECODE_SIZE = 64
 """Above so many requests only powers of two are captured: such calls are long, and borrow a larger graph at first."""

@@ -23,7 +23,7 @@ from modeling.evaluation.runs import Saved
 from modeling.evaluation.task import Task
 from modeling.loading.generation import config_eos, load_generation_settings, stored_eos, token_ids
 from modeling.loading.tokenizer import tokenize_alike
-from modeling.options import Options
+from modeling.options import CHUNK_TOKENS, Options
 
 _OPTIONS = (
     *("device", "dtype", "revision", "subfolder", "cache_dir", "local_files_only", "base", "attention"),
@@ -39,7 +39,8 @@ def first_version_key(
     """The key of a task without chat, up to the checkpoint's own fingerprint."""
     settings = replace(settings, data_parallel=1)
     old = {name: getattr(settings, name) for name in _OPTIONS}
-    shown = f"Options({', '.join(f'{name}={value!r}' for name, value in old.items())})"
+    stored = old | {"chunk_tokens": settings.chunk_tokens or CHUNK_TOKENS}
+    shown = f"Options({', '.join(f'{name}={value!r}' for name, value in stored.items())})"
     if replace(Options(**old), token=settings.token) != settings:
         shown = ""
     options = sorted((name, value) for name, value in task.options.items() if name != "shots_from")

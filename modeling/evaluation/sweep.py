@@ -33,7 +33,7 @@ from modeling.evaluation.task import Task, TaskOptions
 from modeling.loading.processor import PROCESSOR_FILES
 from modeling.loading.source import Source
 from modeling.loading.tokenizer import has_tokenizer
-from modeling.options import Options
+from modeling.options import CHUNK_TOKENS, Options
 from modeling.parallel.process_group import RankLost, Ranks
 from modeling.parallel.world import join, on_own_card
 from modeling.registry import find_device
@@ -156,6 +156,8 @@ class _Rows:
         machine = [find_device(on_own_card(settings).device)[0].name, *map(metadata.version, ("torch", "transformers"))]
         names = [option.name for option in fields(settings) if option.repr and option.name != "data_parallel"]
         chosen = {name: getattr(settings, name) for name in names if getattr(settings, name) != getattr(defaults, name)}
+        if settings.chunk_tokens == CHUNK_TOKENS:  # Stored keys have it as the default.
+            del chosen["chunk_tokens"]
         self._key = [task.fingerprint, repr(chosen), option_files, *machine]
         self._key += [metadata.version("trl")] if task.all_turns and importlib.util.find_spec("trl") else []
         self._first_version_key = first_version_key(task, settings, option_files, machine, self._base)

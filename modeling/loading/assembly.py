@@ -35,6 +35,7 @@ ENGINE_OPTIONS = (
     *PARALLEL,
     "speculate",
     "draft_tokens",
+    "draft_revision",
 )
 
 

@@ -10,8 +10,8 @@ import torch
 from modeling.arrays import ceil_div
 from modeling.attention import Backend, Capture, LayerState, Spec
 from modeling.attention.batch import SharedPrefixes
-from modeling.cache.layout import MAX_REQUESTS
-from modeling.options import Options
+from modeling.cache.layout import LARGE_POOL_REQUESTS
+from modeling.options import CHUNK_TOKENS
 from modeling.testing.scenario import Mismatch, Scenario
 
 PAGE = 16
@@ -151,7 +151,7 @@ def unlike_layers(stage: Stage) -> None:
 
 def long_context(stage: Stage, length: int) -> None:
     """Its slots lie past 2 ** 16, and one chunk is as large as the scheduler's if the length allows."""
-    stage.specs, chunk = stage.specs[:1], min(Options.chunk_tokens, length - 100)
+    stage.specs, chunk = stage.specs[:1], min(CHUNK_TOKENS, length - 100)
     scenario = stage.start([length + 7, 14], first_page=ceil_div(1 << 16, stage.page()))
     for count in filter(None, (length - chunk - 100, chunk, 100)):
         scenario.step([count, 1])
@@ -167,10 +167,10 @@ def long_context(stage: Stage, length: int) -> None:
 
 def many_requests(stage: Stage) -> None:
     """With pages of one token, their numbers lie past 2 ** 16."""
-    stage.specs, prompts = stage.specs[:1], 1 + np.arange(MAX_REQUESTS) % 3
+    stage.specs, prompts = stage.specs[:1], 1 + np.arange(LARGE_POOL_REQUESTS) % 3
     scenario = stage.start((prompts + 1).tolist(), least_page=1, first_page=ceil_div(1 << 16, stage.page(1)))
     scenario.step(prompts.tolist())
-    scenario.step([1] * MAX_REQUESTS, backwards=True)
+    scenario.step([1] * LARGE_POOL_REQUESTS, backwards=True)
 
 
 def drafts(stage: Stage) -> None:

@@ -1,11 +1,22 @@
 import json
 
+import pytest
+import torch
+
 import modeling
+from modeling.attention import AttentionSpec
 from modeling.attention.layer import stateful_layers
+from modeling.cache.layout import plan_layout
 from modeling.cli import main
 from tests.support.stateful import CONFIGS
 
 TOKENS, LAYERS, VECTOR_BYTES = 131072, 43, 512 * 2
+
+
+@pytest.mark.parametrize(("gigabytes", "requests"), [(31, 512), (33, 1024)])
+def test_a_large_pool_serves_more_requests_at_once(gigabytes, requests):
+    parts = AttentionSpec(32, 8, 128).state() * 32
+    assert plan_layout(parts, torch.bfloat16, 1, 8192, gigabytes << 30).requests == requests
 
 
 def test_v4_keeps_under_a_quarter_of_a_vector_for_each_token_and_layer(tmp_path, capsys):
