@@ -66,8 +66,8 @@ def choose_tile(
     few, some, several, many = REQUEST_BOUNDS
     if key_bytes < 256 or requests <= few:
         return Tile(16, 64, 2, 3)
-    if requests <= some:
-        return Tile(16, 64, 4, 3)
+    if requests <= some:  # Time any change in a whole step: with 64 keys, the 8B's is a quarter slower.
+        return Tile(16, 32, 4, 3)
     return Tile(16, 128, 4, 3) if own.hopper and several < requests <= many else Tile(16, 32, 1, 3)
 
 
