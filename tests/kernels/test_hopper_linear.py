@@ -86,10 +86,23 @@ def test_every_format_in_sizes_that_fill_no_tile(name, dtype, tokens):
 @pytest.mark.parametrize("shape", [(4096, 14336), (18000, 2048)], ids=str)
 @pytest.mark.parametrize(
     ("name", "tokens"),
-    [("plain", 2), ("plain", 13), ("plain", 50), ("int8", 16), ("int8", 64), ("int8", 200), ("int4", 7), ("int4", 500)],
+    [
+        *(("plain", tokens) for tokens in (2, 13, 50)),
+        *(("int8", tokens) for tokens in (16, 64, 160, 200)),
+        *(("int4", tokens) for tokens in (7, 160, 500)),
+    ],
 )
 def test_full_sizes(name, tokens, shape):
     check_linear(weight_of(name, *shape), tokens)
+
+
+@pytest.mark.gpu
+@needs_hopper
+@pytest.mark.parametrize("name", [name for name in SCHEMES if name != "plain"])
+def test_every_format_in_a_tile_of_three_slices(name):
+    weight = weight_of(name, 410, 2888)
+    for tokens in (129, 192):
+        check_linear(weight, tokens)
 
 
 @pytest.mark.gpu

@@ -61,14 +61,17 @@ def test_triton_agrees_with_torch(kind, size, name, dtype):
     spec = AttentionSpec(8, 2, size, rotary=ROTARY, cache_dtype=stored)
     if kind == "latent":
         spec = LatentSpec(8, rank, size, size, ROTARY, 0.1, cache_dtype=stored)
-    pages, outputs = torch.randperm(2 * length + 8, device=DEVICE).view(2, -1), []
+    others = 40 if GPU else 1  # The card has another tile for many requests.
+    calls = [([length] + [3] * others,) * 2, ([1] * (1 + others), [length + 1] + [4] * others)]
+    calls += [([1, 1], [length + 2, 5]), ([1], [length + 3])]
+    pages, outputs = torch.randperm((1 + others) * (length + 4), device=DEVICE).view(1 + others, -1), []
     for backend, computed in ((TritonBackend(), dtype), (TorchBackend(), torch.float32)):
         assert not backend.unsupported(spec, DEVICE, computed)
         backend.prepare([spec], DEVICE, computed)
         parts = {p.name: torch.full((pages.numel(), 1, *p.shape), torch.nan, device=DEVICE) for p in spec.state()}
         state, steps = LayerState(0, {key: part.to(stored) for key, part in parts.items()}), []
         torch.manual_seed(0)
-        for new, lengths in (([length, 3], [length, 3]), ([1, 1], [length + 1, 4]), ([1], [length + 2])):
+        for new, lengths in calls:
             count, batch = sum(new), ForwardBatch.from_block_table(pages[: len(new)], new, lengths, 1)
             shapes = [(count, 8, size), (count, 2, size), (count, 2, size)]
             if kind == "latent":

@@ -127,8 +127,10 @@ def test_the_fp8_product_is_that_of_the_rounded_inputs(tokens):
 
 @dtypes
 @pytest.mark.parametrize("splits", [1, 2])
-def test_the_tma_gemm(dtype, splits):
-    x, weight, bias = randn(70, 160, dtype=dtype), randn(144, 160, dtype=dtype), randn(144, dtype=dtype)
+@pytest.mark.parametrize("spare", [0, 20, 100])
+def test_the_tma_gemm_whatever_follows_its_tokens_in_memory(dtype, splits, spare):
+    x = torch.full((8 + 70 + spare, 160), torch.nan, dtype=dtype, device=DEVICE)[8:78].normal_()
+    weight, bias = randn(144, 160, dtype=dtype), randn(144, dtype=dtype)
     exact, tile = x.double() @ weight.double().T + bias, gemm.Tile(64, 64, 64, 4, 2, splits)
     for function, wanted in ((None, exact), (GATED, activate(exact, GATED))):
         assert_near(gemm.tma_gemm(x, weight, gemm.Epilogue(bias, function), tile, dtype, None), wanted)

@@ -50,6 +50,9 @@ def choose_tile(
 
     Many requests are read fastest by many small programs. Few requests wait least for few wide ones. In between, all
     small programs would start at once and the longest finish alone, so wide ones run in turns, the longest first.
+
+    Time any change in a whole step. Programs that fill a processor's shared memory shrink its L1 cache for all the
+    kernels that are chained to them, and the GEMMs for up to 16 tokens are then a quarter slower.
     """
     key_bytes, own = block(head_dim, 16) * dtype.itemsize, card(device)
     if dtype.itemsize > 2 or not (own.hopper or (own.ampere and key_bytes <= 256)):
@@ -66,16 +69,16 @@ def choose_tile(
     few, some, several, many = REQUEST_BOUNDS
     if key_bytes < 256 or requests <= few:
         return Tile(16, 64, 2, 3)
-    if requests <= some:  # Time any change in a whole step: with 64 keys, the 8B's is a quarter slower.
+    if requests <= some:
         return Tile(16, 32, 4, 3)
     return Tile(16, 128, 4, 3) if own.hopper and several < requests <= many else Tile(16, 32, 1, 3)
 
 
-def fp8_tile(tile: Tile, head_dim: int, dtype: torch.dtype, device: torch.device) -> Tile:
+def fp8_tile(tile: Tile, head_dim: int, dtype: torch.dtype, device: torch.device, requests: int) -> Tile:
     """The one-token tile for an FP8 cache: smaller keys need more loads in flight."""
     if not card(device).hopper or head_dim != 128 or tile.rows > 16 or dtype.itemsize > 2:
         return tile
-    return Tile(16, 32, 1, 5)
+    return Tile(16, 64, 4, 3) if requests <= REQUEST_BOUNDS[2] else Tile(16, 32, 1, 5)
 
 
 def invariant_tile(group: int, head_dim: int, dtype: torch.dtype, device: torch.device) -> Tile:

@@ -84,12 +84,16 @@ def _quantise_per_token(
 
 
 def quantise_per_token(x: Tensor, norm: Normalisation | None, width: int) -> tuple[Tensor, Tensor]:
-    """The RMSNorm of `x` as e4m3, filled up with zeros to `width`, and each token's scale."""
+    """The RMSNorm of `x` as e4m3, filled up with zeros to `width`, and each token's scale.
+
+    Spare rows follow the codes, so that TMA can read whole tiles: it is slow past the end of a tensor.
+    """
     x, (tokens, size) = packed(x), x.shape
-    out, scales = x.new_empty(tokens, width, dtype=torch.float8_e4m3fn), x.new_empty(tokens, dtype=torch.float32)
+    out = x.new_empty(triton.cdiv(tokens, 128) * 128, width, dtype=torch.float8_e4m3fn)
+    scales = x.new_empty(tokens, dtype=torch.float32)
     gain, eps, offset = folded(norm)
     _quantise_per_token[(tokens,)](
         x, gain, out, scales, x.stride(0), eps, size, width, offset, block(width),
         num_warps=8 if size > 4096 else 4, **chained(x.device),
     )  # fmt: skip
-    return out, scales
+    return out[:tokens], scales

@@ -202,6 +202,12 @@ def aligned(x: Tensor) -> Tensor:
     return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
 
 
+def readable_rows(x: Tensor, tile: Tile) -> int:
+    """The rows of a contiguous `x`, with as many more as fill its last tile and lie in its storage."""
+    held = (x.untyped_storage().nbytes() // x.itemsize - x.storage_offset()) // x.shape[1]
+    return min(held, triton.cdiv(len(x), tile.tokens) * tile.tokens)
+
+
 def supports_tma(weight: Tensor) -> bool:
     """Whether the card has Hopper's copy engine, and that can read this matrix."""
     whole = weight.is_contiguous() and weight.data_ptr() % 16 == weight.shape[1] * weight.itemsize % 16 == 0
@@ -212,12 +218,12 @@ def tma_gemm(
     x: Tensor, weight: Tensor, epilogue: Epilogue, tile: Tile, dtype: torch.dtype, scales: tuple[Tensor, Tensor] | None
 ) -> Tensor:
     """For `x` and `weight` of one dtype. `scales` are one for each token and one for each output."""
-    (tokens, inputs), outputs = x.shape, len(weight)
+    x, (tokens, inputs), outputs = aligned(x), x.shape, len(weight)
     out, target, own = split_outputs(x, outputs, epilogue, tile, dtype)
     halves = 1 + own.gated
     tiles = triton.cdiv(tokens, tile.tokens) * triton.cdiv(outputs // halves, tile.outputs // halves)
     _tma_gemm[min(tiles, max(card(x.device).processors // tile.splits, 1)), tile.splits](
-        TensorDescriptor(aligned(x), [tokens, inputs], [inputs, 1], [tile.tokens, tile.depth]),
+        TensorDescriptor(x, [readable_rows(x, tile), inputs], [inputs, 1], [tile.tokens, tile.depth]),
         TensorDescriptor.from_tensor(weight.view(halves, -1, inputs), [halves, tile.outputs // halves, tile.depth]),
         *(scales or (None, None)), target, tokens, *own.arguments(), outputs, inputs,
         *tile[:3], tile.splits, num_warps=tile.warps, num_stages=tile.stages, **chained(x.device),

@@ -2,7 +2,8 @@
 
 TMA fills a ring of shared memory with codes and tokens. The weight is the left operand of wgmma, which takes it from
 registers, so 64 inputs are dequantised while the 64 before them are multiplied, and as few as 8 tokens make a tile.
-A tile has two halves: gate and up, or two neighbouring runs of outputs.
+A tile has two halves: gate and up, or two neighbouring runs of outputs. Gluon's shapes are powers of two, so a tile of
+192 tokens is three slices of 64, which share the dequantised weights.
 """
 
 import torch
@@ -25,8 +26,8 @@ PRODUCER_REGISTERS = gl.constexpr(24)
 
 @gluon.jit
 def _fetch_codes(ring, codes, rows, step, stage):
-    weights, values, full, _ = ring
-    mbarrier.expect(full.index(stage), 2 * codes.block_type.nbytes + values.numel // full.shape[0] * 2)
+    weights, slices, full, _ = ring
+    mbarrier.expect(full.index(stage), 2 * codes.block_type.nbytes + len(slices) * slices[0].numel // full.shape[0] * 2)
     for half in gl.static_range(2):
         place = [rows[half], step * codes.block_shape[1]]
         tma_load(codes, place, full.index(stage), weights.index(2 * stage + half))
@@ -34,11 +35,12 @@ def _fetch_codes(ring, codes, rows, step, stage):
 
 @gluon.jit
 def _fetch_tokens(ring, x, token, step, stage):
-    _, values, full, _ = ring
-    CHUNKS: gl.constexpr = values.shape[0] // full.shape[0]
+    _, slices, full, _ = ring
+    CHUNKS: gl.constexpr = slices[0].shape[0] // full.shape[0]
     for chunk in gl.static_range(CHUNKS):
-        place = [token, (step * CHUNKS + chunk) * 64]
-        tma_load(x, place, full.index(stage), values.index(stage * CHUNKS + chunk))
+        for own in gl.static_range(len(slices)):
+            place = [token + own * x.block_shape[0], (step * CHUNKS + chunk) * 64]
+            tma_load(x, place, full.index(stage), slices[own].index(stage * CHUNKS + chunk))
 
 
 @gluon.jit
@@ -127,6 +129,15 @@ def _chunk(
 
 
 @gluon.jit
+def _multiply(left, slices, index, sums):
+    """Start a product for each slice, and wait for those that the last call started."""
+    started = ()
+    for own in gl.static_range(len(slices)):
+        started += (hopper.warpgroup_mma(left, slices[own].index(index).permute((1, 0)), sums[own], is_async=True),)
+    return [hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(len(slices), deps=[acc])) for acc in started]
+
+
+@gluon.jit
 def _consume(
     ring, scales, zeros, rows, last, groups, first, count,
     CODE: gl.constexpr, MIDDLE: gl.constexpr, GROUP: gl.constexpr,
@@ -135,9 +146,11 @@ def _consume(
 
     In the accumulator the halves alternate by 8 rows, so that a thread holds a gate and its up.
     """
-    weights, values, full, empty = ring
+    weights, slices, full, empty = ring
+    values = slices[0]
     STAGES: gl.constexpr = full.shape[0]
     CHUNKS: gl.constexpr = values.shape[0] // STAGES
+    gl.static_assert(CHUNKS > 1, "a lone chunk would be dequantised into the registers that wgmma still reads")
     DEPTH: gl.constexpr = 64 * CHUNKS
     UNROLL: gl.constexpr = 4 if GROUP else 1
     HALF: gl.constexpr = weights.shape[1]
@@ -146,7 +159,7 @@ def _consume(
     own = gl.arange(0, HALF, gl.SliceLayout(1, _quads(gl.num_warps())))[:, None]
     places = (gl.minimum(rows[0] + own, last) * groups, gl.minimum(rows[1] + own, last) * groups)
     following = _load_scales(scales, zeros, places, first * DEPTH, groups, GROUP, MIDDLE, UNROLL * DEPTH)
-    acc = hopper.warpgroup_mma_init(gl.zeros([2 * HALF, TOKENS], gl.float32, layout))
+    sums = [hopper.warpgroup_mma_init(gl.zeros([2 * HALF, TOKENS], gl.float32, layout)) for _ in slices]
     stage, previous, phase = 0, 0, 0
     gl.assume(count > 0)  # A way around the loop would make the assembler wait for each wgmma.
     for begin in range(0, count, UNROLL):
@@ -165,15 +178,13 @@ def _consume(
                     )
                     left = unpair(pairs, values.dtype).reshape(HALF // 8, 8, 4, 8, 2, 2).permute(0, 4, 1, 3, 2, 5)
                     left = gl.convert_layout(left.reshape(2 * HALF, 64), gl.DotOperandLayout(0, layout, 2), True)
-                    right = values.index(stage * CHUNKS + chunk).permute((1, 0))
-                    acc = hopper.warpgroup_mma(left, right, acc, is_async=True)
-                    acc = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=[acc]))
+                    sums = _multiply(left, slices, stage * CHUNKS + chunk, sums)
                     if chunk == 0:  # The step before is done.
                         barrier()
                         mbarrier.arrive(empty.index(previous), pred=begin + step > 0)
                 previous, stage = stage, gl.where(stage == STAGES - 1, 0, stage + 1)
                 phase ^= (stage == 0).to(gl.int32)
-    return (hopper.warpgroup_mma_wait(0, deps=[acc]) * shortfall(CODE, GROUP, values.dtype),)
+    return [hopper.warpgroup_mma_wait(0, deps=[acc]) * shortfall(CODE, GROUP, values.dtype) for acc in sums]
 
 
 @gluon.jit(do_not_specialize=["tokens", "groups", "steps", "share"])
@@ -181,7 +192,7 @@ def _hopper_gemm(
     x, codes, scales, zeros, tiles, order, out, tokens, width, groups, steps, share, bias, residual,
     FUNCTION: gl.constexpr, GATED: gl.constexpr, LIMIT: gl.constexpr, SHIFT: gl.constexpr,
     CODE: gl.constexpr, MIDDLE: gl.constexpr, GROUP: gl.constexpr,
-    DEPTH: gl.constexpr, STAGES: gl.constexpr, CHAINED: gl.constexpr,
+    SLICES: gl.constexpr, DEPTH: gl.constexpr, STAGES: gl.constexpr, CHAINED: gl.constexpr,
 ):  # fmt: skip
     TOKENS: gl.constexpr = x.block_shape[0]
     HALF: gl.constexpr = codes.block_shape[0]
@@ -189,7 +200,7 @@ def _hopper_gemm(
     WARPS: gl.constexpr = gl.num_warps()
     outputs = width * (2 if GATED else 1)
     if tiles is None:
-        token, end, block, base = gl.program_id(0) * TOKENS, tokens, gl.program_id(1), 0
+        token, end, block, base = gl.program_id(0) * SLICES * TOKENS, tokens, gl.program_id(1), 0
     else:
         if order is None:  # The experts' second product starts only once the first has waited for the tiles.
             await_inputs(CHAINED)
@@ -204,16 +215,18 @@ def _hopper_gemm(
     count = gl.minimum(steps - first, share)
 
     weights = gl.allocate_shared_memory(codes.dtype, [2 * STAGES, HALF, codes.block_shape[1]], codes.layout)
-    values = gl.allocate_shared_memory(x.dtype, [CHUNKS * STAGES, TOKENS, 64], x.layout)
+    slices = ()
+    for _ in gl.static_range(SLICES):
+        slices += (gl.allocate_shared_memory(x.dtype, [CHUNKS * STAGES, TOKENS, 64], x.layout),)
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(STAGES):
         mbarrier.init(full.index(index), count=1)
         mbarrier.init(empty.index(index), count=1)
     hopper.fence_async_shared()
-    ring, last = (weights, values, full, empty), base + outputs - 1
+    ring, last = (weights, slices, full, empty), base + outputs - 1
 
-    (total,) = gl.warp_specialize(
+    totals = gl.warp_specialize(
         [
             (_consume, (ring, scales, zeros, rows, last, groups, first, count, CODE, MIDDLE, GROUP)),
             (_produce, (ring, x, codes, rows, token, first, count, CHAINED)),
@@ -227,22 +240,23 @@ def _hopper_gemm(
         mbarrier.invalidate(empty.index(index))
 
     wide: gl.constexpr = gl.BlockedLayout([1, 4 if TOKENS > 8 else 2], [4, 8], [WARPS, 1], [1, 0])
-    gate, up = total.reshape(HALF // 8, 2, 8, TOKENS).permute(3, 0, 2, 1).reshape(TOKENS, HALF, 2).split()
-    gate, up = gl.convert_layout(gate, wide), gl.convert_layout(up, wide)
-    place = token + gl.arange(0, TOKENS, gl.SliceLayout(1, wide))[:, None]
     offset = gl.arange(0, HALF, gl.SliceLayout(0, wide))[None, :]
-    if GROUP == 0 and scales is not None:
-        gate *= widen_scale(gl.load(scales + gl.minimum(rows[0] + offset, last)))
-        up *= widen_scale(gl.load(scales + gl.minimum(rows[1] + offset, last)))
-    if order is not None:
-        place, end = gl.load(order + place, place < end, tokens), tokens
     if bias is not None:
         bias += base
     out += gl.program_id(2).to(gl.int64) * tokens * width
-    output = column + offset
-    store_epilogue(gate, up, place, output, out, end, width, bias, residual, FUNCTION, GATED, LIMIT, SHIFT)
-    if not GATED:
-        store_epilogue(up, 0.0, place, output + HALF, out, end, width, bias, residual, FUNCTION, False, LIMIT, SHIFT)
+    output, second = column + offset, column + HALF + offset
+    for own in gl.static_range(SLICES):
+        gate, up = totals[own].reshape(HALF // 8, 2, 8, TOKENS).permute(3, 0, 2, 1).reshape(TOKENS, HALF, 2).split()
+        gate, up = gl.convert_layout(gate, wide), gl.convert_layout(up, wide)
+        place, stop = token + own * TOKENS + gl.arange(0, TOKENS, gl.SliceLayout(1, wide))[:, None], end
+        if GROUP == 0 and scales is not None:
+            gate *= widen_scale(gl.load(scales + gl.minimum(rows[0] + offset, last)))
+            up *= widen_scale(gl.load(scales + gl.minimum(rows[1] + offset, last)))
+        if order is not None:
+            place, stop = gl.load(order + place, place < end, tokens), tokens
+        store_epilogue(gate, up, place, output, out, stop, width, bias, residual, FUNCTION, GATED, LIMIT, SHIFT)
+        if not GATED:
+            store_epilogue(up, 0.0, place, second, out, stop, width, bias, residual, FUNCTION, False, LIMIT, SHIFT)
 
 
 def _descriptor(matrix: Tensor, rows: int, columns: int) -> TensorDescriptor:
@@ -277,13 +291,13 @@ def hopper_gemm(
     share = triton.cdiv(steps, tile.splits)
     tile = tile._replace(splits=triton.cdiv(steps, share))
     out, target, own = split_outputs(x, outputs, epilogue, tile, x.dtype)
-    blocks = triton.cdiv(outputs, tile.outputs)
+    blocks, slices = triton.cdiv(outputs, tile.outputs), 1 if tile.tokens % 3 else 3
     grid = (triton.cdiv(tokens, tile.tokens), blocks, tile.splits) if tiles is None else (blocks, len(tiles))
     _hopper_gemm[grid](
-        _descriptor(aligned(x), tile.tokens, 64),
+        _descriptor(aligned(x), tile.tokens // slices, 64),
         _descriptor(words, tile.outputs // 2, tile.depth // (8 if form.bits == 4 else 2)),
         scales, zeros, tiles, order, target, tokens, target.shape[-1], form.groups, steps, share,
-        *own.arguments(), form.code, form.middle, form.group, tile.depth, tile.stages,
+        *own.arguments(), form.code, form.middle, form.group, slices, tile.depth, tile.stages,
         num_warps=tile.warps, maxnreg=_registers(tile, form.bits), **chained(x.device),
     )  # fmt: skip
     return reduced(out, target, epilogue)

@@ -78,7 +78,9 @@ def skinny_tile(tokens: int, outputs: int, inputs: int, bits: int) -> SkinnyTile
 
 def dense_tile(tokens: int, outputs: int, inputs: int, bits: int, processors: int) -> Tile:
     size = min(block(tokens, 8), 128)
-    if size == 128:
+    if 128 < tokens <= 192:
+        tile = Tile(192, 128, 128, 8, 3)
+    elif size == 128:
         rows = triton.cdiv(tokens, 128)
         wide = bits == 4 and (rows % 2 == 0 or rows > 8) and rows * outputs >= 192 * processors
         tile = Tile(256, 128, 128, 8, 3) if wide else Tile(128, 128, 128, 8, 4)

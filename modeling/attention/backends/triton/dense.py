@@ -99,7 +99,7 @@ class Dense(Backend[AttentionSpec]):
         else:
             requests = len(batch.q_lens_host)
             many, one = (choose_tile(group, size, self._dtype, device, single, requests) for single in (False, True))
-            one = fp8_tile(one, size, self._dtype, device) if spec.cache_dtype else one
+            one = fp8_tile(one, size, self._dtype, device, requests) if spec.cache_dtype else one
             slots = max(card(device).processors * one.resident // spec.kv_heads, 1)
             work = plan_work(batch, table, spec.window, many.rows // group, slots, spec.alibi is None, blocks)
         rotary, long = spec.rotary, longrope.long_tokens(spec.rotary, batch)
