@@ -27,8 +27,9 @@ def step_seconds(lm: modeling.LanguageModel, requests: int) -> float:
 
 
 def sweep(lm: modeling.LanguageModel, model: str, roofline: Roofline) -> Iterator[Figure]:
+    """Up to the most requests that run at once. Of a larger job, the last steps would hold only those that waited."""
     previous = None
-    for requests in SIZES:
+    for requests in (size for size in SIZES if size <= lm._engine.layout.requests):
         seconds, lengths = step_seconds(lm, requests), np.full(requests, PROMPT + BORROWED_STEPS + 4)
         limit = roofline.decode_seconds(lengths, lengths, np.full(requests, STEPS)) / STEPS
         note = f"{seconds / previous:.2f} x the size before" if previous else ""

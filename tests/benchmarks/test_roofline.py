@@ -6,10 +6,11 @@ import modeling
 from benchmarks.measure import Ceilings
 from benchmarks.roofline import Roofline, distinct_tokens
 from benchmarks.shapes import LLAMA_8B, MODELS
-from benchmarks.suites.batch_sweep import STEPS, step_seconds
+from benchmarks.suites.batch_sweep import STEPS, step_seconds, sweep
 from benchmarks.suites.real_use import USUAL, WORKLOADS, Workload, measure
 from modeling.loading.config import parse_config
 from modeling.loading.weights import build_empty
+from tests.support import stateful
 from tests.support.tiny import LLAMA
 
 CARD = Ceilings("a card", 3e12, 700e12)
@@ -31,6 +32,14 @@ def test_the_sweep_times_steps_of_the_whole_batch():
     with modeling.from_config(LLAMA) as lm:
         assert step_seconds(lm, 3) > 0
         assert lm.stats.generated_tokens == 3 * lm.stats.steps > 3 * STEPS
+
+
+def test_the_sweep_stops_where_recurrent_state_limits_the_batch():
+    config = stateful.CONFIGS["qwen3_5_text"] | {"model_type": "qwen3_5_text"}
+    with modeling.from_config(config, max_cache_tokens=4096) as lm:
+        assert 8 <= lm._engine.layout.requests < 16
+        names = [figure.name for figure in sweep(lm, "hybrid", Roofline(lm.model, CARD))]
+    assert names == [f"hybrid, step of {size}" for size in (1, 2, 4, 8)]
 
 
 def test_a_workload_is_timed_twice_on_new_prompts():
