@@ -1,6 +1,6 @@
 """Language models defined once against RadixAttention, with backend, cache and device chosen at load time."""
 
-from modeling import compat, registry, speculation  # noqa: F401  compat comes first: it hooks the imports that follow
+from modeling import registry, speculation
 from modeling.api.completion import Completion
 from modeling.api.language_model import LanguageModel
 from modeling.api.load import from_config, from_pretrained

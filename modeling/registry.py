@@ -20,7 +20,7 @@ from modeling.cache import Pool
 from modeling.devices import Device
 from modeling.errors import ModelingError
 from modeling.layers import CausalLM
-from modeling.options import CACHE_DTYPES, Options
+from modeling.options.loading import CACHE_DTYPES, LoadOptions
 from modeling.plugins import Registry
 from modeling.speculation import Drafter
 
@@ -189,7 +189,7 @@ class Resolution:
         return "\n".join(map(str, self.groups))
 
 
-def resolve(specs: Sequence[Spec], device: Device, options: Options) -> Resolution:
+def resolve(specs: Sequence[Spec], device: Device, options: LoadOptions) -> Resolution:
     """A pool and a backend for each group of like layers. Nothing is allocated, and the device is not touched."""
     dtype = options.dtype if isinstance(options.dtype, torch.dtype) else torch.float32
     pool_name = "paged" if options.kv_pool == "auto" else options.kv_pool

@@ -9,8 +9,8 @@ import modeling
 from benchmarks.measure import Figure, ceilings, free_memory, random_tokens
 from benchmarks.roofline import Roofline
 from benchmarks.shapes import MODELS
-from modeling.engine.cuda_graphs import BORROWED_STEPS
 from modeling.engine.request import Job, Request
+from modeling.engine.runner.cuda_graphs import BORROWED_STEPS
 from modeling.engine.sampling.params import SamplingParams
 
 SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)

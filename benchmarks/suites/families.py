@@ -20,7 +20,7 @@ from benchmarks.measure import (
 )
 from benchmarks.shapes import QWEN3_30B_A3B
 from modeling.attention import ForwardBatch, RotarySpec
-from modeling.attention.latent import LatentSpec
+from modeling.attention.specs.latent import LatentSpec
 from modeling.layers import CausalLM, Embedding, MixtureOfExperts
 
 REQUESTS, LENGTH, PAGE = 64, 4096, 16

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedToke
 
 import modeling
 from benchmarks.measure import Figure, free_memory, wall_seconds
-from modeling.loading.processor import make_processor
+from modeling.loading.vision.processor import make_processor
 
 IMAGES, QUESTIONS, QUESTION_TOKENS, NEW_TOKENS = 64, 8, 24, 32
 SIZES = ((640, 480), (480, 640), (640, 427), (500, 375))

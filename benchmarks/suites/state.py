@@ -14,9 +14,9 @@ from torch import nn
 import modeling
 from benchmarks.measure import Figure, ceilings, random_tokens, wall_seconds
 from modeling.attention import AttentionSpec, Spec
-from modeling.attention.compressed import CompressedSpec
-from modeling.attention.indexed import IndexedSpec
-from modeling.attention.recurrent import RecurrentSpec
+from modeling.attention.specs.compressed import CompressedSpec
+from modeling.attention.specs.gated_delta import GatedDeltaSpec
+from modeling.attention.specs.indexed import IndexedSpec
 
 CONTEXT, STEPS, PEER_STEPS = 32768, 256, 16
 GAINS = {"prefill": 2, "decode": 5}
@@ -77,7 +77,7 @@ def layer_work(spec: Spec, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     if isinstance(spec, AttentionSpec):
         size = spec.head_dim + spec.value_dim
         return 2 * spec.kv_heads * size * lengths, spec.heads * size * lengths
-    if isinstance(spec, RecurrentSpec):
+    if isinstance(spec, GatedDeltaSpec):
         cells = np.full_like(lengths, spec.value_heads * spec.key_dim * spec.value_dim)
         return 2 * 4 * cells, 3 * cells
     if isinstance(spec, IndexedSpec):

@@ -12,19 +12,19 @@ import torch
 
 from modeling import checks
 from modeling.api.change_gate import ChangeGate
-from modeling.api.prompts import Prompts
+from modeling.api.text.prompts import Prompts
 from modeling.cache.layout import format_bytes
 from modeling.engine.engine import Engine
 from modeling.errors import ModelingError, unknown
 from modeling.loading.generation import config_eos, stored_eos
-from modeling.loading.processor import PROCESSOR_FILES, StoredProcessor, has_processor
 from modeling.loading.source import Source
 from modeling.loading.targets import describe_unused
-from modeling.loading.tokenizer import load_tokenizer, tokenize_alike, with_chat_files
+from modeling.loading.tokenizers.tokenizer import load_tokenizer, tokenize_alike, with_chat_files
+from modeling.loading.vision.processor import PROCESSOR_FILES, StoredProcessor, has_processor
 from modeling.lora.adapter import build_adapter, merged_bytes
 from modeling.lora.files import AdapterFiles, names_same_model, open_adapter
 from modeling.lora.tensors import place_adapter
-from modeling.options import Options
+from modeling.options.loading import LoadOptions
 
 
 class Active(Enum):
@@ -127,7 +127,7 @@ class NamedAdapters:
         self, given: str | os.PathLike[str] | Mapping[str, Any], revision: str | None, subfolder: str | os.PathLike[str]
     ) -> Source | Mapping[str, Any]:
         """Tensors as they are, or a folder or hub id with the token and cache that the model was loaded with."""
-        where = Options.parse({"revision": revision, "subfolder": subfolder})
+        where = LoadOptions.parse({"revision": revision, "subfolder": subfolder})
         if not isinstance(given, Mapping):
             return Source(given, where.revision, where.subfolder, **self._hub)
         if revision or subfolder:

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from modeling.api.chat_template import is_messages
-from modeling.api.prompts import Prompts
+from modeling.api.text.chat_template import is_messages
+from modeling.api.text.prompts import Prompts
 from modeling.arrays import Array, upload
 from modeling.engine.engine import Engine
-from modeling.engine.images import find_images
+from modeling.engine.multimodal.prompt import find_images
 from modeling.engine.request import Job, Request
-from modeling.engine.scheduler import not_finite
+from modeling.engine.scheduling.scheduler import not_finite
 from modeling.errors import ModelingError
 
 

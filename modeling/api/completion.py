@@ -7,14 +7,14 @@ from dataclasses import dataclass, field, fields
 from typing import Any, TypedDict
 
 from modeling import checks
-from modeling.api.detokenizer import Continuation, Detokenizer, checked_stops
-from modeling.api.prompts import Prompts, checked_ids, without_arrays
-from modeling.api.reasoning import reasoning_format
-from modeling.api.structured_output import constraints
+from modeling.api.text.detokenizer import Continuation, Detokenizer, checked_stops
+from modeling.api.text.prompts import Prompts, checked_ids, without_arrays
+from modeling.api.text.reasoning import reasoning_format
+from modeling.api.text.structured_output import constraints
 from modeling.arrays import Array
 from modeling.engine.engine import Engine
-from modeling.engine.images import find_images
 from modeling.engine.limits import check_fits, check_room
+from modeling.engine.multimodal.prompt import find_images
 from modeling.engine.request import Job, Request
 from modeling.engine.sampling.params import SamplingParams
 from modeling.engine.sampling.sampler import fresh_seeds

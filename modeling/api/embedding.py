@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from modeling.api.prompts import Prompt, Prompts
+from modeling.api.text.prompts import Prompt, Prompts
 from modeling.arrays import Array, upload
 from modeling.engine.engine import Engine
 from modeling.engine.request import Job, Request

@@ -13,8 +13,6 @@ import torch
 from modeling import checks
 from modeling.api import completion, scoring
 from modeling.api.adapters import ACTIVE, AdapterChoice, NamedAdapters
-from modeling.api.boundary import encode_pairs
-from modeling.api.chat_template import Messages, Tools, is_messages, template_variables
 from modeling.api.classification import classify
 from modeling.api.completion import Completion, CompletionOptions
 from modeling.api.embedding import embed
@@ -26,14 +24,16 @@ from modeling.api.hf.module import ModuleMethods
 from modeling.api.hf.padding import Padded, integer_matrix, unpad
 from modeling.api.hf.unimplemented import refuse_unimplemented
 from modeling.api.perplexity import Perplexity, perplexity
-from modeling.api.prompts import Prompt, Prompts, as_list
 from modeling.api.scoring import Score
+from modeling.api.text.boundary import encode_pairs
+from modeling.api.text.chat_template import Messages, Tools, is_messages, template_variables
+from modeling.api.text.prompts import Prompt, Prompts, as_list
 from modeling.arrays import Array
 from modeling.engine.engine import Engine
-from modeling.engine.images import find_images
 from modeling.engine.limits import check_fits
+from modeling.engine.multimodal.prompt import find_images
 from modeling.engine.request import Request
-from modeling.engine.scheduler import Stats
+from modeling.engine.scheduling.scheduler import Stats
 from modeling.errors import ModelingError, unknown
 from modeling.layers import CausalLM
 from modeling.loading.generation import token_ids

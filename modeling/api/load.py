@@ -13,10 +13,10 @@ from modeling.api.language_model import LanguageModel, Parts
 from modeling.api.speculation import open_speculation
 from modeling.attention import Capture
 from modeling.cache.layout import format_bytes, plan_layout
+from modeling.engine.distributed.expert_parallel import ExpertParallelEngine
+from modeling.engine.distributed.tensor_parallel import TensorParallelEngine
 from modeling.engine.engine import Engine
-from modeling.engine.expert_parallel import ExpertParallelEngine
-from modeling.engine.image_encoder import ImageEncoder
-from modeling.engine.tensor_parallel import TensorParallelEngine
+from modeling.engine.multimodal.encoder import ImageEncoder
 from modeling.engine.warmup import warm_up
 from modeling.errors import ModelingError
 from modeling.layers import CausalLM
@@ -29,21 +29,21 @@ from modeling.loading.heads import NoHead
 from modeling.loading.quantised.packing import describe_packing
 from modeling.loading.source import Source
 from modeling.loading.targets import describe_unused
-from modeling.loading.tokenizer import load_tokenizer
-from modeling.loading.tower import Tower
+from modeling.loading.tokenizers.tokenizer import load_tokenizer
+from modeling.loading.vision.tower import Tower
 from modeling.loading.weight_files import is_adapter
 from modeling.loading.weights import weight_bytes
 from modeling.lora.files import find_base, open_adapter
-from modeling.options import Options
+from modeling.options.loading import LoadOptions
 from modeling.parallel.parallelize import check_backends, parallelize
-from modeling.parallel.world import check_alike, check_balance, join, least_free_memory, on_own_card
+from modeling.parallel.world import check_alike, check_balance, join, least_free_memory, with_local_device
 from modeling.registry import Resolution
 from modeling.user_files import read_json
 
 
 def from_pretrained(name: str | os.PathLike[str], **options: Any) -> LanguageModel:
     """Load a model, or an adapter with its base, from a hub id or a folder. docs/usage.md lists the options."""
-    settings = Options.parse(options)
+    settings = LoadOptions.parse(options)
     source = Source(name, settings.revision, settings.subfolder, **settings.hub)
     if not is_adapter(source):
         if settings.base is not None:
@@ -60,19 +60,19 @@ def from_pretrained(name: str | os.PathLike[str], **options: Any) -> LanguageMod
     return lm
 
 
-def load_source(source: Source, settings: Options) -> LanguageModel:
+def load_source(source: Source, settings: LoadOptions) -> LanguageModel:
     """A whole model."""
     return LanguageModel(_start_checkpoint(source, settings), str(source))
 
 
-def _start_checkpoint(source: Source, settings: Options) -> Parts:
+def _start_checkpoint(source: Source, settings: LoadOptions) -> Parts:
     model, checkpoint = open_model(source, settings)
     return _start(model, checkpoint.dtype, settings, source, checkpoint)
 
 
 def from_config(config: str | os.PathLike[str] | Mapping[str, Any], **options: Any) -> LanguageModel:
     """A model with random weights, for timing and tests, from a config's content, file, folder or hub id."""
-    settings, source = Options.parse(options), None
+    settings, source = LoadOptions.parse(options), None
     if isinstance(config, Mapping) or hasattr(config, "to_dict"):
         raw, origin = config.to_dict() if hasattr(config, "to_dict") else dict(config), "The config"
     elif isinstance(config, str | os.PathLike) and os.path.isfile(config):
@@ -91,12 +91,12 @@ def from_config(config: str | os.PathLike[str] | Mapping[str, Any], **options: A
 @torch.inference_mode(False)
 @torch.no_grad()
 def _start(
-    model: CausalLM, stored: torch.dtype, options: Options, source: Source | None, checkpoint: Checkpoint | None
+    model: CausalLM, stored: torch.dtype, options: LoadOptions, source: Source | None, checkpoint: Checkpoint | None
 ) -> Parts:
-    world, options = join(options), on_own_card(options)
+    world, options = join(options), with_local_device(options)
     sharding = parallelize(model, options, world.model)
     if checkpoint and world.model.size > 1:
-        checkpoint.follow_shares()
+        checkpoint.read_shards()
     placement = place(model, stored, options)
     check_backends(placement.resolution, options)
     device, dtype, resolution = placement[:3]
@@ -120,14 +120,14 @@ def _start(
         layout = replace(
             plan_layout(parts, dtype, *sizes), approximate=resolution.approximate, bidirectional=bidirectional
         )
-        carried = attach_storage(model, resolution, layout, device)
+        recurrent = attach_storage(model, resolution, layout, device)
         capturable = options.graphs and device.graphs and world.model.capturable(device.torch) and model.capturable
         capture = resolution.capture if capturable else Capture.NEVER
         capture = min(capture, Capture.DECODE) if options.expert_parallel > 1 else capture
         kind: type[Engine] = ExpertParallelEngine if options.expert_parallel > 1 else Engine
         if world.tensor_parallel:
             kind = TensorParallelEngine
-        engine = kind(model, device, layout, carried, capture, context, options, world)
+        engine = kind(model, device, layout, recurrent, capture, context, options, world)
         if model.vision:
             tower = Tower(model.vision, checkpoint.files if checkpoint else None, device, dtype)
             engine.image_encoder = ImageEncoder(tower, engine.runner.adapters, model.invariant, _no_images(resolution))
@@ -157,7 +157,7 @@ def _images(engine: Engine) -> list[str]:
     return [f"images: {'; '.join(encoder.refusals) or tower}"]
 
 
-def _implementation(model: CausalLM, options: Options) -> list[str]:
+def _implementation(model: CausalLM, options: LoadOptions) -> list[str]:
     reason = (
         f"{model.config.model_type} has no native file" if model.implementation != "native" else "it has a model file"
     )

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from modeling import checks
-from modeling.api.boundary import encode_text
-from modeling.api.detokenizer import Continuation
-from modeling.api.prompts import Prompt, Prompts
 from modeling.api.scoring import Scored, token_logprobs
+from modeling.api.text.boundary import encode_text
+from modeling.api.text.detokenizer import Continuation
+from modeling.api.text.prompts import Prompt, Prompts
 from modeling.arrays import running_total
 from modeling.engine.engine import Engine
 from modeling.errors import ModelingError

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from modeling.arrays import Array, common_prefix, ranges, running_total, upload
 from modeling.engine.engine import Engine
-from modeling.engine.images import NO_KEYS, Image, find_images
+from modeling.engine.multimodal.prompt import NO_KEYS, Image, find_images
 from modeling.engine.request import Job, Request
-from modeling.engine.scheduler import not_finite
+from modeling.engine.scheduling.scheduler import not_finite
 
 CPU_LOGITS, DEVICE_LOGITS = 1 << 24, 1 << 28
 """The most logits that exist at a time."""

@@ -23,9 +23,9 @@ from modeling.loading.binding import attach_storage
 from modeling.loading.checkpoint import Checkpoint
 from modeling.loading.draft_networks import open_mtp, open_network
 from modeling.loading.source import Source
-from modeling.loading.tokenizer import load_tokenizer
+from modeling.loading.tokenizers.tokenizer import load_tokenizer
 from modeling.loading.weights import weight_bytes
-from modeling.options import Options
+from modeling.options.loading import LoadOptions
 from modeling.parallel.parallelize import parallelize
 from modeling.parallel.world import World
 
@@ -34,10 +34,10 @@ LARGEST_SHARE = 0.25
 
 
 def _can_run_ahead(placement: Placement) -> bool:
-    """Whether a verification can be queued before the last one is read. Carried state must be rolled back first."""
+    """Whether a verification can be queued before the last one is read. Recurrent state must be rolled back first."""
     resolution = placement.resolution
     follow = all(group.backend.follows_positions(group.spec) for group in resolution.groups)
-    return placement.device.asynchronous and follow and not any(part.carried for part in resolution.parts)
+    return placement.device.asynchronous and follow and not any(part.recurrent for part in resolution.parts)
 
 
 class Speculation:
@@ -48,7 +48,7 @@ class Speculation:
     share = 0.0
     """Of the memory for KV caches."""
 
-    def __init__(self, options: Options, placement: Placement) -> None:
+    def __init__(self, options: LoadOptions, placement: Placement) -> None:
         self._options, self._overlaps = options, _can_run_ahead(placement)
 
     def materialise(self) -> None:
@@ -71,7 +71,7 @@ class Speculation:
 class _NetworkSpeculation(Speculation):
     def __init__(
         self,
-        options: Options,
+        options: LoadOptions,
         opened: tuple[CausalLM, Checkpoint | None],
         target: CausalLM,
         placement: Placement,
@@ -82,10 +82,10 @@ class _NetworkSpeculation(Speculation):
         if options.tensor_parallel > 1:
             parallelize(self._network, options, world.model)
             if self._checkpoint:
-                self._checkpoint.follow_shares()
+                self._checkpoint.read_shards()
         # Drafts need be neither exact nor repeatable, and the target's choice of backend and pool may not fit it.
         named = isinstance(options.attention, str) and options.attention in ("torch", "triton")
-        own = Options(options.device, placement.dtype, attention=options.attention if named else "auto")
+        own = LoadOptions(options.device, placement.dtype, attention=options.attention if named else "auto")
         self._placement = place(self._network, placement.dtype, own)._replace(device=placement.device)
         self._overlaps &= _can_run_ahead(self._placement)
         if isinstance(self._network, DraftHead):
@@ -114,11 +114,11 @@ class _NetworkSpeculation(Speculation):
         tokens = options.max_cache_tokens
         room = budget if tokens else int(budget * self.share)
         layout = plan_layout(resolution.parts, dtype, resolution.page_size, context, room, tokens)
-        carried = attach_storage(model, resolution, layout, device)
+        recurrent = attach_storage(model, resolution, layout, device)
         chunk = engine.chunk_tokens
         verified = engine.runner.verified if self._overlaps else None
         capture = capture if capture and model.capturable else Capture.NEVER
-        network = Network(model, device, layout, carried, min(capture, resolution.capture), context, chunk, verified)
+        network = Network(model, device, layout, recurrent, min(capture, resolution.capture), context, chunk, verified)
         if isinstance(model, DraftHead):
             states = TargetStates(model, self._target, engine.layout, layout.requests + 1, device.torch)
             drafter: ModelDrafter = HeadDrafter(network, states, partial(_target_slots, engine))
@@ -145,7 +145,7 @@ def _target_slots(engine: Engine, rows: Array, positions: Array) -> Array:
 
 
 def open_speculation(
-    options: Options,
+    options: LoadOptions,
     target: CausalLM,
     checkpoint: Checkpoint | None,
     placement: Placement,

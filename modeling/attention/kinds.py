@@ -4,15 +4,15 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from modeling.attention.backend import Backend
-from modeling.attention.compressed import CompressedSpec
-from modeling.attention.conv import ConvSpec
-from modeling.attention.cross import CrossAttentionSpec
-from modeling.attention.indexed import IndexedSpec, ReusedIndexSpec
-from modeling.attention.latent import LatentSpec
-from modeling.attention.mamba2 import Mamba2Spec
-from modeling.attention.recurrent import ChannelDecaySpec, RecurrentSpec
 from modeling.attention.spec import AttentionSpec, Spec
-from modeling.attention.variants import ChunkedSpec, SharedKVSpec
+from modeling.attention.specs.compressed import CompressedSpec
+from modeling.attention.specs.conv import ConvSpec
+from modeling.attention.specs.cross import CrossAttentionSpec
+from modeling.attention.specs.gated_delta import GatedDeltaSpec, KDASpec
+from modeling.attention.specs.indexed import IndexedSpec, ReusedIndexSpec
+from modeling.attention.specs.latent import LatentSpec
+from modeling.attention.specs.mamba2 import Mamba2Spec
+from modeling.attention.specs.variants import ChunkedSpec, SharedKVSpec
 from modeling.plugins import Registry
 
 
@@ -132,25 +132,25 @@ class Compressed(LayerKind):
 class Recurrent(LayerKind):
     """Gated DeltaNet."""
 
-    spec = RecurrentSpec
+    spec = GatedDeltaSpec
     backends = {
         "torch": "modeling.attention.backends.reference.recurrent:Recurrent",
         "triton": "modeling.attention.backends.triton.recurrent:Recurrent",
     }
-    sharding = "modeling.parallel.recurrent_rules:shard_recurrent"
-    cases = "modeling.testing.kinds.recurrent:RecurrentCases"
+    sharding = "modeling.parallel.recurrent_rules:shard_gated_delta"
+    cases = "modeling.testing.kinds.recurrent:GatedDeltaCases"
 
 
-class ChannelDecay(LayerKind):
+class KDA(LayerKind):
     """Kimi Delta Attention."""
 
-    spec = ChannelDecaySpec
+    spec = KDASpec
     backends = {
-        "torch": "modeling.attention.backends.reference.recurrent:ChannelDecay",
-        "triton": "modeling.attention.backends.triton.recurrent:ChannelDecay",
+        "torch": "modeling.attention.backends.reference.recurrent:KDA",
+        "triton": "modeling.attention.backends.triton.recurrent:KDA",
     }
-    sharding = "modeling.parallel.recurrent_rules:shard_channel_decay"
-    cases = "modeling.testing.kinds.recurrent:ChannelDecayCases"
+    sharding = "modeling.parallel.recurrent_rules:shard_kda"
+    cases = "modeling.testing.kinds.recurrent:KDACases"
 
 
 class Mamba2(LayerKind):
@@ -179,7 +179,7 @@ class Conv(LayerKind):
 
 _BUILT_IN = (
     *(Dense, Chunked, SharedKV, Cross, Latent, Indexed, ReusedIndex, Compressed),
-    *(Recurrent, ChannelDecay, Mamba2, Conv),
+    *(Recurrent, KDA, Mamba2, Conv),
 )
 layer_kinds: Registry[LayerKind] = Registry("layer kind", LayerKind, {kind.spec.kind: kind for kind in _BUILT_IN})
 

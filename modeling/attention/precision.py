@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import torch
 
-from modeling.attention.latent import LatentSpec
 from modeling.attention.spec import AttentionSpec, Spec
+from modeling.attention.specs.latent import LatentSpec
+from modeling.attention.specs.variants import DenseVariant
 from modeling.attention.state import PerRequest
-from modeling.attention.variants import DenseVariant
 from modeling.errors import ModelingError
 
 

@@ -35,11 +35,11 @@ class OnePer:
 class PerRequest:
     """One entry for each request. Stored as [rows, *shape], addressed by `ForwardBatch.rows`.
 
-    A new request finds whatever its row last held. A `carried` part sums up the tokens so far, so a prefix can be
+    A new request finds whatever its row last held. A `recurrent` part sums up the tokens so far, so a prefix can be
     reused only where a snapshot of it was taken; any other part is working memory that its backend can rebuild.
     """
 
-    carried: bool = True
+    recurrent: bool = True
 
 
 @dataclass(frozen=True)
@@ -74,8 +74,8 @@ class StatePart:
     on_host: bool = False
 
     @property
-    def carried(self) -> bool:
-        return self.lifetime == PerRequest(carried=True)
+    def recurrent(self) -> bool:
+        return self.lifetime == PerRequest(recurrent=True)
 
 
 @dataclass(frozen=True)

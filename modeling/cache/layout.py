@@ -23,7 +23,7 @@ TYPICAL_LENGTH = 8192
 WINDOW_SLACK = 2048
 """Tokens of window pages beyond those that requests hold, for the chunk that is being computed."""
 TOKENS_PER_ROW = 2048
-"""A pool of a given size gets one row of carried state for so many tokens."""
+"""A pool of a given size gets one row of recurrent state for so many tokens."""
 MIN_ROWS = 16
 IMAGE_SHARE = 0.25
 """The most of the budget that the KV cache of cross-attention takes."""
@@ -68,8 +68,8 @@ class Layout:
         return max((part.lifetime.count for part in self.parts if isinstance(part.lifetime, LastTokens)), default=0)
 
     @property
-    def carried(self) -> bool:
-        return any(part.carried for part in self.parts)
+    def recurrent(self) -> bool:
+        return any(part.recurrent for part in self.parts)
 
     @property
     def image_tiles(self) -> int:
@@ -83,8 +83,8 @@ class Layout:
                 return (self.pages + 1, self.page_size // tokens, *part.shape)
             case LastTokens():
                 return (self.window_pages + 1, self.page_size, *part.shape)
-            case PerRequest(carried):
-                return (1 + self.requests + carried * self.snapshots, *part.shape)
+            case PerRequest(recurrent):
+                return (1 + self.requests + recurrent * self.snapshots, *part.shape)
             case PerImage(tiles):
                 return ((self.images + 1) * tiles, *part.shape)
             case Fixed():
@@ -131,7 +131,7 @@ def plan_layout(
     """
     host_budget = int(psutil.virtual_memory().available * host_fraction)
     empty = Layout(tuple(parts), dtype, page_size)
-    window, carried, row_bytes = empty.window, empty.carried, empty.bytes(PerRequest)
+    window, recurrent, row_bytes = empty.window, empty.recurrent, empty.bytes(PerRequest)
     token_bytes = empty.bytes(EveryToken, OnePer) / page_size
 
     if image_bytes := empty.bytes(PerImage):
@@ -142,12 +142,12 @@ def plan_layout(
         length = pages * page_size
         held = length * min(window / min(context, TYPICAL_LENGTH), 1) + window + WINDOW_SLACK
         most = LARGE_POOL_REQUESTS if length * token_bytes >= LARGE_POOL else MAX_REQUESTS
-        rows = most * (1 + carried)
+        rows = most * (1 + recurrent)
         if row_bytes:
             wanted = rows if tokens is None else max(length // TOKENS_PER_ROW, MIN_ROWS)
             share = min(max(row_bytes / (row_bytes + TOKENS_PER_ROW * token_bytes), ROW_SHARES[0]), ROW_SHARES[1])
-            rows = max(min(rows, wanted, int(share * budget / row_bytes) - 1), 1 + carried)
-        snapshots = max(rows // 4, 1) if carried else 0
+            rows = max(min(rows, wanted, int(share * budget / row_bytes) - 1), 1 + recurrent)
+        snapshots = max(rows // 4, 1) if recurrent else 0
         return replace(
             empty,
             pages=pages,

@@ -32,11 +32,16 @@ class CacheManager:
     Pages of given tokens may be published as soon as the step that writes them is scheduled, since whoever reads them
     runs no earlier. Those of drafts must wait until they are accepted.
 
-    `copy_row(source, target)` copies carried state on the device, after all work that is already queued.
+    `copy_row(source, target)` copies recurrent state on the device, after all work that is already queued.
     """
 
     def __init__(self, layout: Layout, context: int, copy_row: Callable[[int, int], None]) -> None:
-        self.layout, self.page_size, self.window, self.carried = layout, layout.page_size, layout.window, layout.carried
+        self.layout, self.page_size, self.window, self.recurrent = (
+            layout,
+            layout.page_size,
+            layout.window,
+            layout.recurrent,
+        )
         self.table = BlockTable(layout, context)
         self.tree = RadixTree(self.page_size)
         self.allocator = Allocator(layout.pages)
@@ -58,8 +63,8 @@ class CacheManager:
     def match(self, cache_salt: Hashable, tokens: Array) -> Match:
         pages, snapshots = self.tree.match(cache_salt, tokens)
         count = len(pages)
-        if self.carried or self.windows:
-            ends = np.array([0, *snapshots]) if self.carried else np.arange(count + 1)
+        if self.recurrent or self.windows:
+            ends = np.array([0, *snapshots]) if self.recurrent else np.arange(count + 1)
             if self.windows:
                 missing = np.concatenate([[0], np.cumsum(self.windows.of[pages] == 0)])
                 ends = ends[missing[ends] == missing[self._first_visible(ends * self.page_size)]]
@@ -96,7 +101,7 @@ class CacheManager:
         return row
 
     def restore(self, row: int, match: Match) -> None:
-        """Give a row that was just opened, and that is going to run, the carried state of its match."""
+        """Give a row that was just opened, and that is going to run, the recurrent state of its match."""
         if match.snapshot:
             self.snapshots.want(match.snapshot)
             self._copy_row(match.snapshot.snapshot, row)
@@ -164,9 +169,9 @@ class CacheManager:
             self._release_window(rows, self._first_visible(lengths))
 
     def snapshot(self, row: int, length: int, wanted: bool) -> None:
-        """Keep the carried state of `row`, which must stand exactly after its `length` published tokens."""
+        """Keep the recurrent state of `row`, which must stand exactly after its `length` published tokens."""
         node = self._nodes[row]
-        if not self.carried or not length or length != self._published[row] * self.page_size:
+        if not self.recurrent or not length or length != self._published[row] * self.page_size:
             return
         if node.snapshot:
             if wanted:

@@ -13,7 +13,7 @@ NO_PAGES = np.zeros(0, np.int32)
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """A run of whole pages. `snapshot` is the row that holds the carried state after its last token, or 0."""
+    """A run of whole pages. `snapshot` is the row that holds the recurrent state after its last token, or 0."""
 
     parent: "Node | None"
     key: Hashable

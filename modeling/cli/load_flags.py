@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from modeling.cli.values import json_object
-from modeling.options import PARALLEL
+from modeling.options.loading import PARALLEL
 from modeling.parallel.world import launched
 
 _FLAGS: dict[str, dict[str, Any]] = {

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from modeling import ModelingError
-from modeling.api import structured_output
+from modeling.api.text import structured_output
 from modeling.cli.values import boolean, function_in_file, grammar_or_file, json_object, json_or_file, with_newlines
 from modeling.evaluation.answers import READINGS
 from modeling.evaluation.columns import KINDS

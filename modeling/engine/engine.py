@@ -11,23 +11,23 @@ from modeling.attention import Capture
 from modeling.cache.layout import Layout
 from modeling.cache.manager import CacheManager
 from modeling.devices import Device
-from modeling.engine.image_encoder import BadImages, ImageEncoder, usable
-from modeling.engine.image_inputs import CrossAttentionRows, ImageRows
 from modeling.engine.limits import check_fits, chunk_tokens
 from modeling.engine.lock import EngineLock
 from modeling.engine.longrope import RopeSwitches
-from modeling.engine.model_runner import Launched, ModelRunner
+from modeling.engine.multimodal.encoder import BadImages, ImageEncoder, usable
+from modeling.engine.multimodal.inputs import CrossAttentionRows, ImageRows
 from modeling.engine.request import Job
-from modeling.engine.scheduler import Scheduler, Stats
+from modeling.engine.runner.model_runner import Launched, ModelRunner
+from modeling.engine.scheduling.scheduler import Scheduler, Stats
 from modeling.engine.sleep import Memory, kv_cache
 from modeling.engine.speculation.speculator import DraftAhead, Speculator
 from modeling.engine.weight_tracker import WeightTracker
 from modeling.errors import ModelingError
 from modeling.layers import CausalLM
-from modeling.loading.tower import Tower
+from modeling.loading.vision.tower import Tower
 from modeling.lora.adapter import Adapter, build_adapter
 from modeling.lora.manager import MIXED
-from modeling.options import Options
+from modeling.options.loading import LoadOptions
 from modeling.parallel.world import World
 from modeling.speculation import Drafter
 
@@ -55,15 +55,15 @@ class Engine:
         model: CausalLM,
         device: Device,
         layout: Layout,
-        carried: Sequence[Tensor],
+        recurrent: Sequence[Tensor],
         capture: Capture,
         context: int,
-        options: Options,
+        options: LoadOptions,
         world: World,
     ) -> None:
         self.model, self.device, self.layout, self.context = model, device, layout, context
         self.world, self.stats = world, Stats()
-        self._carried, self._options = carried, options
+        self._recurrent, self._options = recurrent, options
         self.chunk_tokens = chunk_tokens(options.chunk_tokens, model, device)
         self._jobs: dict[Job, None] = {}
         self._lock = EngineLock(device)
@@ -77,7 +77,7 @@ class Engine:
         self.image_encoder: ImageEncoder | None = None
         """For a model with a vision tower."""
         cache = self._new_cache()
-        self.runner = self.runner_class(model, device, cache.table, carried, capture, context, world.model)
+        self.runner = self.runner_class(model, device, cache.table, recurrent, capture, context, world.model)
         self.scheduler = self._new_scheduler(cache)
 
     def run(self, job: Job) -> None:
@@ -211,7 +211,7 @@ class Engine:
         with self.exclusive():
             self.device.synchronize()
             self._closed = True
-            del self.runner, self.scheduler, self.model, self._carried, self._in_flight, self._weights
+            del self.runner, self.scheduler, self.model, self._recurrent, self._in_flight, self._weights
             self.memory, self.image_encoder = Memory(self.device, ()), None
 
     @property
@@ -224,7 +224,7 @@ class Engine:
 
     def _new_cache(self) -> CacheManager:
         def copy_row(source: int, target: int) -> None:
-            torch._foreach_copy_([part[target] for part in self._carried], [part[source] for part in self._carried])
+            torch._foreach_copy_([part[target] for part in self._recurrent], [part[source] for part in self._recurrent])
 
         return CacheManager(self.layout, self.context, copy_row)
 

@@ -4,11 +4,11 @@ import math
 
 from modeling.cache.layout import MAX_CROSS_IMAGES, Layout, format_bytes
 from modeling.devices import Device
-from modeling.engine.images import PromptImages
+from modeling.engine.multimodal.prompt import PromptImages
 from modeling.engine.request import Request
 from modeling.errors import ModelingError
 from modeling.layers import CausalLM
-from modeling.options import CHUNK_TOKENS
+from modeling.options.loading import CHUNK_TOKENS
 
 NARROW_HIDDEN = 1024
 """A GPU computes CHUNK_TOKENS through so narrow a layer faster than the host launches its kernels."""

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from modeling.arrays import Array
-from modeling.engine.images import PromptImages
+from modeling.engine.multimodal.prompt import PromptImages
 from modeling.engine.sampling.params import SamplingParams
 from modeling.errors import ModelingError
 

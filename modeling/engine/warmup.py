@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
-from modeling.engine.cuda_graphs import DECODE_REQUESTS, PREFILL_TOKENS
 from modeling.engine.engine import Engine
 from modeling.engine.request import Job, Request
+from modeling.engine.runner.cuda_graphs import DECODE_REQUESTS, PREFILL_TOKENS
 from modeling.engine.sampling.params import SamplingParams
 from modeling.engine.step import StepPlan
 from modeling.errors import ModelingError

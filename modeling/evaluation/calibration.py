@@ -13,7 +13,7 @@ from modeling.attention import AttentionSpec, ForwardBatch, LayerState, Spec
 from modeling.attention.backends.double_sparsity.channels import TYPES, VERSION, VERSION_KEY, key
 from modeling.attention.backends.reference import TorchBackend
 from modeling.errors import ModelingError
-from modeling.options import Options
+from modeling.options.loading import LoadOptions
 
 BLOCKS_A_CALL = 8
 
@@ -51,7 +51,7 @@ def calibrate(
         raise ModelingError("The text to calibrate on is empty.")
     if options.keys() & {"attention", "attention_options"}:
         raise ModelingError("Calibration runs its own exact backend, so attention and its options cannot be chosen.")
-    for name in Options.parse(options).parallel:
+    for name in LoadOptions.parse(options).parallel:
         raise ModelingError(f"Calibration runs in one process, so {name} cannot be chosen.")
     recorder = _Recorder()
     with from_pretrained(

@@ -8,9 +8,9 @@ import re
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from modeling.api.chat_template import is_messages, join_text_parts
-from modeling.api.image_files import is_image_part
-from modeling.api.prompts import SURROGATE
+from modeling.api.images.files import is_image_part
+from modeling.api.text.chat_template import is_messages, join_text_parts
+from modeling.api.text.prompts import SURROGATE
 from modeling.errors import ModelingError
 
 Turns: TypeAlias = tuple[Mapping[str, Any], ...]

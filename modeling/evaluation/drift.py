@@ -10,9 +10,9 @@ from torch import Tensor
 from modeling.api.scoring import head_rows
 from modeling.arrays import Array, upload
 from modeling.engine.engine import Engine
-from modeling.engine.images import NO_KEYS, Image, PromptImages, find_images
+from modeling.engine.multimodal.prompt import NO_KEYS, Image, PromptImages, find_images
 from modeling.engine.request import Job, Request
-from modeling.engine.scheduler import not_finite
+from modeling.engine.scheduling.scheduler import not_finite
 from modeling.evaluation.encoding import Span
 
 

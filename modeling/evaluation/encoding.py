@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from modeling.api import chat_template
-from modeling.api.boundary import encode_pair, encode_text
-from modeling.api.detokenizer import decode
 from modeling.api.perplexity import checked_windows, windows
-from modeling.api.prompts import Prompts
-from modeling.api.reasoning import reasoning_format
 from modeling.api.scoring import Scored
+from modeling.api.text import chat_template
+from modeling.api.text.boundary import encode_pair, encode_text
+from modeling.api.text.detokenizer import decode
+from modeling.api.text.prompts import Prompts
+from modeling.api.text.reasoning import reasoning_format
 from modeling.arrays import Array, common_prefix
-from modeling.engine.image_encoder import usable
+from modeling.engine.multimodal.encoder import usable
 from modeling.errors import ModelingError
 from modeling.evaluation.conversations import Turns
 from modeling.evaluation.example_images import pictures

@@ -9,9 +9,9 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from modeling.api.completion import Completion
-from modeling.api.detokenizer import checked_stops, decode
 from modeling.api.language_model import Held, LanguageModel, internals
-from modeling.api.reasoning import reasoning_format
+from modeling.api.text.detokenizer import checked_stops, decode
+from modeling.api.text.reasoning import reasoning_format
 from modeling.arrays import Array
 from modeling.errors import ModelingError
 from modeling.evaluation.conversations import as_text

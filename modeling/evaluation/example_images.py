@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
-from modeling.api.image_files import identity
+from modeling.api.images.files import identity
 from modeling.errors import ModelingError
 from modeling.evaluation.examples import Example
 from modeling.evaluation.pictures import TAG, Picture, has_image_parts, pictures_of, with_pictures

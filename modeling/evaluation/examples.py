@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from modeling.api.prompts import SURROGATE
+from modeling.api.text.prompts import SURROGATE
 from modeling.errors import ModelingError, unknown
 from modeling.evaluation.answers import Question, resolve_answers
 from modeling.evaluation.columns import (

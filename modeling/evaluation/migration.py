@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from modeling.api.chat_template import end_of_turn
-from modeling.api.detokenizer import Continuation, decode
-from modeling.api.reasoning import reasoning_format
+from modeling.api.text.chat_template import end_of_turn
+from modeling.api.text.detokenizer import Continuation, decode
+from modeling.api.text.reasoning import reasoning_format
 from modeling.evaluation.examples import Example
 from modeling.evaluation.matching import doubts, judge
 from modeling.evaluation.metrics import Record
@@ -22,8 +22,8 @@ from modeling.evaluation.run_tokenizers import RunTokenizers, config_of
 from modeling.evaluation.runs import Saved
 from modeling.evaluation.task import Task
 from modeling.loading.generation import config_eos, load_generation_settings, stored_eos, token_ids
-from modeling.loading.tokenizer import tokenize_alike
-from modeling.options import CHUNK_TOKENS, Options
+from modeling.loading.tokenizers.tokenizer import tokenize_alike
+from modeling.options.loading import CHUNK_TOKENS, LoadOptions
 
 _OPTIONS = (
     *("device", "dtype", "revision", "subfolder", "cache_dir", "local_files_only", "base", "attention"),
@@ -34,14 +34,14 @@ _OPTIONS = (
 
 
 def first_version_key(
-    task: Task, settings: Options, option_files: str, machine: Sequence[str], base: Saved
+    task: Task, settings: LoadOptions, option_files: str, machine: Sequence[str], base: Saved
 ) -> list[Any]:
     """The key of a task without chat, up to the checkpoint's own fingerprint."""
     settings = replace(settings, data_parallel=1)
     old = {name: getattr(settings, name) for name in _OPTIONS}
     stored = old | {"chunk_tokens": settings.chunk_tokens or CHUNK_TOKENS}
-    shown = f"Options({', '.join(f'{name}={value!r}' for name, value in stored.items())})"
-    if replace(Options(**old), token=settings.token) != settings:
+    shown = f"LoadOptions({', '.join(f'{name}={value!r}' for name, value in stored.items())})"
+    if replace(LoadOptions(**old), token=settings.token) != settings:
         shown = ""
     options = sorted((name, value) for name, value in task.options.items() if name != "shots_from")
     content = f"({task.kind!a}, {options!a}, {_listed(task.shots)}, {_listed(task.examples)})"

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from modeling.api.image_files import is_image_part, open_image, plain_source, source_of
+from modeling.api.images.files import is_image_part, open_image, plain_source, source_of
 from modeling.errors import ModelingError
 from modeling.evaluation.conversations import Turns
 

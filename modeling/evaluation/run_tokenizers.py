@@ -7,12 +7,18 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from modeling.api.chat_template import render
+from modeling.api.text.chat_template import render
 from modeling.errors import ModelingError
 from modeling.loading.config import parse_config
-from modeling.loading.processor import has_processor
 from modeling.loading.source import Source
-from modeling.loading.tokenizer import OTHER_FILES, VOCABULARY_FILES, has_tokenizer, load_tokenizer, with_chat_files
+from modeling.loading.tokenizers.tokenizer import (
+    OTHER_FILES,
+    VOCABULARY_FILES,
+    has_tokenizer,
+    load_tokenizer,
+    with_chat_files,
+)
+from modeling.loading.vision.processor import has_processor
 from modeling.loading.weight_files import ADAPTER_CONFIG
 
 

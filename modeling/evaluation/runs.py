@@ -12,7 +12,7 @@ from modeling.evaluation.results import file_marks
 from modeling.loading.source import Source, trainer_checkpoints
 from modeling.loading.weight_files import ADAPTER_CONFIG, find_weight_files
 from modeling.lora.files import find_base, names_same_model, read_config
-from modeling.options import Options
+from modeling.options.loading import LoadOptions
 
 _READ_FILES = ("model", "safetensors", "config", "token", "vocab", "merges", "template")
 """Parts of the names of the files that loading reads."""
@@ -52,7 +52,7 @@ def find_saved(folder: Path) -> list[Saved]:
     return saved
 
 
-def find_run_base(saved: list[Saved], settings: Options) -> Source | None:
+def find_run_base(saved: list[Saved], settings: LoadOptions) -> Source | None:
     """None for full weights that do not say what they started from."""
     if settings.base is not None:
         return Source(settings.base, settings.revision, settings.subfolder, **settings.hub)
@@ -84,7 +84,9 @@ def same_folder(one: Source, other: Source) -> bool:
     return os.path.realpath(one.folder) == os.path.realpath(other.folder)
 
 
-def find_baseline(name: str | os.PathLike[str], saved: list[Saved], base: Source | None, settings: Options) -> Saved:
+def find_baseline(
+    name: str | os.PathLike[str], saved: list[Saved], base: Source | None, settings: LoadOptions
+) -> Saved:
     """An adapter goes on the run's base, unless it names another one than the run does."""
     source = Source(name, **settings.hub)
     if ADAPTER_CONFIG not in source:

@@ -12,13 +12,13 @@ from modeling.evaluation.runs import Saved
 from modeling.loading.generation import config_eos, load_generation_settings
 from modeling.loading.source import Source
 from modeling.lora.files import open_adapter
-from modeling.options import Options
+from modeling.options.loading import LoadOptions
 
 
 class SharedModel:
     """It is not loaded until a result is missing."""
 
-    def __init__(self, base: Source | None, settings: Options) -> None:
+    def __init__(self, base: Source | None, settings: LoadOptions) -> None:
         self._base, self._settings = base, settings
         self._lm: LanguageModel | None = None
         self._weights: Source | None = None

@@ -30,12 +30,12 @@ from modeling.evaluation.several import read_tasks
 from modeling.evaluation.shared_model import SharedModel
 from modeling.evaluation.tables import Data
 from modeling.evaluation.task import Task, TaskOptions
-from modeling.loading.processor import PROCESSOR_FILES
 from modeling.loading.source import Source
-from modeling.loading.tokenizer import has_tokenizer
-from modeling.options import CHUNK_TOKENS, Options
+from modeling.loading.tokenizers.tokenizer import has_tokenizer
+from modeling.loading.vision.processor import PROCESSOR_FILES
+from modeling.options.loading import CHUNK_TOKENS, LoadOptions
 from modeling.parallel.process_group import RankLost, Ranks
-from modeling.parallel.world import join, on_own_card
+from modeling.parallel.world import join, with_local_device
 from modeling.registry import find_device
 from modeling.user_files import user_path
 
@@ -68,7 +68,7 @@ def sweep(
     drift = checks.flag("drift", (baseline is not None or metric == "drift") if drift is None else drift)
     if not any(task.scorer for task in tasks.values()):
         _check_metric(metric, tasks, [name for task in tasks.values() for name in task.metrics] + ["drift"] * drift)
-    settings, destination = Options.parse(options), folder / "sweep" if output is None else user_path(output)
+    settings, destination = LoadOptions.parse(options), folder / "sweep" if output is None else user_path(output)
     if destination.suffix.lower() in (".html", *RECORD_FORMATS):
         raise ModelingError(f"output names the folder for the report and the results, not a file like {destination}.")
     everyone, report = join(settings).everyone, destination / "report.html"
@@ -136,7 +136,7 @@ class _Run(NamedTuple):
     saved: list[Saved]
     """The first is what the others are compared with."""
     base: Source | None
-    settings: Options
+    settings: LoadOptions
     everyone: Ranks
     drift: bool
     model: SharedModel
@@ -152,8 +152,11 @@ class _Rows:
         self._noted: dict[str, list[str]] = {}
         settings, self._base = run.settings, Saved("base", 0, run.base) if run.base else run.saved[0]
         paths = (user_path(v) for v in settings.attention_options.values() if isinstance(v, str | os.PathLike))
-        option_files, defaults = ascii(file_marks(paths)), Options()
-        machine = [find_device(on_own_card(settings).device)[0].name, *map(metadata.version, ("torch", "transformers"))]
+        option_files, defaults = ascii(file_marks(paths)), LoadOptions()
+        machine = [
+            find_device(with_local_device(settings).device)[0].name,
+            *map(metadata.version, ("torch", "transformers")),
+        ]
         names = [option.name for option in fields(settings) if option.repr and option.name != "data_parallel"]
         chosen = {name: getattr(settings, name) for name in names if getattr(settings, name) != getattr(defaults, name)}
         if settings.chunk_tokens == CHUNK_TOKENS:  # Stored keys have it as the default.

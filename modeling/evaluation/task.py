@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import Any, TypedDict
 
 from modeling import checks
-from modeling.api import structured_output
-from modeling.api.chat_template import template_variables
-from modeling.api.detokenizer import checked_stops
-from modeling.api.prompts import SURROGATE
+from modeling.api.text import structured_output
+from modeling.api.text.chat_template import template_variables
+from modeling.api.text.detokenizer import checked_stops
+from modeling.api.text.prompts import SURROGATE
 from modeling.engine.sampling.params import SamplingParams
 from modeling.errors import ModelingError, unknown
 from modeling.evaluation.columns import CHAT_PARTS
@@ -116,7 +116,7 @@ class Task:
         self.has_images = any(map(has_images, examples))
         self.chat = self._is_chat(read, has_messages or self.has_images) and not self.whole_texts
         self.left_out = self._inapplicable(has_messages)
-        """Options, with the reason for each."""
+        """LoadOptions, with the reason for each."""
         for name, reason in self.left_out.items():
             if not one_of_several:
                 raise ModelingError(reason)

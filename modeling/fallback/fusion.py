@@ -25,7 +25,7 @@ from modeling.kernels.reference.mamba2 import gate_and_norm
 from modeling.kernels.reference.norm import Normalisation, normalise
 from modeling.kernels.reference.rope_tables import rotate_by_tables
 from modeling.kernels.reference.routing import Routes
-from modeling.layers.twins import Twinned
+from modeling.layers.dispatch import KernelOp
 
 _ROPE = "apply_rotary_pos_emb"
 _FUNCTIONS = {type(ACT2FN[theirs]): ours for theirs, ours in (("silu", "silu"), ("gelu_pytorch_tanh", "gelu_tanh"))}
@@ -76,8 +76,8 @@ def _rows(x: Tensor) -> Tensor:
 class Fusions(nn.Module):
     """It is a module so that the loader binds its operations to the device's kernels."""
 
-    linear, normalise, gate = Twinned(linear), Twinned(normalise), Twinned(gate_and_norm)
-    rotate, mix = Twinned(rotate_by_tables), Twinned(mix_experts)
+    linear, normalise, gate = KernelOp(linear), KernelOp(normalise), KernelOp(gate_and_norm)
+    rotate, mix = KernelOp(rotate_by_tables), KernelOp(mix_experts)
 
     def install(self, network: nn.Module) -> None:
         for module in network.modules():

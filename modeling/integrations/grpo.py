@@ -7,7 +7,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from modeling import checks
-from modeling.api.chat_template import is_messages
+from modeling.api.text.chat_template import is_messages
 from modeling.errors import ModelingError
 from modeling.integrations.live_model import LiveModel
 from modeling.loading.generation import token_ids

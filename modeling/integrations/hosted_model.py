@@ -10,7 +10,7 @@ from torch import Tensor
 from modeling.attention import Backend, ForwardBatch
 from modeling.attention.backends.constants import Constants
 from modeling.attention.backends.reference.dense import plan_rope
-from modeling.attention.latent import LatentInputs, LatentSpec
+from modeling.attention.specs.latent import LatentInputs, LatentSpec
 from modeling.errors import ModelingError
 from modeling.kernels.reference.rotary import CosSin, apply_rope
 from modeling.layers import CausalLM
@@ -18,7 +18,7 @@ from modeling.loading.assembly import empty_model, materialise, place, shard_for
 from modeling.loading.targets import Targets
 from modeling.loading.weight_files import Stored
 from modeling.loading.weights import untie
-from modeling.options import Options
+from modeling.options.loading import LoadOptions
 from modeling.parallel.process_group import HostRanks
 
 
@@ -48,7 +48,7 @@ def build(raw: Mapping[str, Any], attention: HostAttention, group: Any, kv_pool:
     `group` is the host's tensor-parallel group. Its own all-reduce is used, which its CUDA graphs can hold.
     """
     dtype = torch.get_default_dtype()
-    options = Options(str(torch.get_default_device()), dtype, attention=attention, kv_pool=kv_pool)
+    options = LoadOptions(str(torch.get_default_device()), dtype, attention=attention, kv_pool=kv_pool)
     model = empty_model(raw, "The config", options)
     options = shard_for_host(model, HostRanks(group.rank_in_group, group.world_size, group.all_reduce), options)
     materialise(model, place(model, dtype, options), None)

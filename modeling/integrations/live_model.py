@@ -12,7 +12,7 @@ from modeling.api.language_model import LanguageModel
 from modeling.api.load import from_pretrained
 from modeling.errors import ModelingError
 from modeling.loading.quantised.formats import format_of
-from modeling.options import Options
+from modeling.options.loading import LoadOptions
 
 _ADAPTER_NAME = re.compile(r"\.(?:lora_\w+|modules_to_save|trainable_tokens_\w+)\.([^.]+)")
 _PEFT_WRAPPERS = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|original_module|token_adapter)\.")
@@ -22,7 +22,7 @@ class LiveModel:
     """It is loaded at its first use, from `base` or else from where the trainer's model came."""
 
     def __init__(self, base: str | None, load_options: Mapping[str, Any], sleeps: bool) -> None:
-        for name in Options.parse(load_options).parallel:
+        for name in LoadOptions.parse(load_options).parallel:
             raise ModelingError(f"Beside a trainer, each rank holds a whole model, so load_options cannot have {name}.")
         self._base, self._load_options, self._sleeps = base, load_options, sleeps
         self._lm: LanguageModel | None = None

@@ -17,19 +17,19 @@ from tqdm.auto import tqdm
 
 from modeling import checks
 from modeling.api import scoring
-from modeling.api.boundary import encode_pair
-from modeling.api.chat_template import render, template_variables
 from modeling.api.completion import Completion
-from modeling.api.detokenizer import decode
 from modeling.api.hf.generation_config import GenerateSettings
 from modeling.api.language_model import LanguageModel, internals
 from modeling.api.load import from_pretrained
 from modeling.api.perplexity import windows
-from modeling.api.prompts import Prompts
 from modeling.api.scoring import Score, Scored
+from modeling.api.text.boundary import encode_pair
+from modeling.api.text.chat_template import render, template_variables
+from modeling.api.text.detokenizer import decode
+from modeling.api.text.prompts import Prompts
 from modeling.errors import ModelingError
 from modeling.loading.source import Source
-from modeling.loading.tokenizer import load_tokenizer
+from modeling.loading.tokenizers.tokenizer import load_tokenizer
 
 REQUESTS_A_CALL = 2048
 _HOLD_ANYWAY = {

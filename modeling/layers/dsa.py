@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from modeling.attention import ForwardBatch, StatefulLayer
-from modeling.attention.indexed import (
+from modeling.attention.specs.indexed import (
     IndexedInputs,
     IndexedSpec,
     IndexerSpec,
@@ -15,7 +15,7 @@ from modeling.attention.indexed import (
     ReusedIndexSpec,
     Selection,
 )
-from modeling.attention.latent import LatentInputs
+from modeling.attention.specs.latent import LatentInputs
 from modeling.layers.linear import Linear, Size, Whole
 from modeling.layers.mla import LATENT_EPS, MLA, latent_spec
 from modeling.layers.norm import LayerNorm, Norm, RMSNorm

@@ -4,14 +4,14 @@ from torch import Tensor, nn
 
 from modeling.kernels.reference.elementwise import product, scaled_residual_norm, soft_cap
 from modeling.kernels.reference.qkv_norm import qkv_norm
+from modeling.layers.dispatch import KernelOp
 from modeling.layers.norm import RMSNorm
-from modeling.layers.twins import Twinned
 
 
 class Product(nn.Module):
     """x * factor, both [tokens, size]."""
 
-    product = Twinned(product)
+    product = KernelOp(product)
 
     def forward(self, x: Tensor, factor: Tensor) -> Tensor:
         return self.product(x, factor)
@@ -20,7 +20,7 @@ class Product(nn.Module):
 class SoftCap(nn.Module):
     """cap * tanh(logits / cap), in place where it can be. With no `cap`, the logits as they are."""
 
-    soft_cap = Twinned(soft_cap)
+    soft_cap = KernelOp(soft_cap)
 
     def __init__(self, cap: float | None) -> None:
         super().__init__()
@@ -31,7 +31,7 @@ class SoftCap(nn.Module):
 
 
 class ScalingRMSNorm(RMSNorm):
-    scaled_residual_norm = Twinned(scaled_residual_norm)
+    scaled_residual_norm = KernelOp(scaled_residual_norm)
 
     def scaled(self, x: Tensor, residual: Tensor, scale: Tensor) -> Tensor:
         """(residual + norm(x)) * scale"""
@@ -41,7 +41,7 @@ class ScalingRMSNorm(RMSNorm):
 class QKVNorm(nn.Module):
     """An RMSNorm on each head of q and k, and of v if it is given. They are [tokens, heads * size]."""
 
-    qkv_norm = Twinned(qkv_norm)
+    qkv_norm = KernelOp(qkv_norm)
 
     def __init__(self, head_dim: int, eps: float) -> None:
         super().__init__()

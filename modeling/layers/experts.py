@@ -9,10 +9,10 @@ from modeling import checks
 from modeling.errors import ModelingError, unknown
 from modeling.kernels.reference.experts import Stacked, mix_experts
 from modeling.kernels.reference.routing import SCORES, Routes, Routing, route
+from modeling.layers.dispatch import KernelOp
 from modeling.layers.linear import Linear
 from modeling.layers.mlp import activation
 from modeling.layers.norm import Norm
-from modeling.layers.twins import Twinned
 from modeling.layers.weights import Piece, buffer, parameter
 
 __all__ = ["Experts", "MixtureOfExperts", "Router", "Routes", "Routing"]
@@ -37,7 +37,7 @@ def _check(routing: Routing, experts: int) -> None:
 class Router(nn.Module):
     """Chooses and weights each token's experts. With `corrected`, a stored bias sways only the choice."""
 
-    route = Twinned(route)
+    route = KernelOp(route)
 
     def __init__(
         self, hidden: int, experts: int, routing: Routing, bias: bool = False, corrected: bool = False
@@ -62,7 +62,7 @@ class Experts(nn.Module):
     then `shift` is added to `up`. Unless `gated`, they are plain MLPs, and the first weight holds only `up`.
     """
 
-    mix = Twinned(mix_experts)
+    mix = KernelOp(mix_experts)
 
     def __init__(
         self,

@@ -4,15 +4,15 @@ from torch import Tensor, nn
 
 from modeling.attention import AttentionSpec, ForwardBatch, RadixAttention
 from modeling.kernels.reference.gate import sigmoid_gate
+from modeling.layers.dispatch import KernelOp
 from modeling.layers.linear import Linear
 from modeling.layers.norm import Norm
-from modeling.layers.twins import Twinned
 
 
 class GatedAttention(nn.Module):
     """o_proj(attention(q_norm(q), k_norm(k), v) * sigmoid(gate)). Each head of q_proj is [q | gate]."""
 
-    sigmoid_gate = Twinned(sigmoid_gate)
+    sigmoid_gate = KernelOp(sigmoid_gate)
 
     def __init__(self, hidden: int, spec: AttentionSpec, q_norm: Norm, k_norm: Norm, bias: bool = False) -> None:
         super().__init__()

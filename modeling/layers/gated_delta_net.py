@@ -6,20 +6,20 @@ import torch
 from torch import Tensor, nn
 
 from modeling.attention import ForwardBatch, StatefulLayer
-from modeling.attention.recurrent import RecurrentInputs, RecurrentSpec
+from modeling.attention.specs.gated_delta import GatedDeltaInputs, GatedDeltaSpec
 from modeling.kernels.reference.gate import gated_norm
+from modeling.layers.dispatch import KernelOp
 from modeling.layers.linear import Linear, Size
 from modeling.layers.norm import Norm, RMSNorm
-from modeling.layers.twins import Twinned
 from modeling.layers.weights import parameter
 
 
 class GatedDeltaNet(nn.Module):
     """out_proj(norm(delta rule(q, k, v, b, a)) * silu(z)). `segments` name the projection to [q k v z b a]."""
 
-    gated_norm = Twinned(gated_norm)
+    gated_norm = KernelOp(gated_norm)
 
-    def __init__(self, hidden: int, spec: RecurrentSpec, segments: Mapping[str, Size], eps: float) -> None:
+    def __init__(self, hidden: int, spec: GatedDeltaSpec, segments: Mapping[str, Size], eps: float) -> None:
         super().__init__()
         heads = spec.value_heads
         self.widths = [spec.channels, heads * spec.value_dim, heads, heads]
@@ -35,6 +35,6 @@ class GatedDeltaNet(nn.Module):
         self, x: Tensor, batch: ForwardBatch, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
         mixed, z, b, a = self.in_proj(x, norm).split_with_sizes(self.widths, -1)
-        y = self.recurrence.run(RecurrentInputs(mixed, self.filters[:, 0], b, a, self.dt_bias, self.A_log), batch)
+        y = self.recurrence.run(GatedDeltaInputs(mixed, self.filters[:, 0], b, a, self.dt_bias, self.A_log), batch)
         y = self.gated_norm(y, z.view(y.shape), self.norm.weight, self.norm.eps)
         return self.out_proj(y.flatten(1), residual=residual)

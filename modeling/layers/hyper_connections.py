@@ -7,14 +7,14 @@ from torch import Tensor, nn
 
 from modeling import checks
 from modeling.kernels.reference.hyper_connections import HCWeights, hc_post, hc_pre
-from modeling.layers.twins import Twinned
+from modeling.layers.dispatch import KernelOp
 from modeling.layers.weights import parameter
 
 
 class HyperHead(nn.Module):
     """A weighted sum of the streams, with weights that are made from the streams themselves."""
 
-    read = Twinned(hc_pre)
+    read = KernelOp(hc_pre)
 
     def __init__(self, streams: int, hidden: int, norm_eps: float, eps: float, rounds: int = 0) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ class HyperConnection(HyperHead):
     `rounds` of Sinkhorn balancing make the mixture doubly stochastic, so that it neither grows nor shrinks the signal.
     """
 
-    write = Twinned(hc_post)
+    write = KernelOp(hc_post)
 
     def __init__(self, streams: int, hidden: int, norm_eps: float, eps: float, rounds: int) -> None:
         super().__init__(

@@ -6,22 +6,22 @@ import torch
 from torch import Tensor, nn
 
 from modeling.attention import ForwardBatch, StatefulLayer
-from modeling.attention.recurrent import ChannelDecaySpec, RecurrentInputs
+from modeling.attention.specs.gated_delta import GatedDeltaInputs, KDASpec
 from modeling.kernels.reference.gate import sigmoid_gate
+from modeling.layers.dispatch import KernelOp
 from modeling.layers.linear import Linear, Size, Whole
 from modeling.layers.norm import Norm, RMSNorm
-from modeling.layers.twins import Twinned
 from modeling.layers.weights import Piece, parameter
 
 
 class KimiDeltaAttention(nn.Module):
     """o_proj(o_norm(delta rule(q, k, v, b, f)) * sigmoid(g)). The gates f and g each come from a latent."""
 
-    sigmoid_gate = Twinned(sigmoid_gate)
+    sigmoid_gate = KernelOp(sigmoid_gate)
 
     def __init__(self, hidden: int, heads: int, size: int, conv_kernel: int, eps: float) -> None:
         super().__init__()
-        spec = ChannelDecaySpec(heads, heads, size, size, conv_kernel)
+        spec = KDASpec(heads, heads, size, size, conv_kernel)
         segments: dict[str, Size] = dict.fromkeys(("q_proj", "k_proj", "v_proj"), (heads, size))
         segments |= {"f_a_proj": Whole(size), "g_a_proj": Whole(size), "b_proj": (heads, 1)}
         self.in_proj = Linear(hidden, segments, "column")
@@ -37,7 +37,7 @@ class KimiDeltaAttention(nn.Module):
         self, x: Tensor, batch: ForwardBatch, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
         mixed, f, g, b = self.in_proj(x, norm).split_with_sizes([len(self.filters), *self.in_proj.widths[3:]], -1)
-        inputs = RecurrentInputs(mixed, self.filters[:, 0], b, self.f_b_proj(f), self.dt_bias, self.A_log.flatten())
+        inputs = GatedDeltaInputs(mixed, self.filters[:, 0], b, self.f_b_proj(f), self.dt_bias, self.A_log.flatten())
         y = self.o_norm(self.recurrence.run(inputs, batch))
         return self.o_proj(self.sigmoid_gate(y, self.g_b_proj(g).view(y.shape)).flatten(1), residual=residual)
 

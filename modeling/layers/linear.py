@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from modeling.errors import ModelingError
 from modeling.kernels.reference.activation import Activation
 from modeling.kernels.reference.linear import linear
+from modeling.layers.dispatch import KernelOp
 from modeling.layers.norm import Norm
-from modeling.layers.twins import Twinned
 from modeling.layers.weights import Piece, parameter
 
 Role: TypeAlias = Literal["column", "row", "replicated"]
@@ -39,7 +39,7 @@ class Linear(nn.Module):
     checkpoint may store either the whole, or each segment as a sibling of this module.
     """
 
-    linear = Twinned(linear)
+    linear = KernelOp(linear)
 
     def __init__(
         self, inputs: Size, outputs: Size | Mapping[str, Size], role: Role = "replicated", bias: bool = False

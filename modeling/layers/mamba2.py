@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from modeling.attention import ForwardBatch, StatefulLayer
-from modeling.attention.mamba2 import Mamba2Inputs, Mamba2Spec
+from modeling.attention.specs.mamba2 import Mamba2Inputs, Mamba2Spec
 from modeling.kernels.reference.mamba2 import gate_and_norm
+from modeling.layers.dispatch import KernelOp
 from modeling.layers.linear import Linear
 from modeling.layers.norm import Norm, RMSNorm
-from modeling.layers.twins import Twinned
 from modeling.layers.weights import parameter, renames
 
 MAMBA2_RULES = renames({"conv1d.weight": "filters", "conv1d.bias": "filter_bias"})
@@ -38,7 +38,7 @@ class GatedNorm(NamedTuple):
 class Mamba2Mixer(nn.Module):
     """out_proj(norm(SSM(x, B, C, dt) * silu(z))). The projection's outputs are [z x B C dt]."""
 
-    gate_and_norm = Twinned(gate_and_norm)
+    gate_and_norm = KernelOp(gate_and_norm)
 
     def __init__(
         self,

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from modeling.attention import ForwardBatch
-from modeling.attention.latent import LatentAttention, LatentSpec
+from modeling.attention.specs.latent import LatentAttention, LatentSpec
 from modeling.layers.linear import Linear
 from modeling.layers.norm import Norm, RMSNorm
 from modeling.layers.rotary import rotary_from_config, yarn_gain

@@ -42,7 +42,7 @@ class CausalLM(nn.Module):
     """Set by the loader, if the checkpoint has a vision tower."""
     invariant = False
     """Set by the loader, when the layers are bound to kernels whose results do not depend on the batch."""
-    held_elsewhere = 0
+    parameters_on_other_ranks = 0
     """The number of parameters that other devices hold in place of this one."""
 
     def __init__(self, config: Any) -> None:
@@ -80,7 +80,9 @@ class CausalLM(nn.Module):
     @property
     def parameter_count(self) -> int:
         """As publishers count: tied weights once, and no buffers."""
-        return self.held_elsewhere + sum(own.numel() for own in self.parameters() if not isinstance(own, Buffer))
+        return self.parameters_on_other_ranks + sum(
+            own.numel() for own in self.parameters() if not isinstance(own, Buffer)
+        )
 
     @property
     def context_length(self) -> int:

@@ -3,14 +3,14 @@
 from torch import Tensor, nn
 
 from modeling.kernels.reference.norm import Normalisation, normalise
-from modeling.layers.twins import Twinned
+from modeling.layers.dispatch import KernelOp
 from modeling.layers.weights import parameter
 
 
 class Norm(nn.Module):
     """Normalises the last axis. `size` may be (heads, size), for a weight per head. The gain is `offset` + weight."""
 
-    normalise = Twinned(normalise)
+    normalise = KernelOp(normalise)
 
     def __init__(
         self, size: int | tuple[int, int], eps: float, *, centred: bool, bias: bool, offset: float = 0.0

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from modeling.attention import ForwardBatch, StatefulLayer
-from modeling.attention.conv import ConvInputs, ConvSpec
+from modeling.attention.specs.conv import ConvInputs, ConvSpec
 from modeling.layers.linear import Linear
 from modeling.layers.norm import Norm
 from modeling.layers.weights import parameter

@@ -21,7 +21,7 @@ from modeling.loading.quantised.packing import pack_weights
 from modeling.loading.source import Source, trainer_checkpoints
 from modeling.loading.weight_files import find_weight_files, is_adapter
 from modeling.loading.weights import allocate, build_empty, randomise, weight_bytes
-from modeling.options import PARALLEL, Options
+from modeling.options.loading import PARALLEL, LoadOptions
 from modeling.parallel.parallelize import check_backends, parallelize
 from modeling.parallel.process_group import ALONE, Ranks
 
@@ -48,11 +48,11 @@ class Placement(NamedTuple):
     quantize: str | None = None
 
 
-def empty_model(raw: Mapping[str, Any], origin: str, options: Options) -> CausalLM:
+def empty_model(raw: Mapping[str, Any], origin: str, options: LoadOptions) -> CausalLM:
     """The model of a config.json on the meta device, if it can honour the options."""
     model_class, config = parse_config(raw, origin, options.implementation)
     for name in model_class.refused_options:
-        if (value := getattr(options, name)) != getattr(Options, name):
+        if (value := getattr(options, name)) != getattr(LoadOptions, name):
             code = f"the {model_class.implementation} implementation of {config.model_type}"
             raise ModelingError(f"{name}={value!r} does not work with {code}.")
     model = build_empty(model_class, config, origin)
@@ -61,7 +61,7 @@ def empty_model(raw: Mapping[str, Any], origin: str, options: Options) -> Causal
     return model
 
 
-def open_model(source: Source, options: Options) -> tuple[CausalLM, Checkpoint]:
+def open_model(source: Source, options: LoadOptions) -> tuple[CausalLM, Checkpoint]:
     """The model on the meta device, and the checkpoint that is known to fill it."""
     if "config.json" not in source and source.local and (found := trainer_checkpoints(source.folder)):
         raise ModelingError(
@@ -81,7 +81,7 @@ def choose_dtype(
     return device.choose_dtype(asked, stored)
 
 
-def place(model: CausalLM, stored: torch.dtype, options: Options) -> Placement:
+def place(model: CausalLM, stored: torch.dtype, options: LoadOptions) -> Placement:
     """Decide what runs where. No memory is taken."""
     device, device_reason = registry.find_device(options.device)
     if not options.triton:
@@ -111,7 +111,7 @@ def materialise(model: CausalLM, placement: Placement, checkpoint: Checkpoint | 
         bind(model, resolution, device, dtype)
 
 
-def shard_for_host(model: CausalLM, ranks: Ranks, options: Options) -> Options:
+def shard_for_host(model: CausalLM, ranks: Ranks, options: LoadOptions) -> LoadOptions:
     """Leave a model on the meta device with this rank's shard. Returns the options under which it is placed."""
     if ranks.size > 1 and "tensor_parallel" in model.refused_options:
         raise ModelingError(f"Tensor parallelism does not work with the {model.implementation} implementation.")
@@ -130,14 +130,14 @@ def load_model(name: str | os.PathLike[str], process_group: Any = None, **option
         raise ModelingError(f"tensor_parallel is an option of our runtime. Pass the host's process_group= of {size}.")
     for option in options.keys() & ENGINE_OPTIONS:
         raise ModelingError(f"{option} is an option of our runtime, which load_model leaves out.")
-    settings = Options.parse(options)
+    settings = LoadOptions.parse(options)
     source = Source(name, settings.revision, settings.subfolder, **settings.hub)
     if is_adapter(source):
         raise ModelingError(f"{source} is an adapter, which needs our runtime. Merge it, or use from_pretrained.")
     model, checkpoint = open_model(source, settings)
     settings = shard_for_host(model, ranks, settings)
     if ranks.size > 1:
-        checkpoint.follow_shares()
+        checkpoint.read_shards()
     placement = place(model, checkpoint.dtype, settings)
     check_backends(placement.resolution, settings)
     materialise(model, placement, checkpoint)

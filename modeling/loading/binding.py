@@ -12,14 +12,14 @@ from modeling.cache.layout import Layout
 from modeling.devices import Device
 from modeling.errors import ModelingError
 from modeling.layers import CausalLM
-from modeling.layers.twins import bind_twins
+from modeling.layers.dispatch import bind_kernels
 from modeling.registry import Resolution
 
 
 def bind(model: CausalLM, resolution: Resolution, device: Device, dtype: torch.dtype) -> None:
     model.invariant = any(getattr(group.spec, "invariant", False) for group in resolution.groups)
     for module in model.modules():
-        bind_twins(module, device.kernels, model.invariant)
+        bind_kernels(module, device.kernels, model.invariant)
     layers = list(stateful_layers(model))
     for group in resolution.groups:
         binding = Binding(group.backend, group.spec)
@@ -31,8 +31,8 @@ def bind(model: CausalLM, resolution: Resolution, device: Device, dtype: torch.d
 
 
 def attach_storage(model: nn.Module, resolution: Resolution, layout: Layout, device: Device) -> Sequence[torch.Tensor]:
-    """Allocate the state of every layer. Returns the tensors whose rows are carried from token to token."""
-    layers, carried, weight = list(stateful_layers(model)), [], next(model.parameters())
+    """Allocate the state of every layer. Returns the tensors whose rows are recurrent from token to token."""
+    layers, recurrent, weight = list(stateful_layers(model)), [], next(model.parameters())
     for group in resolution.groups:
         for index in group.layers:
             parts = {
@@ -45,5 +45,5 @@ def attach_storage(model: nn.Module, resolution: Resolution, layout: Layout, dev
                     raise ModelingError(f"{what} has shape {list(tensor.shape)}, not {list(layout.shape(part))}.")
                 check_storage(what, Binding(group.backend, group.spec), part, tensor, layout.page_size, weight.device)
             layers[index].state = LayerState(index, parts)
-            carried += [parts[part.name] for part in group.parts if part.carried]
-    return carried
+            recurrent += [parts[part.name] for part in group.parts if part.recurrent]
+    return recurrent

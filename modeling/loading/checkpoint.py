@@ -18,7 +18,7 @@ from modeling.loading.quantised.reader import QuantisedFiles
 from modeling.loading.targets import Target, Targets
 from modeling.loading.weight_files import Stored, read_weight_file
 from modeling.loading.weights import untie
-from modeling.options import DTYPES
+from modeling.options.loading import DTYPES
 
 COPY_THREADS = 8
 COPY_BYTES = 16 << 20
@@ -77,7 +77,7 @@ class Checkpoint:
                 values[stored.tensor.dtype] += stored.tensor.numel()
         return next((dtype for dtype, _ in values.most_common() if dtype in DTYPES.values()), torch.float32)
 
-    def follow_shares(self) -> None:
+    def read_shards(self) -> None:
         """The model has been divided among ranks. From now on only this rank's share is read."""
         self._targets = Targets(self._targets.model)
 

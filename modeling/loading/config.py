@@ -13,7 +13,7 @@ from modeling.errors import ModelingError, unknown
 from modeling.layers import CausalLM
 from modeling.loading.limits import check_limits, is_count
 from modeling.loading.quantised.formats import parse_format
-from modeling.options import DTYPES
+from modeling.options.loading import DTYPES
 
 _NUMBER_OR_FLAG = re.compile(r"true|false|-?\d[\d.e+-]*", re.IGNORECASE)
 _WHOLE_CHECKPOINT = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings", "quantization_config")

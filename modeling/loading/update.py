@@ -16,7 +16,7 @@ from modeling.loading.heads import is_classifier
 from modeling.loading.quantised.formats import format_of
 from modeling.loading.source import Source
 from modeling.loading.targets import Targets
-from modeling.loading.tower import Tower
+from modeling.loading.vision.tower import Tower
 from modeling.loading.weight_files import Stored, find_weight_files, from_mapping, is_adapter, read_weight_file
 from modeling.loading.weights import build_empty, untie
 

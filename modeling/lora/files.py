@@ -17,7 +17,7 @@ from modeling.loading.weight_files import (
     read_weight_file,
 )
 from modeling.lora.config import AdapterConfig
-from modeling.options import Options
+from modeling.options.loading import LoadOptions
 from modeling.user_files import read_json
 
 
@@ -60,7 +60,7 @@ def names_same_model(trained_on: str, loaded: str) -> bool:
     return same_place or in_hub_cache or a.rpartition("/")[2] == b.rpartition("/")[2]
 
 
-def find_base(adapter: Source, config: AdapterConfig, settings: Options) -> Source:
+def find_base(adapter: Source, config: AdapterConfig, settings: LoadOptions) -> Source:
     if settings.base is not None:
         base = Source(settings.base, **settings.hub)
     else:

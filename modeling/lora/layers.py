@@ -13,7 +13,7 @@ from modeling.kernels.reference.activation import Activation, activate
 from modeling.kernels.reference.linear import linear
 from modeling.kernels.reference.lora import LoRAWeights, add_lora
 from modeling.layers import Embedding, Norm, donate
-from modeling.layers.twins import Twinned
+from modeling.layers.dispatch import KernelOp
 
 
 class Mixture:
@@ -70,8 +70,8 @@ class Adapted(nn.Module):
 
 
 class AdaptedLinear(Adapted):
-    add_lora = Twinned(add_lora)
-    activate = Twinned(activate)
+    add_lora = KernelOp(add_lora)
+    activate = KernelOp(activate)
 
     def forward(
         self, x: Tensor, norm: Norm | None = None, activation: Activation | None = None, residual: Tensor | None = None
@@ -96,8 +96,8 @@ class AdaptedEmbedding(Adapted):
 class Invariant(Adapted):
     """Either kind of layer with one change, by the same arithmetic for any number of tokens."""
 
-    linear = Twinned(linear)
-    activate = Twinned(activate)
+    linear = KernelOp(linear)
+    activate = KernelOp(activate)
 
     def forward(
         self, x: Tensor, norm: Norm | None = None, activation: Activation | None = None, residual: Tensor | None = None

@@ -10,16 +10,16 @@ import numpy as np
 from torch import Tensor
 
 from modeling.arrays import Array
-from modeling.attention.cross import CrossAttentionSpec
+from modeling.attention.specs.cross import CrossAttentionSpec
 from modeling.layers import CausalLM
-from modeling.layers.twins import bind_twins
+from modeling.layers.dispatch import bind_kernels
 from modeling.lora.adapter import Adapter
 from modeling.lora.experts import AdaptedExperts
 from modeling.lora.layers import Mixture, adapt
 from modeling.parallel.all_reduce import wrap_before_all_reduce
 
 BASE, MIXED = 0, -1
-"""A pass has a route: the slot of the one adapter that all its tokens use, or one of these."""
+"""A pass has a active_adapter: the slot of the one adapter that all its tokens use, or one of these."""
 
 _Swap: TypeAlias = tuple[dict[str, Any], str, Any]
 
@@ -55,7 +55,7 @@ class Adapters:
         """For requests with these slots, a number that is equal for those that can run together."""
         return np.where(np.isin(slots, self._sharing), BASE, slots)
 
-    def route(self, slots: Array) -> int:
+    def active_adapter(self, slots: Array) -> int:
         """For requests that can run together."""
         return BASE if not self.loaded else int(slots[0]) if (slots == slots[0]).all() else MIXED
 
@@ -64,14 +64,14 @@ class Adapters:
         return np.searchsorted(self._sharing, slots)
 
     @contextmanager
-    def applied(self, route: int, places: Tensor | None = None) -> Iterator[None]:
-        if route not in self._swaps:
-            self._swaps[route] = self._plan(route)
+    def applied(self, active_adapter: int, places: Tensor | None = None) -> Iterator[None]:
+        if active_adapter not in self._swaps:
+            self._swaps[active_adapter] = self._plan(active_adapter)
         if places is not None:
             self._mixture.start(places)
-        self._displaced = displaced = [(table, name, table[name]) for table, name, _ in self._swaps[route]]
+        self._displaced = displaced = [(table, name, table[name]) for table, name, _ in self._swaps[active_adapter]]
         try:
-            _put(self._swaps[route])
+            _put(self._swaps[active_adapter])
             yield
         finally:
             if self._displaced is displaced:  # Else Ctrl-C skipped this block, and the collector runs it late.
@@ -89,9 +89,9 @@ class Adapters:
         self._swaps.pop(slot, None)
         self._swaps.pop(MIXED, None)
 
-    def _plan(self, route: int) -> list[_Swap]:
+    def _plan(self, active_adapter: int) -> list[_Swap]:
         model, swaps = self._model, list[_Swap]()
-        adapters = [self.loaded[slot] for slot in (self._sharing[1:] if route == MIXED else [route])]
+        adapters = [self.loaded[slot] for slot in (self._sharing[1:] if active_adapter == MIXED else [active_adapter])]
         for name, parameter in adapters[0].parameters.items():
             path, _, attribute = name.rpartition(".")
             swaps.append((model.get_submodule(path)._parameters, attribute, parameter))
@@ -102,10 +102,13 @@ class Adapters:
         for path in {path for adapter in adapters for path in adapter.changes}:
             changes = [adapter.changes.get(path) for adapter in adapters]
             wrap = partial(
-                adapt, invariant=model.invariant, changes=changes, mixture=self._mixture if route == MIXED else None
+                adapt,
+                invariant=model.invariant,
+                changes=changes,
+                mixture=self._mixture if active_adapter == MIXED else None,
             )
             wrapper = wrap_before_all_reduce(model.get_submodule(path), wrap)
-            bind_twins(wrapper, self._kernels, model.invariant)
+            bind_kernels(wrapper, self._kernels, model.invariant)
             parent, _, attribute = path.rpartition(".")
             swaps.append((model.get_submodule(parent)._modules, attribute, wrapper))
         return swaps

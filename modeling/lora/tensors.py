@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from modeling.errors import ModelingError
 from modeling.layers import CausalLM, Drop, Embedding, Experts, Rename, Transpose
 from modeling.loading.targets import Target, Targets
-from modeling.loading.tower import Tower
+from modeling.loading.vision.tower import Tower
 from modeling.loading.weight_files import Stored
 from modeling.lora.config import AdapterConfig
 from modeling.lora.names import role_of, unwrapped, weight_name

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from modeling.errors import ModelingError
-from modeling.loading.tower import Tower
+from modeling.loading.vision.tower import Tower
 from modeling.loading.weight_files import Stored
 from modeling.lora.config import AdapterConfig
 from modeling.lora.names import role_of, unwrapped, weight_name

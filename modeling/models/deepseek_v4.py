@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from modeling.attention import ForwardBatch, StatefulLayer
-from modeling.attention.compressed import CompressedInputs, CompressedSpec, Pooling
-from modeling.attention.indexed import IndexerSpec, IndexQueries
+from modeling.attention.specs.compressed import CompressedInputs, CompressedSpec, Pooling
+from modeling.attention.specs.indexed import IndexerSpec, IndexQueries
 from modeling.layers import (
     CausalLM,
     Convert,

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from modeling.attention import AttentionSpec, ForwardBatch, RadixAttention
 from modeling.attention.last_tokens import last_tokens
-from modeling.attention.variants import SharedKVAttention
+from modeling.attention.specs.variants import SharedKVAttention
 from modeling.errors import ModelingError
 from modeling.layers import (
     CausalLM,

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from modeling.attention.indexed import Selection
+from modeling.attention.specs.indexed import Selection
 from modeling.errors import ModelingError
 from modeling.layers.deepseek_moe import aux_loss_free_router, deepseek_moe
 from modeling.layers.dsa import DSA, ReusingDSA, indexed_spec

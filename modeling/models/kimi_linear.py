@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from modeling.attention import RotarySpec
-from modeling.attention.latent import LatentSpec
+from modeling.attention.specs.latent import LatentSpec
 from modeling.errors import unknown
 from modeling.layers import renames
 from modeling.layers.deepseek_moe import aux_loss_free_router, deepseek_moe

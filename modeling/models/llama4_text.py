@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from modeling.attention import ForwardBatch
-from modeling.attention.variants import ChunkedAttention, ChunkedSpec
+from modeling.attention.specs.variants import ChunkedAttention, ChunkedSpec
 from modeling.errors import ModelingError, unknown
 from modeling.layers import (
     Drop,

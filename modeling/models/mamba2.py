@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from modeling.attention import ForwardBatch
-from modeling.attention.mamba2 import Mamba2Spec
+from modeling.attention.specs.mamba2 import Mamba2Spec
 from modeling.layers import CausalLM, Embedding, Head, RMSNorm, renames
 from modeling.layers.mamba2 import MAMBA2_RULES, GatedNorm, Mamba2Mixer, dt_limit
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from modeling.attention import ForwardBatch
-from modeling.attention.cross import CrossAttention, CrossAttentionSpec
+from modeling.attention.specs.cross import CrossAttention, CrossAttentionSpec
 from modeling.layers import Embedding, Head, Linear, Norm, Rename, RMSNorm, SelfAttention, parameter
 from modeling.layers.towers import Encoder
 from modeling.models import llama

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from modeling.attention import ForwardBatch
-from modeling.attention.mamba2 import Mamba2Spec
+from modeling.attention.specs.mamba2 import Mamba2Spec
 from modeling.errors import ModelingError
 from modeling.layers import (
     MLP,

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from modeling.attention import AttentionSpec, ForwardBatch
-from modeling.attention.recurrent import RecurrentSpec
+from modeling.attention.specs.gated_delta import GatedDeltaSpec
 from modeling.errors import unknown
 from modeling.layers import (
     CausalLM,
@@ -91,7 +91,7 @@ class Model(CausalLM):
             return AttentionBlock(attention, mlp, lambda: self.new_norm(config))
         if kind != "linear_attention":
             raise unknown("layer type", kind, ("full_attention", "linear_attention"))
-        spec = RecurrentSpec(
+        spec = GatedDeltaSpec(
             config.linear_num_key_heads,
             config.linear_num_value_heads,
             config.linear_key_head_dim,
@@ -101,7 +101,7 @@ class Model(CausalLM):
         recurrence = GatedDeltaNet(config.hidden_size, spec, self.projections(spec), config.rms_norm_eps)
         return RecurrentBlock(config, recurrence, self.feed_forward(config, index))
 
-    def projections(self, spec: RecurrentSpec) -> Mapping[str, int]:
+    def projections(self, spec: GatedDeltaSpec) -> Mapping[str, int]:
         heads = spec.value_heads
         return {
             "in_proj_qkv": spec.channels,

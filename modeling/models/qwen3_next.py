@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from modeling.attention.recurrent import RecurrentSpec
+from modeling.attention.specs.gated_delta import GatedDeltaSpec
 from modeling.layers import Regroup, Rename
 from modeling.models import qwen3_5_text
 
@@ -26,7 +26,7 @@ class Model(qwen3_5_text.Model):
         Regroup(r"\.in_proj_ba\.", lambda config: [value_heads_per_key(config)] * 2),
     )
 
-    def projections(self, spec: RecurrentSpec) -> Mapping[str, int]:
+    def projections(self, spec: GatedDeltaSpec) -> Mapping[str, int]:
         return {"in_proj_qkvz": spec.channels + spec.value_heads * spec.value_dim, "in_proj_ba": 2 * spec.value_heads}
 
     def feed_forward(self, config: Any, index: int) -> nn.Module:

@@ -2,14 +2,14 @@
 
 from modeling.errors import ModelingError
 from modeling.layers import CausalLM
-from modeling.options import Options
+from modeling.options.loading import LoadOptions
 from modeling.parallel.expert_parallel import apply_expert_parallel
 from modeling.parallel.process_group import Ranks
 from modeling.parallel.tensor_parallel import apply_tensor_parallel
 from modeling.registry import Resolution
 
 
-def parallelize(model: CausalLM, options: Options, ranks: Ranks) -> list[str]:
+def parallelize(model: CausalLM, options: LoadOptions, ranks: Ranks) -> list[str]:
     """Leave a model on the meta device with one rank's shard. Returns lines for `explain`."""
     lines = [f"data_parallel={options.data_parallel}: so many copies share out what is evaluated"]
     lines *= options.data_parallel > 1
@@ -19,7 +19,7 @@ def parallelize(model: CausalLM, options: Options, ranks: Ranks) -> list[str]:
         ("tensor", apply_tensor_parallel) if options.tensor_parallel > 1 else ("expert", apply_expert_parallel)
     )
     whole, done = model.parameter_count, split(model, ranks)
-    held, model.held_elsewhere = model.parameter_count, whole - model.parameter_count
+    held, model.parameters_on_other_ranks = model.parameter_count, whole - model.parameter_count
     heading = f"{name}_parallel={ranks.size}: rank {ranks.rank} holds {held:,} parameters"
     return [
         *lines,
@@ -28,7 +28,7 @@ def parallelize(model: CausalLM, options: Options, ranks: Ranks) -> list[str]:
     ]
 
 
-def check_backends(resolution: Resolution, options: Options) -> None:
+def check_backends(resolution: Resolution, options: LoadOptions) -> None:
     for group in resolution.groups if options.tensor_parallel > 1 else ():
         if group.backend.approximates(group.spec):
             raise ModelingError(

@@ -9,7 +9,7 @@ from modeling.layers.short_conv import ShortConv
 from modeling.parallel.block import Block, CannotShard, end_to_end, scaled
 
 
-def shard_recurrent(block: Block) -> str:
+def shard_gated_delta(block: Block) -> str:
     """The projection's outputs are [q k v z b a], however the checkpoint names its segments."""
     if not isinstance(net := block.module, GatedDeltaNet):
         raise CannotShard("it is not in a GatedDeltaNet")
@@ -28,7 +28,7 @@ def shard_recurrent(block: Block) -> str:
     return f"{len(values)} of {spec.value_heads} value heads, on {len(keys)} of {spec.key_heads} key heads"
 
 
-def shard_channel_decay(block: Block) -> str:
+def shard_kda(block: Block) -> str:
     if not isinstance(net := block.module, KimiDeltaAttention):
         raise CannotShard("it is not in a KimiDeltaAttention")
     spec = net.recurrence.spec

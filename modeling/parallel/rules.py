@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from modeling.attention import AttentionSpec
-from modeling.attention.variants import SharedKVAttention
+from modeling.attention.specs.variants import SharedKVAttention
 from modeling.errors import ModelingError
 from modeling.layers import Experts, Linear, MixtureOfExperts, Norm
 from modeling.layers.grouped_linear import GroupedLinear

@@ -13,7 +13,7 @@ from modeling import registry
 from modeling.cache.layout import format_bytes
 from modeling.devices import Device
 from modeling.errors import ModelingError
-from modeling.options import Options
+from modeling.options.loading import LoadOptions
 from modeling.parallel.process_group import ALONE, Ranks
 
 BALANCE = 0.9
@@ -48,7 +48,7 @@ def launched() -> tuple[int, int]:
         raise ModelingError(f"The environment's RANK and WORLD_SIZE must be numbers: {error}.") from error
 
 
-def on_own_card(options: Options) -> Options:
+def with_local_device(options: LoadOptions) -> LoadOptions:
     """With the device's index taken from the rank's number on its machine, unless one is given."""
     if options.processes == 1 or ":" in options.device or "LOCAL_RANK" not in os.environ:
         return options
@@ -59,7 +59,7 @@ def on_own_card(options: Options) -> Options:
     )
 
 
-def join(options: Options) -> World:
+def join(options: LoadOptions) -> World:
     """Starts the process group if there is none. All ranks must call it."""
     if options.processes == 1:
         return World()
@@ -69,7 +69,7 @@ def join(options: Options) -> World:
         advice = f"Start the script with `torchrun --nproc-per-node {options.processes}`"
         advice += f", or pass data_parallel={size // width}." if size > 1 and size % width == 0 else "."
         raise ModelingError(f"{asked} needs {options.processes} processes, but this run has {size}. {advice}")
-    device = registry.find_device(on_own_card(options).device)[0]
+    device = registry.find_device(with_local_device(options).device)[0]
     with device.active():
         if not dist.is_initialized():
             _start(device)

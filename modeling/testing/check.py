@@ -12,7 +12,7 @@ from modeling import registry
 from modeling.attention import Backend, Capture, Spec
 from modeling.attention.kinds import layer_kinds
 from modeling.errors import ModelingError
-from modeling.options import CACHE_DTYPES, Options
+from modeling.options.loading import CACHE_DTYPES, LoadOptions
 from modeling.testing import images, models, schedules
 from modeling.testing.cases import Cases, cases_of
 from modeling.testing.cases import rotary as rotary
@@ -181,7 +181,7 @@ def check_backend(
 
     A backend that approximates is built with its `exact_options`, under the given ones.
     """
-    settings = Options.parse(
+    settings = LoadOptions.parse(
         {"attention": backend, "device": device, "dtype": dtype, "attention_options": options or {}}
     )
     place, _ = registry.find_device(settings.device)

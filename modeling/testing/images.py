@@ -18,8 +18,8 @@ from modeling.attention import (
     LayerState,
     Spec,
 )
-from modeling.attention.cross import CrossAttentionInputs, CrossAttentionSpec
 from modeling.attention.images import EncoderBatch, ImageBatch
+from modeling.attention.specs.cross import CrossAttentionInputs, CrossAttentionSpec
 from modeling.cache import Pool
 from modeling.cache.layout import Layout
 from modeling.testing import definition

@@ -87,8 +87,8 @@ class Layer:
 
         return map_tensors(give, self._inputs), given
 
-    def carried(self) -> list[Tensor]:
-        return [self.state[part.name] for part in self._parts if part.carried]
+    def recurrent(self) -> list[Tensor]:
+        return [self.state[part.name] for part in self._parts if part.recurrent]
 
     def spoil(self, window_pages: Sequence[int] | Array) -> None:
         for part in self._filled_parts():

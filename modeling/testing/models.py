@@ -13,7 +13,7 @@ from modeling.attention.kinds import kind_of
 from modeling.cache.layout import Layout
 from modeling.layers import CausalLM, Norm
 from modeling.loading.assembly import empty_model, materialise, place
-from modeling.options import Options
+from modeling.options.loading import LoadOptions
 from modeling.testing.cases import cases_of, map_tensors
 from modeling.testing.scenario import Mismatch
 
@@ -41,7 +41,7 @@ class _Defined(Backend):
 
 
 def specs_of(config: Mapping[str, Any]) -> list[Spec]:
-    return empty_model(config, "A tiny model's config", Options()).specs
+    return empty_model(config, "A tiny model's config", LoadOptions()).specs
 
 
 def _enliven(model: nn.Module) -> None:
@@ -65,7 +65,7 @@ def _enliven(model: nn.Module) -> None:
 def _defined_logprobs(config: Mapping[str, Any], dtype: torch.dtype, sequences: list[list[int]]) -> Tensor:
     """[sequences * NEW_TOKENS, vocabulary], for each one's last tokens."""
     defined = all(kind_of(spec).cases and cases_of(spec).features for spec in specs_of(config))
-    options = Options("cpu", dtype, attention=_Defined() if defined else "torch")
+    options = LoadOptions("cpu", dtype, attention=_Defined() if defined else "torch")
     model: CausalLM = empty_model(config, "A tiny model's config", options)
     materialise(model, place(model, dtype, options), None)
     _enliven(model)

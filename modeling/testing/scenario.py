@@ -104,13 +104,13 @@ class Scenario:
         return not any(map(self.backend.approximates, self._specs))
 
     @property
-    def carried(self) -> list[Tensor]:
-        return [part for layer in self.layers for part in layer.carried()]
+    def recurrent(self) -> list[Tensor]:
+        return [part for layer in self.layers for part in layer.recurrent()]
 
     @property
     def overlaps(self) -> bool:
         """Whether the runtime would let the device's positions run ahead of the host's."""
-        return self.verifies and not self.carried and all(map(self.backend.follows_positions, self._specs))
+        return self.verifies and not self.recurrent and all(map(self.backend.follows_positions, self._specs))
 
     def _define(self, sequence: int) -> None:
         places = np.arange(*self._bounds[sequence : sequence + 2])
@@ -121,7 +121,7 @@ class Scenario:
         """They start from the prefix cache, with a snapshot of the first sequence as it is now."""
         for sequence in sequences:
             self.done[sequence] = self._shared
-            for part in self.carried:
+            for part in self.recurrent:
                 part[self._pages.rows[sequence]] = part[self._pages.rows[0]]
 
     def replace(self, sequence: int) -> None:
@@ -131,13 +131,13 @@ class Scenario:
         self._define(sequence)
 
     def verify(self, counts: Sequence[int], accepted: Sequence[int], **options: Any) -> Any:
-        """A step whose tokens past the `accepted` ones are wrong drafts. Carried state is then rolled back."""
-        before, saved = self.done, [part.clone() for part in self.carried]
+        """A step whose tokens past the `accepted` ones are wrong drafts. Recurrent state is then rolled back."""
+        before, saved = self.done, [part.clone() for part in self.recurrent]
         plan = self.step(counts, accepted=accepted, verify=True, decode=False, **options)
         again = np.where(np.less(accepted, counts), accepted, 0)
         if saved and again.any():
             rows = self._pages.rows[np.flatnonzero(again)].tolist()
-            for part, old in zip(self.carried, saved, strict=True):
+            for part, old in zip(self.recurrent, saved, strict=True):
                 part[rows] = old[rows]
             self.done = np.where(again > 0, before, self.done)
             self.step(again.tolist(), padding=[2, 1], decode=False)

@@ -11,7 +11,7 @@ from modeling.arrays import ceil_div
 from modeling.attention import Backend, Capture, LayerState, Spec
 from modeling.attention.batch import SharedPrefixes
 from modeling.cache.layout import LARGE_POOL_REQUESTS
-from modeling.options import CHUNK_TOKENS
+from modeling.options.loading import CHUNK_TOKENS
 from modeling.testing.scenario import Mismatch, Scenario
 
 PAGE = 16
@@ -112,7 +112,7 @@ def shared_prefix(stage: Stage) -> None:
     shared = ceil_div(48, stage.page()) * stage.page()
     for backwards in (False, True):
         scenario = stage.start([shared + 9] * 3, shared=shared)
-        if scenario.carried:
+        if scenario.recurrent:
             scenario.step([shared, 0, 0])
         scenario.resume(1, 2)
         scenario.step([shared + 3 - int(scenario.done[0]), 1, 7], backwards=backwards)

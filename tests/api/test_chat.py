@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from modeling import ModelingError
-from modeling.api.chat_template import end_of_turn
-from modeling.api.reasoning import reasoning_format
+from modeling.api.text.chat_template import end_of_turn
+from modeling.api.text.reasoning import reasoning_format
 from tests.support.chat import TOOLS, chat_tokenizer, save_chat_model, script
 from tests.support.setups import load
 

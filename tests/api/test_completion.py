@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from modeling import ModelingError
-from modeling.api.detokenizer import Detokenizer
+from modeling.api.text.detokenizer import Detokenizer
 from tests.support.setups import GPU_FLOAT32, QUEUED, TORCH, assert_idle, load
 from tests.support.tiny import tokens
 

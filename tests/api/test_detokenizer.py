@@ -8,8 +8,8 @@ import sentencepiece
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import LlamaTokenizer, PreTrainedTokenizerFast
 
-from modeling.api.detokenizer import Continuation, Detokenizer
-from modeling.loading.vocabularies import SentencePieces, VocabularyTokenizer
+from modeling.api.text.detokenizer import Continuation, Detokenizer
+from modeling.loading.tokenizers.vocabularies import SentencePieces, VocabularyTokenizer
 from tests.support.chat import script
 from tests.support.setups import load
 

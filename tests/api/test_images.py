@@ -17,7 +17,7 @@ from transformers.image_utils import load_image
 
 import modeling
 from modeling import ModelingError
-from modeling.api import images
+from modeling.api.images import reader as images
 from modeling.cli import main
 from tests.support.chat import published_template
 from tests.support.setups import assert_idle, load

@@ -8,7 +8,7 @@ import torch
 
 import modeling
 from modeling import ModelingError
-from modeling.api.grammar_mask import GrammarMask
+from modeling.api.text.grammar_mask import GrammarMask
 from tests.support.chat import save_chat_model
 from tests.support.setups import GPU_FLOAT32, QUEUED, assert_idle, load
 

@@ -93,7 +93,7 @@ def test_preempted_requests_resume_where_they_were(stateful, family, setup):
 def test_random_trees_of_prompts_on_a_small_pool(stateful, family, seed, monkeypatch):
     """Pages of 8 tokens and groups of 4 and 8, so that short prompts cross many boundaries."""
     rng = random.Random(seed)
-    monkeypatch.setattr("modeling.attention.compressed.PAGE_TOKENS", 8)
+    monkeypatch.setattr("modeling.attention.specs.compressed.PAGE_TOKENS", 8)
     monkeypatch.setattr(layout, "MIN_ROWS", rng.choice([2, 5, 9]))
     tiny = stateful(family, **({"compress_rate_hca": 8} if family == "deepseek_v4" else {}))
     options = {"chunk_tokens": rng.choice([5, 16, 64]), "max_cache_tokens": rng.choice([72, 100, 160])}

@@ -132,6 +132,6 @@ def test_running_out_of_memory_is_one_message(fault, run, monkeypatch):
     def fail(*_, **__):
         raise fault or torch.empty(1 << 60, dtype=torch.uint8)
 
-    monkeypatch.setattr("modeling.engine.model_runner.ModelRunner.run", fail)
+    monkeypatch.setattr("modeling.engine.runner.model_runner.ModelRunner.run", fail)
     status, _, said = run("generate model Hi --device=cpu --raw")
     assert status == 1 and said.splitlines()[-1].startswith("modeling: out of memory.")

@@ -9,7 +9,7 @@ import torch
 
 from modeling import ModelingError, registry
 from modeling.attention import AttentionSpec
-from modeling.options import Options
+from modeling.options.loading import LoadOptions
 
 XPU_CALLS = {
     "is_available": True,
@@ -66,7 +66,7 @@ def test_hpu(monkeypatch):
     device, _ = registry.find_device("hpu")
     device.synchronize()
     assert (device.torch.type, device.free_memory(), device.collectives, waits) == ("hpu", 5, "hccl", [1])
-    resolution = registry.resolve([AttentionSpec(4, 2, 64)], device, Options())
+    resolution = registry.resolve([AttentionSpec(4, 2, 64)], device, LoadOptions())
     assert (resolution.groups[0].backend_name, resolution.page_size) == ("flat_paged", 128)
     internal.is_lazy = lambda: True
     with pytest.raises(ModelingError, match="PT_HPU_LAZY_MODE=0"):

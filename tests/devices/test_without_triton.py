@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 from modeling import ModelingError, registry
 from modeling.kernels import availability
 from modeling.loading.assembly import empty_model, place
-from modeling.options import Options
+from modeling.options.loading import LoadOptions
 from tests.support.families import CONFIGS
 from tests.support.setups import DEVICE, load, needs_triton
 from tests.support.tiny import save_tiny, tokens
@@ -33,7 +33,7 @@ def placed(monkeypatch):
         for name, value in (calls | {"get_device_capability": capability}).items():
             monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
         monkeypatch.setattr(availability, "trial", lambda device: problem)
-        settings = Options.parse({"device": "cuda", **options})
+        settings = LoadOptions.parse({"device": "cuda", **options})
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             placement = place(models[family], torch.bfloat16, settings)
@@ -41,7 +41,7 @@ def placed(monkeypatch):
         backends = {group.backend_name for group in placement.resolution.groups}
         return (kernels, *backends, placement.dtype), [str(warning.message) for warning in caught]
 
-    models = {name: empty_model(CONFIGS[name], name, Options()) for name in ("llama", "gemma3_text", "deepseek_v3")}
+    models = {name: empty_model(CONFIGS[name], name, LoadOptions()) for name in ("llama", "gemma3_text", "deepseek_v3")}
     return on_card
 
 

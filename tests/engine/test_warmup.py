@@ -11,7 +11,7 @@ import torch
 
 import modeling
 from modeling.engine import warmup
-from modeling.engine.cuda_graphs import CudaGraphs
+from modeling.engine.runner.cuda_graphs import CudaGraphs
 from tests.support.families import CONFIGS
 from tests.support.setups import TORCH, assert_idle, load, needs_triton
 from tests.support.tiny import tokens

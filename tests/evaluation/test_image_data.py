@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import modeling
 from modeling import ModelingError
-from modeling.api.image_files import open_image
+from modeling.api.images.files import open_image
 from modeling.cli import main
 from modeling.evaluation.example_images import pictures
 from modeling.evaluation.task import Task

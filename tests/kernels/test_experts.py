@@ -7,7 +7,7 @@ from modeling.kernels.reference.activation import Activation, activate
 from modeling.kernels.reference.experts import Stacked, mix_experts
 from modeling.kernels.reference.norm import Normalisation
 from modeling.kernels.reference.routing import Routes, Routing, route
-from modeling.layers.twins import Twinned
+from modeling.layers.dispatch import KernelOp
 from tests.support.setups import DEVICE, needs_triton
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
@@ -34,7 +34,7 @@ def spread(routes, experts):
 @pytest.mark.parametrize("routing", ROUTINGS.values(), ids=ROUTINGS)
 def test_routing_twin(routing, tokens):
     torch.manual_seed(0)
-    twin, x = Twinned(route).twin("triton"), random(tokens, 136, dtype=torch.float16)
+    twin, x = KernelOp(route).twin("triton"), random(tokens, 136, dtype=torch.float16)
     arguments = x, random(36, 136, dtype=x.dtype, scale=0.2), random(36, dtype=x.dtype), routing, random(36, scale=0.1)
     given = torch.randint(36, (tokens, routing.top_k), device=DEVICE)
     for ids in (None, given):
@@ -46,14 +46,14 @@ def test_routing_twin(routing, tokens):
 def test_routing_twin_with_a_norm(tokens, centred):
     norm = Normalisation(random(72), 0.1, centred=centred, offset=1.0)
     arguments = random(tokens, 72), random(6, 72, scale=0.2), None, Routing(2), None, None, norm
-    (normed, routes), (exact, exact_routes) = Twinned(route).twin("triton")(*arguments), route(*arguments)
+    (normed, routes), (exact, exact_routes) = KernelOp(route).twin("triton")(*arguments), route(*arguments)
     torch.testing.assert_close((normed, spread(routes, 6)), (exact, spread(exact_routes, 6)))
 
 
 @needs_triton
 def test_nan_is_routed_to_real_experts_and_reaches_the_weights():
     x = torch.full((2, 16), torch.nan, device=DEVICE)
-    _, (ids, weights) = Twinned(route).twin("triton")(x, random(36, 16), None, ROUTINGS["best two of groups"])
+    _, (ids, weights) = KernelOp(route).twin("triton")(x, random(36, 16), None, ROUTINGS["best two of groups"])
     assert ((ids >= 0) & (ids < 36)).all() and weights.isnan().all()
 
 
@@ -83,13 +83,13 @@ def test_sorting_by_expert_equals_running_every_expert():
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("tokens", "experts"), [(1, 5), (2, 13), (23, 9)])
 def test_experts_twin(tokens, experts, dtype):
-    check_mixture(Twinned(mix_experts).twin("triton"), dtype, tokens, experts, 72, 40)
+    check_mixture(KernelOp(mix_experts).twin("triton"), dtype, tokens, experts, 72, 40)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 4, 40, 150, 500, 3000])
 def test_experts_twin_at_full_size(tokens):
-    check_mixture(Twinned(mix_experts).twin("triton"), torch.bfloat16, tokens, 64, 2048, 1408, top_k=6)
+    check_mixture(KernelOp(mix_experts).twin("triton"), torch.bfloat16, tokens, 64, 2048, 1408, top_k=6)
 
 
 @needs_triton

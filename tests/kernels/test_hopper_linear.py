@@ -19,7 +19,7 @@ from modeling.kernels.reference.quantisation import Scheme
 from modeling.kernels.reference.routing import Routes
 from modeling.kernels.triton import experts, hopper_linear, linear
 from modeling.layers import Experts, Linear
-from modeling.layers.twins import bind_twins
+from modeling.layers.dispatch import bind_kernels
 from tests.support.setups import DEVICE, needs_hopper, needs_interpreter
 
 SCHEMES = {
@@ -167,7 +167,7 @@ def test_a_model_agrees_with_the_torch_definitions(quantize):
         found = [lm(ids).logits.float() for ids in prompts]
         for module in lm.model.modules():
             if isinstance(module, Linear | Experts):
-                bind_twins(module, "reference")
+                bind_kernels(module, "reference")
         for ids, logits in zip(prompts, found, strict=True):
             assert (logits - lm(ids).logits).norm() < 0.02 * logits.norm()
 

@@ -10,7 +10,7 @@ from modeling import registry
 from modeling.attention import ForwardBatch, LayerState, RotarySpec
 from modeling.attention.backends import mla
 from modeling.attention.batch import SharedPrefixes
-from modeling.attention.latent import LatentInputs, LatentSpec
+from modeling.attention.specs.latent import LatentInputs, LatentSpec
 from tests.support.setups import DEVICE, needs_triton
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from modeling.kernels.reference import sampling
-from modeling.layers.twins import Twinned
+from modeling.layers.dispatch import KernelOp
 from tests.support.setups import DEVICE, GPU, needs_triton
 
 pytestmark = [needs_triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -26,7 +26,7 @@ SETTINGS = [
 
 
 def twin(definition):
-    return Twinned(definition).twin("triton")
+    return KernelOp(definition).twin("triton")
 
 
 def case(kind, dtype=torch.float32):

@@ -7,18 +7,18 @@ import torch
 from modeling.attention import ForwardBatch, LayerState, RotarySpec
 from modeling.attention.backends.reference import TorchBackend
 from modeling.attention.backends.triton import TritonBackend
-from modeling.attention.compressed import CompressedInputs, CompressedSpec, Pooling
-from modeling.attention.conv import ConvInputs, ConvSpec
-from modeling.attention.indexed import IndexedInputs, IndexedSpec, IndexerSpec, IndexQueries
-from modeling.attention.latent import LatentInputs, LatentSpec
-from modeling.attention.mamba2 import Mamba2Inputs, Mamba2Spec
-from modeling.attention.recurrent import ChannelDecaySpec, RecurrentInputs, RecurrentSpec
+from modeling.attention.specs.compressed import CompressedInputs, CompressedSpec, Pooling
+from modeling.attention.specs.conv import ConvInputs, ConvSpec
+from modeling.attention.specs.gated_delta import GatedDeltaInputs, GatedDeltaSpec, KDASpec
+from modeling.attention.specs.indexed import IndexedInputs, IndexedSpec, IndexerSpec, IndexQueries
+from modeling.attention.specs.latent import LatentInputs, LatentSpec
+from modeling.attention.specs.mamba2 import Mamba2Inputs, Mamba2Spec
 from modeling.cache.layout import Layout
 from modeling.kernels.reference import elementwise, gate, hyper_connections, sparse_attention
 from modeling.kernels.reference.indexer import Visible, select_top_k
 from modeling.kernels.reference.mamba2 import gate_and_norm
 from modeling.kernels.reference.qkv_norm import qkv_norm
-from modeling.layers.twins import Twinned
+from modeling.layers.dispatch import KernelOp
 from tests.support.setups import DEVICE, needs_triton
 
 pytestmark = needs_triton
@@ -50,11 +50,11 @@ def make_inputs(spec, count, dtype, seed):
         width = spec.span * size
         return Pooling(draw(count, width), draw(count, width), draw(spec.ratio, width).float(), draw(size))
 
-    if isinstance(spec, RecurrentSpec):
+    if isinstance(spec, GatedDeltaSpec):
         heads = spec.value_heads
-        decays = heads * spec.key_dim if isinstance(spec, ChannelDecaySpec) else heads
+        decays = heads * spec.key_dim if isinstance(spec, KDASpec) else heads
         gates = draw(count, heads), draw(count, decays, scale=3), draw(decays).float(), draw(heads, shift=-4).float()
-        return RecurrentInputs(draw(count, spec.channels), draw(spec.channels, spec.conv_kernel), *gates)
+        return GatedDeltaInputs(draw(count, spec.channels), draw(spec.channels, spec.conv_kernel), *gates)
     if isinstance(spec, ConvSpec):
         parts = draw(count, 3 * spec.channels).chunk(3, 1)
         return ConvInputs(*parts, draw(spec.channels, spec.conv_kernel), draw(spec.channels))
@@ -108,9 +108,9 @@ BLOCKS = [(1, 1, 1), (70, 2, 1), (1, 1, 1), (3, 1, 64)]
 ODD = {
     "conv": (ConvSpec(300, conv_kernel=3), BLOCKS),
     "mamba2": (Mamba2Spec(4, 40, 2, 12, conv_kernel=4, dt_limit=(0.2, 2.0)), BLOCKS),
-    "channel decay": (ChannelDecaySpec(1, 2, 12, 20, conv_kernel=4), SHORT),
+    "channel decay": (KDASpec(1, 2, 12, 20, conv_kernel=4), SHORT),
     "recurrent": (
-        RecurrentSpec(1, 2, 12, 40, conv_kernel=4),
+        GatedDeltaSpec(1, 2, 12, 40, conv_kernel=4),
         [(1, 1, 1), (131, 2, 1), (1, 1, 1), (3, 1, 64), (1, 1, 1)],
     ),
     "indexed": (
@@ -124,8 +124,8 @@ ODD = {
 PUBLISHED = {
     "conv": ConvSpec(2048, conv_kernel=3),
     "mamba2": Mamba2Spec(128, 64, 8, 128, conv_kernel=4),
-    "channel decay": ChannelDecaySpec(32, 32, 128, 128, conv_kernel=4),
-    "recurrent": RecurrentSpec(16, 32, 128, 128, conv_kernel=4),
+    "channel decay": KDASpec(32, 32, 128, 128, conv_kernel=4),
+    "recurrent": GatedDeltaSpec(16, 32, 128, 128, conv_kernel=4),
     "indexed": IndexedSpec(LatentSpec(128, 512, 128, 128, rotary(64), 192**-0.5), published_indexer(2048, 0)),
     "overlapped": CompressedSpec(**V4, ratio=4, span=2, indexer=published_indexer(512, 64)),
     "pooled": CompressedSpec(**V4, ratio=128),
@@ -151,11 +151,11 @@ def test_a_layer_matches_its_torch_definition(spec, steps, dtype):
 @pytest.mark.parametrize(
     ("spec", "dtype"),
     [
-        pytest.param(RecurrentSpec(8, 16, 16, 8, conv_kernel=4), torch.bfloat16, id="recurrent-16x8"),
-        pytest.param(RecurrentSpec(8, 16, 32, 32, conv_kernel=4), torch.float16, id="recurrent-32x32"),
-        pytest.param(RecurrentSpec(8, 16, 64, 128, conv_kernel=4), torch.bfloat16, id="recurrent-64x128"),
-        pytest.param(RecurrentSpec(16, 16, 128, 128, conv_kernel=4), torch.bfloat16, id="recurrent-16-heads"),
-        pytest.param(RecurrentSpec(16, 48, 128, 128, conv_kernel=4), torch.float16, id="recurrent-48-heads"),
+        pytest.param(GatedDeltaSpec(8, 16, 16, 8, conv_kernel=4), torch.bfloat16, id="recurrent-16x8"),
+        pytest.param(GatedDeltaSpec(8, 16, 32, 32, conv_kernel=4), torch.float16, id="recurrent-32x32"),
+        pytest.param(GatedDeltaSpec(8, 16, 64, 128, conv_kernel=4), torch.bfloat16, id="recurrent-64x128"),
+        pytest.param(GatedDeltaSpec(16, 16, 128, 128, conv_kernel=4), torch.bfloat16, id="recurrent-16-heads"),
+        pytest.param(GatedDeltaSpec(16, 48, 128, 128, conv_kernel=4), torch.float16, id="recurrent-48-heads"),
         pytest.param(Mamba2Spec(32, 128, 2, 256, conv_kernel=4), torch.bfloat16, id="mamba2-128x256"),
         pytest.param(Mamba2Spec(24, 64, 1, 256, conv_kernel=4), torch.bfloat16, id="mamba2-64x256"),
         pytest.param(Mamba2Spec(16, 80, 8, 128, conv_kernel=4), torch.bfloat16, id="mamba2-80x128"),
@@ -177,7 +177,7 @@ def test_a_lone_query_is_split_over_the_card_even_where_a_split_gets_no_vector()
     for position in (0, 130):
         window = sparse_attention.Window(vectors, start, start * position, 20)
         entries = sparse_attention.Entries(part, Visible(pages, start, window.positions, 4, 64), None)
-        found = Twinned(sparse_attention.attend_sparse).twin("triton")(q, None, window, entries, 0.3, sinks)
+        found = KernelOp(sparse_attention.attend_sparse).twin("triton")(q, None, window, entries, 0.3, sinks)
         assert_near(found, sparse_attention.attend_sparse(q, None, window, entries, 0.3, sinks), torch.float32)
 
 
@@ -201,7 +201,7 @@ def test_picks_are_exact_among_ties_and_across_slices(heads, size, length, count
     pages = torch.randperm(length // 4, device=DEVICE).int()
     visible = Visible(pages, torch.zeros_like(positions), positions, 1, length)
     meant = torch.arange(count, device=DEVICE) < visible.counts()
-    found = Twinned(select_top_k).twin("triton")(q, weights, keys, visible, runs, count)
+    found = KernelOp(select_top_k).twin("triton")(q, weights, keys, visible, runs, count)
     assert torch.equal(found[meant], select_top_k(q, weights, keys, visible, runs, count)[meant])
 
 
@@ -216,7 +216,7 @@ def test_streams_match_their_torch_definition(tokens, count, hidden, dtype):
     weight, base, scale = (torch.randn(*shape, device=DEVICE) for shape in ((logits, count * hidden), [logits], [3]))
     mixer = hyper_connections.HCWeights(weight / hidden**0.5, base, scale, 1e-6, 1e-3, rounds=5)
     read, write = (
-        Twinned(function).twin("triton") for function in (hyper_connections.hc_pre, hyper_connections.hc_post)
+        KernelOp(function).twin("triton") for function in (hyper_connections.hc_pre, hyper_connections.hc_post)
     )
     (found, weights), (exact, exact_weights) = read(x, mixer), hyper_connections.hc_pre(x.float(), mixer)
     assert_near(found, exact, dtype)
@@ -229,7 +229,7 @@ def test_gates_match_their_torch_definitions():
     torch.manual_seed(0)
     x, z = torch.randn(3, 5, 2, 300, device=DEVICE).unbind(2)
     for function, more in ((gate.sigmoid_gate, ()), (gate.gated_norm, (torch.randn(300, device=DEVICE), 0.1))):
-        assert_near(Twinned(function).twin("triton")(x, z, *more), function(x, z, *more), torch.float32)
+        assert_near(KernelOp(function).twin("triton")(x, z, *more), function(x, z, *more), torch.float32)
 
 
 def test_small_fused_operations_match_their_torch_definitions():
@@ -247,4 +247,4 @@ def test_small_fused_operations_match_their_torch_definitions():
         (gate_and_norm, x, rows[:, 12:24], None, 4, 0.0, True),
     ]:
         expected = function(*arguments)
-        assert_near(Twinned(function).twin("triton")(*arguments), expected, torch.float32)
+        assert_near(KernelOp(function).twin("triton")(*arguments), expected, torch.float32)

@@ -6,7 +6,7 @@ import torch
 from modeling.kernels.reference import activation, linear, logits, norm
 from modeling.kernels.reference.activation import FUNCTIONS, Activation
 from modeling.kernels.reference.norm import Normalisation
-from modeling.layers.twins import Twinned
+from modeling.layers.dispatch import KernelOp
 from tests.support.setups import DEVICE, GPU, needs_triton
 
 pytestmark = needs_triton
@@ -27,7 +27,7 @@ def widened(value):
 
 def check(definition, *arguments):
     exact = definition(*map(widened, arguments))
-    found = Twinned(definition).twin("triton")(*arguments)
+    found = KernelOp(definition).twin("triton")(*arguments)
     assert found.dtype == arguments[0].dtype and found.shape == exact.shape
     assert (found - exact).norm() / exact.norm() < TOLERANCE[found.dtype]
 
@@ -65,7 +65,7 @@ def test_summary_of_logits(random):
     rows[1, [8500, 4100]] = 9
     rows[2, :5000] = -torch.inf
     rows[3, 8999], rows[4, 7], rows[5] = torch.nan, torch.inf, -torch.inf
-    (best, total), (exact_best, exact_total) = Twinned(logits.summarise).twin("triton")(rows), logits.summarise(rows)
+    (best, total), (exact_best, exact_total) = KernelOp(logits.summarise).twin("triton")(rows), logits.summarise(rows)
     assert best.tolist() == exact_best.tolist()
     assert best[1] == 4100 and best[3:].tolist() == [-1] * 3
     torch.testing.assert_close(total[:3], exact_total[:3])

@@ -6,7 +6,7 @@ import torch
 import modeling
 from modeling.kernels.reference.residual import take_donated
 from modeling.layers import Linear, donate
-from modeling.layers.twins import bind_twins
+from modeling.layers.dispatch import bind_kernels
 from tests.support.backend_table import configs
 from tests.support.setups import DEVICE, needs_triton
 
@@ -16,7 +16,7 @@ def layer(kernels, bias=False, invariant=False):
     linear = Linear(32, 16, bias=bias).to(DEVICE)
     for parameter in linear.parameters():
         parameter.normal_()
-    bind_twins(linear, kernels, invariant)
+    bind_kernels(linear, kernels, invariant)
     return linear
 
 

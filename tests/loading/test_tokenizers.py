@@ -13,8 +13,8 @@ from tiktoken._educational import bpe_train
 from modeling import ModelingError
 from modeling.loading.config import parse_config
 from modeling.loading.source import Source
-from modeling.loading.tokenizer import load_tokenizer
-from modeling.loading.vocabularies import GPT4_SPLIT
+from modeling.loading.tokenizers.tokenizer import load_tokenizer
+from modeling.loading.tokenizers.vocabularies import GPT4_SPLIT
 from tests.support.families import GOLDEN, read, write
 from tests.support.setups import load
 from tests.support.tiny import GPT2, save_tokenizer

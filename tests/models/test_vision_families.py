@@ -7,8 +7,8 @@ import torch
 
 from modeling.devices.cpu import Cpu
 from modeling.loading.assembly import empty_model
-from modeling.loading.tower import Tower
-from modeling.options import Options
+from modeling.loading.vision.tower import Tower
+from modeling.options.loading import LoadOptions
 from tests.support.setups import GPU_BFLOAT16, GPU_FLOAT32, INTERPRETED, OVERLAPPING, QUEUED, TORCH, assert_idle, load
 from tests.support.vision import CONVERSATIONS, FAMILIES, SMALL, TALL, WIDE, load_oracle, user
 
@@ -142,7 +142,7 @@ def test_bfloat16_is_as_close_as_transformers(vision, family, setup):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_config_that_leaves_everything_to_its_defaults_can_be_built(family):
-    model = empty_model({"model_type": family, "vision_config": {}, "text_config": {}}, "It", Options())
+    model = empty_model({"model_type": family, "vision_config": {}, "text_config": {}}, "It", LoadOptions())
     network = Tower(model.vision, None, Cpu(), torch.float32).network
     assert {name.partition(".")[0] for name in network.state_dict()} == set(model.vision.modules)
 

@@ -9,10 +9,10 @@ from modeling import ModelingError
 from modeling.attention import AttentionInputs, AttentionSpec, ForwardBatch, LayerState
 from modeling.attention.backends.reference import TorchBackend
 from modeling.attention.backends.triton import TritonBackend
-from modeling.attention.latent import LatentInputs, LatentSpec
 from modeling.attention.layer import stateful_layers
 from modeling.attention.spec import RotarySpec
-from modeling.options import CACHE_DTYPES
+from modeling.attention.specs.latent import LatentInputs, LatentSpec
+from modeling.options.loading import CACHE_DTYPES
 from tests.support import stateful
 from tests.support.families import make
 from tests.support.setups import DEVICE, GPU, GPU_FLOAT32, TORCH, load, needs_interpreter

@@ -11,11 +11,11 @@ import torch
 
 from modeling import ModelingError, registry
 from modeling.attention import AttentionSpec
-from modeling.attention.latent import LatentSpec
+from modeling.attention.specs.latent import LatentSpec
 from modeling.devices import Device
 from modeling.loading.config import parse_config
 from modeling.loading.weights import build_empty
-from modeling.options import Options
+from modeling.options.loading import LoadOptions
 from tests.support import families, stateful, vision
 
 
@@ -47,7 +47,7 @@ def cell(specs, name):
     for pool, verdict in (("paged", "yes"), ("mha", "`mha`")):
         backend = registry.make_backend(name, registry.backends[name].exact_options)
         try:
-            registry.resolve(specs, Card(), Options(attention=backend, kv_pool=pool, dtype=torch.bfloat16))
+            registry.resolve(specs, Card(), LoadOptions(attention=backend, kv_pool=pool, dtype=torch.bfloat16))
         except ModelingError:
             continue
         return verdict

@@ -30,7 +30,7 @@ def with_script(lm, prompts, outputs, draft_tokens=16, **options):
     drafter = Scripted([[*p, *out.token_ids] for p, out in zip(prompts, outputs, strict=True)], **options)
     engine = lm._engine
     layers = stateful_layers(lm.model)
-    overlaps = not engine.layout.carried and all(
+    overlaps = not engine.layout.recurrent and all(
         own.binding.backend.follows_positions(own.binding.spec) for own in layers
     )
     engine.speculate(drafter, draft_tokens, partial(guess_ahead, drafter, engine.runner.verified) if overlaps else None)

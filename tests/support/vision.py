@@ -11,7 +11,7 @@ from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
-from modeling.loading.processor import make_processor
+from modeling.loading.vision.processor import make_processor
 from tests.support.tiny import LLAMA, randomise
 
 TEXT = LLAMA | {"vocab_size": 320, "pad_token_id": 0, "max_position_embeddings": 2048}

@@ -14,10 +14,10 @@ from modeling.api.hf.unimplemented import NoCache
 from modeling.api.scoring import head_rows
 from modeling.arrays import Array, upload
 from modeling.engine.engine import Engine
-from modeling.engine.hidden_states import blocks_of
 from modeling.engine.limits import check_room
 from modeling.engine.request import Job, Request
-from modeling.engine.scheduler import not_finite
+from modeling.engine.runner.hidden_states import blocks_of
+from modeling.engine.scheduling.scheduler import not_finite
 from modeling.errors import ModelingError, unknown
 
 IGNORED_LABEL = -100

@@ -22,7 +22,7 @@ from modeling.engine.engine import Engine
 from modeling.engine.limits import check_fits, check_room
 from modeling.engine.request import Job, Request
 from modeling.engine.sampling.sampler import fresh_seeds
-from modeling.engine.scheduler import not_finite
+from modeling.engine.scheduling.scheduler import not_finite
 from modeling.errors import ModelingError
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from modeling import checks
 from modeling.api.hf.unimplemented import refuse_unimplemented
-from modeling.api.prompts import without_arrays
+from modeling.api.text.prompts import without_arrays
 from modeling.engine.sampling.params import SamplingParams
 from modeling.errors import ModelingError, unknown
 from modeling.loading.generation import token_ids

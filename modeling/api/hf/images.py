@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modeling.api.images import as_image
+from modeling.api.images.reader import as_image
 from modeling.arrays import Array, running_total
 from modeling.engine.engine import Engine
-from modeling.engine.image_encoder import usable
-from modeling.engine.images import Image, digest_of, first_of_run
+from modeling.engine.multimodal.encoder import usable
+from modeling.engine.multimodal.prompt import Image, digest_of, first_of_run
 from modeling.errors import ModelingError
 
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from modeling import checks
-from modeling.api.detokenizer import checked_stops
 from modeling.api.hf.generation_config import GenerateSettings
-from modeling.api.prompts import checked_ids
+from modeling.api.text.detokenizer import checked_stops
+from modeling.api.text.prompts import checked_ids
 from modeling.errors import ModelingError
 
 _NAMING_TOKENS = ("sequence_bias", "bad_words_ids", "forced_eos_token_id", "suppress_tokens", "begin_suppress_tokens")

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from modeling.api.hf.images import images_by_row
-from modeling.api.prompts import Prompts
+from modeling.api.text.prompts import Prompts
 from modeling.arrays import Array
 from modeling.engine.engine import Engine
-from modeling.engine.images import PromptImages, find_images
+from modeling.engine.multimodal.prompt import PromptImages, find_images
 from modeling.errors import ModelingError
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32, torch.uint64)

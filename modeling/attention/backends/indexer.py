@@ -10,7 +10,7 @@ from modeling.arrays import Array, running_total
 from modeling.attention import Backend, ForwardBatch, Plan, RotarySpec, copied, matched
 from modeling.attention.backend import SpecT
 from modeling.attention.backends.constants import Constants
-from modeling.attention.indexed import IndexerSpec, IndexQueries
+from modeling.attention.specs.indexed import IndexerSpec, IndexQueries
 from modeling.kernels.reference import indexer as indexer_kernels
 from modeling.kernels.reference import norm_rope, sparse_attention
 from modeling.kernels.reference.indexer import RUN, Visible

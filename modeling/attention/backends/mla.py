@@ -14,7 +14,7 @@ from torch import Tensor
 
 from modeling.arrays import Array, ranges, running_total, spread, upload
 from modeling.attention import AttentionSpec, Backend, ForwardBatch, LayerState, PageTable, Plan, copied, rebound
-from modeling.attention.latent import LatentInputs, LatentSpec, expand
+from modeling.attention.specs.latent import LatentInputs, LatentSpec, expand
 from modeling.kernels.reference.attention import gather
 
 MIN_EXPANDED_QUERIES = 32

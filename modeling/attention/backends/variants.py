@@ -10,7 +10,7 @@ from torch import Tensor
 
 from modeling.arrays import padded, ranges, running_total, spread, upload
 from modeling.attention import AttentionInputs, Backend, Capture, ForwardBatch, LayerState, Spec
-from modeling.attention.variants import ChunkedSpec, DenseVariant, SharedKVInputs, SharedKVSpec
+from modeling.attention.specs.variants import ChunkedSpec, DenseVariant, SharedKVInputs, SharedKVSpec
 from modeling.errors import ModelingError
 
 

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Generator
 
 from modeling import ModelingError, from_pretrained
-from modeling.api import structured_output
-from modeling.api.image_files import open_image, plain_source
+from modeling.api.images.files import open_image, plain_source
+from modeling.api.text import structured_output
 from modeling.cli.load_flags import add_load_arguments, load_options
 from modeling.cli.printing import print_notes
 from modeling.cli.task_flags import TEMPLATE_OPTIONS, add_constraint_arguments, add_template_arguments

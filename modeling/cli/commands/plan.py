@@ -21,7 +21,7 @@ from modeling.loading.quantised.formats import format_of
 from modeling.loading.quantised.packing import describe_packing, pack_weights
 from modeling.loading.source import Source
 from modeling.loading.weights import weight_bytes
-from modeling.options import Options
+from modeling.options.loading import LoadOptions
 from modeling.parallel.parallelize import check_backends, parallelize
 from modeling.parallel.process_group import Ranks
 from modeling.user_files import read_json
@@ -66,7 +66,7 @@ def _device(name: str) -> Device:
     return Absent()
 
 
-def _read_config(name: str, options: Options) -> tuple[dict[str, Any], str]:
+def _read_config(name: str, options: LoadOptions) -> tuple[dict[str, Any], str]:
     if options.base is not None:
         raise ModelingError("--base is for adapters. Plan the base itself.")
     if not os.path.isfile(name):
@@ -76,7 +76,7 @@ def _read_config(name: str, options: Options) -> tuple[dict[str, Any], str]:
     return read_json(Path(name)), name
 
 
-def plan(name: str, memory: int | None, options: Options) -> dict[str, Any]:
+def plan(name: str, memory: int | None, options: LoadOptions) -> dict[str, Any]:
     raw, origin = _read_config(name, options)
     notes, stored = [], declared_dtype(raw)
     model, device = empty_model(raw, origin, options), _device(options.device)
@@ -160,7 +160,7 @@ def _lines(found: dict[str, Any]) -> list[str]:
 
 def run(arguments: argparse.Namespace) -> None:
     memory = None if arguments.memory is None else parse_memory(arguments.memory)
-    found = plan(arguments.model, memory, Options.parse(load_options(arguments)))
+    found = plan(arguments.model, memory, LoadOptions.parse(load_options(arguments)))
     if arguments.json:
         print_json(found)
     else:

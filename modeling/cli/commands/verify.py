@@ -26,7 +26,7 @@ from modeling.loading.config import for_transformers
 from modeling.loading.source import Source
 from modeling.loading.weight_files import is_adapter
 from modeling.models import dbrx
-from modeling.options import Options
+from modeling.options.loading import LoadOptions
 
 HALF_FACTOR = 1.5
 """In 16 bits, the error may be this many times that of transformers in the same dtype."""
@@ -177,7 +177,7 @@ def verify(name: str, count: int | None, tolerance: float, given: dict[str, Any]
 
     from modeling.fallback.network import auto_class
 
-    options = Options.parse(given)
+    options = LoadOptions.parse(given)
     source, dtype = Source(name, options.revision, **options.hub), options.dtype or torch.float32
     if is_adapter(source):
         raise ModelingError(f"{source} is an adapter. verify compares whole checkpoints.")

@@ -11,7 +11,7 @@ from modeling.engine.request import Request
 from modeling.engine.sampling.params import Needs, SamplingParams
 from modeling.kernels.reference.logits import summarise
 from modeling.kernels.reference.sampling import SETTINGS, apply_bitmask, draw, penalise, warp
-from modeling.layers.twins import Twinned
+from modeling.layers.dispatch import KernelOp
 
 T = TypeVar("T", Array, Tensor)
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
@@ -70,10 +70,10 @@ class Sampler:
     first that differs from its draft.
     """
 
-    summarise = Twinned(summarise)
-    draw = Twinned(draw)
-    warp = Twinned(warp)
-    apply_bitmask = Twinned(apply_bitmask)
+    summarise = KernelOp(summarise)
+    draw = KernelOp(draw)
+    warp = KernelOp(warp)
+    apply_bitmask = KernelOp(apply_bitmask)
 
     def __init__(self, rows: int, vocabulary: int, device: torch.device, least: Needs | None = None) -> None:
         """Every step does the `least` work. Where that costs nothing, it saves CUDA graphs."""

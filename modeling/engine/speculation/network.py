@@ -12,14 +12,14 @@ from modeling.attention import Capture, ForwardBatch
 from modeling.cache.layout import Layout
 from modeling.cache.manager import CacheManager
 from modeling.devices import Device
-from modeling.engine.batch_builder import BatchBuilder, BatchInputs
-from modeling.engine.cuda_graphs import CudaGraphs, GraphKey, graph_shape, pad
+from modeling.engine.runner.batch_builder import BatchBuilder, BatchInputs
+from modeling.engine.runner.cuda_graphs import CudaGraphs, GraphKey, graph_shape, pad
 from modeling.engine.speculation.target_states import TargetStates
+from modeling.engine.speculation.verification import LastVerification, followed_rows
 from modeling.engine.step import ForwardMode, StepPlan
-from modeling.engine.verification import LastVerification, followed_rows
 from modeling.kernels.reference.logits import summarise
 from modeling.layers import CausalLM
-from modeling.layers.twins import Twinned, bind_twins
+from modeling.layers.dispatch import KernelOp, bind_kernels
 from modeling.speculation import MAX_DRAFTS, Drafter, DraftRequest, Drafts
 
 T = TypeVar("T", Array, Tensor)
@@ -31,7 +31,7 @@ class Network(NamedTuple):
     model: CausalLM
     device: Device
     layout: Layout
-    carried: Sequence[Tensor]
+    recurrent: Sequence[Tensor]
     capture: Capture
     context: int
     chunk_tokens: int
@@ -60,13 +60,13 @@ class ModelDrafter(Drafter):
     fit there gets no drafts.
     """
 
-    summarise = Twinned(summarise)
+    summarise = KernelOp(summarise)
     shift = 0
     """The network's position i holds the request's token i + shift."""
 
     def __init__(self, network: Network) -> None:
         self._network, device = network, network.device
-        bind_twins(self, device.kernels)
+        bind_kernels(self, device.kernels)
         self.graphs = CudaGraphs[None](device)
         self._drafts = torch.zeros(network.layout.requests + 1, MAX_DRAFTS, dtype=torch.int32, device=device.torch)
         self.reset()
@@ -167,16 +167,16 @@ class ModelDrafter(Drafter):
         self._cache.settle(rows, ends)
 
     def _decode(self, rows: Array, ends: Array, counts: Array, pending: Array | None) -> bool:
-        """Each draft after the first, from the one before it. Carried state is put back afterwards."""
-        carried = self._network.carried if counts.max() > 1 else ()
-        index = upload(rows, self._drafts.device) if carried else None
-        saved = [part[index] for part in carried]
+        """Each draft after the first, from the one before it. Recurrent state is put back afterwards."""
+        recurrent = self._network.recurrent if counts.max() > 1 else ()
+        index = upload(rows, self._drafts.device) if recurrent else None
+        saved = [part[index] for part in recurrent]
         for number in range(1, counts.max()):
             own = counts > number
             plan = _few_tokens(rows[own], ends[own] + number - 1, np.ones_like(rows[own]))
             if not self._run(plan._replace(ahead=pending is not None), number):
                 return False
-        for part, before in zip(carried, saved, strict=True):
+        for part, before in zip(recurrent, saved, strict=True):
             part[index] = before
         return True
 

@@ -6,7 +6,7 @@ from statistics import median_low
 import numpy as np
 
 from modeling.arrays import Array
-from modeling.engine.cuda_graphs import decode_shape
+from modeling.engine.runner.cuda_graphs import decode_shape
 
 CHOICES = np.array([0, 1, 2, 3, 4, 6, 8, 12, 16])
 MARGIN = 1.05

@@ -9,11 +9,11 @@ import torch
 
 from modeling.arrays import Array, upload
 from modeling.devices import Device
-from modeling.engine.cuda_graphs import CudaGraphs
-from modeling.engine.running_batch import RunningBatch
+from modeling.engine.runner.cuda_graphs import CudaGraphs
+from modeling.engine.scheduling.running_batch import RunningBatch
 from modeling.engine.speculation.policy import DraftPolicy
+from modeling.engine.speculation.verification import LastVerification
 from modeling.engine.step import ForwardMode, StepPlan
-from modeling.engine.verification import LastVerification
 from modeling.errors import ModelingError
 from modeling.speculation import Drafter, DraftRequest, Drafts
 

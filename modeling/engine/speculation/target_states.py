@@ -7,7 +7,7 @@ from torch import Tensor
 
 from modeling.attention import ForwardBatch, StatePart
 from modeling.cache.layout import Layout
-from modeling.engine.hidden_states import tapped
+from modeling.engine.runner.hidden_states import tapped
 from modeling.layers import CausalLM
 from modeling.layers.draft_head import DraftHead
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from modeling.attention import AttentionSpec, LayerState, stored_specs
 from modeling.attention.backends.reference.dense import rotated
-from modeling.attention.latent import LatentInputs, LatentSpec
+from modeling.attention.specs.latent import LatentInputs, LatentSpec
 from modeling.integrations.hosted import interface, require_features
 from modeling.integrations.hosted_model import HostAttention, rotated_latent
 

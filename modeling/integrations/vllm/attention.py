@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from modeling.attention import AttentionSpec, LayerState, StatefulLayer, stored_specs
 from modeling.attention.backends.reference.dense import rotated
-from modeling.attention.latent import LatentSpec
+from modeling.attention.specs.latent import LatentSpec
 from modeling.errors import ModelingError
 from modeling.integrations.hosted import interface, require_features
 from modeling.integrations.hosted_model import HostAttention, rotated_latent

@@ -71,7 +71,7 @@ def describe_packing(model: CausalLM) -> str | None:
             values[str(parameter.scheme)] += parameter.numel()
     if not (form := format_of(model.config)) and not values:
         return None
-    held = model.parameter_count - model.held_elsewhere
+    held = model.parameter_count - model.parameters_on_other_ranks
     shares = [f"{count / held:.0%} of the parameters as {kind}" for kind, count in values.items()]
     unused = [f"its rounding of the {name} is not applied" for name in (form.unused_scales if form else ())]
     return "; ".join([*(shares or ["no weight can stay packed, so all are unpacked"]), *unused])

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from modeling.attention import RotarySpec
-from modeling.attention.compressed import CompressedInputs, CompressedSpec, Pooling
-from modeling.attention.indexed import IndexerSpec
+from modeling.attention.specs.compressed import CompressedInputs, CompressedSpec, Pooling
+from modeling.attention.specs.indexed import IndexerSpec
 from modeling.testing import definition
 from modeling.testing.cases import Cases, Draw, rotary
 from modeling.testing.kinds import TINY

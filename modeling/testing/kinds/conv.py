@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from modeling.attention.conv import ConvInputs, ConvSpec
+from modeling.attention.specs.conv import ConvInputs, ConvSpec
 from modeling.testing.cases import Cases, Draw
 from modeling.testing.definition import convolution
 

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from modeling.attention import RotarySpec
-from modeling.attention.indexed import IndexedInputs, IndexedSpec, IndexerSpec, IndexQueries
-from modeling.attention.latent import LatentSpec
+from modeling.attention.specs.indexed import IndexedInputs, IndexedSpec, IndexerSpec, IndexQueries
+from modeling.attention.specs.latent import LatentSpec
 from modeling.testing import definition
 from modeling.testing.cases import Cases, Draw, rotary
 from modeling.testing.kinds.latent import DEEPSEEK, latent_attention, latent_inputs

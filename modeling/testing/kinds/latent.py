@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from modeling.attention.latent import LatentInputs, LatentSpec
+from modeling.attention.specs.latent import LatentInputs, LatentSpec
 from modeling.testing import definition
 from modeling.testing.cases import Cases, Draw, rotary
 from modeling.testing.kinds import TINY, in_quarter_turns

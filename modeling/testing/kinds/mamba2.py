@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from modeling.attention.mamba2 import Mamba2Inputs, Mamba2Spec
+from modeling.attention.specs.mamba2 import Mamba2Inputs, Mamba2Spec
 from modeling.testing.cases import Cases, Draw
 from modeling.testing.definition import convolution
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from modeling.attention import AttentionInputs
-from modeling.attention.variants import ChunkedSpec
+from modeling.attention.specs.variants import ChunkedSpec
 from modeling.testing import definition
 from modeling.testing.cases import Cases, Draw, map_tensors
 from modeling.testing.kinds import TINY

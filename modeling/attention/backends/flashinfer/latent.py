@@ -9,7 +9,7 @@ from torch import Tensor
 from modeling.attention import Capture, ForwardBatch, Plan, matched
 from modeling.attention.backends.flashinfer.wrappers import Wrappers, visible_pages
 from modeling.attention.backends.triton import latent
-from modeling.attention.latent import LatentSpec
+from modeling.attention.specs.latent import LatentSpec
 
 SIZES = (512, 64)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from modeling.arrays import Array, ranges, running_total, spread, upload
 from modeling.attention import ForwardBatch, LayerState, Plan, RotarySpec, copied, matched, rebound
 from modeling.attention.backends.indexer import IndexerBackend, VisiblePlan, int32, plan_visible
-from modeling.attention.compressed import CompressedInputs, CompressedSpec, Pooling
+from modeling.attention.specs.compressed import CompressedInputs, CompressedSpec, Pooling
 from modeling.kernels.reference import compressor
 from modeling.kernels.reference.norm_rope import Scatter
 from modeling.kernels.reference.sparse_attention import Window

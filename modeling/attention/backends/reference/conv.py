@@ -4,7 +4,7 @@ from torch import Tensor
 
 from modeling.attention import LayerState
 from modeling.attention.backends.reference.groups import GroupsPlan, InGroups
-from modeling.attention.conv import ConvInputs, ConvSpec
+from modeling.attention.specs.conv import ConvInputs, ConvSpec
 from modeling.kernels.reference.conv import causal_conv1d
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from modeling.attention import Backend, ForwardBatch, LayerState, Plan, rebound
 from modeling.attention.backends.reference.blocks import QUERY_TILE
-from modeling.attention.cross import CrossAttentionInputs, CrossAttentionSpec
+from modeling.attention.specs.cross import CrossAttentionInputs, CrossAttentionSpec
 from modeling.kernels.reference.attention import attend, gather, store
 
 

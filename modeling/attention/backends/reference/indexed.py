@@ -7,9 +7,9 @@ from torch import Tensor
 
 from modeling.attention import ForwardBatch, LayerState, Plan, copied
 from modeling.attention.backends.indexer import IndexerBackend, VisiblePlan, plan_visible
-from modeling.attention.indexed import IndexedInputs, IndexedSpec, ReusedIndexInputs
-from modeling.attention.latent import LatentInputs
 from modeling.attention.spec import RotarySpec
+from modeling.attention.specs.indexed import IndexedInputs, IndexedSpec, ReusedIndexInputs
+from modeling.attention.specs.latent import LatentInputs
 from modeling.kernels.reference.norm_rope import Scatter
 from modeling.kernels.reference.sparse_attention import Entries
 

@@ -7,7 +7,7 @@ from modeling.attention import AttentionSpec, ForwardBatch, Plan, rebound
 from modeling.attention.backends.constants import Constants
 from modeling.attention.backends.mla import LatentBackend
 from modeling.attention.backends.reference.blocks import Block, cut_into_blocks, cut_into_tokens
-from modeling.attention.latent import LatentInputs, LatentSpec
+from modeling.attention.specs.latent import LatentInputs, LatentSpec
 from modeling.kernels.reference.attention import attend, gather, store
 from modeling.kernels.reference.rotary import CosSin, apply_rope, cos_sin
 

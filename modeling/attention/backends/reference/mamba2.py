@@ -5,7 +5,7 @@ from torch import Tensor
 
 from modeling.attention import LayerState
 from modeling.attention.backends.reference.groups import GroupsPlan, InGroups
-from modeling.attention.mamba2 import Mamba2Inputs, Mamba2Spec
+from modeling.attention.specs.mamba2 import Mamba2Inputs, Mamba2Spec
 from modeling.kernels.reference.conv import causal_conv1d
 from modeling.kernels.reference.mamba2 import scan
 

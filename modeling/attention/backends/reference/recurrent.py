@@ -5,7 +5,7 @@ from torch import Tensor
 
 from modeling.attention import LayerState
 from modeling.attention.backends.reference.groups import GroupsPlan, InGroups
-from modeling.attention.recurrent import RecurrentInputs, RecurrentSpec
+from modeling.attention.specs.gated_delta import GatedDeltaInputs, GatedDeltaSpec
 from modeling.kernels.reference.conv import causal_conv1d
 from modeling.kernels.reference.delta_rule import channel_delta_rule, delta_rule, l2_norm
 
@@ -13,7 +13,7 @@ from modeling.kernels.reference.delta_rule import channel_delta_rule, delta_rule
 class Recurrent(InGroups):
     rule = staticmethod(delta_rule)
 
-    def run(self, spec: RecurrentSpec, inputs: RecurrentInputs, state: LayerState, plan: GroupsPlan) -> Tensor:
+    def run(self, spec: GatedDeltaSpec, inputs: GatedDeltaInputs, state: LayerState, plan: GroupsPlan) -> Tensor:
         beta, steps = inputs.b.float().sigmoid()[..., None], F.softplus(inputs.a.float() + inputs.a_bias)
         log_decay = -inputs.log_rate.float().exp()[:, None] * steps.unflatten(1, (spec.value_heads, -1))
         key_channels, repeats = spec.key_heads * spec.key_dim, spec.value_heads // spec.key_heads
@@ -30,5 +30,5 @@ class Recurrent(InGroups):
         return out
 
 
-class ChannelDecay(Recurrent):
+class KDA(Recurrent):
     rule = staticmethod(channel_delta_rule)

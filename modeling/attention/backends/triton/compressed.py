@@ -4,7 +4,7 @@ import torch
 
 from modeling.attention.backends.reference import compressed
 from modeling.attention.backends.triton.indexer import TritonIndexerBackend, beyond_limits
-from modeling.attention.compressed import CompressedSpec
+from modeling.attention.specs.compressed import CompressedSpec
 from modeling.kernels.triton import compressor
 
 

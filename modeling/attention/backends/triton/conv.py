@@ -4,7 +4,7 @@ from torch import Tensor
 
 from modeling.attention import LayerState
 from modeling.attention.backends.triton.items import InItems, ItemsPlan
-from modeling.attention.conv import ConvInputs, ConvSpec
+from modeling.attention.specs.conv import ConvInputs, ConvSpec
 from modeling.kernels.reference.delta_rule import BLOCK
 from modeling.kernels.triton.conv import convolve
 

@@ -9,7 +9,7 @@ from modeling.attention import Backend, Capture, ForwardBatch, LayerState, Plan,
 from modeling.attention.backends.reference.cross import slots_of, store_tiles
 from modeling.attention.backends.triton.dense import Dense
 from modeling.attention.backends.triton.work import SPLIT_GRAIN, work_items
-from modeling.attention.cross import CrossAttentionInputs, CrossAttentionSpec
+from modeling.attention.specs.cross import CrossAttentionInputs, CrossAttentionSpec
 from modeling.kernels.triton.attention import Scoring, Tile, attend, choose_tile, invariant_tile, merge, new_partials
 
 SPLITS = 16

@@ -4,7 +4,7 @@ import torch
 
 from modeling.attention.backends.reference import indexed
 from modeling.attention.backends.triton.indexer import TritonIndexerBackend, beyond_limits
-from modeling.attention.indexed import IndexedSpec
+from modeling.attention.specs.indexed import IndexedSpec
 
 
 class Indexed(TritonIndexerBackend[IndexedSpec], indexed.Indexed):

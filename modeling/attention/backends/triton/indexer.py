@@ -3,7 +3,7 @@
 from modeling.attention import Capture
 from modeling.attention.backend import SpecT
 from modeling.attention.backends.indexer import IndexerBackend
-from modeling.attention.indexed import IndexerSpec
+from modeling.attention.specs.indexed import IndexerSpec
 from modeling.kernels.triton import indexer as indexer_kernels
 from modeling.kernels.triton import norm_rope, sparse_attention
 

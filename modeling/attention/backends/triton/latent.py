@@ -11,7 +11,7 @@ from modeling.attention.backends.constants import Constants
 from modeling.attention.backends.mla import LatentBackend
 from modeling.attention.backends.triton.dense import Dense, DensePlan
 from modeling.attention.backends.triton.work import Work, plan_whole, plan_work
-from modeling.attention.latent import LatentInputs, LatentSpec
+from modeling.attention.specs.latent import LatentInputs, LatentSpec
 from modeling.kernels.triton.attention import merge, new_partials
 from modeling.kernels.triton.launch import card
 from modeling.kernels.triton.mla import Tile, attend, choose_tile, per_head, write

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from modeling.attention import LayerState
 from modeling.attention.backends.triton.items import InItems, ItemsPlan
-from modeling.attention.mamba2 import Mamba2Inputs, Mamba2Spec
+from modeling.attention.specs.mamba2 import Mamba2Inputs, Mamba2Spec
 from modeling.kernels.reference.delta_rule import BLOCK
 from modeling.kernels.triton.conv import convolve
 from modeling.kernels.triton.mamba2 import Steps, chunked_scan, state_update

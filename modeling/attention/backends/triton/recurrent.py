@@ -5,7 +5,7 @@ from torch import Tensor
 
 from modeling.attention import LayerState
 from modeling.attention.backends.triton.items import InItems, ItemsPlan
-from modeling.attention.recurrent import RecurrentInputs, RecurrentSpec
+from modeling.attention.specs.gated_delta import GatedDeltaInputs, GatedDeltaSpec
 from modeling.kernels.reference.delta_rule import BLOCK
 from modeling.kernels.triton.channel_decay import token_scan
 from modeling.kernels.triton.delta_rule import Gates, Heads, causal_conv1d, chunked_scan, recurrent_step
@@ -16,12 +16,12 @@ MAX_HEAD_DIM = 128
 class Recurrent(InItems):
     step, scan = staticmethod(recurrent_step), staticmethod(chunked_scan)
 
-    def unsupported(self, spec: RecurrentSpec, device: torch.device, dtype: torch.dtype) -> list[str]:
+    def unsupported(self, spec: GatedDeltaSpec, device: torch.device, dtype: torch.dtype) -> list[str]:
         size = max(spec.key_dim, spec.value_dim)
         own = [f"recurrent heads of size {size} exceed {MAX_HEAD_DIM}"] if size > MAX_HEAD_DIM else []
         return own + super().unsupported(spec, device, dtype)
 
-    def run(self, spec: RecurrentSpec, inputs: RecurrentInputs, state: LayerState, plan: ItemsPlan) -> Tensor:
+    def run(self, spec: GatedDeltaSpec, inputs: GatedDeltaInputs, state: LayerState, plan: ItemsPlan) -> Tensor:
         mixed, rows = inputs.mixed, plan.linear_state_indices
         heads = Heads(spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim)
         gates = Gates(inputs.b, inputs.a, inputs.a_bias, inputs.log_rate)
@@ -36,7 +36,7 @@ class Recurrent(InItems):
         return out
 
 
-class ChannelDecay(Recurrent):
+class KDA(Recurrent):
     step = staticmethod(token_scan)
 
     @staticmethod

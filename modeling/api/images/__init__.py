@@ -1,0 +1,1 @@
+"""From the images that users pass to the pixels and tokens that the engine takes."""

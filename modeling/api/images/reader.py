@@ -1,0 +1,154 @@
+"""From the images in messages, through the processor, to what the engine takes."""
+
+import re
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cached_property, lru_cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from modeling.api.images.files import identity, is_image_part, open_image, plain_source, source_of
+from modeling.arrays import Array
+from modeling.engine.multimodal.encoder import ImageEncoder
+from modeling.engine.multimodal.prompt import Image, digest_of
+from modeling.errors import ModelingError
+from modeling.layers.vision import Pixels
+
+KEPT_BYTES = 2 << 30
+"""A call keeps so many of its processed images on the host. It processes the others again when their turn comes."""
+
+
+class _Processed(NamedTuple):
+    text: str
+    """What takes the place of the image's marker in the rendered conversation."""
+    pixels: list[Pixels]
+    digests: list[bytes]
+
+
+def image_parts(messages: Any, what: str) -> list[Mapping[str, Any]]:
+    turns = [m for m in messages if isinstance(m, Mapping)] if isinstance(messages, list | tuple) else []
+    if any(isinstance(m.get("images"), list | tuple) and m["images"] for m in turns):  # Ollama's form.
+        raise ModelingError(
+            f'{what} has a message with the key "images", which is not read. Put each image in its content, as '
+            '{"type": "image", "image": ...}.'
+        )
+    contents = (m.get("content") for m in turns)
+    return [part for own in contents if isinstance(own, list | tuple) for part in own if is_image_part(part, what)]
+
+
+def as_image(encoder: ImageEncoder, pixels: Pixels, digest: bytes, load: Callable[[], Mapping[str, Tensor]]) -> Image:
+    key, token_id = encoder.key_for(digest), encoder.vision.token_id
+    return Image(key, digest, token_id, pixels.tokens, pixels.grid, pixels.tiles, load)
+
+
+class ImageReader:
+    """For one call. Each of its distinct images is opened and processed once."""
+
+    def __init__(self, encoder: ImageEncoder, processor: Callable[[], Any]) -> None:
+        self._encoder, self._make_processor, self._kept = encoder, processor, 0
+        self._read: dict[Hashable, tuple[Any, str, list[Image]]] = {}
+
+    @cached_property
+    def _processor(self) -> Any:
+        return self._make_processor()
+
+    @cached_property
+    def _again(self) -> Callable[[Hashable], _Processed]:
+        """The tiles of one image are asked for one after another."""
+        return lru_cache(2)(lambda key: self._process(self._read[key][0]))
+
+    def prepare(self, conversations: Iterable[Any]) -> None:
+        """Process their images ahead of `expand`, on every core. What is wrong with one is left for that to say."""
+        sources: dict[Hashable, Any] = {}
+        with suppress(ModelingError):
+            for part in (part for messages in conversations for part in image_parts(messages, "")):
+                source = plain_source(source_of(part))
+                sources.setdefault(identity(source), source)
+        new, count = [(key, own) for key, own in sources.items() if key not in self._read], torch.get_num_threads()
+        if len(new) > 1 and count > 1 and self._processor:
+            with ThreadPoolExecutor(count) as threads, suppress(ModelingError):
+                for start in range(0, len(new), 4 * count):
+                    keys, batch = zip(*new[start : start + 4 * count], strict=True)
+                    for key, source, done in zip(keys, batch, threads.map(self._process, batch), strict=True):
+                        self._keep(key, source, done)
+
+    def expand(self, text: str, parts: Sequence[Mapping[str, Any]], what: str) -> tuple[str, list[Image]]:
+        """A rendered conversation as the processor expands it, and its images."""
+        pieces, images = text.split(self._processor.image_token), []
+        if len(pieces) - 1 != len(parts):
+            raise ModelingError(
+                f"{what} has {len(parts)} image(s), but the chat template and the text give {len(pieces) - 1} of the "
+                f"placeholder {self._processor.image_token!r}."
+            )
+        for number, part in enumerate(parts, 1):
+            try:
+                if (source := source_of(part)) is None:
+                    raise ModelingError('it is only a placeholder. Add "image": a path or a PIL image')
+                if (key := identity(source := plain_source(source))) not in self._read:
+                    self._keep(key, source, self._process(source))
+            except ModelingError as error:
+                raise ModelingError(f"Image {number} of {what}: {str(error).removesuffix('.')}.") from error
+            _, expansion, own = self._read[key]
+            pieces[number] = expansion + pieces[number]
+            images += own
+        return "".join(pieces), images
+
+    def _keep(self, key: Hashable, source: Any, done: _Processed) -> None:
+        self._kept += sum(tensor.nbytes for own in done.pixels for tensor in own.inputs.values())
+        images = [
+            as_image(
+                self._encoder,
+                own,
+                digest,
+                partial(dict, own.inputs) if self._kept <= KEPT_BYTES else partial(self._load, key, digest),
+            )
+            for own, digest in zip(done.pixels, done.digests, strict=True)
+        ]
+        self._read[key] = source, done.text, images
+
+    def _load(self, key: Hashable, digest: bytes) -> Mapping[str, Tensor]:
+        if digest not in (done := self._again(key)).digests:
+            raise ModelingError(f"{self._read[key][0]!s:.200} was changed while the call was running.")
+        return done.pixels[done.digests.index(digest)].inputs
+
+    def _process(self, source: Any) -> _Processed:
+        image, processor, vision = open_image(source), self._processor, self._encoder.vision
+        options = {"return_tensors": "pt", "add_special_tokens": False, "return_text_replacement_offsets": True}
+        try:
+            inputs = processor(text=[processor.image_token], images=[[image]], **options)
+            pixels = vision.split({name: torch.as_tensor(inputs[name]) for name in vision.inputs if name in inputs})
+        except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise ModelingError(f"the processor rejects it: {error}") from error
+        spans = inputs.get("text_replacement_offsets")
+        return _Processed(
+            spans[0][0]["replacement"] if spans else processor.image_token, pixels, [*map(digest_of, pixels)]
+        )
+
+
+def ids_with_placeholders(tokenizer: Any, text: str, token_id: int) -> Array:
+    """The ids of an expanded text. Each run of placeholders is tokenised as one, which is far quicker."""
+    if not (placeholder := tokenizer.convert_ids_to_tokens(token_id)):
+        raise ModelingError(f"The config's image token, {token_id}, is not in the tokenizer.")
+    pieces = re.split(f"((?:{re.escape(placeholder)})+)", text)
+    ids = np.array(tokenizer(placeholder.join(pieces[::2]), add_special_tokens=False, verbose=False)["input_ids"])
+    repeats, runs = np.ones_like(ids), [len(run) // len(placeholder) for run in pieces[1::2]]
+    if (ids == token_id).sum() == len(runs):
+        repeats[ids == token_id] = runs
+    return ids.repeat(repeats)
+
+
+def with_keys(ids: Array, images: Sequence[Image], what: str) -> Array:
+    """The keyed prompt."""
+    places, counts = np.flatnonzero(ids == images[0].token_id), [image.tokens for image in images]
+    if len(places) != sum(counts):
+        raise ModelingError(
+            f"{what} has {len(places)} image placeholders, but the vision tower makes {sum(counts)} tokens of its "
+            "images. The processor's settings must be those of the model."
+        )
+    keyed = ids.astype(np.int32)
+    keyed[places] = np.repeat([image.key for image in images], counts)
+    return keyed

@@ -1,0 +1,182 @@
+"""Rendering messages through a tokenizer's chat template."""
+
+import functools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain, pairwise
+from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from modeling import checks
+from modeling.api.images.files import is_image_part
+from modeling.api.text.reasoning import declared_format, reasoning_format
+from modeling.arrays import Array, running_total
+from modeling.errors import ModelingError
+
+Messages: TypeAlias = Sequence[Mapping[str, Any]]
+Tools: TypeAlias = Sequence[Mapping[str, Any] | Callable[..., Any]]
+_SET_BY_THE_CALL = {"messages", "conversation", "add_generation_prompt", "continue_final_message", "chat_template"}
+_SET_BY_THE_CALL |= {"tokenizer", "tokenize", "return_dict", "return_assistant_tokens_mask"}
+_MARK = "\ufdd0"
+"""Unicode keeps it out of texts, for uses like this."""
+_PROBE = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Probe answer"}]
+_END_OF_TURN: WeakKeyDictionary[Any, tuple[str, int | None]] = WeakKeyDictionary()
+
+
+def is_messages(value: object) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and all(isinstance(item, Mapping) for item in value)
+
+
+def join_text_parts(content: Any) -> Any:
+    """A message's content as one text if it is a list of text parts, and otherwise as it is."""
+    if is_messages(content) and all(p.get("type") == "text" and isinstance(p.get("text"), str) for p in content):
+        return "".join(part["text"] for part in content)
+    return content
+
+
+def _with_text_content(message: Mapping[str, Any], index: int) -> Mapping[str, Any]:
+    """A template would print any other content as Python does, or drop it. Only tools have content of other kinds."""
+    if isinstance(content := join_text_parts(message.get("content")), str):
+        return {**message, "content": content}
+    if not ("tool_calls" in message or message["role"] in ("tool", "ipython")):
+        raise ModelingError(f"The content of message {index} must be text, not {content!r:.60}.")
+    return message
+
+
+def _with_parts(message: Mapping[str, Any], index: int, takes_text: bool) -> Mapping[str, Any]:
+    """For a template that knows images. It gets only their type, since some would print the rest."""
+    content: Any = message.get("content")
+    if isinstance(content, str) and not takes_text:
+        return {**message, "content": [{"type": "text", "text": content}]}
+    if is_messages(content) and all(is_image_part(own) or isinstance(join_text_parts([own]), str) for own in content):
+        return {**message, "content": [{"type": "image"} if is_image_part(own) else own for own in content]}
+    return _with_text_content(message, index)
+
+
+@functools.lru_cache(8)
+def _reads(template: str) -> tuple[bool, bool]:
+    """Whether a template takes a message's content as a list with images, and whether it takes it as one text."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    def rendered(content: Any) -> str:
+        messages = [{"role": "user", "content": content}]
+        try:
+            return render_jinja_template([messages], chat_template=template, bos_token="", eos_token="")[0][0]
+        except Exception:  # a template raises what it likes
+            return ""
+
+    text = {"type": "text", "text": "Probe"}
+    seeing, blind = rendered([{"type": "image"}, text]), rendered([text])
+    return seeing not in ("", blind) and "Probe" in seeing and "'type'" not in seeing, "Probe" in rendered("Probe")
+
+
+def template_variables(
+    tools: Tools | None = None,
+    enable_thinking: bool | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """The chat arguments of a call, as the variables that a template gets."""
+    given = {} if chat_template_kwargs is None else chat_template_kwargs
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise ModelingError(f"chat_template_kwargs must map names to values, not be {given!r:.60}.")
+    for name in given.keys() & _SET_BY_THE_CALL:
+        raise ModelingError(f"chat_template_kwargs cannot set {name}.")
+    if tools is not None and not (
+        isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) or callable(tool) for tool in tools)
+    ):
+        raise ModelingError(f"tools must be a list of JSON schemas or functions, not {tools!r:.60}.")
+    variables = dict(given)
+    thinking = None if enable_thinking is None else checks.flag("enable_thinking", enable_thinking)
+    for name, value in {"tools": list(tools or ()) or None, "enable_thinking": thinking}.items():
+        if value is not None and variables.setdefault(name, value) != value:
+            raise ModelingError(f"{name} is given twice, with different values: also in chat_template_kwargs.")
+    return variables
+
+
+def unread_variables(tokenizer: Any, variables: Mapping[str, Any]) -> list[str]:
+    """Those that the template would ignore. One that knows nothing of reasoning has its thinking off already."""
+    template = str(tokenizer.chat_template)
+    idle = {"enable_thinking"} if variables.get("enable_thinking") is False and not declared_format(tokenizer) else ()
+    words = set(re.findall(r"\w+", template.replace("\\n", " "))) if variables else ()
+    return [name for name in variables if name not in words and name not in idle]
+
+
+def refuse_unread(tokenizer: Any, variables: Mapping[str, Any]) -> None:
+    if getattr(tokenizer, "chat_template", None) and (unread := unread_variables(tokenizer, variables)):
+        raise ModelingError(f"This model's chat template never reads {unread[0]}, so it would have no effect.")
+
+
+def render(tokenizer: Any, messages: Messages, **arguments: Any) -> str:
+    """`arguments` are those of transformers' `apply_chat_template`, the template's variables among them."""
+    return _apply(tokenizer, messages, tokenize=False, **arguments)
+
+
+def assistant_tokens(tokenizer: Any, messages: Messages, **arguments: Any) -> tuple[list[int], list[int]]:
+    """The ids of a conversation, and a 1 for each that lies within the template's generation markers."""
+    found = _apply(tokenizer, messages, tokenize=True, return_dict=True, return_assistant_tokens_mask=True, **arguments)
+    return found["input_ids"], found["assistant_masks"]
+
+
+def render_marked(tokenizer: Any, messages: Messages, **arguments: Any) -> str:
+    """With a mark at each of the template's generation markers, for a text that is changed before it is tokenised."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    def with_spans(conversation: Messages, chat_template: str | None = None, **variables: Any) -> Any:
+        template = tokenizer.get_chat_template(chat_template, variables.get("tools"))
+        variables = {**tokenizer.special_tokens_map, "return_assistant_tokens_mask": True, **variables}
+        return render_jinja_template([conversation], chat_template=template, **variables)
+
+    (text,), (spans,) = _apply(tokenizer, messages, with_spans, **arguments)
+    return _MARK.join(text[start:end] for start, end in pairwise([0, *chain(*spans), len(text)]))
+
+
+def marked_tokens(tokenizer: Any, text: str) -> tuple[Array, Array]:
+    """The ids of such a text without its marks, and a mask of those that reach between a pair of them."""
+    pieces = text.split(_MARK)
+    found = tokenizer("".join(pieces), add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    inside = running_total((np.arange(len(pieces)) % 2).repeat([len(piece) for piece in pieces]))
+    starts, ends = np.array(found["offset_mapping"]).T
+    return np.array(found["input_ids"]), inside[ends] > inside[starts]
+
+
+def _apply(tokenizer: Any, messages: Messages, function: Callable[..., Any] | None = None, /, **arguments: Any) -> Any:
+    if not is_messages(messages) or not all("role" in m and ("content" in m or "tool_calls" in m) for m in messages):
+        raise ModelingError('messages must be a list such as [{"role": "user", "content": "Hello"}].')
+    if not tokenizer.chat_template:
+        raise ModelingError("This model's tokenizer has no chat template. Pass plain text to complete or stream.")
+    has_images = any(is_image_part(part) for m in messages if is_messages(m.get("content")) for part in m["content"])
+    if has_images and not arguments.get("chat_template"):
+        arguments["chat_template"] = getattr(tokenizer, "image_chat_template", None)
+    template = arguments.get("chat_template") or tokenizer.chat_template
+    takes_parts, takes_text = _reads(template) if isinstance(template, str) and "image" in template else (False, True)
+    if has_images and isinstance(template, str) and not takes_parts:
+        raise ModelingError("This model's chat template has no place for images.")
+    messages = [
+        _with_parts(own, index, takes_text) if takes_parts or has_images else _with_text_content(own, index)
+        for index, own in enumerate(messages)
+    ]
+    try:
+        return (function or tokenizer.apply_chat_template)(messages, **arguments)
+    except Exception as error:  # a template raises what it likes
+        raise ModelingError(f"The chat template rejects these messages: {error}") from error
+
+
+def end_of_turn(tokenizer: Any) -> int | None:
+    """The added token with which the template closes the assistant's answer, if there is one."""
+    if not (template := getattr(tokenizer, "chat_template", None)):
+        return None
+    if _END_OF_TURN.get(tokenizer, ("",))[0] != str(template):
+        _END_OF_TURN[tokenizer] = str(template), _find_end_of_turn(tokenizer)
+    return _END_OF_TURN[tokenizer][1]
+
+
+def _find_end_of_turn(tokenizer: Any) -> int | None:
+    try:
+        _, answered, closing = render(tokenizer, _PROBE).rpartition(_PROBE[-1]["content"])
+    except ModelingError:
+        return None
+    added, passed = tokenizer.added_tokens_decoder, ("", tokenizer.unk_token, reasoning_format(tokenizer).end)
+    ids = tokenizer(closing, add_special_tokens=False)["input_ids"] if answered else []
+    return next((i for i in ids if i in added and added[i].content.strip() not in passed), None)

@@ -1,0 +1,256 @@
+"""From what users pass, text, messages or ids, to checked token arrays."""
+
+import array
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from modeling.api.images.reader import ImageReader, ids_with_placeholders, image_parts, with_keys
+from modeling.api.text.chat_template import (
+    Messages,
+    assistant_tokens,
+    end_of_turn,
+    is_messages,
+    marked_tokens,
+    refuse_unread,
+    render,
+    render_marked,
+)
+from modeling.arrays import Array
+from modeling.engine.multimodal.encoder import ImageEncoder, usable
+from modeling.engine.multimodal.prompt import Image, token_ids
+from modeling.errors import ModelingError
+
+
+@dataclass(frozen=True)
+class KeyedPrompt:
+    """A prompt that was encoded with its images. Only the package makes one."""
+
+    tokens: Array
+    images: Mapping[int, Image]
+
+
+Prompt: TypeAlias = str | Sequence[int] | Array | torch.Tensor | KeyedPrompt
+_BATCH = 256
+_PIECE = 1 << 16
+"""Characters. A longer prompt is measured piece by piece, as tokenising takes over 100 bytes a character."""
+SURROGATE = re.compile(r"[\ud800-\udfff]")
+
+
+def as_list(values: Any, name: str) -> list[Any]:
+    if isinstance(values, str):
+        raise ModelingError(f"{name} must be a list, not a bare string. For one text, pass [text].")
+    scalar, table = getattr(values, "ndim", None) == 0, hasattr(values, "columns")
+    if scalar or table or isinstance(values, bytes | Mapping | set | frozenset) or not isinstance(values, Iterable):
+        raise ModelingError(f"{name} must be a list, not a {type(values).__name__}.")
+    return list(values)
+
+
+def without_arrays(options: Mapping[str, Any]) -> dict[str, Any]:
+    """With Python's own numbers and lists for those of numpy and torch."""
+    kinds = np.ndarray | np.generic | torch.Tensor
+    return {name: value.tolist() if isinstance(value, kinds) else value for name, value in options.items()}
+
+
+def _as_array(values: Any) -> Array:
+    if isinstance(values, list | tuple) and values and type(values[0]) is int:
+        with suppress(TypeError, OverflowError):  # Three times as fast as numpy, and the device waits meanwhile.
+            return np.frombuffer(array.array("q", values), np.int64)
+    return np.asarray(values.cpu() if isinstance(values, torch.Tensor) else values)
+
+
+def checked_ids(values: Any, vocabulary: int, what: str, or_text: bool = False) -> Array:
+    try:
+        ids = _as_array(values)
+    except (ValueError, TypeError, RuntimeError):
+        ids = np.asarray(None)
+    if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu") or isinstance(values, bytearray):
+        raise ModelingError(
+            f"{what} must be {'text or ' * or_text}a flat list of integer token ids, not {values!r:.60}."
+        )
+    if (outside := (ids < 0) | (ids >= vocabulary)).any():
+        place = int(outside.argmax())
+        raise ModelingError(
+            f"{what} has the token id {ids[place]} at position {place}, outside the vocabulary of {vocabulary}."
+        )
+    return ids.astype(np.int32)
+
+
+class Prompts:
+    """Encodes for one call on the base or on the adapter in one slot. `what` names the argument in errors."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        vocabulary: int,
+        context: int,
+        adapter: int = 0,
+        declared_eos: Sequence[int] = (),
+        classifier: Any = None,
+        image_encoder: ImageEncoder | None = None,
+        processor: Callable[[], Any] = lambda: None,
+    ) -> None:
+        self.tokenizer, self.vocabulary, self.context, self.adapter = tokenizer, vocabulary, context, adapter
+        self.classifier = classifier
+        """The weight of the adapter's own classification head, if it has one."""
+        self._declared_eos = declared_eos
+        self._prepared: dict[str, Array] = {}
+        self.image_encoder, self._reader = image_encoder, image_encoder and ImageReader(image_encoder, processor)
+        self.images: dict[int, Image] = {}
+        """Those of the keyed prompts that it has returned."""
+
+    @property
+    def eos_ids(self) -> list[int]:
+        """The ids that end output besides those of the generation config. Fine-tunes often tell only one file."""
+        known = (*self._declared_eos, getattr(self.tokenizer, "eos_token_id", None), end_of_turn(self.tokenizer))
+        return [i for i in dict.fromkeys(known) if i is not None]
+
+    def prepare(self, prompts: Iterable[Prompt]) -> None:
+        """Tokenise the distinct texts among `prompts` ahead of `encode`, in batches, which use every core."""
+        texts = list(dict.fromkeys(text for text in prompts if isinstance(text, str) and not SURROGATE.search(text)))
+        for start in range(0, len(texts) if self.tokenizer is not None else 0, _BATCH):
+            batch = texts[start : start + _BATCH]
+            encoded = self.tokenizer(batch, return_attention_mask=False, verbose=False)["input_ids"]
+            self._prepared.update(zip(batch, (np.array(ids, np.int32) for ids in encoded), strict=True))
+
+    def forget(self) -> None:
+        """Drop what `prepare` has kept."""
+        self._prepared.clear()
+
+    def opening(self, what: str) -> Array:
+        """The token that stands before a text that has no context: BOS, or failing that EOS."""
+        tokenizer = self.need_tokenizer(f"Text, as in {what},")
+        if (first := tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id) is None:
+            raise ModelingError(f"The first token of {what} needs one before it, and there is neither BOS nor EOS.")
+        return self.ids([first], what)
+
+    @cached_property
+    def appended(self) -> int:
+        """How many special tokens the tokenizer puts after a text."""
+        marked, bare = (self.tokenizer("a", add_special_tokens=special)["input_ids"] for special in (True, False))
+        return next((n for n in range(len(marked)) if marked[: len(marked) - n][-1:] == bare[-1:]), 0)
+
+    def need_tokenizer(self, purpose: str) -> Any:
+        if self.tokenizer is None:
+            raise ModelingError(f"{purpose} needs a tokenizer, and this model has none. Token ids work without one.")
+        return self.tokenizer
+
+    def encode(self, prompt: Prompt, what: str, special_tokens: bool = True) -> Array:
+        """The ids of any length, none included. Text gets the tokenizer's special tokens, but no second BOS."""
+        if isinstance(prompt, str):
+            tokenizer = self.need_tokenizer(f"Text, as in {what},")
+            if (ids := self._prepared.get(prompt) if special_tokens else None) is None:
+                if lone := SURROGATE.search(prompt):
+                    raise ModelingError(f"{what} is not valid Unicode: it has a lone surrogate at {lone.start()}.")
+                ids = np.array(tokenizer(prompt, add_special_tokens=special_tokens, verbose=False)["input_ids"])
+            doubled = special_tokens and len(ids) > 1 and ids[0] == ids[1] == tokenizer.bos_token_id
+            if doubled and ids.tolist() != tokenizer(prompt, add_special_tokens=False, verbose=False)["input_ids"]:
+                ids = ids[1:]
+            prompt = ids
+        return self.ids(prompt, what)
+
+    def unclosed(self, prompt: Prompt, what: str) -> Array:
+        """As `encode`, but without the EOS that some tokenizers put after a text."""
+        ids = self.encode(prompt, what)
+        return ids[: len(ids) - self.appended] if isinstance(prompt, str) else ids
+
+    def ids(self, values: Any, what: str) -> Array:
+        if isinstance(values, KeyedPrompt):
+            self.images |= {key: values.images[key] for key in np.unique(values.tokens[values.tokens < 0]).tolist()}
+            return values.tokens
+        if is_messages(values):
+            raise ModelingError(f"{what} is a list of messages. Those go to chat or stream.")
+        return checked_ids(values, self.vocabulary, what, or_text=True)
+
+    def fitting(self, ids: Array, what: str) -> Array:
+        if not len(ids):
+            raise ModelingError(f"{what} is empty: the model needs at least one token.")
+        if len(ids) > self.context:
+            raise ModelingError(
+                f"{what} has {len(ids)} tokens, more than the model's context length of {self.context}."
+            )
+        return ids
+
+    def refuse_oversized(self, prompt: Any, what: str) -> None:
+        """Refuse a text that is far too long for the context without tokenising all of it."""
+        if not isinstance(prompt, str) or len(prompt) <= max(_PIECE, self.context) or SURROGATE.search(prompt):
+            return
+        count = 0
+        for start in range(0, len(prompt) - _PIECE, _PIECE):
+            # A cut through a word adds a few tokens.
+            count += len(self.encode(prompt[start : start + _PIECE], what, special_tokens=False)) - 64
+            if count > self.context:
+                raise ModelingError(
+                    f"{what} has {len(prompt):,} characters, and more tokens than the model's context length of "
+                    f"{self.context}."
+                )
+
+    def prompt(self, prompt: Prompt, what: str, special_tokens: bool = True) -> Array:
+        if isinstance(prompt, str) and not prompt:
+            raise ModelingError(f"{what} is empty.")
+        self.refuse_oversized(prompt, what)
+        return self.fitting(self.encode(prompt, what, special_tokens), what)
+
+    def conversation(self, messages: Messages, variables: Mapping[str, Any], what: str = "the conversation") -> Array:
+        """Up to the assistant's answer. `variables` go to the chat template."""
+        tokenizer = self.need_tokenizer("Chat")
+        refuse_unread(tokenizer, variables)
+        ids = self.messages(messages, what, add_generation_prompt=True, **variables)
+        if self.image_encoder and (bos := tokenizer.bos_token_id) is not None and ids[:1].tolist() != [bos]:
+            # Unlike a tokenizer, a processor opens a conversation as any text, if the template has not.
+            ids = np.insert(ids, 0, bos) if tokenizer("a")["input_ids"][0] == bos else ids
+        return self.fitting(ids, what)
+
+    def messages(self, messages: Messages, what: str, /, **arguments: Any) -> Array:
+        """Rendered with the `arguments` of `apply_chat_template`, at any length. The template writes special tokens."""
+        if not (parts := image_parts(messages, what)):
+            text = render(self.need_tokenizer("Chat"), messages, **arguments)
+            self.refuse_oversized(text, what)
+            return self.encode(text, what, special_tokens=False)
+        text, images = self._expanded(partial(render, messages=messages, **arguments), parts, what)
+        return self.keyed(ids_with_placeholders(self.tokenizer, text, images[0].token_id), images, what)
+
+    def marked_messages(self, messages: Messages, what: str, /, **arguments: Any) -> tuple[Array, Array]:
+        """As `messages`, with a mask of the tokens that lie within the template's generation markers."""
+        if not (parts := image_parts(messages, what)):
+            self.refuse_oversized(render(self.tokenizer, messages, **arguments), what)
+            ids, marks = assistant_tokens(self.tokenizer, messages, **arguments)
+            return self.ids(ids, what), np.array(marks, bool)
+        text, images = self._expanded(partial(render_marked, messages=messages, **arguments), parts, what)
+        found, mask = marked_tokens(self.tokenizer, text)
+        return self.keyed(found, images, what), mask
+
+    def _expanded(
+        self, rendered: Callable[[Any], str], parts: Sequence[Mapping[str, Any]], what: str
+    ) -> tuple[str, list[Image]]:
+        usable(self.image_encoder, what)
+        assert self._reader
+        text = rendered(self.need_tokenizer("Chat"))
+        if SURROGATE.search(text):
+            raise ModelingError(f"{what} is not valid Unicode: it has a lone surrogate.")
+        self.refuse_oversized(text, what)
+        return self._reader.expand(text, parts, what)
+
+    def prepare_images(self, conversations: Iterable[Any]) -> None:
+        if self._reader and self.image_encoder and not self.image_encoder.refusals:
+            self._reader.prepare(conversations)
+
+    def keyed(self, ids: Array, images: Sequence[Image], what: str) -> Array:
+        """The keyed prompt for token ids that hold the placeholders of `images`."""
+        checked_ids(np.where(ids == images[0].token_id, 0, ids), self.vocabulary, what)
+        self.images |= {image.key: image for image in images}
+        return with_keys(ids, images, what)
+
+    def sealed(self, tokens: Array) -> Prompt:
+        """What it has encoded, as a prompt for another call."""
+        return KeyedPrompt(tokens, self.images) if self.images else tokens
+
+    def token_ids(self, tokens: Array) -> Array:
+        """What it has encoded, as the tokenizer knows it."""
+        return token_ids(tokens, self.images)

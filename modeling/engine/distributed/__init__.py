@@ -1,0 +1,1 @@
+"""Engines for one rank of a tensor-parallel or expert-parallel model."""

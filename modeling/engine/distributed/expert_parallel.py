@@ -1,0 +1,124 @@
+"""The engine of an expert-parallel rank: its requests are its own, but all ranks pass through the model at once."""
+
+import sys
+import zlib
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from modeling.attention import Capture, ForwardBatch
+from modeling.engine.engine import Engine
+from modeling.engine.request import Job
+from modeling.engine.runner.cuda_graphs import GraphKey, GraphShape, decode_shape
+from modeling.engine.runner.model_runner import ForwardOutput, ModelRunner
+from modeling.engine.runner.step_inputs import StepInputs
+from modeling.engine.scheduling.running_batch import RunningBatch
+from modeling.engine.step import ForwardMode, StepPlan
+from modeling.errors import ModelingError
+
+WORKING, FINISHED = -1, -2
+"""What a rank is doing. Any other state is the digest of what it is waiting to do with the others."""
+
+_ZERO = np.zeros(1, np.int64)
+IDLE = StepPlan(_ZERO, _ZERO, _ZERO, _ZERO + 1, 1, _ZERO[:0])
+"""One token on the padding row."""
+
+
+class ExpertParallelRunner(ModelRunner):
+    _counts: tuple[int, ...]
+    _decoding: tuple[bool, ...]
+    _capturable: bool
+
+    def stand_by(self, running: RunningBatch, topic: str | None) -> None:
+        """Lend this rank's experts until no rank has work; with a `topic`, until all ranks have come for that."""
+        state = FINISHED if topic is None else zlib.crc32(topic.encode())
+        while True:
+            states = self._announce(state, IDLE, False)
+            if WORKING in states:
+                self._take_part(IDLE, running, False)
+            elif topic is None or states == {state}:
+                return
+            elif FINISHED not in states:
+                raise ModelingError(
+                    f"Rank {self.ranks.rank} is at {topic}, which all ranks must reach, but one is not."
+                )
+
+    def _forward(self, plan: StepPlan, running: RunningBatch, every_layer: bool) -> ForwardOutput:
+        self._announce(WORKING, plan, every_layer)
+        return self._take_part(plan, running, every_layer)
+
+    def _announce(self, state: int, plan: StepPlan, every_layer: bool) -> set[int]:
+        capturable = self._capture >= Capture.DECODE and not every_layer
+        views = self.ranks.exchange(
+            "a step", state, int(plan.counts.sum()), plan.mode is ForwardMode.DECODE, capturable
+        )
+        states, self._counts, decoding, capturables = zip(*views, strict=True)
+        self._decoding, self._capturable = tuple(map(bool, decoding)), all(capturables)
+        return set(states)
+
+    def _take_part(self, plan: StepPlan, running: RunningBatch, every_layer: bool) -> ForwardOutput:
+        try:
+            return super()._forward(plan, running, every_layer)
+        except BaseException:
+            self.ranks.leave()
+            raise
+
+    def _graph_shape(self, plan: StepPlan, every_layer: bool) -> GraphShape | None:
+        """Only what all ranks know may decide it."""
+        return decode_shape(max(self._counts)) if self._capturable and all(self._decoding) else None
+
+    def _graph_key(self, key: GraphKey) -> tuple[GraphKey, bool]:
+        """A collective is captured by all its ranks or by none, so if one lacks its graph, all make theirs anew."""
+        return key, not all(has for (has,) in self.ranks.exchange("a graph", key in self.graphs))
+
+    def _batch(self, plan: StepPlan, running: RunningBatch, inputs: StepInputs[Tensor], static: bool) -> ForwardBatch:
+        batch = super()._batch(plan, running, inputs, static)
+        counts = (len(plan.rows),) * self.ranks.size if static else self._counts
+        return replace(batch, dp_token_counts=counts, dp_is_decode=self._decoding, only_last_read=False)
+
+
+class ExpertParallelEngine(Engine):
+    """A call returns once no rank has work, so the script may go on to collectives of its own."""
+
+    runner: ExpertParallelRunner
+    runner_class = ExpertParallelRunner
+    _open_calls = 0
+
+    def steps(self, job: Job) -> Generator[None, None, None]:
+        with self._one_call():
+            yield from super().steps(job)
+
+    @contextmanager
+    def _one_call(self) -> Iterator[None]:
+        self._open_calls += 1
+        try:
+            yield
+        finally:
+            self._open_calls -= 1
+            if not (self._open_calls or self._closed or self.world.model.lost or self._lock.reentered):
+                with self.exclusive():
+                    self._stand_by(None)
+
+    @contextmanager
+    def together(self, topic: str) -> Iterator[None]:
+        self._stand_by(topic)
+        with self.world.model.together(topic):
+            yield
+
+    def meet(self, topic: str) -> None:
+        with self.exclusive():
+            self._stand_by(topic)
+
+    def close(self) -> None:
+        if sys.exception() is None:  # The others may be waiting for something that this rank will now never do.
+            with suppress(ModelingError):
+                self.meet("close")
+        super().close()
+
+    @torch.inference_mode()
+    def _stand_by(self, topic: str | None) -> None:
+        self.runner.stand_by(self.scheduler.rows, topic)

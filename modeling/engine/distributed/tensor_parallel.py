@@ -1,0 +1,86 @@
+"""The engine of a tensor-parallel rank: every rank schedules the same steps, and takes the first rank's tokens."""
+
+import zlib
+from collections.abc import Generator
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from modeling.engine.engine import Engine
+from modeling.engine.request import Job
+from modeling.engine.runner.model_runner import Launched, ModelRunner
+from modeling.engine.scheduling.running_batch import RunningBatch
+from modeling.engine.step import StepPlan
+from modeling.errors import ModelingError
+
+T = TypeVar("T")
+
+
+def _digest(job: Job) -> int:
+    """Of all that decides what is computed. Seeds do not, since only the first rank's are used."""
+    digest = 0
+    for request in job.requests:
+        settings = (
+            request.max_new_tokens,
+            request.adapter,
+            request.sampling,
+            tuple(request.eos),
+            not (request.logits_processor or request.constraint),
+            request.images and request.images.content,
+        )
+        digest = zlib.crc32(request.tokens.tobytes() + request.wanted.tobytes() + repr(settings).encode(), digest)
+    return digest
+
+
+class TensorParallelRunner(ModelRunner):
+    jobs = 0
+    """A digest of the jobs that are running."""
+
+    def run(self, plan: StepPlan, running: RunningBatch, every_layer: bool = False) -> list[Launched]:
+        """Ranks with different tokens of the same count would sum their outputs without noticing, so they compare."""
+        digest = zlib.crc32(np.concatenate([plan.rows, plan.first, plan.counts, plan.sampling]).tobytes())
+        views = self.ranks.exchange("a step", self.jobs, digest, every_layer)
+        if others := [rank for rank, view in enumerate(views) if view != views[0]]:
+            raise ModelingError(
+                f"Ranks 0 and {others[0]} were given different work. With tensor_parallel, every rank must make the "
+                "same calls with the same arguments, in the same order."
+            )
+        try:
+            return super().run(plan, running, every_layer)
+        except BaseException as error:
+            if not isinstance(error, ModelingError):  # Those come on all ranks alike.
+                self.ranks.leave()
+            raise
+
+    def _agree_on(self, *tensors: Tensor) -> None:
+        """Cards may round differently, and processes have seeds of their own."""
+        for tensor in tensors:
+            self.ranks.broadcast(tensor)
+
+
+class TensorParallelEngine(Engine):
+    runner: TensorParallelRunner
+    runner_class = TensorParallelRunner
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._digests: dict[Job, int] = {}
+
+    def steps(self, job: Job) -> Generator[None, None, None]:
+        self._digests[job] = _digest(job)
+        try:
+            yield from super().steps(job)
+        finally:
+            del self._digests[job]
+
+    def together(self, topic: str) -> AbstractContextManager[None]:
+        return self.world.model.together(topic)
+
+    def agreed(self, value: T) -> T:
+        return self.world.model.gather("a decision", value)[0]
+
+    def _advance(self) -> None:
+        self.runner.jobs = sum(self._digests.get(job, 0) for job in self._jobs)
+        super()._advance()

@@ -1,0 +1,108 @@
+"""Runs the vision tower, and keeps its latest outputs: a chunk of prefill may end inside an image."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from modeling.arrays import upload
+from modeling.engine.multimodal.prompt import Image, new_keys
+from modeling.errors import ModelingError
+from modeling.loading.vision.tower import Tower
+from modeling.lora.manager import Adapters
+
+CACHED_BYTES = 512 << 20
+VALUES_A_CALL = 1 << 25
+"""Pixel values. On the CPU, and for results that must not depend on the batch, each image has a call of its own."""
+
+_Loaded: TypeAlias = tuple[Image, Mapping[str, Tensor]]
+
+
+class BadImages(ModelingError):
+    """It is for the jobs that have these images, whoever was stepping the engine."""
+
+    def __init__(self, images: Sequence[Image], problem: object) -> None:
+        super().__init__(f"The vision tower cannot compute an image: {problem}")
+        self.images = images
+
+
+class ImageEncoder:
+    """`refusals` say why the model's backends cannot take images, if they cannot."""
+
+    def __init__(self, tower: Tower, adapters: Adapters, invariant: bool, refusals: Sequence[str]) -> None:
+        self.tower, self.vision, self.refusals, self.key_for = tower, tower.vision, refusals, new_keys()
+        self._adapters = adapters
+        self._batched = not invariant and tower.device.asynchronous
+        self._cached: OrderedDict[tuple[int, int], Tensor] = OrderedDict()
+        """By adapter slot and key, least recently used first."""
+
+    def forget(self, slot: int | None = None) -> None:
+        """Drop the features of one adapter, or all."""
+        for key in [key for key in self._cached if slot in (None, key[0])]:
+            del self._cached[key]
+
+    def features(self, wanted: Sequence[tuple[int, Image]]) -> tuple[list[Tensor], int]:
+        """[levels, tokens, hidden] for each (adapter slot, image), and how many the tower had to compute."""
+        loaded = self._adapters.loaded
+        keys = [(slot if slot and loaded[slot].tensors.tower else 0, image.key) for slot, image in wanted]
+        missing = {key: image for key, (_, image) in zip(keys, wanted, strict=True) if key not in self._cached}
+        for slot in sorted({slot for slot, _ in missing}):
+            adapter = loaded[slot].tensors.tower if slot else None
+            with adapter.applied(self.tower.network) if adapter else nullcontext():
+                for call in self._calls([image for (own, _), image in missing.items() if own == slot]):
+                    for (image, _), features in zip(call, self._run(call), strict=True):
+                        self._cached[slot, image.key] = features
+        for key in keys:
+            self._cached.move_to_end(key)
+        size, in_use = sum(own.nbytes for own in self._cached.values()), len(set(keys))
+        while size > CACHED_BYTES and len(self._cached) > in_use:
+            size -= self._cached.popitem(last=False)[1].nbytes
+        return [self._cached[key] for key in keys], len(missing)
+
+    def _calls(self, images: Sequence[Image]) -> Iterator[list[_Loaded]]:
+        call, size, form = list[_Loaded](), 0, None
+        with ThreadPoolExecutor(min(len(images), torch.get_num_threads())) as threads:
+            for image, inputs in zip(images, threads.map(_load, images), strict=True):
+                values, own = inputs["pixel_values"].numel(), {n: (t.shape[1:], t.dtype) for n, t in inputs.items()}
+                if call and not (
+                    self._batched and self.vision.batched and own == form and size + values <= VALUES_A_CALL
+                ):
+                    yield call
+                    call, size = [], 0
+                call.append((image, inputs))
+                size, form = size + values, own
+        yield call
+
+    def _run(self, call: Sequence[_Loaded]) -> list[Tensor]:
+        tower, images = self.tower, [image for image, _ in call]
+        inputs = {n: torch.cat([upload(own[n], tower.device.torch) for _, own in call]) for n in call[0][1]}
+        try:
+            features = self.vision.features(tower.network, inputs).to(tower.dtype)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise BadImages(images, error) from error
+        if images[0].tiles:
+            return [own.clone() for own in features.chunk(len(images), 1)]
+        if features.shape[1] != sum(counts := [image.tokens for image in images]):
+            raise BadImages(images, f"it gives {features.shape[1]} tokens for {sum(counts)} placeholders.")
+        return [own.clone() for own in features.split(counts, 1)]
+
+
+def _load(image: Image) -> Mapping[str, Tensor]:
+    try:
+        return image.load()
+    except ModelingError as error:
+        raise BadImages([image], error) from error
+
+
+def usable(encoder: ImageEncoder | None, what: str) -> ImageEncoder:
+    if encoder is None:
+        raise ModelingError(f"{what} has an image, but this model takes only text.")
+    if encoder.refusals:
+        raise ModelingError(f"{what} has an image, but {'; '.join(encoder.refusals)}. Choose torch or triton.")
+    return encoder

@@ -1,0 +1,182 @@
+"""From the images of a step's requests to its `ImageBatch`. A step that only decodes does no work per request."""
+
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from modeling.arrays import Array, ranges, running_total
+from modeling.attention.images import EncoderBatch, ImageBatch, ImageFeatures
+from modeling.cache.layout import MAX_CROSS_IMAGES, Layout
+from modeling.engine.multimodal.encoder import ImageEncoder
+from modeling.engine.multimodal.prompt import Image, PromptImages, first_of_run
+from modeling.engine.request import Request
+from modeling.engine.scheduling.running_batch import RunningBatch
+from modeling.engine.scheduling.scheduler import Stats
+from modeling.engine.step import StepPlan
+
+T = TypeVar("T", Array, Tensor)
+
+
+class ImageInputs(NamedTuple, Generic[T]):
+    """The tensors of an `ImageBatch` that are staged with the step."""
+
+    places: T | None = None
+    rope_positions: T | None = None
+    encoder_pages: T | None = None
+    after_image: T | None = None
+    new_pages: T | None = None
+
+
+class ImageStep(NamedTuple):
+    inputs: ImageInputs[Array]
+    features: Tensor | None = None
+    blocks: Array | None = None
+    visible: Array | None = None
+    """[2, T]: the first entry of the encoder's pages that each token sees, and their number."""
+
+    def batch(self, staged: ImageInputs[Tensor]) -> ImageBatch:
+        if self.visible is not None:
+            assert staged.encoder_pages is not None and staged.after_image is not None
+            states = None if self.features is None else self.features[0]
+            first, counts = self.visible
+            encoder = EncoderBatch(staged.encoder_pages, first, counts, staged.after_image, states, staged.new_pages)
+            return ImageBatch(encoder=encoder)
+        features = None
+        if staged.places is not None and self.features is not None:
+            features = ImageFeatures(staged.places, self.features)
+        return ImageBatch(features, staged.rope_positions, self.blocks)
+
+
+class _Chunk(NamedTuple):
+    """A request's part of a step. `start` is its place among the step's tokens."""
+
+    row: int
+    request: Request
+    images: PromptImages
+    first: int
+    end: int
+    start: int
+
+
+class ImageRows:
+    """For models whose images take the place of tokens."""
+
+    def __init__(self, encoder: ImageEncoder, layout: Layout, stats: Stats) -> None:
+        self.encoder, self._stats, rows = encoder, stats, layout.requests + 1
+        self._mrope, self._bidirectional = encoder.vision.mrope, layout.bidirectional
+        self._ends = np.zeros(rows, np.int64)
+        """By row: the position after its last image token, or 0."""
+        self._shifts = np.zeros(rows, np.int32)
+        """The M-RoPE positions from there on, less the cache's."""
+
+    def admit(self, row: int, request: Request, running: RunningBatch) -> None:
+        self._ends[row] = self._shifts[row] = 0
+        if images := request.images:
+            self._ends[row] = end = int(images.placed[-1][1][-1]) + 1
+            self._shifts[row] = images.rope_offsets(end, end + 1)[0, 0] if self._mrope else 0
+
+    def computes_images(self, plan: StepPlan, running: RunningBatch) -> bool:
+        """Whether the step takes features from the tower, and so runs without a CUDA graph."""
+        return any(chunk.images.within(chunk.first, chunk.end) for chunk in self._chunks(plan, running))
+
+    def matter(self, plan: StepPlan) -> bool:
+        """Whether a step that computes no image still differs from one of text alone."""
+        return self._mrope and bool(self._ends[plan.rows].any())
+
+    def step(self, plan: StepPlan, running: RunningBatch) -> ImageStep:
+        chunks, rope = self._chunks(plan, running), None
+        if self._mrope:
+            rope = np.tile(self._shifts[plan.rows].repeat(plan.counts), (3, 1))
+            for _, _, images, first, end, start in chunks:
+                rope[:, start : start + end - first] = images.rope_offsets(first, end)
+            rope += ranges(plan.first, plan.counts).astype(np.int32)
+        parts = [(chunk, *part) for chunk in chunks for part in chunk.images.within(chunk.first, chunk.end)]
+        if not parts:
+            return ImageStep(ImageInputs(rope_positions=rope))
+        whole = self._features([(chunk.request.adapter, image) for chunk, image, _, _ in parts])
+        features = torch.cat([own[:, tokens] for own, (_, _, tokens, _) in zip(whole, parts, strict=True)], 1)
+        places = [positions + chunk.start - chunk.first for chunk, _, _, positions in parts]
+        blocks = np.array([(own[0], own[-1] + 1) for own in places]) if self._bidirectional else None
+        return ImageStep(ImageInputs(np.concatenate(places), rope), features, blocks)
+
+    def _features(self, wanted: Sequence[tuple[int, Image]]) -> list[Tensor]:
+        features, computed = self.encoder.features(wanted)
+        self._stats.computed_images += computed
+        return features
+
+    def _chunks(self, plan: StepPlan, running: RunningBatch) -> list[_Chunk]:
+        """Those that start before the end of their last image."""
+        if not len(places := np.flatnonzero(plan.first < self._ends[plan.rows])):
+            return []
+        columns = (plan.rows, plan.first, plan.first + plan.counts, running_total(plan.counts))
+        chunks = []
+        for row, first, end, start in zip(*(column[places].tolist() for column in columns), strict=True):
+            request = running.requests[row]
+            assert request.images
+            chunks.append(_Chunk(row, request, request.images, first, end, start))
+        return chunks
+
+
+class CrossAttentionRows(ImageRows):
+    """For models that cross-attend to their images, by Mllama's rule.
+
+    A token sees the last run of adjacent images that it has reached. Those before the first image see every tile, even
+    padding. A row lists its tiles with the padding last, so that each token sees one stretch of the list.
+    """
+
+    def __init__(self, encoder: ImageEncoder, layout: Layout, stats: Stats) -> None:
+        super().__init__(encoder, layout, stats)
+        rows, self._tiles = layout.requests + 1, layout.image_tiles
+        """Of each image, with its padding."""
+        self._pages = np.zeros((rows, MAX_CROSS_IMAGES * self._tiles), np.int32)
+        self._last_seen = np.zeros((2, rows), np.int64)
+
+    def admit(self, row: int, request: Request, running: RunningBatch) -> None:
+        super().admit(row, request, running)
+        self._last_seen[:, row] = 0
+        if images := request.images:
+            pages = np.array(running.image_pool.slots[row])[:, None] * self._tiles + np.arange(self._tiles)
+            real = np.arange(self._tiles) < np.array([[image.tiles] for image, _ in images.placed])
+            self._pages[row, : pages.size] = np.concatenate([pages[real], pages[~real]])
+            self._last_seen[:, row] = self._seen(images, self._ends[[row]])[:, 0]
+
+    def computes_images(self, plan: StepPlan, running: RunningBatch) -> bool:
+        return bool(self._unwritten(plan, running))
+
+    def matter(self, plan: StepPlan) -> bool:
+        return bool(self._ends[plan.rows].any())
+
+    def step(self, plan: StepPlan, running: RunningBatch) -> ImageStep:
+        visible = self._last_seen[:, plan.rows].repeat(plan.counts, 1)
+        after_image = (visible[1] > 0).astype(np.int32)
+        for _, _, images, first, end, start in self._chunks(plan, running):
+            own, positions = slice(start, start + end - first), np.arange(first, end)
+            visible[:, own], after_image[own] = self._seen(images, positions), positions >= images.placed[0][1][0]
+        visible[0] += (np.arange(len(plan.rows)) * self._pages.shape[1]).repeat(plan.counts)
+        inputs = ImageInputs(encoder_pages=self._pages[plan.rows].ravel(), after_image=after_image)
+        if not (new := self._unwritten(plan, running)):
+            return ImageStep(inputs, visible=visible)
+        states = torch.cat(self._features(list(new.values())), 1)
+        running.image_pool.unwritten -= new.keys()
+        pages = np.array(list(new))[:, None] * self._tiles + np.arange(self._tiles)
+        return ImageStep(inputs._replace(new_pages=pages.ravel()), states, visible=visible)
+
+    def _seen(self, images: PromptImages, positions: Array) -> Array:
+        """[2, positions]: the first entry and the length of each one's stretch."""
+        tiles = [image.tiles for image, _ in images.placed]
+        places, before = np.concatenate([own for _, own in images.placed]), running_total(np.array(tiles))
+        reached = places.searchsorted(positions, "right")
+        first = before[first_of_run(places)[reached - 1]]
+        return np.where(reached > 0, [first, before[reached] - first], [[0], [len(places) * self._tiles]])
+
+    def _unwritten(self, plan: StepPlan, running: RunningBatch) -> dict[int, tuple[int, Image]]:
+        """The step's images that are not in their slots yet, each with its adapter."""
+        pool, found = running.image_pool, dict[int, tuple[int, Image]]()
+        for row in plan.rows[plan.decoding :].tolist() if pool.unwritten else ():
+            if row in pool.slots and (images := (request := running.requests[row]).images):
+                each = zip(pool.slots[row], images.placed, strict=True)
+                found |= {slot: (request.adapter, image) for slot, (image, _) in each if slot in pool.unwritten}
+        return found

@@ -1,0 +1,153 @@
+"""CUDA graphs: the shapes for which they are captured, their keys, and capture and replay."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from modeling.arrays import padded
+from modeling.attention import ForwardBatch
+from modeling.devices import Device
+from modeling.engine.runner.staging import Staged
+from modeling.engine.sampling.params import Needs
+from modeling.engine.step import ForwardMode, StepPlan
+
+DECODE_REQUESTS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
+PREFILL_TOKENS = (16, 32, 64, 128, 192, 256, 384, 512)
+PREFILL_REQUESTS = (1, 2, 8, 32)
+BORROWED_STEPS = 16
+"""A capture takes as long as ten or twenty steps, and a draining batch passes through most sizes in fewer."""
+
+R = TypeVar("R")
+
+
+class GraphShape(NamedTuple):
+    tokens: int
+    requests: int
+
+
+class GraphKey(NamedTuple):
+    """All that decides which kernels a step launches."""
+
+    shape: GraphShape
+    mode: ForwardMode
+    shared_prefixes: bool = False
+    active_adapter: int = 0
+    """The adapters in the model."""
+    needs: Needs | None = None
+    """None if nothing is sampled in the graph."""
+    logits: bool = False
+    """Whether it ends with the logits, for logits processors or constraints."""
+    images: bool = False
+    """Whether it has M-RoPE positions or cross-attends."""
+
+
+def _round_up(count: int, sizes: tuple[int, ...]) -> int | None:
+    return sizes[bisect_left(sizes, count)] if count <= sizes[-1] else None
+
+
+def decode_shape(requests: int) -> GraphShape | None:
+    size = _round_up(requests, DECODE_REQUESTS)
+    return None if size is None else GraphShape(size, size)
+
+
+def graph_shape(plan: StepPlan, context: int) -> GraphShape | None:
+    """The shape after padding, or None for a step that runs without a graph.
+
+    Each padding request has at least one token, and no more than the model has positions.
+    """
+    mode, tokens, requests = plan.mode, int(plan.counts.sum()), len(plan.rows)
+    if mode is ForwardMode.DECODE:
+        return decode_shape(requests)
+    verify = mode is ForwardMode.VERIFY
+    for size in DECODE_REQUESTS if verify else PREFILL_REQUESTS:
+        total = size * plan.width if verify else _round_up(tokens + size - requests, PREFILL_TOKENS)
+        fits = total and total <= PREFILL_TOKENS[-1] and total - tokens <= context
+        if total and fits and (size > requests or (size, total) == (requests, tokens)):
+            return GraphShape(total, size)
+    return None
+
+
+def pad(plan: StepPlan, shape: GraphShape) -> StepPlan:
+    """With padding requests on row 0."""
+    if shape.requests == len(plan.rows):
+        return plan
+    counts = np.concatenate([plan.counts, np.ones(shape.requests - len(plan.rows), np.int64)])
+    counts[-1] += shape.tokens - counts.sum()
+    rows, first = padded(plan.rows, shape.requests), padded(plan.first, shape.requests)
+    decoding = shape.requests if plan.mode is ForwardMode.DECODE else plan.decoding
+    return plan._replace(rows=rows, first=first, counts=counts, decoding=decoding)
+
+
+class _Graph(NamedTuple, Generic[R]):
+    staged: Staged
+    plans: dict[Any, Any]
+    replay: Callable[[], R]
+
+
+class CudaGraphs(dict[GraphKey, _Graph[R]]):
+    """The first step of each key runs eagerly, on the buffers that its graph is then captured over.
+
+    So there is no dummy run, nothing is computed twice, and graphs are planned by the same code as other steps. The
+    graphs of a device share their memory, so a result is valid only until another of them runs.
+    """
+
+    captures: ClassVar[int] = 0
+    """Of the whole process, so that a timing can tell whether one fell into it."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._sightings: Counter[GraphKey] = Counter()
+        self._borrowing = True
+
+    def run(
+        self,
+        key: GraphKey | None,
+        inputs: tuple[Any, ...],
+        make_batch: Callable[[Any], ForwardBatch],
+        work: Callable[[Any, ForwardBatch], R],
+        recapture: bool = False,
+    ) -> R:
+        """Stage `inputs`, and run `work` on them and on the batch that is made of them. Without a key, eagerly."""
+        if key is not None and not recapture and (graph := self.get(key)):
+            graph.staged.refill(inputs)
+            batch = make_batch(graph.staged.tensors)
+            for binding, plan in graph.plans.items():
+                binding.backend.plan(binding.spec, batch, into=plan)
+            return graph.replay()
+        staged = Staged(inputs, self._device.torch)
+        batch = make_batch(staged.tensors)
+        result = work(staged.tensors, batch)
+        if key is not None:
+            CudaGraphs.captures += 1
+            self[key] = _Graph(staged, batch.plans, self._device.capture(lambda: work(staged.tensors, batch)))
+        return result
+
+    def or_larger(self, key: GraphKey) -> GraphKey:
+        """A larger decode graph that exists, until `key` has come up often enough to be worth its own."""
+        if key.mode is not ForwardMode.DECODE or key in self or not self._borrowing:
+            return key
+        self._sightings[key] += 1
+        if self._sightings[key] > BORROWED_STEPS:
+            return key
+        larger = (key._replace(shape=GraphShape(size, size)) for size in DECODE_REQUESTS if size > key.shape.requests)
+        return next((other for other in larger if other in self), key)
+
+    @contextmanager
+    def without_borrowing(self) -> Iterator[None]:
+        """Each key gets its own graph at once."""
+        self._borrowing = False
+        try:
+            yield
+        finally:
+            self._borrowing = True
+
+    def forget(self, adapters: Collection[int] | None = None) -> bool:
+        """Drop the graphs of these adapters, or all. Returns whether there were any."""
+        stale = [key for key in self if adapters is None or key.active_adapter in adapters]
+        for key in stale:
+            del self[key]
+        return bool(stale)

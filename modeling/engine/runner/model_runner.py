@@ -1,0 +1,288 @@
+"""Turns a step's plan into device work, eagerly or by replaying a CUDA graph. It never waits for the device."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from modeling.arrays import Array, padded, upload
+from modeling.attention import Capture, ForwardBatch, StatefulLayer
+from modeling.cache.block_table import BlockTable
+from modeling.devices import Device
+from modeling.engine.multimodal.inputs import ImageRows
+from modeling.engine.request import Request
+from modeling.engine.runner.batch_builder import BatchBuilder
+from modeling.engine.runner.cuda_graphs import CudaGraphs, GraphKey, GraphShape, graph_shape, pad
+from modeling.engine.runner.hidden_states import read_hidden_states, with_every_layer
+from modeling.engine.runner.staging import Staged
+from modeling.engine.runner.step_inputs import NO_DRAFT, StepInputs, TokenBuffer
+from modeling.engine.sampling.hooks import apply_hooks
+from modeling.engine.sampling.params import Needs
+from modeling.engine.sampling.sampler import Sampler, SamplerOutput, SamplingInputs
+from modeling.engine.scheduling.running_batch import RunningBatch
+from modeling.engine.speculation.rollback import Rollback, Verified
+from modeling.engine.speculation.verification import LastVerification, followed_rows
+from modeling.engine.step import ForwardMode, StepOutput, StepPlan
+from modeling.layers import CausalLM
+from modeling.layers.dispatch import bind_kernels
+from modeling.lora.manager import MIXED, Adapters
+from modeling.parallel.process_group import Ranks
+from modeling.speculation import MAX_DRAFTS
+
+
+class ForwardOutput(NamedTuple):
+    """On the device, and valid until the next forward pass. Each tensor may end with padding."""
+
+    hidden: Tensor
+    logits: Tensor | None
+    """For a step with logits processors or constraints, which samples outside its CUDA graph."""
+    sampled: SamplerOutput | None
+    layer_inputs: dict[StatefulLayer[Any], Any]
+
+
+class Launched(NamedTuple):
+    """A forward pass in the device's queue."""
+
+    plan: StepPlan
+    logits: Tensor | None
+    """Set until `ModelRunner.sample` has run the hooks."""
+    output: Callable[[], StepOutput] = StepOutput.empty
+    """Waits for the device."""
+
+
+class ModelRunner:
+    def __init__(
+        self,
+        model: CausalLM,
+        device: Device,
+        table: BlockTable,
+        recurrent: Sequence[Tensor],
+        capture: Capture,
+        context: int,
+        ranks: Ranks,
+    ) -> None:
+        self.model, self.device, self.ranks = model, device, ranks
+        rows, self._capture, self._context = len(table.start), capture, context
+        fused = device.kernels == "triton"  # Its kernels skip the work that a row does not ask for.
+        self.sampler = Sampler(rows - 1, model.vocab_size, device.torch, Needs(noise=fused, truncation=fused))
+        bind_kernels(self.sampler, device.kernels, model.invariant)
+        self.adapters = Adapters(model, device.kernels)
+        self.graphs = CudaGraphs[ForwardOutput](device)
+        self._builder = BatchBuilder(table, device.torch)
+        self.rollback = Rollback(model, recurrent, self._builder, device)
+        self.graph_sets: list[CudaGraphs[Any]] = [self.graphs, self.rollback.graphs]
+        """All that read the model's weights."""
+        self.around_forward: Callable[[Callable[[], Tensor], ForwardBatch], Tensor] = lambda forward, _: forward()
+        """Runs each forward pass. A draft head takes the hidden states that it needs here."""
+        self.reads_every_token = False
+        """Whether `around_forward` needs the hidden states of all tokens."""
+        self._tokens = TokenBuffer(rows, device.torch)
+        self.verified = LastVerification(rows, device.torch)
+        self.overlaps_verification = False
+        """Whether a step may be planned `ahead`."""
+        self._drafts_on_host: Callable[[], Tensor] | None = None
+        self.images: ImageRows | None = None
+        """Set when the first image comes."""
+
+    def admit(self, row: int, request: Request, running: RunningBatch) -> None:
+        self.sampler.admit(row, request)
+        if self.images:
+            self.images.admit(row, request, running)
+
+    def roll_back(self, kept: Array, running: RunningBatch) -> None:
+        self.rollback.restore(kept, running.table, running.prompt)
+
+    def can_verify(self, running: RunningBatch) -> bool:
+        """Whether the running requests fit in one step with drafts."""
+        if not (running.requests and self.rollback.fits(len(running.requests))):
+            return False
+        return not (self.adapters.loaded and np.ptp(self.adapters.passes(running.adapter[list(running.requests)])))
+
+    def run(self, plan: StepPlan, running: RunningBatch, every_layer: bool = False) -> list[Launched]:
+        """Queue a step. Adapters that cannot share a forward pass get one each; they share no pages either.
+
+        With `every_layer` there is no CUDA graph, and readers get hidden states of [tokens, layers + 1, hidden].
+        """
+        parts = [plan]
+        if self.adapters.loaded and np.ptp(passes := self.adapters.passes(running.adapter[plan.rows])):
+            parts = [plan.select(np.flatnonzero(passes == number)) for number in np.unique(passes)]
+        launched = []
+        for part in parts:
+            hidden, logits, sampled, _ = self._forward(part, running, every_layer)
+            output = StepOutput.empty if sampled is None else self._download(sampled, np.ones_like(part.sampling))
+            launched.append(Launched(part, logits.clone() if logits is not None and parts[1:] else logits, output))
+            read_hidden_states(part, running, hidden, self.adapters)
+        return launched
+
+    def rehearse(self, plan: StepPlan, running: RunningBatch) -> None:
+        """Queue a step of padding requests, for the kernels that it compiles and the CUDA graph that it leaves."""
+        if sampled := self._forward(plan, running, False).sampled:
+            self._download(sampled, plan.counts)
+
+    def sample(self, launched: Launched, running: RunningBatch) -> Launched:
+        """If the step has hooks, run them and then the sampler. Earlier steps must be committed."""
+        if launched.logits is None:
+            return launched
+        plan, device = launched.plan, self.device.torch
+        rows, drafts = plan.rows[plan.sampling], np.zeros((len(plan.sampling), 0), np.int32)
+        if plan.width > 1 and self._drafts_on_host:
+            own = np.arange(1, plan.width) < plan.counts[:, None]
+            drafts = np.where(own, self._drafts_on_host().numpy(), NO_DRAFT)
+        current, logits = running.serial[rows] == plan.serials[plan.sampling], launched.logits[: len(rows) * plan.width]
+        requests = [running.requests[row] if live else None for row, live in zip(rows.tolist(), current, strict=True)]
+        tokens = [running.tokens(row) for row in rows]
+        drafted = [own[own >= 0] for own in drafts]
+        scores, sampled = apply_hooks(requests, tokens, drafted, logits, self.sampler.apply_bitmask)
+        if not sampled.any():
+            return Launched(plan, None, partial(StepOutput.empty, len(rows)))
+        needs, positions = self.sampler.needs(rows), running.known[rows, None] + np.arange(plan.width)
+        inputs = Staged(self.sampler.inputs(rows * sampled, positions.ravel(), needs), device).tensors
+        output = self._sample(logits, scores, inputs, needs, upload(drafts, device) if plan.width > 1 else None)
+        return Launched(plan, None, self._download(output, sampled))
+
+    def forget_graphs(self, adapters: Collection[int] | None = None) -> None:
+        """Drop the CUDA graphs of these adapters, or all, before the tensors that they read go away."""
+        self.device.synchronize()
+        dropped = [graphs.forget(adapters) for graphs in self.graph_sets]
+        if any(dropped) and not any(self.graph_sets):
+            self.device.release()
+
+    def release(self) -> None:
+        """Drop all that is made at first need. No request may be running."""
+        self.forget_graphs()
+        self.rollback.release()
+        self.sampler.release()
+
+    def _forward(self, plan: StepPlan, running: RunningBatch, every_layer: bool) -> ForwardOutput:
+        active_adapter, sampling = self.adapters.active_adapter(running.adapter[plan.rows]), plan.rows[plan.sampling]
+        hooks = bool(running.has_hook[sampling].any())
+        needs = self.sampler.needs(sampling) if len(sampling) and not hooks else None
+        key, recapture = None, False
+        computes_images = bool(self.images and self.images.computes_images(plan, running))
+        with_images = computes_images or bool(self.images and self.images.matter(plan))
+        if not computes_images and (shape := self._graph_shape(plan, every_layer)):
+            key = GraphKey(shape, plan.mode, bool(plan.shared), active_adapter, needs, hooks, with_images)
+            key, recapture = self._graph_key(key)
+            plan = pad(plan, key.shape)
+        images = self.images.step(plan, running) if self.images and with_images else None
+        if plan.drafts is not None:
+            drafts = self._tokens.put_drafts(plan.drafts)
+            self._agree_on(drafts)
+            self._drafts_on_host = self.device.download(drafts) if hooks else None
+
+        def work(inputs: StepInputs[Tensor], batch: ForwardBatch) -> ForwardOutput:
+            self._builder.update(inputs.batch, self.verified.drafts_accepted, batch.images.rope_positions)
+            if batch.verify:
+                self.rollback.save(batch)
+            with self.adapters.applied(active_adapter, inputs.adapters):
+                forward = partial(
+                    self.around_forward, partial(self.model, self._tokens.input_ids(inputs), batch), batch
+                )
+                hidden = with_every_layer(self.model, forward) if every_layer else forward()
+            logits = self._logits(hidden, inputs, active_adapter) if hooks or needs is not None else None
+            if logits is None or needs is None or inputs.sampling is None:
+                return ForwardOutput(hidden, logits, None, dict(batch.kept_inputs))
+            sampling = self._at_true_positions(inputs.sampling, inputs)
+            sampled = self._sample(logits, logits, sampling, needs, self._tokens.drafts(inputs))
+            return ForwardOutput(hidden, None, sampled, dict(batch.kept_inputs))
+
+        def make_batch(staged: StepInputs[Tensor]) -> ForwardBatch:
+            batch = self._batch(plan, running, staged, static)
+            return replace(batch, images=images.batch(staged.images)) if images and staged.images else batch
+
+        replayed, static = key if key in self.graphs else None, key is not None
+        inputs = self._inputs(plan, running, active_adapter, needs, static)
+        inputs = inputs._replace(images=images.inputs) if images else inputs
+        output = self.graphs.run(key, inputs, make_batch, work, recapture)
+        if plan.drafts is not None:
+            self.rollback.last = Verified(plan, output.layer_inputs, replayed)
+        return output
+
+    def _graph_shape(self, plan: StepPlan, every_layer: bool) -> GraphShape | None:
+        if every_layer or self._capture < (Capture.DECODE if plan.mode is ForwardMode.DECODE else Capture.ALWAYS):
+            return None
+        return graph_shape(plan, self._context)
+
+    def _graph_key(self, key: GraphKey) -> tuple[GraphKey, bool]:
+        """The graph to use for a step of this key, and whether it must be captured anew."""
+        return self.graphs.or_larger(key), False
+
+    def _inputs(
+        self, plan: StepPlan, running: RunningBatch, active_adapter: int, needs: Needs | None, static: bool
+    ) -> StepInputs[Array]:
+        table, width = running.table, plan.width
+        follows = followed_rows(plan.rows, plan.ahead) if width > 1 and self.overlaps_verification else None
+        batch = self._builder.inputs(plan, table, static, follows)
+        ids = adapters = places = drafts = sampling = None
+        size = len(plan.rows) if static else len(plan.sampling)
+        if active_adapter == MIXED:
+            adapters = self.adapters.places(running.adapter[plan.rows]).repeat(plan.counts).astype(np.int32)
+        if plan.mode is ForwardMode.PREFILL:
+            ids = self._tokens.prefill_ids(plan, table, batch.positions)
+            places = padded(batch.q_starts[plan.sampling + 1] - 1, size) if len(plan.sampling) else None
+        elif plan.mode is ForwardMode.VERIFY:
+            ids, places, drafts = self._tokens.verification(plan)
+        if needs is not None:
+            positions = (batch.positions if places is None else batch.positions[places]) + 1
+            if follows is not None:  # For every position that the device may arrive at.
+                positions = (plan.first[:, None] + np.arange(1, width + MAX_DRAFTS + 1)).ravel()
+            sampling = self.sampler.inputs(padded(plan.rows[plan.sampling], size), positions, needs)
+        return StepInputs(batch, ids, adapters, places, drafts, sampling)
+
+    def _at_true_positions(
+        self, sampling: SamplingInputs[Tensor], inputs: StepInputs[Tensor]
+    ) -> SamplingInputs[Tensor]:
+        if inputs.batch.advance is None or inputs.drafts is None:
+            return sampling
+        rows, width = sampling.rows, inputs.drafts.shape[1] + 1
+        places = torch.arange(len(rows) * (width + MAX_DRAFTS), device=rows.device).view(len(rows), -1)[:, :width]
+        places = (places + self.verified.drafts_accepted[inputs.batch.advance.follows, None]).flatten()
+        return SamplingInputs(rows, *(None if own is None else own[places] for own in sampling[1:]))
+
+    def _batch(self, plan: StepPlan, running: RunningBatch, inputs: StepInputs[Tensor], static: bool) -> ForwardBatch:
+        batch = self._builder.batch(plan, running.table, running.prompt[plan.rows], inputs.batch, static)
+        if inputs.adapters is not None:
+            return replace(batch, adapters=inputs.adapters)
+        if static or plan.mode is not ForwardMode.PREFILL or self.reads_every_token:
+            return batch
+        prompts = (running.requests.get(row) for row in plan.rows[plan.decoding :].tolist())
+        return replace(batch, only_last_read=all(request and not len(request.wanted) for request in prompts))
+
+    def _logits(self, hidden: Tensor, inputs: StepInputs[Tensor], active_adapter: int) -> Tensor:
+        hidden, adapters = hidden if hidden.dim() == 2 else hidden[:, -1], inputs.adapters
+        if inputs.logit_places is not None:
+            hidden = hidden.index_select(0, inputs.logit_places)
+            adapters = None if adapters is None else adapters.index_select(0, inputs.logit_places)
+        with self.adapters.applied(active_adapter, adapters):
+            return self.model.logits(hidden)
+
+    def _sample(
+        self, logits: Tensor, scores: Tensor, inputs: SamplingInputs[Tensor], needs: Needs, drafts: Tensor | None = None
+    ) -> SamplerOutput:
+        output = self.sampler.sample(logits, scores, inputs, needs, drafts)
+        self._agree_on(*(tensor for tensor in output if tensor is not None))
+        self.sampler.record(inputs.rows, output, needs)
+        last = output.tokens
+        if output.accepted is not None:
+            self.verified.record(inputs.rows, output.tokens, output.accepted)
+            last = last.gather(1, output.accepted[:, None].long() - 1)
+        self._tokens.put_sampled(inputs.rows, last[:, 0])
+        return output
+
+    def _agree_on(self, *tensors: Tensor) -> None:
+        """Make them the same on all ranks that compute the same requests."""
+
+    def _download(self, output: SamplerOutput, sampled: Array) -> Callable[[], StepOutput]:
+        """`sampled` has a 1 for each request that gets its tokens, and a 0 for each that does not."""
+        copies = [None if tensor is None else self.device.download(tensor) for tensor in output]
+
+        def wait() -> StepOutput:
+            tokens, accepted, *rest = (None if copy is None else copy().numpy()[: len(sampled)] for copy in copies)
+            assert tokens is not None
+            return StepOutput(tokens, sampled * (1 if accepted is None else accepted), *rest)
+
+        return wait

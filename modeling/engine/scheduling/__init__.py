@@ -1,0 +1,1 @@
+"""Which requests run in each step, and how far each has come."""

@@ -1,0 +1,104 @@
+"""Rollback of recurrent state, such as a recurrent layer's, to the drafts that were accepted.
+
+The KV cache is simply shortened. Recurrent state sums up every token, so a step that verifies drafts saves it first, and
+keeps the inputs of the layers that have any. Where drafts are rejected, the saved state is put back, and those layers
+alone run again on the accepted tokens. That takes nothing of a backend but `run`.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from modeling.arrays import Array, padded, running_total, spread
+from modeling.attention import ForwardBatch, StatefulLayer
+from modeling.attention.layer import stateful_layers
+from modeling.cache.block_table import BlockTable
+from modeling.devices import Device
+from modeling.engine.runner.batch_builder import BatchBuilder, BatchInputs
+from modeling.engine.runner.cuda_graphs import CudaGraphs, GraphKey
+from modeling.engine.step import StepPlan
+
+SAVED_ROWS = 32
+"""The state of so many rows can be saved, padding included. It is one of the sizes of a graph."""
+
+
+class Verified(NamedTuple):
+    """A step that verified drafts."""
+
+    plan: StepPlan
+    """With its padding."""
+    layer_inputs: dict[StatefulLayer[Any], Any]
+    key: GraphKey | None
+    """Of the graph that was replayed, if one was. Then the inputs have the same addresses each time."""
+
+
+class _Inputs(NamedTuple):
+    batch: BatchInputs[Any]
+    restored: Any
+    """For each saved row: the row that it goes back to, or 0."""
+
+
+class Rollback:
+    def __init__(self, model: nn.Module, recurrent: Sequence[Tensor], builder: BatchBuilder, device: Device) -> None:
+        self.graphs = CudaGraphs[None](device)
+        self.last: Verified | None = None
+        self._recurrent, self._builder = recurrent, builder
+        own = {id(part) for part in recurrent}
+        self._layers = [layer for layer in stateful_layers(model) if own & set(map(id, layer.state.parts.values()))]
+        self._saved: list[Tensor] = []
+
+    def fits(self, requests: int) -> bool:
+        return not self._recurrent or requests < SAVED_ROWS
+
+    def release(self) -> None:
+        self.last, self._saved = None, []
+
+    def save(self, batch: ForwardBatch) -> None:
+        """Before the forward pass of a step that verifies drafts."""
+        if not self._saved:
+            self._saved = [part.new_empty(min(SAVED_ROWS, 2 * len(part)), *part.shape[1:]) for part in self._recurrent]
+        for part, saved in zip(self._recurrent, self._saved, strict=True):
+            torch.index_select(part, 0, batch.rows, out=saved[: len(batch.rows)])
+        batch.kept_inputs.update(dict.fromkeys(self._layers))
+
+    def restore(self, kept: Array, table: BlockTable, prompt_lens: Array) -> None:
+        """Request i of the last step keeps its first `kept[i]` tokens. `prompt_lens` is by row."""
+        if not self._recurrent:
+            return
+        assert self.last
+        plan, _, key = self.last
+        kept = padded(kept * (kept < plan.counts[: len(kept)]), len(plan.rows))
+        if kept.any():
+            again, static = _accepted_only(plan, kept, 2 * len(plan.rows) if key else 0), key is not None
+            inputs = _Inputs(self._builder.inputs(again, table, static), plan.rows * (kept > 0))
+
+            def make_batch(staged: _Inputs) -> ForwardBatch:
+                return self._builder.batch(again, table, prompt_lens[again.rows], staged.batch, static)
+
+            self.graphs.run(key, inputs, make_batch, self._run_again)
+        self.last = None
+
+    def _run_again(self, inputs: _Inputs, batch: ForwardBatch) -> None:
+        assert self.last
+        self._builder.update(inputs.batch)
+        for part, saved in zip(self._recurrent, self._saved, strict=True):
+            part.index_copy_(0, inputs.restored, saved[: len(inputs.restored)])
+        for layer, own in self.last.layer_inputs.items():
+            layer.run(own, batch)
+
+
+def _accepted_only(plan: StepPlan, kept: Array, requests: int) -> StepPlan:
+    """The same tokens in the same places, of which all but the `kept` belong to padding requests.
+
+    The padding is cut up further until there are `requests` in all.
+    """
+    request, place = spread(plan.counts)
+    real = place < kept[request]
+    opens = (place == 0) | (place == kept[request])
+    opens[np.flatnonzero(~opens & ~real)[: max(requests - opens.sum(), 0)]] = True
+    starts = np.flatnonzero(opens)
+    rows, first = (column[request[starts]] * real[starts] for column in (plan.rows, plan.first))
+    return StepPlan(rows, rows, first, np.diff(starts, append=running_total(plan.counts)[-1]), 0, rows[:0])

@@ -1,0 +1,1 @@
+"""A checkpoint's tokenizer, including those whose published class is remote code."""

@@ -1,0 +1,1 @@
+"""The vision tower and image processor of a checkpoint, both from transformers."""

@@ -1,0 +1,146 @@
+"""The vision tower and projector: transformers' own modules, which take memory only once an image comes."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+
+from modeling.cache.layout import format_bytes
+from modeling.devices import Device
+from modeling.errors import ModelingError
+from modeling.layers.vision import Vision
+from modeling.loading.vision.packed_tower import speed_up
+from modeling.loading.weight_files import Stored, read_weight_file
+
+_WRAPPERS = re.compile(r"^((module|_orig_mod|pretrained_model|model)\.)+|(?<=\.)_orig_mod\.")
+_COMPUTED = ("inv_freq", "position_ids")
+
+
+def _cuts_patches(module: Any) -> bool:
+    if not isinstance(module, nn.Conv2d | nn.Conv3d) or (module.padding != "valid" and any(module.padding)):
+        return False
+    return module.stride == module.kernel_size and module.groups == max(module.dilation) == 1
+
+
+def _embed_patches(convolution: Any, x: Tensor) -> Tensor:
+    """The convolution as one matrix product. cuDNN would round float32 to TF32, and is slow on Qwen's tiny inputs."""
+    for axis, size in enumerate(convolution.kernel_size, 2):
+        x = x.unfold(axis, size, size)
+    channels = 1 + len(convolution.kernel_size)
+    patches = x.movedim(1, channels).flatten(channels)
+    return F.linear(patches, convolution.weight.flatten(1), convolution.bias).movedim(-1, 1)
+
+
+class Tower:
+    """Until it is loaded, its weights stay mapped from their files. Without `files` they are random."""
+
+    def __init__(self, vision: Vision, files: Sequence[Path] | None, device: Device, dtype: torch.dtype) -> None:
+        self.vision, self.device, self.dtype, self.loaded = vision, device, dtype, False
+        self._random = files is None
+        self._waiting: dict[str, Stored] = {}
+        self._files: dict[str, tuple[Path, os.stat_result]] = {}
+        self.follow(files or ())
+
+    @cached_property
+    def network(self) -> Any:
+        """transformers' model without its language side. Its parameters are on the meta device until `load`."""
+        from transformers import AutoModel
+
+        try:
+            with init_empty_weights(include_buffers=False), torch.inference_mode(False), torch.random.fork_rng([]):
+                network = AutoModel.from_config(deepcopy(self.vision.config)).eval()
+        except (AttributeError, ArithmeticError, ImportError, LookupError, TypeError, ValueError) as error:
+            raise ModelingError(f"The vision tower of {self.vision.origin} cannot be built: {error}") from error
+        for name, _ in list(network.named_children()):
+            if name not in self.vision.modules:
+                setattr(network, name, None)
+        for module in filter(_cuts_patches, network.modules()):
+            module.forward = partial(_embed_patches, module)
+        if self.vision.packed:
+            speed_up(network)
+        return network
+
+    def name_of(self, stored: str) -> str | None:
+        """The name here of a checkpoint's tensor or module, or None if it is not the tower's."""
+        name = _WRAPPERS.sub("", stored).replace("vision_tower.vision_model.", "vision_tower.")
+        return name if name.partition(".")[0] in self.vision.modules else None
+
+    def _own(self, tensors: Iterable[Stored]) -> dict[str, Stored]:
+        return {name: own for own in tensors if (name := self.name_of(own.name)) and not name.endswith(_COMPUTED)}
+
+    def check(self, tensors: Iterable[Stored], whole: bool) -> dict[str, Stored]:
+        """Those that are the tower's, by their names here."""
+        own = self._own(tensors)
+        held = self.network.state_dict() if own or whole else {}
+        for name, (origin, stored_name, tensor, _) in own.items():
+            where = f"{origin}: the vision tower's tensor {stored_name}"
+            if name not in held:
+                raise ModelingError(f"{where} has no place in the tower. A quantised tower is not implemented.")
+            if tensor.shape != (shape := held[name].shape):
+                raise ModelingError(f"{where} has shape {list(tensor.shape)}, but the config asks for {list(shape)}.")
+            if tensor.itemsize < 2 or tensor.is_floating_point() != held[name].is_floating_point():
+                raise ModelingError(f"{where} is stored as {tensor.dtype}. A quantised tower is not implemented.")
+        if whole and (missing := sorted(held.keys() - own.keys())):
+            raise ModelingError(f"The checkpoint lacks {len(missing)} of its vision tower's tensors: {missing[0]}.")
+        return own
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def load(self) -> None:
+        network, device = self.network, self.device.torch
+        self._refuse_overwritten_files()
+        weights = self.check(self._waiting.values(), whole=not self._random)
+        size = sum(parameter.numel() for parameter in network.parameters()) * self.dtype.itemsize
+        if size > (free := self.device.free_memory()):
+            raise ModelingError(
+                f"The vision tower takes {format_bytes(size)}, but {self.device.name} has {format_bytes(free)} free. "
+                "Lower memory_fraction."
+            )
+        generator, made = torch.Generator(device).manual_seed(0), {}
+        for name, own in network.state_dict().items():
+            dtype = self.dtype if own.is_floating_point() else own.dtype
+            if name in weights:
+                made[name] = weights[name].tensor.to(device, dtype, copy=True)
+            elif own.is_meta:
+                made[name] = torch.randn(own.shape, generator=generator, dtype=dtype, device=device).mul_(0.02)
+        network.load_state_dict(made, strict=False, assign=True)
+        network.to(device).requires_grad_(False)
+        self.loaded, self._waiting, self._files = True, {}, {}
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def write(self, weights: Mapping[str, Stored]) -> None:
+        """New values, as `check` returned them. A tower that is not loaded keeps a copy on the host."""
+        held: dict[str, Tensor] = self.network.state_dict() if self.loaded else {}
+        for name, stored in weights.items():
+            if self.loaded:
+                held[name].copy_(stored.tensor)
+            else:
+                self._waiting[name] = stored._replace(tensor=stored.tensor.to("cpu", copy=True))
+
+    def follow(self, files: Sequence[Path]) -> None:
+        """For a tower that is not loaded: take its weights from these files. A mapping outlives its file's name."""
+        self._waiting = self._own(stored for file in files for stored in read_weight_file(file))
+        self._files = {str(file): (file.absolute(), file.stat()) for file in files}
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        """Those that take memory."""
+        return self.network.parameters() if self.loaded else iter(())
+
+    def _refuse_overwritten_files(self) -> None:
+        for origin in {own.origin for own in self._waiting.values()} & self._files.keys():
+            file, then = self._files[origin]
+            now = file.stat() if file.exists() else then
+            if os.path.samestat(now, then) and (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
+                raise ModelingError(
+                    f"The vision tower is read when the first image comes, and {file} has been overwritten since the "
+                    "model was loaded. Load the model again."
+                )
