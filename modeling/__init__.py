@@ -3,7 +3,7 @@
 from modeling import registry, speculation
 from modeling.api.completion import Completion
 from modeling.api.language_model import LanguageModel
-from modeling.api.load import from_config, from_pretrained
+from modeling.api.load import from_config, from_pretrained, load_model
 from modeling.api.perplexity import Perplexity
 from modeling.api.scoring import Score
 from modeling.errors import ModelingError
@@ -11,7 +11,6 @@ from modeling.evaluation.comparison import Sweep, Sweeps
 from modeling.evaluation.evaluate import Evaluation, evaluate
 from modeling.evaluation.scorers import ScorerError
 from modeling.evaluation.sweep import sweep
-from modeling.loading.assembly import load_model
 
 __version__ = "0.1.0"
 __all__ = [

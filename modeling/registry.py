@@ -152,7 +152,7 @@ class Group:
         first, last = self.layers[0], self.layers[-1]
         in_a_row = last - first == len(self.layers) - 1 > 0
         layers = f"{first}-{last}" if in_a_row else ", ".join(map(str, self.layers))
-        narrow = f" in {dtype}".replace("torch.", "") if (dtype := getattr(self.spec, "cache_dtype", None)) else ""
+        narrow = f" in {dtype}".replace("torch.", "") if (dtype := self.spec.traits.cache_dtype) else ""
         return (
             f"layers {layers}: {self.spec.describe()}\n"
             f"  backend: {self.backend_name} ({self.reason})\n"
@@ -191,7 +191,7 @@ class Resolution:
 
 def resolve(specs: Sequence[Spec], device: Device, options: LoadOptions) -> Resolution:
     """A pool and a backend for each group of like layers. Nothing is allocated, and the device is not touched."""
-    dtype = options.dtype if isinstance(options.dtype, torch.dtype) else torch.float32
+    dtype = options.dtype or torch.float32
     pool_name = "paged" if options.kv_pool == "auto" else options.kv_pool
     pool, asked = pools[pool_name](), options.attention
     candidates: dict[str, Callable[[], Backend]]

@@ -11,7 +11,7 @@ from benchmarks.roofline import Roofline
 from benchmarks.shapes import MODELS
 from modeling.engine.request import Job, Request
 from modeling.engine.runner.cuda_graphs import BORROWED_STEPS
-from modeling.engine.sampling.params import SamplingParams
+from modeling.options.sampling import SamplingParams
 
 SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 PROMPT, STEPS = 8, 24

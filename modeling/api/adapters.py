@@ -15,6 +15,7 @@ from modeling.api.change_gate import ChangeGate
 from modeling.api.text.prompts import Prompts
 from modeling.cache.layout import format_bytes
 from modeling.engine.engine import Engine
+from modeling.engine.multimodal.inputs import image_encoder, vision_tower
 from modeling.errors import ModelingError, unknown
 from modeling.loading.generation import config_eos, stored_eos
 from modeling.loading.source import Source
@@ -49,7 +50,6 @@ class _Entry:
     eos: tuple[int, ...]
     """From its own config files."""
     description: str = ""
-    classifier: torch.Tensor | None = None
     processor: Any = None
     """Its folder's `StoredProcessor`, or the user's processor. None for an adapter that uses the base's."""
 
@@ -57,10 +57,13 @@ class _Entry:
 class NamedAdapters:
     """Each is handed out as the `Prompts` that encodes for it, since an adapter may bring tokens of its own."""
 
-    def __init__(self, engine: Engine, tokenizer: Any, base_name: str, hub: Mapping[str, Any] | None = None) -> None:
-        self._engine, self._base_name, self._hub = engine, base_name, hub or {}
+    def __init__(
+        self, engine: Engine, tokenizer: Any, source: Source | None, base_name: str, hub: Mapping[str, Any]
+    ) -> None:
+        self._engine, self._base_name, self._hub = engine, base_name, hub
         eos = config_eos(engine.model.config, tokenizer)
-        self._entries: dict[str | None, _Entry] = {None: _Entry(0, engine.model.vocab_size, tokenizer, eos)}
+        base = _Entry(0, engine.model.vocab_size, tokenizer, eos, processor=self.stored_processor(source))
+        self._entries: dict[str | None, _Entry] = {None: base}
         self.active: str | None = None
         self.gate = ChangeGate()
 
@@ -104,8 +107,8 @@ class NamedAdapters:
             return self.each(adapter, 1)[0]
         entry = self._entry(name := cast(str | None, self.active if adapter is ACTIVE else adapter))
         tokenizer = self._entries[None].tokenizer if entry.tokenizer is None else entry.tokenizer
-        engine, images = self._engine, (self._engine.image_encoder, partial(self._need_processor, name))
-        return Prompts(tokenizer, entry.vocabulary, engine.context, entry.slot, entry.eos, entry.classifier, *images)
+        images = (image_encoder(self._engine), partial(self._need_processor, name))
+        return Prompts(tokenizer, entry.vocabulary, self._engine.context, entry.slot, entry.eos, *images)
 
     def each(self, adapter: AdapterChoice, count: int) -> list[Prompts]:
         """For `count` requests. Requests with the same adapter get the same object."""
@@ -127,7 +130,7 @@ class NamedAdapters:
         self, given: str | os.PathLike[str] | Mapping[str, Any], revision: str | None, subfolder: str | os.PathLike[str]
     ) -> Source | Mapping[str, Any]:
         """Tensors as they are, or a folder or hub id with the token and cache that the model was loaded with."""
-        where = LoadOptions.parse({"revision": revision, "subfolder": subfolder})
+        where = LoadOptions(revision=revision, subfolder=subfolder)
         if not isinstance(given, Mapping):
             return Source(given, where.revision, where.subfolder, **self._hub)
         if revision or subfolder:
@@ -151,7 +154,7 @@ class NamedAdapters:
         with self.gate.change(), engine.exclusive(), torch.inference_mode(False):
             engine.notice_weights()
             with engine.together("load_adapter"):
-                tensors = place_adapter(engine.model, files.config, files.tensors, engine.tower)
+                tensors = place_adapter(engine.model, files.config, files.tensors, vision_tower(engine))
                 processor = self.stored_processor(files.source) if own_tokenizer else None
                 tokenizer = self._own_tokenizer(files.source) if own_tokenizer and files.source else None
                 eos = (*self._entries[None].eos, *stored_eos(files.source))
@@ -172,9 +175,7 @@ class NamedAdapters:
             )
             old = self._entries.get(name)
             slot = engine.add_adapter(adapter)
-            self._entries[name] = _Entry(
-                slot, tensors.vocabulary, tokenizer, eos, description, tensors.classifier, processor
-            )
+            self._entries[name] = _Entry(slot, tensors.vocabulary, tokenizer, eos, description, processor)
             self.active = name
             if old:
                 engine.remove_adapter(old.slot)

@@ -16,6 +16,7 @@ from modeling.engine.multimodal.prompt import find_images
 from modeling.engine.request import Job, Request
 from modeling.engine.scheduling.scheduler import not_finite
 from modeling.errors import ModelingError
+from modeling.loading.heads import is_classifier
 
 
 def _up_to_pooled_token(prompts: Prompts, given: Any, what: str, pad: int | None) -> Array:
@@ -24,11 +25,17 @@ def _up_to_pooled_token(prompts: Prompts, given: Any, what: str, pad: int | None
     return tokens[: np.flatnonzero(tokens != pad).max(initial=0) + 1]
 
 
-def _head(engine: Engine, prompts: Prompts) -> tuple[int, Callable[[Tensor], Tensor]]:
-    """The number of labels, and the function."""
-    if prompts.classifier is not None:
-        return len(prompts.classifier), lambda hidden: F.linear(hidden.float(), prompts.classifier)
-    if not hasattr(engine.model, "score"):
+def adapter_classifier(engine: Engine, slot: int) -> Tensor | None:
+    """The weight of the classification head that the adapter in `slot` brings, if it brings one."""
+    adapter = engine.runner.adapters.loaded.get(slot)
+    return adapter.tensors.classifier if adapter else None
+
+
+def _head(engine: Engine, slot: int) -> tuple[int, Callable[[Tensor], Tensor]]:
+    """The number of labels, and the function from hidden states to their logits."""
+    if (weight := adapter_classifier(engine, slot)) is not None:
+        return len(weight), lambda hidden: F.linear(hidden.float(), weight)
+    if not is_classifier(engine.model.config):
         raise ModelingError(
             "classify needs a ...ForSequenceClassification checkpoint, or an adapter with task_type SEQ_CLS."
         )
@@ -36,7 +43,7 @@ def _head(engine: Engine, prompts: Prompts) -> tuple[int, Callable[[Tensor], Ten
 
 
 def classify(engine: Engine, prompts: Sequence[Prompts], inputs: Sequence[Any]) -> Tensor:
-    heads = {own.adapter: _head(engine, own) for own in prompts}
+    heads = {own.adapter: _head(engine, own.adapter) for own in prompts}
     labels, *others = {count for count, _ in heads.values()} or {engine.model.config.num_labels}
     if others:
         raise ModelingError(f"The adapters of one call must have as many labels each, not {labels} and {others[0]}.")

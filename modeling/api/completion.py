@@ -3,12 +3,11 @@
 import hashlib
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, fields
-from typing import Any, TypedDict
+from dataclasses import dataclass, field
+from typing import Any
 
-from modeling import checks
-from modeling.api.text.detokenizer import Continuation, Detokenizer, checked_stops
-from modeling.api.text.prompts import Prompts, checked_ids, without_arrays
+from modeling.api.text.detokenizer import Continuation, Detokenizer
+from modeling.api.text.prompts import Prompts, checked_ids
 from modeling.api.text.reasoning import reasoning_format
 from modeling.api.text.structured_output import constraints
 from modeling.arrays import Array
@@ -16,11 +15,10 @@ from modeling.engine.engine import Engine
 from modeling.engine.limits import check_fits, check_room
 from modeling.engine.multimodal.prompt import find_images
 from modeling.engine.request import Job, Request
-from modeling.engine.sampling.params import SamplingParams
 from modeling.engine.sampling.sampler import fresh_seeds
-from modeling.errors import ModelingError, unknown
+from modeling.errors import ModelingError
+from modeling.options.sampling import CompletionOptions
 
-DEFAULT_MAX_NEW_TOKENS = 256
 _REQUEST_BYTES = 1024
 """The least that a request and its completion take on the host."""
 
@@ -50,43 +48,17 @@ class Completion:
         vars(self).update({"content": state["text"], **state})  # The first release's pickles have no `content`.
 
 
-class CompletionOptions(TypedDict, total=False):
-    """None stands for the default. `max_new_tokens`, `seed` and a constraint may be lists: one for each prompt."""
-
-    max_new_tokens: int | Sequence[int] | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    repetition_penalty: float | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    seed: int | Sequence[int] | None
-    stop: str | Sequence[str] | None
-    stop_token_ids: Sequence[int] | None
-    """These count as EOS ids, even with `ignore_eos`."""
-    ignore_eos: bool
-    logprobs: bool
-    top_logprobs: int | None
-    logprobs_mode: str | None
-    n: int | None
-    json_schema: Any
-    regex: str | Sequence[str | None] | None
-    choices: Sequence[str] | Sequence[Sequence[str] | None] | None
-    grammar: str | Sequence[str | None] | None
-
-
-def _per_prompt(name: str, value: Any, count: int, least: int | None = None) -> list[int]:
-    if not isinstance(value, list | tuple | range):
-        return [checks.integer(name, value, least)] * count
+def _per_prompt(name: str, value: int | Sequence[int], count: int) -> Sequence[int]:
+    if isinstance(value, int):
+        return [value] * count
     if len(value) != count:
         raise ModelingError(f"{name} has {len(value)} values for {count} prompts.")
-    return [checks.integer(name, item, least) for item in value]
+    return value
 
 
 def _stop_ids(prompts: Prompts, given: Any, stop: Sequence[str]) -> list[int]:
     """With the special tokens among the stop strings, which the text would never show."""
-    listed = given if isinstance(given, list | tuple | range) else [given]
+    listed = [given] if isinstance(given, int) else list(given)
     ids = checked_ids(listed, prompts.vocabulary, "stop_token_ids").tolist()
     added = prompts.need_tokenizer("A stop string").added_tokens_decoder if stop else {}
     special = {token.content: i for i, token in added.items() if token.special}
@@ -115,29 +87,26 @@ def make_requests(
     stream: bool = False,
 ) -> list[Request]:
     """`n` for each prompt. Generation also ends, with the reason "length", where the model's context does."""
-    for name in options:
-        if name not in CompletionOptions.__annotations__:
-            raise unknown("option", name, CompletionOptions.__annotations__)
-    given, count = {name: value for name, value in without_arrays(options).items() if value is not None}, len(encoded)
-    sampling = SamplingParams(**{f.name: given[f.name] for f in fields(SamplingParams) if f.name in given})
-    limits = _per_prompt("max_new_tokens", given.get("max_new_tokens", DEFAULT_MAX_NEW_TOKENS), count, least=1)
-    seeds = _per_prompt("seed", given.get("seed", 0), count)
-    if sampling.temperature and "seed" not in given:
-        seeds = fresh_seeds(count)
-    stop = checked_stops("stop", given.get("stop", []))
-    ignore_eos = checks.flag("ignore_eos", given.get("ignore_eos", False))
+    checked, count = CompletionOptions(**options), len(encoded)
+    sampling, samples = checked.sampling, checked.n
+    limits = _per_prompt("max_new_tokens", checked.max_new_tokens, count)
+    if checked.seed is None:
+        seeds = fresh_seeds(count) if sampling.temperature else [0] * count
+    else:
+        seeds = list(_per_prompt("seed", checked.seed, count))
+    stop = [checked.stop] if isinstance(checked.stop, str) else list(checked.stop)
     ends = {
-        own: (*(() if ignore_eos else (*eos, *own.eos_ids)), *_stop_ids(own, given.get("stop_token_ids", []), stop))
+        own: (*(() if checked.ignore_eos else (*eos, *own.eos_ids)), *_stop_ids(own, checked.stop_token_ids, stop))
         for own in dict.fromkeys(prompts)
     }
-    purpose, samples = "Streaming" if stream else "A stop string", checks.integer("n", given.get("n", 1), least=1)
+    purpose = "Streaming" if stream else "A stop string"
     if stream and (samples > 1 or sampling.logprobs or sampling.top_logprobs):
         raise ModelingError("stream yields only text, of one sample. For n or logprobs, use complete or chat.")
     total = count * samples
     check_room(engine.device, total * _REQUEST_BYTES, f"{total:,} requests", "Ask for fewer at a time.")
     images = [find_images(tokens, own.images) for own, tokens in zip(prompts, encoded, strict=True)]
     encoded = [found.token_ids if found else tokens for found, tokens in zip(images, encoded, strict=True)]
-    new_constraints = constraints(prompts, encoded, eos, given)
+    new_constraints = constraints(prompts, encoded, eos, checked.given())
     salt = None if samples == 1 or engine.prefix_cache else object()
     return [
         Request(

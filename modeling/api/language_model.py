@@ -13,8 +13,8 @@ import torch
 from modeling import checks
 from modeling.api import completion, scoring
 from modeling.api.adapters import ACTIVE, AdapterChoice, NamedAdapters
-from modeling.api.classification import classify
-from modeling.api.completion import Completion, CompletionOptions
+from modeling.api.classification import adapter_classifier, classify
+from modeling.api.completion import Completion
 from modeling.api.embedding import embed
 from modeling.api.hf.forward import forward
 from modeling.api.hf.generate import generate
@@ -26,31 +26,24 @@ from modeling.api.hf.unimplemented import refuse_unimplemented
 from modeling.api.perplexity import Perplexity, perplexity
 from modeling.api.scoring import Score
 from modeling.api.text.boundary import encode_pairs
-from modeling.api.text.chat_template import Messages, Tools, is_messages, template_variables
+from modeling.api.text.chat_template import Messages, is_messages, take_template_variables
 from modeling.api.text.prompts import Prompt, Prompts, as_list
 from modeling.arrays import Array
 from modeling.engine.engine import Engine
 from modeling.engine.limits import check_fits
+from modeling.engine.multimodal.inputs import vision_tower
 from modeling.engine.multimodal.prompt import find_images
 from modeling.engine.request import Request
 from modeling.engine.scheduling.scheduler import Stats
 from modeling.errors import ModelingError, unknown
 from modeling.layers import CausalLM
 from modeling.loading.generation import token_ids
-from modeling.loading.heads import NoHead, is_classifier
+from modeling.loading.heads import is_classifier
 from modeling.loading.quantised.formats import format_of
 from modeling.loading.source import Source
 from modeling.loading.targets import describe_unused
 from modeling.loading.update import Update
-
-
-class Parts(NamedTuple):
-    """What loading makes."""
-
-    engine: Engine
-    adapters: NamedAdapters
-    generation_config: Any
-    report: str
+from modeling.options.sampling import ChatKeywords, CompletionKeywords
 
 
 class Held(NamedTuple):
@@ -104,14 +97,16 @@ class LanguageModel(ModuleMethods):
     active adapter.
     """
 
-    def __init__(self, parts: Parts, name: str) -> None:
-        engine = parts.engine
-        self.config, self.generation_config, self.name_or_path = engine.model.config, parts.generation_config, name
+    def __init__(self, engine: Engine, adapters: NamedAdapters, generation_config: Any, report: str, name: str) -> None:
+        self.config, self.generation_config = engine.model.config, generation_config
         self.device, self.dtype = engine.device.torch, engine.layout.dtype
+        self.name_or_path = name
+        self.input_modalities = ("image", "text") if engine.model.vision else ("text",)
         self._open_engine: Engine | None = engine
-        self._adapters, self._report, self._stats = parts.adapters, parts.report, engine.stats
+        self._adapters = adapters
+        self._stats = engine.stats
+        self._report = report
         self._updated: list[str] = []
-        self.input_modalities = ("image", "text") if engine.image_encoder else ("text",)
 
     @property
     def _engine_even_asleep(self) -> Engine:
@@ -127,7 +122,7 @@ class LanguageModel(ModuleMethods):
     @property
     def _predictor(self) -> Engine:
         """The engine, for a call that needs logits."""
-        if isinstance(self._engine.model.lm_head, NoHead):
+        if self._engine.model.lm_head is None:
             use = "classify or embed" if is_classifier(self.config) else "embed"
             raise ModelingError(f"{self.name_or_path} stores no lm_head.weight, so it can only {use}.")
         return self._engine
@@ -155,7 +150,7 @@ class LanguageModel(ModuleMethods):
 
     @processor.setter
     def processor(self, processor: Any) -> None:
-        if self._engine.image_encoder is None or not hasattr(processor, "image_processor"):
+        if self.model.vision is None or not hasattr(processor, "image_processor"):
             raise ModelingError("processor must be a transformers processor, and the model one that takes images.")
         self._adapters.set_processor(processor)
 
@@ -203,7 +198,7 @@ class LanguageModel(ModuleMethods):
         return generate(self._predictor, batch, settings, self.tokenizer)
 
     def complete(
-        self, prompts: Sequence[Prompt], *, adapter: AdapterChoice = ACTIVE, **options: Unpack[CompletionOptions]
+        self, prompts: Sequence[Prompt], *, adapter: AdapterChoice = ACTIVE, **options: Unpack[CompletionKeywords]
     ) -> list[Completion]:
         """Continue each prompt, given as text or ids. Greedy unless `temperature` is set."""
         prompts = as_list(prompts, "prompts")
@@ -216,13 +211,10 @@ class LanguageModel(ModuleMethods):
         messages: Messages | Sequence[Messages],
         *,
         adapter: AdapterChoice = ACTIVE,
-        tools: Tools | None = None,
-        enable_thinking: bool | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        **options: Unpack[CompletionOptions],
+        **options: Unpack[ChatKeywords],
     ) -> Any:
         """The assistant's next message, through the chat template: a `Completion`, or for several a list of them."""
-        variables = template_variables(tools, enable_thinking, chat_template_kwargs)
+        variables = take_template_variables(options)
         several = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
         conversations = cast(Sequence[Messages], messages if several else [messages])
         each = self._predicting(adapter, len(conversations))
@@ -236,20 +228,11 @@ class LanguageModel(ModuleMethods):
         return completions if several or len(completions) > 1 else completions[0]
 
     def stream(
-        self,
-        prompt: Prompt | Messages,
-        *,
-        adapter: AdapterChoice = ACTIVE,
-        tools: Tools | None = None,
-        enable_thinking: bool | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        **options: Unpack[CompletionOptions],
+        self, prompt: Prompt | Messages, *, adapter: AdapterChoice = ACTIVE, **options: Unpack[ChatKeywords]
     ) -> Generator[str, None, str | None]:
         """Pieces of text as they come. The generator returns the finish reason. Dropping it ends the request."""
-        (own,), variables = (
-            self._predicting(adapter, 1),
-            template_variables(tools, enable_thinking, chat_template_kwargs),
-        )
+        (own,) = self._predicting(adapter, 1)
+        variables = take_template_variables(options)
         if is_messages(prompt):
             tokens = own.conversation(cast(Messages, prompt), variables)
         elif variables:
@@ -362,7 +345,7 @@ class LanguageModel(ModuleMethods):
                         f"not a {type(folder_or_mapping).__name__}."
                     )
                 weights = self._adapters.locate(folder_or_mapping, revision, subfolder)
-                update = Update(engine.model, weights, engine.tower)
+                update = Update(engine.model, weights, vision_tower(engine))
             try:
                 engine.overwrite_weights(update.apply, weights.keys() if isinstance(weights, Mapping) else None)
                 engine.memory.missing_weights &= update.untouched
@@ -410,7 +393,7 @@ class LanguageModel(ModuleMethods):
     def _predicting(self, adapter: AdapterChoice, count: int) -> list[Prompts]:
         """For requests that need the logits of tokens."""
         each = self._adapters.each(adapter, count)
-        if any(own.classifier is not None for own in each):
+        if any(adapter_classifier(self._engine, own.adapter) is not None for own in set(each)):
             raise ModelingError("This adapter has a classification head, so it can only classify or embed.")
         return each
 

@@ -1,5 +1,6 @@
 """Log-probabilities of given tokens, with each distinct prefix computed once."""
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -62,9 +63,9 @@ def token_logprobs(
     engine: Engine, sequences: Sequence[Scored], images: Mapping[int, Image] = NO_KEYS
 ) -> tuple[Array, Array]:
     """For all the scored tokens, end to end: float32 log-probabilities, and which were the likeliest."""
-    found, switches = [find_images(own.tokens, images) for own in sequences], engine.scheduler.rope_switches
+    found, switches = [find_images(own.tokens, images) for own in sequences], engine.model.rope_switches(engine.context)
     kinds = [
-        (own.adapter, switches.passed(len(own.tokens)), seen.salt if seen else ())
+        (own.adapter, bisect_left(switches, len(own.tokens)), seen.salt if seen else ())
         for own, seen in zip(sequences, found, strict=True)
     ]
     order, owners, positions = _share_positions(sequences, kinds)

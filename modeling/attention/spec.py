@@ -40,6 +40,17 @@ class RotarySpec:
         return apply_rope(x, cos_sin(positions, frequencies, self.amplitude, self.adjacent, self.offset))
 
 
+class Traits(NamedTuple):
+    """What the engine and the loader must know of a layer, whatever its kind."""
+
+    rotary: RotarySpec | None = None
+    window: int | None = None
+    """The size of its sliding window."""
+    cache_dtype: torch.dtype | None = None
+    bidirectional: bool = False
+    """Whether the tokens of an image see each other both ways."""
+
+
 class Spec(ABC):
     """The base of every kind of stateful layer. Subclasses are frozen dataclasses."""
 
@@ -61,8 +72,11 @@ class Spec(ABC):
     @property
     def max_length(self) -> int | None:
         """The longest sequence for which the layer is right, if there is one."""
-        rotary: RotarySpec | None = getattr(self, "rotary", None)
-        return rotary.max_length if rotary else None
+        return rotary.max_length if (rotary := self.traits.rotary) else None
+
+    @property
+    def traits(self) -> Traits:
+        return Traits()
 
     @property
     def image_features(self) -> tuple[str, ...]:
@@ -119,6 +133,10 @@ class AttentionSpec(Spec):
             raise ModelingError(f"{self.rotary.width} rotary channels do not fit in a head of {self.head_dim}.")
         object.__setattr__(self, "value_dim", self.value_dim or self.head_dim)
         object.__setattr__(self, "scale", self.scale or self.head_dim**-0.5)
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(self.rotary, self.window, self.cache_dtype, self.bidirectional)
 
     @property
     def lifetime(self) -> Lifetime:

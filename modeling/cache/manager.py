@@ -8,7 +8,6 @@ import numpy as np
 from modeling.arrays import Array, ceil_div, ranges
 from modeling.cache.allocator import Allocator
 from modeling.cache.block_table import BlockTable
-from modeling.cache.image_pool import ImagePool
 from modeling.cache.layout import Layout
 from modeling.cache.radix_tree import Node, RadixTree
 from modeling.cache.sliding_window import WindowPages
@@ -36,18 +35,13 @@ class CacheManager:
     """
 
     def __init__(self, layout: Layout, context: int, copy_row: Callable[[int, int], None]) -> None:
-        self.layout, self.page_size, self.window, self.recurrent = (
-            layout,
-            layout.page_size,
-            layout.window,
-            layout.recurrent,
-        )
+        self.layout = layout
+        self.page_size, self.window, self.recurrent = layout.page_size, layout.window, layout.recurrent
         self.table = BlockTable(layout, context)
         self.tree = RadixTree(self.page_size)
         self.allocator = Allocator(layout.pages)
         self.windows = WindowPages(layout.window_pages, layout.pages) if self.window else None
         self.snapshots = Snapshots(layout.requests + 1, layout.snapshots)
-        self.images = ImagePool(layout.images)
         self._keys: dict[int, Array] = {}
         self._copy_row, self._sharing = copy_row, np.zeros(layout.requests + 1, bool)
         self._nodes: dict[int, Node] = {}
@@ -87,7 +81,7 @@ class CacheManager:
         if (row := self.table.open(tokens, limit)) is None:
             return None
         self._sharing[row] = sharing
-        if keys is not None:
+        if keys is not None and keys is not tokens:
             self._keys[row] = tokens = keys
         count, first = len(match.pages), int(self._first_visible(match.length))
         self._nodes[row], _ = self.tree.extend(self.tree.lock_root(cache_salt), tokens[: match.length], match.pages)
@@ -187,7 +181,6 @@ class CacheManager:
         self._free(self.table.pages_of(row, int(self._published[row]), int(self._held[row])))
         self.tree.unlock(self._nodes.pop(row))
         self.table.close(row)
-        self.images.release(row)
         self._keys.pop(row, None)
 
     def forget(self, obsolete: Callable[[Hashable], bool]) -> None:

@@ -14,7 +14,7 @@ import torch
 
 from modeling import ModelingError, __version__
 from modeling.cli import commands
-from modeling.cli.load_flags import speaks
+from modeling.cli.flags import is_main_rank
 
 
 class _Parser(argparse.ArgumentParser):
@@ -60,7 +60,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model may write what the terminal's encoding lacks.
     try:
-        with nullcontext() if speaks(parsed) else redirect_stdout(io.StringIO()):
+        with nullcontext() if is_main_rank(parsed) else redirect_stdout(io.StringIO()):
             status = parsed.run(parsed) or 0
         print(end="", flush=True)
         return status

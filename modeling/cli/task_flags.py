@@ -4,11 +4,12 @@ import argparse
 from typing import Any
 
 from modeling import ModelingError
-from modeling.api.text import structured_output
-from modeling.cli.values import boolean, function_in_file, grammar_or_file, json_object, json_or_file, with_newlines
+from modeling.cli.flags import add_flags
+from modeling.cli.values import function_in_file, with_newlines
 from modeling.evaluation.answers import READINGS
 from modeling.evaluation.columns import KINDS
 from modeling.evaluation.task import TURNS
+from modeling.options.sampling import CONSTRAINTS, ConstraintKeywords, TemplateKeywords
 
 
 def _column(text: str) -> tuple[str, list[str]]:
@@ -18,7 +19,6 @@ def _column(text: str) -> tuple[str, list[str]]:
     return part, names.split(",")
 
 
-TEMPLATE_OPTIONS = ("enable_thinking", "chat_template_kwargs")
 _FLAGS: dict[str, dict[str, Any]] = {
     "task": {"choices": KINDS, "help": "default: what the columns suggest"},
     "answer_as": {"choices": READINGS, "help": "how an answer names its choice, where that is ambiguous"},
@@ -46,31 +46,6 @@ _FLAGS: dict[str, dict[str, Any]] = {
 }
 
 
-def add_template_arguments(parser: Any) -> None:
-    """Those of `TEMPLATE_OPTIONS`, to a parser or one of its groups."""
-    thinking = {"dest": "enable_thinking", "default": None}
-    parser.add_argument(
-        "--enable-thinking",
-        nargs="?",
-        const=True,
-        type=boolean,
-        metavar="true|false",
-        **thinking,
-        help="let a reasoning model think (default: as its template does)",
-    )
-    parser.add_argument("--no-enable-thinking", action="store_false", **thinking, help="have it answer at once")
-    parser.add_argument("--chat-template-kwargs", type=json_object, metavar="JSON", help="other template variables")
-
-
-def add_constraint_arguments(parser: argparse.ArgumentParser) -> None:
-    """Those of `structured_output.OPTIONS`."""
-    group = parser.add_argument_group("structured output (one of these)")
-    group.add_argument("--json-schema", type=json_or_file, metavar="JSON|FILE", help="generate JSON of this schema")
-    group.add_argument("--regex", help="generate text that matches this")
-    group.add_argument("--choices", action="extend", nargs="+", metavar="TEXT", help="generate one of these")
-    group.add_argument("--grammar", type=grammar_or_file, metavar="TEXT|FILE", help="a Lark or GBNF grammar")
-
-
 def add_task_arguments(parser: argparse.ArgumentParser, several: bool = False) -> None:
     kinds = "a JSON Lines, JSON, CSV, text or Parquet file, a saved data set, or one on the hub"
     parser.add_argument("data", nargs="+" if several else None, help=kinds)
@@ -80,8 +55,8 @@ def add_task_arguments(parser: argparse.ArgumentParser, several: bool = False) -
     group.add_argument("--column", type=_column, action="append", metavar="PART=NAME[,NAME]", help=parts)
     for name, settings in _FLAGS.items():
         group.add_argument(f"--{name.replace('_', '-')}", **settings)
-    add_template_arguments(group)
-    add_constraint_arguments(parser)
+    add_flags(parser, "the chat template", TemplateKeywords)
+    add_flags(parser, "structured output (one of these)", ConstraintKeywords)
 
 
 def task_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -89,5 +64,5 @@ def task_options(arguments: argparse.Namespace) -> dict[str, Any]:
     for part, names in arguments.column or ():
         if columns.setdefault(part, names) != names:
             raise ModelingError(f"--column names the {part} twice. For several columns, write {part}=NAME,NAME.")
-    flags = (*_FLAGS, *TEMPLATE_OPTIONS, *structured_output.OPTIONS)
+    flags = (*_FLAGS, *TemplateKeywords.__annotations__, *CONSTRAINTS)
     return {"columns": columns or None} | {name: getattr(arguments, name) for name in flags}

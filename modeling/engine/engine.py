@@ -7,31 +7,25 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor
 
-from modeling.attention import Capture
 from modeling.cache.layout import Layout
 from modeling.cache.manager import CacheManager
-from modeling.devices import Device
+from modeling.engine.feature import Feature, RequestsFailed
 from modeling.engine.limits import check_fits, chunk_tokens
 from modeling.engine.lock import EngineLock
-from modeling.engine.longrope import RopeSwitches
-from modeling.engine.multimodal.encoder import BadImages, ImageEncoder, usable
-from modeling.engine.multimodal.inputs import CrossAttentionRows, ImageRows
 from modeling.engine.request import Job
 from modeling.engine.runner.model_runner import Launched, ModelRunner
 from modeling.engine.scheduling.scheduler import Scheduler, Stats
 from modeling.engine.sleep import Memory, kv_cache
-from modeling.engine.speculation.speculator import DraftAhead, Speculator
+from modeling.engine.speculation.speculator import Speculator
+from modeling.engine.step import StepPlan
 from modeling.engine.weight_tracker import WeightTracker
 from modeling.errors import ModelingError
-from modeling.layers import CausalLM
-from modeling.loading.vision.tower import Tower
+from modeling.loading.plan import LoadPlan
 from modeling.lora.adapter import Adapter, build_adapter
 from modeling.lora.manager import MIXED
-from modeling.options.loading import LoadOptions
 from modeling.parallel.world import World
-from modeling.speculation import Drafter
 
-T = TypeVar("T")
+F = TypeVar("F", bound=Feature)
 
 
 def _unloaded() -> ModelingError:
@@ -48,37 +42,41 @@ def _half_written() -> ModelingError:
 class Engine:
     """Overlap scheduling: on an asynchronous device each step is queued before the output of the last one is read."""
 
-    runner_class = ModelRunner
-
     def __init__(
         self,
-        model: CausalLM,
-        device: Device,
+        plan: LoadPlan,
         layout: Layout,
         recurrent: Sequence[Tensor],
-        capture: Capture,
-        context: int,
-        options: LoadOptions,
+        runner: ModelRunner,
+        features: Sequence[Feature],
+        stats: Stats,
         world: World,
     ) -> None:
-        self.model, self.device, self.layout, self.context = model, device, layout, context
-        self.world, self.stats = world, Stats()
-        self._recurrent, self._options = recurrent, options
-        self.chunk_tokens = chunk_tokens(options.chunk_tokens, model, device)
-        self._jobs: dict[Job, None] = {}
-        self._lock = EngineLock(device)
-        self._in_flight: list[Launched] = []
-        self._consistent = True
-        self._closed = False
-        self._weights = WeightTracker(model)
+        self.model, self.device, self.context = plan.model, plan.device, plan.context
+        self.layout = layout
+        self.runner = runner
+        self.stats = stats
+        self.world = world
+        self.chunk_tokens = chunk_tokens(plan)
+        self.prefix_cache: bool = plan.options.prefix_cache
         self.weights_version = 0
         """Rises with each change of the base weights that is noticed."""
-        self.memory = Memory(device, kv_cache(model, layout))
-        self.image_encoder: ImageEncoder | None = None
-        """For a model with a vision tower."""
-        cache = self._new_cache()
-        self.runner = self.runner_class(model, device, cache.table, recurrent, capture, context, world.model)
-        self.scheduler = self._new_scheduler(cache)
+        scratch = [tensor for feature in features for tensor in feature.scratch]
+        self.memory = Memory(self.device, [*kv_cache(self.model, layout), *scratch])
+        self._recurrent = recurrent
+        self._features = features
+        self._speculator = self.feature(Speculator)
+        self._jobs: dict[Job, None] = {}
+        self._lock = EngineLock(self.device)
+        self._in_flight: list[Launched] = []
+        self._consistent = True
+        """False while the bookkeeping is being changed. If it is still False at the next turn, there was a fault."""
+        self._closed = False
+        self._weights = WeightTracker(self.model)
+        self.scheduler = self._new_scheduler()
+
+    def feature(self, kind: type[F]) -> F | None:
+        return next((feature for feature in self._features if isinstance(feature, kind)), None)
 
     def run(self, job: Job) -> None:
         with closing(self.steps(job)) as steps:
@@ -102,15 +100,6 @@ class Engine:
             if not (self._lock.reentered or self._closed):
                 self._lock.run(self._tidy)
 
-    def speculate(self, drafter: Drafter, draft_tokens: int | None, ahead: DraftAhead | None = None) -> None:
-        """From now on, verify the drafts of `drafter`: so many a step, or with None as many as pay.
-
-        With `ahead`, verifications overlap as other steps do. The backends must follow positions and carry no state.
-        """
-        self.runner.overlaps_verification = ahead is not None
-        vocabulary = self.model.vocab_size
-        self.scheduler.speculator = Speculator(drafter, ahead, draft_tokens, vocabulary, self.device, self.agreed)
-
     def resume(self, job: Job) -> None:
         """Ask again the logits processors that have paused requests of `job`."""
         self._lock.run(lambda: self._resume(job))
@@ -129,10 +118,6 @@ class Engine:
     def meet(self, topic: str) -> None:
         """Stay at the service of this model's other ranks until they come here too."""
 
-    def agreed(self, value: T) -> T:
-        """For a choice that directs a call, but hangs on a clock or a generator: one that holds for all its ranks."""
-        return value
-
     def flush(self) -> None:
         """Forget every cached prefix. Running requests start again from their tokens. Call it under `exclusive`."""
         self._consistent = False
@@ -148,7 +133,7 @@ class Engine:
             return
         self._consistent = False
         self.weights_version += 1
-        self._forget_features()
+        self._forget_derived()
         for job in self._jobs:
             job.read_again()
         self.flush()
@@ -194,7 +179,7 @@ class Engine:
         self._consistent = True
         self.runner.forget_graphs({MIXED, slot})
         self.runner.adapters.remove(slot)
-        self._forget_features(slot)
+        self._forget_derived(slot)
 
     @torch.inference_mode(False)
     def sleep(self, keep_weights: bool) -> None:
@@ -203,35 +188,28 @@ class Engine:
             return
         self.flush()
         self.runner.release()
-        self._forget_features()
-        merged = (own for adapter in self.runner.adapters.loaded.values() for own in adapter.parameters.values())
-        self.memory.release(self.model, keep_weights, [*merged, *(self.tower.parameters() if self.tower else ())])
+        self._forget_derived()
+        adapters = self.runner.adapters.loaded.values()
+        kept: list[Tensor] = [weight for adapter in adapters for weight in adapter.parameters.values()]
+        kept += [weight for feature in self._features for weight in feature.weights()]
+        self.memory.release(self.model, keep_weights, kept)
 
     def close(self) -> None:
         with self.exclusive():
             self.device.synchronize()
             self._closed = True
             del self.runner, self.scheduler, self.model, self._recurrent, self._in_flight, self._weights
-            self.memory, self.image_encoder = Memory(self.device, ()), None
+            self.memory, self._features, self._speculator = Memory(self.device, ()), (), None
 
-    @property
-    def tower(self) -> Tower | None:
-        return self.image_encoder.tower if self.image_encoder else None
-
-    @property
-    def prefix_cache(self) -> bool:
-        return self._options.prefix_cache
-
-    def _new_cache(self) -> CacheManager:
+    def _new_scheduler(self) -> Scheduler:
         def copy_row(source: int, target: int) -> None:
-            torch._foreach_copy_([part[target] for part in self._recurrent], [part[source] for part in self._recurrent])
+            parts = self._recurrent
+            torch._foreach_copy_([part[target] for part in parts], [part[source] for part in parts])
 
-        return CacheManager(self.layout, self.context, copy_row)
-
-    def _new_scheduler(self, cache: CacheManager) -> Scheduler:
-        scheduler = Scheduler(cache, self.chunk_tokens, self.prefix_cache, self.stats, self.runner)
-        scheduler.rope_switches = RopeSwitches.of(self.model, self.context)
-        return scheduler
+        cache = CacheManager(self.layout, self.context, copy_row)
+        return Scheduler(
+            cache, self.chunk_tokens, self.prefix_cache, self.stats, self.runner, self._features, self._speculator
+        )
 
     def _submit(self, job: Job) -> None:
         self._tidy()
@@ -241,8 +219,8 @@ class Engine:
         self.notice_weights()
         if {request.adapter for request in job.requests} - {0, *self.runner.adapters.loaded}:
             raise _unloaded()
-        if any(request.images for request in job.requests):
-            self._get_ready_for_images()
+        for feature in self._features:
+            feature.prepare(job.requests)
         self._jobs[job] = None
         self.scheduler.waiting.extend(job.requests)
 
@@ -251,21 +229,14 @@ class Engine:
         self.memory.check_ready()
         try:
             self._advance()
-        except BadImages as error:
+        except RequestsFailed as error:
             for job in self._jobs:
-                held = {image for own in job.requests if own.images for image, _ in own.images.placed}
-                job.error = error if held.intersection(error.images) else job.error
+                if any(map(error.affects, job.requests)):
+                    job.error = error
 
-    def _get_ready_for_images(self) -> None:
-        if not (encoder := usable(self.image_encoder, "A request")).tower.loaded:
-            encoder.tower.load()
-        if self.runner.images is None:
-            rows = CrossAttentionRows if self.layout.images else ImageRows
-            self.runner.images = rows(encoder, self.layout, self.stats)
-
-    def _forget_features(self, slot: int | None = None) -> None:
-        if self.image_encoder:
-            self.image_encoder.forget(slot)
+    def _forget_derived(self, adapter: int | None = None) -> None:
+        for feature in self._features:
+            feature.forget(adapter)
 
     def _fail_users(self, slots: Collection[int], error: Callable[[], ModelingError]) -> None:
         for job in self._jobs:
@@ -295,12 +266,11 @@ class Engine:
     def _restart(self) -> None:
         """A step was cut short at an unknown point, so neither the books nor the KV cache can be trusted."""
         self.runner.adapters.restore()
-        for row in self.scheduler.rows.requests:
-            self.scheduler.rows.save(row)
-        self._in_flight, scheduler = [], self._new_scheduler(self._new_cache())
-        scheduler.speculator = self.scheduler.speculator
-        if scheduler.speculator:
-            scheduler.speculator.reset()
+        for row in self.scheduler.running.requests:
+            self.scheduler.running.save(row)
+        self._in_flight, scheduler = [], self._new_scheduler()
+        for feature in self._features:
+            feature.reset()
         self._jobs = {job: None for job in self._jobs if not job.cancelled}
         for job in self._jobs:
             for request in job.requests:
@@ -315,26 +285,32 @@ class Engine:
     def _advance(self) -> None:
         """Schedule and launch a step, and commit the one before it."""
         self._consistent = False
-        scheduler, runner, running = self.scheduler, self.runner, self.scheduler.rows
-        drafting = scheduler.speculator and scheduler.speculator.begin_step(running, runner.can_verify)
-        verifying = next((part.plan for part in self._in_flight if part.plan.width > 1), None)
-        if (plan := scheduler.schedule_ahead(verifying) if drafting and verifying else None) is None:
+        scheduler, running, speculator = self.scheduler, self.scheduler.running, self._speculator
+        if (plan := self._schedule()) is None:
+            self._commit()
+        else:
+            launched = self.runner.run(plan, running, any(job.every_layer for job in self._jobs))
+            scheduler.launched(plan)
+            self._commit()
+            self._in_flight = [self.runner.sample(part, running) for part in launched]
+            if speculator:
+                speculator.look_ahead(running)
+            if not (self.device.asynchronous and scheduler.can_run_ahead(plan)):
+                self._commit()
+            if speculator:
+                speculator.end_step(plan, running)
+        self._consistent = True
+
+    def _schedule(self) -> StepPlan | None:
+        """Drafts continue the tokens that the host has, so a step in flight is committed first, unless both verify."""
+        if self._speculator:
+            drafting = self._speculator.begin_step(self.scheduler.running, self.runner.can_verify)
+            verifying = next((part.plan for part in self._in_flight if part.plan.width > 1), None)
+            if drafting and verifying and (plan := self.scheduler.schedule_ahead(verifying)):
+                return plan
             if drafting or verifying:
                 self._commit()
-            plan = scheduler.schedule(bool(self._in_flight))
-        launched = []
-        if plan:
-            launched = runner.run(plan, running, any(job.every_layer for job in self._jobs))
-            scheduler.launched(plan)
-        self._commit()
-        self._in_flight = [runner.sample(part, running) for part in launched]
-        if plan and scheduler.speculator:
-            scheduler.speculator.look_ahead(running)
-        if plan and not (self.device.asynchronous and scheduler.can_run_ahead(plan)):
-            self._commit()
-        if plan and scheduler.speculator:
-            scheduler.speculator.end_step(plan, running)
-        self._consistent = True
+        return self.scheduler.schedule(bool(self._in_flight))
 
     @torch.inference_mode()
     def _resume(self, job: Job) -> None:
@@ -342,7 +318,7 @@ class Engine:
         self.memory.check_ready()
         self._consistent = False
         self._commit()
-        plan, running = self.scheduler.resume(job), self.scheduler.rows
+        plan, running = self.scheduler.resume(job), self.scheduler.running
         if logits := [cast(Tensor, running.requests[row].paused_logits) for row in plan.rows.tolist()]:
             self._in_flight = [self.runner.sample(Launched(plan, torch.stack(logits)), running)]
             self._commit()

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from modeling.arrays import Array
 from modeling.engine.multimodal.prompt import PromptImages
-from modeling.engine.sampling.params import SamplingParams
 from modeling.errors import ModelingError
+from modeling.options.sampling import GREEDY, SamplingParams
 
 StopCondition: TypeAlias = Callable[[Array], bool]
 """Sees the output after each new token but an EOS, and ends the request by returning True.
@@ -44,7 +44,7 @@ class Request:
     tokens: Array
     """int32. The prompt, followed by the output once the request has left its row."""
     max_new_tokens: int = 0
-    sampling: SamplingParams = field(default_factory=SamplingParams)
+    sampling: SamplingParams = GREEDY
     seed: int = 0
     eos: Sequence[int] = ()
     stop_condition: StopCondition | None = None

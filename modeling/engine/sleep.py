@@ -51,10 +51,8 @@ class Memory:
 
     def __init__(self, device: Device, scratch: Iterable[Tensor]) -> None:
         self._device, self._released, self.asleep = device, list[_Released](), False
-        self.scratch = list(scratch)
+        self._scratch = list(scratch)
         """Tensors that may hold anything after a flush. Sleep releases them."""
-        self.other_weights: list[Tensor] = []
-        """A drafter's. Sleep keeps them on the host."""
         self.missing_weights: set[str] = set()
         """The pieces that sleep has dropped, and that no update has written since."""
 
@@ -73,13 +71,13 @@ class Memory:
     def release(self, model: CausalLM, keep_weights: bool, kept: Iterable[Tensor]) -> None:
         """`kept` waits on the host in any case, and so do the model's tables, which no update brings."""
         self.asleep = True
-        self._release(self.scratch)
+        self._release(self._scratch)
         if not keep_weights:
             weights = dict(model.named_parameters())
             tables = {name for name, own in weights.items() if isinstance(own, Buffer)}
             self.missing_weights = set(Targets(model).missing(())) - tables
             self._release((own for name, own in weights.items() if name not in tables), zeroed=True)
-        self._release([*model.parameters(), *self.other_weights, *kept], keep=True)
+        self._release([*model.parameters(), *kept], keep=True)
         self._device.release()
 
     def _release(self, tensors: Iterable[Tensor], keep: bool = False, zeroed: bool = False) -> None:

@@ -13,9 +13,9 @@ from tqdm.auto import tqdm
 from modeling.engine.engine import Engine
 from modeling.engine.request import Job, Request
 from modeling.engine.runner.cuda_graphs import DECODE_REQUESTS, PREFILL_TOKENS
-from modeling.engine.sampling.params import SamplingParams
 from modeling.engine.step import StepPlan
 from modeling.errors import ModelingError
+from modeling.options.sampling import SamplingParams
 
 TOY_PARAMETERS = 10_000_000
 """A smaller model is there for a test, which would wait longer for all kernels than for the few that it uses."""
@@ -25,10 +25,10 @@ EVERY_DECODE_SIZE = 64
 """Above so many requests only powers of two are captured: such calls are long, and borrow a larger graph at first."""
 
 
-def warm_up(engine: Engine, chunk_tokens: int) -> None:
+def warm_up(engine: Engine) -> None:
     """It knows no kernel: it finds them by running the model."""
     if engine.model.parameter_count >= TOY_PARAMETERS:
-        steps, quiet = list(_steps(engine, chunk_tokens)), engine.world.model.rank > 0 or None
+        steps, quiet = list(_steps(engine)), engine.world.model.rank > 0 or None
         with (
             engine.exclusive(),
             engine.runner.graphs.without_borrowing(),
@@ -39,7 +39,7 @@ def warm_up(engine: Engine, chunk_tokens: int) -> None:
                 _compile_in_parallel(engine, steps, bar)
             else:  # A rank that left a step half-way would miss the others' collectives.
                 for step in steps:
-                    engine.runner.rehearse(step, engine.scheduler.rows)
+                    engine.runner.rehearse(step, engine.scheduler.running)
                     bar.update()
     _run_requests(engine)
 
@@ -50,10 +50,10 @@ def _padding_step(tokens: int, requests: int, decode: bool = False) -> StepPlan:
     return StepPlan(zeros, zeros, zeros, counts, requests * decode, np.arange(requests))
 
 
-def _steps(engine: Engine, chunk_tokens: int) -> Iterator[StepPlan]:
+def _steps(engine: Engine) -> Iterator[StepPlan]:
     """The largest of each kind come first, so that the others fit in the memory that those took."""
     longest, rows = min(engine.context, engine.layout.tokens, PREFILL_TOKENS[-1]), engine.layout.requests
-    most = min(chunk_tokens, engine.layout.tokens)
+    most = min(engine.chunk_tokens, engine.layout.tokens)
     for tokens in sorted({min(tokens, most) for tokens in LONG_PREFILL_TOKENS}, reverse=True):
         if (requests := -(-tokens // longest)) <= rows:
             yield _padding_step(tokens, requests)
@@ -76,7 +76,7 @@ def _compile_in_parallel(engine: Engine, steps: list[StepPlan], bar: tqdm) -> No
             for step in steps:
                 try:
                     with suppress(torch.OutOfMemoryError):  # The user's steps may all be smaller.
-                        engine.runner.rehearse(step, engine.scheduler.rows)
+                        engine.runner.rehearse(step, engine.scheduler.running)
                     bar.update()
                 except Compiling as pause:
                     waiting.setdefault(pause.kernel, []).append(step)

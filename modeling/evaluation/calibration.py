@@ -51,7 +51,7 @@ def calibrate(
         raise ModelingError("The text to calibrate on is empty.")
     if options.keys() & {"attention", "attention_options"}:
         raise ModelingError("Calibration runs its own exact backend, so attention and its options cannot be chosen.")
-    for name in LoadOptions.parse(options).parallel:
+    for name in LoadOptions(**options).parallel:
         raise ModelingError(f"Calibration runs in one process, so {name} cannot be chosen.")
     recorder = _Recorder()
     with from_pretrained(

@@ -190,7 +190,7 @@ class Encoder:
 
     def _variables(self, example: Example, messages: Turns) -> dict[str, Any]:
         """The call's over the row's own. What the template would not read gets a note."""
-        own = chat_template.template_variables(chat_template_kwargs=example.variables)
+        own = chat_template.take_template_variables({"chat_template_kwargs": example.variables})
         fields = {key for message in messages for key in message.keys() & _FIELDS if message[key] not in ("", [])}
         for name in (*chat_template.unread_variables(self._tokenizer, own), *sorted(fields - self._template_words)):
             self.notes[f"The chat template does not read {name}, which {self._task.origin} holds."] = None

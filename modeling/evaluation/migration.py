@@ -6,7 +6,6 @@ checkpoint with no tokenizer the base's.
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -31,17 +30,19 @@ _OPTIONS = (
     *("prefix_cache", "graphs", "quantize", "deterministic", "tensor_parallel", "expert_parallel", "data_parallel"),
 )
 """Those that version 1 knew, in its order."""
+KEYED_OPTIONS = (*_OPTIONS[:-1], "speculate", "draft_tokens", "implementation", "triton", "draft_revision")
+"""Those in the keys of version 2, in its order."""
 
 
 def first_version_key(
     task: Task, settings: LoadOptions, option_files: str, machine: Sequence[str], base: Saved
 ) -> list[Any]:
     """The key of a task without chat, up to the checkpoint's own fingerprint."""
-    settings = replace(settings, data_parallel=1)
+    settings = settings.replace(data_parallel=1)
     old = {name: getattr(settings, name) for name in _OPTIONS}
     stored = old | {"chunk_tokens": settings.chunk_tokens or CHUNK_TOKENS}
-    shown = f"LoadOptions({', '.join(f'{name}={value!r}' for name, value in stored.items())})"
-    if replace(LoadOptions(**old), token=settings.token) != settings:
+    shown = f"Options({', '.join(f'{name}={value!r}' for name, value in stored.items())})"
+    if dict(LoadOptions(**old).replace(token=settings.token)) != dict(settings):
         shown = ""
     options = sorted((name, value) for name, value in task.options.items() if name != "shots_from")
     content = f"({task.kind!a}, {options!a}, {_listed(task.shots)}, {_listed(task.examples)})"

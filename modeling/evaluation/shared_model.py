@@ -4,12 +4,13 @@ from contextlib import suppress
 from typing import Any
 
 from modeling.api.language_model import LanguageModel, internals
-from modeling.api.load import load_source
+from modeling.api.load import load
 from modeling.errors import ModelingError
 from modeling.evaluation.drift import Policy
 from modeling.evaluation.run_tokenizers import config_of
 from modeling.evaluation.runs import Saved
 from modeling.loading.generation import config_eos, load_generation_settings
+from modeling.loading.model_config import ModelConfig
 from modeling.loading.source import Source
 from modeling.lora.files import open_adapter
 from modeling.options.loading import LoadOptions
@@ -83,5 +84,5 @@ class SharedModel:
                 self._weights = source
                 return self._lm
         self.close()
-        self._lm, self._weights = load_source(source, self._settings), source
+        self._lm, self._weights = load(ModelConfig.of_checkpoint(source), self._settings), source
         return self._lm

@@ -4,7 +4,6 @@ import importlib.util
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import fields
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ from modeling.evaluation.comparison import Sweep, Sweeps, compare
 from modeling.evaluation.drift import Policy
 from modeling.evaluation.evaluate import Evaluation, run_task, summarise
 from modeling.evaluation.metrics import Record
-from modeling.evaluation.migration import first_version_key, migrate
+from modeling.evaluation.migration import KEYED_OPTIONS, first_version_key, migrate
 from modeling.evaluation.outputs import RECORD_FORMATS, check_writable, write_text
 from modeling.evaluation.report import render
 from modeling.evaluation.results import VERSION, Stored, file_marks, recall, stored_form
@@ -68,7 +67,7 @@ def sweep(
     drift = checks.flag("drift", (baseline is not None or metric == "drift") if drift is None else drift)
     if not any(task.scorer for task in tasks.values()):
         _check_metric(metric, tasks, [name for task in tasks.values() for name in task.metrics] + ["drift"] * drift)
-    settings, destination = LoadOptions.parse(options), folder / "sweep" if output is None else user_path(output)
+    settings, destination = LoadOptions(**options), folder / "sweep" if output is None else user_path(output)
     if destination.suffix.lower() in (".html", *RECORD_FORMATS):
         raise ModelingError(f"output names the folder for the report and the results, not a file like {destination}.")
     everyone, report = join(settings).everyone, destination / "report.html"
@@ -157,7 +156,7 @@ class _Rows:
             find_device(with_local_device(settings).device)[0].name,
             *map(metadata.version, ("torch", "transformers")),
         ]
-        names = [option.name for option in fields(settings) if option.repr and option.name != "data_parallel"]
+        names = KEYED_OPTIONS
         chosen = {name: getattr(settings, name) for name in names if getattr(settings, name) != getattr(defaults, name)}
         if settings.chunk_tokens == CHUNK_TOKENS:  # Stored keys have it as the default.
             del chosen["chunk_tokens"]

@@ -10,10 +10,9 @@ from typing import Any, TypedDict
 
 from modeling import checks
 from modeling.api.text import structured_output
-from modeling.api.text.chat_template import template_variables
+from modeling.api.text.chat_template import take_template_variables
 from modeling.api.text.detokenizer import checked_stops
 from modeling.api.text.prompts import SURROGATE
-from modeling.engine.sampling.params import SamplingParams
 from modeling.errors import ModelingError, unknown
 from modeling.evaluation.columns import CHAT_PARTS
 from modeling.evaluation.conversations import Turns
@@ -21,6 +20,7 @@ from modeling.evaluation.example_images import has_images, pictures, with_images
 from modeling.evaluation.examples import Example, Examples, read_examples
 from modeling.evaluation.metrics import METRICS_OF
 from modeling.evaluation.tables import SPLITS, Data, Selection
+from modeling.options.sampling import CONSTRAINTS, SamplingParams
 
 
 class TaskOptions(TypedDict, total=False):
@@ -61,7 +61,7 @@ class TaskOptions(TypedDict, total=False):
 TURNS = ("last", "all")
 _TEXT_OPTIONS = ("task", "answer_as", "split", "subset", "template", "system", "turns", "extract")
 _SAMPLING = ("temperature", "top_p", "top_k")
-_OF_GENERATION = (*structured_output.OPTIONS, *_SAMPLING, "seed", "samples", "pass_at", "scorer")
+_OF_GENERATION = (*CONSTRAINTS, *_SAMPLING, "seed", "samples", "pass_at", "scorer")
 _NOT_IN_RECORDS = ("shots_from", "scorer", "pass_at")
 """The shots count by their content, and the other two are applied to records that exist already."""
 
@@ -104,7 +104,7 @@ class Task:
         if given.get("turns", "last") not in TURNS:
             raise unknown("turns", given["turns"], TURNS)
         self.all_turns = given.get("turns") == "all"
-        self.variables = template_variables(None, given.get("enable_thinking"), given.get("chat_template_kwargs"))
+        self.variables = take_template_variables(dict(given))
         reading, split = (given.get("columns"), given.get("answer_as")), given.get("split")
         if (has_scorer := "scorer" in given) and not callable(given["scorer"]):
             raise ModelingError(f"scorer must be a function of a row and an output, not {given['scorer']!r:.60}.")
@@ -116,14 +116,14 @@ class Task:
         self.has_images = any(map(has_images, examples))
         self.chat = self._is_chat(read, has_messages or self.has_images) and not self.whole_texts
         self.left_out = self._inapplicable(has_messages)
-        """LoadOptions, with the reason for each."""
+        """Options, with the reason for each."""
         for name, reason in self.left_out.items():
             if not one_of_several:
                 raise ModelingError(reason)
             given.pop(name, None)
-        self.variables = template_variables(None, given.get("enable_thinking"), given.get("chat_template_kwargs"))
+        self.variables = take_template_variables(dict(given))
         self.all_turns, self._template = given.get("turns") == "all", given.get("template", "{prompt}")
-        self.constraint = {name: given[name] for name in structured_output.OPTIONS if name in given}
+        self.constraint = {name: given[name] for name in CONSTRAINTS if name in given}
         self.scorer, self.has_answers = given.get("scorer"), all(example.answers for example in examples)
         self._check_options(has_messages)
         self._read_sampling()
@@ -229,7 +229,7 @@ class Task:
         self.samples = checks.integer("samples", given.get("samples", 1), least=1)
         self.seed = checks.integer("seed", given.get("seed", 0))
         self.sampling = {"temperature": float("samples" in given)} | {n: given[n] for n in _SAMPLING if n in given}
-        if not SamplingParams(**self.sampling).temperature:  # type: ignore[arg-type]
+        if not SamplingParams(**self.sampling).temperature:
             for name in given.keys() & {"top_p", "top_k", "seed", *["samples"] * (self.samples > 1)}:
                 raise ModelingError(f"{name} applies only to sampling. Give a temperature above 0.")
         sizes = given.get("pass_at", [])

@@ -76,7 +76,7 @@ class Model(CausalLM):
 
     @property
     def lm_head(self) -> Any:  # type: ignore[override]
-        return self._modules.get("lm_head") or self._halves.network.get_output_embeddings()
+        return self._modules.get("lm_head", self._halves.network.get_output_embeddings())
 
     @property
     def vocab_size(self) -> int:

@@ -10,11 +10,11 @@ from packaging.version import Version
 from torch import Tensor, nn
 from transformers.generation.continuous_batching import ContinuousMixin
 
+from modeling.api.load import load_model
 from modeling.attention import AttentionInputs, AttentionSpec, Backend, ForwardBatch, LayerState
 from modeling.attention.backends.reference.dense import Dense, DensePlan, rotated
 from modeling.errors import ModelingError
 from modeling.integrations.hosted import beyond_keys_and_values, plain_config
-from modeling.loading.assembly import load_model
 
 
 class _OverHostCache(Backend[AttentionSpec]):
@@ -59,7 +59,8 @@ class ContinuousModel(nn.Module, ContinuousMixin):
             raise ModelingError("attention= cannot be chosen here: the model attends over transformers' cache.")
         self._backend = _OverHostCache(host_version)
         self.model = load_model(name, attention=self._backend, **options)
-        self.device, self.dtype = self.model.lm_head.weight.device, self.model.lm_head.weight.dtype
+        weight = next(self.model.parameters())
+        self.device, self.dtype = weight.device, weight.dtype
         self.config = transformers.PreTrainedConfig(**plain_config(self.model, "transformers' continuous batching"))
         self.config._attn_implementation = "paged|eager"
         self.generation_config = transformers.GenerationConfig(eos_token_id=self.config.eos_token_id)

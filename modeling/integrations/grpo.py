@@ -11,10 +11,11 @@ from modeling.api.text.chat_template import is_messages
 from modeling.errors import ModelingError
 from modeling.integrations.live_model import LiveModel
 from modeling.loading.generation import token_ids
+from modeling.options.sampling import SAMPLING
 
 MEMORY_FRACTION = 0.2
 """At the first rollout, training has yet to take the memory for its activations and its optimiser."""
-_SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_SAMPLING = ("max_new_tokens", *SAMPLING)
 _OTHER_SETTINGS = ("do_sample", "eos_token_id", "pad_token_id", "bos_token_id", "cache_implementation")
 
 

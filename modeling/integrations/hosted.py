@@ -15,11 +15,10 @@ from modeling.attention import AttentionSpec, Spec
 from modeling.attention.specs.latent import LatentSpec
 from modeling.errors import ModelingError
 from modeling.layers import CausalLM
-from modeling.loading.assembly import empty_model
 from modeling.loading.config import declared_dtype
 from modeling.loading.heads import is_classifier
+from modeling.loading.model_config import ModelConfig
 from modeling.loading.source import Source
-from modeling.options.loading import LoadOptions
 
 ARCHITECTURE = "ModelingForCausalLM"
 _ALWAYS_SERVED = ("heads", "kv_heads", "head_dim", "value_dim", "scale", "rotary", "bidirectional")
@@ -90,7 +89,7 @@ def read_config(host: str, source: Source) -> tuple[dict[str, Any], list[Spec]]:
     raw = source.json("config.json")
     if raw.get("quantization_config") or "hf_quant_config.json" in source:
         raise ModelingError(f"{source} is quantised, which the {host} plug-in does not serve.")
-    model = empty_model(raw, str(source), LoadOptions())
+    model = ModelConfig(raw, str(source)).build()
     dtype = declared_dtype(raw)
     if model.overflows_float16 and dtype in (None, torch.float32):
         dtype = torch.bfloat16  # A host's "auto" takes 16 bits in any case, and SGLang's would take float16.

@@ -14,7 +14,9 @@ from modeling.attention.specs.latent import LatentInputs, LatentSpec
 from modeling.errors import ModelingError
 from modeling.kernels.reference.rotary import CosSin, apply_rope
 from modeling.layers import CausalLM
-from modeling.loading.assembly import empty_model, materialise, place, shard_for_host
+from modeling.loading.binding import materialise
+from modeling.loading.model_config import ModelConfig
+from modeling.loading.plan import plan_load
 from modeling.loading.targets import Targets
 from modeling.loading.weight_files import Stored
 from modeling.loading.weights import untie
@@ -47,12 +49,10 @@ def build(raw: Mapping[str, Any], attention: HostAttention, group: Any, kv_pool:
 
     `group` is the host's tensor-parallel group. Its own all-reduce is used, which its CUDA graphs can hold.
     """
-    dtype = torch.get_default_dtype()
-    options = LoadOptions(str(torch.get_default_device()), dtype, attention=attention, kv_pool=kv_pool)
-    model = empty_model(raw, "The config", options)
-    options = shard_for_host(model, HostRanks(group.rank_in_group, group.world_size, group.all_reduce), options)
-    materialise(model, place(model, dtype, options), None)
-    return model
+    defaults = {"device": torch.get_default_device(), "dtype": torch.get_default_dtype()}
+    options = LoadOptions(**defaults, attention=attention, kv_pool=kv_pool, tensor_parallel=group.world_size)
+    ranks = HostRanks(group.rank_in_group, group.world_size, group.all_reduce)
+    return materialise(plan_load(ModelConfig(raw), options, ranks))
 
 
 @torch.no_grad()

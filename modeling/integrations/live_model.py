@@ -22,7 +22,7 @@ class LiveModel:
     """It is loaded at its first use, from `base` or else from where the trainer's model came."""
 
     def __init__(self, base: str | None, load_options: Mapping[str, Any], sleeps: bool) -> None:
-        for name in LoadOptions.parse(load_options).parallel:
+        for name in LoadOptions(**load_options).parallel:
             raise ModelingError(f"Beside a trainer, each rank holds a whole model, so load_options cannot have {name}.")
         self._base, self._load_options, self._sleeps = base, load_options, sleeps
         self._lm: LanguageModel | None = None

@@ -24,7 +24,7 @@ from modeling.api.load import from_pretrained
 from modeling.api.perplexity import windows
 from modeling.api.scoring import Score, Scored
 from modeling.api.text.boundary import encode_pair
-from modeling.api.text.chat_template import render, template_variables
+from modeling.api.text.chat_template import render, take_template_variables
 from modeling.api.text.detokenizer import decode
 from modeling.api.text.prompts import Prompts
 from modeling.errors import ModelingError
@@ -93,7 +93,9 @@ class ModelingLM(TemplateLM):
                 raise ModelingError(f"{name}={value!r} is not implemented, only {' or '.join(map(repr, values))}.")
         if options.get("revision") is not None:  # The harness parses one that is all digits as a number.
             options["revision"] = str(options["revision"])
-        self._variables = template_variables(None, enable_thinking, chat_template_args)
+        self._variables = take_template_variables(
+            {"enable_thinking": enable_thinking, "chat_template_kwargs": chat_template_args}
+        )
         self._thinks = bool(enable_thinking)
         self._think_end = int(think_end_token) if str(think_end_token).isdecimal() else think_end_token  # type: ignore[arg-type]
         if enable_thinking and think_end_token is None:
@@ -105,7 +107,7 @@ class ModelingLM(TemplateLM):
         else:
             # The harness's command line says cuda:0 unless it is told otherwise, even with no GPU.
             unsaid = device is None or (device == "cuda:0" and not torch.cuda.is_available())
-            self.lm = from_pretrained(pretrained, device="auto" if unsaid else device, **options)
+            self.lm = from_pretrained(pretrained, device="auto" if unsaid else str(device), **options)
         if peft:
             self.lm.load_adapter(peft)
         if isinstance(tokenizer, str | os.PathLike):

@@ -5,16 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from modeling.attention import ForwardBatch
+from modeling.attention import ForwardBatch, StatePart
 from modeling.layers.embedding import Embedding
 from modeling.layers.model import CausalLM
 
 
 class DraftHead(CausalLM):
-    """Maps a token and the features of the position before it to the features of its own, and those to logits.
-
-    If it has no `embed_tokens` or no `lm_head`, it gets the target's once it is loaded.
-    """
+    """Maps a token and the features of the position before it to the features of its own, and those to logits."""
 
     embed_tokens: Embedding
     taps: tuple[int, ...] = ()
@@ -23,6 +20,18 @@ class DraftHead(CausalLM):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.feature_shape: tuple[int, ...] = (config.hidden_size,)
+
+    @property
+    def target_state(self) -> StatePart:
+        """What it adds to the target's KV cache: the features of every token."""
+        return StatePart("draft_features", self.feature_shape)
+
+    def borrow_from(self, target: CausalLM) -> None:
+        """Take the loaded target's embedding and LM head, where it has none of its own."""
+        if "embed_tokens" not in self._modules:
+            self.embed_tokens = next(module for module in target.modules() if isinstance(module, Embedding))
+        if "lm_head" not in self._modules:
+            self.lm_head = target.lm_head
 
     def features(self, taps: Sequence[Tensor], hidden: Tensor) -> Tensor:
         """From the target's `taps`, and its `hidden` states after the final norm."""

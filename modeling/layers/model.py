@@ -37,7 +37,8 @@ class CausalLM(nn.Module):
     vision_class: ClassVar[type[Vision] | None] = None
     """For a family that takes images."""
 
-    lm_head: Head
+    lm_head: Head | Any
+    """None for an embedding model or a classifier, whose `logits` is never called."""
     vision: Vision | None = None
     """Set by the loader, if the checkpoint has a vision tower."""
     invariant = False
@@ -68,6 +69,17 @@ class CausalLM(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(hidden)
 
+    def remove_lm_head(self) -> Head:
+        head, self._headless_vocab_size = self.lm_head, self.vocab_size
+        self._modules["lm_head"] = None
+        return head
+
+    def rope_switches(self, context: int) -> list[int]:
+        """The rising lengths below `context` past which LongRoPE gives a whole sequence other frequencies."""
+        rotaries = [spec.traits.rotary for spec in self.specs]
+        lengths = {rotary.max_length for rotary in rotaries if rotary and rotary.long_frequencies}
+        return sorted(length for length in lengths if length and length < context)
+
     @property
     def specs(self) -> list[Spec]:
         """The spec of each stateful layer, in order."""
@@ -75,7 +87,7 @@ class CausalLM(nn.Module):
 
     @property
     def vocab_size(self) -> int:
-        return sum(self.lm_head.widths)
+        return sum(self.lm_head.widths) if self.lm_head else self._headless_vocab_size
 
     @property
     def parameter_count(self) -> int:

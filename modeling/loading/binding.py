@@ -1,49 +1,69 @@
-"""Connects a model's layers to their kernels, backends and storage."""
-
-from collections.abc import Sequence
+"""Carries out a load plan: allocates and fills the weights, binds kernels and backends, and allocates the KV cache."""
 
 import torch
-from torch import nn
 
 from modeling.attention import LayerState
 from modeling.attention.hosting import check_storage
 from modeling.attention.layer import Binding, stateful_layers
-from modeling.cache.layout import Layout
-from modeling.devices import Device
+from modeling.cache.layout import Layout, format_bytes
 from modeling.errors import ModelingError
 from modeling.layers import CausalLM
 from modeling.layers.dispatch import bind_kernels
-from modeling.registry import Resolution
+from modeling.loading.plan import LoadPlan
+from modeling.loading.weights import allocate, randomise
 
 
-def bind(model: CausalLM, resolution: Resolution, device: Device, dtype: torch.dtype) -> None:
-    model.invariant = any(getattr(group.spec, "invariant", False) for group in resolution.groups)
+@torch.inference_mode(False)
+@torch.no_grad()
+def materialise(plan: LoadPlan) -> CausalLM:
+    """The plan's model, ready to run once it has a KV cache."""
+    model, device = plan.model, plan.device
+    if plan.weight_bytes > (free := device.free_memory()):
+        raise ModelingError(
+            f"The weights take {format_bytes(plan.weight_bytes)} in {plan.dtype}, "
+            f"but {device.name} has {format_bytes(free)} free."
+        )
+    with device.active():
+        allocate(model, device.torch, plan.dtype)
+        model.fill_buffers(device.torch, plan.dtype)
+        if plan.checkpoint:
+            plan.checkpoint.load()
+        else:
+            randomise(model)
+        _bind(plan)
+    return model
+
+
+def _bind(plan: LoadPlan) -> None:
+    model, groups = plan.model, plan.resolution.groups
+    model.invariant = plan.options.deterministic
     for module in model.modules():
-        bind_kernels(module, device.kernels, model.invariant)
+        bind_kernels(module, plan.device.kernels, model.invariant)
     layers = list(stateful_layers(model))
-    for group in resolution.groups:
+    for group in groups:
         binding = Binding(group.backend, group.spec)
         for index in group.layers:
-            layers[index].binding, layers[index].state = binding, LayerState(index, {})
-    stored = {index: group.spec for group in resolution.groups for index in group.layers}
-    for backend in {id(group.backend): group.backend for group in resolution.groups}.values():
-        backend.prepare([stored[index] for index in sorted(stored)], device.torch, dtype)
+            layers[index].binding = binding
+            layers[index].state = LayerState(index, {})
+    specs = {index: group.spec for group in groups for index in group.layers}
+    for backend in {id(group.backend): group.backend for group in groups}.values():
+        backend.prepare([specs[index] for index in sorted(specs)], plan.device.torch, plan.dtype)
 
 
-def attach_storage(model: nn.Module, resolution: Resolution, layout: Layout, device: Device) -> Sequence[torch.Tensor]:
-    """Allocate the state of every layer. Returns the tensors whose rows are recurrent from token to token."""
-    layers, recurrent, weight = list(stateful_layers(model)), [], next(model.parameters())
-    for group in resolution.groups:
+def allocate_cache(plan: LoadPlan, layout: Layout) -> list[torch.Tensor]:
+    """Give every layer its KV cache or other state. Returns the tensors that hold recurrent state."""
+    layers, device = list(stateful_layers(plan.model)), next(plan.model.parameters()).device
+    recurrent = []
+    for group in plan.resolution.groups:
         for index in group.layers:
-            parts = {
-                p.name: group.pool.allocate(p, layout.shape(p), p.dtype or layout.dtype, device.torch)
-                for p in group.parts
-            }
+            tensors = {}
             for part in group.parts:
-                what, tensor = f"{part.name} of layer {index}, from the pool {group.pool_name!r},", parts[part.name]
-                if tensor.shape != layout.shape(part):
-                    raise ModelingError(f"{what} has shape {list(tensor.shape)}, not {list(layout.shape(part))}.")
-                check_storage(what, Binding(group.backend, group.spec), part, tensor, layout.page_size, weight.device)
-            layers[index].state = LayerState(index, parts)
-            recurrent += [parts[part.name] for part in group.parts if part.recurrent]
+                what, shape = f"{part.name} of layer {index}, from the pool {group.pool_name!r},", layout.shape(part)
+                tensor = group.pool.allocate(part, shape, part.dtype or layout.dtype, plan.device.torch)
+                if tensor.shape != shape:
+                    raise ModelingError(f"{what} has shape {list(tensor.shape)}, not {list(shape)}.")
+                check_storage(what, Binding(group.backend, group.spec), part, tensor, layout.page_size, device)
+                tensors[part.name] = tensor
+            layers[index].state = LayerState(index, tensors)
+            recurrent += [tensors[part.name] for part in group.parts if part.recurrent]
     return recurrent

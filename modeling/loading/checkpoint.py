@@ -12,7 +12,6 @@ from modeling.arrays import upload
 from modeling.errors import ModelingError
 from modeling.kernels.reference.packed import PackedWeight, plain
 from modeling.layers import CausalLM
-from modeling.loading.heads import NoHead
 from modeling.loading.quantised.formats import format_of
 from modeling.loading.quantised.reader import QuantisedFiles
 from modeling.loading.targets import Target, Targets
@@ -49,7 +48,7 @@ class Checkpoint:
         self.unused = self._targets.unused
         missing, classes = self._targets.missing(self._filled), getattr(model.config, "architectures", None) or [""]
         if missing == ["lm_head.weight"] and re.search(r"(?<!LMHead)Model$", str(classes[0])):
-            model.add_module("lm_head", NoHead(model.vocab_size))
+            model.remove_lm_head()
         elif missing:
             more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
             names = ", ".join(_stored_name(name, self._filled) for name in missing[:3])

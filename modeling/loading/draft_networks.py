@@ -1,24 +1,53 @@
 """Opens the network of a drafter, on the meta device: an MTP head, an EAGLE-3 head or a small model."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from accelerate import init_empty_weights
 
-from modeling import checks
-from modeling.errors import ModelingError
+from modeling import checks, registry
+from modeling.errors import ModelingError, unknown
 from modeling.layers import CausalLM
+from modeling.layers.draft_head import DraftHead
 from modeling.loading.checkpoint import Checkpoint
 from modeling.loading.config import parse_config
-from modeling.loading.heads import NoHead
 from modeling.loading.source import Source
+from modeling.loading.tokenizers.tokenizer import load_tokenizer
 from modeling.loading.weight_files import find_weight_files, read_weight_file
 from modeling.loading.weights import build_empty
+from modeling.options.loading import LoadOptions
 
 _EAGLE3_FLAGS = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
 
 
-def open_mtp(target: CausalLM, checkpoint: Checkpoint | None) -> tuple[CausalLM, Checkpoint | None]:
+def open_draft_network(
+    options: LoadOptions, target: CausalLM, checkpoint: Checkpoint | None, target_source: Source | None
+) -> tuple[CausalLM, Checkpoint | None]:
+    """The network that `speculate` names. Without a `checkpoint` the target's weights are random, and so are these."""
+    name = options.speculate
+    if name == "mtp":
+        return _open_mtp(target, checkpoint)
+    if isinstance(name, str) and "/" not in name and not os.path.exists(name):
+        error = unknown("drafter", name, ["mtp", *registry.drafters.entries])
+        raise ModelingError(f"{error} A small model or an EAGLE-3 head goes by its folder or hub id.")
+    source = Source(name, options.draft_revision, **options.hub)
+    network, checkpoint = _open_network(source, target, weights=checkpoint is not None)
+    if not isinstance(network, DraftHead) and not _same_vocabulary(source, network, target_source, target):
+        raise ModelingError(f"{source} has another vocabulary than the model, so none of its drafts would be right.")
+    return network, checkpoint
+
+
+def _same_vocabulary(source: Source, network: CausalLM, target_source: Source | None, target: CausalLM) -> bool:
+    """Sizes alone say little: models of one family pad theirs differently, and add a few special tokens."""
+    target_tokenizer = load_tokenizer(target_source, target.config) if target_source else None
+    if target_tokenizer is None or (tokenizer := load_tokenizer(source, network.config)) is None:
+        return abs(network.vocab_size - target.vocab_size) <= target.vocab_size // 100
+    vocabulary, target_vocabulary = tokenizer.get_vocab(), target_tokenizer.get_vocab()
+    return len(vocabulary.items() & target_vocabulary.items()) >= 0.98 * max(len(vocabulary), len(target_vocabulary))
+
+
+def _open_mtp(target: CausalLM, checkpoint: Checkpoint | None) -> tuple[CausalLM, Checkpoint | None]:
     from modeling.models.draft import mtp  # `import modeling` loads no model file.
 
     if (family := target.config.model_type) not in mtp.HEADS:
@@ -33,7 +62,7 @@ def open_mtp(target: CausalLM, checkpoint: Checkpoint | None) -> tuple[CausalLM,
         ) from error
 
 
-def open_network(source: Source, target: CausalLM, weights: bool) -> tuple[CausalLM, Checkpoint | None]:
+def _open_network(source: Source, target: CausalLM, weights: bool) -> tuple[CausalLM, Checkpoint | None]:
     """A small model or an EAGLE-3 head. Without `weights`, only its config is read."""
     from modeling.models.draft import eagle3
 
@@ -54,7 +83,7 @@ def open_network(source: Source, target: CausalLM, weights: bool) -> tuple[Causa
         network = build_empty(*parse_config(raw, origin), origin)
         files = find_weight_files(source) if weights else []
     checkpoint = Checkpoint(network, files, str(source)) if weights else None
-    if isinstance(getattr(network, "lm_head", None), NoHead):
+    if not isinstance(network, DraftHead) and network.lm_head is None:
         raise ModelingError(f"{source} stores no lm_head.weight, so it cannot draft.")
     return network, checkpoint
 

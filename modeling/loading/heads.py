@@ -1,19 +1,9 @@
-"""Checkpoints whose head is not a language model's: embedding models and sequence classifiers."""
+"""Sequence classifiers and reward models, which have the head `score` in place of the LM head."""
 
 from typing import Any
 
-from torch import nn
-
 from modeling import checks
 from modeling.layers import CausalLM, Head
-
-
-class NoHead(nn.Module):
-    """Stands where the LM head would be."""
-
-    def __init__(self, vocabulary: int) -> None:
-        super().__init__()
-        self.widths = [vocabulary]
 
 
 class ClassifierHead(Head):
@@ -30,5 +20,4 @@ def is_classifier(config: Any) -> bool:
 def make_classifier(model: CausalLM) -> None:
     """Put the head `score` in place of the LM head, on the meta device."""
     labels = checks.integer("The number of labels", model.config.num_labels, least=1)
-    model.add_module("score", ClassifierHead(model.lm_head.weight.shape[1], labels))
-    model.add_module("lm_head", NoHead(model.vocab_size))
+    model.add_module("score", ClassifierHead(model.remove_lm_head().weight.shape[1], labels))

@@ -6,9 +6,10 @@ import warnings
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Self
 
 from modeling.errors import ModelingError
+from modeling.options.loading import LoadOptions
 from modeling.user_files import list_folder, read_json, user_path
 
 CONFIGS = ("adapter_config.json", "config.json", "tokenizer_config.json")
@@ -46,6 +47,10 @@ class Source:
             self.files = {path.name for path in list_folder(self.folder)}
         else:
             self._open_repository(is_path=not isinstance(name, str))
+
+    @classmethod
+    def with_options(cls, name: str | os.PathLike[str], options: LoadOptions) -> Self:
+        return cls(name, options.revision, options.subfolder, **options.hub)
 
     def __str__(self) -> str:
         return str(PurePosixPath(self.name, self.subfolder))

@@ -1,110 +1,128 @@
-"""The options of `from_pretrained` and `from_config`."""
+"""The options of `from_pretrained`, `from_config` and `load_model`."""
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from typing import Annotated, Any, Literal, TypeAlias
 
 import torch
+from pydantic import BeforeValidator, InstanceOf
+from typing_extensions import TypedDict
 
-from modeling import checks
 from modeling.attention import Backend
 from modeling.errors import ModelingError, unknown
+from modeling.options.definition import Bool, Count, Float, Str, model_of, option
 from modeling.speculation import MAX_DRAFTS
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-_DTYPE_SPELLINGS = DTYPES | {"float": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16}
-_DTYPE_SPELLINGS |= {"half": torch.float16, "fp16": torch.float16}
-
+_DTYPE_ALIASES = {"float": "float32", "fp32": "float32", "bf16": "bfloat16", "half": "float16", "fp16": "float16"}
 CACHE_DTYPES = {"auto": None, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
-QUANTIZE = ("int8", "fp8", "int4", "nf4")
-IMPLEMENTATIONS = ("auto", "native", "transformers")
 CHUNK_TOKENS = 8192
 """What most models get if `chunk_tokens` is left out."""
 PARALLEL = ("tensor_parallel", "expert_parallel", "data_parallel")
-
-_EXACT_ATTENTION = ("eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention")
-
-
-def _settled_anyway(given: dict[str, Any]) -> None:
-    """Take out the options of transformers that ask for what always holds here."""
-    if (kind := given.pop("attn_implementation", None)) not in (None, *_EXACT_ATTENTION):
-        raise ModelingError(f"{unknown('attn_implementation', kind, _EXACT_ATTENTION)} Our backends go by attention=.")
-    # The first permits a checkpoint's code to run, which is never needed. Weights are always streamed in.
-    for name in ("trust_remote_code", "low_cpu_mem_usage"):
-        if (value := given.pop(name, None)) is not None:
-            checks.flag(name, value)
 
 
 def parse_dtype(value: object) -> torch.dtype | None:
     """None stands for "auto"."""
     if value is None or value == "auto":
         return None
-    if (name := str(value).removeprefix("torch.")) not in _DTYPE_SPELLINGS:
+    name = str(value).removeprefix("torch.")
+    if (name := _DTYPE_ALIASES.get(name, name)) not in DTYPES:
         raise unknown("dtype", value, ["auto", *DTYPES])
-    return _DTYPE_SPELLINGS[name]
+    return DTYPES[name]
 
 
-def _one_device(device_map: object) -> object:
-    places = set(map(str, device_map.values())) if isinstance(device_map, Mapping) else {str(device_map)}
-    if len(places) != 1 or places & {"balanced", "balanced_low_0", "sequential", "disk"}:
+def _device_name(device: object) -> str:
+    """As in torch, a bare index is a CUDA device."""
+    return f"cuda:{device}" if str(device).isdecimal() else str(device)
+
+
+def _single_device(device_map: object) -> str:
+    devices = set(map(str, device_map.values())) if isinstance(device_map, Mapping) else {str(device_map)}
+    if len(devices) != 1 or devices & {"balanced", "balanced_low_0", "sequential", "disk"}:
         raise ModelingError(
             f"device_map={device_map!r} spreads layers over devices, which is not done. Name one device."
         )
-    return places.pop()
+    return _device_name(devices.pop())
 
 
-@dataclass(frozen=True)
-class LoadOptions:
-    device: str = "auto"
-    dtype: torch.dtype | None = None
-    revision: str | None = None
-    subfolder: str = ""
-    token: str | bool | None = field(default=None, repr=False)
-    cache_dir: str | None = None
-    local_files_only: bool = False
-    base: str | None = None
-    """For an adapter's folder: the base model, in place of the one that its config names."""
-    attention: str | Backend = "auto"
-    attention_options: Mapping[str, Any] = field(default_factory=dict)
-    kv_pool: str = "auto"
-    kv_cache_dtype: str = "auto"
-    max_cache_tokens: int | None = None
-    memory_fraction: float = 0.5
-    chunk_tokens: int | None = None
-    prefix_cache: bool = True
-    graphs: bool = True
-    quantize: str | None = None
-    deterministic: bool = False
-    tensor_parallel: int = 1
-    expert_parallel: int = 1
-    data_parallel: int = 1
-    speculate: str | os.PathLike[str] | None = None
-    draft_tokens: int | None = None
-    implementation: str = "auto"
-    triton: bool = True
-    draft_revision: str | None = None
+PathName: TypeAlias = Str | InstanceOf[os.PathLike]
+DType: TypeAlias = Annotated[str | torch.dtype | None, BeforeValidator(parse_dtype)]
+DeviceName: TypeAlias = Annotated[str | int | torch.device, BeforeValidator(_device_name)]
 
-    @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> Self:
-        """From keyword arguments, in our spelling or that of transformers."""
-        given, known = dict(given), [option.name for option in fields(cls)]
-        _settled_anyway(given)
-        if "dtype" in given:
-            given["dtype"] = parse_dtype(given["dtype"])
-        for alias, name, convert in (("torch_dtype", "dtype", parse_dtype), ("device_map", "device", _one_device)):
+
+class ModelKeywords(TypedDict, total=False):
+    """Which files are read, and how the layers compute."""
+
+    device: Annotated[DeviceName, option("auto", "cpu, cuda, cuda:1, ...; auto is the first accelerator, or the CPU")]
+    dtype: Annotated[DType, option(None, "float32, bfloat16 or float16; auto is as stored, or float32 on the CPU")]
+    revision: Annotated[Str | None, option(None, "A branch, tag or commit of the hub id")]
+    subfolder: Annotated[PathName | None, option("", "Where the model is inside the folder or repository")]
+    token: Annotated[Str | Bool | None, option(None, "The hub's token, also for what is loaded later", repr=False)]
+    cache_dir: Annotated[PathName | None, option(None, "The hub's cache, also for what is loaded later")]
+    local_files_only: Annotated[Bool, option(False, "Never ask the hub, also for what is loaded later")]
+    attention: Annotated[
+        Str | Backend, option("auto", "A backend's name or object; auto takes the first that can run each layer")
+    ]
+    attention_options: Annotated[Mapping[Str, Any], option({}, "The arguments of the named backend")]
+    kv_pool: Annotated[Str, option("auto", "paged stores what each layer declares; mha a key and a value per head")]
+    kv_cache_dtype: Annotated[Literal["auto", "fp8_e4m3", "fp8_e5m2"], option("auto", "An FP8 KV cache")]
+    quantize: Annotated[Literal["int8", "fp8", "int4", "nf4"] | None, option(None, "Round the weights as they load")]
+    deterministic: Annotated[Bool, option(False, "Batch-invariant kernels: results repeat bit for bit")]
+    implementation: Annotated[
+        Literal["auto", "native", "transformers"], option("auto", "Our model file, or transformers' code")
+    ]
+    triton: Annotated[Bool, option(True, "False runs layers and attention in plain torch")]
+
+
+class EngineKeywords(TypedDict, total=False):
+    """The scheduler, the KV cache and the processes, none of which `load_model` has."""
+
+    base: Annotated[PathName | None, option(None, "The base of an adapter or a run, in place of the one that it names")]
+    max_cache_tokens: Annotated[Count | None, option(None, "The size of the KV cache, within memory_fraction")]
+    memory_fraction: Annotated[
+        Float, option(0.5, "The most that the KV cache takes of the memory that the weights leave", gt=0, le=1)
+    ]
+    chunk_tokens: Annotated[
+        Count | None, option(None, "Chunked prefill: the most tokens in a step. Left out, 1,024 to 16,384")
+    ]
+    prefix_cache: Annotated[Bool, option(True, "Reuse computed prefixes, within a call and between calls")]
+    graphs: Annotated[Bool, option(True, "Replay decode steps and short prefills as CUDA graphs")]
+    tensor_parallel: Annotated[Count, option(1, "Under torchrun: shard each layer over so many ranks")]
+    expert_parallel: Annotated[Count, option(1, "Under torchrun: share out the experts among so many ranks")]
+    data_parallel: Annotated[Count, option(1, "Under torchrun: copies of the model. Commands use all that fit")]
+    speculate: Annotated[
+        PathName | None, option(None, "A drafter: suffix, mtp, or the folder or hub id of a small model or EAGLE-3")
+    ]
+    draft_tokens: Annotated[Count | None, option(None, "The drafts of a step. Left out, it adapts", le=MAX_DRAFTS)]
+    draft_revision: Annotated[Str | None, option(None, "A branch, tag or commit of a drafter on the hub")]
+
+
+class TransformersKeywords(TypedDict, total=False):
+    """What scripts for transformers pass. The last three ask for what always holds here."""
+
+    torch_dtype: Annotated[DType, option(None, "Another name for dtype")]
+    device_map: Annotated[Any, option(None, "Another name for device. It must name one device")]
+    attn_implementation: Annotated[
+        Literal["eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention"] | None,
+        option(None, "Without effect: all of these are exact. Our backends go by attention"),
+    ]
+    trust_remote_code: Annotated[Bool | None, option(None, "Without effect: a checkpoint's code is never run")]
+    low_cpu_mem_usage: Annotated[Bool | None, option(None, "Without effect: weights are always streamed in")]
+
+
+class LoadKeywords(ModelKeywords, EngineKeywords, TransformersKeywords, total=False):
+    pass
+
+
+class LoadOptions(model_of(LoadKeywords)):  # type: ignore[misc]
+    def __init__(self, /, **given: Any) -> None:
+        for alias, name, parse in (("torch_dtype", "dtype", parse_dtype), ("device_map", "device", _single_device)):
             if (value := given.pop(alias, None)) is not None:
-                if str(given.get(name)) not in ("None", "auto", str(convert(value))):
+                if given.get(name) not in (None, "auto") and parse(given[name]) != parse(value):
                     raise ModelingError(f"{alias}={value!r} contradicts {name}={given[name]!r}.")
-                given[name] = convert(value)
-        for name in given:
-            if name not in known:
-                raise unknown("option", name, [*known, "torch_dtype", "device_map"])
-        if given.get("subfolder") is None:
-            given.pop("subfolder", None)
-        device = str(given.get("device", "auto"))
-        given["device"] = f"cuda:{device}" if device.isdecimal() else device
-        return cls(**given)
+                given[name] = parse(value)
+        super().__init__(**given)
+        self._check_combinations()
 
     @property
     def hub(self) -> dict[str, Any]:
@@ -124,9 +142,7 @@ class LoadOptions:
     def processes(self) -> int:
         return self.ranks_per_copy * self.data_parallel
 
-    def _check_parallel(self) -> None:
-        for name in PARALLEL:
-            checks.integer(name, getattr(self, name), least=1)
+    def _check_combinations(self) -> None:
         if self.tensor_parallel > 1 and self.expert_parallel > 1:
             raise ModelingError("tensor_parallel and expert_parallel cannot be combined. Choose one.")
         if self.deterministic and self.ranks_per_copy > 1:
@@ -134,36 +150,9 @@ class LoadOptions:
                 "deterministic=True cannot hold with tensor_parallel or expert_parallel: the order in which the ranks' "
                 "outputs are added depends on the batch."
             )
-
-    def __post_init__(self) -> None:
-        self._check_parallel()
-        checks.positive("memory_fraction", self.memory_fraction, most=1)
-        for name in ("chunk_tokens", "max_cache_tokens"):
-            if getattr(self, name) is not None:
-                checks.integer(name, getattr(self, name), least=1)
-        if self.draft_tokens is not None:
-            checks.number("draft_tokens", checks.integer("draft_tokens", self.draft_tokens), 1, MAX_DRAFTS)
-            if self.speculate is None:
-                raise ModelingError("draft_tokens needs speculate= to name a drafter.")
-        for name in ("prefix_cache", "graphs", "deterministic", "local_files_only", "triton"):
-            checks.flag(name, getattr(self, name))
-        for name in ("subfolder", "base", "cache_dir", "speculate"):
-            if not isinstance(value := getattr(self, name), str | os.PathLike | None):
-                raise ModelingError(f"{name} must be text or a path, not {value!r}.")
-        for name in ("revision", "draft_revision"):
-            if not isinstance(value := getattr(self, name), str | None):
-                raise ModelingError(f"{name} must be the name of a branch, tag or commit, not {value!r}.")
+        if self.draft_tokens is not None and self.speculate is None:
+            raise ModelingError("draft_tokens needs speculate= to name a drafter.")
         if self.draft_revision is not None and "/" not in str(self.speculate):
             raise ModelingError("draft_revision needs speculate= to name a drafter by its hub id.")
-        if not isinstance(self.attention, str | Backend):
-            raise ModelingError(f"attention must be a registered name or a Backend object, not {self.attention!r}.")
-        if not isinstance(self.attention_options, Mapping):
-            raise ModelingError(f"attention_options must be a mapping, not {self.attention_options!r}.")
         if self.attention_options and (self.attention == "auto" or isinstance(self.attention, Backend)):
             raise ModelingError("attention_options need attention= to name the backend that they are for.")
-        if self.kv_cache_dtype not in tuple(CACHE_DTYPES):
-            raise unknown("kv_cache_dtype", self.kv_cache_dtype, CACHE_DTYPES)
-        if self.implementation not in IMPLEMENTATIONS:
-            raise unknown("implementation", self.implementation, IMPLEMENTATIONS)
-        if self.quantize not in (None, *QUANTIZE):
-            raise unknown("quantize", self.quantize, QUANTIZE)

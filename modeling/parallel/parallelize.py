@@ -1,12 +1,10 @@
 """Shards a model as the options ask."""
 
-from modeling.errors import ModelingError
 from modeling.layers import CausalLM
 from modeling.options.loading import LoadOptions
 from modeling.parallel.expert_parallel import apply_expert_parallel
 from modeling.parallel.process_group import Ranks
 from modeling.parallel.tensor_parallel import apply_tensor_parallel
-from modeling.registry import Resolution
 
 
 def parallelize(model: CausalLM, options: LoadOptions, ranks: Ranks) -> list[str]:
@@ -26,12 +24,3 @@ def parallelize(model: CausalLM, options: LoadOptions, ranks: Ranks) -> list[str
         heading,
         *(f"  {line}" for line in [*done, "all else, with embeddings and head: whole on every rank"]),
     ]
-
-
-def check_backends(resolution: Resolution, options: LoadOptions) -> None:
-    for group in resolution.groups if options.tensor_parallel > 1 else ():
-        if group.backend.approximates(group.spec):
-            raise ModelingError(
-                f"The backend {group.backend_name!r} cannot run with tensor_parallel: it chooses keys by all of a "
-                "layer's heads. Use data_parallel or expert_parallel, or an exact backend."
-            )

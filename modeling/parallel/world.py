@@ -3,8 +3,7 @@
 import atexit
 import functools
 import os
-from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,6 +15,7 @@ from modeling.errors import ModelingError
 from modeling.options.loading import LoadOptions
 from modeling.parallel.process_group import ALONE, Ranks
 
+T = TypeVar("T")
 BALANCE = 0.9
 """The least share of the best-off rank's free memory that every rank must have before loading."""
 
@@ -37,6 +37,10 @@ class World(NamedTuple):
         """The ranks that run this one's requests, and whose pools must therefore be alike."""
         return self.model if self.tensor_parallel else ALONE
 
+    def agreed(self, value: T) -> T:
+        """The first tensor-parallel rank's `value`, for a decision that depends on a clock or a random generator."""
+        return self.tp_group.gather("a decision", value)[0]
+
 
 def launched() -> tuple[int, int]:
     """This process's rank and the number of processes, whether or not they have been joined."""
@@ -54,9 +58,8 @@ def with_local_device(options: LoadOptions) -> LoadOptions:
         return options
     if not (device := registry.find_device(options.device)[0]).numbered:
         return options
-    return replace(
-        options, device=f"{device.type if options.device == 'auto' else options.device}:{os.environ['LOCAL_RANK']}"
-    )
+    name = device.type if options.device == "auto" else options.device
+    return options.replace(device=f"{name}:{os.environ['LOCAL_RANK']}")
 
 
 def join(options: LoadOptions) -> World:

@@ -181,9 +181,7 @@ def check_backend(
 
     A backend that approximates is built with its `exact_options`, under the given ones.
     """
-    settings = LoadOptions.parse(
-        {"attention": backend, "device": device, "dtype": dtype, "attention_options": options or {}}
-    )
+    settings = LoadOptions(attention=backend, device=device, dtype=dtype, attention_options=options)
     place, _ = registry.find_device(settings.device)
     chosen, _ = place.choose_dtype(settings.dtype, torch.bfloat16)
 

@@ -11,8 +11,10 @@ from modeling.arrays import ceil_div
 from modeling.attention import Backend, ForwardBatch, LayerState, Spec, attach_state, smallest_page, state_parts
 from modeling.attention.kinds import kind_of
 from modeling.cache.layout import Layout
-from modeling.layers import CausalLM, Norm
-from modeling.loading.assembly import empty_model, materialise, place
+from modeling.layers import Norm
+from modeling.loading.binding import materialise
+from modeling.loading.model_config import ModelConfig
+from modeling.loading.plan import plan_load
 from modeling.options.loading import LoadOptions
 from modeling.testing.cases import cases_of, map_tensors
 from modeling.testing.scenario import Mismatch
@@ -41,7 +43,7 @@ class _Defined(Backend):
 
 
 def specs_of(config: Mapping[str, Any]) -> list[Spec]:
-    return empty_model(config, "A tiny model's config", LoadOptions()).specs
+    return ModelConfig(config).build().specs
 
 
 def _enliven(model: nn.Module) -> None:
@@ -65,9 +67,8 @@ def _enliven(model: nn.Module) -> None:
 def _defined_logprobs(config: Mapping[str, Any], dtype: torch.dtype, sequences: list[list[int]]) -> Tensor:
     """[sequences * NEW_TOKENS, vocabulary], for each one's last tokens."""
     defined = all(kind_of(spec).cases and cases_of(spec).features for spec in specs_of(config))
-    options = LoadOptions("cpu", dtype, attention=_Defined() if defined else "torch")
-    model: CausalLM = empty_model(config, "A tiny model's config", options)
-    materialise(model, place(model, dtype, options), None)
+    options = LoadOptions(device="cpu", dtype=dtype, attention=_Defined() if defined else "torch")
+    model = materialise(plan_load(ModelConfig(config), options))
     _enliven(model)
     rows, size = [], smallest_page(model)
     table = 1 + torch.arange(ceil_div(max(map(len, sequences)), size))[None]

@@ -103,7 +103,7 @@ BAD_CALLS = {
     r"ids, not \[5, nan": lambda lm: lm.embed([[5, float("nan")]]),
     "list of messages": lambda lm: lm.complete([say("Hi")]),
     "Did you mean 'temperature'": lambda lm: lm.complete(["a"], temprature=1),
-    "temperature must lie": lambda lm: lm.stream("a", temperature=-1),
+    "temperature must be at least 0": lambda lm: lm.stream("a", temperature=-1),
     "temperature must be a finite number": lambda lm: lm.complete(["a"], temperature=float("nan")),
     "top_p must be above 0": lambda lm: lm.complete(["a"], top_p=0),
     "max_new_tokens must be at least 1": lambda lm: lm.complete(["a"], max_new_tokens=0),

@@ -70,8 +70,8 @@ def test_requests_of_one_step_keep_their_own_kinds_of_logprobs(llama):
     [
         ({"n": 0}, "n must be at least 1"),
         ({"n": 10**12}, "requests take"),
-        ({"top_logprobs": 2000}, r"top_logprobs must lie in \[0, 1024\]"),
-        ({"logprobs": True, "logprobs_mode": "procesed"}, "Did you mean 'processed'"),
+        ({"top_logprobs": 2000}, r"top_logprobs must be at most 1024"),
+        ({"logprobs": True, "logprobs_mode": "procesed"}, "must be 'raw' or 'processed'"),
         ({"logprobs_mode": "processed"}, "needs logprobs=True"),
     ],
 )

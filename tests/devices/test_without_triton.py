@@ -14,7 +14,8 @@ from packaging.requirements import Requirement
 
 from modeling import ModelingError, registry
 from modeling.kernels import availability
-from modeling.loading.assembly import empty_model, place
+from modeling.loading.model_config import ModelConfig
+from modeling.loading.plan import plan_load
 from modeling.options.loading import LoadOptions
 from tests.support.families import CONFIGS
 from tests.support.setups import DEVICE, load, needs_triton
@@ -33,15 +34,14 @@ def placed(monkeypatch):
         for name, value in (calls | {"get_device_capability": capability}).items():
             monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
         monkeypatch.setattr(availability, "trial", lambda device: problem)
-        settings = LoadOptions.parse({"device": "cuda", **options})
+        settings = LoadOptions(**{"device": "cuda", **options})
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            placement = place(models[family], torch.bfloat16, settings)
-            kernels = {placement.device.kernels for _ in range(2)}.pop()
-        backends = {group.backend_name for group in placement.resolution.groups}
-        return (kernels, *backends, placement.dtype), [str(warning.message) for warning in caught]
+            plan = plan_load(ModelConfig(CONFIGS[family] | {"dtype": "bfloat16"}), settings)
+            kernels = {plan.device.kernels for _ in range(2)}.pop()
+        backends = {group.backend_name for one in (plan, plan.drafter) if one for group in one.resolution.groups}
+        return (kernels, *backends, plan.dtype), [str(warning.message) for warning in caught]
 
-    models = {name: empty_model(CONFIGS[name], name, LoadOptions()) for name in ("llama", "gemma3_text", "deepseek_v3")}
     return on_card
 
 
@@ -64,6 +64,11 @@ def test_the_option_turns_it_off_without_a_warning(placed):
     for attention, options in (("triton", {}), ("flashinfer", {}), ("hip_attention", {"kernels": "triton"})):
         with pytest.raises(ModelingError, match="triton=False"):
             placed("llama", (9, 0), triton=False, attention=attention, attention_options=options)
+
+
+def test_a_drafter_inherits_the_option(placed, tmp_path):
+    chosen, _ = placed("qwen3", (9, 0), triton=False, speculate=save_tiny(tmp_path, CONFIGS["qwen3"]).folder)
+    assert chosen == ("reference", "torch", torch.bfloat16)
 
 
 def test_dtypes_on_a_card_without_bfloat16(placed):

@@ -8,7 +8,7 @@ import torch
 from modeling import ModelingError
 from tests.support import families
 from tests.support.adapters import save_adapter
-from tests.support.drafts import assert_same_outputs, with_script
+from tests.support.drafts import assert_same_outputs, speculating, with_script
 from tests.support.setups import GPU_FLOAT32, INTERPRETED, OVERLAPPING, QUEUED, assert_idle, load
 from tests.support.stateful import CONFIGS, save_stateful
 from tests.support.tiny import tokens
@@ -42,7 +42,7 @@ def test_right_and_wrong_drafts_under_preemption_and_prefix_hits(folder, family,
     prompts = [tokens(shared, 0) + tokens(3 + seed, seed) for seed in (1, 2, 3, 4)]
     plain = load(folder(family), setup, prefix_cache=False, max_cache_tokens=4096)
     expected = plain.complete(prompts, **GREEDY)
-    lm = with_script(load(folder(family), setup, max_cache_tokens=pool), prompts, expected)
+    lm = with_script(speculating(folder(family), setup, max_cache_tokens=pool), prompts, expected)
     assert_same_outputs(lm.complete(prompts, **GREEDY), expected)
     stats = lm.stats
     assert stats.preemptions and stats.reused_tokens and 0 < stats.accepted_tokens < stats.drafted_tokens
@@ -50,7 +50,7 @@ def test_right_and_wrong_drafts_under_preemption_and_prefix_hits(folder, family,
     assert_idle(lm)
 
     # What the drafts have left in the prefix cache serves the next turn. V4 resumes from its prompt's last whole page.
-    lm._engine.scheduler.speculator = None
+    with_script(lm)
     turn = [prompts[-1] + expected[-1].token_ids + tokens(4, 9)]
     assert_same_outputs(lm.complete(turn, **GREEDY), plain.complete(turn, **GREEDY))
     assert lm.stats.reused_tokens - stats.reused_tokens >= (256 if family == "deepseek_v4" else shared + 20)
@@ -62,7 +62,7 @@ def test_right_and_wrong_drafts_under_preemption_and_prefix_hits(folder, family,
 def test_verification_and_rollback_in_cuda_graphs(folder, setup):
     family, prompts, options = "qwen3_next", [tokens(7, 1)], GREEDY | {"max_new_tokens": 9}
     expected = load(folder(family)).complete(prompts, **options)
-    lm = with_script(load(folder(family), setup), prompts, expected, most=2, wrong=0.5, least=2)
+    lm = with_script(speculating(folder(family), setup), prompts, expected, most=2, wrong=0.5, least=2)
     assert_same_outputs(lm.complete(prompts, **options), expected)
     assert lm._engine.runner.rollback.graphs
 
@@ -78,7 +78,7 @@ def test_verification_and_rollback_in_cuda_graphs(folder, setup):
     ids=["sampled", "penalties", "adapters"],
 )
 def test_options(llama, setup, options, tmp_path):
-    lm, prompts = load(llama.folder, setup), [tokens(5 + seed, seed) for seed in range(3)]
+    lm, prompts = speculating(llama.folder, setup), [tokens(5 + seed, seed) for seed in range(3)]
     if "adapter" in options:
         lm.load_adapter(save_adapter(llama.folder, tmp_path, target_modules=["k_proj", "lm_head"]).folder)
     expected = lm.complete(prompts, **GREEDY, **options)
@@ -91,16 +91,17 @@ def test_an_end_among_accepted_drafts_cuts_the_output_and_the_state(folder, fami
     plain, prompts = load(folder(family)), [tokens(12, 1)]
     (whole,) = plain.complete(prompts, **GREEDY)
     end = next(i for i in range(3, 9) if whole.token_ids[i] not in whole.token_ids[:i])
-    lm = with_script(load(folder(family)), prompts, [whole], least=12, most=12, wrong=0)
+    lm = with_script(speculating(folder(family)), prompts, [whole], least=12, most=12, wrong=0)
     (cut,) = lm.complete(prompts, stop_token_ids=[whole.token_ids[end]], **GREEDY)
     assert (cut.token_ids, cut.finish_reason, lm.stats.steps) == (whole.token_ids[: end + 1], "eos", 2)
-    lm._engine.scheduler.speculator, turn = None, [prompts[0] + cut.token_ids + [7]]
+    with_script(lm)
+    turn = [prompts[0] + cut.token_ids + [7]]
     assert_same_outputs(lm.complete(turn, **GREEDY), plain.complete(turn, **GREEDY))
     assert lm.stats.reused_tokens == 12 + end
 
 
 def test_a_stop_string_among_accepted_drafts(llama):
-    lm, prompts = load(llama.folder), [tokens(7, 0)]
+    lm, prompts = speculating(llama.folder), [tokens(7, 0)]
     (whole,) = lm.complete(prompts, **GREEDY)
     stop = next(character for character in whole.text[3:] if character.isascii() and character.isprintable())
     expected = lm.complete(prompts, stop=stop, **GREEDY)
@@ -119,14 +120,14 @@ def test_a_verification_is_queued_before_the_last_one_is_read(folder, family, se
     whole = plain.complete(prompts, max_new_tokens=60, ignore_eos=True, **options)
     options |= {"max_new_tokens": [60, 41, 60], "stop_token_ids": [whole[0].token_ids[25]], "ignore_eos": True}
     expected = plain.complete(prompts, **options)
-    lm = with_script(load(folder(family), setup), prompts, whole, least=15, most=16, wrong=0.15, draft_tokens=3)
+    lm = with_script(speculating(folder(family), setup, 3), prompts, whole, least=15, most=16, wrong=0.15)
     plans, commit = [], lm._engine.scheduler.commit
     monkeypatch.setattr(lm._engine.scheduler, "commit", lambda plan, output: (plans.append(plan), commit(plan, output)))
     assert_same_outputs(lm.complete(prompts, **options), expected)
     assert sum(plan.ahead for plan in plans) >= 4 and lm.stats.accepted_tokens > 20
     assert_idle(lm)
     turn = [prompt + out.token_ids + [7] for prompt, out in zip(prompts, expected, strict=True)]
-    lm._engine.scheduler.speculator = None
+    with_script(lm)
     assert_same_outputs(lm.complete(turn, **GREEDY), load(folder(family), setup).complete(turn, **GREEDY))
 
 

@@ -43,8 +43,8 @@ def run(trained, tmp_path):
 
 @pytest.fixture
 def calls(monkeypatch):
-    made = {"load_source": 0, "run_task": 0, "interrupt at": 0}
-    for module, name in ((shared_model, "load_source"), (sweeping, "run_task")):
+    made = {"load": 0, "run_task": 0, "interrupt at": 0}
+    for module, name in ((shared_model, "load"), (sweeping, "run_task")):
         real = getattr(module, name)
 
         def counted(*arguments, name=name, real=real):
@@ -67,7 +67,7 @@ def test_adapters_and_full_weights_with_the_base_loaded_once(run, trained, llama
     assert [(row.name, row.metrics["perplexity"]) for row in result.rows] == [
         (name, pytest.approx(value, rel=1e-4)) for name, value in expected.items()
     ]
-    assert (result.best.name, calls["load_source"]) == (min(expected, key=expected.get), 1)
+    assert (result.best.name, calls["load"]) == (min(expected, key=expected.get), 1)
     assert all(row.interval[0] <= row.change <= row.interval[1] for row in result.rows[1:])
     for row in result.rows[1:]:
         assert row.change == pytest.approx(expected[row.name] / expected["base"], rel=1e-3)
@@ -81,9 +81,9 @@ def test_an_interrupted_sweep_resumes_and_a_changed_input_does_not(run, llama, c
     with pytest.raises(KeyboardInterrupt):
         modeling.sweep(run, TEXTS, **OPTIONS)
     first = modeling.sweep(run, TEXTS, **OPTIONS)
-    assert (calls["run_task"], calls["load_source"]) == (5, 2)
+    assert (calls["run_task"], calls["load"]) == (5, 2)
     calls["interrupt at"] = 0
-    assert modeling.sweep(run, TEXTS, **OPTIONS) == first and (calls["run_task"], calls["load_source"]) == (5, 2)
+    assert modeling.sweep(run, TEXTS, **OPTIONS) == first and (calls["run_task"], calls["load"]) == (5, 2)
 
     new = save_adapter(llama.folder, run / "checkpoint-10", 9)
     (run / "sweep" / "results" / "base.json").write_text('{"version": 1, "ke')

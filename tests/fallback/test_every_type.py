@@ -11,8 +11,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from modeling import ModelingError, registry
 from modeling.fallback.outcomes import REFUSED
-from modeling.loading.assembly import empty_model
-from modeling.options.loading import LoadOptions
+from modeling.loading.model_config import ModelConfig
 from tests.support.agreement import assert_close
 from tests.support.any_type import save_any, tiny_config
 from tests.support.families import make
@@ -62,7 +61,7 @@ def test_the_docs_list_what_runs_and_what_is_refused():
 def test_matches_or_is_refused(name, tmp_path):
     if name in REFUSED:
         try:
-            empty_model(refused_config(name), "It", LoadOptions())
+            ModelConfig(refused_config(name), "It").build()
         except ModelingError as error:
             assert f"code for {name} cannot run here: " in str(error)
             return

@@ -13,7 +13,7 @@ from transformers.utils.deprecation import deprecate_kwarg
 import modeling
 from modeling import ModelingError
 from modeling.cli import main
-from modeling.loading.assembly import empty_model
+from modeling.loading.model_config import ModelConfig
 from modeling.options.loading import LoadOptions
 from tests.support.adapters import save_adapter
 from tests.support.agreement import assert_agrees, assert_close
@@ -73,7 +73,7 @@ def test_runs_on_the_triton_kernels_in_cuda_graphs(setup, tmp_path):
     ids=["plain", "our experts", "reads a position", "reads its routes", "uploads frequencies", "indexes with a list"],
 )
 def test_code_that_waits_for_the_device_gets_no_cuda_graphs(name, changes, expected):
-    model = empty_model(tiny_config(name, **changes).to_dict(), name, LoadOptions(implementation="transformers"))
+    model = ModelConfig(tiny_config(name, **changes).to_dict(), name).build(LoadOptions(implementation="transformers"))
     assert model.capturable is expected
 
 
@@ -85,7 +85,7 @@ def test_code_that_waits_for_the_device_gets_no_cuda_graphs(name, changes, expec
     ],
 )
 def test_only_what_is_written_as_in_llama_is_fused(name, expected):
-    model = empty_model(tiny_config(name).to_dict(), name, LoadOptions(implementation="transformers"))
+    model = ModelConfig(tiny_config(name).to_dict(), name).build(LoadOptions(implementation="transformers"))
     assert {type(own).__name__ for own in model.model.layers.modules() if "forward" in vars(own)} == expected
 
 

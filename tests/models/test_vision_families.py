@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from modeling.devices.cpu import Cpu
-from modeling.loading.assembly import empty_model
+from modeling.engine.multimodal.inputs import vision_tower
+from modeling.loading.model_config import ModelConfig
 from modeling.loading.vision.tower import Tower
-from modeling.options.loading import LoadOptions
 from tests.support.setups import GPU_BFLOAT16, GPU_FLOAT32, INTERPRETED, OVERLAPPING, QUEUED, TORCH, assert_idle, load
 from tests.support.vision import CONVERSATIONS, FAMILIES, SMALL, TALL, WIDE, load_oracle, user
 
@@ -114,7 +114,7 @@ def test_speculation_and_sleep_change_nothing(vision, expected, family, setup):
     for _ in range(2):  # The second time, the drafter knows the outputs.
         assert_chats(lm, expected(family))
         lm.sleep()
-        assert not any(own.untyped_storage().nbytes() for own in lm._engine_even_asleep.tower.parameters())
+        assert not any(own.untyped_storage().nbytes() for own in vision_tower(lm._engine_even_asleep).parameters())
         lm.wake()
     assert lm.stats.accepted_tokens
 
@@ -142,7 +142,7 @@ def test_bfloat16_is_as_close_as_transformers(vision, family, setup):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_config_that_leaves_everything_to_its_defaults_can_be_built(family):
-    model = empty_model({"model_type": family, "vision_config": {}, "text_config": {}}, "It", LoadOptions())
+    model = ModelConfig({"model_type": family, "vision_config": {}, "text_config": {}}, "It").build()
     network = Tower(model.vision, None, Cpu(), torch.float32).network
     assert {name.partition(".")[0] for name in network.state_dict()} == set(model.vision.modules)
 

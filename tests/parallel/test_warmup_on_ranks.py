@@ -13,7 +13,7 @@ def warmed(rank, folder, **options):
         patch.setattr(warmup, "TOY_PARAMETERS", 0)
         patch.setattr(warmup, "DECODE_REQUESTS", (1, 2))
         patch.setattr(warmup, "PREFILL_TOKENS", (16,))
-        warmup.warm_up(lm._engine, 16)
+        warmup.warm_up(lm._engine)
         return lm.complete([PROMPT], max_new_tokens=3, ignore_eos=True)[0].token_ids
 
 

@@ -1,22 +1,23 @@
 """A drafter that is right and wrong as a test wants."""
 
-from functools import partial
-
 import numpy as np
 
-from modeling.attention.layer import stateful_layers
-from modeling.engine.speculation.speculator import guess_ahead
+from modeling import registry
+from modeling.engine.speculation.speculator import Speculator
 from modeling.speculation import Drafter, Drafts
+from tests.support.setups import load
 
 
 class Scripted(Drafter):
     """Knows how each sequence goes on. It proposes `least` to `most` tokens, each spoilt by the chance `wrong`."""
 
-    def __init__(self, sequences, least=0, most=5, wrong=0.25):
+    def __init__(self, sequences=(), least=0, most=5, wrong=0.25):
         self._sequences, self._counts, self._wrong = sequences, (least, most + 1), wrong
         self._random = np.random.default_rng(0)
 
     def propose(self, requests):
+        if not self._sequences:
+            return Drafts.from_lists([[] for _ in requests])
         counts = np.minimum([own.limit for own in requests], self._random.integers(*self._counts, len(requests)))
         drafts = np.full((len(requests), counts.max()), 5, np.int32)
         for own, request, count in zip(drafts, requests, counts, strict=True):
@@ -26,14 +27,18 @@ class Scripted(Drafter):
         return Drafts(counts, drafts ^ (self._random.random(drafts.shape) < self._wrong))
 
 
-def with_script(lm, prompts, outputs, draft_tokens=16, **options):
-    drafter = Scripted([[*p, *out.token_ids] for p, out in zip(prompts, outputs, strict=True)], **options)
-    engine = lm._engine
-    layers = stateful_layers(lm.model)
-    overlaps = not engine.layout.recurrent and all(
-        own.binding.backend.follows_positions(own.binding.spec) for own in layers
-    )
-    engine.speculate(drafter, draft_tokens, partial(guess_ahead, drafter, engine.runner.verified) if overlaps else None)
+registry.register_drafter("scripted", Scripted)
+
+
+def speculating(folder, setup=None, draft_tokens=16, **options):
+    """A model with a `Scripted` drafter, which proposes nothing until `with_script`."""
+    return load(folder, setup, speculate="scripted", draft_tokens=draft_tokens, **options)
+
+
+def with_script(lm, prompts=(), outputs=(), least=0, most=5, wrong=0.25):
+    """With no prompts, it stops drafting."""
+    drafter = lm._engine.feature(Speculator).drafter
+    drafter.__init__([[*p, *out.token_ids] for p, out in zip(prompts, outputs, strict=True)], least, most, wrong)
     return lm
 
 

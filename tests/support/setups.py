@@ -92,6 +92,6 @@ def assert_idle(lm):
     """No request is left, and every page, row and lock is back."""
     with lm._engine.exclusive():
         scheduler = lm._engine.scheduler
-        assert not scheduler.waiting and not scheduler.rows.requests
+        assert not scheduler.waiting and not scheduler.running.requests
         scheduler.cache.check()
         assert scheduler.cache.available == scheduler.cache.layout.pages

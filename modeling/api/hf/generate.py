@@ -185,7 +185,7 @@ def generate(engine: Engine, batch: Padded, settings: GenerateSettings, tokenize
             for _, column in zip(range(count), columns, strict=False):
                 sheet.append(column)
                 if criteria:
-                    sheet.finished = engine.agreed(sheet.finished)
+                    sheet.finished = engine.world.agreed(sheet.finished)
                 if sheet.finished.all():
                     break
         if streamer is not None:

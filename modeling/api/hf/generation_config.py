@@ -5,12 +5,12 @@ from typing import Any
 
 from modeling import checks
 from modeling.api.hf.unimplemented import refuse_unimplemented
-from modeling.api.text.prompts import without_arrays
-from modeling.engine.sampling.params import SamplingParams
 from modeling.errors import ModelingError, unknown
 from modeling.loading.generation import token_ids
+from modeling.options.definition import without_arrays
+from modeling.options.sampling import GREEDY, TRUNCATION, SamplingParams
 
-_SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0}
+_SAMPLING = {name: getattr(GREEDY, name) for name in TRUNCATION} | {"temperature": 1.0, "top_k": 50}
 _HOST_SAMPLING = {"typical_p": 1.0, "epsilon_cutoff": 0.0, "eta_cutoff": 0.0}
 _HOST_RULES = {
     **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size"), 0),

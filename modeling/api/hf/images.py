@@ -14,6 +14,7 @@ from modeling.api.images.reader import as_image
 from modeling.arrays import Array, running_total
 from modeling.engine.engine import Engine
 from modeling.engine.multimodal.encoder import usable
+from modeling.engine.multimodal.inputs import image_encoder
 from modeling.engine.multimodal.prompt import Image, digest_of, first_of_run
 from modeling.errors import ModelingError
 
@@ -24,9 +25,10 @@ _DERIVED = (*_TOKEN_TYPES, "cross_attention_mask")
 
 def take_image_inputs(engine: Engine, options: dict[str, Any]) -> dict[str, Tensor]:
     """Remove them from `options`."""
+    encoder = image_encoder(engine)
     if options.get("pixel_values") is not None:
-        usable(engine.image_encoder, "The batch")
-    names = (*engine.image_encoder.vision.inputs, *_DERIVED) if engine.image_encoder else ("pixel_values",)
+        usable(encoder, "The batch")
+    names = (*encoder.vision.inputs, *_DERIVED) if encoder else ("pixel_values",)
     given = {name: value for name in names if (value := options.pop(name, None)) is not None}
     for name, value in given.items():
         if not isinstance(value, Tensor):
@@ -36,7 +38,7 @@ def take_image_inputs(engine: Engine, options: dict[str, Any]) -> dict[str, Tens
 
 def images_by_row(engine: Engine, inputs: Mapping[str, Tensor], ids: Array, mask: Array) -> list[list[Image]]:
     """As in transformers, the batch's images go to its placeholders in order."""
-    if (encoder := engine.image_encoder) is None:
+    if (encoder := image_encoder(engine)) is None:
         return [[] for _ in ids]
     placeholders = (ids == encoder.vision.token_id) & mask
     if "pixel_values" not in inputs:

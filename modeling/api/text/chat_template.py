@@ -9,14 +9,13 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from modeling import checks
 from modeling.api.images.files import is_image_part
 from modeling.api.text.reasoning import declared_format, reasoning_format
 from modeling.arrays import Array, running_total
 from modeling.errors import ModelingError
+from modeling.options.sampling import TemplateOptions
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
-Tools: TypeAlias = Sequence[Mapping[str, Any] | Callable[..., Any]]
 _SET_BY_THE_CALL = {"messages", "conversation", "add_generation_prompt", "continue_final_message", "chat_template"}
 _SET_BY_THE_CALL |= {"tokenizer", "tokenize", "return_dict", "return_assistant_tokens_mask"}
 _MARK = "\ufdd0"
@@ -72,24 +71,13 @@ def _reads(template: str) -> tuple[bool, bool]:
     return seeing not in ("", blind) and "Probe" in seeing and "'type'" not in seeing, "Probe" in rendered("Probe")
 
 
-def template_variables(
-    tools: Tools | None = None,
-    enable_thinking: bool | None = None,
-    chat_template_kwargs: Mapping[str, Any] | None = None,
-) -> dict[str, Any]:
-    """The chat arguments of a call, as the variables that a template gets."""
-    given = {} if chat_template_kwargs is None else chat_template_kwargs
-    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
-        raise ModelingError(f"chat_template_kwargs must map names to values, not be {given!r:.60}.")
-    for name in given.keys() & _SET_BY_THE_CALL:
+def take_template_variables(options: Any) -> dict[str, Any]:
+    """Remove the chat template's options from the dict `options`, and return the variables that a template gets."""
+    given = TemplateOptions(**{name: options.pop(name, None) for name in TemplateOptions.model_fields})
+    variables = dict(given.chat_template_kwargs or {})
+    for name in variables.keys() & _SET_BY_THE_CALL:
         raise ModelingError(f"chat_template_kwargs cannot set {name}.")
-    if tools is not None and not (
-        isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) or callable(tool) for tool in tools)
-    ):
-        raise ModelingError(f"tools must be a list of JSON schemas or functions, not {tools!r:.60}.")
-    variables = dict(given)
-    thinking = None if enable_thinking is None else checks.flag("enable_thinking", enable_thinking)
-    for name, value in {"tools": list(tools or ()) or None, "enable_thinking": thinking}.items():
+    for name, value in {"tools": list(given.tools or ()) or None, "enable_thinking": given.enable_thinking}.items():
         if value is not None and variables.setdefault(name, value) != value:
             raise ModelingError(f"{name} is given twice, with different values: also in chat_template_kwargs.")
     return variables

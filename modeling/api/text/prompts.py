@@ -52,12 +52,6 @@ def as_list(values: Any, name: str) -> list[Any]:
     return list(values)
 
 
-def without_arrays(options: Mapping[str, Any]) -> dict[str, Any]:
-    """With Python's own numbers and lists for those of numpy and torch."""
-    kinds = np.ndarray | np.generic | torch.Tensor
-    return {name: value.tolist() if isinstance(value, kinds) else value for name, value in options.items()}
-
-
 def _as_array(values: Any) -> Array:
     if isinstance(values, list | tuple) and values and type(values[0]) is int:
         with suppress(TypeError, OverflowError):  # Three times as fast as numpy, and the device waits meanwhile.
@@ -92,13 +86,10 @@ class Prompts:
         context: int,
         adapter: int = 0,
         declared_eos: Sequence[int] = (),
-        classifier: Any = None,
         image_encoder: ImageEncoder | None = None,
         processor: Callable[[], Any] = lambda: None,
     ) -> None:
         self.tokenizer, self.vocabulary, self.context, self.adapter = tokenizer, vocabulary, context, adapter
-        self.classifier = classifier
-        """The weight of the adapter's own classification head, if it has one."""
         self._declared_eos = declared_eos
         self._prepared: dict[str, Array] = {}
         self.image_encoder, self._reader = image_encoder, image_encoder and ImageReader(image_encoder, processor)

@@ -11,8 +11,8 @@ from modeling.api.text.prompts import SURROGATE, Prompts
 from modeling.arrays import Array
 from modeling.engine.request import Constraint
 from modeling.errors import ModelingError
+from modeling.options.sampling import CONSTRAINTS
 
-OPTIONS = ("json_schema", "regex", "choices", "grammar")
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 """With free whitespace a model can fill its whole output with it. A schema's "x-guidance" overrides this."""
 _TOKENIZERS: WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = WeakKeyDictionary()
@@ -22,7 +22,7 @@ def constraints(
     prompts: Sequence[Prompts], encoded: Sequence[Array], eos: Sequence[int], options: Mapping[str, Any]
 ) -> list[Callable[[], Constraint] | None]:
     """For each prompt: what makes the constraint of one of its samples, or None. Every grammar is compiled here."""
-    given = {name: _per_prompt(name, options[name], len(prompts)) for name in OPTIONS if name in options}
+    given = {name: _per_prompt(name, options[name], len(prompts)) for name in CONSTRAINTS if name in options}
     made: list[Callable[[], Constraint] | None] = []
     matchers: dict[tuple[Prompts, str, int], tuple[Any, int, list[int]]] = {}
     for index, (own, prompt) in enumerate(zip(prompts, encoded, strict=True)):
@@ -97,7 +97,7 @@ def _readable_grammar(name: str, value: Any) -> str:
 
 def checked_grammar(options: Mapping[str, Any]) -> str | None:
     """The grammar of a constraint that is the same for all prompts, checked as far as can be without a tokenizer."""
-    given = [name for name in OPTIONS if options.get(name) is not None]
+    given = [name for name in CONSTRAINTS if options.get(name) is not None]
     if len(given) > 1:
         raise ModelingError(f"{' and '.join(given)} cannot go together. Give one of them.")
     if not given:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from modeling import checks
-from modeling.attention.spec import RotarySpec, Spec
+from modeling.attention.spec import RotarySpec, Spec, Traits
 from modeling.attention.specs.indexed import IndexerSpec, IndexQueries
 from modeling.attention.state import OnePer, PerRequest, StatePart
 from modeling.errors import ModelingError
@@ -52,6 +52,10 @@ class CompressedSpec(Spec):
     def max_length(self) -> int | None:
         limits = (self.rotary.max_length, self.indexer.context if self.indexer else None)
         return min(filter(None, limits), default=None)
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(self.rotary, self.window)
 
     def state(self) -> tuple[StatePart, ...]:
         """The window is a ring, with token t at t % window. An open entry is a running softmax: peak, mass and sum."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from modeling.attention.batch import ForwardBatch
 from modeling.attention.layer import StatefulLayer
-from modeling.attention.spec import AttentionInputs, AttentionSpec, RotarySpec, Spec
+from modeling.attention.spec import AttentionInputs, AttentionSpec, RotarySpec, Spec, Traits
 from modeling.attention.state import StatePart
 from modeling.errors import ModelingError
 
@@ -40,6 +40,10 @@ class LatentSpec(Spec):
     @property
     def head_dim(self) -> int:
         return self.nope_dim + self.rotary.width
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(self.rotary, cache_dtype=self.cache_dtype)
 
     def state(self) -> tuple[StatePart, ...]:
         """[latent | RoPE key], with the key already rotated."""

@@ -6,13 +6,12 @@ Each is a kind of its own, so a backend that was written for `AttentionSpec` ref
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
-import torch
 from torch import Tensor
 
 from modeling import checks
 from modeling.attention.batch import ForwardBatch
 from modeling.attention.layer import RadixAttention, StatefulLayer
-from modeling.attention.spec import AttentionSpec, Spec, in_heads
+from modeling.attention.spec import AttentionSpec, Spec, Traits, in_heads
 from modeling.attention.state import LastTokens, LayerState, StatePart
 from modeling.errors import ModelingError
 
@@ -36,8 +35,8 @@ class DenseVariant(Spec):
         return self.dense.image_features
 
     @property
-    def cache_dtype(self) -> torch.dtype | None:
-        return self.dense.cache_dtype
+    def traits(self) -> Traits:
+        return Traits(cache_dtype=self.dense.cache_dtype)
 
     @property
     def invariant(self) -> bool:

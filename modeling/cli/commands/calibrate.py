@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from modeling.cli.load_flags import add_load_arguments, load_options
+from modeling.cli.flags import add_load_flags, load_options
 from modeling.cli.printing import print_notes
 from modeling.evaluation.calibration import calibrate
 from modeling.evaluation.outputs import check_writable, write_text
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", type=user_path, default="channels.json", help="default: channels.json")
     parser.add_argument("--block", type=int, default=512, help="the tokens in a piece of the text (default 512)")
     parser.add_argument("--blocks", type=int, default=256, help="the most pieces that are read (default 256)")
-    add_load_arguments(parser)
+    add_load_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from modeling import ModelingError, from_pretrained
-from modeling.cli.load_flags import add_load_arguments, load_options, speaks
+from modeling.cli.flags import add_load_flags, is_main_rank, load_options
 from modeling.cli.printing import print_json, print_notes
 from modeling.cli.task_flags import add_task_arguments, task_options
 from modeling.evaluation.evaluate import Evaluation, run_task, summarise
@@ -22,11 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output", type=user_path, metavar="FILE", help="write each example's result: .jsonl, .json or .csv"
     )
-    add_load_arguments(parser, generates=True)
+    add_load_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if output := arguments.output if speaks(arguments) else None:
+    if output := arguments.output if is_main_rank(arguments) else None:
         if output.suffix.lower() not in RECORD_FORMATS:
             raise ModelingError(f"--output {output} must end in one of {', '.join(RECORD_FORMATS)}.")
         check_writable(output, [arguments.data, arguments.shots_from])
@@ -37,11 +37,11 @@ def run(arguments: argparse.Namespace) -> None:
     try:
         result = summarise(task, records, notes)
     except ScorerError as error:
-        if not speaks(arguments):
+        if not is_main_rank(arguments):
             raise
         write_records(kept := output or Path(tempfile.mkdtemp(prefix="modeling-"), "outputs.jsonl"), records)
         raise ModelingError(f"{error} The outputs are kept in {kept}.") from error
-    print_notes(result.notes[len(task.notes) :] if speaks(arguments) else ())
+    print_notes(result.notes[len(task.notes) :] if is_main_rank(arguments) else ())
     try:  # Neither of the two may cost the other.
         _print(arguments, task, result)
     finally:

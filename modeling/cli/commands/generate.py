@@ -3,26 +3,16 @@
 import argparse
 import sys
 from collections.abc import Generator
+from dataclasses import asdict
+from typing import Any
 
 from modeling import ModelingError, from_pretrained
 from modeling.api.images.files import open_image, plain_source
-from modeling.api.text import structured_output
-from modeling.cli.load_flags import add_load_arguments, load_options
-from modeling.cli.printing import print_notes
-from modeling.cli.task_flags import TEMPLATE_OPTIONS, add_constraint_arguments, add_template_arguments
-from modeling.cli.values import json_list, with_newlines
+from modeling.api.text.structured_output import checked_grammar
+from modeling.cli.flags import add_flags, add_load_flags, flag_of, given_flags, load_options
+from modeling.cli.printing import print_json, print_notes
 from modeling.evaluation.text_files import decode_text
-
-_SAMPLING = {
-    "max_new_tokens": int,
-    "temperature": float,
-    "top_k": int,
-    "top_p": float,
-    "min_p": float,
-    "repetition_penalty": float,
-    "seed": int,
-}
-_NEED_TEMPERATURE = ("top_k", "top_p", "min_p")
+from modeling.options.sampling import TRUNCATION, CompletionKeywords, CompletionOptions, ToolKeywords
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,25 +21,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--image", action="append", metavar="FILE", help="show it before the text; may be repeated")
     parser.add_argument("--raw", action="store_true", help="continue the text without the chat template")
     parser.add_argument("--explain", action="store_true", help="first print to stderr what runs where")
-    parser.add_argument("--stop", type=with_newlines, action="append", help="end before this text; may be repeated")
-    parser.add_argument("--tools", type=json_list, metavar="JSON", help="the schemas of tools, for the chat template")
-    add_template_arguments(parser)
-    for name, kind in _SAMPLING.items():
-        parser.add_argument(f"--{name.replace('_', '-')}", type=kind)
-    add_constraint_arguments(parser)
-    add_load_arguments(parser, generates=True)
+    parser.add_argument("--json", action="store_true", help="print whole completions as JSON, for --n and --logprobs")
+    add_flags(parser, "generation", CompletionKeywords)
+    add_flags(parser, "the chat template", ToolKeywords)
+    add_load_flags(parser)
 
 
-def _read_prompt(given: str) -> str:
+def _read_prompt(argument: str) -> str:
     notes: list[str] = []
-    prompt = decode_text(sys.stdin.buffer.read(), "Standard input", notes) if given == "-" else given
+    prompt = decode_text(sys.stdin.buffer.read(), "Standard input", notes) if argument == "-" else argument
     print_notes(notes)
     if not prompt:
         raise ModelingError("The prompt is empty.")
     return prompt
 
 
-def _print_pieces(pieces: Generator[str, None, str | None]) -> str | None:
+def _print_stream(pieces: Generator[str, None, str | None]) -> str | None:
     """Returns the finish reason."""
     try:
         while True:
@@ -60,21 +47,26 @@ def _print_pieces(pieces: Generator[str, None, str | None]) -> str | None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    for name in () if arguments.temperature else _NEED_TEMPERATURE:
-        if getattr(arguments, name) is not None:
-            raise ModelingError(f"--{name.replace('_', '-')} applies only to sampling. Add a --temperature above 0.")
-    constrained = structured_output.checked_grammar(vars(arguments)) is not None
+    options = given_flags(arguments, CompletionKeywords)
+    checked = CompletionOptions(**options)
+    for name in () if checked.temperature else checked.given(TRUNCATION):
+        raise ModelingError(f"{flag_of(name)} applies only to sampling. Add a --temperature above 0.")
+    if not arguments.json and (checked.n > 1 or checked.logprobs or checked.top_logprobs):
+        raise ModelingError("--n, --logprobs and --top-logprobs need --json.")
+    constrained = checked_grammar(options) is not None
     text = _read_prompt(arguments.prompt)
     if arguments.image and arguments.raw:
         raise ModelingError("--image needs the chat template, so it cannot go with --raw.")
     images = [{"type": "image", "image": open_image(plain_source(name))} for name in arguments.image or ()]
-    content = [*images, {"type": "text", "text": text}] if images else text
     lm = from_pretrained(arguments.model, **load_options(arguments))
     if arguments.explain:
         print(lm.explain(), file=sys.stderr)
-    chat = images or (not arguments.raw and getattr(lm.tokenizer, "chat_template", None))
-    names = (*_SAMPLING, "stop", "tools", *TEMPLATE_OPTIONS, *structured_output.OPTIONS)
-    options = {name: getattr(arguments, name) for name in names}
-    reason = _print_pieces(lm.stream([{"role": "user", "content": content}] if chat else text, **options))
-    if constrained and reason == "length":
+    options |= given_flags(arguments, ToolKeywords)
+    prompt: Any = text
+    if images or (not arguments.raw and getattr(lm.tokenizer, "chat_template", None)):
+        prompt = [{"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}]
+    if arguments.json:
+        completions = lm.complete([prompt], **options) if prompt is text else lm.chat([prompt], **options)
+        print_json({"completions": [asdict(completion) for completion in completions]})
+    elif _print_stream(lm.stream(prompt, **options)) == "length" and constrained:
         print_notes(["The output was cut off by its length, so it may not be complete. Raise --max-new-tokens."])

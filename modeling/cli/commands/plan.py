@@ -1,30 +1,23 @@
 """Show what a model needs, and what would run it, from its config alone."""
 
 import argparse
-import os
 import re
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from modeling import ModelingError, registry
 from modeling.attention import EveryToken, LastTokens, OnePer, PerRequest
-from modeling.cache.layout import Layout, format_bytes, plan_layout
-from modeling.cli.load_flags import add_load_arguments, load_options
+from modeling.cache.layout import Layout, format_bytes
+from modeling.cli.flags import add_load_flags, load_options
 from modeling.cli.printing import print_json
 from modeling.devices import Device
-from modeling.loading.assembly import choose_dtype, empty_model
-from modeling.loading.config import declared_dtype
+from modeling.loading.model_config import ModelConfig
+from modeling.loading.plan import choose_dtype, plan_load
 from modeling.loading.quantised.formats import format_of
-from modeling.loading.quantised.packing import describe_packing, pack_weights
-from modeling.loading.source import Source
-from modeling.loading.weights import weight_bytes
+from modeling.loading.quantised.packing import describe_packing
 from modeling.options.loading import LoadOptions
-from modeling.parallel.parallelize import check_backends, parallelize
 from modeling.parallel.process_group import Ranks
-from modeling.user_files import read_json
 
 _UNITS = {"B": 1} | {
     f"{letter}{suffix}": base**power
@@ -37,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL_OR_CONFIG", help="a hub id, a folder or a config.json")
     parser.add_argument("--memory", help="such as 80GB or 24GiB (default: what the device has free)")
     parser.add_argument("--json", action="store_true", help="print JSON")
-    add_load_arguments(parser)
+    add_load_flags(parser)
 
 
 def parse_memory(text: str) -> int:
@@ -66,46 +59,27 @@ def _device(name: str) -> Device:
     return Absent()
 
 
-def _read_config(name: str, options: LoadOptions) -> tuple[dict[str, Any], str]:
-    if options.base is not None:
-        raise ModelingError("--base is for adapters. Plan the base itself.")
-    if not os.path.isfile(name):
-        name = str(Source(name, options.revision, **options.hub).fetch("config.json"))
-    elif options.revision:
-        raise ModelingError(f"--revision applies to hub ids, but {name} is a file.")
-    return read_json(Path(name)), name
-
-
 def plan(name: str, memory: int | None, options: LoadOptions) -> dict[str, Any]:
-    raw, origin = _read_config(name, options)
-    notes, stored = [], declared_dtype(raw)
-    model, device = empty_model(raw, origin, options), _device(options.device)
-    if sharding := parallelize(model, options, Ranks(0, options.ranks_per_copy)):
-        notes += ["The weights and the KV cache are those of one rank.", *sharding]
-    pack_weights(model, options.quantize)
+    config, device = ModelConfig.without_weights(name, options), _device(options.device)
+    as_stored = options.device == "auto" and options.dtype is None
+    options = options.replace(dtype=config.dtype) if as_stored else options
+    planned = plan_load(config, options, Ranks(0, options.ranks_per_copy), device)
+    model, dtype, resolution = planned.model, planned.dtype, planned.resolution
+    notes = ["The weights and the KV cache are those of one rank.", *planned.sharding] if planned.sharding else []
     if format_of(model.config):
-        stored = stored or torch.bfloat16
         notes.append("The checkpoint is quantised. Any layers that it leaves plain take more than is counted here.")
-    dtype = options.dtype or stored or torch.float32
-    if (chosen := choose_dtype(device, model, options.dtype, dtype)[0]) != dtype:
-        if options.device == "auto":
-            notes.append(f"The sizes are for the stored dtype, but {device.name} would compute in {_named(chosen)}.")
-        else:
-            dtype = chosen
-    resolution = registry.resolve(model.specs, device, replace(options, dtype=dtype))
-    check_backends(resolution, options)
-    memory, weights = memory or device.free_memory(), weight_bytes(model, dtype)
-    context = resolution.context_length(model.context_length)
+    if as_stored and (computed := choose_dtype(device, model, None, dtype)[0]) != dtype:
+        notes.append(f"The sizes are for the stored dtype, but {device.name} would compute in {_named(computed)}.")
+    memory = memory or device.free_memory()
+    weights = planned.weight_bytes + (planned.drafter.weight_bytes if planned.drafter else 0)
 
     # With no pages or rows, a layout holds just the one of each that is kept for padding.
     unit = layout = Layout(tuple(resolution.parts), dtype, resolution.page_size)
-    budget = int((memory - weights) * options.memory_fraction)
-    if budget <= 0:
+    if weights >= memory:
         notes.append("The weights do not fit.")
     else:
         try:
-            sizes = (unit.page_size, context, budget, options.max_cache_tokens, options.memory_fraction)
-            layout = plan_layout(unit.parts, dtype, *sizes)
+            layout = planned.cache_layout(memory - weights)
         except ModelingError as error:
             notes.append(str(error))
         if layout.pages and layout.host_bytes:
@@ -117,7 +91,7 @@ def plan(name: str, memory: int | None, options: LoadOptions) -> dict[str, Any]:
         "quantised": describe_packing(model),
         "kv_cache_dtype": options.kv_cache_dtype,
         "device": device.name,
-        "context_length": context,
+        "context_length": planned.context,
         "weight_bytes": weights,
         "cache_bytes_per_token": unit.bytes(EveryToken, OnePer) // unit.page_size,
         "window": unit.window or None,
@@ -160,7 +134,7 @@ def _lines(found: dict[str, Any]) -> list[str]:
 
 def run(arguments: argparse.Namespace) -> None:
     memory = None if arguments.memory is None else parse_memory(arguments.memory)
-    found = plan(arguments.model, memory, LoadOptions.parse(load_options(arguments)))
+    found = plan(arguments.model, memory, LoadOptions(**load_options(arguments)))
     if arguments.json:
         print_json(found)
     else:

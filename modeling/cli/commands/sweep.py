@@ -3,7 +3,7 @@
 import argparse
 
 from modeling import sweep
-from modeling.cli.load_flags import add_load_arguments, load_options
+from modeling.cli.flags import add_load_flags, load_options
 from modeling.cli.printing import print_json, print_notes
 from modeling.cli.task_flags import add_task_arguments, task_options
 from modeling.evaluation.several import by_name
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--drift", action=argparse.BooleanOptionalAction, help=drift)
     parser.add_argument("--metric", help="what the best is chosen by (default: the task's first)")
     parser.add_argument("--output", metavar="FOLDER", help="for the report and the results (default: RUN_FOLDER/sweep)")
-    add_load_arguments(parser, generates=True)
+    add_load_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

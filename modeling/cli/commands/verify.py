@@ -16,13 +16,12 @@ from torch import Tensor, nn
 
 import modeling
 from modeling import ModelingError, checks
-from modeling.cli.load_flags import add_load_arguments, load_options
+from modeling.cli.flags import add_load_flags, load_options
 from modeling.cli.printing import print_json
-from modeling.engine.longrope import RopeSwitches
 from modeling.layers import CausalLM
 from modeling.layers.mlp import geglu_activation
-from modeling.loading.assembly import empty_model
 from modeling.loading.config import for_transformers
+from modeling.loading.model_config import ModelConfig
 from modeling.loading.source import Source
 from modeling.loading.weight_files import is_adapter
 from modeling.models import dbrx
@@ -54,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens", type=int, help="the length of the input (default 64, or past the widest window)")
     parser.add_argument("--tolerance", type=float, default=1e-4, help="the relative error allowed (default 1e-4)")
     parser.add_argument("--json", action="store_true", help="print JSON")
-    add_load_arguments(parser)
+    add_load_flags(parser)
 
 
 @contextmanager
@@ -120,14 +119,14 @@ def _in_steps(lm: Any, ids: list[int], tail: int) -> tuple[list[int], dict[str, 
 def _windows(model: CausalLM) -> set[int]:
     """From the config too, since the specs do not show a window that the family left out."""
     sizes = [getattr(model.config, key, None) for key in _WINDOW_KEYS]
-    sizes += [getattr(spec, "window", None) for spec in model.specs]
+    sizes += [spec.traits.window for spec in model.specs]
     return {size for size in sizes if isinstance(size, int) and 0 < size < model.context_length}
 
 
 def _default_count(model: CausalLM) -> int:
     """Enough to go well past each window, and to leave a whole page in the prefix cache."""
     reaches = [*_windows(model), *(spec.page_size for spec in model.specs)]
-    reaches += RopeSwitches.of(model, model.context_length).lengths
+    reaches += model.rope_switches(model.context_length)
     counts = [reach + max(TAIL, reach // 8) + 2 * TAIL for reach in reaches]
     return min(max([64, *(count for count in counts if count <= MAX_DEFAULT_TOKENS)]), model.context_length)
 
@@ -177,12 +176,14 @@ def verify(name: str, count: int | None, tolerance: float, given: dict[str, Any]
 
     from modeling.fallback.network import auto_class
 
-    options = LoadOptions.parse(given)
-    source, dtype = Source(name, options.revision, **options.hub), options.dtype or torch.float32
+    options = LoadOptions(**given)
+    source, dtype = Source.with_options(name, options), options.dtype or torch.float32
+    if given.get("graphs"):
+        raise ModelingError("verify reads each layer's output, so it cannot run with --graphs.")
     if is_adapter(source):
         raise ModelingError(f"{source} is an adapter. verify compares whole checkpoints.")
     raw = source.json("config.json")
-    empty = empty_model(raw, str(source), options)
+    empty = ModelConfig(raw, str(source)).build(options)
     config, raw = empty.config, for_transformers(raw)
     if raw.get("model_type") not in CONFIG_MAPPING or config.model_type not in CONFIG_MAPPING:
         raise ModelingError(f"transformers has no code for {config.model_type} models, so there is nothing to compare.")
@@ -194,11 +195,12 @@ def verify(name: str, count: int | None, tolerance: float, given: dict[str, Any]
     given = {"max_cache_tokens": 2 * count + 256, **given, "graphs": False, "dtype": dtype}
     tokens = torch.randint(empty.vocab_size, (count,), generator=torch.Generator().manual_seed(0)).tolist()
     # With LongRoPE, the shortest pass must lie on the same side of the trained length as the whole input.
-    room = [(count - length - 1) // 2 for length in RopeSwitches.of(empty, count).lengths]
+    room = [(count - length - 1) // 2 for length in empty.rope_switches(count)]
     tail, passes = min(TAIL, count // 4, *room), dict[str, Trace]()
     if tail > 1:
         chunk = min((count - 2 * tail) // 3 + 1, given.get("chunk_tokens") or count)
-        with modeling.from_pretrained(name, **given | {"chunk_tokens": chunk}) as lm:
+        chunked: dict[str, Any] = {**given, "chunk_tokens": chunk}
+        with modeling.from_pretrained(name, **chunked) as lm:
             tokens, passes = _in_steps(lm, tokens, tail)
     with modeling.from_pretrained(name, **given) as lm:
         ids, device = torch.tensor([tokens]), lm.device

@@ -52,7 +52,7 @@ class ExpertParallelRunner(ModelRunner):
         return self._take_part(plan, running, every_layer)
 
     def _announce(self, state: int, plan: StepPlan, every_layer: bool) -> set[int]:
-        capturable = self._capture >= Capture.DECODE and not every_layer
+        capturable = self.capture >= Capture.DECODE and not every_layer
         views = self.ranks.exchange(
             "a step", state, int(plan.counts.sum()), plan.mode is ForwardMode.DECODE, capturable
         )
@@ -85,7 +85,6 @@ class ExpertParallelEngine(Engine):
     """A call returns once no rank has work, so the script may go on to collectives of its own."""
 
     runner: ExpertParallelRunner
-    runner_class = ExpertParallelRunner
     _open_calls = 0
 
     def steps(self, job: Job) -> Generator[None, None, None]:
@@ -121,4 +120,4 @@ class ExpertParallelEngine(Engine):
 
     @torch.inference_mode()
     def _stand_by(self, topic: str | None) -> None:
-        self.runner.stand_by(self.scheduler.rows, topic)
+        self.runner.stand_by(self.scheduler.running, topic)

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Generator
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -14,8 +14,6 @@ from modeling.engine.runner.model_runner import Launched, ModelRunner
 from modeling.engine.scheduling.running_batch import RunningBatch
 from modeling.engine.step import StepPlan
 from modeling.errors import ModelingError
-
-T = TypeVar("T")
 
 
 def _digest(job: Job) -> int:
@@ -62,7 +60,6 @@ class TensorParallelRunner(ModelRunner):
 
 class TensorParallelEngine(Engine):
     runner: TensorParallelRunner
-    runner_class = TensorParallelRunner
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -77,9 +74,6 @@ class TensorParallelEngine(Engine):
 
     def together(self, topic: str) -> AbstractContextManager[None]:
         return self.world.model.together(topic)
-
-    def agreed(self, value: T) -> T:
-        return self.world.model.gather("a decision", value)[0]
 
     def _advance(self) -> None:
         self.runner.jobs = sum(self._digests.get(job, 0) for job in self._jobs)

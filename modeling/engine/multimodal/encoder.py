@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from modeling.arrays import upload
+from modeling.engine.feature import RequestsFailed
 from modeling.engine.multimodal.prompt import Image, new_keys
+from modeling.engine.request import Request
 from modeling.errors import ModelingError
 from modeling.loading.vision.tower import Tower
 from modeling.lora.manager import Adapters
@@ -22,12 +24,11 @@ VALUES_A_CALL = 1 << 25
 _Loaded: TypeAlias = tuple[Image, Mapping[str, Tensor]]
 
 
-class BadImages(ModelingError):
-    """It is for the jobs that have these images, whoever was stepping the engine."""
+def _failed(images: Sequence[Image], problem: object) -> RequestsFailed:
+    def has_one(request: Request) -> bool:
+        return bool(request.images and any(image in images for image, _ in request.images.placed))
 
-    def __init__(self, images: Sequence[Image], problem: object) -> None:
-        super().__init__(f"The vision tower cannot compute an image: {problem}")
-        self.images = images
+    return RequestsFailed(f"The vision tower cannot compute an image: {problem}", has_one)
 
 
 class ImageEncoder:
@@ -85,11 +86,11 @@ class ImageEncoder:
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, ValueError, IndexError) as error:
-            raise BadImages(images, error) from error
+            raise _failed(images, error) from error
         if images[0].tiles:
             return [own.clone() for own in features.chunk(len(images), 1)]
         if features.shape[1] != sum(counts := [image.tokens for image in images]):
-            raise BadImages(images, f"it gives {features.shape[1]} tokens for {sum(counts)} placeholders.")
+            raise _failed(images, f"it gives {features.shape[1]} tokens for {sum(counts)} placeholders.")
         return [own.clone() for own in features.split(counts, 1)]
 
 
@@ -97,7 +98,7 @@ def _load(image: Image) -> Mapping[str, Tensor]:
     try:
         return image.load()
     except ModelingError as error:
-        raise BadImages([image], error) from error
+        raise _failed([image], error) from error
 
 
 def usable(encoder: ImageEncoder | None, what: str) -> ImageEncoder:

@@ -1,6 +1,10 @@
-"""From the images of a step's requests to its `ImageBatch`. A step that only decodes does no work per request."""
+"""Images as a `Feature`: from the images of a step's requests to its `ImageBatch`.
 
-from collections.abc import Sequence
+A step that only decodes does no work per request.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -8,14 +12,19 @@ import torch
 from torch import Tensor
 
 from modeling.arrays import Array, ranges, running_total
+from modeling.attention import ForwardBatch
 from modeling.attention.images import EncoderBatch, ImageBatch, ImageFeatures
 from modeling.cache.layout import MAX_CROSS_IMAGES, Layout
-from modeling.engine.multimodal.encoder import ImageEncoder
+from modeling.engine.engine import Engine
+from modeling.engine.feature import Feature, FeatureInputs, InputKind
+from modeling.engine.multimodal.encoder import ImageEncoder, usable
+from modeling.engine.multimodal.pool import ImagePool
 from modeling.engine.multimodal.prompt import Image, PromptImages, first_of_run
 from modeling.engine.request import Request
 from modeling.engine.scheduling.running_batch import RunningBatch
 from modeling.engine.scheduling.scheduler import Stats
 from modeling.engine.step import StepPlan
+from modeling.loading.vision.tower import Tower
 
 T = TypeVar("T", Array, Tensor)
 
@@ -37,17 +46,17 @@ class ImageStep(NamedTuple):
     visible: Array | None = None
     """[2, T]: the first entry of the encoder's pages that each token sees, and their number."""
 
-    def batch(self, staged: ImageInputs[Tensor]) -> ImageBatch:
+    def add_to(self, batch: ForwardBatch, staged: ImageInputs[Tensor]) -> ForwardBatch:
         if self.visible is not None:
             assert staged.encoder_pages is not None and staged.after_image is not None
             states = None if self.features is None else self.features[0]
             first, counts = self.visible
             encoder = EncoderBatch(staged.encoder_pages, first, counts, staged.after_image, states, staged.new_pages)
-            return ImageBatch(encoder=encoder)
+            return replace(batch, images=ImageBatch(encoder=encoder))
         features = None
         if staged.places is not None and self.features is not None:
             features = ImageFeatures(staged.places, self.features)
-        return ImageBatch(features, staged.rope_positions, self.blocks)
+        return replace(batch, images=ImageBatch(features, staged.rope_positions, self.blocks))
 
 
 class _Chunk(NamedTuple):
@@ -61,7 +70,7 @@ class _Chunk(NamedTuple):
     start: int
 
 
-class ImageRows:
+class Images(Feature):
     """For models whose images take the place of tokens."""
 
     def __init__(self, encoder: ImageEncoder, layout: Layout, stats: Stats) -> None:
@@ -72,21 +81,37 @@ class ImageRows:
         self._shifts = np.zeros(rows, np.int32)
         """The M-RoPE positions from there on, less the cache's."""
 
+    def weights(self) -> Iterable[Tensor]:
+        return self.encoder.tower.parameters()
+
+    def prepare(self, requests: Sequence[Request]) -> None:
+        if any(request.images for request in requests) and not usable(self.encoder, "A request").tower.loaded:
+            self.encoder.tower.load()
+
+    def forget(self, adapter: int | None) -> None:
+        self.encoder.forget(adapter)
+
+    def atomic_span(self, request: Request, length: int) -> tuple[int, int] | None:
+        return request.images.cut_at(length) if request.images and self._bidirectional else None
+
     def admit(self, row: int, request: Request, running: RunningBatch) -> None:
         self._ends[row] = self._shifts[row] = 0
         if images := request.images:
             self._ends[row] = end = int(images.placed[-1][1][-1]) + 1
             self._shifts[row] = images.rope_offsets(end, end + 1)[0, 0] if self._mrope else 0
 
-    def computes_images(self, plan: StepPlan, running: RunningBatch) -> bool:
-        """Whether the step takes features from the tower, and so runs without a CUDA graph."""
-        return any(chunk.images.within(chunk.first, chunk.end) for chunk in self._chunks(plan, running))
+    def input_kind(self, plan: StepPlan, running: RunningBatch) -> InputKind:
+        if not self._ends[plan.rows].any():
+            return InputKind.NONE
+        if any(chunk.images.within(chunk.first, chunk.end) for chunk in self._chunks(plan, running)):
+            return InputKind.DYNAMIC
+        return InputKind.STATIC if self._mrope else InputKind.NONE
 
-    def matter(self, plan: StepPlan) -> bool:
-        """Whether a step that computes no image still differs from one of text alone."""
-        return self._mrope and bool(self._ends[plan.rows].any())
+    def step_inputs(self, plan: StepPlan, running: RunningBatch) -> FeatureInputs:
+        step = self._step(plan, running)
+        return FeatureInputs(step.inputs, step.add_to)
 
-    def step(self, plan: StepPlan, running: RunningBatch) -> ImageStep:
+    def _step(self, plan: StepPlan, running: RunningBatch) -> ImageStep:
         chunks, rope = self._chunks(plan, running), None
         if self._mrope:
             rope = np.tile(self._shifts[plan.rows].repeat(plan.counts), (3, 1))
@@ -120,7 +145,16 @@ class ImageRows:
         return chunks
 
 
-class CrossAttentionRows(ImageRows):
+def image_encoder(engine: Engine) -> ImageEncoder | None:
+    """None for a model that takes only text."""
+    return images.encoder if (images := engine.feature(Images)) else None
+
+
+def vision_tower(engine: Engine) -> Tower | None:
+    return encoder.tower if (encoder := image_encoder(engine)) else None
+
+
+class CrossAttentionImages(Images):
     """For models that cross-attend to their images, by Mllama's rule.
 
     A token sees the last run of adjacent images that it has reached. Those before the first image see every tile, even
@@ -133,23 +167,34 @@ class CrossAttentionRows(ImageRows):
         """Of each image, with its padding."""
         self._pages = np.zeros((rows, MAX_CROSS_IMAGES * self._tiles), np.int32)
         self._last_seen = np.zeros((2, rows), np.int64)
+        self._capacity = layout.images
+        self.reset()
+
+    def reset(self) -> None:
+        self._pool = ImagePool(self._capacity)
+
+    def can_admit(self, request: Request) -> bool:
+        return not request.images or self._pool.fits([(request.adapter, key) for key in request.images.salt])
+
+    def release(self, row: int, request: Request) -> None:
+        self._pool.release(row)
 
     def admit(self, row: int, request: Request, running: RunningBatch) -> None:
         super().admit(row, request, running)
         self._last_seen[:, row] = 0
         if images := request.images:
-            pages = np.array(running.image_pool.slots[row])[:, None] * self._tiles + np.arange(self._tiles)
+            self._pool.hold(row, [(request.adapter, key) for key in images.salt])
+            pages = np.array(self._pool.slots[row])[:, None] * self._tiles + np.arange(self._tiles)
             real = np.arange(self._tiles) < np.array([[image.tiles] for image, _ in images.placed])
             self._pages[row, : pages.size] = np.concatenate([pages[real], pages[~real]])
             self._last_seen[:, row] = self._seen(images, self._ends[[row]])[:, 0]
 
-    def computes_images(self, plan: StepPlan, running: RunningBatch) -> bool:
-        return bool(self._unwritten(plan, running))
+    def input_kind(self, plan: StepPlan, running: RunningBatch) -> InputKind:
+        if self._unwritten(plan, running):
+            return InputKind.DYNAMIC
+        return InputKind.STATIC if self._ends[plan.rows].any() else InputKind.NONE
 
-    def matter(self, plan: StepPlan) -> bool:
-        return bool(self._ends[plan.rows].any())
-
-    def step(self, plan: StepPlan, running: RunningBatch) -> ImageStep:
+    def _step(self, plan: StepPlan, running: RunningBatch) -> ImageStep:
         visible = self._last_seen[:, plan.rows].repeat(plan.counts, 1)
         after_image = (visible[1] > 0).astype(np.int32)
         for _, _, images, first, end, start in self._chunks(plan, running):
@@ -160,7 +205,7 @@ class CrossAttentionRows(ImageRows):
         if not (new := self._unwritten(plan, running)):
             return ImageStep(inputs, visible=visible)
         states = torch.cat(self._features(list(new.values())), 1)
-        running.image_pool.unwritten -= new.keys()
+        self._pool.unwritten -= new.keys()
         pages = np.array(list(new))[:, None] * self._tiles + np.arange(self._tiles)
         return ImageStep(inputs._replace(new_pages=pages.ravel()), states, visible=visible)
 
@@ -174,7 +219,7 @@ class CrossAttentionRows(ImageRows):
 
     def _unwritten(self, plan: StepPlan, running: RunningBatch) -> dict[int, tuple[int, Image]]:
         """The step's images that are not in their slots yet, each with its adapter."""
-        pool, found = running.image_pool, dict[int, tuple[int, Image]]()
+        pool, found = self._pool, dict[int, tuple[int, Image]]()
         for row in plan.rows[plan.decoding :].tolist() if pool.unwritten else ():
             if row in pool.slots and (images := (request := running.requests[row]).images):
                 each = zip(pool.slots[row], images.placed, strict=True)

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 
 from modeling.arrays import Array
+from modeling.cache.layout import MAX_CROSS_IMAGES, Layout
+from modeling.errors import ModelingError
 from modeling.layers.vision import Pixels
 
 REMEMBERED_IMAGES = 1 << 16
@@ -74,6 +76,21 @@ class PromptImages:
     @property
     def content(self) -> tuple[bytes, ...]:
         return tuple(image.digest for image, _ in self.placed)
+
+    def check_fits(self, layout: Layout) -> None:
+        if len(self.salt) > MAX_CROSS_IMAGES:
+            raise ModelingError(f"A request has {len(self.salt)} images, but the limit is {MAX_CROSS_IMAGES}.")
+        if (count := len(set(self.salt))) > layout.images:
+            raise ModelingError(
+                f"A request has {count} images, but the cache holds {layout.images}. Raise memory_fraction."
+            )
+        largest = max(image.tokens for image, _ in self.placed)
+        room = layout.window_pages * layout.page_size - layout.window - 2 * layout.page_size
+        if layout.bidirectional and 0 < layout.window_pages < layout.pages and largest > room:
+            raise ModelingError(
+                f"An image of {largest:,} tokens is computed in one step, but the sliding-window layers have room for "
+                f"{room:,}. Raise max_cache_tokens or memory_fraction."
+            )
 
     def within(self, first: int, end: int) -> list[tuple[Image, slice, Array]]:
         """The images with tokens in [first, end), each with its own tokens that are, and their positions."""

@@ -11,6 +11,7 @@ from modeling.attention import ForwardBatch, PageTable
 from modeling.attention.batch import locate
 from modeling.cache.block_table import BlockTable
 from modeling.engine.runner.staging import Staged
+from modeling.engine.speculation.verification import LastVerification
 from modeling.engine.step import ForwardMode, StepPlan
 
 T = TypeVar("T", Array, Tensor)
@@ -87,12 +88,13 @@ class BatchBuilder:
         )
 
     def update(
-        self, inputs: BatchInputs[Tensor], drafts_accepted: Tensor | None = None, rope_positions: Tensor | None = None
+        self, inputs: BatchInputs[Tensor], verified: LastVerification | None, rope_positions: Tensor | None = None
     ) -> None:
         """The first device work of every step."""
         self._write(inputs.changes)
-        if inputs.advance and drafts_accepted is not None:
-            request, more, size = inputs.advance.request, drafts_accepted[inputs.advance.follows], self._page_size
+        if inputs.advance and verified:
+            request, size = inputs.advance.request, self._page_size
+            more = verified.drafts_accepted[inputs.advance.follows]
             inputs.kv_lens.add_(more)
             positions = inputs.positions.add_(more[request])
             if rope_positions is not None:

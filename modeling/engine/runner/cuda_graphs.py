@@ -12,7 +12,7 @@ from modeling.arrays import padded
 from modeling.attention import ForwardBatch
 from modeling.devices import Device
 from modeling.engine.runner.staging import Staged
-from modeling.engine.sampling.params import Needs
+from modeling.engine.sampling.sampler import Needs
 from modeling.engine.step import ForwardMode, StepPlan
 
 DECODE_REQUESTS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
@@ -41,8 +41,8 @@ class GraphKey(NamedTuple):
     """None if nothing is sampled in the graph."""
     logits: bool = False
     """Whether it ends with the logits, for logits processors or constraints."""
-    images: bool = False
-    """Whether it has M-RoPE positions or cross-attends."""
+    feature_inputs: tuple[int, ...] = ()
+    """The `InputKind` of each of the engine's features."""
 
 
 def _round_up(count: int, sizes: tuple[int, ...]) -> int | None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +13,8 @@ from torch import Tensor
 from modeling.arrays import Array, padded, upload
 from modeling.attention import Capture, ForwardBatch, StatefulLayer
 from modeling.cache.block_table import BlockTable
-from modeling.devices import Device
-from modeling.engine.multimodal.inputs import ImageRows
+from modeling.cache.layout import Layout
+from modeling.engine.feature import Feature, InputKind
 from modeling.engine.request import Request
 from modeling.engine.runner.batch_builder import BatchBuilder
 from modeling.engine.runner.cuda_graphs import CudaGraphs, GraphKey, GraphShape, graph_shape, pad
@@ -21,14 +22,13 @@ from modeling.engine.runner.hidden_states import read_hidden_states, with_every_
 from modeling.engine.runner.staging import Staged
 from modeling.engine.runner.step_inputs import NO_DRAFT, StepInputs, TokenBuffer
 from modeling.engine.sampling.hooks import apply_hooks
-from modeling.engine.sampling.params import Needs
-from modeling.engine.sampling.sampler import Sampler, SamplerOutput, SamplingInputs
+from modeling.engine.sampling.sampler import Needs, Sampler, SamplerOutput, SamplingInputs
 from modeling.engine.scheduling.running_batch import RunningBatch
 from modeling.engine.speculation.rollback import Rollback, Verified
 from modeling.engine.speculation.verification import LastVerification, followed_rows
 from modeling.engine.step import ForwardMode, StepOutput, StepPlan
-from modeling.layers import CausalLM
 from modeling.layers.dispatch import bind_kernels
+from modeling.loading.plan import LoadPlan
 from modeling.lora.manager import MIXED, Adapters
 from modeling.parallel.process_group import Ranks
 from modeling.speculation import MAX_DRAFTS
@@ -55,43 +55,38 @@ class Launched(NamedTuple):
 
 
 class ModelRunner:
+    """`verified` is given if a verification may be planned `ahead`."""
+
     def __init__(
         self,
-        model: CausalLM,
-        device: Device,
-        table: BlockTable,
+        plan: LoadPlan,
+        layout: Layout,
         recurrent: Sequence[Tensor],
         capture: Capture,
-        context: int,
+        adapters: Adapters,
+        verified: LastVerification | None,
+        features: Sequence[Feature],
         ranks: Ranks,
     ) -> None:
-        self.model, self.device, self.ranks = model, device, ranks
-        rows, self._capture, self._context = len(table.start), capture, context
+        self.model = model = plan.model
+        self.device = device = plan.device
+        self.capture = capture
+        self.adapters = adapters
+        self.verified = verified
+        self.ranks = ranks
+        self._context = plan.context
+        self._features = features
         fused = device.kernels == "triton"  # Its kernels skip the work that a row does not ask for.
-        self.sampler = Sampler(rows - 1, model.vocab_size, device.torch, Needs(noise=fused, truncation=fused))
+        self.sampler = Sampler(layout.requests, model.vocab_size, device.torch, Needs(noise=fused, truncation=fused))
         bind_kernels(self.sampler, device.kernels, model.invariant)
-        self.adapters = Adapters(model, device.kernels)
         self.graphs = CudaGraphs[ForwardOutput](device)
-        self._builder = BatchBuilder(table, device.torch)
+        self._builder = BatchBuilder(BlockTable(layout, plan.context), device.torch)
         self.rollback = Rollback(model, recurrent, self._builder, device)
-        self.graph_sets: list[CudaGraphs[Any]] = [self.graphs, self.rollback.graphs]
-        """All that read the model's weights."""
-        self.around_forward: Callable[[Callable[[], Tensor], ForwardBatch], Tensor] = lambda forward, _: forward()
-        """Runs each forward pass. A draft head takes the hidden states that it needs here."""
-        self.reads_every_token = False
-        """Whether `around_forward` needs the hidden states of all tokens."""
-        self._tokens = TokenBuffer(rows, device.torch)
-        self.verified = LastVerification(rows, device.torch)
-        self.overlaps_verification = False
-        """Whether a step may be planned `ahead`."""
+        self._tokens = TokenBuffer(layout.requests + 1, device.torch)
         self._drafts_on_host: Callable[[], Tensor] | None = None
-        self.images: ImageRows | None = None
-        """Set when the first image comes."""
 
-    def admit(self, row: int, request: Request, running: RunningBatch) -> None:
+    def admit(self, row: int, request: Request) -> None:
         self.sampler.admit(row, request)
-        if self.images:
-            self.images.admit(row, request, running)
 
     def roll_back(self, kept: Array, running: RunningBatch) -> None:
         self.rollback.restore(kept, running.table, running.prompt)
@@ -147,8 +142,13 @@ class ModelRunner:
     def forget_graphs(self, adapters: Collection[int] | None = None) -> None:
         """Drop the CUDA graphs of these adapters, or all, before the tensors that they read go away."""
         self.device.synchronize()
-        dropped = [graphs.forget(adapters) for graphs in self.graph_sets]
-        if any(dropped) and not any(self.graph_sets):
+        every: list[CudaGraphs[Any]] = [
+            self.graphs,
+            self.rollback.graphs,
+            *(graphs for feature in self._features for graphs in feature.graphs),
+        ]
+        dropped = [graphs.forget(adapters) for graphs in every]
+        if any(dropped) and not any(every):
             self.device.release()
 
     def release(self) -> None:
@@ -162,26 +162,25 @@ class ModelRunner:
         hooks = bool(running.has_hook[sampling].any())
         needs = self.sampler.needs(sampling) if len(sampling) and not hooks else None
         key, recapture = None, False
-        computes_images = bool(self.images and self.images.computes_images(plan, running))
-        with_images = computes_images or bool(self.images and self.images.matter(plan))
-        if not computes_images and (shape := self._graph_shape(plan, every_layer)):
-            key = GraphKey(shape, plan.mode, bool(plan.shared), active_adapter, needs, hooks, with_images)
+        kinds = tuple(feature.input_kind(plan, running) for feature in self._features)
+        if InputKind.DYNAMIC not in kinds and (shape := self._graph_shape(plan, every_layer)):
+            key = GraphKey(shape, plan.mode, bool(plan.shared), active_adapter, needs, hooks, kinds)
             key, recapture = self._graph_key(key)
             plan = pad(plan, key.shape)
-        images = self.images.step(plan, running) if self.images and with_images else None
+        added = [feature.step_inputs(plan, running) for feature in compress(self._features, kinds)]
         if plan.drafts is not None:
             drafts = self._tokens.put_drafts(plan.drafts)
             self._agree_on(drafts)
             self._drafts_on_host = self.device.download(drafts) if hooks else None
 
         def work(inputs: StepInputs[Tensor], batch: ForwardBatch) -> ForwardOutput:
-            self._builder.update(inputs.batch, self.verified.drafts_accepted, batch.images.rope_positions)
+            self._builder.update(inputs.batch, self.verified, batch.images.rope_positions)
             if batch.verify:
                 self.rollback.save(batch)
             with self.adapters.applied(active_adapter, inputs.adapters):
-                forward = partial(
-                    self.around_forward, partial(self.model, self._tokens.input_ids(inputs), batch), batch
-                )
+                forward = partial(self.model, self._tokens.input_ids(inputs), batch)
+                for feature in self._features:
+                    forward = partial(feature.around_forward, forward, batch)
                 hidden = with_every_layer(self.model, forward) if every_layer else forward()
             logits = self._logits(hidden, inputs, active_adapter) if hooks or needs is not None else None
             if logits is None or needs is None or inputs.sampling is None:
@@ -192,18 +191,20 @@ class ModelRunner:
 
         def make_batch(staged: StepInputs[Tensor]) -> ForwardBatch:
             batch = self._batch(plan, running, staged, static)
-            return replace(batch, images=images.batch(staged.images)) if images and staged.images else batch
+            for inputs, tensors in zip(added, staged.features, strict=True):
+                batch = inputs.add_to(batch, tensors)
+            return batch
 
         replayed, static = key if key in self.graphs else None, key is not None
         inputs = self._inputs(plan, running, active_adapter, needs, static)
-        inputs = inputs._replace(images=images.inputs) if images else inputs
+        inputs = inputs._replace(features=tuple(feature.arrays for feature in added)) if added else inputs
         output = self.graphs.run(key, inputs, make_batch, work, recapture)
         if plan.drafts is not None:
             self.rollback.last = Verified(plan, output.layer_inputs, replayed)
         return output
 
     def _graph_shape(self, plan: StepPlan, every_layer: bool) -> GraphShape | None:
-        if every_layer or self._capture < (Capture.DECODE if plan.mode is ForwardMode.DECODE else Capture.ALWAYS):
+        if every_layer or self.capture < (Capture.DECODE if plan.mode is ForwardMode.DECODE else Capture.ALWAYS):
             return None
         return graph_shape(plan, self._context)
 
@@ -215,7 +216,7 @@ class ModelRunner:
         self, plan: StepPlan, running: RunningBatch, active_adapter: int, needs: Needs | None, static: bool
     ) -> StepInputs[Array]:
         table, width = running.table, plan.width
-        follows = followed_rows(plan.rows, plan.ahead) if width > 1 and self.overlaps_verification else None
+        follows = followed_rows(plan.rows, plan.ahead) if width > 1 and self.verified else None
         batch = self._builder.inputs(plan, table, static, follows)
         ids = adapters = places = drafts = sampling = None
         size = len(plan.rows) if static else len(plan.sampling)
@@ -236,7 +237,7 @@ class ModelRunner:
     def _at_true_positions(
         self, sampling: SamplingInputs[Tensor], inputs: StepInputs[Tensor]
     ) -> SamplingInputs[Tensor]:
-        if inputs.batch.advance is None or inputs.drafts is None:
+        if self.verified is None or inputs.batch.advance is None or inputs.drafts is None:
             return sampling
         rows, width = sampling.rows, inputs.drafts.shape[1] + 1
         places = torch.arange(len(rows) * (width + MAX_DRAFTS), device=rows.device).view(len(rows), -1)[:, :width]
@@ -247,7 +248,7 @@ class ModelRunner:
         batch = self._builder.batch(plan, running.table, running.prompt[plan.rows], inputs.batch, static)
         if inputs.adapters is not None:
             return replace(batch, adapters=inputs.adapters)
-        if static or plan.mode is not ForwardMode.PREFILL or self.reads_every_token:
+        if static or plan.mode is not ForwardMode.PREFILL or any(f.reads_every_token for f in self._features):
             return batch
         prompts = (running.requests.get(row) for row in plan.rows[plan.decoding :].tolist())
         return replace(batch, only_last_read=all(request and not len(request.wanted) for request in prompts))
@@ -268,7 +269,8 @@ class ModelRunner:
         self.sampler.record(inputs.rows, output, needs)
         last = output.tokens
         if output.accepted is not None:
-            self.verified.record(inputs.rows, output.tokens, output.accepted)
+            if self.verified:
+                self.verified.record(inputs.rows, output.tokens, output.accepted)
             last = last.gather(1, output.accepted[:, None].long() - 1)
         self._tokens.put_sampled(inputs.rows, last[:, 0])
         return output

@@ -44,5 +44,6 @@ def _arrays(inputs: tuple[Any, ...]) -> Iterator[Array]:
 
 def _filled(inputs: Any, tensors: Iterator[Tensor]) -> Any:
     if isinstance(inputs, tuple):
-        return type(inputs)(*[_filled(value, tensors) for value in inputs])
+        values = [_filled(value, tensors) for value in inputs]
+        return tuple(values) if type(inputs) is tuple else type(inputs)(*values)
     return None if inputs is None else next(tensors)

@@ -1,7 +1,7 @@
 """What the device gets for a step, and the token ids that it keeps from one step to the next."""
 
 from functools import lru_cache
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -9,7 +9,6 @@ from torch import Tensor
 
 from modeling.arrays import Array, spread, upload
 from modeling.cache.block_table import BlockTable
-from modeling.engine.multimodal.inputs import ImageInputs
 from modeling.engine.runner.batch_builder import BatchInputs
 from modeling.engine.sampling.sampler import SamplingInputs
 from modeling.engine.step import StepPlan
@@ -33,7 +32,8 @@ class StepInputs(NamedTuple, Generic[T]):
     drafts: T | None
     """[R, k - 1]: places in the `TokenBuffer`."""
     sampling: SamplingInputs[T] | None
-    images: ImageInputs[T] | None = None
+    features: tuple[Any, ...] = ()
+    """The `FeatureInputs.arrays` of each feature that has any."""
 
 
 class TokenBuffer:

@@ -8,15 +8,36 @@ from torch import Tensor
 
 from modeling.arrays import Array, upload
 from modeling.engine.request import Request
-from modeling.engine.sampling.params import Needs, SamplingParams
 from modeling.kernels.reference.logits import summarise
 from modeling.kernels.reference.sampling import SETTINGS, apply_bitmask, draw, penalise, warp
 from modeling.layers.dispatch import KernelOp
+from modeling.options.sampling import GREEDY, PENALTIES, TRUNCATION, SamplingParams
 
 T = TypeVar("T", Array, Tensor)
-_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
-_PROCESSED = Needs._fields.index("processed_logprobs")
 _ANY_TOKEN = 1 << 24
+
+
+class Needs(NamedTuple):
+    """The work beyond an argmax. A step needs the most that any of its requests does, and has a CUDA graph for that."""
+
+    noise: bool = False
+    truncation: bool = False
+    penalties: bool = False
+    logprobs: bool = False
+    processed_logprobs: bool = False
+    top_logprobs: int = 0
+
+    @classmethod
+    def of(cls, params: SamplingParams) -> "Needs":
+        def any_set(names: tuple[str, ...]) -> bool:
+            return any(getattr(params, name) != getattr(GREEDY, name) for name in names)
+
+        noise, processed = params.temperature > 0, params.logprobs_mode == "processed"
+        truncation = noise and any_set(TRUNCATION)
+        return cls(noise, truncation, any_set(PENALTIES), params.logprobs, processed, params.top_logprobs)
+
+
+_PROCESSED = Needs._fields.index("processed_logprobs")
 
 
 class SamplingInputs(NamedTuple, Generic[T]):
@@ -58,7 +79,7 @@ def _scramble(x: Array) -> Array:
 
 
 def _encode(params: SamplingParams) -> Array:
-    values = {name: getattr(params, name) for name in (*SETTINGS, *_PENALTIES)}
+    values = {name: getattr(params, name) for name in (*SETTINGS, *PENALTIES)}
     values["top_k"] = min(params.top_k or _ANY_TOKEN, _ANY_TOKEN)
     return np.array(list(values.values()), np.float32)
 
@@ -80,7 +101,7 @@ class Sampler:
         self._vocabulary, self._device, self._least = vocabulary, device, np.array(least or Needs(), np.int32)
         self._needs = np.zeros((rows + 1, len(Needs._fields)), np.int32)
         self._seeds = np.zeros(rows + 1, np.uint64)
-        self._settings = np.tile(_encode(SamplingParams()), (rows + 1, 1))
+        self._settings = np.tile(_encode(GREEDY), (rows + 1, 1))
         # For each row and token: twice its count in the output, plus one if it is in the prompt. Made at first need.
         self._history: Tensor | None = None
 
@@ -95,7 +116,7 @@ class Sampler:
         self._history = None
 
     def admit(self, row: int, request: Request) -> None:
-        needs = request.sampling.needs
+        needs = Needs.of(request.sampling)
         self._needs[row], self._settings[row] = needs, _encode(request.sampling)
         self._seeds[row] = _scramble(np.array([request.seed % 2**64], np.uint64))[0]
         if needs.penalties:

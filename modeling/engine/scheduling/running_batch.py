@@ -4,7 +4,6 @@ import numpy as np
 
 from modeling.arrays import Array
 from modeling.cache.block_table import BlockTable
-from modeling.cache.image_pool import ImagePool
 from modeling.engine.request import Request
 from modeling.engine.step import NOT_FINITE, StepOutput
 
@@ -15,8 +14,8 @@ FAILED = "not finite"
 class RunningBatch:
     """A request keeps one row while it runs. Arrays are indexed by row; `requests` is in order of admission."""
 
-    def __init__(self, table: BlockTable, image_pool: ImagePool) -> None:
-        self.table, self.image_pool = table, image_pool
+    def __init__(self, table: BlockTable) -> None:
+        self.table = table
         self.requests: dict[int, Request] = {}
         count = len(table.start)
         self.computed = np.zeros(count, np.int64)

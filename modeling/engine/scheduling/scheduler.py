@@ -1,7 +1,9 @@
 """Continuous batching: which tokens each step computes, and what its output does to the requests."""
 
 from collections import deque
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Protocol
 
 import numpy as np
@@ -10,7 +12,7 @@ from modeling.arrays import Array, ceil_div
 from modeling.attention.batch import SharedPrefixes
 from modeling.cache.manager import CacheManager, Match
 from modeling.cache.shared_prefixes import group_by_prefix
-from modeling.engine.longrope import RopeSwitches
+from modeling.engine.feature import Feature
 from modeling.engine.request import Job, Request
 from modeling.engine.scheduling.running_batch import FAILED, RunningBatch
 from modeling.engine.scheduling.snapshot_planner import LOOKAHEAD, SnapshotPlanner
@@ -48,7 +50,7 @@ class Stats:
 class DeviceRows(Protocol):
     """What the device keeps for each row, as far as the scheduler must tell it."""
 
-    def admit(self, row: int, request: Request, running: RunningBatch) -> None: ...
+    def admit(self, row: int, request: Request) -> None: ...
 
     def roll_back(self, kept: Array, running: RunningBatch) -> None:
         """Make it as if request i of the step that just verified drafts had computed only `kept[i]` tokens."""
@@ -62,22 +64,32 @@ class Scheduler:
     """
 
     def __init__(
-        self, cache: CacheManager, chunk_tokens: int, prefix_cache: bool, stats: Stats, device_rows: DeviceRows
+        self,
+        cache: CacheManager,
+        chunk_tokens: int,
+        prefix_cache: bool,
+        stats: Stats,
+        device_rows: DeviceRows,
+        features: Sequence[Feature],
+        speculator: Speculator | None,
     ) -> None:
-        self.cache, self.rows = cache, RunningBatch(cache.table, cache.images)
+        self.cache = cache
+        self.running = RunningBatch(cache.table)
         self.waiting: deque[Request] = deque()
-        self.speculator: Speculator | None = None
-        self.rope_switches = RopeSwitches()
-        self._chunk_tokens, self._stats, self._device_rows = chunk_tokens, stats, device_rows
+        self._chunk_tokens = chunk_tokens
         self._prefix_cache = prefix_cache
+        self._stats = stats
+        self._device_rows = device_rows
+        self._features = features
+        self._speculator = speculator
         self._newest: StepPlan | None = None
         self._prefilling: list[int] = []
-        self._snapshots = SnapshotPlanner(cache.page_size, cache.snapshots.safe, self._cut_block)
+        self._snapshots = SnapshotPlanner(cache.page_size, cache.snapshots.safe, self._atomic_span)
         self._decoders: tuple[bytes, Array, SharedPrefixes | None] | None = None
 
     def schedule(self, in_flight: bool) -> StepPlan | None:
         """The next step, or None if there is nothing to do until a commit or a `resume`. It reserves the KV cache."""
-        rows, may_admit = self.rows, True
+        rows, may_admit = self.running, True
         while True:
             decoders, shared = self._decoding_rows()
             if self.cache.grow(decoders, rows.length[decoders]):
@@ -108,15 +120,15 @@ class Scheduler:
 
     def schedule_ahead(self, last: StepPlan) -> StepPlan | None:
         """A verification to follow `last`, one that is in flight. None if the next step depends on its outcome."""
-        running = self.rows
+        running = self.running
         live = running.serial[last.rows] == last.serials
         rows, pending = last.rows[live], last.counts[live]
-        if not (self.speculator and len(rows) == len(running.requests) > 0) or self.waiting:
+        if not (self._speculator and len(rows) == len(running.requests) > 0) or self.waiting:
             return None
         longest = running.known[rows] + pending
         if (limits := np.minimum(running.limit[rows] - longest, self._chunk_tokens // len(rows)) - 1).min() < 0:
             return None
-        drafts = self.speculator.propose(running, rows, limits, pending)
+        drafts = self._speculator.propose(running, rows, limits, pending)
         if not drafts or not self.cache.grow(rows, longest + drafts.counts):
             return None
         plan = StepPlan(
@@ -131,19 +143,19 @@ class Scheduler:
         self._newest, ends = plan, plan.first + (plan.counts if plan.drafts is None else 1)
         self.cache.settle(plan.rows, ends)
         for row, end in zip(plan.rows[plan.decoding :].tolist(), ends[plan.decoding :].tolist(), strict=True):
-            if point := self._snapshots.reached(self.rows.requests[row], end):
+            if point := self._snapshots.reached(self.running.requests[row], end):
                 self.cache.snapshot(row, end, point.wanted)
 
     def can_run_ahead(self, plan: StepPlan) -> bool:
         """Whether to try to schedule the next step before this one is committed."""
         if plan.width > 1:
-            return bool(self.speculator and self.speculator.overlaps)
+            return bool(self._speculator and self._speculator.overlaps)
         sampling = plan.rows[plan.sampling]
-        return bool(len(sampling)) and not self.rows.has_processor[sampling].any()
+        return bool(len(sampling)) and not self.running.has_processor[sampling].any()
 
     def commit(self, plan: StepPlan, output: StepOutput) -> None:
         """Record a step's outcome: append accepted tokens, cut every kind of state to them, and finish requests."""
-        running, current = self.rows, self.rows.serial[plan.rows] == plan.serials
+        running, current = self.running, self.running.serial[plan.rows] == plan.serials
         rows, live = plan.rows[plan.sampling], current[plan.sampling]
         taken, finished = running.append(rows, output._replace(accepted=output.accepted * live))
         self._stats.generated_tokens += int(taken.sum())
@@ -160,14 +172,14 @@ class Scheduler:
                     finished[row] = "length"
         for row, reason in finished.items():
             self._finish(row, reason)
-        if self.rope_switches.lengths:
+        if self._features:  # One may have lowered a row's limit. The request is then prefilled anew.
             for row in rows[live & (running.known[rows] == running.limit[rows])].tolist():
                 if row not in finished:
                     self._preempt(row)
 
     def resume(self, job: Job) -> StepPlan:
         """A step that computes nothing, and samples for the paused requests of `job`. Preempted ones are queued."""
-        running = self.rows
+        running = self.running
         placed = {request: row for row, request in running.requests.items()}
         paused = [request for request in job.requests if request.paused_logits is not None]
         for request in paused:
@@ -181,16 +193,16 @@ class Scheduler:
 
     def abort(self, jobs: list[Job]) -> None:
         """Drop the requests of `jobs`. No step may be in flight."""
-        for row in [row for row, request in self.rows.requests.items() if request.job in jobs]:
+        for row in [row for row, request in self.running.requests.items() if request.job in jobs]:
             self._release(row)
         self.waiting = deque(request for request in self.waiting if request.job not in jobs)
 
     def _keep_accepted(self, plan: StepPlan, rows: Array, offered: Array, right: Array, taken: Array) -> None:
-        running = self.rows
+        running = self.running
         self._stats.drafted_tokens += int(offered.sum())
         self._stats.accepted_tokens += int(np.minimum(taken, right).clip(min=0).sum())
-        if self.speculator:
-            self.speculator.verified(offered, right)
+        if self._speculator:
+            self._speculator.verified(offered, right)
         self._device_rows.roll_back(taken, running)
         running.computed[rows], running.length[rows] = running.known[rows] - 1, running.known[rows]
         if plan is self._newest:  # Otherwise the step after it is using the spare pages.
@@ -198,7 +210,7 @@ class Scheduler:
 
     def _finish(self, row: int, reason: str) -> None:
         if reason in ("eos", "stop"):  # A step queued ahead may have computed the last token, which nobody asked for.
-            self._stats.computed_tokens -= int(self.rows.computed[row] == self.rows.known[row])
+            self._stats.computed_tokens -= int(self.running.computed[row] == self.running.known[row])
         request = self._release(row)
         assert request.job
         if reason == FAILED:  # First, since the job's own thread may be looking.
@@ -208,37 +220,37 @@ class Scheduler:
 
     def _release(self, row: int) -> Request:
         """Take a request off its row. What it has computed stays in the prefix cache."""
-        computed = int(self.rows.computed[row])
-        if computed <= self.rows.known[row]:
+        computed = int(self.running.computed[row])
+        if computed <= self.running.known[row]:
             self._publish(row, computed)
-            if self.rows.decoding[row]:
+            if self.running.decoding[row]:
                 self.cache.snapshot(row, computed, wanted=False)
         if row in self._prefilling:
             self._prefilling.remove(row)
-        request, self._decoders = self.rows.leave(row), None
+        request, self._decoders = self.running.leave(row), None
         self._snapshots.forget(request)
-        if self.speculator:
-            self.speculator.drafter.release(row, request.output)
+        for feature in self._features:
+            feature.release(row, request)
         self.cache.close(row)
         return request
 
     def _publish(self, row: int, length: int) -> None:
-        self.cache.publish(row, min(length, int(self.rows.prompt[row])) if self.cache.layout.approximate else length)
+        self.cache.publish(row, min(length, int(self.running.prompt[row])) if self.cache.layout.approximate else length)
 
     def _decoding_rows(self) -> tuple[Array, SharedPrefixes | None]:
-        ready = self.rows.decoding & (self.rows.length < self.rows.limit)
+        ready = self.running.decoding & (self.running.length < self.running.limit)
         if self._decoders is None or self._decoders[0] != ready.tobytes():
             rows = np.flatnonzero(ready)
-            self._decoders = (ready.tobytes(), *group_by_prefix(self.cache.table, rows, self.rows.computed[rows]))
+            self._decoders = (ready.tobytes(), *group_by_prefix(self.cache.table, rows, self.running.computed[rows]))
         return self._decoders[1:]
 
     def _with_drafts(self, plan: StepPlan) -> StepPlan | None:
         """The decode step `plan` with drafts, if there are any and they fit without a preemption."""
-        running, rows = self.rows, plan.rows
-        if not self.speculator or running.has_processor[rows].any():
+        running, rows = self.running, plan.rows
+        if not self._speculator or running.has_processor[rows].any():
             return None
         limits = np.minimum(running.limit[rows] - running.length[rows], self._chunk_tokens // len(rows)) - 1
-        drafts = self.speculator.propose(running, rows, limits)
+        drafts = self._speculator.propose(running, rows, limits)
         if not drafts or not self.cache.grow(rows, running.length[rows] + drafts.counts):
             return None
         running.computed[rows] += drafts.counts
@@ -246,7 +258,7 @@ class Scheduler:
 
     def _preempt(self, row: int | None = None) -> None:
         """The request on `row`, or the newest. A paused one joins the queue when it is resumed."""
-        request = self._release(next(reversed(self.rows.requests)) if row is None else row)
+        request = self._release(next(reversed(self.running.requests)) if row is None else row)
         if request.paused_logits is None:
             self.waiting.appendleft(request)
         self._stats.preemptions += 1
@@ -260,7 +272,7 @@ class Scheduler:
             row = pending.popleft() if pending else self._admit_next(deferred) if may_admit else None
             if row is None:
                 break
-            first = int(self.rows.computed[row])
+            first = int(self.running.computed[row])
             if count := self._reserve_chunk(row, first, budget):
                 chunks.append((row, first))
                 budget -= count
@@ -269,34 +281,39 @@ class Scheduler:
 
     def _reserve_chunk(self, row: int, first: int, budget: int) -> int:
         """Its tokens are given ones, so they are published at once, and requests of this very step can share them."""
-        length, most = int(self.rows.length[row]), first + budget
+        length, most = int(self.running.length[row]), first + budget
         if self.cache.layout.approximate:  # The steps that it would take alone, and had it never been preempted.
-            prompt, page = int(self.rows.prompt[row]), self.cache.page_size
+            prompt, page = int(self.running.prompt[row]), self.cache.page_size
             most = min(ceil_div(most, page) * page, prompt) if first < prompt else first + 1
-        end = min(self._snapshots.next_point(self.rows.requests[row]) or length, most, self.cache.reach(row))
-        if block := self._cut_block(self.rows.requests[row], end):  # One that starts the chunk may exceed the budget.
+        end = min(self._snapshots.next_point(self.running.requests[row]) or length, most, self.cache.reach(row))
+        if block := self._atomic_span(
+            self.running.requests[row], end
+        ):  # One that starts the chunk may exceed the budget.
             end = block[1] if block[0] == first and block[1] <= self.cache.reach(row) else block[0]
         if end <= first:
             return 0
         self.cache.grow(np.array([row]), np.array([end]))
         self._publish(row, end)
-        self.rows.computed[row] = end
+        self.running.computed[row] = end
         if end == length:
             self._prefilling.remove(row)
         return end - first
 
-    def _cut_block(self, request: Request, length: int) -> tuple[int, int] | None:
-        """The positions of the bidirectional block, if there is one, that so many tokens would end inside."""
-        return request.images.cut_at(length) if request.images and self.cache.layout.bidirectional else None
+    def _atomic_span(self, request: Request, length: int) -> tuple[int, int] | None:
+        """The tokens, if there are any, that must be computed together and that a chunk of `length` would cut."""
+        return next(filter(None, (feature.atomic_span(request, length) for feature in self._features)), None)
+
+    def _cache_salt(self, request: Request) -> Hashable:
+        return reduce(lambda salt, feature: feature.cache_salt(request, salt), self._features, request.cache_salt)
 
     def _admit_next(self, deferred: list[Request]) -> int | None:
         """Give a row to the first waiting request that need not wait for another's snapshot."""
-        while self.waiting and len(deferred) < LOOKAHEAD and len(self.rows.requests) < self.cache.layout.requests:
+        while self.waiting and len(deferred) < LOOKAHEAD and len(self.running.requests) < self.cache.layout.requests:
             request = self.waiting[0]
             given = request.prompt_length if self.cache.layout.approximate else None
-            salt = self.rope_switches.cache_salt(request)
+            salt = self._cache_salt(request)
             match = self.cache.match(salt, request.reusable[:given])
-            while block := self._cut_block(request, match.length):
+            while block := self._atomic_span(request, match.length):
                 match = self.cache.match(salt, request.reusable[: block[0]])
             if not self._snapshots.worth_waiting(request, match):
                 return self._admit(request, match)
@@ -305,29 +322,28 @@ class Scheduler:
 
     def _admit(self, request: Request, match: Match) -> int | None:
         limit, sharing = request.prompt_length + request.max_new_tokens, self._prefix_cache or request.has_siblings
-        images, salt = request.images, self.rope_switches.cache_salt(request)
-        row = self.cache.open(salt, request.tokens, limit, match, sharing, request.keys if images else None)
+        row = self.cache.open(self._cache_salt(request), request.tokens, limit, match, sharing, request.keys)
         if row is None:
             return None
         prompts = np.array([*self._prefilling, row])
-        self.rows.length[row] = len(request.tokens)
-        spare = int(self.rows.decoding.sum())
-        fits = not self.rows.requests or self.cache.could_hold(prompts, self.rows.length[prompts], spare)
-        if fits and images and images.salt:
-            fits = self.cache.images.hold(row, [(request.adapter, key) for key in images.salt])
+        self.running.length[row] = len(request.tokens)
+        spare = int(self.running.decoding.sum())
+        fits = not self.running.requests or self.cache.could_hold(prompts, self.running.length[prompts], spare)
+        fits = fits and all(feature.can_admit(request) for feature in self._features)
         if fits and self.cache.recurrent and sharing:
             fits = self._snapshots.promise(request, match, self.waiting)
         if not fits:
             self.cache.close(row)
             return None
         self.waiting.popleft()
-        self.rows.enter(row, request, match.length)
-        self.rows.prompt[row], self.rows.limit[row] = self.rope_switches.bounds(request)
+        self.running.enter(row, request, match.length)
+        for feature in self._features:
+            feature.admit(row, request, self.running)
         self._prefilling.append(row)
         self.cache.restore(row, match)
         if not request.started:
             request.started = True
             self._stats.requests += 1
             self._stats.reused_tokens += match.length
-        self._device_rows.admit(row, request, self.rows)
+        self._device_rows.admit(row, request)
         return row

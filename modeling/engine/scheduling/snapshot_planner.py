@@ -23,11 +23,11 @@ class Point(NamedTuple):
 class SnapshotPlanner:
     """The snapshots that running requests have promised. A request's chunks end at each of its points.
 
-    `safe` wanted snapshots can be kept at once. `cut_block` finds the lengths at which no chunk may end.
+    `safe` wanted snapshots can be kept at once. `atomic_span` finds the lengths at which no chunk may end.
     """
 
-    def __init__(self, page_size: int, safe: int, cut_block: Callable[[Request, int], object]) -> None:
-        self._page_size, self._safe, self._cut_block = page_size, safe, cut_block
+    def __init__(self, page_size: int, safe: int, atomic_span: Callable[[Request, int], object]) -> None:
+        self._page_size, self._safe, self._atomic_span = page_size, safe, atomic_span
         self._points: dict[Request, list[Point]] = {}
 
     def promise(self, request: Request, match: Match, waiting: Iterable[Request]) -> bool:
@@ -53,7 +53,7 @@ class SnapshotPlanner:
         points = [Point(match.length, False)]
         for length, wanted in candidates:
             whole = length - length % self._page_size
-            if whole >= points[-1].length + MIN_GAIN and not self._cut_block(request, whole):
+            if whole >= points[-1].length + MIN_GAIN and not self._atomic_span(request, whole):
                 points.append(Point(whole, wanted))
         return points[1:]
 

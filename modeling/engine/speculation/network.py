@@ -1,7 +1,7 @@
 """Drafters that run a network: a small model, or a head that reads the target's hidden states (EAGLE-3, MTP)."""
 
-from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +14,8 @@ from modeling.cache.manager import CacheManager
 from modeling.devices import Device
 from modeling.engine.runner.batch_builder import BatchBuilder, BatchInputs
 from modeling.engine.runner.cuda_graphs import CudaGraphs, GraphKey, graph_shape, pad
+from modeling.engine.sleep import kv_cache
+from modeling.engine.speculation.speculator import Speculator
 from modeling.engine.speculation.target_states import TargetStates
 from modeling.engine.speculation.verification import LastVerification, followed_rows
 from modeling.engine.step import ForwardMode, StepPlan
@@ -65,7 +67,7 @@ class ModelDrafter(Drafter):
     """The network's position i holds the request's token i + shift."""
 
     def __init__(self, network: Network) -> None:
-        self._network, device = network, network.device
+        self.network, device = network, network.device
         bind_kernels(self, device.kernels)
         self.graphs = CudaGraphs[None](device)
         self._drafts = torch.zeros(network.layout.requests + 1, MAX_DRAFTS, dtype=torch.int32, device=device.torch)
@@ -73,8 +75,8 @@ class ModelDrafter(Drafter):
         self._builder = BatchBuilder(self._cache.table, device.torch)
 
     def reset(self) -> None:
-        layout = self._network.layout
-        self._cache = CacheManager(layout, self._network.context, lambda *_: None)
+        layout = self.network.layout
+        self._cache = CacheManager(layout, self.network.context, lambda *_: None)
         self._rows: dict[int, int] = {}
         # By its own rows: the request's key, the true tokens that are computed, and the pages that it may come to need.
         self._keys, self._computed, self._reserved = np.zeros((3, layout.requests + 1), np.int64)
@@ -99,7 +101,7 @@ class ModelDrafter(Drafter):
         return self._draft(requests, np.array(rows), pending)
 
     def _has_room(self, request: DraftRequest, pending: int = 0) -> bool:
-        return 0 < request.limit <= self._network.context - len(request.tokens) - pending
+        return 0 < request.limit <= self.network.context - len(request.tokens) - pending
 
     def _row(self, request: DraftRequest) -> int:
         """The request's row here, with its tokens brought up to date, or 0."""
@@ -107,7 +109,7 @@ class ModelDrafter(Drafter):
         if not self._has_room(request):
             return 0
         if request.key not in self._rows:
-            length = min(request.max_length - 1, self._network.context)
+            length = min(request.max_length - 1, self.network.context)
             pages, nothing = ceil_div(length, cache.page_size), cache.match(None, tokens[:0])
             fits = self._reserved.sum() + pages <= cache.layout.pages
             if not fits or (row := cache.open(None, tokens[:0], length, nothing, sharing=False)) is None:
@@ -123,7 +125,7 @@ class ModelDrafter(Drafter):
     @property
     def _vocabulary(self) -> int:
         """Of the ids that it can read."""
-        return self._network.model.vocab_size
+        return self.network.model.vocab_size
 
     def _draft(self, requests: Sequence[DraftRequest], every_row: Array, pending: Array | None) -> Drafts:
         counts = np.array([request.limit for request in requests]) * (every_row > 0)
@@ -143,7 +145,7 @@ class ModelDrafter(Drafter):
     def _catch_up(self, rows: Array, ends: Array, most: int) -> bool:
         """Compute the tokens up to `ends`: `most` with the first draft, and a longer backlog as chunked prefill."""
         while (late := (backlog := ends - self._computed[rows]) > most).any():
-            counts = np.diff(((backlog - 1) * late).cumsum().clip(max=self._network.chunk_tokens), prepend=0)
+            counts = np.diff(((backlog - 1) * late).cumsum().clip(max=self.network.chunk_tokens), prepend=0)
             own, counts = rows[counts > 0], counts[counts > 0]
             if self._cache.windows:
                 own, counts = own[:1], np.minimum(counts[:1], self._cache.reach(own[0]) - self._computed[own[0]])
@@ -168,7 +170,7 @@ class ModelDrafter(Drafter):
 
     def _decode(self, rows: Array, ends: Array, counts: Array, pending: Array | None) -> bool:
         """Each draft after the first, from the one before it. Recurrent state is put back afterwards."""
-        recurrent = self._network.recurrent if counts.max() > 1 else ()
+        recurrent = self.network.recurrent if counts.max() > 1 else ()
         index = upload(rows, self._drafts.device) if recurrent else None
         saved = [part[index] for part in recurrent]
         for number in range(1, counts.max()):
@@ -186,8 +188,8 @@ class ModelDrafter(Drafter):
         if not self._cache.grow(plan.rows, plan.first + plan.counts):
             return False
         needed = Capture.DECODE if plan.mode is ForwardMode.DECODE else Capture.ALWAYS
-        capturable = number is not None and self._network.capture >= needed
-        if capturable and (shape := graph_shape(plan, self._network.context)):
+        capturable = number is not None and self.network.capture >= needed
+        if capturable and (shape := graph_shape(plan, self.network.context)):
             key = self.graphs.or_larger(GraphKey(shape, plan.mode))
             plan = pad(plan, key.shape)
         inputs = self._inputs(plan, number, static=key is not None)
@@ -200,7 +202,7 @@ class ModelDrafter(Drafter):
 
     def _inputs(self, plan: StepPlan, number: int | None, static: bool) -> _Inputs[Array]:
         table, keys, verified = self._cache.table, self._keys[plan.rows], plan.ahead and not number
-        moves = self._network.verified is not None and plan.mode is ForwardMode.DECODE
+        moves = self.network.verified is not None and plan.mode is ForwardMode.DECODE
         follows = followed_rows(keys, plan.ahead and not verified) if moves else None
         batch, rows = self._builder.inputs(plan, table, static, follows), plan.rows.repeat(plan.counts)
         cells = None if number is None else plan.rows * MAX_DRAFTS + number
@@ -216,8 +218,8 @@ class ModelDrafter(Drafter):
         return _Inputs(batch, ids.astype(np.int32), sources, last, followed_rows(keys, verified), cells)
 
     def _work(self, inputs: _Inputs[Tensor], batch: ForwardBatch) -> None:
-        verified, drafts, last = self._network.verified, self._drafts.view(-1), inputs.last
-        self._builder.update(inputs.batch, verified.drafts_accepted if verified else None)
+        verified, drafts, last = self.network.verified, self._drafts.view(-1), inputs.last
+        self._builder.update(inputs.batch, verified)
         known = torch.cat([drafts, verified.tokens.view(-1)]) if verified else drafts
         ids = torch.where(inputs.ids < 0, known[(-inputs.ids).clamp(min=0)], inputs.ids)
         hidden = self._forward(ids.clamp(0, self._vocabulary - 1), batch, inputs.sources)
@@ -232,10 +234,10 @@ class ModelDrafter(Drafter):
         return None
 
     def _forward(self, ids: Tensor, batch: ForwardBatch, sources: Tensor | None) -> Tensor:
-        return self._network.model(ids, batch)
+        return self.network.model(ids, batch)
 
     def _next_tokens(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
-        return self.summarise(self._network.model.logits(hidden))[0].clamp(min=0)
+        return self.summarise(self.network.model.logits(hidden))[0].clamp(min=0)
 
 
 def _few_tokens(rows: Array, first: Array, counts: Array) -> StepPlan:
@@ -243,16 +245,13 @@ def _few_tokens(rows: Array, first: Array, counts: Array) -> StepPlan:
 
 
 class HeadDrafter(ModelDrafter):
-    """Position i pairs the target's hidden state i with token i + 1. After that the head reads its own states.
-
-    `target_slots(keys, positions)` finds the target's tokens in its KV pool.
-    """
+    """Position i pairs the target's hidden state i with token i + 1. After that the head reads its own states."""
 
     shift = 1
 
-    def __init__(self, network: Network, states: TargetStates, target_slots: Callable[[Array, Array], Array]) -> None:
+    def __init__(self, network: Network, states: TargetStates) -> None:
         super().__init__(network)
-        self._head, self._states, self._target_slots = states.head, states, target_slots
+        self._head, self._states = states.head, states
 
     @property
     def _vocabulary(self) -> int:
@@ -261,7 +260,7 @@ class HeadDrafter(ModelDrafter):
     def _sources(self, rows: Array, positions: Array, drafted: bool) -> Array:
         if drafted:
             return self._states.spare + rows
-        return self._target_slots(self._keys[rows], positions)
+        return self._states.slots(self._keys[rows], positions)
 
     def _forward(self, ids: Tensor, batch: ForwardBatch, sources: Tensor | None) -> Tensor:
         assert sources is not None
@@ -270,3 +269,16 @@ class HeadDrafter(ModelDrafter):
     def _next_tokens(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
         self._states.stored.index_copy_(0, batch.rows.long() + self._states.spare, hidden)
         return self._head.target_ids(super()._next_tokens(hidden, batch))
+
+
+class NetworkSpeculator(Speculator):
+    """Tells the engine of the network's weights, KV cache and CUDA graphs."""
+
+    def __init__(self, drafter: ModelDrafter, *settings: Any) -> None:
+        super().__init__(drafter, drafter.propose_ahead if drafter.network.verified else None, *settings)
+        self._model, self.layout = drafter.network.model, drafter.network.layout
+        self.graphs = [drafter.graphs]
+        self.scratch = list(kv_cache(self._model, self.layout))
+
+    def weights(self) -> Iterable[Tensor]:
+        return self._model.parameters()

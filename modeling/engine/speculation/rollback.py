@@ -1,7 +1,7 @@
-"""Rollback of recurrent state, such as a recurrent layer's, to the drafts that were accepted.
+"""Rollback of recurrent state to the drafts that were accepted.
 
-The KV cache is simply shortened. Recurrent state sums up every token, so a step that verifies drafts saves it first, and
-keeps the inputs of the layers that have any. Where drafts are rejected, the saved state is put back, and those layers
+The KV cache is simply shortened. Recurrent state sums up every token, so a step that verifies drafts saves it first,
+and keeps the inputs of the recurrent layers. Where drafts are rejected, the saved state is put back, and those layers
 alone run again on the accepted tokens. That takes nothing of a backend but `run`.
 """
 
@@ -83,7 +83,7 @@ class Rollback:
 
     def _run_again(self, inputs: _Inputs, batch: ForwardBatch) -> None:
         assert self.last
-        self._builder.update(inputs.batch)
+        self._builder.update(inputs.batch, None)
         for part, saved in zip(self._recurrent, self._saved, strict=True):
             part.index_copy_(0, inputs.restored, saved[: len(inputs.restored)])
         for layer, own in self.last.layer_inputs.items():

@@ -9,6 +9,8 @@ import torch
 
 from modeling.arrays import Array, upload
 from modeling.devices import Device
+from modeling.engine.feature import Feature
+from modeling.engine.request import Request
 from modeling.engine.runner.cuda_graphs import CudaGraphs
 from modeling.engine.scheduling.running_batch import RunningBatch
 from modeling.engine.speculation.policy import DraftPolicy
@@ -62,7 +64,7 @@ class _Probe(NamedTuple):
     """Since the last evidence."""
 
 
-class Speculator:
+class Speculator(Feature):
     """With `draft_tokens=None` the number adapts, down to none.
 
     Then steps overlap as they do without a drafter. Now and then it is probed: asked for one token, which is not
@@ -137,6 +139,9 @@ class Speculator:
                 and running.known[row] < running.limit[row] - 1
             ):
                 self._start_probe(running, row, seconds)
+
+    def release(self, row: int, request: Request) -> None:
+        self.drafter.release(row, request.output)
 
     def reset(self) -> None:
         self._probe, self._last_mode = None, ForwardMode.PREFILL

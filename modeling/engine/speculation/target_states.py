@@ -5,30 +5,40 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from modeling.attention import ForwardBatch, StatePart
+from modeling.arrays import Array
+from modeling.attention import ForwardBatch
+from modeling.attention.batch import locate
 from modeling.cache.layout import Layout
+from modeling.engine.feature import Feature
+from modeling.engine.request import Request
 from modeling.engine.runner.hidden_states import tapped
+from modeling.engine.scheduling.running_batch import RunningBatch
 from modeling.layers import CausalLM
 from modeling.layers.draft_head import DraftHead
 
 
-def target_part(head: DraftHead) -> StatePart:
-    """What they add to the target's KV pool."""
-    return StatePart("draft_features", head.feature_shape)
-
-
-class TargetStates:
-    """Kept for every token in the target's own slots, so they follow its prefix cache and its preemptions.
+class TargetStates(Feature):
+    """Kept for every token in the target's own KV cache slots, so they follow its prefix cache and its preemptions.
 
     The slots from `spare` on hold the head's own last state, one for each of its `rows`.
     """
 
-    def __init__(self, head: DraftHead, target: CausalLM, layout: Layout, rows: int, device: torch.device) -> None:
-        self.head, self._target, self.spare = head, target, (layout.pages + 1) * layout.page_size
-        self.stored = torch.empty(self.spare + rows, *head.feature_shape, dtype=layout.dtype, device=device)
+    reads_every_token = True
 
-    def __call__(self, forward: Callable[[], Tensor], batch: ForwardBatch) -> Tensor:
-        """Run the target's forward pass, and keep its states."""
+    def __init__(self, head: DraftHead, target: CausalLM, layout: Layout, rows: int, device: torch.device) -> None:
+        self.head, self._target = head, target
+        self.spare = (layout.pages + 1) * layout.page_size
+        self.stored = torch.empty(self.spare + rows, *head.feature_shape, dtype=layout.dtype, device=device)
+        self.scratch = [self.stored]
+
+    def admit(self, row: int, request: Request, running: RunningBatch) -> None:
+        self._table = running.table
+
+    def slots(self, rows: Array, positions: Array) -> Array:
+        """Where the states of these tokens are, by the target's rows."""
+        return locate(self._table.pages, self._table.start[rows], positions, self._table.page_size)
+
+    def around_forward(self, forward: Callable[[], Tensor], batch: ForwardBatch) -> Tensor:
         hidden, taps = tapped(self._target, forward, self.head.taps)
         self.stored.index_copy_(0, batch.table.slots.long(), self.head.features(taps, hidden))
         return hidden

@@ -28,7 +28,7 @@ class Parser(ModelConfigParserBase):
         check_release("sglang", TRIED)
         refuse({"decrypted_config_file": options.get("_configuration_file")}, "SGLang")
         fields, specs = read_config("SGLang", Source(model, revision))
-        fields |= _window_fields([getattr(spec, "window", None) for spec in specs])
+        fields |= _window_fields([spec.traits.window for spec in specs])
         interface("sglang.srt.models.registry:ModelRegistry").register(
             f"{__package__}.models", overwrite=True, strict=True
         )

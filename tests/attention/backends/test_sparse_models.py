@@ -13,8 +13,8 @@ from modeling.attention.backends.hip_attention import HipAttention
 from modeling.attention.layer import stateful_layers
 from modeling.cache.layout import plan_layout
 from modeling.engine.request import Job, Request
-from modeling.engine.sampling.params import SamplingParams
 from modeling.evaluation.calibration import calibrate
+from modeling.options.sampling import SamplingParams
 from modeling.testing import check_backend
 from tests.support.agreement import assert_agrees
 from tests.support.families import make

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 import modeling
 from modeling import ModelingError
+from modeling.engine.speculation.speculator import Speculator
 from modeling.speculation import Drafts
 from tests.support.agreement import assert_close
 from tests.support.draft_heads import EAGLE3, EAGLE3_TARGET, MTP_FAMILIES, Eagle3, draft_logits, with_head
@@ -32,7 +33,7 @@ def recorded_drafts(lm, prompts, expected):
 
     A CUDA graph runs no Python, so there the logits are None.
     """
-    speculator, verified, records, logits = lm._engine.scheduler.speculator, lm._engine.runner.verified, [], []
+    speculator, verified, records, logits = lm._engine.feature(Speculator), lm._engine.runner.verified, [], []
     script = Scripted([[*p, *out.token_ids] for p, out in zip(prompts, expected, strict=True)], 1, 3)
     drafter, ahead = speculator.drafter, []
     propose, summarise = drafter.propose, drafter.summarise
@@ -110,7 +111,7 @@ def test_draft_logits_after_chunks_prefix_hits_and_accepted_drafts(headed, name,
 @pytest.mark.parametrize("setup", [INTERPRETED])
 def test_a_head_in_cuda_graphs(headed, setup):
     lm = check_head(headed("eagle3-llama"), setup, [tokens(3, 0), tokens(4, 1)])
-    assert lm._engine.scheduler.speculator.drafter.graphs
+    assert lm._engine.feature(Speculator).drafter.graphs
 
 
 @pytest.mark.parametrize("setup", [OVERLAPPING, GPU_FLOAT32])
@@ -169,7 +170,7 @@ def test_other_refusals(llama, stateful, tmp_path):
         (llama.folder, {"speculate": True}, "speculate must be text"),
         (llama.folder, {"speculate": other.folder}, "another vocabulary"),
         (llama.folder, {"draft_tokens": 2}, "needs speculate="),
-        (llama.folder, {"speculate": "suffix", "draft_tokens": 17}, r"\[1, 16\]"),
+        (llama.folder, {"speculate": "suffix", "draft_tokens": 17}, "at most 16"),
         (llama.folder, {"speculate": "suffix", "attention": "hip_attention"}, "would change the output"),
     ]:
         with pytest.raises(ModelingError, match=message):

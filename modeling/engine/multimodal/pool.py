@@ -16,20 +16,22 @@ class ImagePool:
         self._by_key: OrderedDict[Hashable, int] = OrderedDict()
         self._holders: Counter[int] = Counter()
 
-    def hold(self, row: int, keys: Sequence[Hashable]) -> bool:
-        """If they do not all fit, nothing changes."""
-        new = [key for key in dict.fromkeys(keys) if key not in self._by_key]
-        idle = [key for key, slot in self._by_key.items() if not self._holders[slot] and key not in keys] if new else []
-        if len(new) > len(self._free) + len(idle):
-            return False
-        for key in new:
-            self._by_key[key] = slot = self._free.pop() if self._free else self._by_key.pop(idle.pop(0))
-            self.unwritten.add(slot)
+    def fits(self, keys: Sequence[Hashable]) -> bool:
+        return len(set(keys) - self._by_key.keys()) <= len(self._free) + len(self._evictable(keys))
+
+    def _evictable(self, wanted: Sequence[Hashable]) -> list[Hashable]:
+        return [key for key, slot in self._by_key.items() if not self._holders[slot] and key not in wanted]
+
+    def hold(self, row: int, keys: Sequence[Hashable]) -> None:
+        evictable = self._evictable(keys)
+        for key in dict.fromkeys(keys):
+            if key not in self._by_key:
+                self._by_key[key] = slot = self._free.pop() if self._free else self._by_key.pop(evictable.pop(0))
+                self.unwritten.add(slot)
         for key in keys:
             self._by_key.move_to_end(key)
         self.slots[row] = [self._by_key[key] for key in keys]
         self._holders.update(self.slots[row])
-        return True
 
     def release(self, row: int) -> None:
         self._holders.subtract(self.slots.pop(row, ()))

@@ -1,0 +1,78 @@
+"""Command-line flags, derived from the sets of options in `modeling.options`."""
+
+import argparse
+import os
+from collections.abc import Iterator
+from typing import Any, Literal, get_args, get_origin
+
+from modeling.cli import values
+from modeling.options.definition import model_of
+from modeling.options.loading import PARALLEL, EngineKeywords, ModelKeywords
+from modeling.parallel.world import launched
+
+_SCALARS: dict[type, dict[str, Any]] = {
+    bool: {"action": argparse.BooleanOptionalAction},
+    int: {"type": int, "metavar": "N"},
+    float: {"type": float, "metavar": "X"},
+    str: {},
+}
+_TEXT_FORMS: dict[str, dict[str, Any]] = {
+    "attention_options": {"type": values.json_object, "metavar": "JSON"},
+    "chat_template_kwargs": {"type": values.json_object, "metavar": "JSON"},
+    "tools": {"type": values.json_list, "metavar": "JSON"},
+    "enable_thinking": {"nargs": "?", "const": True, "type": values.boolean, "metavar": "true|false"},
+    "stop": {"type": values.with_newlines, "action": "append", "metavar": "TEXT"},
+    "stop_token_ids": {"type": int, "action": "extend", "nargs": "+", "metavar": "ID"},
+    "json_schema": {"type": values.json_or_file, "metavar": "JSON|FILE"},
+    "choices": {"action": "extend", "nargs": "+", "metavar": "TEXT"},
+    "grammar": {"type": values.grammar_or_file, "metavar": "TEXT|FILE"},
+}
+"""How the options that are more than one number or word are written on a command line."""
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _scalar_forms(annotation: Any) -> Iterator[dict[str, Any]]:
+    if get_origin(annotation) is Literal:
+        yield {"choices": get_args(annotation)}
+    elif isinstance(annotation, type) and annotation in _SCALARS:
+        yield _SCALARS[annotation]
+    for inner in get_args(annotation):
+        yield from _scalar_forms(inner)
+
+
+def add_flags(parser: argparse.ArgumentParser, title: str, keywords: type) -> None:
+    """A flag for each option of the set `keywords`."""
+    group = parser.add_argument_group(title)
+    for name, field in model_of(keywords).model_fields.items():
+        form = _TEXT_FORMS.get(name) or next(_scalar_forms(field.annotation), {})
+        default = f" (default: {field.default})" if field.default else ""
+        group.add_argument(flag_of(name), help=f"{field.description}{default}".replace("%", "%%"), **form)
+        if name == "enable_thinking":
+            group.add_argument("--no-enable-thinking", dest=name, action="store_const", const=False)
+
+
+def given_flags(arguments: argparse.Namespace, keywords: type) -> dict[str, Any]:
+    """The options of the set `keywords` that the command line names."""
+    return {name: value for name in keywords.__annotations__ if (value := getattr(arguments, name)) is not None}
+
+
+def add_load_flags(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser, "the model", ModelKeywords)
+    add_flags(parser, "the engine", EngineKeywords)
+
+
+def load_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Under torchrun, the ranks that one copy of the model does not need hold more copies."""
+    given = given_flags(arguments, ModelKeywords) | given_flags(arguments, EngineKeywords)
+    ranks_per_copy = max(given.get("tensor_parallel", 1) * given.get("expert_parallel", 1), 1)
+    copies = launched()[1] // ranks_per_copy if "TORCHELASTIC_RUN_ID" in os.environ else 1
+    return {"data_parallel": copies, **given} if copies > 1 else given
+
+
+def is_main_rank(arguments: argparse.Namespace) -> bool:
+    """Of the ranks that run one command together, only the first prints and writes its results."""
+    options = load_options(arguments) if hasattr(arguments, "data_parallel") else {}
+    return all(options.get(name, 1) <= 1 for name in PARALLEL) or launched()[0] == 0
