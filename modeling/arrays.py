@@ -33,7 +33,7 @@ def ranges(starts: Array, counts: Array) -> Array:
 
 
 def padded(values: Array, size: int) -> Array:
-    """With zeros at the end."""
+    """`values` with zeros at the end, up to `size`."""
     return values if len(values) == size else np.concatenate([values, np.zeros(size - len(values), values.dtype)])
 
 

@@ -1,4 +1,4 @@
-"""Checks on the plain values that users pass as options."""
+"""Checks on single numbers and flags, from configs and from arguments. Sets of options are in `options/`."""
 
 import functools
 import inspect
@@ -47,9 +47,9 @@ def keywords(function: Callable[_P, _R]) -> Callable[_P, _R]:
     known = inspect.signature(function).parameters.keys() - {"self"}
 
     @functools.wraps(function)
-    def checked(*args: _P.args, **given: _P.kwargs) -> _R:
-        for name in given.keys() - known:
+    def checked(*args: _P.args, **arguments: _P.kwargs) -> _R:
+        for name in arguments.keys() - known:
             raise unknown("option", name, known)
-        return function(*args, **given)
+        return function(*args, **arguments)
 
     return checked

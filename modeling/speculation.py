@@ -17,11 +17,11 @@ MAX_DRAFTS = 16
 
 class DraftRequest(NamedTuple):
     key: int
-    """The same until the request is released. Then another may get it."""
+    """Identifies the request until it is released. Then another may get the same key."""
     tokens: Array
     """int32: the prompt and the output so far. It is valid only during the call."""
     limit: int
-    """The most drafts that it can take now. It may be 0."""
+    """The most drafts that the request can take now. It may be 0."""
     max_length: int
     """`tokens` never grows longer."""
 
@@ -34,10 +34,10 @@ class Drafts(NamedTuple):
 
     @classmethod
     def from_lists(cls, drafts: Sequence[Sequence[int] | Array]) -> Self:
-        counts = np.array([len(own) for own in drafts])
+        counts = np.array([len(draft) for draft in drafts])
         tokens = np.zeros((len(drafts), counts.max()), np.int32)
-        for row, own in zip(tokens, drafts, strict=True):
-            row[: len(own)] = own
+        for row, draft in zip(tokens, drafts, strict=True):
+            row[: len(draft)] = draft
         return cls(counts, tokens)
 
 

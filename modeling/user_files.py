@@ -48,7 +48,7 @@ def read_json(path: Path, most_bytes: int = MAX_JSON_BYTES) -> dict[str, Any]:
 
 
 def user_path(name: str | os.PathLike[str]) -> Path:
-    """With ~ expanded. One that names no user stays, and is then simply not found."""
+    """`name` with ~ expanded. A ~ that names no user stays, and the path is then simply not found."""
     return Path(os.path.expanduser(name))
 
 

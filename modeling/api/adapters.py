@@ -1,4 +1,4 @@
-"""The base and its adapters, by name."""
+"""A model's loaded PEFT adapters by name, each with the tokenizer, processor and EOS ids that it brings."""
 
 import os
 import warnings
@@ -48,14 +48,18 @@ class _Entry:
     tokenizer: Any
     """None for an adapter that uses the base's."""
     eos: tuple[int, ...]
-    """From its own config files."""
+    """The EOS ids of the adapter's config files."""
     description: str = ""
     processor: Any = None
-    """Its folder's `StoredProcessor`, or the user's processor. None for an adapter that uses the base's."""
+    """The folder's `StoredProcessor`, or the user's processor. None for an adapter that uses the base's."""
 
 
 class NamedAdapters:
-    """Each is handed out as the `Prompts` that encodes for it, since an adapter may bring tokens of its own."""
+    """Loads, activates and unloads adapters.
+
+    The name None is the base model. Calls get an adapter as the prompt encoder for it, since an adapter may bring
+    tokens of its own.
+    """
 
     def __init__(
         self, engine: Engine, tokenizer: Any, source: Source | None, base_name: str, hub: Mapping[str, Any]
@@ -80,8 +84,8 @@ class NamedAdapters:
             (entry if entry.tokenizer is not None else self._entries[None]).tokenizer = tokenizer
 
     def processor(self, name: str | None) -> Any:
-        own = self._entry(name).processor or self._entries[None].processor
-        return own.build(self.one(name).tokenizer) if isinstance(own, StoredProcessor) else own
+        processor = self._entry(name).processor or self._entries[None].processor
+        return processor.build(self.one(name).tokenizer) if isinstance(processor, StoredProcessor) else processor
 
     def set_processor(self, processor: Any) -> None:
         with self.gate.change():
@@ -111,15 +115,15 @@ class NamedAdapters:
         return Prompts(tokenizer, entry.vocabulary, self._engine.context, entry.slot, entry.eos, *images)
 
     def each(self, adapter: AdapterChoice, count: int) -> list[Prompts]:
-        """For `count` requests. Requests with the same adapter get the same object."""
+        """The prompt encoders of `count` requests. Requests with the same adapter get the same object."""
         if not isinstance(adapter, list | tuple):
             return [self.one(adapter)] * count
         if len(adapter) != count:
             raise ModelingError(f"adapter has {len(adapter)} names for {count} requests.")
         for name in adapter:
             self._entry(name)
-        made = {name: self.one(name) for name in dict.fromkeys(adapter)}
-        return [made[name] for name in adapter]
+        encoders = {name: self.one(name) for name in dict.fromkeys(adapter)}
+        return [encoders[name] for name in adapter]
 
     def activate(self, name: str | None) -> None:
         with self._engine.exclusive():
@@ -156,7 +160,7 @@ class NamedAdapters:
             with engine.together("load_adapter"):
                 tensors = place_adapter(engine.model, files.config, files.tensors, vision_tower(engine))
                 processor = self.stored_processor(files.source) if own_tokenizer else None
-                tokenizer = self._own_tokenizer(files.source) if own_tokenizer and files.source else None
+                tokenizer = self._adapter_tokenizer(files.source) if own_tokenizer and files.source else None
                 eos = (*self._entries[None].eos, *stored_eos(files.source))
                 size = merged_bytes(engine.model, tensors) if checks.flag("merge", merge) else 0
                 if size and size > engine.device.free_memory():
@@ -189,14 +193,14 @@ class NamedAdapters:
             del self._entries[name]
             self._engine.remove_adapter(slot)
 
-    def _own_tokenizer(self, source: Source) -> Any:
-        """That of an adapter's folder, or None where the base's does the same."""
+    def _adapter_tokenizer(self, source: Source) -> Any:
+        """The tokenizer of an adapter's folder, or None where the base's does the same."""
         base = self._entries[None].tokenizer
-        if (own := load_tokenizer(source, self._engine.model.config)) is None:
-            own = with_chat_files(base, source)
-        elif not own.chat_template and base is not None:
-            own.chat_template = base.chat_template
-        return None if own is base or tokenize_alike(own, base) else own
+        if (tokenizer := load_tokenizer(source, self._engine.model.config)) is None:
+            tokenizer = with_chat_files(base, source)
+        elif not tokenizer.chat_template and base is not None:
+            tokenizer.chat_template = base.chat_template
+        return None if tokenizer is base or tokenize_alike(tokenizer, base) else tokenizer
 
     def _entry(self, name: Any) -> _Entry:
         if not isinstance(name, str | None) or name not in self._entries:

@@ -1,4 +1,4 @@
-"""Keeps a model's weights, adapters and tokenizer as they are for the length of several calls."""
+"""A lock that keeps a model's weights, adapters and tokenizer unchanged for the length of several calls."""
 
 import threading
 from collections.abc import Iterator
@@ -17,23 +17,23 @@ class ChangeGate:
 
     @contextmanager
     def hold(self) -> Iterator[None]:
-        yield from self._among(self._holding, self._changing)
+        yield from self._join(self._holding, self._changing)
 
     @contextmanager
     def change(self) -> Iterator[None]:
-        yield from self._among(self._changing, self._holding)
+        yield from self._join(self._changing, self._holding)
 
-    def _among(self, own: list[int], others: list[int]) -> Iterator[None]:
-        if (thread := threading.get_ident()) in others:
+    def _join(self, group: list[int], excluded: list[int]) -> Iterator[None]:
+        if (thread := threading.get_ident()) in excluded:
             raise ModelingError("A model cannot be changed from inside its own evaluation, nor the other way round.")
-        before = own.count(thread)
+        before = group.count(thread)
         try:
             with self._condition:
-                self._condition.wait_for(lambda: not others)
-                own.append(thread)
+                self._condition.wait_for(lambda: not excluded)
+                group.append(thread)
             yield
         finally:
             with self._condition:
-                if own.count(thread) > before:
-                    own.remove(thread)
+                if group.count(thread) > before:
+                    group.remove(thread)
                 self._condition.notify_all()

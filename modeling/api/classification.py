@@ -19,9 +19,9 @@ from modeling.errors import ModelingError
 from modeling.loading.heads import is_classifier
 
 
-def _up_to_pooled_token(prompts: Prompts, given: Any, what: str, pad: int | None) -> Array:
-    """As in transformers, that is the last one that is not the config's pad token, or else the first."""
-    tokens = prompts.fitting(prompts.messages(given, what), what) if is_messages(given) else prompts.prompt(given, what)
+def _up_to_pooled_token(encoder: Prompts, given: Any, what: str, pad: int | None) -> Array:
+    """The input up to the token that is pooled: as in transformers, the last that is not padding, or else the first."""
+    tokens = encoder.fitting(encoder.messages(given, what), what) if is_messages(given) else encoder.prompt(given, what)
     return tokens[: np.flatnonzero(tokens != pad).max(initial=0) + 1]
 
 
@@ -42,18 +42,25 @@ def _head(engine: Engine, slot: int) -> tuple[int, Callable[[Tensor], Tensor]]:
     return engine.model.config.num_labels, lambda hidden: engine.model.get_submodule("score")(hidden).float()
 
 
-def classify(engine: Engine, prompts: Sequence[Prompts], inputs: Sequence[Any]) -> Tensor:
-    heads = {own.adapter: _head(engine, own.adapter) for own in prompts}
-    labels, *others = {count for count, _ in heads.values()} or {engine.model.config.num_labels}
-    if others:
-        raise ModelingError(f"The adapters of one call must have as many labels each, not {labels} and {others[0]}.")
+def classify(engine: Engine, encoders: Sequence[Prompts], inputs: Sequence[Any]) -> Tensor:
+    heads = {encoder.adapter: _head(engine, encoder.adapter) for encoder in encoders}
+    labels, *other_counts = {count for count, _ in heads.values()} or {engine.model.config.num_labels}
+    if other_counts:
+        raise ModelingError(
+            f"The adapters of one call must have as many labels each, not {labels} and {other_counts[0]}."
+        )
     pad = getattr(engine.model.config, "pad_token_id", None)
-    encoded = [_up_to_pooled_token(prompts[i], given, f"input {i}", pad) for i, given in enumerate(inputs)]
+    encoded = [_up_to_pooled_token(encoders[i], given, f"input {i}", pad) for i, given in enumerate(inputs)]
     # Inputs with the same start go side by side, so that it is still cached when the next one needs it.
-    order = np.array(sorted(range(len(inputs)), key=lambda i: (prompts[i].adapter, encoded[i].tobytes())), np.int64)
+    order = np.array(sorted(range(len(inputs)), key=lambda i: (encoders[i].adapter, encoded[i].tobytes())), np.int64)
     requests = [
-        Request(tokens, wanted=np.array([len(tokens) - 1]), adapter=own.adapter, images=find_images(tokens, own.images))
-        for own, tokens in ((prompts[i], encoded[i]) for i in order)
+        Request(
+            tokens,
+            wanted=np.array([len(tokens) - 1]),
+            adapter=encoder.adapter,
+            images=find_images(tokens, encoder.images),
+        )
+        for encoder, tokens in ((encoders[i], encoded[i]) for i in order)
     ]
     logits = torch.empty(len(inputs), labels, dtype=torch.float32, device=engine.device.torch)
 

@@ -56,11 +56,11 @@ def _per_prompt(name: str, value: int | Sequence[int], count: int) -> Sequence[i
     return value
 
 
-def _stop_ids(prompts: Prompts, given: Any, stop: Sequence[str]) -> list[int]:
-    """With the special tokens among the stop strings, which the text would never show."""
-    listed = [given] if isinstance(given, int) else list(given)
-    ids = checked_ids(listed, prompts.vocabulary, "stop_token_ids").tolist()
-    added = prompts.need_tokenizer("A stop string").added_tokens_decoder if stop else {}
+def _stop_ids(encoder: Prompts, stop_token_ids: Any, stop: Sequence[str]) -> list[int]:
+    """`stop_token_ids`, plus the special tokens among the stop strings, which the text would never show."""
+    listed = [stop_token_ids] if isinstance(stop_token_ids, int) else list(stop_token_ids)
+    ids = checked_ids(listed, encoder.vocabulary, "stop_token_ids").tolist()
+    added = encoder.need_tokenizer("A stop string").added_tokens_decoder if stop else {}
     special = {token.content: i for i, token in added.items() if token.special}
     for text in stop:
         if text in special:
@@ -74,20 +74,21 @@ def _stop_ids(prompts: Prompts, given: Any, stop: Sequence[str]) -> list[int]:
 
 
 def _sample_seed(seed: int, sample: int) -> int:
-    """The first sample is the one that n=1 gives. The others must not be those of neighbouring seeds."""
+    """The seed of one of `n` samples. The first is that of n=1, and the others are not those of neighbouring seeds."""
     return int.from_bytes(hashlib.blake2b(f"{seed},{sample}".encode(), digest_size=8).digest()) if sample else seed
 
 
 def make_requests(
     engine: Engine,
-    prompts: Sequence[Prompts],
+    encoders: Sequence[Prompts],
     encoded: Sequence[Array],
     eos: Sequence[int],
     options: Mapping[str, Any],
     stream: bool = False,
 ) -> list[Request]:
-    """`n` for each prompt. Generation also ends, with the reason "length", where the model's context does."""
-    checked, count = CompletionOptions(**options), len(encoded)
+    """The engine's requests: `n` for each prompt. They also end, as "length", where the model's context does."""
+    checked = CompletionOptions(**options)
+    count = len(encoded)
     sampling, samples = checked.sampling, checked.n
     limits = _per_prompt("max_new_tokens", checked.max_new_tokens, count)
     if checked.seed is None:
@@ -96,42 +97,51 @@ def make_requests(
         seeds = list(_per_prompt("seed", checked.seed, count))
     stop = [checked.stop] if isinstance(checked.stop, str) else list(checked.stop)
     ends = {
-        own: (*(() if checked.ignore_eos else (*eos, *own.eos_ids)), *_stop_ids(own, checked.stop_token_ids, stop))
-        for own in dict.fromkeys(prompts)
+        encoder: (
+            *(() if checked.ignore_eos else (*eos, *encoder.eos_ids)),
+            *_stop_ids(encoder, checked.stop_token_ids, stop),
+        )
+        for encoder in dict.fromkeys(encoders)
     }
     purpose = "Streaming" if stream else "A stop string"
     if stream and (samples > 1 or sampling.logprobs or sampling.top_logprobs):
         raise ModelingError("stream yields only text, of one sample. For n or logprobs, use complete or chat.")
     total = count * samples
     check_room(engine.device, total * _REQUEST_BYTES, f"{total:,} requests", "Ask for fewer at a time.")
-    images = [find_images(tokens, own.images) for own, tokens in zip(prompts, encoded, strict=True)]
-    encoded = [found.token_ids if found else tokens for found, tokens in zip(images, encoded, strict=True)]
-    new_constraints = constraints(prompts, encoded, eos, checked.given())
+    images = [find_images(tokens, encoder.images) for encoder, tokens in zip(encoders, encoded, strict=True)]
+    encoded = [
+        prompt_images.token_ids if prompt_images else tokens
+        for prompt_images, tokens in zip(images, encoded, strict=True)
+    ]
+    new_constraints = constraints(encoders, encoded, eos, checked.given())
     salt = None if samples == 1 or engine.prefix_cache else object()
     return [
         Request(
             tokens,
-            max_new_tokens=min(limit, own.context + 1 - len(tokens)),
+            max_new_tokens=min(limit, encoder.context + 1 - len(tokens)),
             sampling=sampling,
             seed=_sample_seed(seed, sample),
-            eos=ends[own],
-            stop_condition=Detokenizer(own.need_tokenizer(purpose), stop, tokens) if stop or stream else None,
+            eos=ends[encoder],
+            stop_condition=Detokenizer(encoder.need_tokenizer(purpose), stop, tokens) if stop or stream else None,
             constraint=new_constraint() if new_constraint else None,
             cache_salt=salt,
             has_siblings=samples > 1,
-            adapter=own.adapter,
-            images=found,
+            adapter=encoder.adapter,
+            images=prompt_images,
         )
-        for own, tokens, found, limit, seed, new_constraint in zip(
-            prompts, encoded, images, limits, seeds, new_constraints, strict=True
+        for encoder, tokens, prompt_images, limit, seed, new_constraint in zip(
+            encoders, encoded, images, limits, seeds, new_constraints, strict=True
         )
         for sample in range(samples)
     ]
 
 
-def complete(engine: Engine, prompts: Sequence[Prompts], requests: Sequence[Request]) -> list[Completion]:
+def complete(engine: Engine, encoders: Sequence[Prompts], requests: Sequence[Request]) -> list[Completion]:
     engine.run(Job(requests))
-    return [_completion(prompts[i * len(prompts) // len(requests)].tokenizer, own) for i, own in enumerate(requests)]
+    return [
+        _completion(encoders[i * len(encoders) // len(requests)].tokenizer, request)
+        for i, request in enumerate(requests)
+    ]
 
 
 def _completion(tokenizer: Any, request: Request) -> Completion:
@@ -140,8 +150,8 @@ def _completion(tokenizer: Any, request: Request) -> Completion:
     if tokenizer is not None:
         prompt = request.tokens[: request.prompt_length]
         shown = request.output[: -1 if request.finish_reason == "eos" else None]
-        followed = request.stop_condition
-        text = followed.text if isinstance(followed, Detokenizer) else Continuation(tokenizer, prompt).text(shown)
+        detokenizer = request.stop_condition
+        text = detokenizer.text if isinstance(detokenizer, Detokenizer) else Continuation(tokenizer, prompt).text(shown)
         reasoning, content = reasoning_format(tokenizer).split(tokenizer, prompt, shown, text)
     logprobs = request.logprobs.tolist() if request.sampling.logprobs else None
     top = request.top_logprobs if request.sampling.top_logprobs else None

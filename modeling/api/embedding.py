@@ -1,4 +1,4 @@
-"""Texts as vectors."""
+"""`lm.embed`: each text's last hidden state, as a unit vector."""
 
 from collections.abc import Sequence
 
@@ -14,11 +14,11 @@ from modeling.engine.request import Job, Request
 from modeling.errors import ModelingError
 
 
-def embed(engine: Engine, prompts: Sequence[Prompts], texts: Sequence[Prompt]) -> Tensor:
+def embed(engine: Engine, encoders: Sequence[Prompts], texts: Sequence[Prompt]) -> Tensor:
     requests = []
-    for index, (own, text) in enumerate(zip(prompts, texts, strict=True)):
-        tokens = own.prompt(text, f"text {index}")
-        requests.append(Request(tokens, wanted=np.array([len(tokens) - 1]), adapter=own.adapter))
+    for index, (encoder, text) in enumerate(zip(encoders, texts, strict=True)):
+        tokens = encoder.prompt(text, f"text {index}")
+        requests.append(Request(tokens, wanted=np.array([len(tokens) - 1]), adapter=encoder.adapter))
     vectors = torch.empty(len(texts), engine.model.config.hidden_size, dtype=torch.float32, device=engine.device.torch)
 
     def reader(hidden: Tensor, numbers: Array) -> None:

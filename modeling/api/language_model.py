@@ -47,7 +47,7 @@ from modeling.options.sampling import ChatKeywords, CompletionKeywords
 
 
 class Held(NamedTuple):
-    """A model that stays as it is. Calls name `adapter`, since another thread may still choose the active one."""
+    """A model that no other thread can change. Calls name `adapter`, since the active one may still be switched."""
 
     adapter: str | None
     prompts: Prompts
@@ -86,8 +86,8 @@ class Internals(NamedTuple):
 
 
 def internals(lm: "LanguageModel") -> Internals:
-    """For a model that is open and can compute logits."""
-    return Internals(lm._predictor, lm._adapters)
+    """Raises unless the model is open and has an LM head."""
+    return Internals(lm._engine_with_head, lm._adapters)
 
 
 class LanguageModel(ModuleMethods):
@@ -120,7 +120,7 @@ class LanguageModel(ModuleMethods):
         return self._engine_even_asleep
 
     @property
-    def _predictor(self) -> Engine:
+    def _engine_with_head(self) -> Engine:
         """The engine, for a call that needs logits."""
         if self._engine.model.lm_head is None:
             use = "classify or embed" if is_classifier(self.config) else "embed"
@@ -129,7 +129,7 @@ class LanguageModel(ModuleMethods):
 
     @property
     def model(self) -> CausalLM:
-        """The base, without any adapter."""
+        """The `nn.Module` of the base model, without any adapter."""
         return self._engine.model
 
     @property
@@ -156,7 +156,7 @@ class LanguageModel(ModuleMethods):
 
     @property
     def stats(self) -> Stats:
-        """The counts as they stand now."""
+        """Counts of requests, tokens, cache hits, preemptions and drafts since loading."""
         return copy.copy(self._stats)
 
     def explain(self) -> str:
@@ -176,7 +176,7 @@ class LanguageModel(ModuleMethods):
         images = take_image_inputs(self._engine, options)
         options = refuse_unimplemented(options)
         batch = self._unpad(input_ids, attention_mask, adapter, images)
-        return forward(self._predictor, batch, labels, self.dtype, options)
+        return forward(self._engine_with_head, batch, labels, self.dtype, options)
 
     __call__ = forward
 
@@ -195,16 +195,19 @@ class LanguageModel(ModuleMethods):
         if attention_mask is None and settings.pad_shows_padding:
             attention_mask = integer_matrix("input_ids", input_ids) != settings.pad
         batch = self._unpad(input_ids, attention_mask, adapter, images)
-        return generate(self._predictor, batch, settings, self.tokenizer)
+        return generate(self._engine_with_head, batch, settings, self.tokenizer)
 
     def complete(
         self, prompts: Sequence[Prompt], *, adapter: AdapterChoice = ACTIVE, **options: Unpack[CompletionKeywords]
     ) -> list[Completion]:
         """Continue each prompt, given as text or ids. Greedy unless `temperature` is set."""
         prompts = as_list(prompts, "prompts")
-        each = self._predicting(adapter, len(prompts))
-        encoded = [own.prompt(prompt, f"prompt {i}") for i, (own, prompt) in enumerate(zip(each, prompts, strict=True))]
-        return completion.complete(self._predictor, each, self._requests(each, encoded, options))
+        encoders = self._encoders(adapter, len(prompts))
+        encoded = [
+            encoder.prompt(prompt, f"prompt {i}")
+            for i, (encoder, prompt) in enumerate(zip(encoders, prompts, strict=True))
+        ]
+        return completion.complete(self._engine_with_head, encoders, self._requests(encoders, encoded, options))
 
     def chat(
         self,
@@ -217,29 +220,31 @@ class LanguageModel(ModuleMethods):
         variables = take_template_variables(options)
         several = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
         conversations = cast(Sequence[Messages], messages if several else [messages])
-        each = self._predicting(adapter, len(conversations))
-        for own in dict.fromkeys(each):
-            own.prepare_images(messages for other, messages in zip(each, conversations, strict=True) if other is own)
+        encoders = self._encoders(adapter, len(conversations))
+        for encoder in dict.fromkeys(encoders):
+            encoder.prepare_images(
+                messages for other, messages in zip(encoders, conversations, strict=True) if other is encoder
+            )
         encoded = [
-            own.conversation(conversation, variables, f"conversation {i}" if several else "the conversation")
-            for i, (own, conversation) in enumerate(zip(each, conversations, strict=True))
+            encoder.conversation(conversation, variables, f"conversation {i}" if several else "the conversation")
+            for i, (encoder, conversation) in enumerate(zip(encoders, conversations, strict=True))
         ]
-        completions = completion.complete(self._predictor, each, self._requests(each, encoded, options))
+        completions = completion.complete(self._engine_with_head, encoders, self._requests(encoders, encoded, options))
         return completions if several or len(completions) > 1 else completions[0]
 
     def stream(
         self, prompt: Prompt | Messages, *, adapter: AdapterChoice = ACTIVE, **options: Unpack[ChatKeywords]
     ) -> Generator[str, None, str | None]:
         """Pieces of text as they come. The generator returns the finish reason. Dropping it ends the request."""
-        (own,) = self._predicting(adapter, 1)
+        (encoder,) = self._encoders(adapter, 1)
         variables = take_template_variables(options)
         if is_messages(prompt):
-            tokens = own.conversation(cast(Messages, prompt), variables)
+            tokens = encoder.conversation(cast(Messages, prompt), variables)
         elif variables:
             raise ModelingError(f"{next(iter(variables))} goes to the chat template, so it needs a list of messages.")
         else:
-            tokens = own.prompt(cast(Prompt, prompt), "the prompt")
-        return completion.stream(self._predictor, self._requests([own], [tokens], options, stream=True)[0])
+            tokens = encoder.prompt(cast(Prompt, prompt), "the prompt")
+        return completion.stream(self._engine_with_head, self._requests([encoder], [tokens], options, stream=True)[0])
 
     def score(
         self,
@@ -247,18 +252,20 @@ class LanguageModel(ModuleMethods):
         *,
         adapter: AdapterChoice = ACTIVE,
         boundary: str = "joint",
-        **others: Any,
+        **unknown_options: Any,
     ) -> list[Score]:
         """The log-probability of each (context, continuation), given as text or ids.
 
         With `boundary="joint"` a token that spans the join is scored. "lm-eval" follows that harness instead.
         """
-        for name in others:
+        for name in unknown_options:
             raise unknown("option", name, ["adapter", "boundary"])
         pairs = as_list(pairs, "pairs")
-        each = self._predicting(adapter, len(pairs))
-        sequences = encode_pairs(each, pairs, boundary)
-        return scoring.score(self._predictor, sequences, dict(ChainMap(*(own.images for own in set(each)))))
+        encoders = self._encoders(adapter, len(pairs))
+        sequences = encode_pairs(encoders, pairs, boundary)
+        return scoring.score(
+            self._engine_with_head, sequences, dict(ChainMap(*(encoder.images for encoder in set(encoders))))
+        )
 
     @checks.keywords
     def perplexity(
@@ -274,7 +281,7 @@ class LanguageModel(ModuleMethods):
         All of a text is scored, from the BOS on. Of a list of ids, the first is only context.
         """
         texts = as_list(texts, "texts")
-        return perplexity(self._predictor, self._predicting(adapter, len(texts)), texts, window, stride)
+        return perplexity(self._engine_with_head, self._encoders(adapter, len(texts)), texts, window, stride)
 
     @checks.keywords
     def embed(self, texts: Sequence[Prompt], *, adapter: AdapterChoice = ACTIVE) -> torch.Tensor:
@@ -390,19 +397,19 @@ class LanguageModel(ModuleMethods):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _predicting(self, adapter: AdapterChoice, count: int) -> list[Prompts]:
-        """For requests that need the logits of tokens."""
-        each = self._adapters.each(adapter, count)
-        if any(adapter_classifier(self._engine, own.adapter) is not None for own in set(each)):
+    def _encoders(self, adapter: AdapterChoice, count: int) -> list[Prompts]:
+        """The prompt encoders of `count` requests that need the logits of tokens."""
+        encoders = self._adapters.each(adapter, count)
+        if any(adapter_classifier(self._engine, encoder.adapter) is not None for encoder in set(encoders)):
             raise ModelingError("This adapter has a classification head, so it can only classify or embed.")
-        return each
+        return encoders
 
     def _unpad(self, input_ids: Any, attention_mask: Any, adapter: AdapterChoice, images: Mapping[str, Any]) -> Padded:
         ids = integer_matrix("input_ids", input_ids)
-        return unpad(self._engine, self._predicting(adapter, len(ids)), ids, attention_mask, images)
+        return unpad(self._engine, self._encoders(adapter, len(ids)), ids, attention_mask, images)
 
     def _requests(
-        self, each: Sequence[Prompts], encoded: Sequence[Any], options: Mapping[str, Any], stream: bool = False
+        self, encoders: Sequence[Prompts], encoded: Sequence[Any], options: Mapping[str, Any], stream: bool = False
     ) -> list[Request]:
         eos = token_ids(config_values(self.generation_config).get("eos_token_id"), "eos_token_id")
-        return completion.make_requests(self._predictor, each, encoded, eos, options, stream)
+        return completion.make_requests(self._engine_with_head, encoders, encoded, eos, options, stream)

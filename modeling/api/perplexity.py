@@ -22,7 +22,7 @@ def exp_or_infinity(x: float) -> float:
 
 @dataclass(frozen=True)
 class Perplexity:
-    """Over all the scored tokens together. `bits_per_byte` is None for ids when there is no tokenizer."""
+    """The perplexity of all scored tokens together. `bits_per_byte` is None for ids when there is no tokenizer."""
 
     perplexity: float
     bits_per_byte: float | None
@@ -43,7 +43,7 @@ def checked_windows(context: int, window: int | None, stride: int | None) -> tup
 
 
 def windows(sequence: Scored, window: int, stride: int) -> Iterator[Scored]:
-    """Each token is scored once, after at most `window` others. The last window is filled up with context."""
+    """Cut `sequence` so that each token is scored once, after at most `window` others."""
     tokens, done = sequence.tokens, sequence.start
     while done < len(tokens):
         end = min(max(done + stride, window + 1), len(tokens))
@@ -52,27 +52,30 @@ def windows(sequence: Scored, window: int, stride: int) -> Iterator[Scored]:
         done = end
 
 
-def _encode(prompts: Prompts, text: Prompt, what: str) -> tuple[Scored, int]:
+def _encode(encoder: Prompts, text: Prompt, what: str) -> tuple[Scored, int]:
     """The sequence, and the bytes that its scored tokens stand for."""
     if isinstance(text, str):
-        return encode_text(prompts, text, what), len(text.encode())
-    if len(ids := prompts.ids(text, what)) < 2:
+        return encode_text(encoder, text, what), len(text.encode())
+    if len(ids := encoder.ids(text, what)) < 2:
         raise ModelingError(f"{what} needs at least two token ids, since the first is only context.")
-    size = 0 if prompts.tokenizer is None else len(Continuation(prompts.tokenizer, ids[:1]).text(ids[1:]).encode())
-    return Scored(ids, 1, prompts.adapter), size
+    size = 0 if encoder.tokenizer is None else len(Continuation(encoder.tokenizer, ids[:1]).text(ids[1:]).encode())
+    return Scored(ids, 1, encoder.adapter), size
 
 
 def perplexity(
-    engine: Engine, prompts: Sequence[Prompts], texts: Sequence[Prompt], window: int | None, stride: int | None
+    engine: Engine, encoders: Sequence[Prompts], texts: Sequence[Prompt], window: int | None, stride: int | None
 ) -> Perplexity:
     if not texts:
         raise ModelingError("Perplexity needs at least one text.")
     window, stride = checked_windows(engine.context, window, stride)
-    prompts[0].prepare(text for own, text in zip(prompts, texts, strict=True) if own is prompts[0])
-    encoded = [_encode(own, text, f"text {i}") for i, (own, text) in enumerate(zip(prompts, texts, strict=True))]
+    encoders[0].prepare(text for encoder, text in zip(encoders, texts, strict=True) if encoder is encoders[0])
+    encoded = [
+        _encode(encoder, text, f"text {i}") for i, (encoder, text) in enumerate(zip(encoders, texts, strict=True))
+    ]
     logprobs, _ = token_logprobs(engine, [part for whole, _ in encoded for part in windows(whole, window, stride)])
     counts = np.array([len(whole.tokens) - whole.start for whole, _ in encoded])
     sums = np.add.reduceat(logprobs.astype(np.float64), running_total(counts)[:-1])
-    loss, size = -float(sums.sum()), sum(size for _, size in encoded)
+    loss = -float(sums.sum())
+    size = sum(size for _, size in encoded)
     bits = loss / math.log(2) / size if size else None
     return Perplexity(exp_or_infinity(loss / len(logprobs)), bits, len(logprobs), sums.tolist(), counts.tolist())

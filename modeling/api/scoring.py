@@ -37,38 +37,39 @@ class Scored(NamedTuple):
 
 
 def head_rows(engine: Engine) -> int:
-    """How many rows the head may take at a time."""
+    """How many hidden states may go through the LM head at a time."""
     rows = max((CPU_LOGITS if engine.device.type == "cpu" else DEVICE_LOGITS) // engine.model.vocab_size, 1)
     return 1 << (rows.bit_length() - 1)
 
 
-def _share_positions(sequences: Sequence[Scored], kinds: Sequence[Any]) -> tuple[list[int], Array, Array]:
-    """Assign each scored token to the first sequence, in sorted order, with the same kind and earlier tokens.
+def _share_positions(sequences: Sequence[Scored], cache_salts: Sequence[Any]) -> tuple[list[int], Array, Array]:
+    """Assign each scored token to the first sequence, in sorted order, with the same cache salt and earlier tokens.
 
     Returns that order; and for each scored token, which of them computes its logits, and where.
     """
-    order = sorted(range(len(sequences)), key=lambda i: (kinds[i], sequences[i].tokens[:-1].tobytes()))
+    order = sorted(range(len(sequences)), key=lambda i: (cache_salts[i], sequences[i].tokens[:-1].tobytes()))
     inputs = [sequences[i] for i in order]
     owners: list[Array] = [np.zeros(0, np.int64)] * len(sequences)
     owner = np.zeros(max(len(sequence.tokens) for sequence in inputs), np.int64)
     for rank, (index, (tokens, start, _)) in enumerate(zip(order, inputs, strict=True)):
-        follows = rank and kinds[order[rank - 1]] == kinds[index]
+        follows = rank and cache_salts[order[rank - 1]] == cache_salts[index]
         owner[common_prefix(inputs[rank - 1].tokens[:-1], tokens[:-1]) if follows else 0 : len(tokens) - 1] = rank
         owners[index] = owner[start - 1 : len(tokens) - 1].copy()
-    positions = ranges(np.array([s.start - 1 for s in sequences]), np.array([len(own) for own in owners]))
+    positions = ranges(np.array([s.start - 1 for s in sequences]), np.array(list(map(len, owners))))
     return order, np.concatenate(owners), positions
 
 
 def token_logprobs(
     engine: Engine, sequences: Sequence[Scored], images: Mapping[int, Image] = NO_KEYS
 ) -> tuple[Array, Array]:
-    """For all the scored tokens, end to end: float32 log-probabilities, and which were the likeliest."""
-    found, switches = [find_images(own.tokens, images) for own in sequences], engine.model.rope_switches(engine.context)
-    kinds = [
-        (own.adapter, bisect_left(switches, len(own.tokens)), seen.salt if seen else ())
-        for own, seen in zip(sequences, found, strict=True)
+    """The float32 log-probabilities of all scored tokens, end to end, and which tokens were the likeliest."""
+    sequence_images = [find_images(sequence.tokens, images) for sequence in sequences]
+    switches = engine.model.rope_switches(engine.context)
+    cache_salts = [
+        (sequence.adapter, bisect_left(switches, len(sequence.tokens)), placed.salt if placed else ())
+        for sequence, placed in zip(sequences, sequence_images, strict=True)
     ]
-    order, owners, positions = _share_positions(sequences, kinds)
+    order, owners, positions = _share_positions(sequences, cache_salts)
     # Nothing predicts an image. Where one lies among scored tokens, the caller masks it.
     targets = np.concatenate([tokens[start:] for tokens, start, _ in sequences]).clip(min=0).astype(np.int64)
     # A read is one hidden state. Several scored tokens may hang on it, as the first tokens of rival choices do.
@@ -77,10 +78,10 @@ def token_logprobs(
     reads, first, counts = np.unique(keys[by_read], return_index=True, return_counts=True)
     ranks, bounds = np.unique(reads >> 32, return_index=True)
     wanted = np.split(reads & 0xFFFFFFFF, bounds[1:])
-    chosen = ((sequences[order[rank]], found[order[rank]]) for rank in ranks)
+    chosen = ((sequences[order[rank]], sequence_images[order[rank]]) for rank in ranks)
     requests = [
-        Request(tokens[: own[-1] + 1], wanted=own, adapter=adapter, omitted=len(tokens) - own[-1] - 1, images=seen)
-        for ((tokens, _, adapter), seen), own in zip(chosen, wanted, strict=True)
+        Request(tokens[: at[-1] + 1], wanted=at, adapter=adapter, omitted=len(tokens) - at[-1] - 1, images=placed)
+        for ((tokens, _, adapter), placed), at in zip(chosen, wanted, strict=True)
     ]
 
     device, size = engine.device.torch, head_rows(engine)
@@ -89,10 +90,10 @@ def token_logprobs(
 
     def reader(hidden: Tensor, numbers: Array) -> None:
         for start in range(0, len(numbers), size):
-            own = numbers[start : start + size]
-            scored = by_read[ranges(first[own], counts[own])]
+            chunk = numbers[start : start + size]
+            scored = by_read[ranges(first[chunk], counts[chunk])]
             row, target, place = upload(
-                np.stack([np.repeat(np.arange(len(own)), counts[own]), targets[scored], scored]), device
+                np.stack([np.repeat(np.arange(len(chunk)), counts[chunk]), targets[scored], scored]), device
             )
             logits = engine.model.logits(hidden[start : start + size])
             best, total = engine.runner.sampler.summarise(logits)
@@ -112,6 +113,6 @@ def score(engine: Engine, sequences: Sequence[Scored], images: Mapping[int, Imag
     logprobs, greedy = token_logprobs(engine, sequences, images)
     cuts = running_total(np.array([len(tokens) - start for tokens, start, _ in sequences]))[1:-1]
     return [
-        Score(float(own.sum(dtype=np.float64)), own.tolist(), bool(hits.all()))
-        for own, hits in zip(np.split(logprobs, cuts), np.split(greedy, cuts), strict=True)
+        Score(float(values.sum(dtype=np.float64)), values.tolist(), bool(hits.all()))
+        for values, hits in zip(np.split(logprobs, cuts), np.split(greedy, cuts), strict=True)
     ]

@@ -33,7 +33,8 @@ class BlockTable:
 
     def open(self, tokens: Array, limit: int) -> int | None:
         """A row that holds `tokens` and can grow to `limit` of them, or None while there is no room."""
-        row, size = int(self._size.argmin()), ceil_div(limit, self.page_size)
+        row = int(self._size.argmin())
+        size = ceil_div(limit, self.page_size)
         if self._size[row]:
             return None
         used = self._size > 0

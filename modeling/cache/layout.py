@@ -28,7 +28,7 @@ MIN_ROWS = 16
 IMAGE_SHARE = 0.25
 """The most of the budget that the KV cache of cross-attention takes."""
 MAX_CROSS_IMAGES = 16
-"""Of one request. A pool of a given size holds so many in all."""
+"""The most images in a request to a cross-attention model. A pool of a given size holds so many in all."""
 
 
 def format_bytes(count: float) -> str:
@@ -56,7 +56,7 @@ class Layout:
     bidirectional: bool = False
     """Whether an image's tokens attend both ways, so that they are computed in one step or not at all."""
     images: int = 0
-    """How many the `PerImage` parts hold."""
+    """How many images the `PerImage` parts hold."""
 
     @property
     def tokens(self) -> int:
@@ -135,14 +135,14 @@ def plan_layout(
     token_bytes = empty.bytes(EveryToken, OnePer) / page_size
 
     if image_bytes := empty.bytes(PerImage):
-        most = MAX_REQUESTS if tokens is None else MAX_CROSS_IMAGES
-        empty = replace(empty, images=max(min(int(IMAGE_SHARE * budget / image_bytes) - 1, most), 1))
+        max_images = MAX_REQUESTS if tokens is None else MAX_CROSS_IMAGES
+        empty = replace(empty, images=max(min(int(IMAGE_SHARE * budget / image_bytes) - 1, max_images), 1))
 
     def holding(pages: int) -> Layout:
         length = pages * page_size
         held = length * min(window / min(context, TYPICAL_LENGTH), 1) + window + WINDOW_SLACK
-        most = LARGE_POOL_REQUESTS if length * token_bytes >= LARGE_POOL else MAX_REQUESTS
-        rows = most * (1 + recurrent)
+        max_requests = LARGE_POOL_REQUESTS if length * token_bytes >= LARGE_POOL else MAX_REQUESTS
+        rows = max_requests * (1 + recurrent)
         if row_bytes:
             wanted = rows if tokens is None else max(length // TOKENS_PER_ROW, MIN_ROWS)
             share = min(max(row_bytes / (row_bytes + TOKENS_PER_ROW * token_bytes), ROW_SHARES[0]), ROW_SHARES[1])
@@ -152,7 +152,7 @@ def plan_layout(
             empty,
             pages=pages,
             window_pages=min(pages, ceil_div(int(held), page_size) + 2) if window else 0,
-            requests=min(rows - snapshots, most),
+            requests=min(rows - snapshots, max_requests),
             snapshots=snapshots,
         )
 
@@ -161,11 +161,11 @@ def plan_layout(
         low = high = ceil_div(tokens, page_size)
     elif empty.host_bytes:
         high = ceil_div(context, page_size)
-    least = holding(low)
-    for taken, room, where in ((least.bytes(), budget, ""), (least.host_bytes, host_budget, " on the host")):
+    smallest = holding(low)
+    for taken, room, where in ((smallest.bytes(), budget, ""), (smallest.host_bytes, host_budget, " on the host")):
         if taken > room:
             raise ModelingError(
-                f"A cache of {least.tokens:,} tokens takes {format_bytes(taken)}{where}, but its budget is "
+                f"A cache of {smallest.tokens:,} tokens takes {format_bytes(taken)}{where}, but its budget is "
                 f"{format_bytes(room)}. Raise memory_fraction, lower max_cache_tokens or free some memory."
             )
     while low < high:

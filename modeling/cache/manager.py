@@ -83,7 +83,8 @@ class CacheManager:
         self._sharing[row] = sharing
         if keys is not None and keys is not tokens:
             self._keys[row] = tokens = keys
-        count, first = len(match.pages), int(self._first_visible(match.length))
+        count = len(match.pages)
+        first = int(self._first_visible(match.length))
         self._nodes[row], _ = self.tree.extend(self.tree.lock_root(cache_salt), tokens[: match.length], match.pages)
         self._held[row], self._published[row], self._window_start[row] = count, count, first
         entries = self.table.start[row] + np.arange(count)
@@ -123,7 +124,8 @@ class CacheManager:
             return True
         while self.allocator.free < total:
             self._evict()
-        entries, pages = ranges(self.table.start[rows] + self._held[rows], needed), self.allocator.take(total)
+        entries = ranges(self.table.start[rows] + self._held[rows], needed)
+        pages = self.allocator.take(total)
         self.table.write(entries, pages)
         if self.windows:
             self.table.write(entries + self.table.window_offset, self.windows.take(pages))
@@ -143,7 +145,8 @@ class CacheManager:
 
     def publish(self, row: int, length: int) -> None:
         """Offer the whole pages among the first `length` tokens of `row` to other requests."""
-        first, end = int(self._published[row]), length // self.page_size
+        first = int(self._published[row])
+        end = length // self.page_size
         if self._sharing[row] and end > first:
             tokens = self.table.tokens_of(row, first * self.page_size, end * self.page_size)
             if row in self._keys:

@@ -69,8 +69,8 @@ class RadixTree:
             found.append(node.pages)
         known = np.concatenate(found)
         if len(known) < len(pages):
-            rest = tokens[len(known) * self.page_size :].copy()
-            leaf = Node(node, self._key(rest), rest, pages[len(known) :].copy(), locks=1)
+            new_tokens = tokens[len(known) * self.page_size :].copy()
+            leaf = Node(node, self._key(new_tokens), new_tokens, pages[len(known) :].copy(), locks=1)
             node.children[leaf.key] = leaf
             self.pages += len(leaf.pages)
             node = leaf

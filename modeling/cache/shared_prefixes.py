@@ -23,13 +23,17 @@ def group_by_prefix(table: BlockTable, rows: Array, lengths: Array) -> tuple[Arr
     if counts.max() == 1:
         return rows, None
 
-    start, pages, leader = table.start[rows[order]], pages[order], np.repeat(first, counts)
-    low, high = np.zeros_like(pages), np.minimum(pages, pages[leader])
+    start = table.start[rows[order]]
+    pages = pages[order]
+    leader = np.repeat(first, counts)
+    low = np.zeros_like(pages)
+    high = np.minimum(pages, pages[leader])
     while (low < high).any():
         middle = (low + high + 1) // 2
         same = (middle == 0) | (table.pages[start + middle - 1] == table.pages[start[leader] + middle - 1])
         low, high = np.where(same, middle, low), np.where(same, high, np.maximum(middle - 1, low))
-    common, groups = np.minimum.reduceat(low, first) * table.page_size, counts > 1
+    common = np.minimum.reduceat(low, first) * table.page_size
+    groups = counts > 1
     if ((counts - 1) * common).sum() < MIN_SAVED_TOKENS:
         return rows, None
     return rows[order], SharedPrefixes(first[groups], counts[groups], common[groups])

@@ -52,7 +52,7 @@ class WindowPages:
         self.allocator.give_back(idle[self._owner[idle] == 0])
 
     def disown(self, owners: Array) -> None:
-        """These ordinary pages lose their window pages."""
+        """Take their window pages from the ordinary pages `owners`."""
         pages = self.of[owners]
         pages = pages[pages != 0]
         self.of[owners], self._owner[pages] = 0, 0

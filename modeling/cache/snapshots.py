@@ -1,4 +1,4 @@
-"""The rows that hold snapshots of recurrent state, such as a recurrent layer's, and their eviction."""
+"""The rows that hold snapshots of recurrent state, from which a cached prefix resumes, and their eviction."""
 
 from collections import OrderedDict
 

@@ -18,7 +18,7 @@ from modeling.cli.flags import is_main_rank
 
 
 class _Parser(argparse.ArgumentParser):
-    """It takes no abbreviations, since one command's --memory would be another's --memory-fraction."""
+    """A parser without abbreviations, since one command's --memory would be another's --memory-fraction."""
 
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, **settings)

@@ -116,7 +116,7 @@ class Engine:
         return nullcontext()
 
     def meet(self, topic: str) -> None:
-        """Stay at the service of this model's other ranks until they come here too."""
+        """Wait until this model's other ranks come here too, and serve their expert calls meanwhile."""
 
     def flush(self) -> None:
         """Forget every cached prefix. Running requests start again from their tokens. Call it under `exclusive`."""
@@ -144,7 +144,7 @@ class Engine:
             for slot, adapter in derived.items():
                 adapters.put(build_adapter(self.model, adapter.tensors, adapter.merge), slot)
         except BaseException:
-            self._fail_users(derived, _unloaded)
+            self._fail_jobs_using(derived, _unloaded)
             raise
         weights.changed = weights.moved = False
 
@@ -159,20 +159,20 @@ class Engine:
             self._weights.overwrite(write_together, names)
         finally:
             if self._weights.half_written:
-                self._fail_users({0, *self.runner.adapters.loaded}, _half_written)
+                self._fail_jobs_using({0, *self.runner.adapters.loaded}, _half_written)
             else:
                 self.notice_weights()
 
     def add_adapter(self, adapter: Adapter) -> int:
-        """Returns its slot. Call it under `exclusive`."""
+        """Returns the adapter's slot. Call it under `exclusive`."""
         if stale := self.runner.sampler.widen(adapter.tensors.vocabulary):
             self.flush()
         self.runner.forget_graphs(None if stale else {MIXED})
         return self.runner.adapters.put(adapter)
 
     def remove_adapter(self, slot: int) -> None:
-        """Jobs that still use it fail. Call it under `exclusive`."""
-        self._fail_users({slot}, _unloaded)
+        """Jobs that still use the adapter fail. Call it under `exclusive`."""
+        self._fail_jobs_using({slot}, _unloaded)
         self._tidy()
         self._consistent = False
         self.scheduler.cache.forget(lambda cache_salt: isinstance(cache_salt, tuple) and cache_salt[:1] == (slot,))
@@ -238,12 +238,13 @@ class Engine:
         for feature in self._features:
             feature.forget(adapter)
 
-    def _fail_users(self, slots: Collection[int], error: Callable[[], ModelingError]) -> None:
+    def _fail_jobs_using(self, slots: Collection[int], error: Callable[[], ModelingError]) -> None:
         for job in self._jobs:
             if any(request.adapter in slots and not request.finish_reason for request in job.requests):
                 job.error = error()
 
     def _tidy(self) -> None:
+        """Repair the state after a fault, and drop the jobs that were cancelled or have failed."""
         if self._closed:
             raise ModelingError("This model has been closed.")
         if not self._consistent:
@@ -264,7 +265,7 @@ class Engine:
         self.scheduler.abort(jobs)
 
     def _restart(self) -> None:
-        """A step was cut short at an unknown point, so neither the books nor the KV cache can be trusted."""
+        """A step was cut short at an unknown point, so neither the bookkeeping nor the KV cache can be trusted."""
         self.runner.adapters.restore()
         for row in self.scheduler.running.requests:
             self.scheduler.running.save(row)

@@ -25,7 +25,7 @@ class InputKind(IntEnum):
 
 class FeatureInputs(NamedTuple):
     arrays: tuple[Any, ...]
-    """They go to the device in the same copy as the step's other inputs."""
+    """Host arrays, which go to the device in the same copy as the step's other inputs."""
     add_to: Callable[[ForwardBatch, Any], ForwardBatch]
     """Takes the batch, and `arrays` as tensors."""
 
@@ -42,7 +42,7 @@ class Feature:
     """Every method does nothing by default. The list is closed: it is no plug-in system."""
 
     graphs: Sequence[Any] = ()
-    """Its `CudaGraphs`, which are dropped with the runner's."""
+    """The feature's `CudaGraphs`, which are dropped with the runner's."""
     scratch: Sequence[Tensor] = ()
     """Tensors that may hold anything while no request runs. Sleep releases them."""
     reads_every_token = False

@@ -10,7 +10,7 @@ from modeling.loading.plan import LoadPlan
 from modeling.options.loading import CHUNK_TOKENS
 
 NARROW_HIDDEN = 1024
-"""A GPU computes CHUNK_TOKENS through so narrow a layer faster than the host launches its kernels."""
+"""Up to this hidden size, a GPU computes CHUNK_TOKENS faster than the host launches the kernels."""
 
 
 def chunk_tokens(plan: LoadPlan) -> int:
@@ -35,6 +35,6 @@ def check_fits(request: Request, layout: Layout) -> None:
 
 
 def check_room(device: Device, size: int, what: str, advice: str) -> None:
-    """For a result of `size` bytes. An accelerator refuses too much; the host may grant it and kill the process."""
+    """Refuse a result of `size` bytes that the host would grant and then kill the process for."""
     if device.type == "cpu" and size > (free := device.free_memory()):
         raise ModelingError(f"{what} take {format_bytes(size)}, but only {format_bytes(free)} is free. {advice}")

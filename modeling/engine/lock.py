@@ -17,7 +17,7 @@ class EngineLock:
         self._device = device
         self._lock, self._next_up = threading.Lock(), threading.Lock()
         self._threads: set[int] = set()
-        """Those that have a turn or wait for one."""
+        """The threads that have a turn or wait for one."""
         self._can_autocast = torch.amp.is_autocast_available(device.type)
 
     @property

@@ -13,7 +13,7 @@ from modeling.errors import ModelingError
 from modeling.options.sampling import GREEDY, SamplingParams
 
 StopCondition: TypeAlias = Callable[[Array], bool]
-"""Sees the output after each new token but an EOS, and ends the request by returning True.
+"""A function that sees the output after each new token but an EOS, and ends the request by returning True.
 
 After a fault it may see the same output again.
 """
@@ -55,13 +55,13 @@ class Request:
     cache_salt: Hashable = None
     """Only requests with equal salts share a prefix. With an adapter, its slot is made part of this."""
     has_siblings: bool = False
-    """It is one of several samples of its prompt. They share its KV cache even where the prefix cache is off."""
+    """The request is one of several samples of a prompt, which share its KV cache even with the prefix cache off."""
     adapter: int = 0
     """The slot of the adapter that computes it, or 0 for the base."""
     omitted: int = 0
     """How many more tokens its sequence has, which need not be computed."""
     images: PromptImages | None = None
-    """With them, `tokens` are given as their keyed prompt or a start of it, and become token ids."""
+    """With images, `tokens` are given with image keys in place of placeholders, and become token ids here."""
 
     prompt_length: int = field(init=False)
     logprobs: Array = field(init=False, default_factory=lambda: np.zeros(0, np.float32))

@@ -25,12 +25,12 @@ class _Released(NamedTuple):
     storage: UntypedStorage
     size: int
     copy: Tensor | None
-    """On the host, if the content is kept."""
+    """The content, on the host, if it is kept."""
     zeroed: bool
 
 
 def kv_cache(model: nn.Module, layout: Layout) -> Iterator[Tensor]:
-    """The parts of its state that may hold anything while no request and no prefix is in them."""
+    """The model's state tensors that may hold anything while no request and no prefix is in them."""
     lasting = {part.name for part in layout.parts if part.on_host or isinstance(part.lifetime, Fixed)}
     for layer in stateful_layers(model):
         yield from (tensor for name, tensor in layer.state.parts.items() if name not in lasting)
@@ -69,14 +69,17 @@ class Memory:
             )
 
     def release(self, model: CausalLM, keep_weights: bool, kept: Iterable[Tensor]) -> None:
-        """`kept` waits on the host in any case, and so do the model's tables, which no update brings."""
+        """Release the memory.
+
+        `kept` waits on the host in any case, and so do the model's tables, which no update brings.
+        """
         self.asleep = True
         self._release(self._scratch)
         if not keep_weights:
             weights = dict(model.named_parameters())
-            tables = {name for name, own in weights.items() if isinstance(own, Buffer)}
+            tables = {name for name, weight in weights.items() if isinstance(weight, Buffer)}
             self.missing_weights = set(Targets(model).missing(())) - tables
-            self._release((own for name, own in weights.items() if name not in tables), zeroed=True)
+            self._release((weight for name, weight in weights.items() if name not in tables), zeroed=True)
         self._release([*model.parameters(), *kept], keep=True)
         self._device.release()
 
@@ -90,17 +93,18 @@ class Memory:
 
     @torch.inference_mode(False)
     def restore(self) -> None:
-        """All or nothing."""
+        """Allocate and refill all that was released, or if memory is short, none of it."""
         if not self.asleep:
             return
         try:
-            for own in self._released:
-                own.storage.resize_(own.size)
+            for released in self._released:
+                released.storage.resize_(released.size)
         except torch.OutOfMemoryError as error:
-            for own in self._released:
-                own.storage.resize_(0)
+            for released in self._released:
+                released.storage.resize_(0)
+            size = sum(released.size for released in self._released)
             raise ModelingError(
-                f"Waking takes {format_bytes(sum(own.size for own in self._released))}, but {self._device.name} has "
+                f"Waking takes {format_bytes(size)}, but {self._device.name} has "
                 f"{format_bytes(self._device.free_memory())} free. The model is still asleep."
             ) from error
         for storage, _, copy, zeroed in self._released:

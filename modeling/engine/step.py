@@ -27,11 +27,14 @@ class StepPlan(NamedTuple):
 
     rows: Array
     serials: Array
-    """Of the rows. By the time that the step is committed, a row may have changed hands."""
+    """The rows' serial numbers. By the time that the step is committed, a row may belong to another request."""
     first: Array
     counts: Array
     decoding: int
-    """So many requests come first that start with the token which they last sampled. The host may not have it yet."""
+    """The first so many requests are decoding.
+
+    Their input is the token last sampled, which the host may not have yet.
+    """
     sampling: Array
     """The places in `rows` of the requests that sample."""
     shared: SharedPrefixes | None = None
@@ -40,7 +43,7 @@ class StepPlan(NamedTuple):
     drafts: Array | Tensor | None = None
     """int32 [requests, k - 1], of which request i has counts[i] - 1. They may be on the host or on the device."""
     ahead: bool = False
-    """It follows a verification that is still in flight. `first` is then the least that it can be."""
+    """The step follows a verification that is still in flight, and `first` assumes that no draft was accepted."""
 
     @property
     def mode(self) -> ForwardMode:
@@ -51,12 +54,13 @@ class StepPlan(NamedTuple):
     def select(self, places: Array) -> Self:
         """The part of a step without drafts that is for the requests at the rising `places`."""
         rows, serials, first, counts = (column[places] for column in (self.rows, self.serials, self.first, self.counts))
-        decoding, sampling = int((places < self.decoding).sum()), np.flatnonzero(np.isin(places, self.sampling))
+        decoding = int((places < self.decoding).sum())
+        sampling = np.flatnonzero(np.isin(places, self.sampling))
         return type(self)(rows, serials, first, counts, decoding, sampling)
 
 
 class StepOutput(NamedTuple):
-    """On the host, with one row for each request that samples. Plain decoding has k = 1."""
+    """A step's outcome on the host, with one row for each request that samples. Plain decoding has k = 1."""
 
     tokens: Array
     """[requests, k]"""

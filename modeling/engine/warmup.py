@@ -26,9 +26,10 @@ EVERY_DECODE_SIZE = 64
 
 
 def warm_up(engine: Engine) -> None:
-    """It knows no kernel: it finds them by running the model."""
+    """Find the kernels and CUDA graphs by running the model, so that no list of them is kept."""
     if engine.model.parameter_count >= TOY_PARAMETERS:
-        steps, quiet = list(_steps(engine)), engine.world.model.rank > 0 or None
+        steps = list(_steps(engine))
+        quiet = engine.world.model.rank > 0 or None
         with (
             engine.exclusive(),
             engine.runner.graphs.without_borrowing(),
@@ -45,16 +46,21 @@ def warm_up(engine: Engine) -> None:
 
 
 def _padding_step(tokens: int, requests: int, decode: bool = False) -> StepPlan:
-    """Its requests are all on the padding row, so it leaves the KV cache as it is."""
-    zeros, counts = np.zeros(requests, np.int64), (tokens + np.arange(requests)) // requests
+    """A step whose requests are all on the padding row, so that it leaves the KV cache as it is."""
+    zeros = np.zeros(requests, np.int64)
+    counts = (tokens + np.arange(requests)) // requests
     return StepPlan(zeros, zeros, zeros, counts, requests * decode, np.arange(requests))
 
 
 def _steps(engine: Engine) -> Iterator[StepPlan]:
-    """The largest of each kind come first, so that the others fit in the memory that those took."""
-    longest, rows = min(engine.context, engine.layout.tokens, PREFILL_TOKENS[-1]), engine.layout.requests
-    most = min(engine.chunk_tokens, engine.layout.tokens)
-    for tokens in sorted({min(tokens, most) for tokens in LONG_PREFILL_TOKENS}, reverse=True):
+    """The steps to rehearse.
+
+    The largest of each kind come first, so that the others fit in the memory that those took.
+    """
+    longest = min(engine.context, engine.layout.tokens, PREFILL_TOKENS[-1])
+    rows = engine.layout.requests
+    max_tokens = min(engine.chunk_tokens, engine.layout.tokens)
+    for tokens in sorted({min(tokens, max_tokens) for tokens in LONG_PREFILL_TOKENS}, reverse=True):
         if (requests := -(-tokens // longest)) <= rows:
             yield _padding_step(tokens, requests)
     sizes = [size for size in DECODE_REQUESTS if size <= EVERY_DECODE_SIZE or size.bit_count() == 1]
@@ -62,7 +68,7 @@ def _steps(engine: Engine) -> Iterator[StepPlan]:
         yield _padding_step(requests, requests, decode=True)
     for tokens in reversed(PREFILL_TOKENS):
         for requests in (1, 2):  # A lone prompt is padded by a second request.
-            if requests <= min(tokens, rows) and tokens <= min(most, requests * longest):
+            if requests <= min(tokens, rows) and tokens <= min(max_tokens, requests * longest):
                 yield _padding_step(tokens, requests)
 
 
@@ -86,10 +92,11 @@ def _compile_in_parallel(engine: Engine, steps: list[StepPlan], bar: tqdm) -> No
 
 
 def _run_requests(engine: Engine) -> None:
-    """For what only real requests reach: the scheduler's own device work, a drafter, and log-probabilities."""
+    """Warm up what only real requests reach: the scheduler's device work, a drafter, and log-probabilities."""
     length = min(3, engine.context - 1, engine.layout.tokens - 1)
     for count in (1, 2) if length > 0 else ():
-        prompt, sampling = np.zeros(length, np.int32), SamplingParams(logprobs=count > 1)
+        prompt = np.zeros(length, np.int32)
+        sampling = SamplingParams(logprobs=count > 1)
         job = Job([Request(prompt, 2, sampling, cache_salt=object()) for _ in range(count)])
         try:
             engine.run(job)

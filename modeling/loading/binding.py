@@ -52,13 +52,15 @@ def _bind(plan: LoadPlan) -> None:
 
 def allocate_cache(plan: LoadPlan, layout: Layout) -> list[torch.Tensor]:
     """Give every layer its KV cache or other state. Returns the tensors that hold recurrent state."""
-    layers, device = list(stateful_layers(plan.model)), next(plan.model.parameters()).device
+    layers = list(stateful_layers(plan.model))
+    device = next(plan.model.parameters()).device
     recurrent = []
     for group in plan.resolution.groups:
         for index in group.layers:
             tensors = {}
             for part in group.parts:
-                what, shape = f"{part.name} of layer {index}, from the pool {group.pool_name!r},", layout.shape(part)
+                what = f"{part.name} of layer {index}, from the pool {group.pool_name!r},"
+                shape = layout.shape(part)
                 tensor = group.pool.allocate(part, shape, part.dtype or layout.dtype, plan.device.torch)
                 if tensor.shape != shape:
                     raise ModelingError(f"{what} has shape {list(tensor.shape)}, not {list(shape)}.")

@@ -46,14 +46,15 @@ class Checkpoint:
         self._quantised = form and QuantisedFiles(files, form, self._targets)
         self._filled = self._targets.check(self._headers())
         self.unused = self._targets.unused
-        missing, classes = self._targets.missing(self._filled), getattr(model.config, "architectures", None) or [""]
+        missing = self._targets.missing(self._filled)
+        classes = getattr(model.config, "architectures", None) or [""]
         if missing == ["lm_head.weight"] and re.search(r"(?<!LMHead)Model$", str(classes[0])):
             model.remove_lm_head()
         elif missing:
-            more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
+            remainder = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
             names = ", ".join(_stored_name(name, self._filled) for name in missing[:3])
             where = files[0] if len(files) == 1 else origin
-            raise ModelingError(f"{where} lacks tensors that the config calls for: {names}{more}.")
+            raise ModelingError(f"{where} lacks tensors that the config calls for: {names}{remainder}.")
 
     def _read(self, file: Path, values: bool = True) -> Iterator[Stored]:
         return self._quantised.read(file, values) if self._quantised else read_weight_file(file)
@@ -77,7 +78,7 @@ class Checkpoint:
         return next((dtype for dtype, _ in values.most_common() if dtype in DTYPES.values()), torch.float32)
 
     def read_shards(self) -> None:
-        """The model has been divided among ranks. From now on only this rank's share is read."""
+        """Call it once the model is sharded. From then on only this rank's shard is read."""
         self._targets = Targets(self._targets.model)
 
     def load(self) -> None:

@@ -59,7 +59,7 @@ def _parse_for_fallback(raw: dict[str, Any], origin: str) -> tuple[type[CausalLM
     for part in (raw, raw.get("text_config")):
         if isinstance(part, dict):
             _refuse_quoted_values(part, origin)
-            _one_rotary_spelling(part, origin)
+            _merge_rope_keys(part, origin)
     with _validating(raw["model_type"], origin):
         return Model, CONFIG_MAPPING[raw["model_type"]].from_dict(raw)
 
@@ -73,7 +73,7 @@ def _refuse_quoted_values(raw: Mapping[str, Any], origin: str, rotary: bool = Fa
             raise ModelingError(f"{origin}: {key} is the text {value!r}. Write it without quotes.")
 
 
-def _one_rotary_spelling(raw: dict[str, Any], origin: str) -> None:
+def _merge_rope_keys(raw: dict[str, Any], origin: str) -> None:
     """Join `rope_scaling` and `rope_theta` with `rope_parameters`. transformers lets one silently undo the other."""
     parameters, scaling = raw.get("rope_parameters"), raw.get("rope_scaling")
     for key, value in (("rope_parameters", parameters), ("rope_scaling", scaling)):
@@ -144,7 +144,7 @@ def _in_transformers(raw: Mapping[str, Any]) -> bool:
     return isinstance(raw.get("model_type"), str) and raw["model_type"] in CONFIG_MAPPING
 
 
-def _own_config(raw: dict[str, Any], family: str, model_class: type[CausalLM]) -> Any:
+def _config_without_class(raw: dict[str, Any], family: str, model_class: type[CausalLM]) -> Any:
     """A config for a family that transformers has no class for, with the keys spelled as in those that it has."""
     from transformers import PreTrainedConfig
 
@@ -155,7 +155,7 @@ def _own_config(raw: dict[str, Any], family: str, model_class: type[CausalLM]) -
         if isinstance(value, float) and is_count(key) and not isinstance(model_class.config_defaults.get(key), float):
             checks.integer(key, value)
     values = {**model_class.config_defaults, **raw, "model_type": family}
-    values |= {usual: values[own] for usual, own in model_class.config_aliases.items() if own in values}
+    values |= {usual: values[alias] for usual, alias in model_class.config_aliases.items() if alias in values}
     rotary = values.pop("rope_scaling", None) or values.get("rope_parameters") or {}
     kind = rotary.get("rope_type", rotary.get("type", "default"))
     values["rope_parameters"] = {"rope_theta": values.pop("rope_theta", 10000.0), **rotary, "rope_type": kind}
@@ -190,7 +190,8 @@ def parse_config(content: Mapping[str, Any], origin: str, implementation: str = 
     from transformers import CONFIG_MAPPING
 
     check_limits(content, origin)
-    family, raw = _registered_family(content), for_transformers(content)
+    family = _registered_family(content)
+    raw = for_transformers(content)
     model_class = _native_class(family, raw)
     if implementation == "transformers" or (implementation == "auto" and model_class is None):
         if _in_transformers(raw) and raw["model_type"] in fallback_types():
@@ -206,15 +207,16 @@ def parse_config(content: Mapping[str, Any], origin: str, implementation: str = 
         raise ModelingError(f"{origin}: {family} has no native file for a {raw['model_type']} language model.")
     parse_format(raw.get("quantization_config"), origin)
     _refuse_quoted_values(raw, origin)
-    _one_rotary_spelling(raw, origin)
+    _merge_rope_keys(raw, origin)
     with _validating(family, origin):
         if _in_transformers(raw) and not model_class.config_defaults:
             return model_class, CONFIG_MAPPING[raw["model_type"]].from_dict(raw)
-        return model_class, _own_config(raw, family, model_class)
+        return model_class, _config_without_class(raw, family, model_class)
 
 
 def declared_dtype(raw: Mapping[str, Any]) -> torch.dtype | None:
-    name, text = raw.get("dtype") or raw.get("torch_dtype"), raw.get("text_config")
+    name = raw.get("dtype") or raw.get("torch_dtype")
+    text = raw.get("text_config")
     if name is None and isinstance(text, dict):
         return declared_dtype(text)
     return DTYPES.get(str(name).removeprefix("torch."))

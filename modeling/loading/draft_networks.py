@@ -43,7 +43,8 @@ def _same_vocabulary(source: Source, network: CausalLM, target_source: Source | 
     target_tokenizer = load_tokenizer(target_source, target.config) if target_source else None
     if target_tokenizer is None or (tokenizer := load_tokenizer(source, network.config)) is None:
         return abs(network.vocab_size - target.vocab_size) <= target.vocab_size // 100
-    vocabulary, target_vocabulary = tokenizer.get_vocab(), target_tokenizer.get_vocab()
+    vocabulary = tokenizer.get_vocab()
+    target_vocabulary = target_tokenizer.get_vocab()
     return len(vocabulary.items() & target_vocabulary.items()) >= 0.98 * max(len(vocabulary), len(target_vocabulary))
 
 
@@ -66,8 +67,10 @@ def _open_network(source: Source, target: CausalLM, weights: bool) -> tuple[Caus
     """A small model or an EAGLE-3 head. Without `weights`, only its config is read."""
     from modeling.models.draft import eagle3
 
-    raw, origin = source.json("config.json"), str(source.fetch("config.json"))
-    kind, classes = raw.get("speculators_model_type"), str(raw.get("architectures"))
+    raw = source.json("config.json")
+    origin = str(source.fetch("config.json"))
+    kind = raw.get("speculators_model_type")
+    classes = str(raw.get("architectures"))
     if kind not in (None, "eagle3") or any(name in classes for name in ("DFlash", "DSpark", "Medusa")):
         raise ModelingError(f"{source} is a drafter of the kind {kind or classes}. Only EAGLE-3 heads are implemented.")
     if kind or "draft_vocab_size" in raw or "eagle3" in classes.lower():
@@ -89,9 +92,10 @@ def _open_network(source: Source, target: CausalLM, weights: bool) -> tuple[Caus
 
 
 def _eagle3_config(raw: Mapping[str, Any], origin: str, target: CausalLM) -> Any:
-    """From the speculators format, which nests the layer's config, or from the flat one of EAGLE and SpecForge."""
+    """An EAGLE-3 head's config, from the nested format of speculators or the flat one of EAGLE and SpecForge."""
     nested = "speculators_model_type" in raw
-    layer, eagle = raw.get("transformer_layer_config") if nested else raw, raw.get("eagle_config") or {}
+    layer = raw.get("transformer_layer_config") if nested else raw
+    eagle = raw.get("eagle_config") or {}
     if not isinstance(layer, Mapping) or not isinstance(eagle, Mapping):
         raise ModelingError(f"{origin}: transformer_layer_config and eagle_config must be objects.")
     if (family := layer.get("model_type", "llama")) not in ("llama", "qwen3"):
@@ -106,17 +110,20 @@ def _eagle3_config(raw: Mapping[str, Any], origin: str, target: CausalLM) -> Any
     config.draft_vocab_size = checks.integer("draft_vocab_size", raw.get("draft_vocab_size") or config.vocab_size, 1)
     config.target_hidden_size = raw.get("target_hidden_size") or config.hidden_size
     config.taps = _taps(raw, eagle, origin, target.config.num_hidden_layers)
-    ours, theirs = (config.target_hidden_size, config.vocab_size), (target.config.hidden_size, target.vocab_size)
-    if ours != theirs:
+    head_sizes, target_sizes = (
+        (config.target_hidden_size, config.vocab_size),
+        (target.config.hidden_size, target.vocab_size),
+    )
+    if head_sizes != target_sizes:
         raise ModelingError(
-            f"{origin} is for a model with hidden size {ours[0]} and a vocabulary of {ours[1]}, "
-            f"but this one has {theirs[0]} and {theirs[1]}."
+            f"{origin} is for a model with hidden size {head_sizes[0]} and a vocabulary of {head_sizes[1]}, "
+            f"but this one has {target_sizes[0]} and {target_sizes[1]}."
         )
     return config
 
 
 def _taps(raw: Mapping[str, Any], eagle: Mapping[str, Any], origin: str, layers: int) -> list[int]:
-    """speculators names the layers whose inputs are read. SpecForge's `eagle_config` names those whose outputs are."""
+    """The target's layers whose inputs the head reads. SpecForge's `eagle_config` names layers by their outputs."""
     key = "eagle_aux_hidden_state_layer_ids"
     given, after = (raw[key], 0) if raw.get(key) else (eagle.get(key), 1)
     if not isinstance(given, list | None):

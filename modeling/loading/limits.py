@@ -33,7 +33,7 @@ def check_limits(config: Mapping[str, Any], origin: str) -> None:
             items = value.items() if isinstance(value, Mapping) else ((f"{key}[]", item) for item in value)
             pending += ((str(name), item, depth + 1) for name, item in items)
         elif isinstance(value, int):
-            for pattern, most in _COUNTS.items():
-                if abs(value) > most and pattern.search(key):
-                    raise ModelingError(f"{origin}: {key} is {value}, above the limit of {most:,}.")
+            for pattern, limit in _COUNTS.items():
+                if abs(value) > limit and pattern.search(key):
+                    raise ModelingError(f"{origin}: {key} is {value}, above the limit of {limit:,}.")
     raise ModelingError(f"{origin} holds more than the limit of {MAX_VALUES:,} values.")

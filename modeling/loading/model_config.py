@@ -40,7 +40,7 @@ class ModelConfig:
 
     @classmethod
     def without_weights(cls, config: Any, options: LoadOptions) -> Self:
-        """From a dict, a transformers config, a file, a folder or a hub id."""
+        """Read a dict, a transformers config, a file, a folder or a hub id."""
         if options.base is not None:
             raise ModelingError("base= is for adapters, and a config is not one. Name the base itself.")
         is_content = isinstance(config, Mapping) or hasattr(config, "to_dict")
@@ -50,7 +50,8 @@ class ModelConfig:
             raise ModelingError("revision and subfolder apply only to a hub id or a folder.")
         if is_content:
             return cls(config.to_dict() if hasattr(config, "to_dict") else dict(config))
-        raw, file = read_json(Path(config)), Path(config)
+        raw = read_json(Path(config))
+        file = Path(config)
         beside_weights = file.name == "config.json"
         return cls(with_modelopt_declaration(raw, Source(file.parent)) if beside_weights else raw, str(config))
 

@@ -27,7 +27,7 @@ from modeling.parallel.parallelize import parallelize
 from modeling.parallel.process_group import ALONE, Ranks
 
 MAX_DRAFTER_SHARE = 0.25
-"""Of the memory for KV caches, the most that a drafter's takes."""
+"""The largest share of the memory for KV caches that a drafter's takes."""
 _TARGET_ONLY = ("attention_options", "kv_pool", "kv_cache_dtype", "deterministic", "quantize", "expert_parallel")
 """Options that a drafter does not inherit: drafts need be neither exact nor repeatable, and its layers are others."""
 
@@ -46,10 +46,10 @@ class LoadPlan:
     sharding: list[str]
     """Lines for `explain`."""
     context: int
-    """The longest sequence that it serves."""
+    """The longest sequence that the model serves."""
     device_reason: str = ""
     drafter: "LoadPlan | None" = None
-    """For a drafter that is a network."""
+    """The plan of the drafter, if that is a network."""
 
     @cached_property
     def weight_bytes(self) -> int:
@@ -87,7 +87,7 @@ class LoadPlan:
 def plan_load(
     config: ModelConfig, options: LoadOptions, ranks: Ranks = ALONE, device: Device | None = None
 ) -> LoadPlan:
-    """For one of the `ranks` that share the model. `device` stands in for one that this machine lacks."""
+    """The plan of one of the `ranks` that share the model. `device` may stand in for one that this machine lacks."""
     model, source = config.build(options), config.weights
     checkpoint = Checkpoint(model, find_weight_files(source), str(source)) if source else None
     device, reason = (device, "as asked") if device else registry.find_device(options.device)

@@ -1,4 +1,4 @@
-"""Where a model's files are."""
+"""Where a model's files are: a local folder, or a repository on the hub."""
 
 import os
 import re
@@ -65,7 +65,7 @@ class Source:
         return ModelingError(f"{message} Only the cache was searched: {self._outage}" if self._outage else message)
 
     def warn_if_uncached(self, what: str) -> None:
-        """For something that is missing, and that a repository may well be without."""
+        """Warn of an optional file that is missing, if only the cache could be searched."""
         if self._outage:
             warnings.warn(str(self.lacks(f"{self} has no {what}.")), stacklevel=2)
 

@@ -1,4 +1,4 @@
-"""Leads each stored tensor to its place in a model, and notices whatever does not fit."""
+"""Maps each stored tensor to its parameter in a model, and notices whatever does not fit."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -28,11 +28,13 @@ _PLAIN_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def describe_unused(names: Sequence[str]) -> str:
-    """Those that differ only in their numbers are listed once."""
+    """A line for `explain`. Names that differ only in their numbers are listed once."""
     groups: dict[str, list[str]] = {}
     for name in names:
         groups.setdefault(re.sub(r"(?<=\.)\d+(?=\.)", "*", name), []).append(name)
-    return "unused tensors: " + ", ".join(f"{form} ({len(own)})" if own[1:] else own[0] for form, own in groups.items())
+    return "unused tensors: " + ", ".join(
+        f"{form} ({len(group)})" if group[1:] else group[0] for form, group in groups.items()
+    )
 
 
 class Target(NamedTuple):

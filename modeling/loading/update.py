@@ -41,14 +41,15 @@ def _check_same_config(model: CausalLM, source: Source) -> None:
         raise ModelingError(f"{source} is quantised, and update_weights takes plain weights. Use from_pretrained.")
     if is_classifier(config) != is_classifier(model.config):
         raise ModelingError(f"Of {source} and this model, only one is a classifier. Load it with from_pretrained.")
-    ours, theirs = model.config.to_dict(), build_empty(model_class, config, origin).config.to_dict()
+    current = model.config.to_dict()
+    incoming = build_empty(model_class, config, origin).config.to_dict()
     if model.vision and "vision_config" in source.json("config.json"):
         other = type(model.vision)(for_transformers(source.json("config.json")), origin)
-        ours, theirs = ours | _tower_config(model.vision), theirs | _tower_config(other)
-    for key in sorted(ours.keys() & theirs.keys()):
-        if ours[key] != theirs[key] and not key.endswith((*_NOT_ARITHMETIC, "vision_config")):
+        current, incoming = current | _tower_config(model.vision), incoming | _tower_config(other)
+    for key in sorted(current.keys() & incoming.keys()):
+        if current[key] != incoming[key] and not key.endswith((*_NOT_ARITHMETIC, "vision_config")):
             raise ModelingError(
-                f"{origin} has {key}={theirs[key]!r:.80}, but this model has {ours[key]!r:.80}. "
+                f"{origin} has {key}={incoming[key]!r:.80}, but this model has {current[key]!r:.80}. "
                 "Load it with from_pretrained."
             )
 
@@ -59,7 +60,7 @@ def _check_values(stored: Stored, tensor: Tensor, held: torch.dtype) -> None:
 
 
 class Update:
-    """Making one checks names, shapes, dtypes and values, and writes nothing."""
+    """An update of the weights. Making one checks names, shapes, dtypes and values; only `apply` writes."""
 
     def __init__(self, model: CausalLM, weights: Source | Mapping[str, Any], tower: Tower | None = None) -> None:
         self._model, self._targets = model, Targets(model)
@@ -82,7 +83,8 @@ class Update:
         else:
             if is_adapter(weights):
                 raise ModelingError(f"{weights} holds an adapter. Pass it to load_adapter.")
-            files, described = find_weight_files(weights), build_empty(type(model), model.config, str(weights))
+            files = find_weight_files(weights)
+            described = build_empty(type(model), model.config, str(weights))
             if "config.json" in weights:
                 _check_same_config(model, weights)
             Checkpoint(described, files, str(weights))
@@ -92,10 +94,12 @@ class Update:
         if tower and not (tower.loaded or isinstance(weights, Mapping)):
             self._write_tower = partial(tower.follow, files)
         elif tower:
-            own = tower.check(self._read(), whole=not isinstance(weights, Mapping))
-            for stored in (stored for stored in own.values() if stored.tensor.dim()):  # A bound may be infinite.
+            tower_weights = tower.check(self._read(), whole=not isinstance(weights, Mapping))
+            for stored in (
+                stored for stored in tower_weights.values() if stored.tensor.dim()
+            ):  # A bound may be infinite.
                 _check_values(stored, stored.tensor, tower.dtype)
-            self._write_tower = partial(tower.write, own)
+            self._write_tower = partial(tower.write, tower_weights)
         self._filled = self._targets.check(self._read())
         self.unused = [name for name in self._targets.unused if not (tower and tower.name_of(name))]
         self.untouched = set(self._targets.missing(self._filled) if isinstance(weights, Mapping) else ())

@@ -17,7 +17,7 @@ from modeling.user_files import refuse_lfs_pointer
 FORMATS = ("model.safetensors", "pytorch_model.bin")
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-"""In order of preference. Each may also be sharded, with an index."""
+"""An adapter's weight files, in order of preference. Each may also be sharded, with an index."""
 
 
 class Stored(NamedTuple):
@@ -27,7 +27,7 @@ class Stored(NamedTuple):
     name: str
     tensor: torch.Tensor
     upright: bool = False
-    """Its format stores it as [out, in], so a family's `Transpose` rules do not apply."""
+    """The tensor's format stores it as [out, in], so a family's `Transpose` rules do not apply."""
 
 
 def from_mapping(tensors: Mapping[str, Any], origin: str) -> list[Stored]:

@@ -41,17 +41,17 @@ def weight_bytes(model: nn.Module, dtype: torch.dtype) -> int:
 
 def allocate(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
     """Give every parameter unwritten storage. Tied parameters stay tied."""
-    made: dict[nn.Parameter, nn.Parameter] = {}
+    allocated: dict[nn.Parameter, nn.Parameter] = {}
     for module in model.modules():
         for name, empty in list(module.named_parameters(recurse=False)):
             if isinstance(empty, PackedWeight):
                 scheme = empty.scheme.held_on(device)
                 blank = PackedWeight.blank(empty.shape, scheme, empty.order is not None, dtype, device)
-                made[empty] = nn.Parameter(blank, requires_grad=False)
-            elif empty not in made:
+                allocated[empty] = nn.Parameter(blank, requires_grad=False)
+            elif empty not in allocated:
                 storage = torch.empty(empty.shape, dtype=_held_dtype(empty, dtype), device=device)
-                made[empty] = type(empty)(storage, requires_grad=False)
-            setattr(module, name, made[empty])
+                allocated[empty] = type(empty)(storage, requires_grad=False)
+            setattr(module, name, allocated[empty])
 
 
 def untie(model: nn.Module, name: str) -> None:

@@ -28,7 +28,10 @@ def use(lm):
 def test_its_steps_change_no_result(family, llama, stateful, monkeypatch):
     monkeypatch.setattr(warmup, "TOY_PARAMETERS", 0)
     tiny = llama if family == "llama" else stateful(family)
-    lm, prompt = load(tiny.folder, TORCH.values[0], max_cache_tokens=256), [t % 128 for t in tokens(20, 0)]
+    lm, prompt = (
+        load(tiny.folder, TORCH.values[0], max_cache_tokens=256, chunk_tokens=32),
+        [t % 128 for t in tokens(20, 0)],
+    )
     before = lm.complete([prompt], max_new_tokens=4, logprobs=True)
     warmup.warm_up(lm._engine)
     assert_idle(lm)

@@ -41,7 +41,7 @@ def _targets(batch: Padded, labels: Any) -> tuple[Array, Array]:
 
 
 def _check_positions(batch: Padded, position_ids: Any) -> None:
-    if any(own and own.placed[0][0].grid for own in batch.images):
+    if any(images and images.placed[0][0].grid for images in batch.images):
         raise ModelingError(
             "position_ids cannot be given with M-RoPE, which takes them from the images. Leave them out."
         )
@@ -66,7 +66,7 @@ def _kept_columns(width: int, keep: Any) -> Array:
 
 
 def forward(engine: Engine, batch: Padded, labels: Any, dtype: torch.dtype, options: Mapping[str, Any]) -> Any:
-    """Logits and hidden states at masked places are 0."""
+    """`lm(input_ids)`. Logits and hidden states at masked places are 0."""
     from transformers.modeling_outputs import CausalLMOutputWithPast
 
     for name in options.keys() - _OPTIONS:
@@ -76,13 +76,14 @@ def forward(engine: Engine, batch: Padded, labels: Any, dtype: torch.dtype, opti
         _check_positions(batch, given["position_ids"])
     every_layer = checks.flag("output_hidden_states", given.get("output_hidden_states", False))
     use_cache, return_dict = (checks.flag(name, given.get(name, True)) for name in ("use_cache", "return_dict"))
-    asked = _kept_columns(batch.mask.shape[1], given.get("logits_to_keep", 0))
-    if labels is not None and not np.array_equal(asked, np.arange(batch.mask.shape[1])):
+    kept = _kept_columns(batch.mask.shape[1], given.get("logits_to_keep", 0))
+    if labels is not None and not np.array_equal(kept, np.arange(batch.mask.shape[1])):
         raise ModelingError("labels need the logits of every position, so they cannot go with logits_to_keep.")
     scored = None if labels is None else _targets(batch, labels)
 
-    columns, order = np.unique(asked, return_inverse=True)
-    positions, advice = len(batch.rows) * len(columns), "Pass fewer rows or logits_to_keep, or call score."
+    columns, order = np.unique(kept, return_inverse=True)
+    positions = len(batch.rows) * len(columns)
+    advice = "Pass fewer rows or logits_to_keep, or call score."
     size = positions * batch.vocabulary * dtype.itemsize
     check_room(engine.device, size, f"The logits of {positions:,} positions", advice)
     logits, states = _run(engine, batch, columns, every_layer, dtype)
@@ -90,11 +91,11 @@ def forward(engine: Engine, batch: Padded, labels: Any, dtype: torch.dtype, opti
     if scored:
         parts = zip(*(upload(array, logits.device).split(head_rows(engine)) for array in scored), strict=True)
         flat = logits.flatten(0, 1)
-        loss = sum(F.cross_entropy(flat[own].float(), targets, reduction="sum") for own, targets in parts)
+        loss = sum(F.cross_entropy(flat[places].float(), targets, reduction="sum") for places, targets in parts)
         loss = loss / len(scored[0])
     output = CausalLMOutputWithPast(
         loss=loss,
-        logits=logits if np.array_equal(columns, asked) else logits[:, order],
+        logits=logits if np.array_equal(columns, kept) else logits[:, order],
         past_key_values=NoCache() if use_cache else None,
         hidden_states=states,
     )
@@ -104,12 +105,14 @@ def forward(engine: Engine, batch: Padded, labels: Any, dtype: torch.dtype, opti
 def _run(
     engine: Engine, batch: Padded, columns: Array, every_layer: bool, dtype: torch.dtype
 ) -> tuple[Tensor, tuple[Tensor, ...] | None]:
+    """The logits of `columns`, and with `every_layer` the hidden states, both padded like the batch."""
     model, device, size = engine.model, engine.device.torch, head_rows(engine)
     count, width = batch.mask.shape
     logit_place = np.full((count, width), -1)
     logit_place[:, columns] = np.arange(count * len(columns)).reshape(count, -1)
     read = batch.mask & ((logit_place >= 0) | every_layer)
-    places, logit_places = np.flatnonzero(read), logit_place[read]
+    places = np.flatnonzero(read)
+    logit_places = logit_place[read]
 
     logits = torch.zeros(count * len(columns), batch.vocabulary, dtype=dtype, device=device)
     layers = len(blocks_of(model)) + 1 if every_layer else 0
@@ -126,11 +129,11 @@ def _run(
             logits[upload(logit_places[numbers[start : start + size]], device)] = values
             finite.logical_and_(values.isfinite().all())
 
-    wanted = [np.flatnonzero(own[kept]) for own, kept in zip(read, batch.mask, strict=True)]
+    wanted = [np.flatnonzero(row_read[kept]) for row_read, kept in zip(read, batch.mask, strict=True)]
     requests = [
-        Request(row[: own[-1] + 1], wanted=own, adapter=adapter, images=images)
-        for row, own, adapter, images in zip(batch.rows, wanted, batch.adapters, batch.images, strict=True)
-        if len(own)
+        Request(row[: positions[-1] + 1], wanted=positions, adapter=adapter, images=images)
+        for row, positions, adapter, images in zip(batch.rows, wanted, batch.adapters, batch.images, strict=True)
+        if len(positions)
     ]
     engine.run(Job(requests, reader, every_layer))
     if not finite:

@@ -26,8 +26,8 @@ from modeling.engine.scheduling.scheduler import not_finite
 from modeling.errors import ModelingError
 
 
-class _Sheet:
-    """The padded result as it grows."""
+class _Sequences:
+    """The padded [batch, length] result, which grows by a column at a time and runs the caller's callbacks."""
 
     def __init__(self, ids: Tensor, count: int, settings: GenerateSettings, criteria: Sequence[Any]) -> None:
         self._all = torch.cat([ids, ids.new_full((len(ids), count), settings.pad)], 1)
@@ -74,12 +74,14 @@ class _BatchProcessors:
     They run between steps, in the caller's thread, and so may call the model themselves.
     """
 
-    def __init__(self, engine: Engine, batch: Padded, settings: GenerateSettings, sheet: _Sheet, count: int) -> None:
-        self._engine, self._settings, self._sheet, device = engine, settings, sheet, engine.device.torch
+    def __init__(
+        self, engine: Engine, batch: Padded, settings: GenerateSettings, result: _Sequences, count: int
+    ) -> None:
+        self._engine, self._settings, self._result, device = engine, settings, result, engine.device.torch
         self._processors = logits_processors(settings, batch.ids.shape[1], batch.vocabulary, device)
         self._logits = self._scores = torch.empty(len(batch.rows), batch.vocabulary, dtype=torch.float32, device=device)
         self._arrived, self._columns = np.zeros(len(batch.rows), bool), 0
-        # As in transformers, a finished row goes on with the pad id, so it is the sheet that ends the requests.
+        # As in transformers, a finished row goes on with the pad id, so it is the result that ends the requests.
         self.requests = [
             Request(
                 tokens,
@@ -100,10 +102,10 @@ class _BatchProcessors:
     def resume(self, job: Job) -> None:
         """If every row has its logits, process them and let the rows go on."""
         for request in self.requests:
-            if request.finish_reason and len(request.output) == self._sheet.new_tokens:  # It has filled the KV pool.
+            if request.finish_reason and len(request.output) == self._result.new_tokens:  # It has filled the KV pool.
                 longer = Request(request.tokens[: request.prompt_length], request.max_new_tokens + 1)
                 check_fits(longer, self._engine.layout)
-        if self._arrived.all() and self._sheet.new_tokens == self._columns:
+        if self._arrived.all() and self._result.new_tokens == self._columns:
             self._scores = self._process(self._logits.clone())
             self._arrived[:], self._columns = False, self._columns + 1
             self._engine.resume(job)
@@ -111,42 +113,43 @@ class _BatchProcessors:
     def _process(self, logits: Tensor) -> Tensor:
         if not logits.amax(-1).isfinite().all():
             raise not_finite()
-        sheet = self._sheet
-        scores, ids = logits.clone(), sheet.ids.to(logits.device)
+        result = self._result
+        scores = logits.clone()
+        ids = result.ids.to(logits.device)
         for processor in self._processors:
             scores = processor(ids, scores)
             if not isinstance(scores, Tensor) or scores.shape != logits.shape:
                 raise ModelingError(f"A logits processor returned {_shown(scores)}, not {_shown(logits)}.")
         if not scores.amax(-1).isfinite().all():
             raise ModelingError("The logits processors leave no token to choose, or give scores that are not finite.")
-        sheet.scores = None if sheet.scores is None else (*sheet.scores, scores)
-        sheet.logits = None if sheet.logits is None else (*sheet.logits, logits)
+        result.scores = None if result.scores is None else (*result.scores, scores)
+        result.logits = None if result.logits is None else (*result.logits, logits)
         if self._settings["do_sample"]:  # Gumbel noise from torch's generator: a seed gives the draws of transformers.
             scores = scores - torch.empty_like(scores).exponential_().clamp(min=1e-30).log()
         scores = (scores - scores.amax(-1, keepdim=True)).float()
-        scores[np.flatnonzero(sheet.finished), min(self._settings.pad, scores.shape[1] - 1)] = torch.finfo().max
+        scores[np.flatnonzero(result.finished), min(self._settings.pad, scores.shape[1] - 1)] = torch.finfo().max
         return scores
 
 
 def _columns(
-    engine: Engine, requests: list[Request], sheet: _Sheet, resume: Callable[[Job], None] | None
+    engine: Engine, requests: list[Request], result: _Sequences, resume: Callable[[Job], None] | None
 ) -> Generator[Array, None, None]:
-    """Each column of new tokens, once every row that the sheet has not finished has its token."""
+    """Each column of new tokens, once every row that is not finished has its token."""
     seen: list[Array] = [np.zeros(0, np.int32)] * len(requests)
 
-    def follow(row: int, output: Array) -> bool:
+    def record_output(row: int, output: Array) -> bool:
         seen[row] = output.copy()
-        return bool(sheet.finished[row]) and resume is None
+        return bool(result.finished[row]) and resume is None
 
     for row, request in enumerate(requests):
-        request.stop_condition = partial(follow, row)
+        request.stop_condition = partial(record_output, row)
     column, job = 0, Job(requests)
 
     def whole_columns() -> Generator[Array, None, None]:
         nonlocal column
-        outputs = [r.output if r.finish_reason else own for r, own in zip(requests, seen, strict=True)]
-        while all(done or len(own) > column for done, own in zip(sheet.finished, outputs, strict=True)):
-            yield np.array([own[column] if len(own) > column else 0 for own in outputs], np.int64)
+        outputs = [r.output if r.finish_reason else output for r, output in zip(requests, seen, strict=True)]
+        while all(done or len(output) > column for done, output in zip(result.finished, outputs, strict=True)):
+            yield np.array([output[column] if len(output) > column else 0 for output in outputs], np.int64)
             column += 1
 
     with closing(engine.steps(job)) as steps:
@@ -161,36 +164,39 @@ def _columns(
 
 
 def generate(engine: Engine, batch: Padded, settings: GenerateSettings, tokenizer: Any) -> Any:
-    count, longest = settings.new_tokens(batch.ids.shape[1]), max(map(len, batch.rows))
+    count = settings.new_tokens(batch.ids.shape[1])
+    longest = max(map(len, batch.rows))
     room = engine.context + 1 - longest
     if count > room and settings["max_new_tokens"] is not None:
         raise ModelingError(
             f"{longest} prompt tokens and {count} new ones exceed the context length of {engine.context}."
         )
-    count, rows = min(count, room), len(batch.rows) * settings.copies
+    count = min(count, room)
+    rows = len(batch.rows) * settings.copies
     size = rows * (batch.ids.shape[1] + count) * 8
     check_room(engine.device, size, f"{rows:,} sequences", "Ask for fewer at a time.")
     batch = batch.repeated(settings.copies)
-    criteria, streamer = stopping_criteria(settings, tokenizer), settings["streamer"]
-    sheet = _Sheet(batch.ids, count, settings, criteria)
+    criteria = stopping_criteria(settings, tokenizer)
+    streamer = settings["streamer"]
+    result = _Sequences(batch.ids, count, settings, criteria)
     if settings.needs_scores or criteria or streamer is not None:
         if streamer is not None:
             streamer.put(batch.ids.cpu())
         if settings.needs_scores:
-            processors = _BatchProcessors(engine, batch, settings, sheet, count)
-            columns = _columns(engine, processors.requests, sheet, processors.resume)
+            processors = _BatchProcessors(engine, batch, settings, result, count)
+            columns = _columns(engine, processors.requests, result, processors.resume)
         else:
-            columns = _columns(engine, _requests(batch, settings, count), sheet, None)
+            columns = _columns(engine, _requests(batch, settings, count), result, None)
         with closing(columns):
             for _, column in zip(range(count), columns, strict=False):
-                sheet.append(column)
+                result.append(column)
                 if criteria:
-                    sheet.finished = engine.world.agreed(sheet.finished)
-                if sheet.finished.all():
+                    result.finished = engine.world.agreed(result.finished)
+                if result.finished.all():
                     break
         if streamer is not None:
             streamer.end()
-        sequences = sheet.ids.contiguous()
+        sequences = result.ids.contiguous()
     else:
         engine.run(Job(requests := _requests(batch, settings, count)))
         outputs = [torch.from_numpy(request.output).long() for request in requests]
@@ -200,4 +206,4 @@ def generate(engine: Engine, batch: Padded, settings: GenerateSettings, tokenize
         return sequences
     from transformers.generation import GenerateDecoderOnlyOutput
 
-    return GenerateDecoderOnlyOutput(sequences, sheet.scores, sheet.logits, past_key_values=NoCache())
+    return GenerateDecoderOnlyOutput(sequences, result.scores, result.logits, past_key_values=NoCache())

@@ -29,7 +29,7 @@ _COUNTS = {
     **dict.fromkeys(("max_new_tokens", "max_length", "num_return_sequences"), 1),
     **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size"), 0),
 }
-"""The least value of each."""
+"""The settings that are counts, with the least value of each."""
 # Not implemented, but old config files spell out the value that turns each off.
 _OFF: dict[str, Any] = {
     **dict.fromkeys(("num_beams", "num_beam_groups", "length_penalty", "encoder_repetition_penalty"), 1),
@@ -50,8 +50,8 @@ def config_values(config: Any) -> dict[str, Any]:
     )
 
 
-def _refuse_unless_idle(name: str, value: Any, in_config: bool, in_call: bool) -> None:
-    """For a setting that is not among `DEFAULTS`."""
+def _refuse_if_effective(name: str, value: Any, in_config: bool, in_call: bool) -> None:
+    """Refuse a setting that is not among `DEFAULTS`, unless its value has no effect."""
     if name in _OFF and value not in (None, _OFF[name]):
         raise ModelingError(f"generate does not implement {name}={value!r}. Pass {name}={_OFF[name]!r}.")
     if name in (*_OFF, *_WITHOUT_EFFECT) or (name == "cache_implementation" and value in (None, *_EXACT_CACHES)):
@@ -68,14 +68,15 @@ class GenerateSettings(dict[str, Any]):
     def __init__(self, model_config: Any, options: Mapping[str, Any]) -> None:
         super().__init__(DEFAULTS)
         options = without_arrays(refuse_unimplemented(options))
-        passed, stored = options.pop("generation_config", None), config_values(model_config)
+        passed = options.pop("generation_config", None)
+        stored = config_values(model_config)
         configured = stored | ({} if passed is None else config_values(passed))
         if options.get("max_length") is not None:
             configured.pop("max_new_tokens", None)
         given = refuse_unimplemented(configured | options)
         for name, value in given.items():
             if name not in DEFAULTS:
-                _refuse_unless_idle(name, value, name in configured, name in options)
+                _refuse_if_effective(name, value, name in configured, name in options)
             elif value is not None:
                 self[name] = value
         self._asked = {

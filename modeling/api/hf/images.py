@@ -20,11 +20,11 @@ from modeling.errors import ModelingError
 
 _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 _DERIVED = (*_TOKEN_TYPES, "cross_attention_mask")
-"""These follow from the ids, and are only checked."""
+"""Processor outputs that follow from the ids, and are only checked."""
 
 
 def take_image_inputs(engine: Engine, options: dict[str, Any]) -> dict[str, Tensor]:
-    """Remove them from `options`."""
+    """Remove the image processor's outputs from `options`, and return them."""
     encoder = image_encoder(engine)
     if options.get("pixel_values") is not None:
         usable(encoder, "The batch")
@@ -37,7 +37,7 @@ def take_image_inputs(engine: Engine, options: dict[str, Any]) -> dict[str, Tens
 
 
 def images_by_row(engine: Engine, inputs: Mapping[str, Tensor], ids: Array, mask: Array) -> list[list[Image]]:
-    """As in transformers, the batch's images go to its placeholders in order."""
+    """The images of each row. As in transformers, the batch's images go to its placeholders in order."""
     if (encoder := image_encoder(engine)) is None:
         return [[] for _ in ids]
     placeholders = (ids == encoder.vision.token_id) & mask
@@ -57,19 +57,20 @@ def images_by_row(engine: Engine, inputs: Mapping[str, Tensor], ids: Array, mask
     except (IndexError, RuntimeError, TypeError, ValueError) as error:
         raise ModelingError(f"pixel_values are not as this model's processor gives them: {error}") from error
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-        each = zip(pixels, threads.map(digest_of, pixels), strict=True)
-        images = [as_image(encoder, own, digest, partial(dict, own.inputs)) for own, digest in each]
-    made, wanted = (
+        digested = zip(pixels, threads.map(digest_of, pixels), strict=True)
+        images = [as_image(encoder, part, digest, partial(dict, part.inputs)) for part, digest in digested]
+    image_ends, row_ends = (
         running_total(np.array([image.tokens for image in images], np.int64)),
         running_total(placeholders.sum(1)),
     )
-    if (wrong := ~np.isin(wanted[1:], made)).any() or wanted[-1] != made[-1]:
+    if (wrong := ~np.isin(row_ends[1:], image_ends)).any() or row_ends[-1] != image_ends[-1]:
         row = int(wrong.argmax()) if wrong.any() else len(ids) - 1
         raise ModelingError(
             f"row {row} of input_ids has {placeholders[row].sum()} image placeholders, which do not match its images. "
-            f"In all there are {wanted[-1]}, and the pixel_values make {made[-1]} tokens. Was the text truncated?"
+            f"In all there are {row_ends[-1]}, and the pixel_values make {image_ends[-1]} tokens. "
+            "Was the text truncated?"
         )
-    bounds = made.searchsorted(wanted).tolist()
+    bounds = image_ends.searchsorted(row_ends).tolist()
     rows = [images[first:end] for first, end in pairwise(bounds)]
     if encoder.vision.mrope or engine.layout.bidirectional:
         _check_token_types(inputs, placeholders, mask)
@@ -96,12 +97,14 @@ def _check_cross_attention(given: Array, rows: Sequence[Sequence[Image]], placeh
     if given.ndim != 4 or given.shape[:2] != mask.shape or given.shape[2] < max(map(len, rows)):
         raise ModelingError(f"cross_attention_mask must be [batch, length, images, tiles], not {list(given.shape)}.")
     for row, images in enumerate(rows):
-        own, places = given[row][mask[row]], np.flatnonzero(placeholders[row][mask[row]])
-        expected, runs = np.zeros_like(own), first_of_run(places)
+        row_mask = given[row][mask[row]]
+        places = np.flatnonzero(placeholders[row][mask[row]])
+        expected = np.zeros_like(row_mask)
+        runs = first_of_run(places)
         for number, image in enumerate(images):
-            end = places[runs > runs[number]].min(initial=len(own))
+            end = places[runs > runs[number]].min(initial=len(row_mask))
             expected[places[number] : end, number, : image.tiles] = True
-        if (own != expected).any():
+        if (row_mask != expected).any():
             raise ModelingError(
                 f"row {row} of cross_attention_mask is not the processor's. Others are not implemented."
             )

@@ -15,12 +15,13 @@ _NAMING_TOKENS = ("sequence_bias", "bad_words_ids", "forced_eos_token_id", "supp
 
 
 def logits_processors(settings: GenerateSettings, width: int, vocabulary: int, device: torch.device) -> list[Any]:
-    """In the order of transformers, for a padded prompt of `width`."""
+    """The processors that `settings` ask for, in transformers' order, for a padded prompt of `width`."""
     from transformers.generation import logits_process as lp
 
     for name in filter(settings.is_set, _NAMING_TOKENS):
         checked_ids(list(_ids_in(settings[name], with_biases=name == "sequence_bias")), vocabulary, name)
-    eos, length = list(settings.eos), width + settings.new_tokens(width)
+    eos = list(settings.eos)
+    length = width + settings.new_tokens(width)
     rules: dict[str, Callable[[Any], Any]] = {
         "sequence_bias": lp.SequenceBiasLogitsProcessor,
         "repetition_penalty": lambda value: lp.RepetitionPenaltyLogitsProcessor(float(value)),
@@ -44,17 +45,17 @@ def logits_processors(settings: GenerateSettings, width: int, vocabulary: int, d
         "epsilon_cutoff": lp.EpsilonLogitsWarper,
         "eta_cutoff": lambda value: lp.EtaLogitsWarper(value, device=device),
     }
-    made = _with_custom(_make(settings, rules), settings, "logits_processor")
-    return made + _make(settings, warpers) if settings["do_sample"] else made
+    processors = _with_custom(_make(settings, rules), settings, "logits_processor")
+    return processors + _make(settings, warpers) if settings["do_sample"] else processors
 
 
-def stopping_criteria(settings: GenerateSettings, own_tokenizer: Any) -> list[Any]:
+def stopping_criteria(settings: GenerateSettings, model_tokenizer: Any) -> list[Any]:
     if not any(map(settings.is_set, ("max_time", "stop_strings", "stopping_criteria"))):
         return []
     from transformers.generation.stopping_criteria import MaxTimeCriteria, StopStringCriteria
 
     def stop_at(strings: Any) -> Any:
-        if (tokenizer := own_tokenizer if settings["tokenizer"] is None else settings["tokenizer"]) is None:
+        if (tokenizer := model_tokenizer if settings["tokenizer"] is None else settings["tokenizer"]) is None:
             raise ModelingError("stop_strings need a tokenizer, and this model has none. Pass tokenizer=.")
         return StopStringCriteria(tokenizer, checked_stops("stop_strings", strings))
 
@@ -84,20 +85,20 @@ def _checked(allowed: Any, vocabulary: int) -> Callable[[int, torch.Tensor], lis
 
 
 def _make(settings: GenerateSettings, makers: Mapping[str, Callable[[Any], Any]]) -> list[Any]:
-    made = []
+    hooks = []
     for name, make in makers.items():
         if name == "top_k" or settings.is_set(name):  # The one default that has an effect.
             try:
-                made.append(make(settings[name]))
+                hooks.append(make(settings[name]))
             except (ValueError, TypeError, RuntimeError, AttributeError) as error:
                 raise ModelingError(f"{name}={settings[name]!r:.60} cannot be used: {error}") from error
-    return [hook for hook in made if hook is not None]
+    return [hook for hook in hooks if hook is not None]
 
 
-def _with_custom(made: list[Any], settings: GenerateSettings, name: str) -> list[Any]:
+def _with_custom(built_in: list[Any], settings: GenerateSettings, name: str) -> list[Any]:
     """As in transformers, a caller's object takes the place of the one of its class that an option made."""
     custom = [] if settings[name] is None else settings[name]
     if not isinstance(custom, list | tuple) or not all(map(callable, custom)):
         raise ModelingError(f"{name} must be a list of callables, not {custom!r:.60}.")
-    kept = [next((own for own in custom if type(own) is type(hook)), hook) for hook in made]
-    return kept + [own for own in custom if own not in kept]
+    kept = [next((supplied for supplied in custom if type(supplied) is type(hook)), hook) for hook in built_in]
+    return kept + [supplied for supplied in custom if supplied not in kept]

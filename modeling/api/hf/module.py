@@ -70,10 +70,10 @@ class ModuleMethods:
     def _prepare_generation_config(self, generation_config: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
         """A pipeline calls this for its own config, and for the options that are not of generation."""
         config = copy.deepcopy(generation_config or self.generation_config)
-        others = config.update(**options)
+        unused = config.update(**options)
         if not config.do_sample and "temperature" not in options:
             config.temperature = None  # It is the pipeline's default, which greedy decoding would refuse.
-        return config, others
+        return config, unused
 
     def compute_transition_scores(
         self, sequences: Tensor, scores: Sequence[Tensor], beam_indices: None = None, normalize_logits: bool = False
@@ -88,7 +88,7 @@ class ModuleMethods:
         return torch.cat([step.gather(1, tokens) for step, tokens in zip(steps, chosen, strict=True)], 1)
 
     def named_modules(self, *_: Any, **__: Any) -> NoReturn:
-        """peft starts with this."""
+        """Refused. It is the first thing that peft calls when it wraps a model."""
         raise ModelingError(
             "This model cannot be wrapped, by peft or others. To use an adapter, call lm.load_adapter(folder) in place "
             "of PeftModel.from_pretrained(lm, folder). Its own modules are in lm.model."

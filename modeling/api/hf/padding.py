@@ -17,6 +17,8 @@ _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, tor
 
 
 class Padded(NamedTuple):
+    """A padded batch, with the tokens, adapter slot and images of each row."""
+
     ids: torch.Tensor
     mask: Array
     rows: list[Array]
@@ -31,12 +33,12 @@ class Padded(NamedTuple):
             mask=self.mask.repeat(copies, 0),
             rows=[row for row in self.rows for _ in range(copies)],
             adapters=[adapter for adapter in self.adapters for _ in range(copies)],
-            images=[own for own in self.images for _ in range(copies)],
+            images=[images for images in self.images for _ in range(copies)],
         )
 
 
 def integer_matrix(name: str, value: Any, shape: torch.Size | None = None) -> torch.Tensor:
-    """As int64."""
+    """`value` as int64, if it is a [batch, length] tensor of integers."""
     is_tensor = isinstance(value, torch.Tensor)
     if not is_tensor or value.dim() != 2 or value.dtype not in _INTEGERS or not value.numel():
         found = f"{value.dtype} of shape {list(value.shape)}" if is_tensor else f"a {type(value).__name__}"
@@ -48,12 +50,12 @@ def integer_matrix(name: str, value: Any, shape: torch.Size | None = None) -> to
 
 def unpad(
     engine: Engine,
-    prompts: Sequence[Prompts],
+    encoders: Sequence[Prompts],
     ids: torch.Tensor,
     attention_mask: Any,
     image_inputs: Mapping[str, torch.Tensor],
 ) -> Padded:
-    if len(sizes := sorted({own.vocabulary for own in prompts})) > 1:
+    if len(sizes := sorted({encoder.vocabulary for encoder in encoders})) > 1:
         raise ModelingError(f"Adapters with vocabularies of {sizes} cannot share one tensor. Call score or complete.")
     mask = np.ones(ids.shape, bool)
     if attention_mask is not None:
@@ -61,9 +63,11 @@ def unpad(
             raise ModelingError("attention_mask may hold only 0 and 1.")
         kept = attention_mask.long() if isinstance(attention_mask, torch.Tensor) else attention_mask
         mask = integer_matrix("attention_mask", kept, ids.shape).cpu().numpy() != 0
-    given, rows = ids.cpu().numpy(), []
-    for index, images in enumerate(images_by_row(engine, image_inputs, given, mask)):
-        own, row, what = prompts[index], given[index][mask[index]], f"row {index} of input_ids"
-        rows.append(own.fitting(own.keyed(row, images, what) if images else own.ids(row, what), what))
-    found = [find_images(row, own.images) for own, row in zip(prompts, rows, strict=True)]
-    return Padded(ids, mask, rows, [own.adapter for own in prompts], sizes[0], found)
+    host_ids, rows = ids.cpu().numpy(), []
+    for index, images in enumerate(images_by_row(engine, image_inputs, host_ids, mask)):
+        encoder = encoders[index]
+        row = host_ids[index][mask[index]]
+        what = f"row {index} of input_ids"
+        rows.append(encoder.fitting(encoder.keyed(row, images, what) if images else encoder.ids(row, what), what))
+    row_images = [find_images(row, encoder.images) for encoder, row in zip(encoders, rows, strict=True)]
+    return Padded(ids, mask, rows, [encoder.adapter for encoder in encoders], sizes[0], row_images)

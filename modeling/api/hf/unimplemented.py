@@ -37,7 +37,7 @@ class NoCache:
 
 
 def refuse_unimplemented(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The other options."""
+    """Raise for any argument that is not implemented, and return the others."""
     for name, reason in _UNIMPLEMENTED.items():
         if options.get(name) is not None and options[name] is not False:
             raise ModelingError(reason)

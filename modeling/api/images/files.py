@@ -37,7 +37,7 @@ def source_of(part: Mapping[str, Any]) -> Any:
 
 
 def plain_source(source: Any) -> Any:
-    """As a `Path`, as bytes or as a PIL image."""
+    """An image as a `Path`, as bytes or as a PIL image."""
     if isinstance(source, Mapping) and source.keys() <= {"bytes", "path"}:  # As `datasets` stores one.
         source = source.get("bytes") or source.get("path")
     if isinstance(source, str) and source.startswith("data:image/"):
@@ -55,7 +55,7 @@ def plain_source(source: Any) -> Any:
 
 
 def identity(source: Any) -> Hashable:
-    """Equal for plain sources that are the same within one call."""
+    """A key that is equal for the results of `plain_source` that are the same image within one call."""
     if isinstance(source, bytes):
         return hashlib.sha256(source).digest()
     return str(source) if isinstance(source, os.PathLike) else id(source)

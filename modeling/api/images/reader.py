@@ -37,7 +37,13 @@ def image_parts(messages: Any, what: str) -> list[Mapping[str, Any]]:
             '{"type": "image", "image": ...}.'
         )
     contents = (m.get("content") for m in turns)
-    return [part for own in contents if isinstance(own, list | tuple) for part in own if is_image_part(part, what)]
+    return [
+        part
+        for content in contents
+        if isinstance(content, list | tuple)
+        for part in content
+        if is_image_part(part, what)
+    ]
 
 
 def as_image(encoder: ImageEncoder, pixels: Pixels, digest: bytes, load: Callable[[], Mapping[str, Tensor]]) -> Image:
@@ -46,10 +52,10 @@ def as_image(encoder: ImageEncoder, pixels: Pixels, digest: bytes, load: Callabl
 
 
 class ImageReader:
-    """For one call. Each of its distinct images is opened and processed once."""
+    """Reads the images of one call. Each distinct image is opened and processed once."""
 
     def __init__(self, encoder: ImageEncoder, processor: Callable[[], Any]) -> None:
-        self._encoder, self._make_processor, self._kept = encoder, processor, 0
+        self._encoder, self._make_processor, self._kept_bytes = encoder, processor, 0
         self._read: dict[Hashable, tuple[Any, str, list[Image]]] = {}
 
     @cached_property
@@ -57,24 +63,25 @@ class ImageReader:
         return self._make_processor()
 
     @cached_property
-    def _again(self) -> Callable[[Hashable], _Processed]:
-        """The tiles of one image are asked for one after another."""
+    def _reprocess(self) -> Callable[[Hashable], _Processed]:
+        """Processes an image that was not kept. The tiles of one image are asked for one after another."""
         return lru_cache(2)(lambda key: self._process(self._read[key][0]))
 
     def prepare(self, conversations: Iterable[Any]) -> None:
-        """Process their images ahead of `expand`, on every core. What is wrong with one is left for that to say."""
+        """Process the images of `conversations` ahead of `expand`, on every core. Errors are left for `expand`."""
         sources: dict[Hashable, Any] = {}
         with suppress(ModelingError):
             for part in (part for messages in conversations for part in image_parts(messages, "")):
                 source = plain_source(source_of(part))
                 sources.setdefault(identity(source), source)
-        new, count = [(key, own) for key, own in sources.items() if key not in self._read], torch.get_num_threads()
+        new = [item for item in sources.items() if item[0] not in self._read]
+        count = torch.get_num_threads()
         if len(new) > 1 and count > 1 and self._processor:
             with ThreadPoolExecutor(count) as threads, suppress(ModelingError):
                 for start in range(0, len(new), 4 * count):
                     keys, batch = zip(*new[start : start + 4 * count], strict=True)
-                    for key, source, done in zip(keys, batch, threads.map(self._process, batch), strict=True):
-                        self._keep(key, source, done)
+                    for key, source, processed in zip(keys, batch, threads.map(self._process, batch), strict=True):
+                        self._keep(key, source, processed)
 
     def expand(self, text: str, parts: Sequence[Mapping[str, Any]], what: str) -> tuple[str, list[Image]]:
         """A rendered conversation as the processor expands it, and its images."""
@@ -92,28 +99,28 @@ class ImageReader:
                     self._keep(key, source, self._process(source))
             except ModelingError as error:
                 raise ModelingError(f"Image {number} of {what}: {str(error).removesuffix('.')}.") from error
-            _, expansion, own = self._read[key]
+            _, expansion, tiles = self._read[key]
             pieces[number] = expansion + pieces[number]
-            images += own
+            images += tiles
         return "".join(pieces), images
 
-    def _keep(self, key: Hashable, source: Any, done: _Processed) -> None:
-        self._kept += sum(tensor.nbytes for own in done.pixels for tensor in own.inputs.values())
+    def _keep(self, key: Hashable, source: Any, processed: _Processed) -> None:
+        self._kept_bytes += sum(tensor.nbytes for pixels in processed.pixels for tensor in pixels.inputs.values())
         images = [
             as_image(
                 self._encoder,
-                own,
+                pixels,
                 digest,
-                partial(dict, own.inputs) if self._kept <= KEPT_BYTES else partial(self._load, key, digest),
+                partial(dict, pixels.inputs) if self._kept_bytes <= KEPT_BYTES else partial(self._load, key, digest),
             )
-            for own, digest in zip(done.pixels, done.digests, strict=True)
+            for pixels, digest in zip(processed.pixels, processed.digests, strict=True)
         ]
-        self._read[key] = source, done.text, images
+        self._read[key] = source, processed.text, images
 
     def _load(self, key: Hashable, digest: bytes) -> Mapping[str, Tensor]:
-        if digest not in (done := self._again(key)).digests:
+        if digest not in (processed := self._reprocess(key)).digests:
             raise ModelingError(f"{self._read[key][0]!s:.200} was changed while the call was running.")
-        return done.pixels[done.digests.index(digest)].inputs
+        return processed.pixels[processed.digests.index(digest)].inputs
 
     def _process(self, source: Any) -> _Processed:
         image, processor, vision = open_image(source), self._processor, self._encoder.vision
@@ -135,15 +142,17 @@ def ids_with_placeholders(tokenizer: Any, text: str, token_id: int) -> Array:
         raise ModelingError(f"The config's image token, {token_id}, is not in the tokenizer.")
     pieces = re.split(f"((?:{re.escape(placeholder)})+)", text)
     ids = np.array(tokenizer(placeholder.join(pieces[::2]), add_special_tokens=False, verbose=False)["input_ids"])
-    repeats, runs = np.ones_like(ids), [len(run) // len(placeholder) for run in pieces[1::2]]
+    repeats = np.ones_like(ids)
+    runs = [len(run) // len(placeholder) for run in pieces[1::2]]
     if (ids == token_id).sum() == len(runs):
         repeats[ids == token_id] = runs
     return ids.repeat(repeats)
 
 
 def with_keys(ids: Array, images: Sequence[Image], what: str) -> Array:
-    """The keyed prompt."""
-    places, counts = np.flatnonzero(ids == images[0].token_id), [image.tokens for image in images]
+    """`ids` with each image's key in place of its placeholder tokens."""
+    places = np.flatnonzero(ids == images[0].token_id)
+    counts = [image.tokens for image in images]
     if len(places) != sum(counts):
         raise ModelingError(
             f"{what} has {len(places)} image placeholders, but the vision tower makes {sum(counts)} tokens of its "

@@ -19,7 +19,7 @@ Messages: TypeAlias = Sequence[Mapping[str, Any]]
 _SET_BY_THE_CALL = {"messages", "conversation", "add_generation_prompt", "continue_final_message", "chat_template"}
 _SET_BY_THE_CALL |= {"tokenizer", "tokenize", "return_dict", "return_assistant_tokens_mask"}
 _MARK = "\ufdd0"
-"""Unicode keeps it out of texts, for uses like this."""
+"""A Unicode noncharacter, which no real text holds."""
 _PROBE = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Probe answer"}]
 _END_OF_TURN: WeakKeyDictionary[Any, tuple[str, int | None]] = WeakKeyDictionary()
 
@@ -36,7 +36,7 @@ def join_text_parts(content: Any) -> Any:
 
 
 def _with_text_content(message: Mapping[str, Any], index: int) -> Mapping[str, Any]:
-    """A template would print any other content as Python does, or drop it. Only tools have content of other kinds."""
+    """`message` with its content as one text. A template would print other content as Python does, or drop it."""
     if isinstance(content := join_text_parts(message.get("content")), str):
         return {**message, "content": content}
     if not ("tool_calls" in message or message["role"] in ("tool", "ipython")):
@@ -45,17 +45,19 @@ def _with_text_content(message: Mapping[str, Any], index: int) -> Mapping[str, A
 
 
 def _with_parts(message: Mapping[str, Any], index: int, takes_text: bool) -> Mapping[str, Any]:
-    """For a template that knows images. It gets only their type, since some would print the rest."""
+    """A message for a template that knows images. Images keep only their type, since some templates print the rest."""
     content: Any = message.get("content")
     if isinstance(content, str) and not takes_text:
         return {**message, "content": [{"type": "text", "text": content}]}
-    if is_messages(content) and all(is_image_part(own) or isinstance(join_text_parts([own]), str) for own in content):
-        return {**message, "content": [{"type": "image"} if is_image_part(own) else own for own in content]}
+    if is_messages(content) and all(
+        is_image_part(part) or isinstance(join_text_parts([part]), str) for part in content
+    ):
+        return {**message, "content": [{"type": "image"} if is_image_part(part) else part for part in content]}
     return _with_text_content(message, index)
 
 
 @functools.lru_cache(8)
-def _reads(template: str) -> tuple[bool, bool]:
+def _accepted_content(template: str) -> tuple[bool, bool]:
     """Whether a template takes a message's content as a list with images, and whether it takes it as one text."""
     from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -67,8 +69,11 @@ def _reads(template: str) -> tuple[bool, bool]:
             return ""
 
     text = {"type": "text", "text": "Probe"}
-    seeing, blind = rendered([{"type": "image"}, text]), rendered([text])
-    return seeing not in ("", blind) and "Probe" in seeing and "'type'" not in seeing, "Probe" in rendered("Probe")
+    with_image, without_image = rendered([{"type": "image"}, text]), rendered([text])
+    return with_image not in (
+        "",
+        without_image,
+    ) and "Probe" in with_image and "'type'" not in with_image, "Probe" in rendered("Probe")
 
 
 def take_template_variables(options: Any) -> dict[str, Any]:
@@ -84,7 +89,7 @@ def take_template_variables(options: Any) -> dict[str, Any]:
 
 
 def unread_variables(tokenizer: Any, variables: Mapping[str, Any]) -> list[str]:
-    """Those that the template would ignore. One that knows nothing of reasoning has its thinking off already."""
+    """The variables that the template ignores. One that knows no reasoning has its thinking off already."""
     template = str(tokenizer.chat_template)
     idle = {"enable_thinking"} if variables.get("enable_thinking") is False and not declared_format(tokenizer) else ()
     words = set(re.findall(r"\w+", template.replace("\\n", " "))) if variables else ()
@@ -108,7 +113,7 @@ def assistant_tokens(tokenizer: Any, messages: Messages, **arguments: Any) -> tu
 
 
 def render_marked(tokenizer: Any, messages: Messages, **arguments: Any) -> str:
-    """With a mark at each of the template's generation markers, for a text that is changed before it is tokenised."""
+    """Render with `_MARK` at each of the template's generation markers, for a text that changes before tokenising."""
     from transformers.utils.chat_template_utils import render_jinja_template
 
     def with_spans(conversation: Messages, chat_template: str | None = None, **variables: Any) -> Any:
@@ -121,7 +126,7 @@ def render_marked(tokenizer: Any, messages: Messages, **arguments: Any) -> str:
 
 
 def marked_tokens(tokenizer: Any, text: str) -> tuple[Array, Array]:
-    """The ids of such a text without its marks, and a mask of those that reach between a pair of them."""
+    """The ids of a text from `render_marked`, and a mask of the tokens that reach between a pair of marks."""
     pieces = text.split(_MARK)
     found = tokenizer("".join(pieces), add_special_tokens=False, return_offsets_mapping=True, verbose=False)
     inside = running_total((np.arange(len(pieces)) % 2).repeat([len(piece) for piece in pieces]))
@@ -138,12 +143,14 @@ def _apply(tokenizer: Any, messages: Messages, function: Callable[..., Any] | No
     if has_images and not arguments.get("chat_template"):
         arguments["chat_template"] = getattr(tokenizer, "image_chat_template", None)
     template = arguments.get("chat_template") or tokenizer.chat_template
-    takes_parts, takes_text = _reads(template) if isinstance(template, str) and "image" in template else (False, True)
+    takes_parts, takes_text = (
+        _accepted_content(template) if isinstance(template, str) and "image" in template else (False, True)
+    )
     if has_images and isinstance(template, str) and not takes_parts:
         raise ModelingError("This model's chat template has no place for images.")
     messages = [
-        _with_parts(own, index, takes_text) if takes_parts or has_images else _with_text_content(own, index)
-        for index, own in enumerate(messages)
+        _with_parts(message, index, takes_text) if takes_parts or has_images else _with_text_content(message, index)
+        for index, message in enumerate(messages)
     ]
     try:
         return (function or tokenizer.apply_chat_template)(messages, **arguments)
@@ -165,6 +172,7 @@ def _find_end_of_turn(tokenizer: Any) -> int | None:
         _, answered, closing = render(tokenizer, _PROBE).rpartition(_PROBE[-1]["content"])
     except ModelingError:
         return None
-    added, passed = tokenizer.added_tokens_decoder, ("", tokenizer.unk_token, reasoning_format(tokenizer).end)
+    added = tokenizer.added_tokens_decoder
+    passed = ("", tokenizer.unk_token, reasoning_format(tokenizer).end)
     ids = tokenizer(closing, add_special_tokens=False)["input_ids"] if answered else []
     return next((i for i in ids if i in added and added[i].content.strip() not in passed), None)

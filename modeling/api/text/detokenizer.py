@@ -29,7 +29,7 @@ def _is_byte_fallback(tokenizer: Any, token: int) -> bool:
 
 
 class Continuation:
-    """Decodes tokens that follow `before`.
+    """Decodes tokens in the context of those `before` them.
 
     Decoded alone they would lose their first space under SentencePiece, and the rest of a character that has begun.
     """
@@ -48,7 +48,8 @@ class Continuation:
             size *= 2
 
     def text(self, tokens: Array) -> str:
-        whole, known = decode(self._tokenizer, np.concatenate([self._context, tokens])), self._known
+        whole = decode(self._tokenizer, np.concatenate([self._context, tokens]))
+        known = self._known
         while known.endswith(_REPLACEMENT) and not whole.startswith(known):
             known = known[:-1]
         return whole[len(known) :]
@@ -64,17 +65,23 @@ class Detokenizer:
         self._tokenizer, self._stop = tokenizer, stop
         self._longest_stop = max(map(len, stop), default=1)
         # The text of the first `done` tokens is settled. One assignment changes all three, whatever interrupts it.
-        self._settled, self._done, self._rest = "", 0, Continuation(tokenizer, prompt)
+        self._settled, self._done, self._continuation = "", 0, Continuation(tokenizer, prompt)
         self._unsettled = ""
         self._end: int | None = None
 
     def __call__(self, output: Array) -> bool:
         pending = output[self._done :]
-        new = self._rest.text(pending)
-        text, start = self._settled + new, max(len(self._settled) - self._longest_stop, 0)
+        new = self._continuation.text(pending)
+        text = self._settled + new
+        start = max(len(self._settled) - self._longest_stop, 0)
         self._end = min((place for stop in self._stop if (place := text.find(stop, start)) >= 0), default=self._end)
         if self._is_final(pending, new):
-            self._settled, self._done, self._rest, self._unsettled = text, len(output), self._rest.after(pending), ""
+            self._settled, self._done, self._continuation, self._unsettled = (
+                text,
+                len(output),
+                self._continuation.after(pending),
+                "",
+            )
         else:
             self._unsettled = new
         return self._end is not None
@@ -83,7 +90,9 @@ class Detokenizer:
         """Whether no later token can change `new`, the text of `pending`."""
         if not new or new.endswith(_REPLACEMENT) or _is_byte_fallback(self._tokenizer, pending[-1]):
             return False
-        return len(pending) == 1 or new != self._rest.text(pending[:-1])  # A special token does not end a run of bytes.
+        return len(pending) == 1 or new != self._continuation.text(
+            pending[:-1]
+        )  # A special token does not end a run of bytes.
 
     @property
     def text(self) -> str:

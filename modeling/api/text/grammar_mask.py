@@ -13,14 +13,14 @@ from modeling.errors import ModelingError
 
 
 class Preamble(NamedTuple):
-    """What may come before the constrained text: everything up to the marker `end`."""
+    """The reasoning that may come before the constrained text: everything up to the marker `end`."""
 
     tokenizer: Any
     opening: list[int]
-    """The tokens with which the model may choose to start it. Without any, it has begun in the prompt."""
+    """The tokens with which the model may choose to start reasoning. Without any, it has begun in the prompt."""
     end: str
     breaks: Sequence[int] = ()
-    """Line breaks, up to two of which may follow it."""
+    """The tokens of line breaks, up to two of which may follow `end`."""
 
     @classmethod
     def after(cls, tokenizer: Any, prompt: Array) -> Self | None:
@@ -42,7 +42,7 @@ class Preamble(NamedTuple):
 
 
 class _Rule(NamedTuple):
-    """How a mask is made. It starts from the grammar's own, or else from `everything` or nothing."""
+    """How a token mask is made. It starts from the grammar's mask, or else from `everything` or nothing."""
 
     grammar: bool
     everything: bool = False
@@ -74,14 +74,16 @@ class GrammarMask:
     ) -> dict[int, ModelingError]:
         from llguidance.numpy import fill_next_token_bitmask_par
 
-        rules = [own._rule(output) for own, output in zip(constraints, outputs, strict=True)]
-        parsing = {index: own for index, own in enumerate(constraints) if rules[index].grammar}
+        rules = [constraint._rule(output) for constraint, output in zip(constraints, outputs, strict=True)]
+        parsing = {index: constraint for index, constraint in enumerate(constraints) if rules[index].grammar}
         # llguidance writes masks as wide as the tokenizer, which may have more tokens than the model.
-        for words in {ceil_div(own._vocabulary, 32) for own in parsing.values()}:
-            chosen = [index for index, own in parsing.items() if ceil_div(own._vocabulary, 32) == words]
-            made = np.empty((len(chosen), words), np.int32)
-            fill_next_token_bitmask_par(_threads(), [(parsing[i]._matcher, row) for row, i in enumerate(chosen)], made)
-            masks[[places[index] for index in chosen]] = made[:, : masks.shape[1]]
+        for words in {ceil_div(constraint._vocabulary, 32) for constraint in parsing.values()}:
+            chosen = [index for index, constraint in parsing.items() if ceil_div(constraint._vocabulary, 32) == words]
+            grammar_masks = np.empty((len(chosen), words), np.int32)
+            fill_next_token_bitmask_par(
+                _threads(), [(parsing[i]._matcher, row) for row, i in enumerate(chosen)], grammar_masks
+            )
+            masks[[places[index] for index in chosen]] = grammar_masks[:, : masks.shape[1]]
         for rule, place in zip(rules, places, strict=True):
             mask = masks[place].view(np.uint32)
             if not rule.grammar:
@@ -91,10 +93,10 @@ class GrammarMask:
                 mask[token // 32] = mask[token // 32] & ~bit if token in rule.banned else mask[token // 32] | bit
         return {
             index: ModelingError(
-                f"The constraint failed after {len(outputs[index])} tokens: {own._matcher.get_error()}"
+                f"The constraint failed after {len(outputs[index])} tokens: {constraint._matcher.get_error()}"
             )
-            for index, own in parsing.items()
-            if own._matcher.is_error()
+            for index, constraint in parsing.items()
+            if constraint._matcher.is_error()
         }
 
     def _rule(self, output: Array) -> _Rule:

@@ -30,7 +30,7 @@ from modeling.errors import ModelingError
 
 @dataclass(frozen=True)
 class KeyedPrompt:
-    """A prompt that was encoded with its images. Only the package makes one."""
+    """Token ids in which a negative key stands for each image's content. Only the package makes one."""
 
     tokens: Array
     images: Mapping[int, Image]
@@ -46,7 +46,8 @@ SURROGATE = re.compile(r"[\ud800-\udfff]")
 def as_list(values: Any, name: str) -> list[Any]:
     if isinstance(values, str):
         raise ModelingError(f"{name} must be a list, not a bare string. For one text, pass [text].")
-    scalar, table = getattr(values, "ndim", None) == 0, hasattr(values, "columns")
+    scalar = getattr(values, "ndim", None) == 0
+    table = hasattr(values, "columns")
     if scalar or table or isinstance(values, bytes | Mapping | set | frozenset) or not isinstance(values, Iterable):
         raise ModelingError(f"{name} must be a list, not a {type(values).__name__}.")
     return list(values)
@@ -77,7 +78,7 @@ def checked_ids(values: Any, vocabulary: int, what: str, or_text: bool = False) 
 
 
 class Prompts:
-    """Encodes for one call on the base or on the adapter in one slot. `what` names the argument in errors."""
+    """The prompt encoder of one call, for the base or for one adapter. `what` names the argument in errors."""
 
     def __init__(
         self,
@@ -92,9 +93,10 @@ class Prompts:
         self.tokenizer, self.vocabulary, self.context, self.adapter = tokenizer, vocabulary, context, adapter
         self._declared_eos = declared_eos
         self._prepared: dict[str, Array] = {}
-        self.image_encoder, self._reader = image_encoder, image_encoder and ImageReader(image_encoder, processor)
+        self.image_encoder = image_encoder
+        self._reader = image_encoder and ImageReader(image_encoder, processor)
         self.images: dict[int, Image] = {}
-        """Those of the keyed prompts that it has returned."""
+        """The images of the prompts encoded so far, by their keys."""
 
     @property
     def eos_ids(self) -> list[int]:
@@ -133,7 +135,7 @@ class Prompts:
         return self.tokenizer
 
     def encode(self, prompt: Prompt, what: str, special_tokens: bool = True) -> Array:
-        """The ids of any length, none included. Text gets the tokenizer's special tokens, but no second BOS."""
+        """The ids of a prompt, with no check of length. Text gets the tokenizer's special tokens, but no second BOS."""
         if isinstance(prompt, str):
             tokenizer = self.need_tokenizer(f"Text, as in {what},")
             if (ids := self._prepared.get(prompt) if special_tokens else None) is None:
@@ -160,6 +162,7 @@ class Prompts:
         return checked_ids(values, self.vocabulary, what, or_text=True)
 
     def fitting(self, ids: Array, what: str) -> Array:
+        """`ids`, unless they are empty or longer than the context."""
         if not len(ids):
             raise ModelingError(f"{what} is empty: the model needs at least one token.")
         if len(ids) > self.context:
@@ -183,13 +186,14 @@ class Prompts:
                 )
 
     def prompt(self, prompt: Prompt, what: str, special_tokens: bool = True) -> Array:
+        """The ids of a prompt that the model can take."""
         if isinstance(prompt, str) and not prompt:
             raise ModelingError(f"{what} is empty.")
         self.refuse_oversized(prompt, what)
         return self.fitting(self.encode(prompt, what, special_tokens), what)
 
     def conversation(self, messages: Messages, variables: Mapping[str, Any], what: str = "the conversation") -> Array:
-        """Up to the assistant's answer. `variables` go to the chat template."""
+        """The ids of a conversation, up to where the assistant answers. `variables` go to the chat template."""
         tokenizer = self.need_tokenizer("Chat")
         refuse_unread(tokenizer, variables)
         ids = self.messages(messages, what, add_generation_prompt=True, **variables)
@@ -199,7 +203,7 @@ class Prompts:
         return self.fitting(ids, what)
 
     def messages(self, messages: Messages, what: str, /, **arguments: Any) -> Array:
-        """Rendered with the `arguments` of `apply_chat_template`, at any length. The template writes special tokens."""
+        """The ids of `messages`, rendered with the `arguments` of `apply_chat_template`, at any length."""
         if not (parts := image_parts(messages, what)):
             text = render(self.need_tokenizer("Chat"), messages, **arguments)
             self.refuse_oversized(text, what)
@@ -233,15 +237,15 @@ class Prompts:
             self._reader.prepare(conversations)
 
     def keyed(self, ids: Array, images: Sequence[Image], what: str) -> Array:
-        """The keyed prompt for token ids that hold the placeholders of `images`."""
+        """`ids` with the keys of `images` in place of their placeholder tokens."""
         checked_ids(np.where(ids == images[0].token_id, 0, ids), self.vocabulary, what)
         self.images |= {image.key: image for image in images}
         return with_keys(ids, images, what)
 
     def sealed(self, tokens: Array) -> Prompt:
-        """What it has encoded, as a prompt for another call."""
+        """Encoded `tokens` with their images, as a prompt for another call."""
         return KeyedPrompt(tokens, self.images) if self.images else tokens
 
     def token_ids(self, tokens: Array) -> Array:
-        """What it has encoded, as the tokenizer knows it."""
+        """Encoded `tokens` with placeholder tokens in place of image keys, as the tokenizer knows them."""
         return token_ids(tokens, self.images)

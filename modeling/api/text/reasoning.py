@@ -36,7 +36,8 @@ class ReasoningFormat:
         Output that ends inside its reasoning has no content.
         """
         marked = decode(tokenizer, output, special_tokens=True)
-        lead, end = len(marked) - len(marked.lstrip()), marked.find(self.end)
+        lead = len(marked) - len(marked.lstrip())
+        end = marked.find(self.end)
         start = self.start.strip()
         if marked.startswith(start, lead):
             first = lead + len(start)
@@ -50,7 +51,7 @@ class ReasoningFormat:
             return None, text
 
         def in_text(place: int) -> int:
-            """`text` lacks the special tokens, so a place is carried over by the number of tokens before it."""
+            """`text` lacks the special tokens, so a place is translated by the number of tokens before it."""
             count = bisect_left(
                 range(len(output)), True, key=lambda n: decode(tokenizer, output[:n], True).startswith(marked[:place])
             )
@@ -76,7 +77,7 @@ FORMATS = {
     "<thought>": ReasoningFormat("<thought>", "</thought>"),
     "think>": THINK,
 }
-"""By the text that gives each away in a chat template."""
+"""The known formats, by the text that gives each away in a chat template."""
 
 
 def declared_format(tokenizer: Any) -> ReasoningFormat | None:

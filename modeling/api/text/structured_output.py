@@ -19,27 +19,27 @@ _TOKENIZERS: WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = WeakKeyDiction
 
 
 def constraints(
-    prompts: Sequence[Prompts], encoded: Sequence[Array], eos: Sequence[int], options: Mapping[str, Any]
+    encoders: Sequence[Prompts], encoded: Sequence[Array], eos: Sequence[int], options: Mapping[str, Any]
 ) -> list[Callable[[], Constraint] | None]:
-    """For each prompt: what makes the constraint of one of its samples, or None. Every grammar is compiled here."""
-    given = {name: _per_prompt(name, options[name], len(prompts)) for name in CONSTRAINTS if name in options}
-    made: list[Callable[[], Constraint] | None] = []
+    """A factory of constraints for each prompt, or None. Every grammar is compiled here."""
+    given = {name: _per_prompt(name, options[name], len(encoders)) for name in CONSTRAINTS if name in options}
+    factories: list[Callable[[], Constraint] | None] = []
     matchers: dict[tuple[Prompts, str, int], tuple[Any, int, list[int]]] = {}
-    for index, (own, prompt) in enumerate(zip(prompts, encoded, strict=True)):
+    for index, (encoder, prompt) in enumerate(zip(encoders, encoded, strict=True)):
         chosen = {name: values[index] for name, values in given.items() if values[index] is not None}
         if len(chosen) > 1:
             raise ModelingError(f"Prompt {index} has both {' and '.join(chosen)}. Give one of them.")
-        made.append(None)
+        factories.append(None)
         for name, value in chosen.items():
             if options.get("ignore_eos"):
                 raise ModelingError(f"{name} ends the output with an EOS, so it cannot go with ignore_eos=True.")
-            tokenizer = own.need_tokenizer(name)
-            if (key := (own, name, id(value))) not in matchers:
-                ends = list(dict.fromkeys([*eos, *own.eos_ids]))
-                tokens = _token_bytes(tokenizer, own.vocabulary, ends)
+            tokenizer = encoder.need_tokenizer(name)
+            if (key := (encoder, name, id(value))) not in matchers:
+                ends = list(dict.fromkeys([*eos, *encoder.eos_ids]))
+                tokens = _token_bytes(tokenizer, encoder.vocabulary, ends)
                 matchers[key] = _matcher(name, value, tokens), tokens.vocab_size, ends
-            made[-1] = partial(GrammarMask, *matchers[key], Preamble.after(tokenizer, prompt))
-    return made
+            factories[-1] = partial(GrammarMask, *matchers[key], Preamble.after(tokenizer, prompt))
+    return factories
 
 
 def _per_prompt(name: str, value: Any, count: int) -> Sequence[Any]:
@@ -63,7 +63,8 @@ def _token_bytes(tokenizer: Any, vocabulary: int, eos: list[int]) -> Any:
     """llguidance's form of a tokenizer. It takes most of a second to make."""
     if not eos:
         raise ModelingError("Structured output ends with an EOS, and this model has none.")
-    known, key = _TOKENIZERS.setdefault(tokenizer, {}), (len(tokenizer), vocabulary, *eos)
+    known = _TOKENIZERS.setdefault(tokenizer, {})
+    key = (len(tokenizer), vocabulary, *eos)
     if key not in known:
         try:
             known[key] = _llguidance().hf.from_tokenizer(tokenizer, max(vocabulary, len(tokenizer)), eos)

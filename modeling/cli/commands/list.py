@@ -41,15 +41,15 @@ def run(arguments: argparse.Namespace) -> None:
     listing = {f"{table.what}s": {name: _about(table, name) for name in sorted(table.entries)} for table in tables}
     unregistered = sorted(fallback_types() - registry.models.entries.keys())
     refused = {name: REFUSED[name] for name in unregistered if name in REFUSED}
-    others = [name for name in unregistered if name not in refused]
+    fallback = [name for name in unregistered if name not in refused]
     if arguments.json:
-        listing |= {"fallback": dict.fromkeys(others, FALLBACK), "refused": refused}
+        listing |= {"fallback": dict.fromkeys(fallback, FALLBACK), "refused": refused}
         print_json(listing)
         return
     for heading, entries in listing.items():
         print("models, each with a native file" if heading == "models" else heading)
         for name, about in entries.items():
             print(f"  {name:<17} {about}")
-    _print_names(f"fallback: {FALLBACK}", others)
+    _print_names(f"fallback: {FALLBACK}", fallback)
     for reason in dict.fromkeys(refused.values()):
         _print_names(f"refused: {reason}", [name for name in refused if refused[name] == reason])

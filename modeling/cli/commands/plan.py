@@ -60,7 +60,8 @@ def _device(name: str) -> Device:
 
 
 def plan(name: str, memory: int | None, options: LoadOptions) -> dict[str, Any]:
-    config, device = ModelConfig.without_weights(name, options), _device(options.device)
+    config = ModelConfig.without_weights(name, options)
+    device = _device(options.device)
     as_stored = options.device == "auto" and options.dtype is None
     options = options.replace(dtype=config.dtype) if as_stored else options
     planned = plan_load(config, options, Ranks(0, options.ranks_per_copy), device)
@@ -69,7 +70,7 @@ def plan(name: str, memory: int | None, options: LoadOptions) -> dict[str, Any]:
     if format_of(model.config):
         notes.append("The checkpoint is quantised. Any layers that it leaves plain take more than is counted here.")
     if as_stored and (computed := choose_dtype(device, model, None, dtype)[0]) != dtype:
-        notes.append(f"The sizes are for the stored dtype, but {device.name} would compute in {_named(computed)}.")
+        notes.append(f"The sizes are for the stored dtype, but {device.name} would compute in {_dtype_name(computed)}.")
     memory = memory or device.free_memory()
     weights = planned.weight_bytes + (planned.drafter.weight_bytes if planned.drafter else 0)
 
@@ -87,7 +88,7 @@ def plan(name: str, memory: int | None, options: LoadOptions) -> dict[str, Any]:
     return {
         "model_type": model.config.model_type,
         "parameters": model.parameter_count,
-        "dtype": _named(dtype),
+        "dtype": _dtype_name(dtype),
         "quantised": describe_packing(model),
         "kv_cache_dtype": options.kv_cache_dtype,
         "device": device.name,
@@ -108,34 +109,34 @@ def plan(name: str, memory: int | None, options: LoadOptions) -> dict[str, Any]:
     }
 
 
-def _named(dtype: torch.dtype) -> str:
+def _dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _lines(found: dict[str, Any]) -> list[str]:
-    cache = f"{format_bytes(found['cache_bytes_per_token'])} a token"
-    if found["window"]:
-        cache += f", plus {format_bytes(found['window_bytes_per_token'])} for each of the last {found['window']:,}"
-    if found["state_bytes_per_request"]:
-        cache += f", plus {format_bytes(found['state_bytes_per_request'])} a request"
-    packing = f", with {found['quantised']}" if found["quantised"] else ""
+def _lines(sizes: dict[str, Any]) -> list[str]:
+    cache = f"{format_bytes(sizes['cache_bytes_per_token'])} a token"
+    if sizes["window"]:
+        cache += f", plus {format_bytes(sizes['window_bytes_per_token'])} for each of the last {sizes['window']:,}"
+    if sizes["state_bytes_per_request"]:
+        cache += f", plus {format_bytes(sizes['state_bytes_per_request'])} a request"
+    packing = f", with {sizes['quantised']}" if sizes["quantised"] else ""
     return [
-        f"model: {found['model_type']}, context of {found['context_length']:,} tokens",
-        f"parameters: {found['parameters']:,}",
-        f"weights: {format_bytes(found['weight_bytes'])} in {found['dtype']}{packing}",
+        f"model: {sizes['model_type']}, context of {sizes['context_length']:,} tokens",
+        f"parameters: {sizes['parameters']:,}",
+        f"weights: {format_bytes(sizes['weight_bytes'])} in {sizes['dtype']}{packing}",
         f"cache: {cache}",
-        f"tokens that fit: {found['tokens']:,}, in {found['memory_fraction']:.0%} of what the weights leave of "
-        f"{format_bytes(found['memory_bytes'])}",
-        f"device: {found['device']}",
-        *(f"{len(g['layers'])} x {g['spec']}: backend {g['backend']}, pool {g['pool']}" for g in found["groups"]),
-        *found["notes"],
+        f"tokens that fit: {sizes['tokens']:,}, in {sizes['memory_fraction']:.0%} of what the weights leave of "
+        f"{format_bytes(sizes['memory_bytes'])}",
+        f"device: {sizes['device']}",
+        *(f"{len(g['layers'])} x {g['spec']}: backend {g['backend']}, pool {g['pool']}" for g in sizes["groups"]),
+        *sizes["notes"],
     ]
 
 
 def run(arguments: argparse.Namespace) -> None:
     memory = None if arguments.memory is None else parse_memory(arguments.memory)
-    found = plan(arguments.model, memory, LoadOptions(**load_options(arguments)))
+    sizes = plan(arguments.model, memory, LoadOptions(**load_options(arguments)))
     if arguments.json:
-        print_json(found)
+        print_json(sizes)
     else:
-        print("\n".join(_lines(found)))
+        print("\n".join(_lines(sizes)))

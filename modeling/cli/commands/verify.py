@@ -38,7 +38,7 @@ _WINDOW_KEYS = ("sliding_window", "sliding_window_size", "window_size", "attenti
 
 
 class Trace(NamedTuple):
-    """By stage, the [tokens, channels] at some positions of the input."""
+    """The [tokens, channels] activations of each stage of a model, at some positions of the input."""
 
     positions: Tensor
     stages: dict[str, Tensor]
@@ -76,7 +76,7 @@ def _watched(model: nn.Module, count: int) -> Iterator[dict[str, list[Tensor]]]:
 
 
 def _trace(model: nn.Module, count: int, call: Callable[[], Tensor]) -> Trace:
-    """Of a call that returns the logits of the whole input."""
+    """The trace of a call that returns the logits of the whole input."""
     with _watched(model, count) as seen:
         logits = call()[0].to("cpu", torch.float32)
     stages = {name: torch.cat(steps).view(len(logits), -1) for name, steps in seen.items()}
@@ -117,7 +117,7 @@ def _in_steps(lm: Any, ids: list[int], tail: int) -> tuple[list[int], dict[str, 
 
 
 def _windows(model: CausalLM) -> set[int]:
-    """From the config too, since the specs do not show a window that the family left out."""
+    """The model's window sizes. They come from the config too, since the specs lack one that the family left out."""
     sizes = [getattr(model.config, key, None) for key in _WINDOW_KEYS]
     sizes += [spec.traits.window for spec in model.specs]
     return {size for size in sizes if isinstance(size, int) and 0 < size < model.context_length}
@@ -131,37 +131,43 @@ def _default_count(model: CausalLM) -> int:
     return min(max([64, *(count for count in counts if count <= MAX_DEFAULT_TOKENS)]), model.context_length)
 
 
-def _correct(theirs: Any, ours: Any) -> list[str]:
-    """Where transformers is known to differ from the publisher's code: mend its config, or at least say so."""
-    kind = ours.model_type
-    if kind == "dbrx" and theirs.rope_parameters != dbrx.rotary_parameters(ours):
-        theirs.rope_parameters = dbrx.rotary_parameters(ours)
+def _correct(oracle_config: Any, config: Any) -> list[str]:
+    """Where transformers is known to differ from the publisher's code, mend its config or at least say so."""
+    kind = config.model_type
+    if kind == "dbrx" and oracle_config.rope_parameters != dbrx.rotary_parameters(config):
+        oracle_config.rope_parameters = dbrx.rotary_parameters(config)
         return ["transformers was given attn_config.rope_theta, which it would ignore."]
-    if kind == "gemma" and theirs.hidden_act != geglu_activation(ours):
-        theirs.hidden_act = geglu_activation(ours)
-        return [f"transformers was given the activation {theirs.hidden_act}, with which Gemma was trained."]
-    old, groups = Version(transformers.__version__) < Version("5.27"), _GROUP_KEYS.get(kind)
+    if kind == "gemma" and oracle_config.hidden_act != geglu_activation(config):
+        oracle_config.hidden_act = geglu_activation(config)
+        return [f"transformers was given the activation {oracle_config.hidden_act}, with which Gemma was trained."]
+    old = Version(transformers.__version__) < Version("5.27")
+    groups = _GROUP_KEYS.get(kind)
     ignored = {
-        "the groups of the gated norm": old and groups and getattr(ours, groups) > 1,
+        "the groups of the gated norm": old and groups and getattr(config, groups) > 1,
         "time_step_limit": old and kind == "nemotron_h",
-        "norm_topk_prob": kind == "deepseek_v2" and ours.norm_topk_prob,
-        "attn_logit_softcapping": kind == "gemma3_text" and ours.attn_logit_softcapping,
+        "norm_topk_prob": kind == "deepseek_v2" and config.norm_topk_prob,
+        "attn_logit_softcapping": kind == "gemma3_text" and config.attn_logit_softcapping,
     }
     return [f"transformers ignores {key}, so a difference is expected." for key, is_set in ignored.items() if is_set]
 
 
 def _error(found: Tensor, exact: Tensor) -> float:
-    """Relative to each token's own size, since a few tokens are thousands of times larger than the others."""
+    """The RMS error relative to each token's size, since a few tokens are thousands of times larger than the others."""
     relative = (found - exact).norm(dim=1) / exact.norm(dim=1).clamp(min=1e-30)
     return float(relative.square().mean().sqrt())
 
 
-def _compare(found: Trace, exact: Trace, rival: Trace, tolerance: float) -> list[dict[str, Any]]:
-    """The rival's error on a few tokens may be small by chance, so that on all tokens counts too."""
+def _compare(found: Trace, exact: Trace, baseline: Trace, tolerance: float) -> list[dict[str, Any]]:
+    """Each stage's error and its bound. `baseline` is transformers in our dtype: its error on all tokens counts too."""
     stages, rows = [], found.positions
     for name, values in exact.stages.items():
-        error, theirs = _error(found.stages[name], values[rows]), rival.stages[name]
-        noise = 0 if rival is exact else max(_error(theirs, values), _error(theirs[rows], values[rows]))
+        error = _error(found.stages[name], values[rows])
+        baseline_values = baseline.stages[name]
+        noise = (
+            0
+            if baseline is exact
+            else max(_error(baseline_values, values), _error(baseline_values[rows], values[rows]))
+        )
         bound = max(tolerance, HALF_FACTOR * noise)
         stages.append({"name": name, "error": error if math.isfinite(error) else None, "bound": bound})
     return stages
@@ -171,14 +177,15 @@ def _first_departure(stages: list[dict[str, Any]]) -> dict[str, Any] | None:
     return next((stage for stage in stages if stage["error"] is None or stage["error"] > stage["bound"]), None)
 
 
-def verify(name: str, count: int | None, tolerance: float, given: dict[str, Any]) -> dict[str, Any]:
+def verify(name: str, count: int | None, tolerance: float, load_keywords: dict[str, Any]) -> dict[str, Any]:
     from transformers import CONFIG_MAPPING
 
     from modeling.fallback.network import auto_class
 
-    options = LoadOptions(**given)
-    source, dtype = Source.with_options(name, options), options.dtype or torch.float32
-    if given.get("graphs"):
+    options = LoadOptions(**load_keywords)
+    source = Source.with_options(name, options)
+    dtype = options.dtype or torch.float32
+    if load_keywords.get("graphs"):
         raise ModelingError("verify reads each layer's output, so it cannot run with --graphs.")
     if is_adapter(source):
         raise ModelingError(f"{source} is an adapter. verify compares whole checkpoints.")
@@ -192,17 +199,18 @@ def verify(name: str, count: int | None, tolerance: float, given: dict[str, Any]
         raise ModelingError(f"--tokens is {count}, more than the model's context length of {empty.context_length}.")
 
     print(f"Running {source} here, on {count} tokens.", file=sys.stderr)
-    given = {"max_cache_tokens": 2 * count + 256, **given, "graphs": False, "dtype": dtype}
+    load_keywords = {"max_cache_tokens": 2 * count + 256, **load_keywords, "graphs": False, "dtype": dtype}
     tokens = torch.randint(empty.vocab_size, (count,), generator=torch.Generator().manual_seed(0)).tolist()
     # With LongRoPE, the shortest pass must lie on the same side of the trained length as the whole input.
     room = [(count - length - 1) // 2 for length in empty.rope_switches(count)]
-    tail, passes = min(TAIL, count // 4, *room), dict[str, Trace]()
+    tail = min(TAIL, count // 4, *room)
+    passes = dict[str, Trace]()
     if tail > 1:
-        chunk = min((count - 2 * tail) // 3 + 1, given.get("chunk_tokens") or count)
-        chunked: dict[str, Any] = {**given, "chunk_tokens": chunk}
+        chunk = min((count - 2 * tail) // 3 + 1, load_keywords.get("chunk_tokens") or count)
+        chunked: dict[str, Any] = {**load_keywords, "chunk_tokens": chunk}
         with modeling.from_pretrained(name, **chunked) as lm:
             tokens, passes = _in_steps(lm, tokens, tail)
-    with modeling.from_pretrained(name, **given) as lm:
+    with modeling.from_pretrained(name, **load_keywords) as lm:
         ids, device = torch.tensor([tokens]), lm.device
         found = _trace(lm.model, layers, lambda: lm(ids).logits)
 
@@ -222,11 +230,11 @@ def verify(name: str, count: int | None, tolerance: float, given: dict[str, Any]
             raise ModelingError(f"transformers cannot run {source}: {error}") from error
 
     exact = in_transformers(torch.float32)
-    rival = exact if dtype == torch.float32 else in_transformers(dtype)
-    stages, rows = _compare(found, exact, rival, tolerance), []
+    baseline = exact if dtype == torch.float32 else in_transformers(dtype)
+    stages, rows = _compare(found, exact, baseline, tolerance), []
     for kind, trace in passes.items():
-        own = _compare(trace, exact, rival, tolerance)
-        shown = _first_departure(own) or own[-1]
+        pass_stages = _compare(trace, exact, baseline, tolerance)
+        shown = _first_departure(pass_stages) or pass_stages[-1]
         rows.append(shown | {"name": f"{shown['name']} ({kind})"})
     first = (_first_departure(stages + rows) or {}).get("name")
     return {"model": str(source), "stages": stages, "passes": rows, "first_departure": first, "notes": notes}

@@ -68,7 +68,7 @@ class ExpertParallelRunner(ModelRunner):
             raise
 
     def _graph_shape(self, plan: StepPlan, every_layer: bool) -> GraphShape | None:
-        """Only what all ranks know may decide it."""
+        """The shape follows from what all ranks have announced, so that all capture or replay together."""
         return decode_shape(max(self._counts)) if self._capturable and all(self._decoding) else None
 
     def _graph_key(self, key: GraphKey) -> tuple[GraphKey, bool]:

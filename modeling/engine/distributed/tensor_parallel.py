@@ -17,7 +17,7 @@ from modeling.errors import ModelingError
 
 
 def _digest(job: Job) -> int:
-    """Of all that decides what is computed. Seeds do not, since only the first rank's are used."""
+    """A checksum of all that decides what a job computes. Seeds do not, since only the first rank's are used."""
     digest = 0
     for request in job.requests:
         settings = (
@@ -40,9 +40,9 @@ class TensorParallelRunner(ModelRunner):
         """Ranks with different tokens of the same count would sum their outputs without noticing, so they compare."""
         digest = zlib.crc32(np.concatenate([plan.rows, plan.first, plan.counts, plan.sampling]).tobytes())
         views = self.ranks.exchange("a step", self.jobs, digest, every_layer)
-        if others := [rank for rank, view in enumerate(views) if view != views[0]]:
+        if differing := [rank for rank, view in enumerate(views) if view != views[0]]:
             raise ModelingError(
-                f"Ranks 0 and {others[0]} were given different work. With tensor_parallel, every rank must make the "
+                f"Ranks 0 and {differing[0]} were given different work. With tensor_parallel, every rank must make the "
                 "same calls with the same arguments, in the same order."
             )
         try:
@@ -53,7 +53,7 @@ class TensorParallelRunner(ModelRunner):
             raise
 
     def _agree_on(self, *tensors: Tensor) -> None:
-        """Cards may round differently, and processes have seeds of their own."""
+        """Broadcast the first rank's values: GPUs may round differently, and processes have seeds of their own."""
         for tensor in tensors:
             self.ranks.broadcast(tensor)
 

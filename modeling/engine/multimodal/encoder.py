@@ -19,7 +19,7 @@ from modeling.lora.manager import Adapters
 
 CACHED_BYTES = 512 << 20
 VALUES_A_CALL = 1 << 25
-"""Pixel values. On the CPU, and for results that must not depend on the batch, each image has a call of its own."""
+"""The most pixel values in one call of the tower. On the CPU, or if deterministic, each image has its own call."""
 
 _Loaded: TypeAlias = tuple[Image, Mapping[str, Tensor]]
 
@@ -32,14 +32,17 @@ def _failed(images: Sequence[Image], problem: object) -> RequestsFailed:
 
 
 class ImageEncoder:
-    """`refusals` say why the model's backends cannot take images, if they cannot."""
+    """The vision tower with its cache. `refusals` say why the model's backends cannot take images, if they cannot."""
 
     def __init__(self, tower: Tower, adapters: Adapters, invariant: bool, refusals: Sequence[str]) -> None:
-        self.tower, self.vision, self.refusals, self.key_for = tower, tower.vision, refusals, new_keys()
+        self.tower = tower
+        self.vision = tower.vision
+        self.refusals = refusals
+        self.key_for = new_keys()
         self._adapters = adapters
         self._batched = not invariant and tower.device.asynchronous
         self._cached: OrderedDict[tuple[int, int], Tensor] = OrderedDict()
-        """By adapter slot and key, least recently used first."""
+        """Image features by adapter slot and image key, least recently used first."""
 
     def forget(self, slot: int | None = None) -> None:
         """Drop the features of one adapter, or all."""
@@ -54,33 +57,36 @@ class ImageEncoder:
         for slot in sorted({slot for slot, _ in missing}):
             adapter = loaded[slot].tensors.tower if slot else None
             with adapter.applied(self.tower.network) if adapter else nullcontext():
-                for call in self._calls([image for (own, _), image in missing.items() if own == slot]):
+                for call in self._calls([image for key, image in missing.items() if key[0] == slot]):
                     for (image, _), features in zip(call, self._run(call), strict=True):
                         self._cached[slot, image.key] = features
         for key in keys:
             self._cached.move_to_end(key)
-        size, in_use = sum(own.nbytes for own in self._cached.values()), len(set(keys))
+        size = sum(cached.nbytes for cached in self._cached.values())
+        in_use = len(set(keys))
         while size > CACHED_BYTES and len(self._cached) > in_use:
             size -= self._cached.popitem(last=False)[1].nbytes
         return [self._cached[key] for key in keys], len(missing)
 
     def _calls(self, images: Sequence[Image]) -> Iterator[list[_Loaded]]:
-        call, size, form = list[_Loaded](), 0, None
+        """Group the images into calls of the tower."""
+        call, size, call_shapes = list[_Loaded](), 0, None
         with ThreadPoolExecutor(min(len(images), torch.get_num_threads())) as threads:
             for image, inputs in zip(images, threads.map(_load, images), strict=True):
-                values, own = inputs["pixel_values"].numel(), {n: (t.shape[1:], t.dtype) for n, t in inputs.items()}
+                values = inputs["pixel_values"].numel()
+                shapes = {n: (t.shape[1:], t.dtype) for n, t in inputs.items()}
                 if call and not (
-                    self._batched and self.vision.batched and own == form and size + values <= VALUES_A_CALL
+                    self._batched and self.vision.batched and shapes == call_shapes and size + values <= VALUES_A_CALL
                 ):
                     yield call
                     call, size = [], 0
                 call.append((image, inputs))
-                size, form = size + values, own
+                size, call_shapes = size + values, shapes
         yield call
 
     def _run(self, call: Sequence[_Loaded]) -> list[Tensor]:
         tower, images = self.tower, [image for image, _ in call]
-        inputs = {n: torch.cat([upload(own[n], tower.device.torch) for _, own in call]) for n in call[0][1]}
+        inputs = {n: torch.cat([upload(pixels[n], tower.device.torch) for _, pixels in call]) for n in call[0][1]}
         try:
             features = self.vision.features(tower.network, inputs).to(tower.dtype)
         except torch.OutOfMemoryError:
@@ -88,10 +94,10 @@ class ImageEncoder:
         except (RuntimeError, ValueError, IndexError) as error:
             raise _failed(images, error) from error
         if images[0].tiles:
-            return [own.clone() for own in features.chunk(len(images), 1)]
+            return [part.clone() for part in features.chunk(len(images), 1)]
         if features.shape[1] != sum(counts := [image.tokens for image in images]):
             raise _failed(images, f"it gives {features.shape[1]} tokens for {sum(counts)} placeholders.")
-        return [own.clone() for own in features.split(counts, 1)]
+        return [part.clone() for part in features.split(counts, 1)]
 
 
 def _load(image: Image) -> Mapping[str, Tensor]:

@@ -71,7 +71,7 @@ class _Chunk(NamedTuple):
 
 
 class Images(Feature):
-    """For models whose images take the place of tokens."""
+    """Images whose features take the place of tokens' embeddings, as in LLaVA, Qwen-VL and Gemma."""
 
     def __init__(self, encoder: ImageEncoder, layout: Layout, stats: Stats) -> None:
         self.encoder, self._stats, rows = encoder, stats, layout.requests + 1
@@ -79,7 +79,7 @@ class Images(Feature):
         self._ends = np.zeros(rows, np.int64)
         """By row: the position after its last image token, or 0."""
         self._shifts = np.zeros(rows, np.int32)
-        """The M-RoPE positions from there on, less the cache's."""
+        """By row: the M-RoPE positions from there on, less the positions in the KV cache."""
 
     def weights(self) -> Iterable[Tensor]:
         return self.encoder.tower.parameters()
@@ -122,9 +122,9 @@ class Images(Feature):
         if not parts:
             return ImageStep(ImageInputs(rope_positions=rope))
         whole = self._features([(chunk.request.adapter, image) for chunk, image, _, _ in parts])
-        features = torch.cat([own[:, tokens] for own, (_, _, tokens, _) in zip(whole, parts, strict=True)], 1)
+        features = torch.cat([image[:, tokens] for image, (_, _, tokens, _) in zip(whole, parts, strict=True)], 1)
         places = [positions + chunk.start - chunk.first for chunk, _, _, positions in parts]
-        blocks = np.array([(own[0], own[-1] + 1) for own in places]) if self._bidirectional else None
+        blocks = np.array([(span[0], span[-1] + 1) for span in places]) if self._bidirectional else None
         return ImageStep(ImageInputs(np.concatenate(places), rope), features, blocks)
 
     def _features(self, wanted: Sequence[tuple[int, Image]]) -> list[Tensor]:
@@ -133,7 +133,7 @@ class Images(Feature):
         return features
 
     def _chunks(self, plan: StepPlan, running: RunningBatch) -> list[_Chunk]:
-        """Those that start before the end of their last image."""
+        """The step's chunks that start before the end of their request's last image."""
         if not len(places := np.flatnonzero(plan.first < self._ends[plan.rows])):
             return []
         columns = (plan.rows, plan.first, plan.first + plan.counts, running_total(plan.counts))
@@ -155,7 +155,7 @@ def vision_tower(engine: Engine) -> Tower | None:
 
 
 class CrossAttentionImages(Images):
-    """For models that cross-attend to their images, by Mllama's rule.
+    """Images that the text cross-attends to, by Mllama's rule.
 
     A token sees the last run of adjacent images that it has reached. Those before the first image see every tile, even
     padding. A row lists its tiles with the padding last, so that each token sees one stretch of the list.
@@ -164,7 +164,7 @@ class CrossAttentionImages(Images):
     def __init__(self, encoder: ImageEncoder, layout: Layout, stats: Stats) -> None:
         super().__init__(encoder, layout, stats)
         rows, self._tiles = layout.requests + 1, layout.image_tiles
-        """Of each image, with its padding."""
+        """The tiles of each image, padding included."""
         self._pages = np.zeros((rows, MAX_CROSS_IMAGES * self._tiles), np.int32)
         self._last_seen = np.zeros((2, rows), np.int64)
         self._capacity = layout.images
@@ -198,8 +198,9 @@ class CrossAttentionImages(Images):
         visible = self._last_seen[:, plan.rows].repeat(plan.counts, 1)
         after_image = (visible[1] > 0).astype(np.int32)
         for _, _, images, first, end, start in self._chunks(plan, running):
-            own, positions = slice(start, start + end - first), np.arange(first, end)
-            visible[:, own], after_image[own] = self._seen(images, positions), positions >= images.placed[0][1][0]
+            tokens = slice(start, start + end - first)
+            positions = np.arange(first, end)
+            visible[:, tokens], after_image[tokens] = self._seen(images, positions), positions >= images.placed[0][1][0]
         visible[0] += (np.arange(len(plan.rows)) * self._pages.shape[1]).repeat(plan.counts)
         inputs = ImageInputs(encoder_pages=self._pages[plan.rows].ravel(), after_image=after_image)
         if not (new := self._unwritten(plan, running)):
@@ -212,7 +213,8 @@ class CrossAttentionImages(Images):
     def _seen(self, images: PromptImages, positions: Array) -> Array:
         """[2, positions]: the first entry and the length of each one's stretch."""
         tiles = [image.tiles for image, _ in images.placed]
-        places, before = np.concatenate([own for _, own in images.placed]), running_total(np.array(tiles))
+        places = np.concatenate([at for _, at in images.placed])
+        before = running_total(np.array(tiles))
         reached = places.searchsorted(positions, "right")
         first = before[first_of_run(places)[reached - 1]]
         return np.where(reached > 0, [first, before[reached] - first], [[0], [len(places) * self._tiles]])
@@ -222,6 +224,6 @@ class CrossAttentionImages(Images):
         pool, found = self._pool, dict[int, tuple[int, Image]]()
         for row in plan.rows[plan.decoding :].tolist() if pool.unwritten else ():
             if row in pool.slots and (images := (request := running.requests[row]).images):
-                each = zip(pool.slots[row], images.placed, strict=True)
-                found |= {slot: (request.adapter, image) for slot, (image, _) in each if slot in pool.unwritten}
+                slots = zip(pool.slots[row], images.placed, strict=True)
+                found |= {slot: (request.adapter, image) for slot, (image, _) in slots if slot in pool.unwritten}
         return found

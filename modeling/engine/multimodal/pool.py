@@ -1,4 +1,4 @@
-"""Which slot of `PerImage` state holds which image."""
+"""The pool of cross-attention's KV cache: which slot of `PerImage` state holds which image."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Sequence
@@ -9,9 +9,9 @@ class ImagePool:
 
     def __init__(self, count: int) -> None:
         self.slots: dict[int, list[int]] = {}
-        """Those of each row that has images, in their order."""
+        """The slots of each row that has images, in the order of its images."""
         self.unwritten: set[int] = set()
-        """The first step that reads one of these must fill it."""
+        """Slots that the first step to read them must fill."""
         self._free = list(range(count, 0, -1))
         self._by_key: OrderedDict[Hashable, int] = OrderedDict()
         self._holders: Counter[int] = Counter()

@@ -25,7 +25,7 @@ REMEMBERED_IMAGES = 1 << 16
 
 @dataclass(frozen=True, eq=False)
 class Image:
-    """`Pixels` by their content. `load` returns their `inputs`, which it may have to make anew."""
+    """An image, known by its content. `load` returns its pixel tensors, which it may have to make anew."""
 
     key: int
     digest: bytes
@@ -71,7 +71,7 @@ class PromptImages:
             positions = positions[image.tokens :]
         self.token_ids = token_ids(keyed, images)
         self.salt = tuple(image.key for image, _ in self.placed if image.tiles)
-        """With cross-attention, even the tokens before an image depend on it."""
+        """Part of the request's cache salt: with cross-attention, even the tokens before an image depend on it."""
 
     @property
     def content(self) -> tuple[bytes, ...]:
@@ -96,13 +96,13 @@ class PromptImages:
         """The images with tokens in [first, end), each with its own tokens that are, and their positions."""
         found = []
         for image, positions in self.placed:
-            if (own := slice(*positions.searchsorted([first, end]).tolist())).stop > own.start:
-                found.append((image, own, positions[own]))
+            if (tokens := slice(*positions.searchsorted([first, end]).tolist())).stop > tokens.start:
+                found.append((image, tokens, positions[tokens]))
         return found
 
     def cut_at(self, length: int) -> tuple[int, int] | None:
         """The first and the end position of the image, if there is one, that a prefix of `length` tokens cuts."""
-        return next(((int(own[0]), int(own[-1]) + 1) for _, own in self.placed if own[0] < length <= own[-1]), None)
+        return next(((int(at[0]), int(at[-1]) + 1) for _, at in self.placed if at[0] < length <= at[-1]), None)
 
     def rope_offsets(self, first: int, end: int) -> Array:
         """[3, end - first]: M-RoPE's positions less the cache's. An image moves them on by its longer side."""
@@ -110,8 +110,10 @@ class PromptImages:
         for image, positions in self.placed:
             assert image.grid
             start, (rows, columns) = int(positions[0]), image.grid
-            own = np.arange(max(first - start, 0), min(end - start, image.tokens))
-            offsets[:, own + start - first] = np.stack([0 * own, own // columns, own % columns]) + shift - own
+            tokens = np.arange(max(first - start, 0), min(end - start, image.tokens))
+            offsets[:, tokens + start - first] = (
+                np.stack([0 * tokens, tokens // columns, tokens % columns]) + shift - tokens
+            )
             shift += max(rows, columns) - image.tokens
             offsets[:, max(start + image.tokens - first, 0) :] = shift
         return offsets

@@ -52,7 +52,7 @@ class BatchInputs(NamedTuple, Generic[T]):
 
 
 class BatchBuilder:
-    """Keeps the device's copy of a block table."""
+    """Builds each step's `ForwardBatch`, and keeps the device's copy of the block table."""
 
     def __init__(self, table: BlockTable, device: torch.device) -> None:
         self._page_size = table.page_size
@@ -61,9 +61,10 @@ class BatchBuilder:
     def inputs(
         self, plan: StepPlan, table: BlockTable, static: bool, follows: Array | None = None
     ) -> BatchInputs[Array]:
-        """With `static`, their shapes depend only on the numbers of tokens and requests."""
+        """The host arrays of a step. With `static`, their shapes depend only on the numbers of tokens and requests."""
         request, place = spread(plan.counts)
-        positions, starts = plan.first[request] + place, table.start[plan.rows]
+        positions = plan.first[request] + place
+        starts = table.start[plan.rows]
 
         def pages(offset: int) -> PageInputs[Array]:
             slots = locate(table.pages, starts[request] + offset, positions, table.page_size)
@@ -90,18 +91,18 @@ class BatchBuilder:
     def update(
         self, inputs: BatchInputs[Tensor], verified: LastVerification | None, rope_positions: Tensor | None = None
     ) -> None:
-        """The first device work of every step."""
+        """The first device work of every step: apply the block table's changes, and skip the accepted drafts."""
         self._write(inputs.changes)
         if inputs.advance and verified:
             request, size = inputs.advance.request, self._page_size
-            more = verified.drafts_accepted[inputs.advance.follows]
-            inputs.kv_lens.add_(more)
-            positions = inputs.positions.add_(more[request])
+            accepted = verified.drafts_accepted[inputs.advance.follows]
+            inputs.kv_lens.add_(accepted)
+            positions = inputs.positions.add_(accepted[request])
             if rope_positions is not None:
-                rope_positions.add_(more[request])
-            for own in filter(None, (inputs.pages, inputs.window_pages)):
-                pages = self._pages[own.starts[request] + (positions // size if size > 1 else positions)]
-                own.slots.copy_(pages * size + positions % size if size > 1 else pages)
+                rope_positions.add_(accepted[request])
+            for table in filter(None, (inputs.pages, inputs.window_pages)):
+                pages = self._pages[table.starts[request] + (positions // size if size > 1 else positions)]
+                table.slots.copy_(pages * size + positions % size if size > 1 else pages)
 
     def _write(self, changes: TableChanges[Tensor]) -> None:
         self._pages.index_copy_(0, changes.entries, changes.pages)
@@ -109,12 +110,12 @@ class BatchBuilder:
     def batch(
         self, plan: StepPlan, table: BlockTable, prompt_lens: Array | None, inputs: BatchInputs[Tensor], static: bool
     ) -> ForwardBatch:
-        def page_table(own: PageInputs[Tensor], offset: int) -> PageTable:
+        def page_table(pages: PageInputs[Tensor], offset: int) -> PageTable:
             return PageTable(
                 page_size=table.page_size,
                 pages=self._pages,
-                starts=own.starts,
-                slots=own.slots,
+                starts=pages.starts,
+                slots=pages.slots,
                 pages_host=table.pages,
                 starts_host=table.start[plan.rows] + offset,
             )

@@ -19,7 +19,7 @@ DECODE_REQUESTS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 
 PREFILL_TOKENS = (16, 32, 64, 128, 192, 256, 384, 512)
 PREFILL_REQUESTS = (1, 2, 8, 32)
 BORROWED_STEPS = 16
-"""A capture takes as long as ten or twenty steps, and a draining batch passes through most sizes in fewer."""
+"""How often a size replays a larger graph before it gets its own. A capture takes ten or twenty steps' time."""
 
 R = TypeVar("R")
 
@@ -36,11 +36,11 @@ class GraphKey(NamedTuple):
     mode: ForwardMode
     shared_prefixes: bool = False
     active_adapter: int = 0
-    """The adapters in the model."""
+    """The slot of the adapter that all tokens use, or `MIXED`."""
     needs: Needs | None = None
     """None if nothing is sampled in the graph."""
     logits: bool = False
-    """Whether it ends with the logits, for logits processors or constraints."""
+    """Whether the graph ends with the logits, for logits processors or constraints."""
     feature_inputs: tuple[int, ...] = ()
     """The `InputKind` of each of the engine's features."""
 
@@ -59,7 +59,9 @@ def graph_shape(plan: StepPlan, context: int) -> GraphShape | None:
 
     Each padding request has at least one token, and no more than the model has positions.
     """
-    mode, tokens, requests = plan.mode, int(plan.counts.sum()), len(plan.rows)
+    mode = plan.mode
+    tokens = int(plan.counts.sum())
+    requests = len(plan.rows)
     if mode is ForwardMode.DECODE:
         return decode_shape(requests)
     verify = mode is ForwardMode.VERIFY
@@ -72,7 +74,7 @@ def graph_shape(plan: StepPlan, context: int) -> GraphShape | None:
 
 
 def pad(plan: StepPlan, shape: GraphShape) -> StepPlan:
-    """With padding requests on row 0."""
+    """`plan` filled up to `shape` with padding requests on row 0."""
     if shape.requests == len(plan.rows):
         return plan
     counts = np.concatenate([plan.counts, np.ones(shape.requests - len(plan.rows), np.int64)])
@@ -89,14 +91,14 @@ class _Graph(NamedTuple, Generic[R]):
 
 
 class CudaGraphs(dict[GraphKey, _Graph[R]]):
-    """The first step of each key runs eagerly, on the buffers that its graph is then captured over.
+    """Captured graphs by key. A key's first step runs eagerly, on the buffers that its graph is then captured over.
 
     So there is no dummy run, nothing is computed twice, and graphs are planned by the same code as other steps. The
     graphs of a device share their memory, so a result is valid only until another of them runs.
     """
 
     captures: ClassVar[int] = 0
-    """Of the whole process, so that a timing can tell whether one fell into it."""
+    """The captures of the whole process, so that a timing can tell whether one fell into it."""
 
     def __init__(self, device: Device) -> None:
         self._device = device

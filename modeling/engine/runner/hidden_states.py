@@ -20,7 +20,8 @@ def read_hidden_states(plan: StepPlan, running: RunningBatch, hidden: Tensor, ad
     """Hand the wanted ones among a step's `hidden` states to their readers."""
     if plan.decoding == len(plan.rows):
         return
-    starts, reads = running_total(plan.counts), dict[tuple[Job, int], list[tuple[Array, Array]]]()
+    starts = running_total(plan.counts)
+    reads = dict[tuple[Job, int], list[tuple[Array, Array]]]()
     for place in range(plan.decoding, len(plan.rows)):
         request, first = running.requests[int(plan.rows[place])], plan.first[place]
         start, end = request.wanted.searchsorted([first, first + plan.counts[place]])
@@ -43,9 +44,12 @@ def blocks_of(model: CausalLM) -> nn.ModuleList:
     raise ModelingError(f"output_hidden_states is not implemented for {model.config.model_type} models.")
 
 
-def tapped(model: CausalLM, forward: Callable[[], Tensor], taps: Sequence[int]) -> tuple[Tensor, list[Tensor]]:
+def with_block_inputs(
+    model: CausalLM, forward: Callable[[], Tensor], taps: Sequence[int]
+) -> tuple[Tensor, list[Tensor]]:
     """What `forward` returns, and the inputs of the blocks `taps`. One past the last block stands for its output."""
-    blocks, states = blocks_of(model) if taps else nn.ModuleList(), dict[int, Tensor]()
+    blocks = blocks_of(model) if taps else nn.ModuleList()
+    states = dict[int, Tensor]()
 
     def hook(tap: int) -> RemovableHandle:
         if tap == len(blocks):
@@ -62,7 +66,7 @@ def tapped(model: CausalLM, forward: Callable[[], Tensor], taps: Sequence[int]) 
 
 def with_every_layer(model: CausalLM, forward: Callable[[], Tensor]) -> Tensor:
     """[tokens, layers + 1, hidden]: the input of each block, and then what `forward` returns."""
-    final, states = tapped(model, forward, range(len(blocks_of(model))))
+    final, states = with_block_inputs(model, forward, range(len(blocks_of(model))))
     if not states or any(state.shape != final.shape for state in states):
         raise ModelingError(f"output_hidden_states is not implemented for {model.config.model_type} models.")
     return torch.stack([*states, final], 1)

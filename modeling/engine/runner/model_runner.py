@@ -35,11 +35,11 @@ from modeling.speculation import MAX_DRAFTS
 
 
 class ForwardOutput(NamedTuple):
-    """On the device, and valid until the next forward pass. Each tensor may end with padding."""
+    """The tensors of a forward pass, valid until the next one. Each may end with padding."""
 
     hidden: Tensor
     logits: Tensor | None
-    """For a step with logits processors or constraints, which samples outside its CUDA graph."""
+    """The logits of a step with logits processors or constraints, which samples outside its CUDA graph."""
     sampled: SamplerOutput | None
     layer_inputs: dict[StatefulLayer[Any], Any]
 
@@ -55,7 +55,7 @@ class Launched(NamedTuple):
 
 
 class ModelRunner:
-    """`verified` is given if a verification may be planned `ahead`."""
+    """Runs the model on a step's plan, and samples. `verified` is given if verifications may overlap."""
 
     def __init__(
         self,
@@ -123,18 +123,21 @@ class ModelRunner:
         if launched.logits is None:
             return launched
         plan, device = launched.plan, self.device.torch
-        rows, drafts = plan.rows[plan.sampling], np.zeros((len(plan.sampling), 0), np.int32)
+        rows = plan.rows[plan.sampling]
+        drafts = np.zeros((len(plan.sampling), 0), np.int32)
         if plan.width > 1 and self._drafts_on_host:
-            own = np.arange(1, plan.width) < plan.counts[:, None]
-            drafts = np.where(own, self._drafts_on_host().numpy(), NO_DRAFT)
-        current, logits = running.serial[rows] == plan.serials[plan.sampling], launched.logits[: len(rows) * plan.width]
+            offered = np.arange(1, plan.width) < plan.counts[:, None]
+            drafts = np.where(offered, self._drafts_on_host().numpy(), NO_DRAFT)
+        current = running.serial[rows] == plan.serials[plan.sampling]
+        logits = launched.logits[: len(rows) * plan.width]
         requests = [running.requests[row] if live else None for row, live in zip(rows.tolist(), current, strict=True)]
         tokens = [running.tokens(row) for row in rows]
-        drafted = [own[own >= 0] for own in drafts]
+        drafted = [row[row >= 0] for row in drafts]
         scores, sampled = apply_hooks(requests, tokens, drafted, logits, self.sampler.apply_bitmask)
         if not sampled.any():
             return Launched(plan, None, partial(StepOutput.empty, len(rows)))
-        needs, positions = self.sampler.needs(rows), running.known[rows, None] + np.arange(plan.width)
+        needs = self.sampler.needs(rows)
+        positions = running.known[rows, None] + np.arange(plan.width)
         inputs = Staged(self.sampler.inputs(rows * sampled, positions.ravel(), needs), device).tensors
         output = self._sample(logits, scores, inputs, needs, upload(drafts, device) if plan.width > 1 else None)
         return Launched(plan, None, self._download(output, sampled))
@@ -152,13 +155,14 @@ class ModelRunner:
             self.device.release()
 
     def release(self) -> None:
-        """Drop all that is made at first need. No request may be running."""
+        """Drop the CUDA graphs and all buffers that are made at first need. No request may be running."""
         self.forget_graphs()
         self.rollback.release()
         self.sampler.release()
 
     def _forward(self, plan: StepPlan, running: RunningBatch, every_layer: bool) -> ForwardOutput:
-        active_adapter, sampling = self.adapters.active_adapter(running.adapter[plan.rows]), plan.rows[plan.sampling]
+        active_adapter = self.adapters.active_adapter(running.adapter[plan.rows])
+        sampling = plan.rows[plan.sampling]
         hooks = bool(running.has_hook[sampling].any())
         needs = self.sampler.needs(sampling) if len(sampling) and not hooks else None
         key, recapture = None, False
@@ -195,7 +199,8 @@ class ModelRunner:
                 batch = inputs.add_to(batch, tensors)
             return batch
 
-        replayed, static = key if key in self.graphs else None, key is not None
+        replayed = key if key in self.graphs else None
+        static = key is not None
         inputs = self._inputs(plan, running, active_adapter, needs, static)
         inputs = inputs._replace(features=tuple(feature.arrays for feature in added)) if added else inputs
         output = self.graphs.run(key, inputs, make_batch, work, recapture)
@@ -237,12 +242,13 @@ class ModelRunner:
     def _at_true_positions(
         self, sampling: SamplingInputs[Tensor], inputs: StepInputs[Tensor]
     ) -> SamplingInputs[Tensor]:
+        """For a step planned ahead: the sampling inputs of the positions at which the device has really arrived."""
         if self.verified is None or inputs.batch.advance is None or inputs.drafts is None:
             return sampling
         rows, width = sampling.rows, inputs.drafts.shape[1] + 1
         places = torch.arange(len(rows) * (width + MAX_DRAFTS), device=rows.device).view(len(rows), -1)[:, :width]
         places = (places + self.verified.drafts_accepted[inputs.batch.advance.follows, None]).flatten()
-        return SamplingInputs(rows, *(None if own is None else own[places] for own in sampling[1:]))
+        return SamplingInputs(rows, *(None if values is None else values[places] for values in sampling[1:]))
 
     def _batch(self, plan: StepPlan, running: RunningBatch, inputs: StepInputs[Tensor], static: bool) -> ForwardBatch:
         batch = self._builder.batch(plan, running.table, running.prompt[plan.rows], inputs.batch, static)
@@ -276,15 +282,15 @@ class ModelRunner:
         return output
 
     def _agree_on(self, *tensors: Tensor) -> None:
-        """Make them the same on all ranks that compute the same requests."""
+        """Make `tensors` the same on all ranks that compute the same requests."""
 
     def _download(self, output: SamplerOutput, sampled: Array) -> Callable[[], StepOutput]:
         """`sampled` has a 1 for each request that gets its tokens, and a 0 for each that does not."""
         copies = [None if tensor is None else self.device.download(tensor) for tensor in output]
 
         def wait() -> StepOutput:
-            tokens, accepted, *rest = (None if copy is None else copy().numpy()[: len(sampled)] for copy in copies)
+            tokens, accepted, *logprobs = (None if copy is None else copy().numpy()[: len(sampled)] for copy in copies)
             assert tokens is not None
-            return StepOutput(tokens, sampled * (1 if accepted is None else accepted), *rest)
+            return StepOutput(tokens, sampled * (1 if accepted is None else accepted), *logprobs)
 
         return wait

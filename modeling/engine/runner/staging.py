@@ -14,7 +14,7 @@ _ALIGNMENT = 16
 
 
 class Staged:
-    """Takes a named tuple of arrays, of None and of such tuples. `tensors` is the same tuple, on the device.
+    """A tuple of arrays, of None and of such tuples, on the device. `tensors` has the structure of `inputs`.
 
     Its tensors are views of one buffer. `refill` takes arrays of the same shapes to the same addresses.
     """

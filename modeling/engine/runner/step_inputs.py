@@ -16,11 +16,11 @@ from modeling.speculation import MAX_DRAFTS
 
 T = TypeVar("T", Array, Tensor)
 NO_DRAFT = -2
-"""No sampled token equals it."""
+"""Fills the places past a request's drafts. No sampled token equals it."""
 
 
 class StepInputs(NamedTuple, Generic[T]):
-    """Arrays on the host, and tensors once they are staged."""
+    """A step's inputs: arrays on the host, and tensors once they are staged."""
 
     batch: BatchInputs[T]
     ids: T | None
@@ -37,10 +37,11 @@ class StepInputs(NamedTuple, Generic[T]):
 
 
 class TokenBuffer:
-    """On the device: the token that each row last sampled, then the step's drafts, and at the very end NO_DRAFT."""
+    """The device's token ids: the one that each row last sampled, then the step's drafts, and last NO_DRAFT."""
 
     def __init__(self, rows: int, device: torch.device) -> None:
-        self._rows, self._tokens = rows, torch.zeros(rows * (1 + MAX_DRAFTS) + 1, dtype=torch.int32, device=device)
+        self._rows = rows
+        self._tokens = torch.zeros(rows * (1 + MAX_DRAFTS) + 1, dtype=torch.int32, device=device)
         self._tokens[-1] = NO_DRAFT
 
     def prefill_ids(self, plan: StepPlan, table: BlockTable, positions: Array) -> Array:
@@ -72,8 +73,8 @@ class TokenBuffer:
 def _verification(
     rows: tuple[int, ...], counts: tuple[int, ...], width: int, first_draft: int
 ) -> tuple[Array, Array, Array]:
-    (request, place), own, columns = spread(np.array(counts)), np.array(counts)[:, None], np.arange(width)
+    (request, place), lengths, columns = spread(np.array(counts)), np.array(counts)[:, None], np.arange(width)
     row = np.array(rows)[request]
     ids = -np.where(place == 0, row, (first_draft + request * (width - 1) + place - 1) * (row > 0))
-    places = own.cumsum(0) - own + np.minimum(columns, own - 1)
-    return ids.astype(np.int32), places.ravel(), np.where(columns < own, -ids[places], -1)[:, 1:]
+    places = lengths.cumsum(0) - lengths + np.minimum(columns, lengths - 1)
+    return ids.astype(np.int32), places.ravel(), np.where(columns < lengths, -ids[places], -1)[:, 1:]

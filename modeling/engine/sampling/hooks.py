@@ -29,9 +29,9 @@ def apply_hooks(
     for place, request in enumerate(requests):
         if request and request.logits_processor:
             scores = logits.to(torch.float32, copy=True) if scores is logits else scores
-            own = scores[place].clone()
-            processed = request.logits_processor(tokens[place], own)
-            request.paused_logits, sampled[place] = own if processed is None else None, processed is not None
+            row = scores[place].clone()
+            processed = request.logits_processor(tokens[place], row)
+            request.paused_logits, sampled[place] = row if processed is None else None, processed is not None
             if processed is not None:
                 scores[place] = processed
     constrained = {place: request for place, request in enumerate(requests) if request and request.constraint}

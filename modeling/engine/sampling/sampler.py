@@ -41,7 +41,7 @@ _PROCESSED = Needs._fields.index("processed_logprobs")
 
 
 class SamplingInputs(NamedTuple, Generic[T]):
-    """For R requests with k rows of logits each. What no request needs is None."""
+    """The sampler's inputs, for R requests with k rows of logits each. What no request needs is None."""
 
     rows: T
     """[R]"""
@@ -97,8 +97,10 @@ class Sampler:
     apply_bitmask = KernelOp(apply_bitmask)
 
     def __init__(self, rows: int, vocabulary: int, device: torch.device, least: Needs | None = None) -> None:
-        """Every step does the `least` work. Where that costs nothing, it saves CUDA graphs."""
-        self._vocabulary, self._device, self._least = vocabulary, device, np.array(least or Needs(), np.int32)
+        """Every step does at least the work `least`. Where that costs nothing, it saves CUDA graphs."""
+        self._vocabulary = vocabulary
+        self._device = device
+        self._least = np.array(least or Needs(), np.int32)
         self._needs = np.zeros((rows + 1, len(Needs._fields)), np.int32)
         self._seeds = np.zeros(rows + 1, np.uint64)
         self._settings = np.tile(_encode(GREEDY), (rows + 1, 1))
@@ -134,10 +136,10 @@ class Sampler:
         """`positions` [R * k] are those of the tokens to be sampled."""
         if not (needs.noise or needs.penalties or needs.processed_logprobs):
             return SamplingInputs(rows, None, None, None, None)
-        each = rows.repeat(len(positions) // len(rows))
-        settings, keys = self._settings[each], None
+        logit_rows = rows.repeat(len(positions) // len(rows))
+        settings, keys = self._settings[logit_rows], None
         if needs.noise:
-            seeds = self._seeds[each]
+            seeds = self._seeds[logit_rows]
             if np.count_nonzero(settings[:, 0]):  # Rows of temperature 0 take any key.
                 seeds = _scramble(seeds + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15))
             keys = seeds.view(np.int32).reshape(-1, 2)
@@ -146,13 +148,13 @@ class Sampler:
             settings[:, : len(SETTINGS)] if needs.noise else None,
             keys,
             settings[:, len(SETTINGS) :] if needs.penalties else None,
-            self._needs[each, _PROCESSED, None] if needs.processed_logprobs else None,
+            self._needs[logit_rows, _PROCESSED, None] if needs.processed_logprobs else None,
         )
 
     def sample(
         self, logits: Tensor, scores: Tensor, inputs: SamplingInputs[Tensor], needs: Needs, drafts: Tensor | None = None
     ) -> SamplerOutput:
-        """From `scores` [R * k, vocabulary], which are the `logits` unless a hook has changed them.
+        """Sample from `scores` [R * k, vocabulary], which are the `logits` unless a hook has changed them.
 
         `drafts` [R, k - 1] is negative past a request's own.
         """

@@ -59,7 +59,8 @@ class RunningBatch:
 
     def save(self, row: int) -> None:
         """Copy the row's output into its request."""
-        request, start = self.requests[row], int(self.table.start[row]) * self.table.page_size
+        request = self.requests[row]
+        start = int(self.table.start[row]) * self.table.page_size
         if request.sampling.logprobs:
             new = self._logprobs[start + request.prompt_length + len(request.logprobs) : start + self.known[row]]
             request.logprobs = np.concatenate([request.logprobs, new])
@@ -76,7 +77,9 @@ class RunningBatch:
 
         Returns how many each took, and the finish reason of the rows that have one.
         """
-        tokens, taken, known = output.tokens, output.accepted.copy(), self.known[rows]
+        tokens = output.tokens
+        taken = output.accepted.copy()
+        known = self.known[rows]
         columns = np.arange(tokens.shape[1])
         valid = columns < taken[:, None]
         index = (self.table.token_index(rows, known)[:, None] + columns)[valid]
@@ -84,7 +87,8 @@ class RunningBatch:
         if output.logprobs is not None:
             self._logprobs[index] = output.logprobs[valid]
         may_end = (tokens[:, :, None] == self._ends[rows, None]).any((1, 2)) | (known + taken >= self.limit[rows])
-        one_by_one, finished = may_end | self._one_by_one[rows], dict[int, str]()
+        one_by_one = may_end | self._one_by_one[rows]
+        finished = dict[int, str]()
         self.known[rows] = known + taken * ~one_by_one
         for place in one_by_one.nonzero()[0].tolist():
             for column in range(taken[place]):

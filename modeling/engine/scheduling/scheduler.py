@@ -89,31 +89,31 @@ class Scheduler:
 
     def schedule(self, in_flight: bool) -> StepPlan | None:
         """The next step, or None if there is nothing to do until a commit or a `resume`. It reserves the KV cache."""
-        rows, may_admit = self.running, True
+        running, may_admit = self.running, True
         while True:
             decoders, shared = self._decoding_rows()
-            if self.cache.grow(decoders, rows.length[decoders]):
+            if self.cache.grow(decoders, running.length[decoders]):
                 chunks = self._prefill(len(decoders), may_admit)
                 if chunks or len(decoders):
                     break
-            if in_flight or not rows.requests:
+            if in_flight or not running.requests:
                 return None
-            paused = [row for row, request in rows.requests.items() if request.paused_logits is not None]
-            if len(paused) == len(rows.requests) and not self.waiting:
+            paused = [row for row, request in running.requests.items() if request.paused_logits is not None]
+            if len(paused) == len(running.requests) and not self.waiting:
                 return None
             self._preempt(paused[-1] if paused else None)
-            may_admit = bool(paused) or not rows.requests
+            may_admit = bool(paused) or not running.requests
 
         prompts, first = np.array(chunks, np.int64).reshape(-1, 2).T
-        chosen, first = np.concatenate([decoders, prompts]), np.concatenate([rows.computed[decoders], first])
-        rows.computed[decoders] += 1
-        ends = rows.computed[chosen]
-        sampling = np.flatnonzero((ends == rows.length[chosen]) & (ends < rows.limit[chosen]))
-        plan = StepPlan(chosen, rows.serial[chosen], first, ends - first, len(decoders), sampling)
+        chosen, first = np.concatenate([decoders, prompts]), np.concatenate([running.computed[decoders], first])
+        running.computed[decoders] += 1
+        ends = running.computed[chosen]
+        sampling = np.flatnonzero((ends == running.length[chosen]) & (ends < running.limit[chosen]))
+        plan = StepPlan(chosen, running.serial[chosen], first, ends - first, len(decoders), sampling)
         if not chunks:
             plan = (not in_flight and self._with_drafts(plan)) or plan._replace(shared=shared)
-        rows.length[chosen[sampling]] += 1
-        rows.decoding[chosen[sampling]] = True
+        running.length[chosen[sampling]] += 1
+        running.decoding[chosen[sampling]] = True
         self._stats.steps += 1
         self._stats.computed_tokens += int(plan.counts.sum())
         return plan
@@ -197,12 +197,12 @@ class Scheduler:
             self._release(row)
         self.waiting = deque(request for request in self.waiting if request.job not in jobs)
 
-    def _keep_accepted(self, plan: StepPlan, rows: Array, offered: Array, right: Array, taken: Array) -> None:
+    def _keep_accepted(self, plan: StepPlan, rows: Array, offered: Array, correct: Array, taken: Array) -> None:
         running = self.running
         self._stats.drafted_tokens += int(offered.sum())
-        self._stats.accepted_tokens += int(np.minimum(taken, right).clip(min=0).sum())
+        self._stats.accepted_tokens += int(np.minimum(taken, correct).clip(min=0).sum())
         if self._speculator:
-            self._speculator.verified(offered, right)
+            self._speculator.verified(offered, correct)
         self._device_rows.roll_back(taken, running)
         running.computed[rows], running.length[rows] = running.known[rows] - 1, running.known[rows]
         if plan is self._newest:  # Otherwise the step after it is using the spare pages.
@@ -257,7 +257,7 @@ class Scheduler:
         return plan._replace(counts=drafts.counts + 1, width=drafts.tokens.shape[1] + 1, drafts=drafts.tokens)
 
     def _preempt(self, row: int | None = None) -> None:
-        """The request on `row`, or the newest. A paused one joins the queue when it is resumed."""
+        """Preempt the request on `row`, or the newest. A paused one joins the queue when it is resumed."""
         request = self._release(next(reversed(self.running.requests)) if row is None else row)
         if request.paused_logits is None:
             self.waiting.appendleft(request)
@@ -280,12 +280,16 @@ class Scheduler:
         return chunks
 
     def _reserve_chunk(self, row: int, first: int, budget: int) -> int:
-        """Its tokens are given ones, so they are published at once, and requests of this very step can share them."""
-        length, most = int(self.running.length[row]), first + budget
-        if self.cache.layout.approximate:  # The steps that it would take alone, and had it never been preempted.
+        """Reserve pages for a chunk of prefill, and return its length.
+
+        They are published at once, so that requests of this very step can share them.
+        """
+        length = int(self.running.length[row])
+        latest_end = first + budget
+        if self.cache.layout.approximate:  # Results depend on the steps, so a preempted request repeats its own.
             prompt, page = int(self.running.prompt[row]), self.cache.page_size
-            most = min(ceil_div(most, page) * page, prompt) if first < prompt else first + 1
-        end = min(self._snapshots.next_point(self.running.requests[row]) or length, most, self.cache.reach(row))
+            latest_end = min(ceil_div(latest_end, page) * page, prompt) if first < prompt else first + 1
+        end = min(self._snapshots.next_point(self.running.requests[row]) or length, latest_end, self.cache.reach(row))
         if block := self._atomic_span(
             self.running.requests[row], end
         ):  # One that starts the chunk may exceed the budget.
@@ -321,7 +325,8 @@ class Scheduler:
         return None
 
     def _admit(self, request: Request, match: Match) -> int | None:
-        limit, sharing = request.prompt_length + request.max_new_tokens, self._prefix_cache or request.has_siblings
+        limit = request.prompt_length + request.max_new_tokens
+        sharing = self._prefix_cache or request.has_siblings
         row = self.cache.open(self._cache_salt(request), request.tokens, limit, match, sharing, request.keys)
         if row is None:
             return None

@@ -33,9 +33,9 @@ class SnapshotPlanner:
     def promise(self, request: Request, match: Match, waiting: Iterable[Request]) -> bool:
         """False, with nothing promised, if its snapshots would push out those promised before or their common start."""
         points = self._find(request, match, waiting)
-        if more := sum(point.wanted for point in points):
-            promised = sum(point.wanted for own in self._points.values() for point in own)
-            if promised and promised + more >= self._safe:
+        if new := sum(point.wanted for point in points):
+            promised = sum(point.wanted for planned in self._points.values() for point in planned)
+            if promised and promised + new >= self._safe:
                 return False
         if points:
             self._points[request] = points
@@ -44,8 +44,8 @@ class SnapshotPlanner:
     def _find(self, request: Request, match: Match, waiting: Iterable[Request]) -> list[Point]:
         """Where `request` parts from the tree and from the other requests."""
         keys = request.keys
-        others = (o for o in islice(waiting, LOOKAHEAD) if o is not request and o.cache_salt == request.cache_salt)
-        seen = {match.branch, *(common_prefix(keys, other.reusable) for other in others)}
+        alike = (o for o in islice(waiting, LOOKAHEAD) if o is not request and o.cache_salt == request.cache_salt)
+        seen = {match.branch, *(common_prefix(keys, other.reusable) for other in alike)}
         candidates = [Point(length, True) for length in sorted(seen)]
         if request.max_new_tokens and self._page_size > 1:
             # It will hardly end on a page boundary, so the next turn of a chat resumes from the last one of its prompt.

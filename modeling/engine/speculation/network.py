@@ -38,7 +38,7 @@ class Network(NamedTuple):
     context: int
     chunk_tokens: int
     verified: LastVerification | None
-    """The target's, if it will be asked to draft ahead."""
+    """The outcome of the target's last verification, if the network will be asked to draft ahead."""
 
 
 class _Inputs(NamedTuple, Generic[T]):
@@ -93,10 +93,10 @@ class ModelDrafter(Drafter):
         return self._draft(requests, np.array([self._row(request) for request in requests]), None)
 
     def propose_ahead(self, requests: Sequence[DraftRequest], pending: Array) -> Drafts:
-        """It computes every token that the verification in flight samples, and goes on from the last accepted one."""
+        """Draft after a verification in flight: compute all that it samples, and go on from the last accepted token."""
         rows = [
-            self._rows[own.key] if own.key in self._in_step and self._has_room(own, more) else 0
-            for own, more in zip(requests, pending.tolist(), strict=True)
+            self._rows[request.key] if request.key in self._in_step and self._has_room(request, count) else 0
+            for request, count in zip(requests, pending.tolist(), strict=True)
         ]
         return self._draft(requests, np.array(rows), pending)
 
@@ -110,7 +110,8 @@ class ModelDrafter(Drafter):
             return 0
         if request.key not in self._rows:
             length = min(request.max_length - 1, self.network.context)
-            pages, nothing = ceil_div(length, cache.page_size), cache.match(None, tokens[:0])
+            pages = ceil_div(length, cache.page_size)
+            nothing = cache.match(None, tokens[:0])
             fits = self._reserved.sum() + pages <= cache.layout.pages
             if not fits or (row := cache.open(None, tokens[:0], length, nothing, sharing=False)) is None:
                 return 0
@@ -124,13 +125,13 @@ class ModelDrafter(Drafter):
 
     @property
     def _vocabulary(self) -> int:
-        """Of the ids that it can read."""
+        """The number of ids that the network can read."""
         return self.network.model.vocab_size
 
     def _draft(self, requests: Sequence[DraftRequest], every_row: Array, pending: Array | None) -> Drafts:
         counts = np.array([request.limit for request in requests]) * (every_row > 0)
         places = np.flatnonzero(counts)
-        rows, ends = every_row[places], np.array([len(own.tokens) - self.shift for own in requests])[places]
+        rows, ends = every_row[places], np.array([len(request.tokens) - self.shift for request in requests])[places]
         self._in_step = set(self._keys[rows].tolist())
         if len(rows):
             if pending is None:
@@ -142,16 +143,24 @@ class ModelDrafter(Drafter):
                 counts[:] = 0
         return Drafts(counts, self._drafts[upload(every_row, self._drafts.device), : counts.max()])
 
-    def _catch_up(self, rows: Array, ends: Array, most: int) -> bool:
-        """Compute the tokens up to `ends`: `most` with the first draft, and a longer backlog as chunked prefill."""
-        while (late := (backlog := ends - self._computed[rows]) > most).any():
+    def _catch_up(self, rows: Array, ends: Array, max_backlog: int) -> bool:
+        """Compute the tokens up to `ends`: `max_backlog` with the first draft, and any more as chunked prefill."""
+        while (late := (backlog := ends - self._computed[rows]) > max_backlog).any():
             counts = np.diff(((backlog - 1) * late).cumsum().clip(max=self.network.chunk_tokens), prepend=0)
-            own, counts = rows[counts > 0], counts[counts > 0]
+            chunk_rows, counts = rows[counts > 0], counts[counts > 0]
             if self._cache.windows:
-                own, counts = own[:1], np.minimum(counts[:1], self._cache.reach(own[0]) - self._computed[own[0]])
-            if not (counts[0] and self._run(StepPlan(own, own, self._computed[own], counts, 0, own[:0]), None)):
+                chunk_rows, counts = (
+                    chunk_rows[:1],
+                    np.minimum(counts[:1], self._cache.reach(chunk_rows[0]) - self._computed[chunk_rows[0]]),
+                )
+            if not (
+                counts[0]
+                and self._run(
+                    StepPlan(chunk_rows, chunk_rows, self._computed[chunk_rows], counts, 0, chunk_rows[:0]), None
+                )
+            ):
                 return False
-            self._computed_up_to(own, self._computed[own] + counts)
+            self._computed_up_to(chunk_rows, self._computed[chunk_rows] + counts)
         if not self._run(_few_tokens(rows, ends - backlog, backlog), 0):
             return False
         self._computed_up_to(rows, ends)
@@ -174,8 +183,8 @@ class ModelDrafter(Drafter):
         index = upload(rows, self._drafts.device) if recurrent else None
         saved = [part[index] for part in recurrent]
         for number in range(1, counts.max()):
-            own = counts > number
-            plan = _few_tokens(rows[own], ends[own] + number - 1, np.ones_like(rows[own]))
+            active = counts > number
+            plan = _few_tokens(rows[active], ends[active] + number - 1, np.ones_like(rows[active]))
             if not self._run(plan._replace(ahead=pending is not None), number):
                 return False
         for part, before in zip(recurrent, saved, strict=True):
@@ -201,10 +210,13 @@ class ModelDrafter(Drafter):
         return True
 
     def _inputs(self, plan: StepPlan, number: int | None, static: bool) -> _Inputs[Array]:
-        table, keys, verified = self._cache.table, self._keys[plan.rows], plan.ahead and not number
+        table = self._cache.table
+        keys = self._keys[plan.rows]
+        verified = plan.ahead and not number
         moves = self.network.verified is not None and plan.mode is ForwardMode.DECODE
         follows = followed_rows(keys, plan.ahead and not verified) if moves else None
-        batch, rows = self._builder.inputs(plan, table, static, follows), plan.rows.repeat(plan.counts)
+        batch = self._builder.inputs(plan, table, static, follows)
+        rows = plan.rows.repeat(plan.counts)
         cells = None if number is None else plan.rows * MAX_DRAFTS + number
         if number and cells is not None:
             ids = 1 - cells
@@ -245,7 +257,10 @@ def _few_tokens(rows: Array, first: Array, counts: Array) -> StepPlan:
 
 
 class HeadDrafter(ModelDrafter):
-    """Position i pairs the target's hidden state i with token i + 1. After that the head reads its own states."""
+    """An EAGLE-3 or MTP head. Position i pairs the target's hidden state i with token i + 1.
+
+    After the first draft, the head reads its own states.
+    """
 
     shift = 1
 

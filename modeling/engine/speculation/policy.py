@@ -20,7 +20,7 @@ STALE_STEPS = 2048
 
 
 class DraftPolicy:
-    """Step times are measured for each batch size and number of drafts.
+    """Chooses from measured step times, for each batch size and number of drafts, and from observed acceptance.
 
     Acceptance is two rates: of a request's first draft, where having none counts as a miss, and of each one after.
     """
@@ -35,7 +35,8 @@ class DraftPolicy:
         first = self._first[0] / self._first[1]
         if first < MARGIN - 1 or 0 not in (costs := self._costs(requests)):
             return 0
-        tried, later = max(costs), min((self._later[0] + 2 * first) / (self._later[1] + 2), 0.99)
+        tried = max(costs)
+        later = min((self._later[0] + 2 * first) / (self._later[1] + 2), 0.99)
         drafts = CHOICES[: CHOICES.searchsorted(2 * tried + 1, "right")]
         seconds = np.interp(drafts, list(costs), list(costs.values())) * (1 + UNTRIED_COST * (drafts - tried).clip(0))
         rates = (1 + first * (1 - later**drafts) / (1 - later)) / seconds
@@ -47,7 +48,8 @@ class DraftPolicy:
 
     def record_acceptance(self, offered: Array, accepted: Array, steps: int = 1) -> None:
         """The drafts of each request, and how many were right. The last evidence came so many `steps` ago."""
-        hit, kept = accepted > 0, DECAY**steps
+        hit = accepted > 0
+        kept = DECAY**steps
         self._first = kept * self._first + (hit.mean(), 1)
         trials = np.minimum(accepted, offered - 1)[hit].sum()
         self._later = kept * self._later + np.array([(accepted[hit] - 1).sum(), trials]) / len(hit)

@@ -29,10 +29,10 @@ class Verified(NamedTuple):
     """A step that verified drafts."""
 
     plan: StepPlan
-    """With its padding."""
+    """The plan, padding included."""
     layer_inputs: dict[StatefulLayer[Any], Any]
     key: GraphKey | None
-    """Of the graph that was replayed, if one was. Then the inputs have the same addresses each time."""
+    """The key of the CUDA graph that was replayed, if one was. Then the inputs have the same addresses each time."""
 
 
 class _Inputs(NamedTuple):
@@ -42,12 +42,16 @@ class _Inputs(NamedTuple):
 
 
 class Rollback:
+    """Saves recurrent state before a verification, and recomputes it for the accepted tokens afterwards."""
+
     def __init__(self, model: nn.Module, recurrent: Sequence[Tensor], builder: BatchBuilder, device: Device) -> None:
         self.graphs = CudaGraphs[None](device)
         self.last: Verified | None = None
         self._recurrent, self._builder = recurrent, builder
-        own = {id(part) for part in recurrent}
-        self._layers = [layer for layer in stateful_layers(model) if own & set(map(id, layer.state.parts.values()))]
+        recurrent_ids = {id(part) for part in recurrent}
+        self._layers = [
+            layer for layer in stateful_layers(model) if recurrent_ids & set(map(id, layer.state.parts.values()))
+        ]
         self._saved: list[Tensor] = []
 
     def fits(self, requests: int) -> bool:
@@ -72,7 +76,8 @@ class Rollback:
         plan, _, key = self.last
         kept = padded(kept * (kept < plan.counts[: len(kept)]), len(plan.rows))
         if kept.any():
-            again, static = _accepted_only(plan, kept, 2 * len(plan.rows) if key else 0), key is not None
+            again = _accepted_only(plan, kept, 2 * len(plan.rows) if key else 0)
+            static = key is not None
             inputs = _Inputs(self._builder.inputs(again, table, static), plan.rows * (kept > 0))
 
             def make_batch(staged: _Inputs) -> ForwardBatch:
@@ -86,8 +91,8 @@ class Rollback:
         self._builder.update(inputs.batch, None)
         for part, saved in zip(self._recurrent, self._saved, strict=True):
             part.index_copy_(0, inputs.restored, saved[: len(inputs.restored)])
-        for layer, own in self.last.layer_inputs.items():
-            layer.run(own, batch)
+        for layer, layer_inputs in self.last.layer_inputs.items():
+            layer.run(layer_inputs, batch)
 
 
 def _accepted_only(plan: StepPlan, kept: Array, requests: int) -> StepPlan:

@@ -20,9 +20,9 @@ from modeling.errors import ModelingError
 from modeling.speculation import Drafter, DraftRequest, Drafts
 
 PROBE_SHARE = 0.01
-"""Of the time, while no drafts are verified."""
+"""The share of the time that probes may take while no drafts are verified."""
 FIRST_PAUSE, LONGEST_PAUSE = 8, 128
-"""Plain steps before a probe."""
+"""The fewest and the most plain steps between two probes."""
 
 DraftAhead: TypeAlias = Callable[[Sequence[DraftRequest], Array], Drafts]
 """Drafts to follow a verification in flight, which will give request i from 1 to `pending[i]` more tokens."""
@@ -31,21 +31,24 @@ DraftAhead: TypeAlias = Callable[[Sequence[DraftRequest], Array], Drafts]
 def guess_ahead(
     drafter: Drafter, verified: LastVerification, requests: Sequence[DraftRequest], pending: Array
 ) -> Drafts:
-    """For any drafter: it guesses further, and the device skips as many of its tokens as have come meanwhile."""
+    """Draft ahead with any drafter: it guesses further, and the device skips the tokens that have come meanwhile."""
     longer = [
-        own._replace(limit=own.limit and own.limit + more) for own, more in zip(requests, pending.tolist(), strict=True)
+        request._replace(limit=request.limit and request.limit + count)
+        for request, count in zip(requests, pending.tolist(), strict=True)
     ]
     counts, guesses = _checked(drafter, drafter.propose(longer), longer)
     counts, device = (counts - pending).clip(min=0), verified.tokens.device
     if not counts.any():
         return Drafts(counts, guesses[:, :0])
-    skipped = verified.drafts_accepted[upload(np.array([own.key for own in requests]), device), None]
+    skipped = verified.drafts_accepted[upload(np.array([request.key for request in requests]), device), None]
     places = (skipped + torch.arange(1, counts.max() + 1, device=device)).clamp(max=guesses.shape[1] - 1)
     return Drafts(counts, upload(guesses, device).gather(1, places))
 
 
 def _checked(drafter: Drafter, drafts: Drafts, requests: Sequence[DraftRequest]) -> Drafts:
-    counts, limits, shape = np.asarray(drafts.counts), np.array([own.limit for own in requests]), drafts.tokens.shape
+    counts = np.asarray(drafts.counts)
+    limits = np.array([request.limit for request in requests])
+    shape = drafts.tokens.shape
     fits = counts.shape == limits.shape and ((counts >= 0) & (counts <= limits)).all()
     if not fits or tuple(shape) != (len(requests), counts.max()):
         raise ModelingError(
@@ -61,11 +64,11 @@ class _Probe(NamedTuple):
     position: int
     draft: Callable[[], torch.Tensor]
     steps: int
-    """Since the last evidence."""
+    """The plain steps since acceptance was last observed."""
 
 
 class Speculator(Feature):
-    """With `draft_tokens=None` the number adapts, down to none.
+    """Asks the drafter for each step's drafts. With `draft_tokens=None` their number adapts, down to none.
 
     Then steps overlap as they do without a drafter. Now and then it is probed: asked for one token, which is not
     verified, but compared with the one that comes. `agreed` makes a choice the same on all ranks.
@@ -80,7 +83,10 @@ class Speculator(Feature):
         device: Device,
         agreed: Callable[[Any], Any],
     ) -> None:
-        self.drafter, self._ahead, self._fixed, self.overlaps = drafter, ahead, draft_tokens, ahead is not None
+        self.drafter = drafter
+        self._ahead = ahead
+        self._fixed = draft_tokens
+        self.overlaps = ahead is not None
         self._vocabulary, self._device, self._agreed = vocabulary, device, agreed
         self._policy = DraftPolicy()
         self._count, self._probe_due = self._next = draft_tokens or 0, False
@@ -106,7 +112,7 @@ class Speculator(Feature):
             self._next, self._outcome = self._agreed(choice), None
 
     def propose(self, running: RunningBatch, rows: Array, limits: Array, pending: Array | None = None) -> Drafts | None:
-        """For a step that only decodes. Request i has room for `limits[i]` drafts. For `pending` see `DraftAhead`."""
+        """Drafts for a decode step, in which request i has room for `limits[i]`. For `pending` see `DraftAhead`."""
         if (limits := np.minimum(limits, self._count)).max() < 1:
             return None
         drafts = self._ask(running, rows, limits, pending)
@@ -148,8 +154,8 @@ class Speculator(Feature):
         self.drafter.reset()
 
     def _ask(self, running: RunningBatch, rows: Array, limits: Array, pending: Array | None = None) -> Drafts:
-        each = zip(rows.tolist(), limits.tolist(), running.limit[rows].tolist(), strict=True)
-        requests = [DraftRequest(row, running.tokens(row), *rest) for row, *rest in each]
+        columns = zip(rows.tolist(), limits.tolist(), running.limit[rows].tolist(), strict=True)
+        requests = [DraftRequest(row, running.tokens(row), *bounds) for row, *bounds in columns]
         if self._ahead and pending is not None:
             counts, tokens = self._ahead(requests, pending)
         else:

@@ -11,12 +11,12 @@ LONGEST_MATCH = 24
 HISTORY = 1 << 20
 """The last so many tokens of finished outputs are searched."""
 _HASHED = (4, 2)
-"""They are found by a hash of their last tokens, of which a match has at least the fewer."""
+"""Finished outputs are indexed by hashes of runs of so many tokens. A match is at least as long as the shorter."""
 _SEPARATOR = -1
 
 
 def _hashes(tokens: Array, size: int) -> Array:
-    """Of each run of `size` tokens."""
+    """The hash of each run of `size` tokens."""
     runs = np.lib.stride_tricks.sliding_window_view(tokens.astype(np.uint64), size)
     return (runs @ np.uint64(0x9E3779B97F4A7C15) ** np.arange(1, size + 1, dtype=np.uint64) >> np.uint64(40)) % HISTORY
 
@@ -30,10 +30,10 @@ class SuffixDrafter(Drafter):
     def __init__(self) -> None:
         self._history, self._written = np.full(HISTORY, _SEPARATOR, np.int32), 0
         self._ends = np.zeros((len(_HASHED), HISTORY), np.int32)
-        """By hash: where in the history those tokens last ended. It may have been overwritten since."""
+        """For each hash, where in the history those tokens last ended. The place may have been overwritten since."""
 
     def propose(self, requests: Sequence[DraftRequest]) -> Drafts:
-        return Drafts.from_lists([self._continuation(own.tokens, own.limit) for own in requests])
+        return Drafts.from_lists([self._continuation(request.tokens, request.limit) for request in requests])
 
     def release(self, key: int, output: Array) -> None:
         tokens = np.append(output[1 - HISTORY :], np.int32(_SEPARATOR))
@@ -51,8 +51,8 @@ class SuffixDrafter(Drafter):
         for ends, size in zip(self._ends, _HASHED, strict=True):
             if len(tokens) >= size and self._written:
                 end = int(ends[_hashes(tokens[-size:], size)[0]])
-                if (own := common_prefix(self._history[:end][::-1][:LONGEST_MATCH], tokens[::-1])) > length:
-                    length, following = own, self._history[end : end + limit]
+                if (matched := common_prefix(self._history[:end][::-1][:LONGEST_MATCH], tokens[::-1])) > length:
+                    length, following = matched, self._history[end : end + limit]
                     following = following[: np.append(following, _SEPARATOR).argmin()]
         return following[: 2 * length if length >= _HASHED[-1] else 0]
 

@@ -11,14 +11,14 @@ from modeling.attention.batch import locate
 from modeling.cache.layout import Layout
 from modeling.engine.feature import Feature
 from modeling.engine.request import Request
-from modeling.engine.runner.hidden_states import tapped
+from modeling.engine.runner.hidden_states import with_block_inputs
 from modeling.engine.scheduling.running_batch import RunningBatch
 from modeling.layers import CausalLM
 from modeling.layers.draft_head import DraftHead
 
 
 class TargetStates(Feature):
-    """Kept for every token in the target's own KV cache slots, so they follow its prefix cache and its preemptions.
+    """The states of every token, in the target's KV cache slots, so they follow its prefix cache and preemptions.
 
     The slots from `spare` on hold the head's own last state, one for each of its `rows`.
     """
@@ -39,6 +39,6 @@ class TargetStates(Feature):
         return locate(self._table.pages, self._table.start[rows], positions, self._table.page_size)
 
     def around_forward(self, forward: Callable[[], Tensor], batch: ForwardBatch) -> Tensor:
-        hidden, taps = tapped(self._target, forward, self.head.taps)
+        hidden, taps = with_block_inputs(self._target, forward, self.head.taps)
         self.stored.index_copy_(0, batch.table.slots.long(), self.head.features(taps, hidden))
         return hidden

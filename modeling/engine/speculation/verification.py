@@ -12,7 +12,7 @@ NO_ROW = -1
 
 
 class LastVerification:
-    """By row.
+    """The tokens and the number of accepted drafts of each row's last verification.
 
     A step that follows one in flight is planned as if no draft had been accepted, with pages for the case that all
     were. On the device its positions then move on by `drafts_accepted`.

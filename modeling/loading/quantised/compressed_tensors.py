@@ -73,7 +73,8 @@ def parse(settings: Mapping[str, Any]) -> Format:
         isinstance(sparsity, dict) and sparsity.get("format") == "dense"
     ):
         raise ValueError("sparsity_config is not implemented")
-    groups, found = settings.get("config_groups"), set()
+    groups = settings.get("config_groups")
+    found = set()
     if not isinstance(groups, dict) or not groups:
         raise ValueError("config_groups must hold at least one group")
     for name, group in groups.items():

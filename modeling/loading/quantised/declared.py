@@ -9,7 +9,7 @@ from modeling.kernels.reference.quantisation import Scheme
 
 FP4 = Scheme("e2m1", 32, torch.uint8)
 NVFP4 = Scheme("e2m1", 16)
-"""Its e4m3 scales are multiplied by the tensor's scale as they load."""
+"""NVFP4's e4m3 scales are multiplied by the tensor's scale as they load."""
 NF4 = Scheme("nf4", 64)
 
 
@@ -42,7 +42,7 @@ def require(settings: Mapping[str, Any], **allowed: tuple[Any, ...]) -> None:
     for key, values in allowed.items():
         value = settings.get(key)
         if (value.lower() if isinstance(value, str) else value) not in values:
-            wanted = " or ".join(repr(each) for each in values if each is not None) or "null"
+            wanted = " or ".join(repr(choice) for choice in values if choice is not None) or "null"
             raise ValueError(f"{key}={value!r:.80} is not implemented, only {wanted}")
 
 
@@ -55,7 +55,7 @@ def size(key: str, value: Any) -> int:
 def fp8_blocks(key: str, block: Any, rounds_inputs: bool) -> Format:
     if block is not None and (not isinstance(block, list | tuple) or len(block) != 2):
         raise ValueError(f"{key} must be two sizes, not {block!r:.80}")
-    rows, columns = (1, 0) if block is None else (size(key, each) for each in block)
+    rows, columns = (1, 0) if block is None else (size(key, side) for side in block)
     scheme = Scheme("e4m3", columns, rounds_inputs=rounds_inputs and block is None)
     return Format("fp8", scheme, scheme, rows)
 

@@ -140,8 +140,8 @@ def with_modelopt_declaration(raw: Mapping[str, Any], source: Source) -> Mapping
 
     Copies that were made plain, or quantised anew, may still carry that file.
     """
-    declaration, own = "hf_quant_config.json", raw.get("quantization_config")
-    method = own.get("quant_method") if isinstance(own, Mapping) else None
+    declaration, in_config = "hf_quant_config.json", raw.get("quantization_config")
+    method = in_config.get("quant_method") if isinstance(in_config, Mapping) else None
     if declaration not in source or method not in (None, "fp8"):
         return raw
     needs_no_download = source.local or _INDEX in source

@@ -1,4 +1,4 @@
-"""From the tensors in which each format stores a weight to one `PackedWeight`. All of it works on meta tensors too."""
+"""Turns the codes, scales and zero points of each format into one `PackedWeight`. It works on meta tensors too."""
 
 import json
 import math
@@ -28,12 +28,12 @@ def _expect(name: str, tensor: Tensor, shape: tuple[int, ...], dtypes: tuple[tor
     return tensor
 
 
-def _bytes(codes: Tensor, others: Mapping[str, Tensor], form: Format) -> PackedWeight:
+def _bytes(codes: Tensor, companions: Mapping[str, Tensor], form: Format) -> PackedWeight:
     """FP8 or int8 in blocks, rows or whole; or DeepSeek-V4's FP4, two to a byte. A block's rows repeat its scale."""
-    if len(others) != 1:
-        raise ValueError(f"it needs one tensor of scales, but has {', '.join(others) or 'none'}")
+    if len(companions) != 1:
+        raise ValueError(f"it needs one tensor of scales, but has {', '.join(companions) or 'none'}")
     assert form.linears is not None
-    ((name, scales),), (*outer, outputs, inputs) = others.items(), codes.shape
+    ((name, scales),), (*outer, outputs, inputs) = companions.items(), codes.shape
     scheme, rows = form.linears, form.block_rows
     if scheme.code == "uint8":
         codes = _expect("weight", codes, codes.shape, (torch.int8,)).view(torch.uint8) ^ 128
@@ -51,36 +51,43 @@ def _bytes(codes: Tensor, others: Mapping[str, Tensor], form: Format) -> PackedW
     return PackedWeight(Parts(codes.view(torch.uint8), scales), scheme._replace(scale_dtype=scales.dtype), inputs)
 
 
-def _mxfp4(blocks: Tensor, others: Mapping[str, Tensor], form: Format) -> PackedWeight:
+def _mxfp4(blocks: Tensor, companions: Mapping[str, Tensor], form: Format) -> PackedWeight:
     _expect("blocks", blocks, (*blocks.shape[:3], 16), (torch.uint8,))
-    scales = _expect("scales", others["_scales"], blocks.shape[:3], _EXPONENTS).view(torch.uint8)
+    scales = _expect("scales", companions["_scales"], blocks.shape[:3], _EXPONENTS).view(torch.uint8)
     return PackedWeight(Parts(blocks.flatten(2), scales), FP4, blocks.shape[2] * 32)
 
 
 def _nvfp4(
-    overall: str, apply: Callable[[Tensor, Tensor], Tensor], codes: Tensor, others: Mapping[str, Tensor], form: Format
+    overall: str,
+    apply: Callable[[Tensor, Tensor], Tensor],
+    codes: Tensor,
+    companions: Mapping[str, Tensor],
+    form: Format,
 ) -> PackedWeight:
     """compressed-tensors divides by the `overall` scale of a tensor, and ModelOpt multiplies."""
-    outputs, inputs = len(_expect("weight", codes, codes.shape[:2], (torch.uint8,))), 2 * codes.shape[1]
-    scales = _expect("weight_scale", others[".weight_scale"], (outputs, NVFP4.groups(inputs)), (torch.float8_e4m3fn,))
-    return PackedWeight(Parts(codes, apply(scales.float(), others[overall].float().reshape(()))), NVFP4, inputs)
+    outputs = len(_expect("weight", codes, codes.shape[:2], (torch.uint8,)))
+    inputs = 2 * codes.shape[1]
+    scales = _expect(
+        "weight_scale", companions[".weight_scale"], (outputs, NVFP4.groups(inputs)), (torch.float8_e4m3fn,)
+    )
+    return PackedWeight(Parts(codes, apply(scales.float(), companions[overall].float().reshape(()))), NVFP4, inputs)
 
 
-def _bitsandbytes(codes: Tensor, others: Mapping[str, Tensor], form: Format) -> PackedWeight:
+def _bitsandbytes(codes: Tensor, companions: Mapping[str, Tensor], form: Format) -> PackedWeight:
     """Blocks run through the flattened weight, and a byte's high nibble comes first. The scales may be codes too."""
-    state = json.loads(bytes(others[".weight.quant_state.bitsandbytes__nf4"].tolist()))
-    (outputs, inputs), block, scales = state["shape"], state["blocksize"], others[".weight.absmax"]
-    if not torch.equal(others[".weight.quant_map"].float(), torch.tensor(NF4_VALUES)):
+    state = json.loads(bytes(companions[".weight.quant_state.bitsandbytes__nf4"].tolist()))
+    (outputs, inputs), block, scales = state["shape"], state["blocksize"], companions[".weight.absmax"]
+    if not torch.equal(companions[".weight.quant_map"].float(), torch.tensor(NF4_VALUES)):
         raise ValueError("its quant_map is not that of NF4")
     if inputs % 2:
         raise ValueError(f"it has an odd number of inputs, {inputs}")
     codes = _expect("weight", codes, (outputs * inputs // 2, 1), (torch.uint8,)).view(outputs, -1)
     blocks = (-(-outputs * inputs // block),)
     if "nested_offset" in state:
-        levels = others[".weight.nested_quant_map"].to(scales.device)[
+        levels = companions[".weight.nested_quant_map"].to(scales.device)[
             _expect("absmax", scales, blocks, (torch.uint8,)).int()
         ]
-        factors = others[".weight.nested_absmax"].repeat_interleave(state["nested_blocksize"])[: len(levels)]
+        factors = companions[".weight.nested_absmax"].repeat_interleave(state["nested_blocksize"])[: len(levels)]
         scales = levels * factors + state["nested_offset"]
     group = math.gcd(block, inputs)
     scales = _expect("absmax", scales, blocks, (torch.float32,)).repeat_interleave(block // group)
@@ -93,18 +100,23 @@ def _unpacked_words(words: Tensor) -> Tensor:
 
 
 def _four_bits(
-    codes: Tensor, zeros: Callable[[Tensor], Tensor], others: Mapping[str, Tensor], form: Format, order: Tensor | None
+    codes: Tensor,
+    zeros: Callable[[Tensor], Tensor],
+    companions: Mapping[str, Tensor],
+    form: Format,
+    order: Tensor | None,
 ) -> PackedWeight:
     assert form.linears is not None
-    outputs, inputs = len(codes), 2 * codes.shape[1]
+    outputs = len(codes)
+    inputs = 2 * codes.shape[1]
     groups = form.linears.groups(inputs)
-    scales = _expect("scales", others[".scales"], (groups, outputs), _FLOATS[::-1])
-    words = _expect("qzeros", others[".qzeros"], (groups, -(-outputs // 8)), (torch.int32,))
+    scales = _expect("scales", companions[".scales"], (groups, outputs), _FLOATS[::-1])
+    words = _expect("qzeros", companions[".qzeros"], (groups, -(-outputs // 8)), (torch.int32,))
     parts = Parts(codes, scales.T, zeros(words)[:, :outputs].T)
     return PackedWeight(parts, form.linears._replace(scale_dtype=scales.dtype), inputs, order=order)
 
 
-def _awq(words: Tensor, others: Mapping[str, Tensor], form: Format) -> PackedWeight:
+def _awq(words: Tensor, companions: Mapping[str, Tensor], form: Format) -> PackedWeight:
     def in_order(values: Tensor) -> Tensor:
         return values.unflatten(1, (-1, 8))[..., _AWQ_PLACES].flatten(1)
 
@@ -112,7 +124,7 @@ def _awq(words: Tensor, others: Mapping[str, Tensor], form: Format) -> PackedWei
         return in_order(_unpacked_words(stored))
 
     values = _unpacked_words(_expect("qweight", words, words.shape[:2], (torch.int32,)))
-    return _four_bits(in_order(values[0::2] | values[1::2] << 4).T.contiguous(), zeros, others, form, None)
+    return _four_bits(in_order(values[0::2] | values[1::2] << 4).T.contiguous(), zeros, companions, form, None)
 
 
 def _gptq_zeros(words: Tensor, form: Format) -> Tensor:
@@ -137,35 +149,40 @@ def _gptq_zeros(words: Tensor, form: Format) -> Tensor:
     return zeros
 
 
-def _gptq(words: Tensor, others: Mapping[str, Tensor], form: Format) -> PackedWeight:
+def _gptq(words: Tensor, companions: Mapping[str, Tensor], form: Format) -> PackedWeight:
     """With act-order, the columns are sorted by group, and a product takes its inputs in that order."""
     assert form.linears is not None
-    codes, order = _expect("qweight", words, words.shape[:2], (torch.int32,)).T.contiguous().view(torch.uint8), None
-    if form.act_order or ".g_idx" in others:
+    codes = _expect("qweight", words, words.shape[:2], (torch.int32,)).T.contiguous().view(torch.uint8)
+    order = None
+    if form.act_order or ".g_idx" in companions:
         inputs = 8 * len(words)
-        groups = _expect("g_idx", others[".g_idx"], (inputs,), (torch.int32, torch.int64)).long()
-        regular, ranked = torch.arange(inputs) // (form.linears.group or inputs), groups.sort(stable=True)
+        groups = _expect("g_idx", companions[".g_idx"], (inputs,), (torch.int32, torch.int64)).long()
+        regular = torch.arange(inputs) // (form.linears.group or inputs)
+        ranked = groups.sort(stable=True)
         if not torch.equal(ranked.values, regular):
             raise ValueError("its g_idx does not form groups of the config's group_size")
         if not torch.equal(groups, regular):
             order = ranked.indices.int()
             codes = pair_nibbles(nibbles(codes).index_select(1, order.to(codes.device)))
-    return _four_bits(codes, lambda stored: _gptq_zeros(stored, form), others, form, order)
+    return _four_bits(codes, lambda stored: _gptq_zeros(stored, form), companions, form, order)
 
 
-def _pack_quantized(words: Tensor, others: Mapping[str, Tensor], form: Format) -> PackedWeight:
+def _pack_quantized(words: Tensor, companions: Mapping[str, Tensor], form: Format) -> PackedWeight:
     """compressed-tensors' signed codes and zero points are stored plus 8, which cancels."""
     assert form.linears is not None
     codes = _expect("weight_packed", words, words.shape[:2], (torch.int32,)).contiguous().view(torch.uint8)
-    outputs, inputs = len(codes), 2 * codes.shape[1]
+    outputs = len(codes)
+    inputs = 2 * codes.shape[1]
     groups = form.linears.groups(inputs)
-    scales = _expect("weight_scale", others[".weight_scale"], (outputs, groups), _FLOATS)
+    scales = _expect("weight_scale", companions[".weight_scale"], (outputs, groups), _FLOATS)
     if form.symmetric:
-        if ".weight_zero_point" in others:
+        if ".weight_zero_point" in companions:
             raise ValueError("it has a weight_zero_point, but the config says symmetric")
         zeros = torch.full_like(scales, 8, dtype=torch.uint8)
     else:
-        stored = _expect("weight_zero_point", others[".weight_zero_point"], (-(-outputs // 8), groups), (torch.int32,))
+        stored = _expect(
+            "weight_zero_point", companions[".weight_zero_point"], (-(-outputs // 8), groups), (torch.int32,)
+        )
         zeros = _unpacked_words(stored.T.flatten()).view(groups, -1)[:, :outputs].T
     return PackedWeight(Parts(codes, scales, zeros), form.linears._replace(scale_dtype=scales.dtype), inputs)
 
@@ -175,7 +192,7 @@ class Layout(NamedTuple):
 
     codes: str
     weight: str
-    others: tuple[str, ...]
+    companions: tuple[str, ...]
     read: Callable[[Tensor, Mapping[str, Tensor], Format], PackedWeight]
     upright: bool = True
     """Whether the result is [out, in] even in a family whose plain checkpoints are not."""

@@ -17,41 +17,41 @@ _CODES = (torch.float8_e4m3fn, torch.float4_e2m1fn_x2, torch.int8, torch.uint8, 
 
 
 class QuantisedFiles:
-    """Each layer is judged by the tensors that it has, since some stay plain. Those may lie in different files."""
+    """A quantised checkpoint's files. Each layer is judged by its own tensors, wherever they lie: some stay plain."""
 
     def __init__(self, files: Sequence[Path], form: Format, targets: Targets) -> None:
         self._form, self._targets = form, targets
-        self._homes: dict[str, Path] = {}
+        self._file_of: dict[str, Path] = {}
         self._layouts: dict[str, Layout] = {}
         for file in files:
             for stored in read_weight_file(file):
-                if self._homes.setdefault(stored.name, file) != file:
-                    raise ModelingError(f"{stored.name} is in both {file} and {self._homes[stored.name]}.")
+                if self._file_of.setdefault(stored.name, file) != file:
+                    raise ModelingError(f"{stored.name} is in both {file} and {self._file_of[stored.name]}.")
                 for layout in LAYOUTS[form.layout]:
                     if stored.name.endswith(layout.codes) and stored.tensor.dtype in _CODES:
                         self._layouts[stored.name] = layout
-        self._companions = {name for codes in self._layouts for name in self._others(codes).values()}
+        self._companions = {name for codes in self._layouts for name in self._companions_of(codes).values()}
         unused = tuple(ending for name in form.unused_scales for ending in UNUSED_SCALES[name])
-        self._companions |= {name for name in self._homes if name.endswith(unused)}
+        self._companions |= {name for name in self._file_of if name.endswith(unused)}
 
-    def _others(self, codes: str) -> dict[str, str]:
+    def _companions_of(self, codes: str) -> dict[str, str]:
         layout = self._layouts[codes]
-        names = {ending: codes.removesuffix(layout.codes) + ending for ending in layout.others}
-        return {ending: name for ending, name in names.items() if name in self._homes}
+        names = {ending: codes.removesuffix(layout.codes) + ending for ending in layout.companions}
+        return {ending: name for ending, name in names.items() if name in self._file_of}
 
     def read(self, file: Path, values: bool = True) -> Iterator[Stored]:
-        """Without `values`, codes and scales are meta tensors."""
+        """The weights whose codes lie in `file`. Without `values`, codes and scales are meta tensors."""
         opened = functools.cache(lambda path: {stored.name: stored for stored in read_weight_file(path)})
 
         def fetch(name: str) -> torch.Tensor:
-            tensor = opened(self._homes[name])[name].tensor
+            tensor = opened(self._file_of[name])[name].tensor
             return tensor if values or name.endswith(DESCRIPTIVE) else tensor.to("meta")
 
         for name, stored in opened(file).items():
             if layout := self._layouts.get(name):
-                others = {ending: fetch(other) for ending, other in self._others(name).items()}
+                companions = {ending: fetch(other) for ending, other in self._companions_of(name).items()}
                 try:
-                    weight = layout.read(fetch(name), others, self._form)
+                    weight = layout.read(fetch(name), companions, self._form)
                     _refuse_nan(weight)
                 except KeyError as error:
                     lacking = name.removesuffix(layout.codes) + error.args[0]

@@ -48,14 +48,16 @@ def with_chat_files(tokenizer: Any, source: Source) -> Any:
     return changed
 
 
-def tokenize_alike(one: Any, other: Any) -> bool:
+def tokenize_alike(first: Any, second: Any) -> bool:
     """Whether two tokenizers have the same vocabulary, special tokens and chat template."""
-    if one is None or other is None:
-        return one is other
+    if first is None or second is None:
+        return first is second
     settings = ("chat_template", "bos_token", "eos_token", "added_tokens_decoder")
-    same_settings = all(getattr(one, name) == getattr(other, name) for name in settings)
+    same_settings = all(getattr(first, name) == getattr(second, name) for name in settings)
     return (
-        same_settings and one("a b")["input_ids"] == other("a b")["input_ids"] and one.get_vocab() == other.get_vocab()
+        same_settings
+        and first("a b")["input_ids"] == second("a b")["input_ids"]
+        and first.get_vocab() == second.get_vocab()
     )
 
 

@@ -1,4 +1,4 @@
-"""For towers such as Qwen's, which lay all images and their windows end to end.
+"""Faster attention for vision towers such as Qwen's, which lay all images and their windows end to end.
 
 Without FlashAttention, transformers attends to each window in a call of its own: thousands for a batch of images.
 """
@@ -30,7 +30,8 @@ def speed_up(network: Any) -> None:
 def _equal_lengths(cumulative: Tensor) -> list[Tensor]:
     """For each length, the tokens of the sequences that have it: [sequences, length]."""
     bounds = cumulative.cpu().numpy()
-    starts, lengths = bounds[:-1], np.diff(bounds)
+    starts = bounds[:-1]
+    lengths = np.diff(bounds)
     return [upload(starts[lengths == n, None] + np.arange(n), cumulative.device) for n in np.unique(lengths) if n]
 
 
@@ -38,10 +39,10 @@ def _attend(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, *, scaling: float, cu_seq_lens_q: Tensor, **_: Any
 ) -> tuple[Tensor, None]:
     """q, k and v are [1, heads, tokens, size]. Returns [1, tokens, heads, size]."""
-    q, k, v = (own[0].transpose(0, 1) for own in (q, k, v))
+    q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
     out = q.new_empty(q.shape)
     with sdpa_kernel(_NOT_CUDNN):
         for tokens in _equal_lengths(cu_seq_lens_q):
-            queries, keys, values = (own[tokens].transpose(1, 2) for own in (q, k, v))
+            queries, keys, values = (x[tokens].transpose(1, 2) for x in (q, k, v))
             out[tokens] = F.scaled_dot_product_attention(queries, keys, values, scale=scaling).transpose(1, 2)
     return out[None], None

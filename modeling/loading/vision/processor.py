@@ -14,7 +14,7 @@ _VIDEO_FILE = "video_preprocessor_config.json"
 _SAME_FOR_IMAGES = {"smolvlm": "idefics3"}
 """SmolVLM's processor differs only for video, but cannot do without its dependencies for that."""
 _IMPORT_TORCHVISION = {"PixtralProcessor": "pixtral", "Gemma4Processor": "gemma4"}
-"""Their modules take a helper from the torchvision backend, though the Pillow backend has it too."""
+"""Processors that import a helper from the torchvision backend, though the Pillow backend has it too."""
 
 
 def need_extra() -> None:
@@ -44,10 +44,12 @@ class StoredProcessor:
         if tokenizer is None:
             raise ModelingError(f"The processor of {self._origin} needs a tokenizer, and the model has none.")
         if self._built is None or self._built.tokenizer is not tokenizer:
-            own, older, video = self._settings
-            own = own | {"video_processor": own.get("video_processor") or video}
+            settings, older, video = self._settings
+            settings = settings | {"video_processor": settings.get("video_processor") or video}
             try:
-                self._built = make_processor(self._model_type, own, own.get("image_processor") or older, tokenizer)
+                self._built = make_processor(
+                    self._model_type, settings, settings.get("image_processor") or older, tokenizer
+                )
             except Exception as error:  # transformers validates settings with errors of many kinds
                 raise ModelingError(f"The processor of {self._origin} cannot be loaded: {error}") from error
         return self._built
@@ -56,7 +58,7 @@ class StoredProcessor:
 def make_processor(
     model_type: str, settings: Mapping[str, Any], image_settings: Mapping[str, Any], tokenizer: Any
 ) -> Any:
-    """Its parts for video and audio only keep their settings, so that it can be saved."""
+    """transformers' processor. Its parts for video and audio only keep their settings, so that it can be saved."""
     from modeling.loading.vision.unused_processor import UnusedProcessor
 
     whole = _processor_class(model_type, settings.get("processor_class") or image_settings.get("processor_class"))
@@ -92,7 +94,7 @@ def _processor_class(model_type: str, named: str | None) -> Any:
 
 
 def _image_processor(model_type: str, settings: Mapping[str, Any]) -> Any:
-    """Of the backend that `AutoProcessor` would choose."""
+    """The image processor, on the backend that `AutoProcessor` would choose."""
     import transformers
     from transformers.models.auto import image_processing_auto as auto
 

@@ -40,7 +40,7 @@ def _embed_patches(convolution: Any, x: Tensor) -> Tensor:
 
 
 class Tower:
-    """Until it is loaded, its weights stay mapped from their files. Without `files` they are random."""
+    """A vision tower. Until it is loaded, its weights stay mapped from their files. Without `files` they are random."""
 
     def __init__(self, vision: Vision, files: Sequence[Path] | None, device: Device, dtype: torch.dtype) -> None:
         self.vision, self.device, self.dtype, self.loaded = vision, device, dtype, False
@@ -73,14 +73,16 @@ class Tower:
         name = _WRAPPERS.sub("", stored).replace("vision_tower.vision_model.", "vision_tower.")
         return name if name.partition(".")[0] in self.vision.modules else None
 
-    def _own(self, tensors: Iterable[Stored]) -> dict[str, Stored]:
-        return {name: own for own in tensors if (name := self.name_of(own.name)) and not name.endswith(_COMPUTED)}
+    def _tower_tensors(self, tensors: Iterable[Stored]) -> dict[str, Stored]:
+        return {
+            name: stored for stored in tensors if (name := self.name_of(stored.name)) and not name.endswith(_COMPUTED)
+        }
 
     def check(self, tensors: Iterable[Stored], whole: bool) -> dict[str, Stored]:
-        """Those that are the tower's, by their names here."""
-        own = self._own(tensors)
-        held = self.network.state_dict() if own or whole else {}
-        for name, (origin, stored_name, tensor, _) in own.items():
+        """The tower's tensors among `tensors`, by their names here, with shapes and dtypes checked."""
+        weights = self._tower_tensors(tensors)
+        held = self.network.state_dict() if weights or whole else {}
+        for name, (origin, stored_name, tensor, _) in weights.items():
             where = f"{origin}: the vision tower's tensor {stored_name}"
             if name not in held:
                 raise ModelingError(f"{where} has no place in the tower. A quantised tower is not implemented.")
@@ -88,9 +90,9 @@ class Tower:
                 raise ModelingError(f"{where} has shape {list(tensor.shape)}, but the config asks for {list(shape)}.")
             if tensor.itemsize < 2 or tensor.is_floating_point() != held[name].is_floating_point():
                 raise ModelingError(f"{where} is stored as {tensor.dtype}. A quantised tower is not implemented.")
-        if whole and (missing := sorted(held.keys() - own.keys())):
+        if whole and (missing := sorted(held.keys() - weights.keys())):
             raise ModelingError(f"The checkpoint lacks {len(missing)} of its vision tower's tensors: {missing[0]}.")
-        return own
+        return weights
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -104,14 +106,14 @@ class Tower:
                 f"The vision tower takes {format_bytes(size)}, but {self.device.name} has {format_bytes(free)} free. "
                 "Lower memory_fraction."
             )
-        generator, made = torch.Generator(device).manual_seed(0), {}
-        for name, own in network.state_dict().items():
-            dtype = self.dtype if own.is_floating_point() else own.dtype
+        generator, values = torch.Generator(device).manual_seed(0), {}
+        for name, empty in network.state_dict().items():
+            dtype = self.dtype if empty.is_floating_point() else empty.dtype
             if name in weights:
-                made[name] = weights[name].tensor.to(device, dtype, copy=True)
-            elif own.is_meta:
-                made[name] = torch.randn(own.shape, generator=generator, dtype=dtype, device=device).mul_(0.02)
-        network.load_state_dict(made, strict=False, assign=True)
+                values[name] = weights[name].tensor.to(device, dtype, copy=True)
+            elif empty.is_meta:
+                values[name] = torch.randn(empty.shape, generator=generator, dtype=dtype, device=device).mul_(0.02)
+        network.load_state_dict(values, strict=False, assign=True)
         network.to(device).requires_grad_(False)
         self.loaded, self._waiting, self._files = True, {}, {}
 
@@ -128,15 +130,15 @@ class Tower:
 
     def follow(self, files: Sequence[Path]) -> None:
         """For a tower that is not loaded: take its weights from these files. A mapping outlives its file's name."""
-        self._waiting = self._own(stored for file in files for stored in read_weight_file(file))
+        self._waiting = self._tower_tensors(stored for file in files for stored in read_weight_file(file))
         self._files = {str(file): (file.absolute(), file.stat()) for file in files}
 
     def parameters(self) -> Iterator[nn.Parameter]:
-        """Those that take memory."""
+        """The parameters that take memory: none until the tower is loaded."""
         return self.network.parameters() if self.loaded else iter(())
 
     def _refuse_overwritten_files(self) -> None:
-        for origin in {own.origin for own in self._waiting.values()} & self._files.keys():
+        for origin in {stored.origin for stored in self._waiting.values()} & self._files.keys():
             file, then = self._files[origin]
             now = file.stat() if file.exists() else then
             if os.path.samestat(now, then) and (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):

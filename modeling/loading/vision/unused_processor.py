@@ -9,7 +9,7 @@ from modeling.errors import ModelingError
 
 
 class UnusedProcessor(PushToHubMixin):
-    """It has what transformers asks of each part when it saves a processor, as a trainer does at each checkpoint."""
+    """Has just what transformers asks of each part when it saves a processor, as a trainer does at each checkpoint."""
 
     _auto_class = None
     model_input_names = ()
