@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+JOBS ?= 12
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: run test test-slow test-cards test-vllm test-sglang lint
+.PHONY: run docs test test-slow test-gpu test-cards test-vllm test-sglang lint
 
 run: .venv/installed
 	@$(BIN)/modeling generate $(MODEL) "What is the capital of France?"
@@ -13,13 +14,18 @@ test: .venv/installed
 test-slow: .venv/installed .venv-vllm/installed
 	$(BIN)/pytest -q -n 2 --dist loadfile -m "slow and not host"
 
+# Uses the Python that is active, with the machine's own build of torch, and needs no network.
+test-gpu:
+	$(PYTHON) -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'There is no CUDA device.')"
+	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -q -n $(JOBS) -k "gpu or kernels" -m "gpu or not slow"
+
 test-vllm: .venv/installed .venv-vllm/installed .venv-vllm-current/installed
 	$(BIN)/pytest -q tests/integrations/test_vllm.py
 
 test-sglang: .venv/installed .venv-sglang/installed
 	$(BIN)/pytest -q tests/integrations/test_sglang.py
 
-# Compiles every kernel for every card, under the oldest and the newest Triton. It needs no GPU, and `-j` helps.
+# Compiles every kernel for every GPU, under the oldest and the newest Triton. It needs no GPU, and `-j` helps.
 TRITONS := 3.6.0 3.9.0
 CARDS := sm80 sm86 sm89 sm90 sm100 sm120 gfx942
 test-cards: $(foreach triton,$(TRITONS),$(CARDS:%=compile/$(triton)/%))
@@ -30,6 +36,9 @@ compile/%: $(TRITONS:%=.venv-triton/%/triton)
 .PRECIOUS: .venv-triton/%/triton
 .venv-triton/%/triton: | .venv/installed
 	$(BIN)/pip install -q --no-deps --target $(@D) triton==$*
+
+docs: .venv/installed
+	$(BIN)/python -m docs.make_reference
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -12,6 +12,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"  # For the programs that tests start.
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 pytest.register_assert_rewrite("tests.support")
+collect_ignore = ["released"]
 
 
 def pytest_runtest_setup(item):
@@ -53,3 +54,10 @@ def stateful(tmp_path_factory):
     from tests.support.stateful import save_stateful
 
     return functools.cache(lambda family, **changes: save_stateful(tmp_path_factory.mktemp(family), family, **changes))
+
+
+@pytest.fixture(scope="session")
+def after_the_readme(tmp_path_factory):
+    from tests.support.manual import follow_the_readme
+
+    return follow_the_readme(tmp_path_factory.mktemp("manual"))

@@ -1,4 +1,4 @@
-"""The plug-ins under examples/, installed as their authors would install them."""
+"""The example plug-ins of today and of each release, installed as their authors would install them."""
 
 import os
 import shutil
@@ -13,8 +13,11 @@ PLUGINS = ["backend_plugin", "device_plugin", "layer_kind_plugin", "pool_plugin"
 
 
 @pytest.mark.slow
-def test_they_install_and_pass_their_own_tests(llama, tmp_path):
-    sources, site = [shutil.copytree(ROOT / "examples" / name, tmp_path / name) for name in PLUGINS], tmp_path / "site"
+@pytest.mark.parametrize(
+    "examples", [ROOT / "examples", *ROOT.glob("tests/released/*/examples")], ids=lambda path: path.parent.name
+)
+def test_they_install_and_pass_their_own_tests(examples, llama, tmp_path):
+    sources, site = [shutil.copytree(examples / name, tmp_path / name) for name in PLUGINS], tmp_path / "site"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (site, ROOT)))}
 
     def python(*arguments):

@@ -19,7 +19,7 @@ def defined(node):
 
 def used(node):
     if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("modeling"):
-        return [own.name for own in node.names]
+        return [alias.name for alias in node.names]
     return [node.attr] if isinstance(node, ast.Attribute) and node.attr not in NAMED_TUPLE else []
 
 

@@ -56,7 +56,7 @@ def test_texts_and_conversations_share_their_start_and_nothing_else_is_computed(
     chats = [[question, {"role": "assistant", "content": text}] for text in ("So.", "No.", "Because.")]
     ids = [*tokenizer.apply_chat_template(chats)["input_ids"], tokenizer.encode("Text")]
     assert_equals(lm.classify([*chats, "Text"]), model, ids)
-    assert lm.stats.computed_tokens <= len({tuple(own[: i + 1]) for own in ids for i in range(len(own))})
+    assert lm.stats.computed_tokens <= len({tuple(row[: i + 1]) for row in ids for i in range(len(row))})
     for call, message in (
         (lambda: lm.complete(["a"]), "only classify or embed"),
         (lambda: lm.classify(chats[0]), "input 0"),

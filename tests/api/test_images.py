@@ -61,7 +61,7 @@ def test_ordinary_files_are_read_as_transformers_reads_them(qwen, vision, kind, 
     (path := tmp_path / "a picture").write_bytes(content := FILES[kind])
     url = f"data:image/png;base64,{base64.b64encode(content).decode()}"
     parts = [{"type": "image", "path": str(path)}, {"type": "image_url", "image_url": {"url": url}}]
-    given = [user(own) for own in (path, Image.open(path), content)] + [
+    given = [user(image) for image in (path, Image.open(path), content)] + [
         [{"role": "user", "content": [p]}] for p in parts
     ]
     before = qwen.stats.computed_images
@@ -139,7 +139,7 @@ def test_what_cannot_take_images_says_why(llama, vision):
 
 def assert_process_alike(*processors):
     options = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
-    first, *others = (dict(own.apply_chat_template(user(WIDE, "?", TALL), **options)) for own in processors)
+    first, *others = (dict(one.apply_chat_template(user(WIDE, "?", TALL), **options)) for one in processors)
     torch.testing.assert_close(others, [first] * len(others), atol=0, rtol=0)
 
 
@@ -193,7 +193,7 @@ def test_requests_wait_for_room_among_the_cross_attended_images(vision, monkeypa
     monkeypatch.setattr("modeling.cache.layout.IMAGE_SHARE", 0)
     tiny, conversations = vision("mllama"), [user(WIDE, "A"), user(TALL, "B"), user(WIDE, "C")]
     lm = load(tiny.folder)
-    assert [own.token_ids for own in lm.chat(conversations, **OPTIONS)] == [tiny.greedy(c, 3)[0] for c in conversations]
+    assert [out.token_ids for out in lm.chat(conversations, **OPTIONS)] == [tiny.greedy(c, 3)[0] for c in conversations]
     with pytest.raises(ModelingError, match="2 images, but the cache holds 1"):
         lm.chat(user(WIDE, TALL))
 
@@ -251,7 +251,8 @@ def test_qwens_published_config_has_no_text_part():
     flat = nested.pop("text_config") | nested | {"rope_parameters": None, "rope_theta": 100.0}
     flat["rope_scaling"] = {"type": "mrope", "mrope_section": [2, 3, 3]}
     models = [
-        modeling.from_config(own, device="cpu", max_cache_tokens=16).model for own in (flat, config_of("qwen2_5_vl"))
+        modeling.from_config(config, device="cpu", max_cache_tokens=16).model
+        for config in (flat, config_of("qwen2_5_vl"))
     ]
     assert models[0].specs == models[1].specs and models[0].vision
 

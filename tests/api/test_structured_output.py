@@ -107,8 +107,8 @@ class Wishful(modeling.speculation.Drafter):
     wishes = ()
 
     def propose(self, requests):
-        (own,) = requests
-        return modeling.speculation.Drafts.from_lists([self.wishes[len(own.tokens) :][: own.limit]])
+        (request,) = requests
+        return modeling.speculation.Drafts.from_lists([self.wishes[len(request.tokens) :][: request.limit]])
 
 
 def wishing(lm, prompt, text):

@@ -100,10 +100,10 @@ def test_a_scheduled_chunk_keeps_its_own_pages_when_another_row_closes():
     start(cache, [1, 2, 3])
     row, other = (cache.open(None, ids([1, 2, 3]), 3, cache.match(None, ids([]))) for _ in range(2))
     cache.grow(np.array([row]), np.array([3]))
-    own = cache.table.pages_of(row, 0, 3).tolist()
+    before = cache.table.pages_of(row, 0, 3).tolist()
     cache.publish(row, 3)
     cache.close(other)
-    assert cache.table.pages_of(row, 0, 3).tolist() == own
+    assert cache.table.pages_of(row, 0, 3).tolist() == before
 
 
 def test_requests_are_grouped_by_the_pages_they_share():

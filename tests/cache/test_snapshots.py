@@ -107,7 +107,7 @@ def test_random_trees_of_prompts_on_a_small_pool(stateful, family, seed, monkeyp
         for _ in range(3):
             prompts = [prompt() for _ in range(6)]
             outputs = complete(lm, tiny, prompts, [rng.randint(1, 14) for _ in prompts])
-            known += [own + output.token_ids for own, output in zip(prompts, outputs, strict=True)]
+            known += [prompt + output.token_ids for prompt, output in zip(prompts, outputs, strict=True)]
             pairs = [(prompt(), tokens(rng.randint(1, 5), rng.randrange(1000))) for _ in range(4)]
             for pair, score in zip(pairs, lm.score(pairs), strict=True):
                 assert_close(torch.tensor(score.token_logprobs), tiny.logprobs(*pair), bound=2e-4)

@@ -31,9 +31,12 @@ def draft_logits(definition, ids, count):
     """The logits of each of `count` greedy drafts after `ids`, from whole passes with no cache."""
     features, following, found = definition.features(ids[:-1]), list(ids[1:]), []
     for _ in range(count):
-        own, logits = definition.step(torch.tensor(following), features)
+        states, logits = definition.step(torch.tensor(following), features)
         found.append(logits[-1])
-        features, following = torch.cat([features, own[-1:]]), [*following, definition.target_id(logits[-1].argmax())]
+        features, following = (
+            torch.cat([features, states[-1:]]),
+            [*following, definition.target_id(logits[-1].argmax())],
+        )
     return torch.stack(found).float()
 
 
@@ -66,17 +69,19 @@ class Eagle3:
     def step(self, ids, features):
         w, x = self.w, features
         for layer in range(self.config["transformer_layer_config"]["num_hidden_layers"]):
-            own = {name.split(".", 2)[2]: t for name, t in w.items() if name.startswith(f"layers.{layer}.")}
+            tensors = {name.split(".", 2)[2]: t for name, t in w.items() if name.startswith(f"layers.{layer}.")}
             if layer:
-                inputs = rms_norm(x, own["input_layernorm.weight"])
+                inputs = rms_norm(x, tensors["input_layernorm.weight"])
             else:
-                normed = rms_norm(x, own["hidden_norm.weight"])
-                inputs = torch.cat([rms_norm(w["embed_tokens.weight"][ids], own["input_layernorm.weight"]), normed], -1)
+                normed = rms_norm(x, tensors["hidden_norm.weight"])
+                inputs = torch.cat(
+                    [rms_norm(w["embed_tokens.weight"][ids], tensors["input_layernorm.weight"]), normed], -1
+                )
                 x = normed if self.config["norm_before_residual"] else x
-            x = x + self._attention(inputs, own)
-            h = rms_norm(x, own["post_attention_layernorm.weight"])
-            gate, up = (h @ own[f"mlp.{name}_proj.weight"].T for name in ("gate", "up"))
-            x = x + (F.silu(gate) * up) @ own["mlp.down_proj.weight"].T
+            x = x + self._attention(inputs, tensors)
+            h = rms_norm(x, tensors["post_attention_layernorm.weight"])
+            gate, up = (h @ tensors[f"mlp.{name}_proj.weight"].T for name in ("gate", "up"))
+            x = x + (F.silu(gate) * up) @ tensors["mlp.down_proj.weight"].T
         normed = rms_norm(x, w["norm.weight"])
         return normed if self.config["norm_output"] else x, normed @ w["lm_head.weight"].T
 
@@ -195,12 +200,12 @@ def with_mtp(folder, family):
     shapes = {"enorm": (64,), "hnorm": (64,)}
     shapes |= {"e_proj": (64, 64), "h_proj": (64, 64)} if family == "deepseek_v4" else {"eh_proj": (64, 128)}
     extra = {n: 0.2 * torch.randn(shape, generator=generator) + (len(shape) == 1) for n, shape in shapes.items()}
-    own = {
+    tensors = {
         n.removeprefix("model.").removeprefix("language_model."): t for n, t in families.read(block.folder)[1].items()
     }
-    own = {n: t for n, t in own.items() if not n.startswith(("embed", "lm_head", "head."))}
-    own |= {f"{name}.weight": tensor for name, tensor in extra.items()}
-    for name, tensor in own.items():
+    tensors = {n: t for n, t in tensors.items() if not n.startswith(("embed", "lm_head", "head."))}
+    tensors |= {f"{name}.weight": tensor for name, tensor in extra.items()}
+    for name, tensor in tensors.items():
         if family.startswith("qwen"):
             for ours, theirs in {
                 "enorm": "pre_fc_norm_embedding",

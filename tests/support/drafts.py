@@ -18,12 +18,14 @@ class Scripted(Drafter):
     def propose(self, requests):
         if not self._sequences:
             return Drafts.from_lists([[] for _ in requests])
-        counts = np.minimum([own.limit for own in requests], self._random.integers(*self._counts, len(requests)))
+        counts = np.minimum(
+            [request.limit for request in requests], self._random.integers(*self._counts, len(requests))
+        )
         drafts = np.full((len(requests), counts.max()), 5, np.int32)
-        for own, request, count in zip(drafts, requests, counts, strict=True):
+        for draft, request, count in zip(drafts, requests, counts, strict=True):
             known = request.tokens.tolist()
             rest = next(whole[len(known) :] for whole in self._sequences if whole[: len(known)] == known)[:count]
-            own[: len(rest)] = rest
+            draft[: len(rest)] = rest
         return Drafts(counts, drafts ^ (self._random.random(drafts.shape) < self._wrong))
 
 
@@ -46,5 +48,5 @@ def assert_same_outputs(found, expected, tolerance=2e-4):
     for ours, theirs in zip(found, expected, strict=True):
         assert (ours.token_ids, ours.text, ours.finish_reason) == (theirs.token_ids, theirs.text, theirs.finish_reason)
         np.testing.assert_allclose(ours.logprobs or [], theirs.logprobs or [], atol=tolerance)
-        for own, other in zip(ours.top_logprobs or [], theirs.top_logprobs or [], strict=True):
-            np.testing.assert_allclose(list(own.values()), list(other.values()), atol=tolerance)
+        for top, other in zip(ours.top_logprobs or [], theirs.top_logprobs or [], strict=True):
+            np.testing.assert_allclose(list(top.values()), list(other.values()), atol=tolerance)

@@ -49,7 +49,7 @@ def workload(lm, variant=0):
     outputs = lm.complete(prompts, max_new_tokens=limits, ignore_eos=True, logprobs=True)
     assert_idle(lm)
     logprobs = [*(score.token_logprobs for score in scores), *(output.logprobs for output in outputs)]
-    return logits, torch.tensor([value for own in logprobs for value in own]), [out.token_ids for out in outputs]
+    return logits, torch.tensor([value for row in logprobs for value in row]), [out.token_ids for out in outputs]
 
 
 def run_workload(rank, folder, **options):

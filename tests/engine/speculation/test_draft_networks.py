@@ -37,13 +37,13 @@ def recorded_drafts(lm, prompts, expected):
     script = Scripted([[*p, *out.token_ids] for p, out in zip(prompts, expected, strict=True)], 1, 3)
     drafter, ahead = speculator.drafter, []
     propose, summarise = drafter.propose, drafter.summarise
-    drafter.summarise = lambda own: (logits.append(own), summarise(own))[1]
+    drafter.summarise = lambda step: (logits.append(step), summarise(step))[1]
 
     def record(requests, counts, drafts):
         for place, (request, count) in enumerate(zip(requests, counts, strict=True)):
             if count:
-                own = [step[(counts[:place] > number).sum()] for number, step in enumerate(logits[:count])]
-                found = None if drafter.graphs else torch.stack(own)
+                rows = [step[(counts[:place] > number).sum()] for number, step in enumerate(logits[:count])]
+                found = None if drafter.graphs else torch.stack(rows)
                 records.append((request.tokens.tolist(), drafts[place, :count].tolist(), found))
         logits.clear()
         scripted = script.propose(requests)
@@ -52,8 +52,10 @@ def recorded_drafts(lm, prompts, expected):
 
     def record_ahead(requests, pending):
         ahead.append(drafter.propose_ahead(requests, pending))
-        more = [verified.tokens[own.key, : verified.drafts_accepted[own.key] + 1].cpu() for own in requests]
-        whole = [own._replace(tokens=np.append(own.tokens, new)) for own, new in zip(requests, more, strict=True)]
+        more = [verified.tokens[request.key, : verified.drafts_accepted[request.key] + 1].cpu() for request in requests]
+        whole = [
+            request._replace(tokens=np.append(request.tokens, new)) for request, new in zip(requests, more, strict=True)
+        ]
         return record(whole, *ahead[-1])
 
     drafter.propose = lambda requests: record(requests, *propose(requests))
@@ -70,9 +72,9 @@ def test_the_definition_of_eagle3_gives_the_logits_of_speculators(name):
     definition, stored = Eagle3(EAGLE3 / name), load_file(EAGLE3 / name / "expected.safetensors")
     features, ids = definition.fuse(stored["taps"][:8]), stored["input_ids"]
     for step in range(3):
-        own, logits = definition.step(ids[: 8 + step], features)
+        states, logits = definition.step(ids[: 8 + step], features)
         assert_close(logits[-1].float(), stored["logits"][step, 7])
-        features = torch.cat([features, own[-1:]])
+        features = torch.cat([features, states[-1:]])
 
 
 def test_the_definition_of_mtp_gives_the_logits_of_transformers(headed):

@@ -112,7 +112,7 @@ def test_sampled_output_follows_the_models_distribution(tmp_path):
     counts = np.bincount(np.array([out.token_ids for out in outputs]) @ [25, 5, 1], minlength=125)
     common = expected > 5
     assert common.sum() > 30
-    assert chisquare(*(np.append(own[common], own[~common].sum()) for own in (counts, expected))).pvalue > 0.01
+    assert chisquare(*(np.append(bins[common], bins[~common].sum()) for bins in (counts, expected))).pvalue > 0.01
 
 
 def test_a_fault_and_new_weights_in_mid_stream(llama, tmp_path):
@@ -131,7 +131,9 @@ class Repeating(Drafter):
     extra = 0
 
     def propose(self, requests):
-        return Drafts.from_lists([[10**6, *own.tokens[-1:].repeat(9)][: own.limit + self.extra] for own in requests])
+        return Drafts.from_lists(
+            [[10**6, *request.tokens[-1:].repeat(9)][: request.limit + self.extra] for request in requests]
+        )
 
 
 def test_a_registered_drafter_and_its_slips(llama, monkeypatch):
