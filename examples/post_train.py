@@ -49,7 +49,7 @@ def routing(row: dict, output: str) -> dict[str, bool]:
 
 
 def reward(completions: list[str], desk: list[str], **_: object) -> list[float]:
-    return [sum(routing({"desk": own}, text).values()) / 2 for text, own in zip(completions, desk, strict=True)]
+    return [sum(routing({"desk": name}, text).values()) / 2 for text, name in zip(completions, desk, strict=True)]
 
 
 def main() -> None:

@@ -7,10 +7,10 @@ from modeling.api.load import from_config, from_pretrained, load_model
 from modeling.api.perplexity import Perplexity
 from modeling.api.scoring import Score
 from modeling.errors import ModelingError
-from modeling.evaluation.comparison import Sweep, Sweeps
 from modeling.evaluation.evaluate import Evaluation, evaluate
-from modeling.evaluation.scorers import ScorerError
-from modeling.evaluation.sweep import sweep
+from modeling.evaluation.metrics.scorers import ScorerError
+from modeling.evaluation.sweep.comparison import Sweep, Sweeps
+from modeling.evaluation.sweep.sweep import sweep
 
 __version__ = "0.1.0"
 __all__ = [

@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from modeling.cli import values
 from modeling.options.definition import model_of
+from modeling.options.evaluation import EvaluationKeywords
 from modeling.options.loading import PARALLEL, EngineKeywords, ModelKeywords
 from modeling.parallel.world import launched
 
@@ -26,12 +27,16 @@ _TEXT_FORMS: dict[str, dict[str, Any]] = {
     "json_schema": {"type": values.json_or_file, "metavar": "JSON|FILE"},
     "choices": {"action": "extend", "nargs": "+", "metavar": "TEXT"},
     "grammar": {"type": values.grammar_or_file, "metavar": "TEXT|FILE"},
+    "columns": {"action": values.NameColumn, "metavar": "PART=NAME[,NAME]"},
+    "template": {"type": values.with_newlines},
+    "scorer": {"type": values.function_in_file, "metavar": "FILE.py:NAME"},
+    "pass_at": {"type": int, "action": "append", "metavar": "K"},
 }
 """How the options that are more than one number or word are written on a command line."""
 
 
 def flag_of(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
+    return "--column" if name == "columns" else f"--{name.replace('_', '-')}"
 
 
 def _scalar_forms(annotation: Any) -> Iterator[dict[str, Any]]:
@@ -49,7 +54,7 @@ def add_flags(parser: argparse.ArgumentParser, title: str, keywords: type) -> No
     for name, field in model_of(keywords).model_fields.items():
         form = _TEXT_FORMS.get(name) or next(_scalar_forms(field.annotation), {})
         default = f" (default: {field.default})" if field.default else ""
-        group.add_argument(flag_of(name), help=f"{field.description}{default}".replace("%", "%%"), **form)
+        group.add_argument(flag_of(name), dest=name, help=f"{field.description}{default}".replace("%", "%%"), **form)
         if name == "enable_thinking":
             group.add_argument("--no-enable-thinking", dest=name, action="store_const", const=False)
 
@@ -57,6 +62,13 @@ def add_flags(parser: argparse.ArgumentParser, title: str, keywords: type) -> No
 def given_flags(arguments: argparse.Namespace, keywords: type) -> dict[str, Any]:
     """The options of the set `keywords` that the command line names."""
     return {name: value for name in keywords.__annotations__ if (value := getattr(arguments, name)) is not None}
+
+
+def add_evaluation_flags(parser: argparse.ArgumentParser, several: bool = False) -> None:
+    kinds = "a JSON Lines, JSON, CSV, text or Parquet file, a saved data set, or one on the hub"
+    parser.add_argument("data", nargs="+" if several else None, help=kinds)
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    add_flags(parser, "the task", EvaluationKeywords)
 
 
 def add_load_flags(parser: argparse.ArgumentParser) -> None:

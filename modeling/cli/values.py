@@ -10,6 +10,20 @@ from modeling.errors import ModelingError
 from modeling.user_files import read_json, text_encoding, unambiguous_object, user_path
 
 
+class NameColumn(argparse.Action):
+    """Collects each PART=NAME[,NAME] into one dict."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, text: Any, option_string: Any = None) -> None:
+        (part, _, names), columns = text.partition("="), getattr(namespace, self.dest) or {}
+        if not names:
+            raise argparse.ArgumentError(self, f"{text!r} is not of the form PART=NAME, as in prompt=question")
+        if columns.setdefault(part, names.split(",")) != names.split(","):
+            raise argparse.ArgumentError(
+                self, f"it names the {part} twice. For several columns, write {part}=NAME,NAME"
+            )
+        setattr(namespace, self.dest, columns)
+
+
 def with_newlines(text: str) -> str:
     return text.replace("\\n", "\n")
 

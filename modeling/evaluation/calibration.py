@@ -19,7 +19,7 @@ BLOCKS_A_CALL = 8
 
 
 class _Recorder(TorchBackend):
-    """Sums, for each layer, head and channel: |q| and |k| before they are rotated, and a token's own |q * k| after."""
+    """Sums, for each layer, head and channel: |q| and |k| before they are rotated, and each token's |q * k| after."""
 
     precise = False
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from modeling.errors import ModelingError
-from modeling.evaluation.metrics import Record
+from modeling.evaluation.metrics.metric import Record
 from modeling.user_files import user_path
 
 RECORD_FORMATS = (".jsonl", ".json", ".csv")

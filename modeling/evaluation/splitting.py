@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 from modeling.arrays import common_prefix
-from modeling.evaluation.examples import Example
+from modeling.evaluation.data.examples import Example
 
 SLACK = 0.1
 """A cut may move by so much of one copy's work, to fall between examples that have less in common."""
@@ -19,17 +19,17 @@ def _opening(example: Example) -> str:
 
 
 def share_out(examples: Sequence[Example], copies: int) -> list[list[int]]:
-    """The indices of each copy's examples. Those that start alike go to one, for the sake of its prefix cache."""
+    """The indices of each copy's examples. Examples that start alike go to one copy, for its prefix cache."""
     if copies == 1:
         return [list(range(len(examples)))]
     openings = [_opening(example).encode(errors="replace") for example in examples]
     order = sorted(range(len(examples)), key=openings.__getitem__)
     arrays = (np.frombuffer(openings[index], np.uint8) for index in order)
-    shared = np.array([0, *(common_prefix(one, other) for one, other in pairwise(arrays)), 0])
-    done = np.cumsum([0, *(len(openings[index]) + 1 for index in order)])
-    cuts, work = [0], done[-1] / copies
+    shared = np.array([0, *(common_prefix(previous, following) for previous, following in pairwise(arrays)), 0])
+    total_work = np.cumsum([0, *(len(openings[index]) + 1 for index in order)])
+    cuts, work = [0], total_work[-1] / copies
     for copy in range(1, copies):
-        distance = np.abs(done - copy * work)
+        distance = np.abs(total_work - copy * work)
         near = np.flatnonzero(distance <= distance.min() + SLACK * work)
         cuts.append(max(int(min(near, key=lambda cut: (shared[cut], distance[cut]))), cuts[-1]))
     return [order[start:end] for start, end in pairwise([*cuts, len(order)])]

@@ -66,7 +66,7 @@ class ContinuousModel(nn.Module, ContinuousMixin):
         self.generation_config = transformers.GenerationConfig(eos_token_id=self.config.eos_token_id)
 
     def _get_logits_processor(self, generation_config: Any) -> Any:
-        """Those that transformers would build for a model of its own."""
+        """The logits processors that transformers would build for a model of its own."""
         generation_config._eos_token_tensor = None
         builder = transformers.GenerationMixin()
         builder.config = self.config

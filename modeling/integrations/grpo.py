@@ -11,11 +11,11 @@ from modeling.api.text.chat_template import is_messages
 from modeling.errors import ModelingError
 from modeling.integrations.live_model import LiveModel
 from modeling.loading.generation import token_ids
-from modeling.options.sampling import SAMPLING
+from modeling.options.sampling import CONSTRAINTS, SAMPLING, StopKeywords
 
 MEMORY_FRACTION = 0.2
 """At the first rollout, training has yet to take the memory for its activations and its optimiser."""
-_SAMPLING = ("max_new_tokens", *SAMPLING)
+_SAMPLING = ("max_new_tokens", *SAMPLING, *CONSTRAINTS, *StopKeywords.__annotations__)
 _OTHER_SETTINGS = ("do_sample", "eos_token_id", "pad_token_id", "bos_token_id", "cache_implementation")
 
 
@@ -66,16 +66,18 @@ def _generation_options(trainer: Any) -> dict[str, Any]:
         raise ModelingError(f"This rollout_func does not implement {name}, which the trainer's generation_kwargs set.")
     options = {name: settings[name] for name in _SAMPLING if name in settings and (settings[name] or name != "top_k")}
     # The trainer takes a completion for cut off unless it ends with one of its own EOS ids.
-    ends = {"ignore_eos": True, "stop_token_ids": token_ids(settings.get("eos_token_id"), "eos_token_id")}
-    return options | ends | ({} if settings["do_sample"] else {"temperature": 0})
+    ends = [token for name in ("eos_token_id", "stop_token_ids") for token in token_ids(settings.get(name), name)]
+    return (
+        options | {"ignore_eos": True, "stop_token_ids": ends} | ({} if settings["do_sample"] else {"temperature": 0})
+    )
 
 
 def _prompt_ids(prompts: Sequence[Any], trainer: Any) -> list[list[int]]:
-    """As the trainer would make them."""
+    """The token ids that the trainer would make of `prompts`."""
     tokenizer = trainer.processing_class
     if not is_messages(prompts[0]):
         return list(tokenizer(text=list(prompts))["input_ids"])
-    parts = (part for own in prompts for m in own if isinstance(m.get("content"), list) for part in m["content"])
+    parts = (part for prompt in prompts for m in prompt if isinstance(m.get("content"), list) for part in m["content"])
     if any(part.get("type") != "text" for part in parts):
         raise ModelingError("This rollout_func takes prompts of text only.")
     settings = {"chat_template": trainer.chat_template, "add_generation_prompt": True, **trainer.chat_template_kwargs}

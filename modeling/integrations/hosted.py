@@ -37,7 +37,7 @@ def require_features(specs: Sequence[Spec], served: Mapping[str, Collection[str]
     """`served` lists, by the host's name for it, what each backend is known to compute. Others drop it silently."""
     needed = {feature for spec in specs for feature in features(spec)}
     if lacking := sorted(needed - set(served.get(backend, ()))):
-        able = [name for name, own in served.items() if needed <= set(own)]
+        able = [name for name, computed in served.items() if needed <= set(computed)]
         raise ModelingError(
             f"This model's attention has {' and '.join(lacking)}, which {host}'s backend {backend!r} is not known to "
             f"compute. {f'Choose one of {able}' if able else f'No backend of {host} does'}."
@@ -60,16 +60,16 @@ def plain_config(model: CausalLM, host: str, latent: bool = False) -> dict[str, 
         raise ModelingError(f"{host} cannot run this {model.config.model_type}: it is a classifier, with no LM head.")
     shapes = []
     for index, spec in enumerate(model.specs):
-        own = {}
+        shape = {}
         if latent and type(spec) is LatentSpec:
-            own = {"kv_lora_rank": spec.rank, "qk_nope_head_dim": spec.nope_dim, "v_head_dim": spec.value_dim}
-            own["qk_rope_head_dim"] = spec.rotary.width
+            shape = {"kv_lora_rank": spec.rank, "qk_nope_head_dim": spec.nope_dim, "v_head_dim": spec.value_dim}
+            shape["qk_rope_head_dim"] = spec.rotary.width
         elif reasons := beyond_keys_and_values(spec):
             raise ModelingError(f"{host} cannot run layer {index} of this {model.config.model_type}: {reasons[0]}.")
         dense = spec.as_dense()
         assert dense
-        own |= {"num_attention_heads": dense.heads, "num_key_value_heads": dense.kv_heads, "head_dim": dense.head_dim}
-        shapes += [own] * (own not in shapes)
+        shape |= {"num_attention_heads": dense.heads, "num_key_value_heads": dense.kv_heads, "head_dim": dense.head_dim}
+        shapes += [shape] * (shape not in shapes)
     if len(shapes) != 1:
         raise ModelingError(f"{host} needs the same heads in every layer, but this model has {shapes}.")
     return {
@@ -93,8 +93,8 @@ def read_config(host: str, source: Source) -> tuple[dict[str, Any], list[Spec]]:
     dtype = declared_dtype(raw)
     if model.overflows_float16 and dtype in (None, torch.float32):
         dtype = torch.bfloat16  # A host's "auto" takes 16 bits in any case, and SGLang's would take float16.
-    own = {"architectures": [ARCHITECTURE], "dtype": dtype, "family_config": raw}
-    return plain_config(model, host, latent=True) | own, model.specs
+    extra_fields = {"architectures": [ARCHITECTURE], "dtype": dtype, "family_config": raw}
+    return plain_config(model, host, latent=True) | extra_fields, model.specs
 
 
 def refuse(asked: Mapping[str, object], host: str) -> None:
@@ -104,10 +104,10 @@ def refuse(asked: Mapping[str, object], host: str) -> None:
 
 
 def check_release(distribution: str, tried: Sequence[str]) -> None:
-    found = version(distribution)
-    if ".".join(map(str, Version(found).release[:2])) not in tried:
+    installed = version(distribution)
+    if ".".join(map(str, Version(installed).release[:2])) not in tried:
         warnings.warn(
-            f"The modeling plug-in has been run with {distribution} {', '.join(tried)}, not {found}. "
+            f"The modeling plug-in has been run with {distribution} {', '.join(tried)}, not {installed}. "
             "Compare a few outputs with from_pretrained's.",
             stacklevel=2,
         )
@@ -116,9 +116,9 @@ def check_release(distribution: str, tried: Sequence[str]) -> None:
 def interface(path: str, *parameters: str) -> Any:
     """The host's "module:name", if this release has it with these parameters. A `**kwargs` would swallow them."""
     try:
-        found = pkgutil.resolve_name(path)
+        resolved = pkgutil.resolve_name(path)
     except (ImportError, AttributeError) as error:
         raise ModelingError(f"This release of the host lacks {path}, which the plug-in needs: {error}") from error
-    if lacking := [name for name in parameters if name not in inspect.signature(found).parameters]:
+    if lacking := [name for name in parameters if name not in inspect.signature(resolved).parameters]:
         raise ModelingError(f"In this release of the host, {path} lacks {', '.join(lacking)}, which the plug-in needs.")
-    return found
+    return resolved

@@ -45,7 +45,7 @@ def rotated_latent(spec: LatentSpec, inputs: LatentInputs, rope: CosSin) -> tupl
 
 
 def build(raw: Mapping[str, Any], attention: HostAttention, group: Any, kv_pool: str = "auto") -> CausalLM:
-    """With random weights, in torch's default dtype and on its default device, which both hosts set.
+    """A model with random weights, in torch's default dtype and on its default device, which both hosts set.
 
     `group` is the host's tensor-parallel group. Its own all-reduce is used, which its CUDA graphs can hold.
     """

@@ -19,7 +19,7 @@ _PEFT_WRAPPERS = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|original_m
 
 
 class LiveModel:
-    """It is loaded at its first use, from `base` or else from where the trainer's model came."""
+    """Loads the copy at its first use, from `base` or else from where the trainer's model came."""
 
     def __init__(self, base: str | None, load_options: Mapping[str, Any], sleeps: bool) -> None:
         for name in LoadOptions(**load_options).parallel:
@@ -29,7 +29,7 @@ class LiveModel:
 
     @contextmanager
     def synced(self, model: Any, tokenizer: Any) -> Iterator[LanguageModel]:
-        """Awake, with the weights or the active adapter that `model` has now."""
+        """The copy, awake, with the weights or the active adapter that `model` has now."""
         lm = self._lm = self._lm or self._load(model, tokenizer)
         has_adapter = hasattr(model, "peft_config")
         lm.wake()
@@ -54,8 +54,8 @@ class LiveModel:
             raise ModelingError("The trainer's model does not say where it came from. Name it with base=.")
         lm = from_pretrained(base, **{"device": str(model.device), **self._load_options})
         if hasattr(tokenizer, "tokenizer"):  # A processor, whose template is the one that is trained with.
-            lm.tokenizer = own = copy.copy(tokenizer.tokenizer)
-            own.chat_template = tokenizer.chat_template or own.chat_template
+            lm.tokenizer = text_tokenizer = copy.copy(tokenizer.tokenizer)
+            text_tokenizer.chat_template = tokenizer.chat_template or text_tokenizer.chat_template
             if "image" in lm.input_modalities:
                 lm.processor = tokenizer
         elif tokenizer is not None:
@@ -77,7 +77,7 @@ def _is_resized(parameter: nn.Parameter, model: Any, lm: LanguageModel) -> bool:
 
 
 def _adapter_tensors(model: Any, adapter: str, lm: LanguageModel) -> dict[str, Tensor]:
-    """Its own, whatever else trains, and resized embeddings. The rest of the live model may be quantised."""
+    """The adapter's tensors, whatever else trains, and resized embeddings. Other weights may be quantised."""
     return {
         name: parameter
         for name, parameter in model.named_parameters()

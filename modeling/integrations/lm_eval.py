@@ -4,7 +4,6 @@ import json
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
 from typing import Any
 
 import lm_eval.models  # noqa: F401  The built-in models load only into an empty registry, so they must come first.
@@ -18,18 +17,20 @@ from tqdm.auto import tqdm
 from modeling import checks
 from modeling.api import scoring
 from modeling.api.completion import Completion
-from modeling.api.hf.generation_config import GenerateSettings
+from modeling.api.hf.generation_config import DEFAULTS, GenerateSettings
 from modeling.api.language_model import LanguageModel, internals
 from modeling.api.load import from_pretrained
 from modeling.api.perplexity import windows
 from modeling.api.scoring import Score, Scored
 from modeling.api.text.boundary import encode_pair
 from modeling.api.text.chat_template import render, take_template_variables
-from modeling.api.text.detokenizer import decode
+from modeling.api.text.detokenizer import checked_stops, decode
 from modeling.api.text.prompts import Prompts
 from modeling.errors import ModelingError
+from modeling.loading.generation import token_ids
 from modeling.loading.source import Source
 from modeling.loading.tokenizers.tokenizer import load_tokenizer
+from modeling.options.sampling import CONSTRAINTS, SAMPLING, StopKeywords
 
 REQUESTS_A_CALL = 2048
 _HOLD_ANYWAY = {
@@ -41,17 +42,21 @@ _HOLD_ANYWAY = {
     "softmax_dtype": ("float32",),
 }
 """Arguments of the harness's `hf` model, with the values that ask for what is done here in any case."""
+_BEYOND_GENERATE = {*SAMPLING, *CONSTRAINTS, *StopKeywords.__annotations__} - DEFAULTS.keys()
+"""The options of `complete` that transformers' `generate` lacks. A task's generation_kwargs may set them too."""
 _log = logging.getLogger("lm_eval.modeling")
 
 
 class _HarnessPrompts(Prompts):
-    """With the harness's say on special tokens."""
+    """Encodes with the special tokens that the harness asks for."""
 
-    def __init__(self, own: Prompts, add_bos_token: bool | None, prefix_token_id: int | None) -> None:
-        super().__init__(own.tokenizer, own.vocabulary, own.context, own.adapter)
+    def __init__(self, base: Prompts, add_bos_token: bool | None, prefix_token_id: int | None) -> None:
+        super().__init__(base.tokenizer, base.vocabulary, base.context, base.adapter)
         self._special = add_bos_token is not False
-        self._prefix = own.opening("a request") if prefix_token_id is None else own.ids([prefix_token_id], "the prefix")
-        self._prefix_text = own.tokenizer.decode(self._prefix.tolist())
+        self._prefix = (
+            base.opening("a request") if prefix_token_id is None else base.ids([prefix_token_id], "the prefix")
+        )
+        self._prefix_text = base.tokenizer.decode(self._prefix.tolist())
 
     def opening(self, what: str) -> Any:
         return self._prefix
@@ -117,8 +122,8 @@ class ModelingLM(TemplateLM):
                 raise ModelingError(f"{source} holds no tokenizer.")
         if tokenizer is not None:
             self.lm.tokenizer = tokenizer
-        own = internals(self.lm).adapters.one()
-        self.tokenizer, context = own.need_tokenizer("lm-eval"), own.context
+        prompts = internals(self.lm).adapters.one()
+        self.tokenizer, context = prompts.need_tokenizer("lm-eval"), prompts.context
         self.max_length = context if max_length is None else checks.integer("max_length", max_length, least=2)
         if self.max_length > context:
             raise ModelingError(f"max_length={max_length} is more than the model's context length of {context}.")
@@ -172,14 +177,14 @@ class ModelingLM(TemplateLM):
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
         results = []
         for batch in _batches(requests, disable_tqdm):
-            prompts, parts = self._prompts(), []
+            prompts, text_windows = self._prompts(), []
             prompts.prepare(request.args[0] for request in batch)
             for request in batch:
                 tokens = np.concatenate([prompts.opening(""), prompts.encode(request.args[0], _name(request))])
-                parts.append(list(windows(Scored(tokens, 1, prompts.adapter), self.max_length, self.max_length)))
-            scores = iter(self._score([window for own in parts for window in own]))
-            for request, own in zip(batch, parts, strict=True):
-                results.append(float(sum(next(scores).logprob for _ in own)))
+                text_windows.append(list(windows(Scored(tokens, 1, prompts.adapter), self.max_length, self.max_length)))
+            scores = iter(self._score([window for part in text_windows for window in part]))
+            for request, part in zip(batch, text_windows, strict=True):
+                results.append(float(sum(next(scores).logprob for _ in part)))
                 self.cache_hook.add_partial("loglikelihood_rolling", request.args, results[-1])
         return results
 
@@ -230,20 +235,21 @@ class ModelingLM(TemplateLM):
         kept = [Scored(s.tokens[cut:], s.start - cut, s.adapter) for cut, s in zip(cuts, sequences, strict=True)]
         return scoring.score(internals(self.lm).engine, kept)
 
-    def _completion_options(self, given: dict[str, Any]) -> dict[str, Any]:
+    def _completion_options(self, gen_kwargs: dict[str, Any]) -> dict[str, Any]:
         """A task's options over the model's generation config, as the harness's `hf` model has it."""
-        options = dict(normalize_gen_kwargs(given, 256))
+        options = dict(normalize_gen_kwargs(gen_kwargs, 256))
         until, count = [text for text in options.pop("until") if text], options.pop("max_gen_toks")
+        beyond_generate = {name: options.pop(name) for name in _BEYOND_GENERATE & options.keys()}
+        until += checked_stops("stop", beyond_generate.get("stop", []))
         settings = GenerateSettings(self.lm.generation_config, options)
         if settings.needs_scores or settings.copies > 1 or options.keys() & {"max_length", "stop_strings", "max_time"}:
             raise ModelingError(f"The generation options {options} go beyond sampling, which is not implemented.")
         vocabulary = self._prompts().vocabulary
         ends = [i for i in (self.eot_token_id, *settings.eos) if i is not None and i < vocabulary]
-        return asdict(settings.sampling) | {
-            "max_new_tokens": count,
-            "stop": until,
-            "stop_token_ids": ends,
-        }
+        ends = [] if beyond_generate.get("ignore_eos") else ends
+        ends += token_ids(beyond_generate.get("stop_token_ids"), "stop_token_ids")
+        ending = {"max_new_tokens": count, "stop": until, "stop_token_ids": ends}
+        return settings.sampling.given() | beyond_generate | ending
 
 
 def _name(request: Any) -> str:

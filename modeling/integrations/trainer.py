@@ -11,11 +11,12 @@ from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 
 from modeling import checks
 from modeling.errors import ModelingError
+from modeling.evaluation.data.rows import Data
 from modeling.evaluation.evaluate import run_task, summarise
-from modeling.evaluation.metrics import METRICS, metric_named
-from modeling.evaluation.tables import Data
-from modeling.evaluation.task import Task, TaskOptions
+from modeling.evaluation.metrics.metric import METRICS, metric_named
+from modeling.evaluation.tasks import read_task
 from modeling.integrations.live_model import LiveModel
+from modeling.options.evaluation import EvaluationKeywords
 
 MEMORY_FRACTION = 0.1
 """At the first evaluation, training has yet to take the memory for its activations and its optimiser."""
@@ -24,7 +25,7 @@ MEMORY_FRACTION = 0.1
 def _calling_trainer(state: Any) -> Any:
     """transformers hands a callback no way to log, so the Trainer is looked up among the callers."""
     callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
-    return next((own for own in callers if isinstance(own, Trainer) and own.state is state), None)
+    return next((caller for caller in callers if isinstance(caller, Trainer) and caller.state is state), None)
 
 
 class EvaluationCallback(TrainerCallback):
@@ -41,9 +42,9 @@ class EvaluationCallback(TrainerCallback):
         every: int | None = None,
         base: str | None = None,
         load_options: Mapping[str, Any] | None = None,
-        **options: Unpack[TaskOptions],
+        **options: Unpack[EvaluationKeywords],
     ) -> None:
-        self._task = Task(data, options)
+        self._task = read_task(data, options)
         self._model = LiveModel(base, {"memory_fraction": MEMORY_FRACTION, **(load_options or {})}, sleeps=True)
         self._every = None if every is None else checks.integer("every", every, least=1)
         self._training = False
@@ -57,7 +58,9 @@ class EvaluationCallback(TrainerCallback):
             if is_loss and args.greater_is_better:
                 raise ModelingError(f"A lower {best} is better. Set greater_is_better=False in the training arguments.")
             handler = trainer.callback_handler  # Early stopping must come after the metrics that it reads.
-            handler.callbacks = sorted(handler.callbacks, key=lambda own: isinstance(own, EarlyStoppingCallback))
+            handler.callbacks = sorted(
+                handler.callbacks, key=lambda callback: isinstance(callback, EarlyStoppingCallback)
+            )
         self._evaluate(state, control, context)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **context: Any) -> None:

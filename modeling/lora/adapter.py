@@ -10,7 +10,8 @@ from modeling.kernels.reference.lora import LoRAWeights
 from modeling.layers import CausalLM, Embedding, Linear
 from modeling.layers.linear import NEVER_CALLED
 from modeling.lora.experts import ExpertFactors, stack_factors
-from modeling.lora.tensors import AdapterTensors, Factors, is_embedding, is_stacked
+from modeling.lora.factors import Factors
+from modeling.lora.tensors import AdapterTensors, is_embedding, is_stacked
 
 RANK_MULTIPLE = 8
 """Matrix products are far slower on rows that are not aligned to 16 bytes."""
@@ -23,14 +24,14 @@ class Adapter:
     tensors: AdapterTensors
     merge: bool
     changes: dict[str, LoRAWeights]
-    """By module."""
+    """The unmerged updates, by module."""
     parameters: dict[str, nn.Parameter]
     experts: dict[str, dict[str, ExpertFactors]]
-    """By module and weight."""
+    """The updates of routed experts, by module and weight."""
 
     @property
     def derived(self) -> bool:
-        """Whether it must be built again when the base weights change."""
+        """Whether the adapter must be built again when the base weights change."""
         return bool(self.parameters) or any(factors.magnitude is not None for factors in self.tensors.factors)
 
 
@@ -41,10 +42,10 @@ def merged_bytes(model: CausalLM, tensors: AdapterTensors) -> int:
 @torch.inference_mode(False)
 @torch.no_grad()
 def build_adapter(model: CausalLM, tensors: AdapterTensors, merge: bool) -> Adapter:
-    own = _replacements(model, tensors)
+    replaced = _replacements(model, tensors)
 
     def current(name: str) -> Tensor:
-        return own[name] if name in own else model.get_parameter(name)
+        return replaced[name] if name in replaced else model.get_parameter(name)
 
     by_parameter: dict[str, list[Factors]] = {}
     for factors in tensors.factors:
@@ -63,44 +64,31 @@ def build_adapter(model: CausalLM, tensors: AdapterTensors, merge: bool) -> Adap
         elif is_stacked(model, name) and not merge and all(factors.magnitude is None for factors in group):
             experts.setdefault(path, {})[attribute] = stack_factors(current(name), group)
         else:
-            own[name] = merged = current(name).clone()
+            replaced[name] = merged = current(name).clone()
             for factors in group:
                 part = merged.T if flipped else merged[factors.target.where]
-                part.copy_(_merged(part, factors)[0])
-    parameters = {name: nn.Parameter(tensor, requires_grad=False) for name, tensor in own.items()}
+                part.copy_(factors.merged(part)[0])
+    parameters = {name: nn.Parameter(tensor, requires_grad=False) for name, tensor in replaced.items()}
     return Adapter(tensors, merge, changes, parameters, experts)
 
 
 def _replacements(model: CausalLM, tensors: AdapterTensors) -> dict[str, Tensor]:
-    own: dict[str, Tensor] = {}
+    replaced: dict[str, Tensor] = {}
     for target, tensor in tensors.replaced:
         if not target.where:
-            own[target.parameter] = tensor
+            replaced[target.parameter] = tensor
             continue
-        if target.parameter not in own:
-            own[target.parameter] = model.get_parameter(target.parameter).clone()
-        own[target.parameter][target.where] = tensor
-    own |= {name: own[other] for name, other in tensors.follows.items() if other in own}
+        if target.parameter not in replaced:
+            replaced[target.parameter] = model.get_parameter(target.parameter).clone()
+        replaced[target.parameter][target.where] = tensor
+    replaced |= {name: replaced[other] for name, other in tensors.follows.items() if other in replaced}
     for name, rows, values in tensors.tokens:
-        own[name] = (own[name] if name in own else model.get_parameter(name)).clone()
-        own[name][rows] = values.to(own[name].dtype)
+        replaced[name] = (replaced[name] if name in replaced else model.get_parameter(name)).clone()
+        replaced[name][rows] = values.to(replaced[name].dtype)
     trained = {name for name, _, _ in tensors.tokens}
-    return own | {
-        name: own[other] for name, other in tensors.follows.items() if other in trained and name not in trained
+    return replaced | {
+        name: replaced[other] for name, other in tensors.follows.items() if other in trained and name not in trained
     }
-
-
-def _merged(weight: Tensor, factors: Factors) -> tuple[Tensor, Tensor | None]:
-    """In float32: the adapted [out, in] weight, and what DoRA has multiplied each row by."""
-    add_product = torch.addmm if weight.dim() == 2 else torch.baddbmm
-    merged = add_product(weight.float(), factors.up.float(), factors.down.float(), alpha=factors.scale)
-    if factors.magnitude is None:
-        return merged, None
-    lengths, shard = merged.norm(dim=1), factors.target.shard
-    if shard and shard.axis == 1:
-        lengths = shard.ranks.all_reduce(lengths.square()).sqrt()
-    gain = factors.magnitude.float() / lengths.clamp(min=1e-30)
-    return merged.mul_(gain[:, None]), gain
 
 
 def _pack(weight: Tensor, bias: Tensor | None, group: list[Factors]) -> LoRAWeights:
@@ -116,7 +104,7 @@ def _pack(weight: Tensor, bias: Tensor | None, group: list[Factors]) -> LoRAWeig
         rows, end = factors.target.where, start + len(factors.down)
         down[start:end], up[rows][:, start:end] = factors.down, factors.up.float() * factors.scale
         if gain is not None and factors.magnitude is not None:
-            gain[rows] = _merged(weight[rows], factors)[1]  # type: ignore[assignment]
+            gain[rows] = factors.merged(weight[rows])[1]  # type: ignore[assignment]
         if shift is not None and factors.bias is not None:
             shift[rows] = factors.bias.float() * factors.scale
         start = end

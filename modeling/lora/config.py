@@ -79,8 +79,8 @@ class AdapterConfig:
         """The rows of `module` that trainable tokens replace."""
         rows = self._raw.get("trainable_token_indices")
         if isinstance(rows, Mapping):
-            own = [value for name, value in rows.items() if module.endswith(name)]
-            rows = own[0] if own else next(iter(rows.values()), None)  # A tied head follows the embedding.
+            matching = [value for name, value in rows.items() if module.endswith(name)]
+            rows = matching[0] if matching else next(iter(rows.values()), None)  # A tied head follows the embedding.
         if not isinstance(rows, list | tuple) or not rows:
             raise ModelingError(f"{self.origin} gives no trainable_token_indices for {module}.")
         return [checks.integer(f"{self.origin}: a trainable token", row, least=0) for row in rows]
@@ -110,12 +110,12 @@ class AdapterConfig:
             raise ModelingError(f"{self.origin}: {key} holds a bad regular expression: {error}.") from error
 
     def _patterns(self, key: str, check: Callable[[str, object], float]) -> list[tuple[re.Pattern[str], float]]:
-        given = self._raw.get(key) or {}
-        if not isinstance(given, Mapping):
-            raise ModelingError(f"{self.origin}: {key} must be an object, not {given!r}.")
+        patterns = self._raw.get(key) or {}
+        if not isinstance(patterns, Mapping):
+            raise ModelingError(f"{self.origin}: {key} must be an object, not {patterns!r}.")
         return [
             (self._compile(key, rf"(.*\.)?({pattern})$"), check(f"{self.origin}: {key}[{pattern!r}]", value))
-            for pattern, value in given.items()
+            for pattern, value in patterns.items()
         ]
 
     def _list(self, key: str, kind: type) -> list[Any]:

@@ -10,7 +10,7 @@ from torch.func import functional_call
 
 from modeling.kernels.reference.packed import plain
 from modeling.kernels.reference.routing import Routes
-from modeling.lora.tensors import Factors
+from modeling.lora.factors import Factors
 
 
 class ExpertFactors(NamedTuple):
@@ -21,7 +21,7 @@ class ExpertFactors(NamedTuple):
 
 
 def stack_factors(weight: Tensor, group: Sequence[Factors]) -> ExpertFactors:
-    """From factors of the whole stack, or of single experts' projections. Those of gate and up share no rank."""
+    """One update from the factors of all experts, or of single experts' projections. Gate and up share no rank."""
     (count, outputs, inputs), places = weight.shape, []
     used = np.zeros(count, np.int64)
     for factors in group:
@@ -51,7 +51,9 @@ class AdaptedExperts(nn.Module):
         changes, ids = self._changes, routes.ids.flatten()
         if len(ids) < self.count and not self._invariant:
             weights = {name: plain(stacked).index_select(0, ids) for name, stacked in weights.items()}
-            changes = {name: ExpertFactors(*(f.index_select(0, ids) for f in own)) for name, own in changes.items()}
+            changes = {
+                name: ExpertFactors(*(f.index_select(0, ids) for f in factors)) for name, factors in changes.items()
+            }
             routes = routes._replace(ids=torch.arange(len(ids), dtype=ids.dtype, device=ids.device).view_as(routes.ids))
         # Not baddbmm: a cuBLAS kernel may let the next one start early, and ours fetch weights before they wait.
         weights |= {name: torch.bmm(up, down).add_(plain(weights[name])) for name, (down, up) in changes.items()}

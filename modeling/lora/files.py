@@ -53,7 +53,7 @@ def open_adapter(adapter: Source | Mapping[str, Any], config: Any = None) -> Ada
 
 
 def names_same_model(trained_on: str, loaded: str) -> bool:
-    """By name alone, since nothing in an adapter identifies its base's weights. Copies keep their last part."""
+    """Compares names alone, since nothing in an adapter identifies its base's weights. Copies keep their last part."""
     a, b = (name.replace("\\", "/").rstrip("/").lower() for name in (trained_on, loaded))
     same_place = os.path.realpath(trained_on) == os.path.realpath(loaded)
     in_hub_cache = f"--{a.replace('/', '--')}/" in b or f"--{b.replace('/', '--')}/" in a

@@ -36,6 +36,8 @@ class Mixture:
 class Adapted(nn.Module):
     """`base` with one change for all tokens; or, with a `mixture`, each token's own among `changes`."""
 
+    activate = KernelOp(activate)
+
     def __init__(self, base: nn.Module, changes: Sequence[LoRAWeights | None], mixture: Mixture | None = None) -> None:
         super().__init__()
         self.base, self._mixture = base, mixture
@@ -60,6 +62,10 @@ class Adapted(nn.Module):
             shrunk = shrunk.masked_fill_(self._mixture.foreign(self._ranks, self._owners), 0)
         return F.linear(shrunk, self.change.up)
 
+    def _epilogue(self, y: Tensor, activation: Activation | None, residual: Tensor | None) -> Tensor:
+        y = y if activation is None else self.activate(y, activation)
+        return y if residual is None else y.add_(residual)
+
     def _rescale(self, y: Tensor) -> Tensor:
         _, _, gain, shift = self.change
         if gain is None or shift is None:
@@ -71,7 +77,6 @@ class Adapted(nn.Module):
 
 class AdaptedLinear(Adapted):
     add_lora = KernelOp(add_lora)
-    activate = KernelOp(activate)
 
     def forward(
         self, x: Tensor, norm: Norm | None = None, activation: Activation | None = None, residual: Tensor | None = None
@@ -83,9 +88,7 @@ class AdaptedLinear(Adapted):
         x = norm(x) if norm else x
         # The base's product adds the change as it writes. Added to the residual stream, a small one would round away.
         y = self._rescale(self.base(x, residual=donate(self._expand(F.linear(x, self.change.down)))))
-        if activation is not None:
-            y = self.activate(y, activation)
-        return y if residual is None else y.add_(residual)
+        return self._epilogue(y, activation, residual)
 
 
 class AdaptedEmbedding(Adapted):
@@ -97,7 +100,6 @@ class Invariant(Adapted):
     """Either kind of layer with one change, by the same arithmetic for any number of tokens."""
 
     linear = KernelOp(linear)
-    activate = KernelOp(activate)
 
     def forward(
         self, x: Tensor, norm: Norm | None = None, activation: Activation | None = None, residual: Tensor | None = None
@@ -109,9 +111,7 @@ class Invariant(Adapted):
             y = self.base(x, residual=donate(self.linear(self.linear(x, down), up)))
         if gain is not None and shift is not None:
             y = (y * gain + shift).to(y.dtype)
-        if activation is not None:
-            y = self.activate(y, activation)
-        return y if residual is None else y.add_(residual)
+        return self._epilogue(y, activation, residual)
 
 
 def adapt(base: nn.Module, changes: Sequence[LoRAWeights | None], mixture: Mixture | None, invariant: bool) -> Adapted:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
 from modeling.arrays import Array
 from modeling.attention.specs.cross import CrossAttentionSpec
@@ -19,13 +19,14 @@ from modeling.lora.layers import Mixture, adapt
 from modeling.parallel.all_reduce import wrap_before_all_reduce
 
 BASE, MIXED = 0, -1
-"""A pass has a active_adapter: the slot of the one adapter that all its tokens use, or one of these."""
+"""The active adapter of a forward pass is the slot that all its tokens use, or one of these two."""
 
 _Swap: TypeAlias = tuple[dict[str, Any], str, Any]
+"""A module's table of parameters or of children, a name in it, and what is to stand there."""
 
 
 class Adapters:
-    """By slot. A slot is never used twice, so it also serves as the identity of cached prefixes.
+    """The loaded adapters by slot. A slot is never used twice, so it also serves as the key of cached prefixes.
 
     The base and all adapters that only add LoRA updates can share a pass. One that replaces parameters or changes
     routed experts runs alone. So does any in a model whose results must not depend on the batch, or whose
@@ -56,7 +57,7 @@ class Adapters:
         return np.where(np.isin(slots, self._sharing), BASE, slots)
 
     def active_adapter(self, slots: Array) -> int:
-        """For requests that can run together."""
+        """The active adapter of a pass over requests with these slots."""
         return BASE if not self.loaded else int(slots[0]) if (slots == slots[0]).all() else MIXED
 
     def places(self, slots: Array) -> Array:
@@ -84,7 +85,11 @@ class Adapters:
 
     def _changed(self, slot: int) -> None:
         alone = self._model.invariant or any(isinstance(spec, CrossAttentionSpec) for spec in self._model.specs)
-        sharing = (i for i, own in self.loaded.items() if not (own.parameters or own.experts or alone))
+        sharing = (
+            other_slot
+            for other_slot, adapter in self.loaded.items()
+            if not (adapter.parameters or adapter.experts or alone)
+        )
         self._sharing = [BASE, *sorted(sharing)]
         self._swaps.pop(slot, None)
         self._swaps.pop(MIXED, None)
@@ -92,26 +97,24 @@ class Adapters:
     def _plan(self, active_adapter: int) -> list[_Swap]:
         model, swaps = self._model, list[_Swap]()
         adapters = [self.loaded[slot] for slot in (self._sharing[1:] if active_adapter == MIXED else [active_adapter])]
+        mixture = self._mixture if active_adapter == MIXED else None
         for name, parameter in adapters[0].parameters.items():
-            path, _, attribute = name.rpartition(".")
-            swaps.append((model.get_submodule(path)._parameters, attribute, parameter))
+            swaps.append(_swap(model, name, parameter))
         for path, factors in adapters[0].experts.items():
-            parent, _, attribute = path.rpartition(".")
-            experts = AdaptedExperts(model.get_submodule(path), factors, model.invariant)
-            swaps.append((model.get_submodule(parent)._modules, attribute, experts))
+            swaps.append(_swap(model, path, AdaptedExperts(model.get_submodule(path), factors, model.invariant)))
         for path in {path for adapter in adapters for path in adapter.changes}:
             changes = [adapter.changes.get(path) for adapter in adapters]
-            wrap = partial(
-                adapt,
-                invariant=model.invariant,
-                changes=changes,
-                mixture=self._mixture if active_adapter == MIXED else None,
-            )
+            wrap = partial(adapt, changes=changes, mixture=mixture, invariant=model.invariant)
             wrapper = wrap_before_all_reduce(model.get_submodule(path), wrap)
             bind_kernels(wrapper, self._kernels, model.invariant)
-            parent, _, attribute = path.rpartition(".")
-            swaps.append((model.get_submodule(parent)._modules, attribute, wrapper))
+            swaps.append(_swap(model, path, wrapper))
         return swaps
+
+
+def _swap(model: nn.Module, name: str, value: nn.Module | nn.Parameter) -> _Swap:
+    path, _, attribute = name.rpartition(".")
+    owner = model.get_submodule(path)
+    return owner._modules if isinstance(value, nn.Module) else owner._parameters, attribute, value
 
 
 def _put(swaps: list[_Swap]) -> None:

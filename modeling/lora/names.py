@@ -17,7 +17,7 @@ _ROLE_PATTERNS = [(role, re.compile(rf"(.+)\.(?:{ending})")) for role, ending in
 
 
 def unwrapped(name: str) -> str:
-    """As in the model that was trained."""
+    """A tensor's name as it is in the model that was trained, without the prefixes of wrappers."""
     return _WRAPPERS.sub("", name)
 
 

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +12,7 @@ from modeling.loading.targets import Target, Targets
 from modeling.loading.vision.tower import Tower
 from modeling.loading.weight_files import Stored
 from modeling.lora.config import AdapterConfig
+from modeling.lora.factors import Factors
 from modeling.lora.names import role_of, unwrapped, weight_name
 from modeling.lora.tower import TowerAdapter, split_off_tower
 from modeling.parallel.expert_parallel import is_expert_parallel
@@ -20,21 +20,6 @@ from modeling.parallel.shards import Shard
 
 _CLASSIFIER = re.compile(r"score(\.modules_to_save\.[^.]+)?\.weight")
 _STACKED = ("gate_up_proj", "down_proj")
-
-
-class Factors(NamedTuple):
-    """`target` becomes W + scale * up @ down, as [out, in], and then each row is brought to its `magnitude`.
-
-    For all the experts of a layer at once, the three have a first axis of experts.
-    """
-
-    target: Target
-    down: Tensor
-    up: Tensor
-    scale: float
-    magnitude: Tensor | None
-    bias: Tensor | None
-    """What scale * bias adds to the output."""
 
 
 @dataclass
@@ -49,7 +34,7 @@ class AdapterTensors:
     """Tied parameters that take whatever replaces the other one."""
     vocabulary: int = 0
     classifier: Tensor | None = None
-    """Its own classification head: float32 [labels, hidden]."""
+    """The adapter's classification head: float32 [labels, hidden]."""
     tower: TowerAdapter | None = None
     unused: list[str] = field(default_factory=list)
     """Stored tensors for parts that logits never use, such as a value head or an audio tower."""
@@ -67,17 +52,22 @@ def is_stacked(model: CausalLM, parameter: str) -> bool:
 def _held_factors(roles: dict[str, Tensor], shard: Shard) -> dict[str, Tensor]:
     """A rank that holds some of a weight's outputs needs those of the factors, and likewise for inputs."""
     if shard.axis == 0:
-        return {role: own if role == "down" else shard.take(own).clone() for role, own in roles.items()}
+        return {role: tensor if role == "down" else shard.take(tensor).clone() for role, tensor in roles.items()}
     bias = {"bias": shard._replace(axis=None).take(roles["bias"])} if "bias" in roles else {}
     return roles | bias | {"down": shard.take(roles["down"]).contiguous()}
+
+
+def _add_once(roles: dict[str, Stored], role: str, stored: Stored) -> None:
+    if (rival := roles.setdefault(role, stored)) is not stored:
+        raise ModelingError(f"{stored.origin}: {stored.name} and {rival.name} are the same weight.")
 
 
 def place_adapter(
     model: CausalLM, config: AdapterConfig, tensors: list[Stored], tower: Tower | None = None
 ) -> AdapterTensors:
     placer = _Placer(model, config)
-    placer.placed.tower, others = split_off_tower(tower, config, tensors)
-    return placer.place(others)
+    placer.placed.tower, text_tensors = split_off_tower(tower, config, tensors)
+    return placer.place(text_tensors)
 
 
 class _Placer:
@@ -107,14 +97,11 @@ class _Placer:
                 self.placed.unused.append(stored.name)
             elif role and self._targeted_stacks(module):
                 # peft wraps the module once for each of its parameters, so their names differ only in depth.
-                roles = stacks.setdefault((module, stored.name.count(".base_layer")), {})
-                if (rival := roles.setdefault(role, stored)) is not stored:
-                    raise ModelingError(f"{stored.origin}: {stored.name} and {rival.name} are the same weight.")
-            elif not role:
-                if weight := weight_name(name):
-                    whole.append(stored._replace(name=weight))
-            elif (rival := modules.setdefault(module, {}).setdefault(role, stored)) is not stored:
-                raise ModelingError(f"{stored.origin}: {stored.name} and {rival.name} are the same weight.")
+                _add_once(stacks.setdefault((module, stored.name.count(".base_layer")), {}), role, stored)
+            elif role:
+                _add_once(modules.setdefault(module, {}), role, stored)
+            elif weight := weight_name(name):
+                whole.append(stored._replace(name=weight))
         if not (modules or stacks or whole or self.placed.tower) and self.placed.classifier is None:
             raise ModelingError(f"The adapter of {self.config.origin} holds no tensors that this model uses.")
         self._whole(whole)
@@ -147,8 +134,8 @@ class _Placer:
             raise ModelingError(f"{stored.origin}: the tensor {stored.name} holds NaN or infinity.")
 
     def _has_a_row_per_token(self, target: Target) -> bool:
-        ours = target.parameter.startswith("lm_head.") or is_embedding(self.model, target.parameter)
-        return ours and len(target.view(self.model)) == self.model.vocab_size
+        by_token = target.parameter.startswith("lm_head.") or is_embedding(self.model, target.parameter)
+        return by_token and len(target.view(self.model)) == self.model.vocab_size
 
     def _shape(self, target: Target) -> tuple[int, ...]:
         shape = target.stored_shape(self.model)
@@ -167,38 +154,42 @@ class _Placer:
             )
         return target
 
-    def _check_shape(self, stored: Stored, found: tuple[int, ...], expected: tuple[int, ...]) -> None:
-        if tuple(found) != tuple(expected):
+    def _check_shape(self, stored: Stored, shape: tuple[int, ...], expected: tuple[int, ...]) -> None:
+        if tuple(shape) != tuple(expected):
             raise ModelingError(
-                f"{stored.origin}: the tensor {stored.name} has shape {list(found)}, "
+                f"{stored.origin}: the tensor {stored.name} has shape {list(shape)}, "
                 f"but this model and the adapter's config ask for {list(expected)}."
             )
 
     def _whole(self, tensors: list[Stored]) -> None:
-        found: dict[str, tuple[Stored, Target, Tensor]] = {}
+        weights: dict[str, tuple[Stored, Target, Tensor]] = {}
         for stored in tensors:
             for name, tensor in self.targets.translate(stored).items():
-                if name in found:
+                if name in weights:
                     raise ModelingError(f"{stored.origin} holds the weight {stored.name} twice.")
-                found[name] = (stored, target := self._target(name, stored), tensor)
+                weights[name] = (stored, target := self._target(name, stored), tensor)
                 if self._has_a_row_per_token(target) and tensor.dim() and len(tensor) != self.model.vocab_size:
                     self.placed.vocabulary = len(tensor)
                 if any(stored.name.rpartition(".")[0].endswith(saved) for saved in self.config.saved):
                     self._untied.add(name)
         for second, first in self.targets.tied_to.items():
             for name, other in ((second, first), (first, second)):
-                if name not in found and (other not in self._untied or self.config.keeps_ties):
+                if name not in weights and (other not in self._untied or self.config.keeps_ties):
                     self.placed.follows[name] = other
-        for stored, target, tensor in found.values():
+        for stored, target, tensor in weights.values():
             self._check_shape(stored, tensor.shape, self._shape(target))
             held = target.view(self.model)
             copy = self._copy(stored, target.take(tensor), held.dtype)
-            if target.shard or not torch.equal(copy, held):  # Ranks must not decide by their own shares.
+            if target.shard or not torch.equal(copy, held):  # Ranks must not decide by their shards.
                 self.placed.replaced.append((target, copy))
             else:  # peft also stores the frozen embedding beside its factors.
                 self._finite.pop()
         for name, target in self.targets.by_name.items() if self.placed.vocabulary != self.model.vocab_size else ():
-            if name not in found and self.placed.follows.get(name) not in found and self._has_a_row_per_token(target):
+            if (
+                name not in weights
+                and self.placed.follows.get(name) not in weights
+                and self._has_a_row_per_token(target)
+            ):
                 raise ModelingError(
                     f"The adapter of {self.config.origin} resizes the vocabulary from {self.model.vocab_size} to "
                     f"{self.placed.vocabulary}, but holds no {name} of that size."
@@ -210,30 +201,32 @@ class _Placer:
 
     def _targeted_stacks(self, module: str) -> dict[str, str]:
         """If `module` is routed experts: its target_parameters, with our name for each."""
-        keys = filter(self.config.targets_parameter, (f"{module}.{own}" for own in _STACKED))
+        keys = filter(self.config.targets_parameter, (f"{module}.{weight}" for weight in _STACKED))
         probes = (Stored("", key, torch.empty(0, device="meta")) for key in keys)
         names = {probe.name: name for probe in probes for name in self.targets.translate(probe, self._naming_rules)}
         return {key: name for key, name in names.items() if name in self.targets.by_name}
 
     def _stacked_factors(self, module: str, roles: dict[str, Stored]) -> None:
         """peft stores [experts * rank, in] and [out, rank * experts]. Their shapes tell which weight they are for."""
-        some = next(iter(roles.values()))
+        any_tensor = next(iter(roles.values()))
         if roles.keys() != {"down", "up"}:
-            raise ModelingError(f"{some.origin} must hold a lora_A and a lora_B, and nothing else, beside {some.name}.")
+            raise ModelingError(
+                f"{any_tensor.origin} must hold a lora_A and a lora_B, and nothing else, beside {any_tensor.name}."
+            )
         down, up = roles["down"], roles["up"]
         for key, name in self._targeted_stacks(module).items():
-            target = self._target(name, some)
+            target = self._target(name, any_tensor)
             (count, outputs, inputs), rank = self._shape(target), self.config.rank(key)
             if (down.tensor.shape, up.tensor.shape) == ((count * rank, inputs), (outputs, rank * count)):
                 break
         else:
             raise ModelingError(
-                f"{some.origin}: the factors of {module} have the shapes {list(down.tensor.shape)} and "
+                f"{any_tensor.origin}: the factors of {module} have the shapes {list(down.tensor.shape)} and "
                 f"{list(up.tensor.shape)}, which fit none of its target_parameters. If an older peft saved them, merge "
                 "them with that version, and load the full weights."
             )
         if name in self._covered:
-            raise ModelingError(f"{some.origin} holds the factors of {key} twice.")
+            raise ModelingError(f"{any_tensor.origin} holds the factors of {key} twice.")
         downs = self._copy(down, down.tensor).view(count, rank, inputs)
         ups = self._copy(up, up.tensor).view(outputs, rank, count).permute(2, 0, 1)
         ups = self.targets.translate(Stored(up.origin, key, ups), self._rules)[name]
@@ -263,14 +256,14 @@ class _Placer:
             return []
 
     def _factors(self, module: str, roles: dict[str, Stored]) -> None:
-        config, some = self.config, next(iter(roles.values()))
+        config, any_tensor = self.config, next(iter(roles.values()))
         embedding = "lora_embedding" in "".join(stored.name for stored in roles.values())
         wanted = {"down": "lora_A", "up": "lora_B"} | ({"magnitude": "use_dora"} if config.dora else {})
         wanted |= {"bias": "lora_bias"} if config.lora_bias and not embedding else {}
         if lacking := [name for role, name in wanted.items() if role not in roles]:
-            raise ModelingError(f"{some.origin} lacks the tensor for {lacking[0]} of {module}.")
+            raise ModelingError(f"{any_tensor.origin} lacks the tensor for {lacking[0]} of {module}.")
         if extra := [stored.name for role, stored in roles.items() if role not in wanted]:
-            raise ModelingError(f"{some.origin} holds {extra[0]}, which {config.origin} does not call for.")
+            raise ModelingError(f"{any_tensor.origin} holds {extra[0]}, which {config.origin} does not call for.")
 
         as_parameter = config.targets_parameter(f"{module}.weight")
         key = f"{module}.weight" if as_parameter else module
@@ -281,20 +274,24 @@ class _Placer:
             self._check_shape(stored, stored.tensor.shape, shape)
         copies = {role: self._copy(stored, stored.tensor) for role, stored in roles.items()}
         for name, rows in self._rows(module, up, outputs, inputs).items():
-            own = {role: copy if rows is None or role == "down" else copy[rows] for role, copy in copies.items()}
-            target = self._target(name, some)
+            held = {role: copy if rows is None or role == "down" else copy[rows] for role, copy in copies.items()}
+            target = self._target(name, any_tensor)
             expected = self._shape(target)[:: -1 if embedding else 1]
             if len(expected) != 2 or embedding != is_embedding(self.model, target.parameter):
-                raise ModelingError(f"{some.origin}: {some.name} does not suit the kind of layer that {module} is.")
+                raise ModelingError(
+                    f"{any_tensor.origin}: {any_tensor.name} does not suit the kind of layer that {module} is."
+                )
             self._check_shape(down, down.tensor.shape, (rank, expected[1]))
-            self._check_shape(up, own["up"].shape, (expected[0], rank))
-            own = _held_factors(own, target.shard) if target.shard else own
+            self._check_shape(up, held["up"].shape, (expected[0], rank))
+            held = _held_factors(held, target.shard) if target.shard else held
             self.placed.factors.append(
-                Factors(target, own["down"], own["up"], config.scale(key), own.get("magnitude"), own.get("bias"))
+                Factors(target, held["down"], held["up"], config.scale(key), held.get("magnitude"), held.get("bias"))
             )
             self._covered.add(name)
         if config.targets(module) is False and not (config.keeps_ties or as_parameter):
-            raise ModelingError(f"{some.origin} holds {some.name}, but {config.origin} does not target {module}.")
+            raise ModelingError(
+                f"{any_tensor.origin} holds {any_tensor.name}, but {config.origin} does not target {module}."
+            )
 
     def _rows(self, module: str, up: Stored, outputs: int, inputs: int) -> dict[str, Tensor | None]:
         """Which of the stored rows each of our weights takes; None for all, in order.
@@ -308,18 +305,18 @@ class _Placer:
         rows = through_rules(probe := torch.arange(float(outputs), device="cpu")[:, None].expand(outputs, inputs))
         if not rows:
             self._target("", up)
-        if all(made is probe for made in rows.values()):
+        if all(result is probe for result in rows.values()):
             return dict.fromkeys(rows)
         columns = torch.arange(float(inputs), device="cpu").expand(outputs, inputs)
         only_rows = all(
-            made.shape[1:] == (inputs,) and (made == columns[0]).all() for made in through_rules(columns).values()
+            result.shape[1:] == (inputs,) and (result == columns[0]).all() for result in through_rules(columns).values()
         )
         if not only_rows or not torch.equal(torch.cat(list(rows.values()))[:, 0].sort().values, probe[:, 0]):
             raise ModelingError(
                 f"{up.origin}: LoRA on {module} is not implemented, since this family transforms that weight as it "
                 "loads. Merge the adapter with peft, and load the full weights."
             )
-        return {name: made[:, 0].long().to(self._device) for name, made in rows.items()}
+        return {name: result[:, 0].long().to(self._device) for name, result in rows.items()}
 
     def _check_complete(self, modules: list[str], whole: list[str]) -> None:
         """Look for what the config calls for and the file lacks, among the siblings of the modules that it has."""

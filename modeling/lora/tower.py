@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -15,28 +14,15 @@ from modeling.errors import ModelingError
 from modeling.loading.vision.tower import Tower
 from modeling.loading.weight_files import Stored
 from modeling.lora.config import AdapterConfig
+from modeling.lora.factors import Factors
 from modeling.lora.names import role_of, unwrapped, weight_name
-
-
-class _Factors(NamedTuple):
-    """As [rank, in] and [out, rank], whatever the kind of layer."""
-
-    down: Tensor
-    up: Tensor
-    scale: float
-    magnitude: Tensor | None
-    bias: Tensor | None
-
-    def to(self, device: torch.device) -> Self:
-        moved: dict[str, Any] = {name: own.to(device) for name, own in self._asdict().items() if torch.is_tensor(own)}
-        return self._replace(**moved)
 
 
 @dataclass
 class TowerAdapter:
-    """Its tensors wait on the host, so that text-only use costs the device nothing."""
+    """The tensors wait on the host, so that text-only use costs the device nothing."""
 
-    factors: dict[str, _Factors] = field(default_factory=dict)
+    factors: dict[str, Factors] = field(default_factory=dict)
     """By module."""
     replaced: dict[str, Tensor] = field(default_factory=dict)
 
@@ -47,25 +33,25 @@ class TowerAdapter:
 
             def swap(name: str, value: Tensor) -> None:
                 path, _, attribute = name.rpartition(".")
-                own = getattr(network.get_submodule(path), attribute)
-                undo.callback(setattr, own, "data", own.data)
-                own.data = value.to(own)
+                parameter = getattr(network.get_submodule(path), attribute)
+                undo.callback(setattr, parameter, "data", parameter.data)
+                parameter.data = value.to(parameter)
 
             for name, value in self.replaced.items():
                 swap(name, value)
             for path, stored in self.factors.items():
                 module: Any = network.get_submodule(path)
-                own = stored.to(module.weight.device)
-                if isinstance(module, nn.Linear) and own.magnitude is None:
-                    undo.enter_context(module.register_forward_hook(partial(_add_update, own)))
+                factors = stored.to(module.weight.device)
+                if isinstance(module, nn.Linear) and factors.magnitude is None:
+                    undo.enter_context(module.register_forward_hook(partial(_add_update, factors)))
                 else:
-                    swap(f"{path}.weight", _merged(module, own))
+                    swap(f"{path}.weight", _merged(module, factors))
             yield
 
 
-def _add_update(own: _Factors, module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    update = F.linear(F.linear(inputs[0].to(own.down.dtype), own.down), own.up, own.bias)
-    return (output + update * own.scale).to(output.dtype)
+def _add_update(factors: Factors, module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    update = F.linear(F.linear(inputs[0].to(factors.down.dtype), factors.down), factors.up, factors.bias)
+    return (output + update * factors.scale).to(output.dtype)
 
 
 def _as_matrix(module: Any) -> Tensor:
@@ -73,10 +59,8 @@ def _as_matrix(module: Any) -> Tensor:
     return module.weight.T if isinstance(module, nn.Embedding) else module.weight.flatten(1)
 
 
-def _merged(module: Any, own: _Factors) -> Tensor:
-    merged = torch.addmm(_as_matrix(module).float(), own.up.float(), own.down.float(), alpha=own.scale)
-    if own.magnitude is not None:
-        merged *= (own.magnitude.float() / merged.norm(dim=1))[:, None]
+def _merged(module: Any, factors: Factors) -> Tensor:
+    merged, _ = factors.merged(_as_matrix(module))
     return merged.T if isinstance(module, nn.Embedding) else merged.view(module.weight.shape)
 
 
@@ -84,45 +68,55 @@ def split_off_tower(
     tower: Tower | None, config: AdapterConfig, tensors: list[Stored]
 ) -> tuple[TowerAdapter | None, list[Stored]]:
     """The tower's part of an adapter, checked, if it has one; and the other tensors."""
-    modules, whole, others = dict[str, dict[str, Stored]](), [], []
+    modules, whole, text_tensors = dict[str, dict[str, Stored]](), [], []
     for stored in tensors:
         if tower is None or tower.name_of(name := unwrapped(stored.name)) is None:
-            others.append(stored)
+            text_tensors.append(stored)
             continue
         if not stored.tensor.isfinite().all():
             raise ModelingError(f"{stored.origin}: the tensor {stored.name} holds NaN or infinity.")
         stored = stored._replace(tensor=stored.tensor.to("cpu", copy=True))
-        if found := role_of(name):
-            modules.setdefault(found[0], {})[found[1]] = stored
+        if adapted := role_of(name):
+            modules.setdefault(adapted[0], {})[adapted[1]] = stored
         elif weight := weight_name(name):
             whole.append(stored._replace(name=weight))
     if tower is None or not (modules or whole):
-        return None, others
-    adapter = TowerAdapter(replaced={name: own.tensor for name, own in tower.check(whole, whole=False).items()})
+        return None, text_tensors
+    adapter = TowerAdapter(replaced={name: stored.tensor for name, stored in tower.check(whole, whole=False).items()})
     for module, roles in modules.items():
         adapter.factors[str(tower.name_of(module))] = _factors(tower, config, module, roles)
     _check_complete(tower, config, list(modules))
-    return adapter, others
+    return adapter, text_tensors
 
 
-def _factors(tower: Tower, config: AdapterConfig, name: str, roles: dict[str, Stored]) -> _Factors:
-    some, module = next(iter(roles.values())), dict(tower.network.named_modules()).get(tower.name_of(name))
+def _factors(tower: Tower, config: AdapterConfig, name: str, roles: dict[str, Stored]) -> Factors:
+    any_tensor, module = next(iter(roles.values())), dict(tower.network.named_modules()).get(tower.name_of(name))
     if not isinstance(module, nn.Linear | nn.Embedding | nn.Conv2d | nn.Conv3d):
-        raise ModelingError(f"{some.origin}: {some.name} has no place in the vision tower. Is it for another base?")
+        raise ModelingError(
+            f"{any_tensor.origin}: {any_tensor.name} has no place in the vision tower. Is it for another base?"
+        )
     if config.lora_bias and (config.dora or not isinstance(module, nn.Linear)):
         raise ModelingError(f"lora_bias on {name} is not implemented.")
     (outputs, inputs), rank = _as_matrix(module).shape, config.rank(name)
     shapes: dict[str, tuple[int, ...]] = {"down": (rank, inputs), "up": (outputs, rank)}
     shapes |= {role: (outputs,) for role, used in (("magnitude", config.dora), ("bias", config.lora_bias)) if used}
-    found = {r: own.tensor.flatten(int(r in ("down", "up") and own.tensor.dim() > 1)) for r, own in roles.items()}
-    if (stored := {role: tuple(own.shape) for role, own in found.items()}) != shapes:
-        raise ModelingError(f"{some.origin}: the tensors of {name} are {stored}, but the config asks for {shapes}.")
-    return _Factors(found["down"], found["up"], config.scale(name), found.get("magnitude"), found.get("bias"))
+    tensors = {role: held.tensor for role, held in roles.items()}
+    tensors = {role: held.flatten(int(role in ("down", "up") and held.dim() > 1)) for role, held in tensors.items()}
+    if (stored := {role: tuple(held.shape) for role, held in tensors.items()}) != shapes:
+        raise ModelingError(
+            f"{any_tensor.origin}: the tensors of {name} are {stored}, but the config asks for {shapes}."
+        )
+    return Factors(
+        None, tensors["down"], tensors["up"], config.scale(name), tensors.get("magnitude"), tensors.get("bias")
+    )
 
 
 def _check_complete(tower: Tower, config: AdapterConfig, modules: list[str]) -> None:
     """Look for what the config calls for and the file lacks, in the other layers of the tower."""
-    paths, forms = dict(tower.network.named_modules()), {re.sub(r"\.\d+\.", ".{}.", own, count=1) for own in modules}
+    paths, forms = (
+        dict(tower.network.named_modules()),
+        {re.sub(r"\.\d+\.", ".{}.", module, count=1) for module in modules},
+    )
     for form in sorted(form for form in forms if "{}" in form):
         for layer in range(len(paths[str(tower.name_of(form.partition(".{}")[0]))])):
             module = form.format(layer)

@@ -6,7 +6,7 @@ import math
 import pytest
 
 import modeling
-from modeling.evaluation import encoding
+from modeling.evaluation.tasks import encoding
 from tests.support.chat import TOOLS, chat_tokenizer, save_chat_model
 from tests.support.setups import load
 

@@ -10,7 +10,7 @@ import pytest
 import modeling
 from modeling import ModelingError
 from modeling.cli import main
-from modeling.evaluation.task import Task
+from modeling.evaluation.tasks import read_task
 from tests.support.chat import save_chat_model
 from tests.support.setups import load
 
@@ -55,7 +55,7 @@ def test_every_answer_follows_the_constraint_past_line_breaks(folder, options, p
 )
 def test_a_bad_constraint_is_refused_without_a_model(options, message):
     with pytest.raises(ModelingError, match=message):
-        Task(ROWS, options)
+        read_task(ROWS, options)
 
 
 def test_a_sweep_computes_again_when_a_class_of_the_same_name_has_changed(tmp_path):

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from modeling import ModelingError
-from modeling.evaluation.examples import read_examples
-from modeling.evaluation.task import Task
-from modeling.evaluation.text_files import decode_text
+from modeling.evaluation.data.text_files import decode_text
+from modeling.evaluation.tasks import read_task
+from tests.support.data import read_examples
 
 EXPECTED = [("Où, ça?", ("ici", "là", "non"), ("là",)), ("Two\nlines", ("x", "y", "z"), ("x",))]
 ROWS = [{"question": q, "choices": list(choices), "answer": answer} for q, choices, (answer,) in EXPECTED]
@@ -168,12 +168,12 @@ def test_a_named_column_is_used_or_refused():
 
 
 def test_an_example_that_is_also_a_shot_is_reported():
-    assert "1 of the examples are also shots" in Task(ROWS, {"shots": 1, "shots_from": ROWS}).notes[0]
-    assert Task(ROWS, {"shots": 1}).notes == []
+    assert "1 of the examples are also shots" in read_task(ROWS, {"shots": 1, "shots_from": ROWS}).notes[0]
+    assert read_task(ROWS, {"shots": 1}).notes == []
 
 
 def test_shots_are_held_out_and_a_template_may_list_the_choices():
-    task = Task(ROWS, {"shots": 1, "template": "Q: {prompt}\n{choices}\nA:"})
+    task = read_task(ROWS, {"shots": 1, "template": "Q: {prompt}\n{choices}\nA:"})
     (example,) = task.examples
     assert task.context(example) == "Q: Où, ça?\nA. ici\nB. là\nC. non\nA: B\n\nQ: Two\nlines\nA. x\nB. y\nC. z\nA:"
     assert (example.choices, example.answers) == (("A", "B", "C"), ("A",))
@@ -186,9 +186,9 @@ def test_shots_are_held_out_and_a_template_may_list_the_choices():
         ({"window": 8}, "window applies only"),
         ({"system": "Be brief."}, "system applies only"),
         ({"template": "Q: {question}"}, "must hold {prompt}"),
-        ({"task": "generate", "extract": ""}, "extract must not be empty"),
+        ({"task": "generate", "extract": ""}, "extract must be text that is not empty"),
         ({"chat": True, "system": 5}, "system must be text"),
-        ({"template": "\udce9 {prompt}"}, "template is not valid Unicode"),
+        ({"template": "\udce9 {prompt}"}, "template must be valid Unicode"),
         ({"columns": ["question"]}, "columns must map"),
         ({"columns": {"prompt": []}}, "columns must map"),
         ({"shot": 1}, "Did you mean 'shots'"),
@@ -196,12 +196,12 @@ def test_shots_are_held_out_and_a_template_may_list_the_choices():
 )
 def test_an_option_that_cannot_apply_is_refused(options, message):
     with pytest.raises(ModelingError, match=message):
-        Task(ROWS, options)
+        read_task(ROWS, options)
 
 
 def test_messages_cannot_go_without_the_chat_template():
     with pytest.raises(ModelingError, match="chat=False"):
-        Task([{"messages": [{"role": "user", "content": "Hi"}, REPLY]}], {"chat": False})
+        read_task([{"messages": [{"role": "user", "content": "Hi"}, REPLY]}], {"chat": False})
 
 
 TABLE = "Rows:\n| question | choices | answer |\n|---|---|---|\n| a | b | c |\n| d | e | f |"

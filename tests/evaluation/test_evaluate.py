@@ -10,7 +10,7 @@ import torch
 
 import modeling
 from modeling.cli import main
-from modeling.evaluation.metrics import METRICS, paired_interval
+from modeling.evaluation.metrics.metric import METRICS, paired_interval
 from tests.support.adapters import save_adapter
 from tests.support.setups import load
 
@@ -89,7 +89,7 @@ def test_plain_preference_pairs_are_scored_as_dpo_does(llama, lm):
         dict(zip(sides, [*sides.values()][::-1], strict=True)),
     )
     assert modeling.evaluate(lm, [implicit]).metrics["margin"] == pytest.approx(chosen - rejected, abs=1e-3)
-    result = modeling.evaluate(lm, [{"prompt": "Sky:"} | own for own in (sides, sides, swapped)])
+    result = modeling.evaluate(lm, [{"prompt": "Sky:"} | pair for pair in (sides, sides, swapped)])
     assert [r["margin"] for r in result.examples] == pytest.approx(np.array([1, 1, -1]) * (chosen - rejected), abs=1e-3)
     expected = {"accuracy": (1 + (chosen > rejected)) / 3, "margin": (chosen - rejected) / 3}
     assert (result.task, result.metrics) == ("preference", pytest.approx(expected, abs=1e-3))

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from modeling import ModelingError
-from modeling.evaluation.examples import read_examples
-from modeling.evaluation.matching import _words
+from modeling.evaluation.metrics.matching import _words
+from tests.support.data import read_examples
 
 datasets = pytest.importorskip("datasets")
 SYSTEM, USER = {"role": "system", "content": "Be 'brief', or\n\"not\""}, {"role": "user", "content": "array(x) [a] {b}"}
@@ -44,7 +44,7 @@ def test_messages_that_a_table_has_cut_short_are_refused(tmp_path):
 
 def test_several_answers_in_a_cell(tmp_path):
     (tmp_path / "data.csv").write_text("question,answer\nx,\"('Oslo', 'oslo')\"\ny,\"['four', 4]\"\nz,\"[1, 2]\"\n")
-    assert [own[2] for own in content(tmp_path / "data.csv")] == [("Oslo", "oslo"), ("four", "4"), ("[1, 2]",)]
+    assert [example[2] for example in content(tmp_path / "data.csv")] == [("Oslo", "oslo"), ("four", "4"), ("[1, 2]",)]
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,8 @@ def test_a_folder_reads_as_its_file_does(name, text, tmp_path):
 
 def test_a_null_that_is_stored_as_json_stays(tmp_path):
     calls = [
-        {"type": "function", "function": {"name": "f", "arguments": own}} for own in ({"a": 1}, {"a": "x", "b": None})
+        {"type": "function", "function": {"name": "f", "arguments": arguments}}
+        for arguments in ({"a": 1}, {"a": "x", "b": None})
     ]
     rows = [{"prompt": [USER], "completion": [says("") | {"tool_calls": [call]}]} for call in calls]
     datasets.Dataset.from_list(rows, on_mixed_types="use_json").save_to_disk(tmp_path)

@@ -68,4 +68,4 @@ def test_numbers_match_loosely_by_their_value(lm, output, answer, same):
 def test_a_score_that_the_settings_caused_gets_a_note(lm, output, answer, options, note):
     result = run(lm, output, answer, **options)
     assert result.metrics["loose_match"] == 0
-    assert any(note in own for own in result.notes) if note else result.notes == []
+    assert any(note in text for text in result.notes) if note else result.notes == []

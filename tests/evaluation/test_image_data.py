@@ -11,8 +11,8 @@ import modeling
 from modeling import ModelingError
 from modeling.api.images.files import open_image
 from modeling.cli import main
-from modeling.evaluation.example_images import pictures
-from modeling.evaluation.task import Task
+from modeling.evaluation.data.images import pictures
+from modeling.evaluation.tasks import read_task
 from modeling.integrations.trainer import EvaluationCallback
 from tests.support.chat import published_template
 from tests.support.setups import load
@@ -83,7 +83,7 @@ def test_every_layout_gives_trls_loss(vision, family, folder):
 
     def assert_scores(data):
         found = modeling.evaluate(lm, data).examples
-        assert [own["logprob"] for own in found] == pytest.approx(expected, abs=1e-3)
+        assert [record["logprob"] for record in found] == pytest.approx(expected, abs=1e-3)
         return found
 
     for layout in LAYOUTS.values():
@@ -119,7 +119,7 @@ def test_with_cross_attention_a_later_image_changes_the_earlier_turns(vision):
     lm, opening = load(vision("mllama").folder), [say("user", "A?"), say("assistant", "One")]
     lm.tokenizer.chat_template = lm.tokenizer.chat_template.replace("{{ p.text }}", MARKED)
     rows = [{"messages": [*opening, *user(image, "B?"), say("assistant", "Two")]} for image in (WIDE, TALL)]
-    together = [own["logprob"] for own in modeling.evaluate(lm, rows, turns="all").examples]
+    together = [record["logprob"] for record in modeling.evaluate(lm, rows, turns="all").examples]
     lm.flush_cache()
     alone = [modeling.evaluate(lm, [row], turns="all").examples[0]["logprob"] for row in rows]
     assert together == pytest.approx(alone, abs=1e-4)
@@ -131,9 +131,9 @@ def test_choices_and_generated_answers_see_their_image(vision, folder):
         "image,question,choices,answer\n" + "".join(f"{name},Which?,a|b,a\n" for name in PICTURES)
     )
     records = modeling.evaluate(lm, folder / "data.csv", template="{prompt}\n{choices}").examples
-    assert len({tuple(own["logprobs"]) for own in records}) == lm.stats.computed_images == 3
+    assert len({tuple(record["logprobs"]) for record in records}) == lm.stats.computed_images == 3
     rows = [{"image": image, "question": "Which?", "answer": "a"} for image in PICTURES.values()]
-    outputs = [own["output"] for own in modeling.evaluate(lm, rows, max_new_tokens=6).examples]
+    outputs = [record["output"] for record in modeling.evaluate(lm, rows, max_new_tokens=6).examples]
     assert outputs == [lm.chat(user(image, "Which?"), max_new_tokens=6).text for image in PICTURES.values()]
 
 
@@ -155,11 +155,14 @@ def test_choices_and_generated_answers_see_their_image(vision, folder):
 def test_a_bad_row_is_named_before_a_model_is_loaded(folder, change, message):
     good = LAYOUTS["ShareGPT"](*ROWS[1])
     with pytest.raises(ModelingError, match=f"line 2: .*{message}"):
-        Task(write(folder, [good, good | change]), {})
+        read_task(write(folder, [good, good | change]), {})
 
 
 def read_images(data):
-    return [(own.prompt, *(open_image(p["image"]).size for p in pictures(own))) for own in Task(data, {}).examples]
+    return [
+        (example.prompt, *(open_image(p["image"]).size for p in pictures(example)))
+        for example in read_task(data, {}).examples
+    ]
 
 
 def test_an_image_folder_is_read_as_datasets_reads_it(folder):
@@ -209,9 +212,9 @@ def test_a_run_of_trl_is_followed_and_swept(vision, folder):
     result = modeling.sweep(folder / "run", data, drift=True, progress=False, device="cpu")
     trained = type(tiny)(folder, trainer.model.eval(), tiny.processor)
     expected = [collated_logprob(trained, trl_row(*row), completion_only_loss=True) for row in ROWS]
-    assert [own["logprob"] for own in result.rows[-1].examples] == pytest.approx(expected, abs=1e-3)
+    assert [record["logprob"] for record in result.rows[-1].examples] == pytest.approx(expected, abs=1e-3)
     swept = [row.metrics["perplexity"] for row in result.rows]
-    assert swept == pytest.approx([own["eval_perplexity"] for own in callback.history], rel=1e-4)
+    assert swept == pytest.approx([entry["eval_perplexity"] for entry in callback.history], rel=1e-4)
     assert swept[-1] < swept[0] and result.rows[-1].metrics["drift"] > 0
     shown = re.findall(r'<img src="data:image/jpeg;base64,[^"]+" alt="([^"]+)"', result.report.read_text())
     assert sorted(shown) == sorted(PICTURES)

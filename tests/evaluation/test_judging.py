@@ -12,9 +12,8 @@ from transformers import AutoTokenizer
 import modeling
 from modeling import ModelingError, ScorerError
 from modeling.cli import main
-from modeling.evaluation import drift
-from modeling.evaluation import sweep as sweeping
-from modeling.evaluation.task import Task
+from modeling.evaluation.sweep import sweep as sweeping
+from modeling.evaluation.tasks import drift, read_task
 from tests.support.adapters import save_adapter
 from tests.support.setups import load
 from tests.support.tiny import LLAMA, save_tiny, save_tokenizer
@@ -51,7 +50,7 @@ def weighted(row, output):
 
 
 def test_a_scorer_gets_each_row_as_written_and_needs_no_answers(lm, tmp_path):
-    outputs = [own.text for own in lm.complete([row["Prompt"] for row in PROMPTS], max_new_tokens=5)]
+    outputs = [completion.text for completion in lm.complete([row["Prompt"] for row in PROMPTS], max_new_tokens=5)]
     mean = sum(map(weighted, PROMPTS, outputs)) / 3
     assert modeling.evaluate(lm, PROMPTS, scorer=weighted, max_new_tokens=5).metrics == {"weighted": mean}
     (table := tmp_path / "a.csv").write_text("Question,Right One,answer\nSay one,3,x\n")
@@ -101,12 +100,12 @@ def test_pass_at_k_is_the_share_of_subsets_that_hold_a_right_sample(lm):
     rows = [{"question": f"Q{i % 5}", "answer": "a"} for i in range(6)]
     options = {"samples": 5, "pass_at": [2], "choices": ["a", "b", "c"], "temperature": 3.0}
     result = modeling.evaluate(lm, rows, **options)
-    drawn = [[own["output"] for own in record["samples"]] for record in result.examples]
+    drawn = [[sample["output"] for sample in record["samples"]] for record in result.examples]
     for k in (1, 2, 5):
-        subsets = [subset for own in drawn for subset in itertools.combinations(own, k)]
-        assert result.metrics[f"pass@{k}"] == pytest.approx(sum("a" in own for own in subsets) / len(subsets))
+        subsets = [subset for outputs in drawn for subset in itertools.combinations(outputs, k)]
+        assert result.metrics[f"pass@{k}"] == pytest.approx(sum("a" in subset for subset in subsets) / len(subsets))
     assert 0 < result.metrics["pass@1"] < result.metrics["pass@2"] and drawn[0] != drawn[5]
-    assert result.metrics["majority"] == sum(Counter(own).most_common(1)[0][0] == "a" for own in drawn) / 6
+    assert result.metrics["majority"] == sum(Counter(outputs).most_common(1)[0][0] == "a" for outputs in drawn) / 6
     assert result == modeling.evaluate(lm, rows, **options) != modeling.evaluate(lm, rows, seed=1, **options)
 
 
@@ -124,14 +123,16 @@ def test_pass_at_k_is_the_share_of_subsets_that_hold_a_right_sample(lm):
 )
 def test_options_that_cannot_hold_are_refused_without_a_model(data, options, message):
     with pytest.raises(ModelingError, match=message):
-        Task(data, options)
+        read_task(data, options)
 
 
-def mean_kl(own, reference, sequences):
+def mean_kl(model, reference, sequences):
     terms = []
     for ids, start in sequences:
-        ours, theirs = (torch.distributions.Categorical(logits=m.logits(ids)[start - 1 : -1]) for m in (own, reference))
-        terms.append(torch.distributions.kl_divergence(ours, theirs))
+        distribution, reference_distribution = (
+            torch.distributions.Categorical(logits=m.logits(ids)[start - 1 : -1]) for m in (model, reference)
+        )
+        terms.append(torch.distributions.kl_divergence(distribution, reference_distribution))
     return float(torch.cat(terms).mean())
 
 
@@ -143,10 +144,10 @@ def test_any_baseline_is_the_first_row_and_drift_is_the_kl_from_it(run, models, 
     result = modeling.sweep(run, PAIRS, baseline=made[baseline].folder, **OPTIONS)
     assert [row.name for row in result.rows] == ["baseline", "checkpoint-1", "checkpoint-2"]
     for row in result.rows:
-        own = made.get(row.name, made[baseline])
-        loss = -torch.cat([own.logprobs(ids[:start], ids[start:]) for ids, start in sequences]).mean()
+        model = made.get(row.name, made[baseline])
+        loss = -torch.cat([model.logprobs(ids[:start], ids[start:]) for ids, start in sequences]).mean()
         assert row.metrics["perplexity"] == pytest.approx(float(loss.exp()), rel=1e-3)
-        assert row.metrics["drift"] == pytest.approx(mean_kl(own, made[baseline], sequences), rel=1e-3)
+        assert row.metrics["drift"] == pytest.approx(mean_kl(model, made[baseline], sequences), rel=1e-3)
     assert "drift" in str(result) and "the baseline" in result.headline()
 
 

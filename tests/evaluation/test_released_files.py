@@ -10,7 +10,7 @@ import pytest
 
 import modeling
 from modeling.cli import main
-from modeling.evaluation import sweep as sweeping
+from modeling.evaluation.sweep import sweep as sweeping
 
 RELEASED = Path(__file__).with_name("released")
 FLAGS = ["--json", "--device", "cpu"]

@@ -13,8 +13,8 @@ from transformers import AutoTokenizer
 import modeling
 from modeling.attention import AttentionSpec
 from modeling.cli import main
-from modeling.evaluation import shared_model
-from modeling.evaluation import sweep as sweeping
+from modeling.evaluation.sweep import shared_model
+from modeling.evaluation.sweep import sweep as sweeping
 from tests.support.adapters import save_adapter
 from tests.support.chat import chat_tokenizer, save_chat_model
 from tests.support.setups import load

@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 from modeling import ModelingError
-from modeling.evaluation.task import Task, replies
+from modeling.evaluation.tasks import read_task
 from tests.support.chat import TOOLS
 
 
@@ -62,7 +62,7 @@ LAYOUTS = {
 
 def conversations(task):
     return [
-        [[*task.messages(e), *reply] for reply in replies(e, e.choices or e.answers)] + [e.variables.get("tools")]
+        [[*task.messages(e), *reply] for reply in e.as_replies(e.choices or e.answers)] + [e.variables.get("tools")]
         for e in task.examples
     ]
 
@@ -73,7 +73,7 @@ def test_each_layout_gives_the_conversation_that_is_trained_on(layout, container
     (row, expected), path = LAYOUTS[layout], tmp_path / f"data.{container}"
     if container != "list":
         getattr(pytest.importorskip("pandas").DataFrame([row]), f"to_{container}")(path)
-    task = Task([row] if container == "list" else path, {})
+    task = read_task([row] if container == "list" else path, {})
     kind = "preference" if "pair " in f"{layout} " else "generate" if "solution" in row else "perplexity"
     assert (task.kind, task.chat, task.notes) == (kind, True, [])
     assert conversations(task) == [[*expected, TOOLS if "tools" in row else None]]
@@ -81,7 +81,7 @@ def test_each_layout_gives_the_conversation_that_is_trained_on(layout, container
 
 @pytest.mark.parametrize("column", ["label", "kto_tag"])
 def test_undesirable_answers_are_left_out(column):
-    task = Task([{"prompt": "Q", "completion": text, column: text == "A"} for text in "ABA"], {})
+    task = read_task([{"prompt": "Q", "completion": text, column: text == "A"} for text in "ABA"], {})
     assert [e.place for e in task.examples] == ["item 1", "item 3"] and "1 of 3 rows are undesirable" in task.notes[0]
 
 
@@ -102,7 +102,7 @@ def test_undesirable_answers_are_left_out(column):
 )
 def test_a_layout_that_cannot_be_scored_gets_a_question_that_names_the_column(row, question):
     with pytest.raises(ModelingError, match=question):
-        Task([row], {})
+        read_task([row], {})
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_a_layout_that_cannot_be_scored_gets_a_question_that_names_the_column(ro
     ],
 )
 def test_a_column_that_could_change_the_result_gets_a_note(more, note):
-    notes = Task([{"question": "Q", "answer": "A"} | more], {}).notes
+    notes = read_task([{"question": "Q", "answer": "A"} | more], {}).notes
     assert note in notes[0] if note else notes == []
 
 
@@ -130,28 +130,28 @@ def test_compressed_files(suffix, tmp_path):
             archive.writestr("data.jsonl", content)
     else:
         path.write_bytes({"gz": gzip, "bz2": bz2, "xz": lzma}[suffix].compress(content))
-    assert conversations(Task(path, {})) == conversations(Task(ROWS, {}))
+    assert conversations(read_task(path, {})) == conversations(read_task(ROWS, {}))
 
 
 def test_what_datasets_saves(tmp_path, monkeypatch):
-    datasets, expected = pytest.importorskip("datasets"), conversations(Task(ROWS, {}))
+    datasets, expected = pytest.importorskip("datasets"), conversations(read_task(ROWS, {}))
     for number, settings in enumerate([{}, {"on_mixed_types": "use_json"}]):
         data = datasets.Dataset.from_list(ROWS, **settings)
         data.save_to_disk(folder := tmp_path / str(number))
         data.to_parquet(tmp_path / "data.parquet")
         for given in (data, folder, next(folder.glob("*.arrow")), tmp_path / "data.parquet"):
-            assert conversations(Task(given, {})) == expected
+            assert conversations(read_task(given, {})) == expected
 
     splits = datasets.DatasetDict(train=data.select([1]), test=data)
     splits.save_to_disk(tmp_path / "splits")
-    task = Task(tmp_path / "splits", {})
+    task = read_task(tmp_path / "splits", {})
     assert conversations(task) == expected and "test was read" in task.notes[0]
-    assert conversations(Task(tmp_path / "splits", {"split": "train"})) == expected[1:]
-    assert len(Task(tmp_path / "splits", {"shots_from": tmp_path / "splits"}).shots) == 1
+    assert conversations(read_task(tmp_path / "splits", {"split": "train"})) == expected[1:]
+    assert len(read_task(tmp_path / "splits", {"shots_from": tmp_path / "splits"}).shots) == 1
     with pytest.raises(ModelingError, match=r"'dev'.*test, train"):
-        Task(tmp_path / "splits", {"split": "dev"})
+        read_task(tmp_path / "splits", {"split": "dev"})
 
     monkeypatch.setattr(datasets, "load_dataset", lambda *named: {("someone/chats-v1.5", "main"): splits}[named])
-    assert conversations(Task("someone/chats-v1.5", {"subset": "main", "split": "test"})) == expected
+    assert conversations(read_task("someone/chats-v1.5", {"subset": "main", "split": "test"})) == expected
     with pytest.raises(ModelingError, match="neither a file nor a data set"):
-        Task("someone/else", {})
+        read_task("someone/else", {})

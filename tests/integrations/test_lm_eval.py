@@ -59,12 +59,12 @@ def flat(value):
     return [leaf for item in value for leaf in flat(item)] if isinstance(value, list | tuple) else [value]
 
 
-def assert_same(ours, theirs):
-    for task, samples in theirs["samples"].items():
-        found, expected = (flat([s["resps"] for s in own]) for own in (ours["samples"][task], samples))
+def assert_same(result, reference):
+    for task, samples in reference["samples"].items():
+        found, expected = (flat([s["resps"] for s in listed]) for listed in (result["samples"][task], samples))
         assert found == [pytest.approx(x, abs=1e-3) if isinstance(x, float) else x for x in expected], task
-        metrics = {name: value for name, value in theirs["results"][task].items() if isinstance(value, float)}
-        assert metrics and {name: ours["results"][task][name] for name in metrics} == pytest.approx(metrics, rel=1e-3)
+        metrics = {name: value for name, value in reference["results"][task].items() if isinstance(value, float)}
+        assert metrics and {name: result["results"][task][name] for name in metrics} == pytest.approx(metrics, rel=1e-3)
 
 
 @pytest.mark.parametrize("chat", [False, True])
@@ -87,9 +87,9 @@ def test_the_arguments_for_reasoning_models_equal_those_of_the_hf_model(end, tmp
     whole = flat([s["resps"] for s in evaluate(folder, "modeling", arguments, **options)["samples"]["write"]])
     letter = next(character for character in "".join(whole) if character.isascii() and character.isalpha())
     arguments["think_end_token"] = letter if end == "text" else tokenizer.convert_tokens_to_ids(letter)
-    ours = evaluate(folder, "modeling", arguments, **options)
-    assert flat([s["resps"] for s in ours["samples"]["write"]]) != whole
-    assert_same(ours, evaluate(folder, "hf", arguments, **options))
+    result = evaluate(folder, "modeling", arguments, **options)
+    assert flat([s["resps"] for s in result["samples"]["write"]]) != whole
+    assert_same(result, evaluate(folder, "hf", arguments, **options))
 
 
 def test_a_revision_that_the_harness_parsed_as_a_number(llama):

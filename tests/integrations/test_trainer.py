@@ -39,7 +39,7 @@ def test_the_callback_follows_lora_on_experts(tmp_path):
 
 
 class Logger(TrainerCallback):
-    """It stands where TensorBoard's callback does: before the user's."""
+    """Stands where TensorBoard's callback does: before the user's."""
 
     def __init__(self):
         self.logs = []

@@ -106,9 +106,10 @@ def greedy(folder, prompts, options):
     return {
         "with_image": with_image,
         "cached": sum(result.num_cached_tokens for result in rounds[1]),
-        "tokens": [[list(out.token_ids) for out in own] for own in outputs],
+        "tokens": [[list(out.token_ids) for out in samples] for samples in outputs],
         "logprobs": [
-            [[x[t].logprob for x, t in zip(o.logprobs, o.token_ids, strict=True)] for o in own] for own in outputs
+            [[x[t].logprob for x, t in zip(o.logprobs, o.token_ids, strict=True)] for o in samples]
+            for samples in outputs
         ],
     }
 

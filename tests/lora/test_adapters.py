@@ -147,7 +147,7 @@ def test_sampling_and_penalties_reach_a_grown_vocabulary(llama, tmp_path):
     peft, lm = save_adapter(llama.folder, tmp_path, resize=400), load(llama.folder)
     lm.complete([PROMPT], max_new_tokens=2, repetition_penalty=1.5)
     lm.load_adapter(tmp_path)
-    ours, base = lm.complete(
+    adapted, base = lm.complete(
         [PROMPT] * 2,
         adapter=["default", None],
         temperature=5,
@@ -156,7 +156,7 @@ def test_sampling_and_penalties_reach_a_grown_vocabulary(llama, tmp_path):
         presence_penalty=1,
         max_new_tokens=30,
     )
-    assert max(ours.token_ids) >= 260 > max(base.token_ids)
+    assert max(adapted.token_ids) >= 260 > max(base.token_ids)
     options = {"repetition_penalty": 1.7, "max_new_tokens": 8}
     assert torch.equal(
         lm.generate(torch.tensor([[399, 5]]), **options), peft.oracle.generate(torch.tensor([[399, 5]]), **options)

@@ -90,9 +90,15 @@ def test_factors_that_are_missing_or_of_another_shape_are_refused(tmp_path):
     folder, lm = save_adapter(base.folder, tmp_path / "lora").folder, load(base.folder)
     tensors = load_file(folder / "adapter_model.safetensors")
     for changed, message in (
-        ({name: own for name, own in tensors.items() if ".1.mlp.experts" not in name}, "holds no tensors for it"),
-        ({name: own.T if "experts" in name else own for name, own in tensors.items()}, "fit none of its target_param"),
-        ({name: own for name, own in tensors.items() if "experts.lora_B" not in name}, "must hold a lora_A and a"),
+        ({name: tensor for name, tensor in tensors.items() if ".1.mlp.experts" not in name}, "holds no tensors for it"),
+        (
+            {name: tensor.T if "experts" in name else tensor for name, tensor in tensors.items()},
+            "fit none of its target_param",
+        ),
+        (
+            {name: tensor for name, tensor in tensors.items() if "experts.lora_B" not in name},
+            "must hold a lora_A and a",
+        ),
     ):
         with pytest.raises(ModelingError, match=message):
             lm.load_adapter(changed, config=folder)

@@ -23,7 +23,7 @@ ADAPTERS = {
 def save_adapter(base, folder, **config):
     torch.manual_seed(0)
     model = get_peft_model(load_oracle(base.folder), LoraConfig(r=4, lora_alpha=6, **config)).eval()
-    for parameter in (own for own in model.parameters() if own.requires_grad):
+    for parameter in (weight for weight in model.parameters() if weight.requires_grad):
         parameter.data += 0.1 * torch.randn_like(parameter)
     model.save_pretrained(folder)
     return TinyVision(folder, model, base.processor)
@@ -55,15 +55,15 @@ def test_features_are_shared_only_while_the_tower_is_the_same(vision, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda name, own: None if ".1." in name else own, r"targets .*layers\.1\.mlp\.fc1, but"),
-        (lambda name, own: own[:, 1:].clone(), "but the config asks for"),
-        (lambda name, own: own * torch.nan, "NaN"),
+        (lambda name, tensor: None if ".1." in name else tensor, r"targets .*layers\.1\.mlp\.fc1, but"),
+        (lambda name, tensor: tensor[:, 1:].clone(), "but the config asks for"),
+        (lambda name, tensor: tensor * torch.nan, "NaN"),
     ],
 )
 def test_a_damaged_tower_adapter_is_refused(vision, change, message, tmp_path):
     save_adapter(vision("llava"), tmp_path, target_modules=["fc1"])
     file = tmp_path / "adapter_model.safetensors"
-    changed = {name: change(name, own) for name, own in load_file(file).items()}
-    save_file({name: own for name, own in changed.items() if own is not None}, file)
+    changed = {name: change(name, tensor) for name, tensor in load_file(file).items()}
+    save_file({name: tensor for name, tensor in changed.items() if tensor is not None}, file)
     with pytest.raises(ModelingError, match=message):
         load(tmp_path)

@@ -77,14 +77,14 @@ def test_an_adapter_brings_its_tokenizer_though_the_base_had_spare_rows(tmp_path
     adapter = save_adapter(base, tmp_path / "a", modules_to_save=["embed_tokens", "lm_head"])
     tokenizer.save_pretrained(adapter.folder)
     lm = load(base)
-    own = lm.tokenizer
-    assert lm.load_adapter(adapter.folder) and lm.tokenizer is own
+    base_tokenizer = lm.tokenizer
+    assert lm.load_adapter(adapter.folder) and lm.tokenizer is base_tokenizer
 
     tokenizer.add_tokens(["<new>"])
     tokenizer.save_pretrained(adapter.folder)
     lm.load_adapter(adapter.folder)
-    ours, bases = lm.score([("a", "<new>")] * 2, adapter=["default", None])
-    assert ours.logprob == pytest.approx(adapter.logprobs(tokenizer.encode("a"), [260]).item(), abs=1e-4)
+    adapted, bases = lm.score([("a", "<new>")] * 2, adapter=["default", None])
+    assert adapted.logprob == pytest.approx(adapter.logprobs(tokenizer.encode("a"), [260]).item(), abs=1e-4)
     assert len(bases.token_logprobs) == 5
 
 

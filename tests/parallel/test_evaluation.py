@@ -10,7 +10,7 @@ import pytest
 
 import modeling
 from modeling import ModelingError
-from modeling.evaluation.examples import Example
+from modeling.evaluation.data.examples import Example
 from modeling.evaluation.splitting import share_out
 from tests.support import families
 from tests.support.adapters import save_adapter
@@ -29,7 +29,7 @@ TASKS = {
 
 def approximately(value):
     if isinstance(value, dict):
-        return {key: approximately(own) for key, own in value.items()}
+        return {key: approximately(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(approximately, value))
     return pytest.approx(value, rel=1e-4, abs=1e-4) if isinstance(value, float) else value
@@ -37,7 +37,7 @@ def approximately(value):
 
 def evaluate_all(rank, folder, **options):
     with load(folder, **options) as lm:
-        results = [modeling.evaluate(lm, data, **own) for data, own in TASKS.values()]
+        results = [modeling.evaluate(lm, data, **settings) for data, settings in TASKS.values()]
         return [[result.metrics, result.examples] for result in results], lm.stats.computed_tokens
 
 
@@ -58,8 +58,8 @@ def test_ranks_get_the_results_of_one_process_for_no_more_work(option, experts, 
 
 def test_copies_of_a_tensor_parallel_model(experts, four):
     folder, expected, work = experts
-    for results, own in four(evaluate_all, folder, tensor_parallel=2, data_parallel=2):
-        assert results == approximately(expected) and own < 0.6 * work
+    for results, rank_work in four(evaluate_all, folder, tensor_parallel=2, data_parallel=2):
+        assert results == approximately(expected) and rank_work < 0.6 * work
 
 
 @pytest.mark.parametrize("copies", [2, 3, 8])

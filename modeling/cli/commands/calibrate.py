@@ -6,8 +6,8 @@ import json
 from modeling.cli.flags import add_load_flags, load_options
 from modeling.cli.printing import print_notes
 from modeling.evaluation.calibration import calibrate
+from modeling.evaluation.data.text_files import read_text
 from modeling.evaluation.outputs import check_writable, write_text
-from modeling.evaluation.text_files import read_text
 from modeling.user_files import user_path
 
 

@@ -5,23 +5,22 @@ import tempfile
 from pathlib import Path
 
 from modeling import ModelingError, from_pretrained
-from modeling.cli.flags import add_load_flags, is_main_rank, load_options
+from modeling.cli.flags import add_evaluation_flags, add_load_flags, given_flags, is_main_rank, load_options
 from modeling.cli.printing import print_json, print_notes
-from modeling.cli.task_flags import add_task_arguments, task_options
 from modeling.evaluation.evaluate import Evaluation, run_task, summarise
-from modeling.evaluation.metrics import metric_named
+from modeling.evaluation.metrics.metric import metric_named
+from modeling.evaluation.metrics.scorers import ScorerError
 from modeling.evaluation.outputs import RECORD_FORMATS, check_writable, write_records
-from modeling.evaluation.scorers import ScorerError
-from modeling.evaluation.task import Task
+from modeling.evaluation.tasks import read_task
+from modeling.evaluation.tasks.task import Task
+from modeling.options.evaluation import EvaluationKeywords
 from modeling.user_files import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub id, a folder, an adapter or a checkpoint")
-    add_task_arguments(parser)
-    parser.add_argument(
-        "--output", type=user_path, metavar="FILE", help="write each example's result: .jsonl, .json or .csv"
-    )
+    add_evaluation_flags(parser)
+    parser.add_argument("--output", type=user_path, metavar="FILE", help="for the records: .jsonl, .json or .csv")
     add_load_flags(parser)
 
 
@@ -30,7 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
         if output.suffix.lower() not in RECORD_FORMATS:
             raise ModelingError(f"--output {output} must end in one of {', '.join(RECORD_FORMATS)}.")
         check_writable(output, [arguments.data, arguments.shots_from])
-    task = Task(arguments.data, task_options(arguments))
+    task = read_task(arguments.data, given_flags(arguments, EvaluationKeywords))
     print_notes(task.notes)
     with from_pretrained(arguments.model, **load_options(arguments)) as lm:
         records, notes = run_task(lm, task, "evaluating")

@@ -11,7 +11,7 @@ from modeling.api.images.files import open_image, plain_source
 from modeling.api.text.structured_output import checked_grammar
 from modeling.cli.flags import add_flags, add_load_flags, flag_of, given_flags, load_options
 from modeling.cli.printing import print_json, print_notes
-from modeling.evaluation.text_files import decode_text
+from modeling.evaluation.data.text_files import decode_text
 from modeling.options.sampling import TRUNCATION, CompletionKeywords, CompletionOptions, ToolKeywords
 
 

@@ -23,7 +23,7 @@ def run(arguments: argparse.Namespace) -> None:
     names_model = {"--model", "-M", "--config", "-C"} & {argument.partition("=")[0] for argument in passed}
     if not names_model and passed[0] not in ("ls", "validate", "--help", "-h"):
         passed = [*passed, "--model", "modeling"]
-    ours, sys.argv = sys.argv, ["modeling lm-eval", *passed]
+    saved_argv, sys.argv = sys.argv, ["modeling lm-eval", *passed]
     try:
         cli_evaluate()
     except (ModelingError, BrokenPipeError):
@@ -31,4 +31,4 @@ def run(arguments: argparse.Namespace) -> None:
     except Exception as error:  # The harness reports bad arguments and task files with errors of many kinds.
         raise ModelingError(f"lm-eval: {type(error).__name__}: {error}") from error
     finally:
-        sys.argv = ours
+        sys.argv = saved_argv

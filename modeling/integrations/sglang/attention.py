@@ -21,7 +21,7 @@ SERVED = {
 }
 """What each backend passes on to its kernels. "latent" is the absorbed form, in prefill too. None has ALiBi."""
 ROPE_APART = ("fa3",)
-"""These take the RoPE channels of MLA as arguments of their own."""
+"""The backends that take the RoPE channels of MLA as arguments of their own."""
 
 
 def _layer(index: int, spec: Any) -> nn.Module:

@@ -14,7 +14,7 @@ ModelConfigParserBase: Any = interface("sglang.srt.configs.model_config_parser_r
 
 
 def _window_fields(windows: list[int | None]) -> dict[str, Any]:
-    """With these, SGLang gives window layers a smaller pool."""
+    """The config fields with which SGLang gives sliding-window layers a smaller KV pool."""
     if not (sizes := sorted(set(filter(None, windows)))):
         return {}
     if len(sizes) > 1 or sizes == [1]:

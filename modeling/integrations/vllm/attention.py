@@ -36,9 +36,9 @@ def _dense(spec: AttentionSpec, layer: Any, cache_config: Any, prefix: str) -> n
     }
     shape = (spec.heads, max(spec.head_dim, spec.value_dim), spec.scale, spec.kv_heads)
     sinks = {"sinks": layer.sinks} if spec.sinks else {}
-    made = interface(f"{_LAYERS}.attention:Attention", *options)(*shape, **options, **sinks)
-    require_features([spec], SERVED, "vLLM", made.get_attn_backend().get_name())
-    return made
+    attention = interface(f"{_LAYERS}.attention:Attention", *options)(*shape, **options, **sinks)
+    require_features([spec], SERVED, "vLLM", attention.get_attn_backend().get_name())
+    return attention
 
 
 def _latent(spec: LatentSpec, block: Any, cache_config: Any, prefix: str) -> nn.Module:

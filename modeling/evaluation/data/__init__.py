@@ -1,0 +1,1 @@
+"""From the files, data sets and lists that users have to checked examples."""

@@ -1,0 +1,90 @@
+"""Metrics as ratios of sums over examples, which is what lets one bootstrap serve them all."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from modeling.arrays import Array
+
+Record: TypeAlias = Mapping[str, Any]
+RESAMPLES = 2000
+CONFIDENCE = 0.95
+
+
+class Metric(NamedTuple):
+    """finish(sum of `numerator` / sum of `denominator`), both fields of records. No denominator counts examples."""
+
+    numerator: str
+    denominator: str | None = None
+    finish: Callable[[Any], Any] | None = None
+    by_ratio: bool = False
+    """Whether a change is a ratio. A difference of perplexities would show little but the larger one's noise."""
+    is_share: bool = False
+    """A share of the examples."""
+    is_loss: bool = False
+    """Less is better."""
+    within: str | None = None
+    """The field that holds its fields, if the record itself does not."""
+
+    def terms(self, records: Sequence[Record]) -> Array:
+        records = [record[self.within] for record in records] if self.within else records
+        return np.array([(record[self.numerator], record.get(self.denominator or "", 1)) for record in records], float)
+
+    def of_sums(self, sums: Array) -> Any:
+        ratio = sums[..., 0] / sums[..., 1]
+        return self.finish(ratio) if self.finish else ratio
+
+    def value(self, records: Sequence[Record]) -> float:
+        return float(self.of_sums(self.terms(records).sum(0)))
+
+    def change(self, base: Any, other: Any) -> Any:
+        return other / base if self.by_ratio else other - base
+
+    def changed(self, base: float, change: float) -> float:
+        return base * change if self.by_ratio else base + change
+
+    def show_change(self, change: float) -> str:
+        return f"x{change:#.4g}" if self.by_ratio else self.show(change, "+")
+
+    def show(self, value: float, sign: str = "") -> str:
+        plain = not value or 1e-3 <= abs(value) < 1e6
+        return format(value, sign + (".1%" if self.is_share else ".3f" if plain else ".3e"))
+
+
+METRICS = {
+    "perplexity": Metric("logprob", "tokens", lambda mean: np.exp(np.minimum(-mean, 300)), by_ratio=True, is_loss=True),
+    "bits_per_byte": Metric("logprob", "bytes", lambda mean: -mean / math.log(2), is_loss=True),
+    "accuracy": Metric("correct", is_share=True),
+    "accuracy_norm": Metric("correct_norm", is_share=True),
+    "exact_match": Metric("exact", is_share=True),
+    "loose_match": Metric("loose", is_share=True),
+    "margin": Metric("margin"),
+    "drift": Metric("kl", "kl_tokens", is_loss=True),
+}
+
+
+def metric_named(name: str, records: Sequence[Record]) -> Metric:
+    """A scorer's value, one of `METRICS`, or a vote among samples."""
+    if name in records[0].get("scores", ()):
+        return Metric(name, within="scores")
+    return METRICS.get(name) or Metric(name, is_share=True)
+
+
+def samples_of(record: Record) -> Sequence[Record]:
+    """The samples of a generated answer. Without `samples=`, the record is its only one."""
+    return record.get("samples", [record])
+
+
+def paired_interval(metric: Metric, base: Sequence[Record], other: Sequence[Record]) -> tuple[float, float] | None:
+    """The percentile interval of the change, with both measured on the same draws. One example gives none."""
+    if (count := len(base)) < 2:
+        return None
+    terms, generator = np.concatenate([metric.terms(base), metric.terms(other)], 1), np.random.default_rng(0)
+    sums = np.stack(
+        [np.bincount(generator.integers(count, size=count), minlength=count) @ terms for _ in range(RESAMPLES)]
+    )
+    changes = metric.change(metric.of_sums(sums[:, :2]), metric.of_sums(sums[:, 2:]))
+    low, high = np.quantile(changes, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
+    return float(low), float(high)

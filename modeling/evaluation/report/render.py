@@ -1,0 +1,109 @@
+"""A sweep as one HTML file, with no scripts and nothing to fetch."""
+
+import math
+from collections.abc import Callable, Sequence
+from importlib import resources
+from typing import Any, NamedTuple
+
+from modeling.evaluation.data.images import pictures
+from modeling.evaluation.metrics.metric import CONFIDENCE, RESAMPLES, Metric, Record, samples_of
+from modeling.evaluation.sweep.comparison import Sweep, SweepRow, Sweeps, measure
+from modeling.evaluation.tasks.task import Task
+
+SHOWN_EXAMPLES = 8
+WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 860, 330, 76, 836, 26, 282
+
+
+class _Axis(NamedTuple):
+    ticks: list[float]
+    start: float
+    end: float
+    scale: Callable[[float], float] = float
+
+    def place(self, value: float) -> float:
+        low, high = self.scale(self.ticks[0]), self.scale(self.ticks[-1])
+        share = (self.scale(value) - low) / (high - low)
+        return round(self.start + share * (self.end - self.start), 1)
+
+
+def _ticks(values: list[float], least_step: float) -> list[float]:
+    """Round numbers that enclose `values`."""
+    rough = max((max(values) - min(values)) / 5, least_step)
+    unit = 10.0 ** math.floor(math.log10(rough))
+    step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
+    first = math.floor(min(values) / step + 1e-9)
+    return [index * step for index in range(first, max(math.ceil(max(values) / step - 1e-9), first + 1) + 1)]
+
+
+def _chart(sweep: Sweep) -> dict[str, Any]:
+    metric, base = measure(sweep), sweep.rows[0].metrics[sweep.metric]
+    # The interval is of the change, so it is drawn from the base's value.
+    spans = [[metric.changed(base, end) for end in row.interval or ()] for row in sweep.rows]
+    lowest, highest = 0 if metric.is_share or metric.is_loss else -math.inf, 1 if metric.is_share else math.inf
+    spans = [[min(max(end, lowest), highest) for end in span] for span in spans]
+    values = [row.metrics[sweep.metric] for row in sweep.rows]
+    x = _Axis(_ticks([row.step for row in sweep.rows], 1), LEFT, RIGHT)
+    drawn = [*values, *(end for span in spans for end in span)]
+    if metric.by_ratio and max(drawn) > 20 * min(drawn):
+        y = _Axis([10**power for power in _ticks(list(map(math.log10, drawn)), 1)], BOTTOM, TOP, math.log10)
+    else:
+        y = _Axis(_ticks(drawn, max(1e-3, min(values) * 1e-5)), BOTTOM, TOP)
+    points = [
+        {
+            "row": row,
+            "x": x.place(row.step),
+            "y": y.place(value),
+            "span": [*map(y.place, span)],
+            "value": metric.show(value),
+        }
+        for row, value, span in zip(sweep.rows, values, spans, strict=True)
+    ]
+    return {
+        "points": points,
+        "x_ticks": [(x.place(tick), f"{tick:,.0f}") for tick in x.ticks],
+        "y_ticks": [(y.place(tick), f"{100 * tick:g}%" if metric.is_share else f"{tick:g}") for tick in y.ticks],
+        "base": y.place(base),
+    }
+
+
+def _merit(task: Task, record: Record, metric: Metric) -> tuple[float, str]:
+    if "scores" not in record and "samples" not in record:
+        return task.merit(record)
+    value, first = metric.value([record]), " first" * ("samples" in record)
+    words = f"{metric.numerator} {metric.show(value)}\nwrote{first} “{samples_of(record)[0]['output'].strip()}”"
+    return -value if metric.is_loss else value, words
+
+
+def _changed_most(base: SweepRow, other: SweepRow, metric: Metric, task: Task) -> dict[str, list[dict[str, Any]]]:
+    changes: list[dict[str, Any]] = []
+    for example, before, after in zip(task.examples, base.examples, other.examples, strict=True):
+        (old, old_words), (new, new_words) = _merit(task, before, metric), _merit(task, after, metric)
+        words = {"before": old_words, "after": new_words}
+        changes.append({"gain": new - old, "example": after, "pictures": pictures(example), **words})
+    changes.sort(key=lambda change: -abs(change["gain"]))
+    return {
+        "Improved most": [change for change in changes if change["gain"] > 0][:SHOWN_EXAMPLES],
+        "Worsened most": [change for change in changes if change["gain"] < 0][:SHOWN_EXAMPLES],
+    }
+
+
+def _section(sweep: Sweep, task: Task) -> tuple[Any, ...]:
+    compared, metric = sweep.rows[-1] if sweep.best is sweep.rows[0] else sweep.best, measure(sweep)
+    direction = "lower" if metric.is_loss else "higher"
+    return sweep, _chart(sweep), direction, compared, _changed_most(sweep.rows[0], compared, metric, task)
+
+
+def render(result: Sweep | Sweeps, tasks: Sequence[Task]) -> str:
+    import jinja2
+
+    source = resources.files(__package__).joinpath("report.html").read_text("utf-8")
+    template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    sweeps, overview = ([result], None) if isinstance(result, Sweep) else (list(result.values()), result.table())
+    return template.render(
+        run=sweeps[0].run,
+        overview=overview,
+        sections=list(map(_section, sweeps, tasks)),
+        frame={"width": WIDTH, "height": HEIGHT, "left": LEFT, "right": RIGHT, "bottom": BOTTOM},
+        confidence=f"{CONFIDENCE:.0%}",
+        resamples=f"{RESAMPLES:,}",
+    )

@@ -1,0 +1,1 @@
+"""Every checkpoint of a training run, compared with its base."""

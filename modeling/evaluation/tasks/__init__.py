@@ -1,0 +1,53 @@
+"""The kinds of task. Each is a class that turns examples into requests, and their results into records."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from modeling.errors import ModelingError
+from modeling.evaluation.data.examples import read_examples
+from modeling.evaluation.data.rows import Data
+from modeling.evaluation.tasks.generation import Generation
+from modeling.evaluation.tasks.likelihood import AnswerPerplexity, Choice, Preference, TextPerplexity
+from modeling.evaluation.tasks.task import Task
+from modeling.options.evaluation import EvaluationOptions
+from modeling.user_files import user_path
+
+KINDS: dict[str, type[Task]] = {task.kind: task for task in (AnswerPerplexity, Choice, Generation, Preference)}
+
+
+def read_task(data: Data, options: Mapping[str, Any], one_of_several: bool = False) -> Task:
+    """The task that `options` name or the columns suggest. As `one_of_several`, it skips options that do not apply."""
+    checked = EvaluationOptions(**options)
+    kind = checked.task or (Generation.kind if checked.scorer and not one_of_several else None)
+    examples = read_examples(data, checked.replace(task=kind))
+    return (TextPerplexity if examples.parts["text"] else KINDS[examples.kind])(data, examples, options, one_of_several)
+
+
+def read_tasks(data: Any, options: Mapping[str, Any]) -> dict[str, Task]:
+    """One task or several, by name. A single one has the name "". Each option must apply to one task at least."""
+    if isinstance(data, list | tuple) and all(isinstance(item, str | os.PathLike) for item in data):
+        data = by_name(list(data)) if any(map(_is_file, data)) else data
+    if not isinstance(data, Mapping):
+        return {"": read_task(data, options)}
+    if not data or not all(isinstance(name, str) and name.strip(".") for name in data):
+        raise ModelingError(f"Several sets of data each need a name, but the names are {list(data)!r:.80}.")
+    tasks = {name: read_task(data[name], options, one_of_several=len(data) > 1) for name in data}
+    for name, reason in next(iter(tasks.values())).skipped_options.items():
+        if all(name in task.skipped_options for task in tasks.values()):
+            raise ModelingError(reason)
+    return tasks
+
+
+def _is_file(item: Any) -> bool:
+    """Whether an item of a list names a data file, and is not a text to be scored."""
+    return isinstance(item, os.PathLike) or (bool(Path(item).suffix) and os.path.isfile(user_path(item)))
+
+
+def by_name(files: list[Any]) -> dict[str, Any]:
+    """Data files by their names, or where two have the same name, by their whole paths."""
+    if len(set(paths := [os.fspath(file) for file in files])) < len(files):
+        raise ModelingError(f"A data file is named twice among {', '.join(paths)}.")
+    names = [Path(path).name for path in paths]
+    return dict(zip(names if len(set(names)) == len(names) else paths, files, strict=True))
