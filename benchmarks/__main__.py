@@ -1,4 +1,4 @@
-"""Run suites of benchmarks. Every GPU figure is printed with its share of the limit that this card's ceilings set."""
+"""Run suites of benchmarks. A GPU's figures are printed with their share of its roofline, where they have one."""
 
 import argparse
 import dataclasses
@@ -15,7 +15,7 @@ from benchmarks.measure import ceilings
 from benchmarks.shapes import MODELS
 from benchmarks.suites.real_use import WORKLOADS
 
-DEFAULT = ("real_use", "workloads", "attention")
+DEFAULT = ("real_use", "attention")
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Clocks, the card's two ceilings, and the form of a result."""
+"""Clocks, the GPU's copy and GEMM rates, and the form of a result."""
 
 import functools
 import gc
@@ -16,7 +16,7 @@ _random = random.Random(0)
 
 @dataclass(frozen=True)
 class Figure:
-    """`limit` is the best that the card could do, and `target` what we aim for on this card. Both are in `unit`."""
+    """One result. `limit` is the best that the GPU could do, and `target` what we aim for. Both are in `unit`."""
 
     name: str
     value: float
@@ -48,20 +48,14 @@ def _number(value: float) -> str:
 
 @dataclass(frozen=True)
 class Ceilings:
-    card: str
+    gpu: str
     copy: float
     """Bytes a second, read plus written."""
     matmul: float
     """bfloat16 operations a second, sustained."""
 
     def __str__(self) -> str:
-        return (
-            f"{self.card}: copy {self.copy / 1e12:.2f} TB/s, bfloat16 matrix product {self.matmul / 1e12:.0f} TFLOP/s"
-        )
-
-
-PEERS_CARD = Ceilings("NVIDIA H200", 4.27e12, 700e12)
-"""The card on which the peers were measured. On another, a target keeps its share of the limit."""
+        return f"{self.gpu}: copy {self.copy / 1e12:.2f} TB/s, bfloat16 matrix product {self.matmul / 1e12:.0f} TFLOP/s"
 
 
 @functools.cache
@@ -78,7 +72,7 @@ def ceilings() -> Ceilings:
 
 
 def kernel_seconds(work: Callable[[], object], milliseconds: int = 100) -> float:
-    """The median time of `work` as a graph, with the L2 cache emptied before each run."""
+    """The median time of `work` as a CUDA graph, with the L2 cache emptied before each run."""
     from triton.testing import do_bench
 
     work()
@@ -103,5 +97,5 @@ def free_memory() -> None:
 
 
 def random_tokens(count: int, vocabulary: int) -> list[int]:
-    """New ones at each call, so that no prompt has been seen before."""
+    """Random token ids. They differ at each call, so that no prompt is in the prefix cache."""
     return _random.choices(range(10, vocabulary), k=count)

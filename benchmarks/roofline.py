@@ -1,4 +1,4 @@
-"""The least time that a call of `complete` takes on a card, from the model's sizes and the card's two ceilings."""
+"""The limit of every benchmark of a whole model: the least time of a call, from its sizes and the GPU's ceilings."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from benchmarks.measure import Ceilings
-from modeling.attention.state import EveryToken, LastTokens
+from modeling.attention import EveryToken, LastTokens
+from modeling.attention.specs.variants import SharedKVSpec
 from modeling.kernels.reference.packed import PackedWeight
 from modeling.layers import CausalLM, Linear, MixtureOfExperts
 
@@ -23,9 +24,9 @@ class Matrix(NamedTuple):
     size: int
     """In bytes."""
     speed: int
-    """The multiple of the bfloat16 rate at which the tensor cores can multiply it."""
+    """The multiple of the bfloat16 rate at which the tensor cores can multiply this matrix."""
     share: float
-    """The part of it that one token uses."""
+    """The part of the matrix that one token uses."""
 
     @classmethod
     def of(cls, weight: Tensor, share: float = 1.0) -> "Matrix":
@@ -36,23 +37,26 @@ class Matrix(NamedTuple):
 
 def distinct_tokens(prompts: Sequence[Sequence[int]]) -> Counts:
     """For each prompt, its tokens that follow the longest prefix shared with a prompt before it in sorted order."""
-    own, previous = np.zeros(len(prompts), np.int64), list[int]()
+    distinct, previous = np.zeros(len(prompts), np.int64), list[int]()
     for index in sorted(range(len(prompts)), key=lambda index: list(prompts[index])):
         prompt = list(prompts[index])
-        own[index] = len(prompt) - sum(takewhile(bool, map(eq, previous, prompt)))
+        distinct[index] = len(prompt) - sum(takewhile(bool, map(eq, previous, prompt)))
         previous = prompt
-    return own
+    return distinct
 
 
 class Roofline:
-    """Each matrix costs the longer of reading it and multiplying by it, and each step reads its KV cache once.
+    """Each matrix costs the longer of reading it and multiplying by it. Attention's arithmetic is not counted.
 
-    All requests are taken to run at once, with their prompts in one step. Tokens are taken to choose experts uniformly
-    and independently: where they agree more than that, fewer weights are read, and the limit can be passed.
+    In a decode step each layer reads its KV cache once, also if that is another layer's, and reads and writes its
+    recurrent state. All requests are taken to run at once, with their prompts in one step. Tokens are taken to choose
+    experts uniformly and independently: where they agree more than that, fewer weights are read, and the limit can be
+    passed.
     """
 
-    def __init__(self, model: CausalLM, card: Ceilings, cache_itemsize: int = 2) -> None:
-        self.card, self.head, self.layers = card, Matrix.of(model.lm_head.weight), list[Matrix]()
+    def __init__(self, model: CausalLM, gpu: Ceilings, cache_itemsize: int = 2) -> None:
+        self.gpu, self.head = gpu, Matrix.of(model.lm_head.weight)
+        self.layers: list[Matrix] = []
         for module in model.modules():
             if isinstance(module, MixtureOfExperts):
                 share = module.gate.routing.top_k / module.experts.count
@@ -62,31 +66,36 @@ class Roofline:
         self.parts = [
             (part.lifetime, math.prod(part.shape) * (part.dtype.itemsize if part.dtype else cache_itemsize))
             for spec in model.specs
-            for part in spec.state()
+            for part in (spec.dense if isinstance(spec, SharedKVSpec) else spec).state()
         ]
 
     def _matrix_seconds(self, matrices: Sequence[Matrix], tokens: Counts) -> float:
-        """For steps of so many `tokens` each."""
+        """The time of `matrices` in steps of `tokens` tokens each."""
         values, size, speed, share = np.array(matrices).T[:, :, None]
-        reading = size * (1 - (1 - share) ** tokens) / self.card.copy
-        return float(np.maximum(reading, 2 * values * share * tokens / (speed * self.card.matmul)).sum())
+        reading = size * (1 - (1 - share) ** tokens) / self.gpu.copy
+        return float(np.maximum(reading, 2 * values * share * tokens / (speed * self.gpu.matmul)).sum())
 
-    def decode_seconds(self, lengths: Counts, own: Counts, steps: Counts) -> float:
-        """For requests of `lengths` tokens, `own` of them shared with no other, that take `steps` steps each."""
+    def decode_seconds(self, lengths: Counts, distinct: Counts, steps: Counts) -> float:
+        """For requests of `lengths` tokens, `distinct` of them shared with no other, that take `steps` steps each."""
         step = np.arange(1, steps.max() + 1)
         running = step <= steps[:, None]
         tokens, reads = running.sum(0), 0
         for lifetime, size in self.parts:
             if isinstance(lifetime, EveryToken):
-                reads += size * int(((own[:, None] + step) * running).sum())
+                reads += size * int(((distinct[:, None] + step) * running).sum())
             elif isinstance(lifetime, LastTokens):
                 reads += size * int((np.minimum(lengths[:, None] + step, lifetime.count) * running).sum())
             else:
-                reads += size * int(tokens.sum())
-        return self._matrix_seconds([*self.layers, self.head], tokens) + reads / self.card.copy
+                reads += 2 * size * int(tokens.sum())
+        return self._matrix_seconds([*self.layers, self.head], tokens) + reads / self.gpu.copy
+
+    def prefill_seconds(self, tokens: int, scored: int) -> float:
+        """For one step of `tokens` tokens, of which `scored` need logits."""
+        return self._matrix_seconds(self.layers, np.array([tokens])) + self._matrix_seconds(
+            [self.head], np.array([scored])
+        )
 
     def call_seconds(self, prompts: Sequence[Sequence[int]], new: Sequence[int]) -> float:
-        lengths, own = np.array([len(prompt) for prompt in prompts]), distinct_tokens(prompts)
-        prefill = self._matrix_seconds(self.layers, own.sum(keepdims=True))
-        first_tokens = self._matrix_seconds([self.head], np.array([np.count_nonzero(own)]))
-        return prefill + first_tokens + self.decode_seconds(lengths, own, np.array(new) - 1)
+        lengths, distinct = np.array([len(prompt) for prompt in prompts]), distinct_tokens(prompts)
+        prefill = self.prefill_seconds(int(distinct.sum()), np.count_nonzero(distinct))
+        return prefill + self.decode_seconds(lengths, distinct, np.array(new) - 1)

@@ -1,22 +1,15 @@
-"""The shapes of published models, to be given random weights, and the limits that they set on a card."""
+"""The shapes of published models, to be given random weights."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
-from benchmarks.measure import BF16, ceilings, kernel_seconds
-from modeling import LanguageModel
-from modeling.layers import Linear
-
 
 def _shape(
-    kind: str, vocabulary: int, hidden: int, width: int, layers: int, heads: int, **more: Any
+    kind: str, vocabulary: int, hidden: int, width: int, layers: int, heads: int, **other_keys: Any
 ) -> Mapping[str, Any]:
     sizes = {"vocab_size": vocabulary, "hidden_size": hidden, "intermediate_size": width, "num_hidden_layers": layers}
     heads_ = {"num_attention_heads": heads, "num_key_value_heads": 8, "max_position_embeddings": 131072}
-    return {"model_type": kind, "dtype": "bfloat16", **sizes, **heads_, **more}
+    return {"model_type": kind, "dtype": "bfloat16", **sizes, **heads_, **other_keys}
 
 
 LLAMA_8B = _shape("llama", 128256, 4096, 14336, 32, 32)
@@ -42,42 +35,11 @@ MODELS: dict[str, tuple[Mapping[str, Any], dict[str, Any]]] = {
     "8b-fp8": (LLAMA_8B, {"quantize": "fp8"}),
     "8b-fp8-kv8": (LLAMA_8B, {"quantize": "fp8", "kv_cache_dtype": "fp8_e4m3", "memory_fraction": 0.93}),
     "0.6b": (QWEN3_06B, {}),
+    "1b": (LLAMA_1B, {}),
+    "qwen3-8b": (QWEN3_8B, {}),
+    "gemma2-9b": (GEMMA2_9B, {}),
     "gpt-oss-20b": (GPT_OSS_20B, {"memory_fraction": 0.85}),
     "qwen3-30b-a3b": (QWEN3_30B_A3B, {}),
     "qwen3.5-9b": (QWEN35_9B, {}),
 }
 """For `--models`: a shape, and the options that it is loaded with."""
-
-
-@functools.cache
-def _product_seconds(rows: int, outputs: int, inputs: int) -> float:
-    """One product through cuBLAS, from a run of them over more weights than the L2 cache holds."""
-    count = max(1, min(16, (1 << 29) // (outputs * inputs), (1 << 15) // rows))
-    x, weights = torch.randn(rows, inputs, **BF16), torch.randn(count, outputs, inputs, **BF16)
-    return kernel_seconds(lambda: [x @ weight.T for weight in weights], 40) / count
-
-
-class Limits:
-    """The least time that parts of a dense model's work take on this card."""
-
-    def __init__(self, lm: LanguageModel) -> None:
-        model = lm.model
-        self._head = tuple(model.lm_head.weight.shape)
-        self._layers = [
-            tuple(m.weight.shape) for m in model.modules() if isinstance(m, Linear) and m is not model.lm_head
-        ]
-        self._token_bytes = sum(2 * torch.Size(part.shape).numel() for spec in model.specs for part in spec.state())
-
-    def one_token(self) -> float:
-        """The weights' bytes over the copy rate."""
-        return sum(2 * outputs * inputs for outputs, inputs in (self._head, *self._layers)) / ceilings().copy
-
-    def layers(self, tokens: int, rows: int = 16384) -> float:
-        """The layers' matrix products at cuBLAS's rate for `rows` at a time."""
-        return tokens / rows * sum(_product_seconds(rows, *shape) for shape in self._layers)
-
-    def head(self, tokens: int, rows: int) -> float:
-        return tokens / rows * _product_seconds(rows, *self._head)
-
-    def cache_reads(self, tokens: int) -> float:
-        return tokens * self._token_bytes / ceilings().copy

@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from modeling.options.evaluation import EvaluationKeywords
-
 import modeling
 from modeling.cli import build_parser
 from modeling.cli.flags import flag_of
 from modeling.options.definition import model_of
+from modeling.options.evaluation import EvaluationKeywords
 from modeling.options.loading import EngineKeywords, ModelKeywords, TransformersKeywords
 from modeling.options.sampling import CompletionKeywords, ToolKeywords
 

@@ -38,12 +38,31 @@ __all__ = [
 OLDEST_TORCH = (2, 11)
 """Not a requirement of the package, so that pip never replaces a vendor's build to meet it."""
 
-_FILES = {found.name: found.name for found in pkgutil.iter_modules(_families.__path__) if not found.ispkg}
-_FILES |= dict.fromkeys(("grok-1", "Grok1ModelForCausalLM", "Grok1ForCausalLM"), "grok1")  # often has no model_type
-_FILES["kimi_k2"] = "deepseek_v3"
+_MODELS = {file.name: f"{file.name}:Model" for file in pkgutil.iter_modules(_families.__path__) if not file.ispkg}
+_MODELS |= dict.fromkeys(("grok-1", "Grok1ModelForCausalLM", "Grok1ForCausalLM"), "grok1:Model")  # often no model_type
+_MODELS |= {
+    "cohere2": "cohere:Cohere2Model",
+    "gemma2": "gemma:Gemma2Model",
+    "gemma3": "gemma3_text:MultimodalModel",
+    "gemma4": "gemma4_text:MultimodalModel",
+    "gemma4_unified": "gemma4_text:Model",
+    "gemma4_unified_text": "gemma4_text:Model",
+    "granitemoe": "granite:MoEModel",
+    "granitemoehybrid": "granite:HybridModel",
+    "kimi_k2": "deepseek_v3:Model",
+    "lfm2_moe": "lfm2:MoEModel",
+    "llama4": "llama4_text:Model",
+    "mistral3": "ministral3:MultimodalModel",
+    "qwen3_5": "qwen3_5_text:Model",
+    "qwen3_5_moe": "qwen3_5_text:MoEModel",
+    "qwen3_5_moe_text": "qwen3_5_text:MoEModel",
+    "qwen3_next": "qwen3_5_text:NextModel",
+    "smolvlm": "idefics3:Model",
+}
+"""By `model_type`: the class `Model` in the file of that name, or the class that is listed here."""
 
 models: Registry[CausalLM] = Registry(
-    "model", CausalLM, {name: f"modeling.models.{file}:Model" for name, file in _FILES.items()}
+    "model", CausalLM, {name: f"modeling.models.{entry}" for name, entry in _MODELS.items()}
 )
 backends: Registry[Backend] = Registry(
     "backend",
@@ -193,7 +212,8 @@ def resolve(specs: Sequence[Spec], device: Device, options: LoadOptions) -> Reso
     """A pool and a backend for each group of like layers. Nothing is allocated, and the device is not touched."""
     dtype = options.dtype or torch.float32
     pool_name = "paged" if options.kv_pool == "auto" else options.kv_pool
-    pool, asked = pools[pool_name](), options.attention
+    pool = pools[pool_name]()
+    asked = options.attention
     candidates: dict[str, Callable[[], Backend]]
     if isinstance(asked, Backend):
         candidates = {type(asked).__name__: lambda: asked}
@@ -211,12 +231,13 @@ def resolve(specs: Sequence[Spec], device: Device, options: LoadOptions) -> Reso
         what = f"layer {indices[0]} ({spec.describe()})"
         if reasons := pool.unsupported(spec):
             raise ModelingError(f"The pool {pool_name!r} cannot hold {what}: {'; '.join(reasons)}.")
-        stored, refusals = pool.stored(spec), list[str]()
+        stored = pool.stored(spec)
+        refusals = list[str]()
         stored, precision = with_precision(stored, CACHE_DTYPES[options.kv_cache_dtype], options.deterministic, what)
         for name, backend in candidates.items():
             reasons = [] if options.triton else backend().turn_off_triton()
             reasons += [] if backend().precise else [f"it does not implement {option}" for option in precision]
-            reasons += _unread(backend(), pool.stored(spec), spec, pool_name)
+            reasons += _unreadable_dtypes(backend(), pool.stored(spec), spec, pool_name)
             if not (reasons := reasons or backend().unsupported(stored, device.torch, dtype)):
                 reason = f"the first that fits on {device.type}" if asked == "auto" else "as asked"
                 groups.append(
@@ -229,11 +250,11 @@ def resolve(specs: Sequence[Spec], device: Device, options: LoadOptions) -> Reso
     return Resolution(tuple(groups))
 
 
-def _unread(backend: Backend, stored: Spec, declared: Spec, pool_name: str) -> list[str]:
-    """Reasons for the dtypes that a pool's form of a layer brings in."""
+def _unreadable_dtypes(backend: Backend, stored: Spec, declared: Spec, pool_name: str) -> list[str]:
+    """Reasons to refuse a layer whose pool stores it in a dtype that the backend does not read."""
     known = {part.dtype for part in declared.state()} | {None, *(CACHE_DTYPES.values() if backend.precise else ())}
-    others = {part.dtype for part in stored.state() if part.dtype and part.dtype not in known}
-    return [f"it does not read the {dtype} of the pool {pool_name!r}" for dtype in others if not backend.reads(dtype)]
+    foreign = {part.dtype for part in stored.state() if part.dtype and part.dtype not in known}
+    return [f"it does not read the {dtype} of the pool {pool_name!r}" for dtype in foreign if not backend.reads(dtype)]
 
 
 def make_backend(name: str, options: Mapping[str, Any]) -> Backend:

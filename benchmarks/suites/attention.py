@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import torch
 
-from benchmarks.measure import BF16, PEERS_CARD, Figure, ceilings, kernel_seconds
+from benchmarks.measure import BF16, Figure, ceilings, kernel_seconds
 from modeling.attention import AttentionSpec, ForwardBatch, LayerState
 
 SPEC = AttentionSpec(heads=32, kv_heads=8, head_dim=128)
 PAGE = 16
-# FlashInfer 0.6.6 on the peers' card, in microseconds, by (requests, new tokens, tokens).
-DECODE = {(1, 1, 1024): 13.5, (1, 1, 32768): 53.8, (16, 1, 4096): 84, (64, 1, 2048): 144, (256, 1, 1024): 275}
-PREFILL = {(16, 1024, 1024): 411, (4, 4096, 4096): 1162, (1, 16384, 16384): 4121, (16, 128, 4096): 282}
+# Requests, new tokens for each, and their context lengths.
+DECODE = ((1, 1, 1024), (1, 1, 32768), (16, 1, 4096), (64, 1, 2048), (256, 1, 1024))
+PREFILL = ((16, 1024, 1024), (4, 4096, 4096), (1, 16384, 16384), (16, 128, 4096))
 
 
 def case(requests: int, new: int, length: int, spec: AttentionSpec = SPEC, page: int = PAGE) -> Callable[[], object]:
@@ -29,27 +29,12 @@ def case(requests: int, new: int, length: int, spec: AttentionSpec = SPEC, page:
 
 
 def run() -> Iterator[Figure]:
-    card = ceilings()
-    for (requests, new, length), peer in (DECODE | PREFILL).items():
+    gpu = ceilings()
+    for requests, new, length in DECODE + PREFILL:
         if new == 1:
-            name, limit = (
-                f"decode {requests} x {length:,}",
-                requests * length * SPEC.kv_heads * SPEC.head_dim * 4 / card.copy,
-            )
-            target = peer * PEERS_CARD.copy / card.copy
+            name = f"decode {requests} x {length:,}"
+            limit = requests * length * SPEC.kv_heads * SPEC.head_dim * 4 / gpu.copy
         else:
             name = f"prefill {requests} x {new:,}" + (f" over {length:,}" if new < length else "")
-            limit = 4 * requests * SPEC.heads * SPEC.head_dim * new * (length - new / 2) / card.matmul
-            target = 1.05 * peer * PEERS_CARD.matmul / card.matmul
-        if "H200" in card.card:
-            target = peer if new == 1 else 1.05 * peer
-        seconds = kernel_seconds(case(requests, new, length))
-        yield Figure(
-            name,
-            seconds * 1e6,
-            "us",
-            limit * 1e6,
-            target,
-            lower_is_better=True,
-            note=f"FlashInfer on an H200: {peer:,}",
-        )
+            limit = 4 * requests * SPEC.heads * SPEC.head_dim * new * (length - new / 2) / gpu.matmul
+        yield Figure(name, kernel_seconds(case(requests, new, length)) * 1e6, "us", limit * 1e6, lower_is_better=True)

@@ -27,7 +27,7 @@ def step_seconds(lm: modeling.LanguageModel, requests: int) -> float:
 
 
 def sweep(lm: modeling.LanguageModel, model: str, roofline: Roofline) -> Iterator[Figure]:
-    """Up to the most requests that run at once. Of a larger job, the last steps would hold only those that waited."""
+    """A figure for each batch size that runs at once. A larger job's last steps would hold only those that waited."""
     previous = None
     for requests in (size for size in SIZES if size <= lm._engine.layout.requests):
         seconds, lengths = step_seconds(lm, requests), np.full(requests, PROMPT + BORROWED_STEPS + 4)
@@ -38,9 +38,9 @@ def sweep(lm: modeling.LanguageModel, model: str, roofline: Roofline) -> Iterato
 
 
 def run(models: Sequence[str] = tuple(MODELS)) -> Iterator[Figure]:
-    card = ceilings()
+    gpu = ceilings()
     for model in models:
         shape, options = MODELS[model]
         free_memory()
         with modeling.from_config(shape, **options) as lm:
-            yield from sweep(lm, model, Roofline(lm.model, card, 1 if "kv_cache_dtype" in options else 2))
+            yield from sweep(lm, model, Roofline(lm.model, gpu, 1 if "kv_cache_dtype" in options else 2))

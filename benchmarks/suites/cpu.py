@@ -21,15 +21,15 @@ def _rates(lm: modeling.LanguageModel, peer: torch.nn.Module, lengths: list[int]
     prompts = [random_tokens(length, lm.model.vocab_size) for length in lengths]
     ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(p) for p in prompts], batch_first=True, padding_side="left")
     settings = {"max_new_tokens": new, "min_new_tokens": new, "do_sample": False, "pad_token_id": 0}
-    ours = wall_seconds(lambda: lm.complete(prompts, max_new_tokens=new, ignore_eos=True))
-    theirs = wall_seconds(lambda: peer.generate(ids, attention_mask=(ids != 0).long(), **settings))
-    return len(lengths) * new / ours, len(lengths) * new / theirs
+    seconds = wall_seconds(lambda: lm.complete(prompts, max_new_tokens=new, ignore_eos=True))
+    peer_seconds = wall_seconds(lambda: peer.generate(ids, attention_mask=(ids != 0).long(), **settings))
+    return len(lengths) * new / seconds, len(lengths) * new / peer_seconds
 
 
 def run() -> Iterator[Figure]:
     peer = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SMOLLM2_135M), dtype=torch.float32).eval()
     with modeling.from_config(SMOLLM2_135M, device="cpu") as lm:
         for name, (lengths, new, speed_up) in CASES.items():
-            ours, theirs = map(max, zip(*(_rates(lm, peer, lengths, new) for _ in range(3)), strict=True))
-            note = f"{ours / theirs:.2f} times transformers' {theirs:.1f}, on {torch.get_num_threads()} threads"
-            yield Figure(name, ours, "tok/s", target=speed_up * theirs, note=note)
+            rate, peer_rate = map(max, zip(*(_rates(lm, peer, lengths, new) for _ in range(3)), strict=True))
+            note = f"{rate / peer_rate:.2f} times transformers' {peer_rate:.1f}, on {torch.get_num_threads()} threads"
+            yield Figure(name, rate, "tok/s", target=speed_up * peer_rate, note=note)

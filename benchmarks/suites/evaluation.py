@@ -10,21 +10,10 @@ from safetensors.torch import save_file
 
 import modeling
 from benchmarks.measure import Figure, ceilings, random_tokens, wall_seconds
-from benchmarks.shapes import LLAMA_8B, Limits
+from benchmarks.roofline import Roofline
+from benchmarks.shapes import LLAMA_8B, SMOLLM2_135M
 from modeling.layers import Linear
 
-SMOL_135M = {
-    "model_type": "llama",
-    "vocab_size": 49152,
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "tie_word_embeddings": True,
-}
-# On the peers' card: transformers, the limit, and our target.
-PEERS = {"choices, 8B": (10.9, 307, 250), "perplexity, 8B": (32400, 43000, 39000)}
 PREFIX, QUESTION, CHOICES, CHOICE, QUESTIONS = 600, 100, 4, 12, 200
 TEXTS, LENGTH = 32, 2048
 RANK = 16
@@ -72,33 +61,26 @@ def save_lora(lm: modeling.LanguageModel, folder: Path) -> None:
     (folder / "adapter_config.json").write_text(json.dumps(config))
 
 
-def _beside_peer(name: str, rate: float, unit: str, limit: float) -> Figure:
-    peer, peer_limit, target = PEERS[name]
-    goal = target if "H200" in ceilings().card else limit * target / peer_limit
-    return Figure(name, rate, unit, limit, goal, note=f"transformers on an H200: {peer:,}")
-
-
 def _cost(name: str, adapted: float, base: float, target: float | None = 15) -> Figure:
     note = f"{adapted:.3f} s against {base:.3f} s"
     return Figure(name, 100 * (adapted / base - 1), "% more time", target=target, lower_is_better=True, note=note)
 
 
 def on_the_gpu() -> Iterator[Figure]:
-    ceilings()
     with modeling.from_config(LLAMA_8B) as lm, tempfile.TemporaryDirectory() as folder:
-        limits = Limits(lm)
+        roofline = Roofline(lm.model, ceilings())
         choices(lm)
         base = {"choices": choices(lm)}
         distinct = PREFIX + QUESTIONS * (QUESTION + CHOICES * (CHOICE - 1))
-        least = limits.layers(distinct) + limits.head(QUESTIONS * (1 + CHOICES * (CHOICE - 1)), 2048)
-        yield _beside_peer("choices, 8B", QUESTIONS / base["choices"], "questions/s", QUESTIONS / least)
+        limit = roofline.prefill_seconds(distinct, QUESTIONS * (1 + CHOICES * (CHOICE - 1)))
+        yield Figure("choices, 8B", QUESTIONS / base["choices"], "questions/s", QUESTIONS / limit)
 
-        least = limits.layers(TEXTS * LENGTH) + limits.head(TEXTS * LENGTH, 2048)
+        limit = roofline.prefill_seconds(TEXTS * LENGTH, TEXTS * LENGTH)
         perplexity(lm, 5)
         torch.cuda.reset_peak_memory_stats()
         held, base["perplexity"] = torch.cuda.memory_allocated(), perplexity(lm)
         extra = (torch.cuda.max_memory_allocated() - held) / 2**30
-        yield _beside_peer("perplexity, 8B", TEXTS * LENGTH / base["perplexity"], "tok/s", TEXTS * LENGTH / least)
+        yield Figure("perplexity, 8B", TEXTS * LENGTH / base["perplexity"], "tok/s", TEXTS * LENGTH / limit)
         yield Figure("perplexity, 8B: beyond weights and pool", extra, "GiB", target=2, lower_is_better=True)
 
         workloads: dict[str, Callable[[modeling.LanguageModel], float]] = {
@@ -126,21 +108,22 @@ def on_the_cpu(questions: int = 8) -> Iterator[Figure]:
     """transformers gets one question's choices as a batch, and applies its head only where a token is scored."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    peer = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SMOL_135M)).eval()
-    pairs, theirs, ours = choice_pairs(questions, SMOL_135M["vocab_size"]), [], []
+    peer = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SMOLLM2_135M), dtype=torch.float32).eval()
+    pairs = choice_pairs(questions, SMOLLM2_135M["vocab_size"])
+    peer_scores, scores = [], []
 
     def score_with_peer(rows: torch.Tensor) -> list[float]:
         logits = peer(rows[:, :-1], logits_to_keep=CHOICE, use_cache=False).logits
         return logits.log_softmax(-1).gather(-1, rows[:, -CHOICE:, None]).sum((1, 2)).tolist()
 
-    with modeling.from_config(SMOL_135M, device="cpu") as lm:
+    with modeling.from_config(SMOLLM2_135M, device="cpu") as lm:
         lm.update_weights(peer.state_dict())
         batches = torch.tensor([context + choice for context, choice in pairs]).split(CHOICES)
         score_with_peer(batches[0][:, -64:])
         lm.score([(random_tokens(200, 1000), [10])])
-        slow = wall_seconds(lambda: [theirs.extend(score_with_peer(rows)) for rows in batches])
-        fast = wall_seconds(lambda: ours.extend(score.logprob for score in lm.score(pairs)))
-    torch.testing.assert_close(torch.tensor(ours), torch.tensor(theirs), atol=1e-3, rtol=0)
+        slow = wall_seconds(lambda: [peer_scores.extend(score_with_peer(rows)) for rows in batches])
+        fast = wall_seconds(lambda: scores.extend(score.logprob for score in lm.score(pairs)))
+    torch.testing.assert_close(torch.tensor(scores), torch.tensor(peer_scores), atol=1e-3, rtol=0)
     note = f"{questions} questions in {fast:.1f} s against {slow:.1f} s, {torch.get_num_threads()} thread(s)"
     yield Figure("choices, 135M on the CPU", slow / fast, "x transformers", target=8, note=note)
 

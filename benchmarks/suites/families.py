@@ -8,25 +8,15 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import modeling
-from benchmarks.measure import (
-    BF16,
-    PEERS_CARD,
-    Figure,
-    ceilings,
-    free_memory,
-    kernel_seconds,
-    random_tokens,
-    wall_seconds,
-)
+from benchmarks.measure import BF16, Figure, ceilings, free_memory, kernel_seconds, random_tokens, wall_seconds
+from benchmarks.roofline import Roofline
 from benchmarks.shapes import QWEN3_30B_A3B
+from benchmarks.suites.real_use import WORKLOADS, measure
 from modeling.attention import ForwardBatch, RotarySpec
 from modeling.attention.specs.latent import LatentSpec
-from modeling.layers import CausalLM, Embedding, MixtureOfExperts
 
 REQUESTS, LENGTH, PAGE = 64, 4096, 16
-FLASHINFER = {16: (96, 1.1), 128: (140, 1.5)}
-"""By heads: the microseconds of FlashInfer 0.6.6 on the peers' card, and the multiple of them that we aim for."""
-PROMPT, OUTPUT, PEER_OUTPUT = 128, 256, 32
+PROMPT, PEER_OUTPUT = 128, 32
 
 _COMMON = {"dtype": "bfloat16", "hidden_size": 2048, "max_position_embeddings": 32768}
 MODELS: dict[str, Mapping[str, Any]] = {
@@ -52,44 +42,11 @@ def latent_case(heads: int) -> Callable[[], object]:
 
 
 def latent_decode() -> Iterator[Figure]:
-    for heads, (peer, multiple) in FLASHINFER.items():
-        here, there = (
-            REQUESTS * LENGTH * max(2 * 576 / card.copy, 2 * heads * (576 + 512) / card.matmul)
-            for card in (ceilings(), PEERS_CARD)
-        )
-        scaled = peer if "H200" in ceilings().card else peer * here / there
-        yield Figure(
-            f"latent decode {REQUESTS} x {LENGTH:,}, {heads} heads",
-            kernel_seconds(latent_case(heads)) * 1e6,
-            "us",
-            here * 1e6,
-            multiple * scaled,
-            lower_is_better=True,
-            note=f"FlashInfer on an H200: {peer}, or {scaled:.0f} at the same share of this card's limit",
-        )
-
-
-def active_bytes(model: CausalLM) -> float:
-    """The weights that one token reads: no embedding table, and only its own experts."""
-    total = float(sum(parameter.nbytes for parameter in model.parameters()))
-    for module in model.modules():
-        if isinstance(module, MixtureOfExperts):
-            idle = 1 - module.gate.routing.top_k / module.experts.count
-            total -= idle * sum(parameter.nbytes for parameter in module.experts.parameters())
-        elif isinstance(module, Embedding) and module.weight is not model.lm_head.weight:
-            total -= module.weight.nbytes
-    return total
-
-
-def ours(config: Mapping[str, Any]) -> tuple[float, float]:
-    """Tokens a second over the whole call, prefill included, and their limit."""
-    with modeling.from_config(config, device="cuda", max_cache_tokens=8192) as lm:
-
-        def work() -> object:
-            return lm.complete([random_tokens(PROMPT, config["vocab_size"])], max_new_tokens=OUTPUT, ignore_eos=True)
-
-        work()
-        return OUTPUT / min(wall_seconds(work) for _ in range(2)), ceilings().copy / active_bytes(lm.model)
+    gpu = ceilings()
+    for heads in (16, 128):
+        limit = REQUESTS * LENGTH * max(2 * 576 / gpu.copy, 2 * heads * (576 + 512) / gpu.matmul)
+        name = f"latent decode {REQUESTS} x {LENGTH:,}, {heads} heads"
+        yield Figure(name, kernel_seconds(latent_case(heads)) * 1e6, "us", limit * 1e6, lower_is_better=True)
 
 
 def peer(config: Mapping[str, Any]) -> float:
@@ -113,7 +70,9 @@ def run() -> Iterator[Figure]:
     yield from latent_decode()
     for name, config in MODELS.items():
         free_memory()
-        rate, limit = ours(config)
-        yield Figure(f"{name}, one request", rate, "tok/s", limit, 0.55 * limit)
+        with modeling.from_config(config, device="cuda", max_cache_tokens=8192) as lm:
+            figure = measure(lm, f"{name}, batch1", WORKLOADS["batch1"], Roofline(lm.model, ceilings()))
+        del lm
+        yield figure
         free_memory()
-        yield Figure(f"{name}, one request, transformers", peer(config), "tok/s", limit)
+        yield Figure(f"{name}, batch1, transformers", peer(config), "tok/s", figure.limit)

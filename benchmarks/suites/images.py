@@ -40,7 +40,7 @@ _random = random.Random(0)
 
 
 def new_processor() -> Any:
-    """Qwen's own, on a tokenizer with one token for each letter."""
+    """Qwen's processor, on a tokenizer with one token for each letter."""
     vocabulary = {token: i for i, token in enumerate([*SPECIAL, *string.ascii_letters])}
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
@@ -50,14 +50,14 @@ def new_processor() -> Any:
 
 
 def conversations(images: int) -> list[list[dict[str, Any]]]:
-    """On new images at each call."""
-    noise, made = np.random.default_rng(_random.getrandbits(32)), []
+    """Conversations about `images` new images."""
+    noise, batch = np.random.default_rng(_random.getrandbits(32)), []
     for number in range(images):
         width, height = SIZES[number % len(SIZES)]
         image = {"type": "image", "image": Image.fromarray(noise.integers(0, 256, (height, width, 3), np.uint8))}
         texts = ("".join(_random.choices(string.ascii_letters, k=QUESTION_TOKENS)) for _ in range(QUESTIONS))
-        made += [[{"role": "user", "content": [image, {"type": "text", "text": text}]}] for text in texts]
-    return made
+        batch += [[{"role": "user", "content": [image, {"type": "text", "text": text}]}] for text in texts]
+    return batch
 
 
 def load(shape: Mapping[str, Any], device: str) -> Any:
@@ -67,18 +67,17 @@ def load(shape: Mapping[str, Any], device: str) -> Any:
     return lm
 
 
-def ours(lm: Any) -> float:
-    """Questions a second."""
+def questions_per_second(lm: Any) -> float:
     batch = conversations(IMAGES)
     return len(batch) / wall_seconds(lambda: lm.chat(batch, max_new_tokens=NEW_TOKENS, ignore_eos=True))
 
 
-def load_theirs(shape: Mapping[str, Any], device: str) -> Any:
+def load_peer(shape: Mapping[str, Any], device: str) -> Any:
     with torch.device(device):
         return AutoModelForImageTextToText.from_config(AutoConfig.for_model(**deepcopy(shape))).eval()
 
 
-def theirs(model: Any) -> float:
+def peer_questions_per_second(model: Any) -> float:
     processor, batch = new_processor(), conversations(BATCH_IMAGES)
     options = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "processor_kwargs": {"padding": True}}
 
@@ -93,11 +92,11 @@ def theirs(model: Any) -> float:
 def run(shape: Mapping[str, Any] = QWEN25_VL_7B, device: str = "cuda") -> Iterator[Figure]:
     """From PIL images and text to tokens. Each side is timed after a round on other images. Weights are random."""
     with load(shape, device) as lm:
-        _, rate = ours(lm), ours(lm)
+        _, rate = questions_per_second(lm), questions_per_second(lm)
     work = f"{IMAGES} images, {QUESTIONS} questions each, {NEW_TOKENS} new tokens"
     yield Figure("Questions on images", rate, "questions/s", note=work)
     free_memory()
-    _, baseline = theirs(model := load_theirs(shape, device)), theirs(model)
+    _, baseline = peer_questions_per_second(model := load_peer(shape, device)), peer_questions_per_second(model)
     del model
     free_memory()
     yield Figure("Questions on images, transformers", baseline, "questions/s", note=f"{BATCH_IMAGES} images a batch")

@@ -95,7 +95,7 @@ def _decode(name: str, seconds: float, dense: float, times: int | None = None) -
 
 
 def run() -> Iterator[Figure]:
-    dense = min(Layer(8, "triton").decode_seconds() for _ in range(3))  # A card that has just worked hard is slower.
+    dense = min(Layer(8, "triton").decode_seconds() for _ in range(3))  # A GPU that has just worked hard is slower.
     yield Figure("decode 8 x 128K, dense", dense * 1e6, "us")
     yield _decode("decode, hip_attention", Layer(8, "hip_attention").decode_seconds(), dense, 10)
     for channels, shared in ((8, True), (16, True), (32, True), (8, False), (32, False)):

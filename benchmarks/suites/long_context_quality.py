@@ -28,7 +28,7 @@ class Task(NamedTuple):
     """One prompt is followed by the rest of its text, and by each question and its answer."""
 
     prompt: list[int]
-    rest: list[int]
+    continuation: list[int]
     questions: list[tuple[list[int], list[int]]]
 
 
@@ -67,7 +67,7 @@ def measure(
     """`dense` are the log-probabilities to compare with."""
     settings = {"dtype": "float32", "max_cache_tokens": EXTENDED + LENGTH, "chunk_tokens": 1024}
     with modeling.from_pretrained(MODEL, attention=attention, attention_options=options, **settings) as lm:
-        logprobs = forced(lm, task.prompt, task.rest)[0]
+        logprobs = forced(lm, task.prompt, task.continuation)[0]
         banks = [layer.state["bank_counts"].clone() for layer in stateful_layers(lm.model) if options.get("offload")]
         found = [forced(lm, task.prompt + question, answer)[1] for question, answer in task.questions]
     notes, target = [f"pass keys {''.join('+' if right else '-' for right in found)}"], None
@@ -93,10 +93,8 @@ def hip_options(budget: int) -> dict[str, Any]:
 def run() -> Iterator[Figure]:
     from transformers import AutoTokenizer
 
-    channels, tokenizer = (
-        calibrate(MODEL, [CALIBRATION], blocks=8, dtype="float32"),
-        AutoTokenizer.from_pretrained(MODEL),
-    )
+    channels = calibrate(MODEL, [CALIBRATION], blocks=8, dtype="float32")
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
     task = make_task(tokenizer, LENGTH)
     figure, dense = measure("dense at 4K", task, None)
     yield figure

@@ -1,6 +1,5 @@
 """Gemma 4, LFM2 and Nemotron-H against their limits, and the fallback against the native Llama. As in `real_use`."""
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,7 +9,6 @@ from benchmarks.measure import Figure, ceilings, free_memory
 from benchmarks.roofline import Roofline
 from benchmarks.shapes import LLAMA_1B, LLAMA_8B
 from benchmarks.suites.real_use import WORKLOADS, measure
-from modeling.attention import PerRequest
 
 SHARE = 0.75
 FALLBACK = {"batch1": 0.7, "standard": 0.85}
@@ -30,18 +28,9 @@ FAMILIES: dict[str, Mapping[str, Any]] = {
 LLAMAS = {"Llama 8B": LLAMA_8B, "Llama 1B": LLAMA_1B}
 
 
-def roofline(lm: modeling.LanguageModel) -> Roofline:
-    """Each step also writes a request's carried state, and a layer that shares a KV cache reads it again."""
-    limit = Roofline(lm.model, ceilings())
-    limit.parts += [part for part in limit.parts if isinstance(part[0], PerRequest)]
-    shared = (part for spec in lm.model.specs if spec.kind == "shared_kv" for part in spec.dense.state())
-    limit.parts += [(part.lifetime, 2 * math.prod(part.shape)) for part in shared]
-    return limit
-
-
 def against_the_limit(lm: modeling.LanguageModel, name: str) -> Iterator[Figure]:
     for workload in FALLBACK:
-        figure = measure(lm, f"{name}, {workload}", WORKLOADS[workload], roofline(lm))
+        figure = measure(lm, f"{name}, {workload}", WORKLOADS[workload], Roofline(lm.model, ceilings()))
         yield replace(figure, target=figure.limit and SHARE * figure.limit)
 
 
@@ -49,7 +38,7 @@ def against_native(name: str, shape: Mapping[str, Any]) -> Iterator[Figure]:
     """The native rate stands as the limit."""
     free_memory()
     with modeling.from_config(shape) as lm:
-        limit = roofline(lm)
+        limit = Roofline(lm.model, ceilings())
         native = {workload: measure(lm, name, WORKLOADS[workload], limit).value for workload in FALLBACK}
     del lm
     free_memory()

@@ -26,12 +26,12 @@ def rollouts(shape: Mapping[str, Any], device: str, new_tokens: int = NEW_TOKENS
     def prompts() -> list[list[int]]:
         return [random_tokens(PROMPT_TOKENS, shape["vocab_size"]) for _ in range(PROMPTS)]
 
-    def theirs(count: int = new_tokens) -> None:
+    def roll_out_peer(count: int = new_tokens) -> None:
         ids = torch.tensor(prompts(), device=device).repeat_interleave(SAMPLES, 0)
         sampling = {"do_sample": True, "top_k": 0, "max_new_tokens": count, "disable_compile": True}
         assert model.generate(ids, attention_mask=torch.ones_like(ids), **sampling).shape[1] == PROMPT_TOKENS + count
 
-    def ours(sleeps: bool = False) -> None:
+    def roll_out(sleeps: bool = False) -> None:
         lm.wake()
         lm.update_weights(model.state_dict())
         sampling = {"temperature": 1.0, "logprobs": True, "logprobs_mode": "processed", "ignore_eos": True}
@@ -39,15 +39,20 @@ def rollouts(shape: Mapping[str, Any], device: str, new_tokens: int = NEW_TOKENS
         if sleeps:
             lm.sleep(keep_weights=False)
 
-    theirs(2)
-    ours()
+    roll_out_peer(2)
+    roll_out()
     work = f"{PROMPTS} prompts of {PROMPT_TOKENS} tokens, {SAMPLES} samples of {new_tokens}"
-    baseline, seconds = wall_seconds(theirs), wall_seconds(ours)
+    baseline, seconds = wall_seconds(roll_out_peer), wall_seconds(roll_out)
     yield Figure("GRPO generation, transformers", baseline, "s", lower_is_better=True, note=work)
     yield Figure("GRPO generation, with weight sync", seconds, "s", lower_is_better=True)
     yield Figure("GRPO generation, speed-up", baseline / seconds, "times", target=10)
     lm.sleep(keep_weights=False)
-    yield Figure("The same, with wake and sleep", wall_seconds(lambda: ours(sleeps=True)), "s", lower_is_better=True)
+    yield Figure(
+        "The same, with wake and sleep",
+        wall_seconds(lambda: roll_out(sleeps=True)),
+        "s",
+        lower_is_better=True,
+    )
     lm.close()
 
 
@@ -71,7 +76,7 @@ def sleeping(shape: Mapping[str, Any], device: str) -> Iterator[Figure]:
     yield Figure("Sleep, dropping the weights", wall_seconds(lambda: lm.sleep(False)), "s", lower_is_better=True)
     held = (torch.cuda.memory_reserved() - before) / 2**30
     yield Figure("Held while asleep", held, "GiB", target=1, lower_is_better=True, note="by torch's allocator")
-    yield Figure("Wake and a full update from the card", wall_seconds(wake), "s", target=1, lower_is_better=True)
+    yield Figure("Wake and a full update from the GPU", wall_seconds(wake), "s", target=1, lower_is_better=True)
     yield Figure("The first two tokens after that", wall_seconds(answer), "s", lower_is_better=True)
     lm.close()
 

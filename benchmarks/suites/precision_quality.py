@@ -31,12 +31,12 @@ SETTINGS = {
 
 
 def _with_rounded_inputs(
-    x: Tensor, weight: Tensor, bias: Tensor | None, norm: Normalisation | None, *rest: Any
+    x: Tensor, weight: Tensor, bias: Tensor | None, norm: Normalisation | None, *epilogue: Any
 ) -> Tensor:
     """The arithmetic of Hopper's FP8 product."""
     x = x if norm is None else normalise(x, norm)
     scales = x.abs().amax(-1, keepdim=True) / E4M3_MAX
-    return linear((x / scales).to(torch.float8_e4m3fn).float() * scales, weight, bias, None, *rest)
+    return linear((x / scales).to(torch.float8_e4m3fn).float() * scales, weight, bias, None, *epilogue)
 
 
 def perplexity(round_inputs: bool = False, topic_names: tuple[str, ...] = TOPICS, **options: Any) -> float:
@@ -50,7 +50,7 @@ def perplexity(round_inputs: bool = False, topic_names: tuple[str, ...] = TOPICS
 
 def run() -> Iterator[Figure]:
     yield Figure("float32", exact := perplexity(), "perplexity")
-    for name, (options, most) in SETTINGS.items():
-        found = perplexity(**options)
-        note = f"{found / exact - 1:+.1%}"
-        yield Figure(name, found, "perplexity", target=most and most * exact, lower_is_better=True, note=note)
+    for name, (options, bound) in SETTINGS.items():
+        measured = perplexity(**options)
+        note = f"{measured / exact - 1:+.1%}"
+        yield Figure(name, measured, "perplexity", target=bound and bound * exact, lower_is_better=True, note=note)

@@ -63,12 +63,15 @@ WORKLOADS |= {
 
 _SMALL = ("batch1", "batch4", "batch16")
 USUAL = {
-    "8b": (*_SMALL, "batch16-nucleus", "standard", "standard-nucleus"),
+    "8b": (*_SMALL, "batch16-nucleus", "standard", "standard-nucleus", "few-shot"),
     "8b-int4": (*_SMALL, "standard"),
     "8b-int8": _SMALL,
     "8b-fp8": _SMALL,
     "8b-fp8-kv8": ("offline128", "offline1000"),
     "0.6b": (*_SMALL, "batch16-nucleus", "nano", "nano-qwen"),
+    "1b": ("batch1", "standard"),
+    "qwen3-8b": ("batch1",),
+    "gemma2-9b": ("batch1",),
     "gpt-oss-20b": (*_SMALL, "offline1000"),
     "qwen3-30b-a3b": _SMALL,
     "qwen3.5-9b": _SMALL,
@@ -87,11 +90,11 @@ def measure(lm: modeling.LanguageModel, name: str, workload: Workload, roofline:
 
 
 def run(models: Sequence[str] = tuple(USUAL), workloads: Sequence[str] = ()) -> Iterator[Figure]:
-    card = ceilings()
+    gpu = ceilings()
     for model in models:
         shape, options = MODELS[model]
         free_memory()
         with modeling.from_config(shape, **options) as lm:
-            roofline = Roofline(lm.model, card, 1 if "kv_cache_dtype" in options else 2)
+            roofline = Roofline(lm.model, gpu, 1 if "kv_cache_dtype" in options else 2)
             for name in workloads or USUAL[model]:
                 yield measure(lm, f"{model}, {name}", WORKLOADS[name], roofline)

@@ -25,7 +25,7 @@ def draw_seconds(rows: int, options: Mapping[str, float]) -> float:
     logits = torch.randn(rows, VOCABULARY, **BF16)
     settings = torch.tensor([[options.get(name, _PLAIN[name]) for name in SETTINGS]] * rows, device="cuda")
     keys = torch.randint(1 << 31, (DRAWS, rows, 2), dtype=torch.int32, device="cuda")
-    return kernel_seconds(lambda: [draw(logits, settings, own, True) for own in keys], 40) / DRAWS
+    return kernel_seconds(lambda: [draw(logits, settings, draw_keys, True) for draw_keys in keys], 40) / DRAWS
 
 
 def run() -> Iterator[Figure]:

@@ -1,4 +1,4 @@
-"""What speculation and structured output cost on the card, on Llama-3.1-8B's shape.
+"""What speculation and structured output cost on the GPU, on Llama-3.1-8B's shape.
 
 Random weights say nothing about acceptance, so the drafts here are wrong. `speculation_cpu` measures acceptance.
 """
@@ -49,7 +49,7 @@ def _step(lm: modeling.LanguageModel, requests: int) -> float:
 
 
 def _tokenizer() -> PreTrainedTokenizerFast:
-    """Of the model's size, on which the cost of a mask depends. It is trained on two libraries' source."""
+    """A tokenizer of the model's size, on which the cost of a mask depends. It is trained on two libraries' source."""
     folders = [Path(str(package.__file__)).parent for package in (torch, transformers)]
     texts = (file.read_text() for folder in folders for file in sorted(folder.rglob("*.py")))
     tokenizer = ByteLevelBPETokenizer()

@@ -30,8 +30,8 @@ imports = time.perf_counter() - start
 lm = modeling.from_pretrained(sys.argv[1])
 lm.complete([list(range(10, 138))], max_new_tokens=1)
 seconds, before = time.perf_counter() - start, compiled()
-for requests, shared, own in [(1, 0, 1), (3, 0, 17), (1, 0, 3001), (70, 400, 5), (300, 0, 2)]:
-    lm.complete([[7] * shared + [100 + i] * own for i in range(requests)], max_new_tokens=3, ignore_eos=True)
+for requests, shared, distinct in [(1, 0, 1), (3, 0, 17), (1, 0, 3001), (70, 400, 5), (300, 0, 2)]:
+    lm.complete([[7] * shared + [100 + i] * distinct for i in range(requests)], max_new_tokens=3, ignore_eos=True)
 lm.score([([5] * 33, [6] * 7)])
 print(json.dumps([seconds, imports, before, compiled() - before]))
 """
@@ -57,10 +57,8 @@ def run() -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as kernels:
         _write_checkpoint(Path(folder))
         for cache, target in (("cold", 60), ("warm", 10)):
-            command, environment = (
-                [sys.executable, "-c", CHILD, folder, kernels],
-                os.environ | {"TRITON_CACHE_DIR": kernels},
-            )
+            command = [sys.executable, "-c", CHILD, folder, kernels]
+            environment = os.environ | {"TRITON_CACHE_DIR": kernels}
             seconds, imports, early, late = json.loads(subprocess.check_output(command, env=environment))
             name, note = f"first token, 8B, {cache} kernel cache", f"{imports:.1f} s of it import transformers"
             yield Figure(name, seconds, "s", target=target, lower_is_better=True, note=note)

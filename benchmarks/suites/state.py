@@ -3,20 +3,14 @@
 Widths are the published ones, which are the defaults of transformers' configs. Layers and experts are cut to fit.
 """
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 import modeling
 from benchmarks.measure import Figure, ceilings, random_tokens, wall_seconds
-from modeling.attention import AttentionSpec, Spec
-from modeling.attention.specs.compressed import CompressedSpec
-from modeling.attention.specs.gated_delta import GatedDeltaSpec
-from modeling.attention.specs.indexed import IndexedSpec
 
 CONTEXT, STEPS, PEER_STEPS = 32768, 256, 16
 GAINS = {"prefill": 2, "decode": 5}
@@ -72,50 +66,18 @@ def measure_transformers(shape: Mapping[str, Any], chunk: int, device: str = "cu
         return CONTEXT / prefill, PEER_STEPS / wall_seconds(lambda: feed(PEER_STEPS, 1))
 
 
-def layer_work(spec: Spec, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The least bytes of state and the multiply-adds that a layer needs for a token that ends each of `lengths`."""
-    if isinstance(spec, AttentionSpec):
-        size = spec.head_dim + spec.value_dim
-        return 2 * spec.kv_heads * size * lengths, spec.heads * size * lengths
-    if isinstance(spec, GatedDeltaSpec):
-        cells = np.full_like(lengths, spec.value_heads * spec.key_dim * spec.value_dim)
-        return 2 * 4 * cells, 3 * cells
-    if isinstance(spec, IndexedSpec):
-        own, window, entries = spec.latent, 0, lengths
-        size, products = own.rank + own.rotary.width, own.heads * (2 * own.rank + own.rotary.width)
-    else:
-        assert isinstance(spec, CompressedSpec)
-        window, entries = np.minimum(lengths, spec.window), lengths // spec.ratio if spec.ratio else 0
-        size, products = spec.size, spec.heads * 2 * spec.size
-    if not (indexer := spec.indexer):
-        return 2 * size * (window + entries), products * (window + entries)
-    seen, scored = window + np.minimum(entries, indexer.top_k), entries * (entries > indexer.top_k) * indexer.size
-    return 2 * (size * seen + scored), products * seen + indexer.heads * scored
-
-
-def limits(lm: modeling.LanguageModel) -> tuple[float, float]:
-    """Prefill's multiply-adds at the card's matrix rate, and decode's bytes at its copy rate, in tokens a second."""
-    active = 0.0
-    for name, weight in lm.model.layers.named_parameters():
-        if weight.is_floating_point():
-            active += weight.numel() * (lm.config.num_experts_per_tok / len(weight) if ".experts." in name else 1)
-    reads, products = sum(np.array(layer_work(spec, np.arange(1, CONTEXT + 1))) for spec in lm.model.specs)
-    weights = 2 * (active + math.prod(lm.model.lm_head.weight.shape))
-    return ceilings().matmul / (2 * (active + products.mean())), ceilings().copy / (weights + reads[-1])
-
-
-def measure_ours(shape: Mapping[str, Any]) -> tuple[tuple[float, float], tuple[float, float]]:
+def measure_modeling(shape: Mapping[str, Any]) -> tuple[float, float]:
     with modeling.from_config(shape, dtype="bfloat16", max_cache_tokens=2 * CONTEXT) as lm:
         spread_hash_routes(lm.model)
-        return measure(lm), limits(lm)
+        return measure(lm)
 
 
 def compare(name: str) -> Iterator[Figure]:
     shape, chunk = SHAPES[name]
-    results = zip(GAINS.items(), *measure_ours(shape), measure_transformers(shape, chunk), strict=True)
-    for (phase, gain), rate, limit, peer in results:
+    results = zip(GAINS.items(), measure_modeling(shape), measure_transformers(shape, chunk), strict=True)
+    for (phase, gain), rate, peer in results:
         note = f"transformers {peer:,.1f}: {rate / peer:.1f} times"
-        yield Figure(f"{phase} at 32K, {name}", rate, "tok/s", limit, gain * peer, note=note)
+        yield Figure(f"{phase} at 32K, {name}", rate, "tok/s", target=gain * peer, note=note)
 
 
 def run() -> Iterator[Figure]:

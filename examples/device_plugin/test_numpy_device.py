@@ -8,7 +8,7 @@ CONFIG |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 
 
 def test_its_kernel_gives_the_logits_of_the_cpu() -> None:
-    ours, theirs = (modeling.from_config(CONFIG, device=device) for device in ("numpy", "cpu"))
-    assert ours.model.norm.normalise is normalise
+    on_numpy, on_cpu = (modeling.from_config(CONFIG, device=device) for device in ("numpy", "cpu"))
+    assert on_numpy.model.norm.normalise is normalise
     ids = torch.arange(40)[None]
-    torch.testing.assert_close(ours(ids).logits, theirs(ids).logits)
+    torch.testing.assert_close(on_numpy(ids).logits, on_cpu(ids).logits)

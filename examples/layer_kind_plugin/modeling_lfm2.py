@@ -47,10 +47,11 @@ class TorchConv(Backend[ConvSpec]):
 
 def shard_conv(block: Block) -> str:
     layer = block.stateful[0]
-    whole, own = layer.spec, block.shard_linears()
-    block.shard(block.module, "filters", 0, own)
-    layer.spec = replace(whole, channels=len(own))
-    return f"{len(own)} of {whole.channels} channels"
+    whole = layer.spec
+    channels = block.shard_linears()
+    block.shard(block.module, "filters", 0, channels)
+    layer.spec = replace(whole, channels=len(channels))
+    return f"{len(channels)} of {whole.channels} channels"
 
 
 class ConvCases(Cases[ConvSpec]):

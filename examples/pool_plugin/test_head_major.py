@@ -8,7 +8,7 @@ PAGES_OF_8 = {"device": "cpu", "attention": "flat_paged", "attention_options": {
 
 
 def test_it_gives_the_logits_of_the_built_in_pool() -> None:
-    ours, theirs = (modeling.from_config(CONFIG, kv_pool=pool, **PAGES_OF_8) for pool in ("head_major", "paged"))
-    assert ours.model.layers[0].self_attn.attention.state["keys"].transpose(1, 2).is_contiguous()
+    head_major, paged = (modeling.from_config(CONFIG, kv_pool=pool, **PAGES_OF_8) for pool in ("head_major", "paged"))
+    assert head_major.model.layers[0].self_attn.attention.state["keys"].transpose(1, 2).is_contiguous()
     ids = torch.arange(40)[None]
-    torch.testing.assert_close(ours(ids).logits, theirs(ids).logits)
+    torch.testing.assert_close(head_major(ids).logits, paged(ids).logits)

@@ -1,4 +1,4 @@
-"""The seam between models and the backends that write and read their KV cache and other state."""
+"""The contract between models and the attention backends, which write and read their KV cache and recurrent state."""
 
 from modeling.attention.backend import Backend, Capture
 from modeling.attention.batch import ForwardBatch, PageTable
@@ -8,7 +8,8 @@ from modeling.attention.kinds import LayerKind
 from modeling.attention.layer import RadixAttention, StatefulLayer
 from modeling.attention.metadata import MetadataView
 from modeling.attention.plan import Plan, copied, matched, rebound
-from modeling.attention.spec import AttentionInputs, AttentionSpec, RotarySpec, Spec
+from modeling.attention.spec import RotarySpec, Spec
+from modeling.attention.specs.dense import AttentionInputs, AttentionSpec
 from modeling.attention.state import EveryToken, Fixed, LastTokens, LayerState, OnePer, PerImage, PerRequest, StatePart
 
 __all__ = [

@@ -24,13 +24,13 @@ class Capture(IntEnum):
 
 
 class Backend(ABC, Generic[SpecT]):
-    """Stores a layer's new tokens and computes its output. It sees specs and tensors, never a model or the engine.
+    """Stores a layer's new tokens and computes its output. A backend sees specs and tensors, never a model.
 
     `attention_options` are the keyword arguments of the constructor.
     """
 
     precise: ClassVar[bool] = False
-    """Whether it honours the `cache_dtype` and `invariant` of dense and latent specs."""
+    """Whether the backend honours `kv_cache_dtype` and `deterministic`: the `cache_dtype` and `invariant` of specs."""
     exact_options: ClassVar[Mapping[str, Any]] = {}
     """For a backend that approximates: options with which `check-backend` can hold it to exact results."""
     exact_tokens: ClassVar[int] = 128
@@ -52,7 +52,7 @@ class Backend(ABC, Generic[SpecT]):
         """One layer: apply RoPE, write the KV cache in `state`, and return the output. `inputs` stay unchanged."""
 
     def unsupported_images(self, spec: SpecT) -> list[str]:
-        """Every reason why it cannot run `spec` on an `ImageBatch`. It may still run text, and images are refused."""
+        """Every reason why this backend cannot run `spec` on a batch with images. It may still run text."""
         return [f"it does not implement {feature}" for feature in spec.image_features]
 
     def extra_state(self, spec: SpecT) -> tuple[StatePart, ...]:
@@ -60,7 +60,7 @@ class Backend(ABC, Generic[SpecT]):
         return ()
 
     def state(self, spec: SpecT) -> tuple[StatePart, ...]:
-        """Every part that is stored for a layer. Override it to move the spec's own parts to the host."""
+        """Every part that is stored for a layer. Override this to move the spec's parts to host memory."""
         return (*spec.state(), *self.extra_state(spec))
 
     def reads(self, dtype: torch.dtype) -> bool:

@@ -107,11 +107,6 @@ class ForwardBatch:
         features = self.images.features
         return embeddings if features is None else embeddings.index_copy_(0, features.places, features.levels[0])
 
-    def without_image_ids(self, input_ids: torch.Tensor, stand_in: int) -> torch.Tensor:
-        """[T], with `stand_in` for the ids of image tokens."""
-        features = self.images.features
-        return input_ids if features is None else input_ids.index_fill(0, features.places, stand_in)
-
     def last_visible(self) -> Array:
         """[T]: the position of the last key that each token sees, in a layer with bidirectional blocks."""
         last = ranges(self.kv_lens_host - self.q_lens_host, self.q_lens_host)
@@ -142,7 +137,7 @@ class ForwardBatch:
     ) -> Self:
         """A batch over a host's [B, pages] table of page numbers, on that table's device. `rows` default to 1..B.
 
-        `window_table` is the same for window layers, if they have a pool of their own.
+        `window_table` is the same for sliding-window layers, if they have a separate KV pool.
         """
         if block_table.dim() != 2:
             raise ModelingError(f"A block table is [requests, pages], not {list(block_table.shape)}.")
@@ -162,7 +157,7 @@ class ForwardBatch:
     ) -> Self:
         """A batch over page lists in FlashInfer's layout, on the device of `kv_indices`.
 
-        `window_indices` are the same for window layers, if they have a pool of their own.
+        `window_indices` are the same for sliding-window layers, if they have a separate KV pool.
         """
         bounds, last = _host(kv_indptr), _host(last_page_len)
         if len(last) != len(bounds) - 1 or ((last < 1) | (last > page_size)).any():
@@ -175,10 +170,10 @@ class ForwardBatch:
     @classmethod
     def from_positions(cls, positions: torch.Tensor) -> Self:
         """A batch that lists no requests, for a host whose attention has its own metadata."""
-        none, none_host = positions[:0], np.zeros(0, np.int64)
-        table = PageTable(page_size=1, pages=none, starts=none, slots=none, pages_host=none_host, starts_host=none_host)
-        tensors = {"positions": positions, "q_starts": none, "kv_lens": none, "rows": none}
-        arrays = {"q_lens_host": none_host, "kv_lens_host": none_host, "rows_host": none_host}
+        empty, nothing = positions[:0], np.zeros(0, np.int64)
+        table = PageTable(page_size=1, pages=empty, starts=empty, slots=empty, pages_host=nothing, starts_host=nothing)
+        tensors = {"positions": positions, "q_starts": empty, "kv_lens": empty, "rows": empty}
+        arrays = {"q_lens_host": nothing, "kv_lens_host": nothing, "rows_host": nothing}
         return cls(**tensors, **arrays, table=table, window_table=table, decode=False)  # type: ignore[arg-type]
 
     @classmethod
@@ -187,8 +182,8 @@ class ForwardBatch:
         pages: torch.Tensor,
         window_pages: torch.Tensor | None,
         bounds: Array,
-        new: Array,
-        total: Array,
+        q_lens: Array,
+        kv_lens: Array,
         page_size: int,
         rows: Lengths | None,
     ) -> Self:
@@ -196,11 +191,12 @@ class ForwardBatch:
             raise ModelingError(
                 f"The window pages are {list(window_pages.shape)}, unlike the {list(pages.shape)} pages."
             )
-        starts, own_rows = bounds[:-1], np.arange(1, len(bounds)) if rows is None else _host(rows)
-        if not len(new) == len(total) == len(own_rows) == len(starts) > 0:
-            counts = f"{len(new)} query lengths, {len(total)} KV lengths and {len(own_rows)} rows"
+        starts = bounds[:-1]
+        state_rows = np.arange(1, len(bounds)) if rows is None else _host(rows)
+        if not len(q_lens) == len(kv_lens) == len(state_rows) == len(starts) > 0:
+            counts = f"{len(q_lens)} query lengths, {len(kv_lens)} KV lengths and {len(state_rows)} rows"
             raise ModelingError(f"There are pages for {len(starts)} requests, but {counts}.")
-        if (wrong := (new < 1) | (new > total) | (total > np.diff(bounds) * page_size)).any():
+        if (wrong := (q_lens < 1) | (q_lens > kv_lens) | (kv_lens > np.diff(bounds) * page_size)).any():
             raise ModelingError(f"Request {wrong.argmax()} breaks 1 <= query length <= KV length <= room in its pages.")
 
         def on_device(values: Array) -> torch.Tensor:
@@ -213,25 +209,25 @@ class ForwardBatch:
                 page_size=page_size,
                 pages=numbers,
                 starts=on_device(starts),
-                slots=on_device(locate(on_host, np.repeat(starts, new), positions, page_size)),
+                slots=on_device(locate(on_host, np.repeat(starts, q_lens), positions, page_size)),
                 pages_host=on_host,
                 starts_host=starts,
             )
 
-        positions = ranges(total - new, new)
+        positions = ranges(kv_lens - q_lens, q_lens)
         table = table_of(pages)
         return cls(
             positions=on_device(positions),
-            q_starts=on_device(running_total(new)),
-            kv_lens=on_device(total),
-            rows=on_device(own_rows),
-            q_lens_host=new,
-            kv_lens_host=total,
-            rows_host=own_rows,
+            q_starts=on_device(running_total(q_lens)),
+            kv_lens=on_device(kv_lens),
+            rows=on_device(state_rows),
+            q_lens_host=q_lens,
+            kv_lens_host=kv_lens,
+            rows_host=state_rows,
             table=table,
             window_table=table if window_pages is None else table_of(window_pages),
             default_rows=rows is None,
-            decode=bool((new == 1).all()),
+            decode=bool((q_lens == 1).all()),
         )
 
 

@@ -1,4 +1,4 @@
-"""Checks a host's batches against the tensors that it attached. Only the host's own arrays are read."""
+"""Checks a host engine's batches against the KV cache that it attached. Nothing is read from the device."""
 
 from collections.abc import Mapping, Sequence
 
@@ -17,20 +17,21 @@ def _check_range(numbers: Array, count: int, what: str, advice: str = "") -> Non
 
 
 class HostBatches:
-    """One for all layers of a model."""
+    """The checker of one model's batches, which all its layers share."""
 
     def __init__(self, parts: Sequence[Sequence[StatePart]], tensors: Sequence[Mapping[str, Tensor]]) -> None:
         sized = [
-            (p.lifetime, len(given[p.name]))
-            for own, given in zip(parts, tensors, strict=True)
-            for p in own
-            if p.lifetime != Fixed()
+            (part.lifetime, len(layer_tensors[part.name]))
+            for layer_parts, layer_tensors in zip(parts, tensors, strict=True)
+            for part in layer_parts
+            if part.lifetime != Fixed()
         ]
 
-        def least(*lifetimes: type) -> int | None:
+        def smallest(*lifetimes: type) -> int | None:
             return min((size for lifetime, size in sized if isinstance(lifetime, lifetimes)), default=None)
 
-        self._pages, self._window_pages, self._rows = least(EveryToken, OnePer), least(LastTokens), least(PerRequest)
+        self._pages, self._window_pages = smallest(EveryToken, OnePer), smallest(LastTokens)
+        self._rows = smallest(PerRequest)
         self._window = max((lifetime.count for lifetime, _ in sized if isinstance(lifetime, LastTokens)), default=0)
         self._holders: dict[int, tuple[int, int]] = {}
         """By row: the length of the request that last had it, and the slot of its last token."""
@@ -44,7 +45,8 @@ class HostBatches:
         if self._pages is not None:
             _check_range(batch.table.pages_host[ranges(batch.table.starts_host, last + 1)], self._pages, "page")
         if self._window_pages is not None:
-            table, first = batch.window_table, np.maximum(ends - batch.q_lens_host - self._window + 1, 0) // size
+            table = batch.window_table
+            first = np.maximum(ends - batch.q_lens_host - self._window + 1, 0) // size
             advice = ". A smaller pool for window layers needs a table of its own" * (table is batch.table)
             pages = table.pages_host[ranges(table.starts_host + first, last + 1 - first)]
             _check_range(pages, self._window_pages, "window page", advice)
@@ -61,7 +63,7 @@ class HostBatches:
         before, after = (batch.table.slots_host(requests, np.maximum(x - 1, 0)).tolist() for x in (firsts, ends))
         for request in np.flatnonzero(firsts).tolist() if batch.default_rows else ():
             mark, row = (int(firsts[request]), before[request]), int(rows[request])
-            if [own for own, held in self._holders.items() if held == mark] != [row]:
+            if [holder for holder, held in self._holders.items() if held == mark] != [row]:
                 raise ModelingError(
                     f"This model keeps state for each request, and row {row} is not known to hold that of request "
                     f"{request} of the batch. Pass rows= to give each request one row for as long as it runs."

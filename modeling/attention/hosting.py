@@ -1,4 +1,4 @@
-"""For an engine that owns the KV cache: what each layer needs, and how to hand it over."""
+"""For a host engine that owns the KV cache: what each layer needs to store, and how to attach the host's tensors."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -32,9 +32,7 @@ def state_parts(model: nn.Module) -> list[tuple[StatePart, ...]]:
 
 def smallest_page(model: nn.Module) -> int:
     """The number of tokens in a page must be a multiple of this, for the model's layers and their backends."""
-    return math.lcm(
-        *(size for own in _bindings(model) for size in (own.spec.page_size, own.backend.page_size(own.spec)))
-    )
+    return math.lcm(*(binding.page_size for binding in _bindings(model)))
 
 
 def attach_state(model: nn.Module, tensors: Sequence[Mapping[str, Tensor]], page_size: int) -> None:
@@ -47,21 +45,22 @@ def attach_state(model: nn.Module, tensors: Sequence[Mapping[str, Tensor]], page
     if len(tensors) != len(bindings):
         raise ModelingError(f"The model has {len(bindings)} layers with state, but tensors came for {len(tensors)}.")
     owners: dict[tuple[int, bool], str] = {}
-    for index, (binding, own, given) in enumerate(zip(bindings, parts, tensors, strict=True)):
-        for multiple in (binding.spec.page_size, binding.backend.page_size(binding.spec)):
-            if page_size % multiple:
-                raise ModelingError(f"Layer {index} needs pages of a multiple of {multiple} tokens, not {page_size}.")
-        if set(given) != {part.name for part in own}:
-            raise ModelingError(f"Layer {index} keeps {[part.name for part in own]}, but {list(given)} came for it.")
-        for part in own:
-            what, tensor = f"{part.name} of layer {index}", given[part.name]
+    for index, (binding, layer_parts, layer_tensors) in enumerate(zip(bindings, parts, tensors, strict=True)):
+        if page_size % (multiple := binding.page_size):
+            raise ModelingError(f"Layer {index} needs pages of a multiple of {multiple} tokens, not {page_size}.")
+        if set(layer_tensors) != {part.name for part in layer_parts}:
+            raise ModelingError(
+                f"Layer {index} keeps {[part.name for part in layer_parts]}, but {list(layer_tensors)} came for it."
+            )
+        for part in layer_parts:
+            what, tensor = f"{part.name} of layer {index}", layer_tensors[part.name]
             check_storage(what, binding, part, tensor, page_size, device)
             # Window layers have a block table of their own, so they may take other pages of a full layer's tensor.
             if (owner := owners.setdefault((tensor.data_ptr(), isinstance(part.lifetime, LastTokens)), what)) != what:
                 raise ModelingError(f"{owner} and {what} are the same memory.")
     batches = HostBatches(parts, tensors)
-    for index, (layer, given) in enumerate(zip(stateful_layers(model), tensors, strict=True)):
-        layer.state, layer.host_batches = LayerState(index, dict(given), page_size), batches
+    for index, (layer, layer_tensors) in enumerate(zip(stateful_layers(model), tensors, strict=True)):
+        layer.state, layer.host_batches = LayerState(index, dict(layer_tensors), page_size), batches
 
 
 def check_storage(

@@ -1,4 +1,4 @@
-"""What a step carries when its requests have images."""
+"""The part of a `ForwardBatch` that describes its images: features, M-RoPE positions, and cross-attention tiles."""
 
 from dataclasses import dataclass
 

@@ -1,13 +1,14 @@
 """The kinds of stateful layer. Each says which classes run it, and how tensor parallelism shards it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 from modeling.attention.backend import Backend
-from modeling.attention.spec import AttentionSpec, Spec
+from modeling.attention.spec import Spec
 from modeling.attention.specs.compressed import CompressedSpec
 from modeling.attention.specs.conv import ConvSpec
 from modeling.attention.specs.cross import CrossAttentionSpec
+from modeling.attention.specs.dense import AttentionSpec
 from modeling.attention.specs.gated_delta import GatedDeltaSpec, KDASpec
 from modeling.attention.specs.indexed import IndexedSpec, ReusedIndexSpec
 from modeling.attention.specs.latent import LatentSpec
@@ -17,7 +18,7 @@ from modeling.plugins import Registry
 
 
 class LayerKind:
-    """Registered under the `kind` of its spec. A string "package.module:name" is imported when it is needed."""
+    """One kind of layer, registered under the `kind` of its spec. A "package.module:name" is imported when needed."""
 
     spec: ClassVar[type[Spec]]
     """The class that `sharding` is written for. A subclass may have more that depends on heads, so it stays whole."""
@@ -32,158 +33,40 @@ class LayerKind:
     """A subclass of `modeling.testing.Cases`. Without one, `check-backend` leaves this kind out."""
 
 
-class Dense(LayerKind):
-    """MHA, GQA and MQA."""
+_FOLDERS = {"torch": "reference", "triton": "triton", "flashinfer": "flashinfer"}
+_USUAL = ("torch", "triton")
 
-    spec = AttentionSpec
-    backends = {
-        "torch": "modeling.attention.backends.reference.dense:Dense",
-        "triton": "modeling.attention.backends.triton.dense:Dense",
-        "flashinfer": "modeling.attention.backends.flashinfer.dense:Dense",
+
+def _built_in(
+    spec: type[Spec], backend: str, sharding: str, cases: str | None, backends: Iterable[str] = _USUAL
+) -> type[LayerKind]:
+    """The three strings lie under a backend's folder, under `modeling.parallel` and under `modeling.testing.kinds`."""
+    fields = {
+        "spec": spec,
+        "backends": {name: f"modeling.attention.backends.{_FOLDERS[name]}.{backend}" for name in backends},
+        "sharding": f"modeling.parallel.{sharding}",
+        "cases": cases and f"modeling.testing.kinds.{cases}",
     }
-    sharding = "modeling.parallel.rules:shard_dense"
-    cases = "modeling.testing.kinds.dense:DenseCases"
-
-
-class Chunked(LayerKind):
-    """Llama 4's chunked attention."""
-
-    spec = ChunkedSpec
-    backends = {
-        "torch": "modeling.attention.backends.reference.variants:Chunked",
-        "triton": "modeling.attention.backends.triton.variants:Chunked",
-    }
-    sharding = "modeling.parallel.rules:shard_chunked"
-    cases = "modeling.testing.kinds.variants:ChunkedCases"
-
-
-class SharedKV(LayerKind):
-    """Attention over an earlier layer's KV cache."""
-
-    spec = SharedKVSpec
-    backends = {
-        "torch": "modeling.attention.backends.reference.variants:SharedKV",
-        "triton": "modeling.attention.backends.triton.variants:SharedKV",
-    }
-    sharding = "modeling.parallel.rules:shard_shared_kv"
-    cases = "modeling.testing.kinds.variants:SharedKVCases"
-
-
-class Cross(LayerKind):
-    """Cross-attention to images."""
-
-    spec = CrossAttentionSpec
-    backends = {
-        "torch": "modeling.attention.backends.reference.cross:Cross",
-        "triton": "modeling.attention.backends.triton.cross:Cross",
-    }
-    sharding = "modeling.parallel.rules:shard_chunked"
-
-
-class Latent(LayerKind):
-    """MLA."""
-
-    spec = LatentSpec
-    backends = {
-        "torch": "modeling.attention.backends.reference.latent:Latent",
-        "triton": "modeling.attention.backends.triton.latent:Latent",
-        "flashinfer": "modeling.attention.backends.flashinfer.latent:Latent",
-    }
-    sharding = "modeling.parallel.rules:shard_latent"
-    cases = "modeling.testing.kinds.latent:LatentCases"
-
-
-class Indexed(LayerKind):
-    """DeepSeek Sparse Attention."""
-
-    spec = IndexedSpec
-    backends = {
-        "torch": "modeling.attention.backends.reference.indexed:Indexed",
-        "triton": "modeling.attention.backends.triton.indexed:Indexed",
-    }
-    sharding = "modeling.parallel.rules:shard_indexed"
-    cases = "modeling.testing.kinds.indexed:IndexedCases"
-
-
-class ReusedIndex(LayerKind):
-    """DeepSeek Sparse Attention on an earlier layer's selection, as in GLM-5."""
-
-    spec = ReusedIndexSpec
-    backends = {
-        "torch": "modeling.attention.backends.reference.indexed:ReusedIndex",
-        "triton": "modeling.attention.backends.triton.indexed:ReusedIndex",
-    }
-    sharding = "modeling.parallel.rules:shard_indexed"
-    cases = "modeling.testing.kinds.variants:ReusedIndexCases"
-
-
-class Compressed(LayerKind):
-    """DeepSeek-V4's compressed attention."""
-
-    spec = CompressedSpec
-    backends = {
-        "torch": "modeling.attention.backends.reference.compressed:Compressed",
-        "triton": "modeling.attention.backends.triton.compressed:Compressed",
-    }
-    sharding = "modeling.parallel.rules:shard_latent"
-    cases = "modeling.testing.kinds.compressed:CompressedCases"
-
-
-class Recurrent(LayerKind):
-    """Gated DeltaNet."""
-
-    spec = GatedDeltaSpec
-    backends = {
-        "torch": "modeling.attention.backends.reference.recurrent:Recurrent",
-        "triton": "modeling.attention.backends.triton.recurrent:Recurrent",
-    }
-    sharding = "modeling.parallel.recurrent_rules:shard_gated_delta"
-    cases = "modeling.testing.kinds.recurrent:GatedDeltaCases"
-
-
-class KDA(LayerKind):
-    """Kimi Delta Attention."""
-
-    spec = KDASpec
-    backends = {
-        "torch": "modeling.attention.backends.reference.recurrent:KDA",
-        "triton": "modeling.attention.backends.triton.recurrent:KDA",
-    }
-    sharding = "modeling.parallel.recurrent_rules:shard_kda"
-    cases = "modeling.testing.kinds.recurrent:KDACases"
-
-
-class Mamba2(LayerKind):
-    """Mamba-2's SSM."""
-
-    spec = Mamba2Spec
-    backends = {
-        "torch": "modeling.attention.backends.reference.mamba2:Mamba2",
-        "triton": "modeling.attention.backends.triton.mamba2:Mamba2",
-    }
-    sharding = "modeling.parallel.recurrent_rules:shard_mamba2"
-    cases = "modeling.testing.kinds.mamba2:Mamba2Cases"
-
-
-class Conv(LayerKind):
-    """LFM2's short convolution."""
-
-    spec = ConvSpec
-    backends = {
-        "torch": "modeling.attention.backends.reference.conv:Conv",
-        "triton": "modeling.attention.backends.triton.conv:Conv",
-    }
-    sharding = "modeling.parallel.recurrent_rules:shard_conv"
-    cases = "modeling.testing.kinds.conv:ConvCases"
+    return type(spec.__name__.removesuffix("Spec"), (LayerKind,), fields)
 
 
 _BUILT_IN = (
-    *(Dense, Chunked, SharedKV, Cross, Latent, Indexed, ReusedIndex, Compressed),
-    *(Recurrent, KDA, Mamba2, Conv),
+    _built_in(AttentionSpec, "dense:Dense", "rules:shard_dense", "dense:DenseCases", _FOLDERS),
+    _built_in(ChunkedSpec, "variants:Chunked", "rules:shard_dense_variant", "variants:ChunkedCases"),
+    _built_in(SharedKVSpec, "variants:SharedKV", "rules:shard_shared_kv", "variants:SharedKVCases"),
+    _built_in(CrossAttentionSpec, "cross:Cross", "rules:shard_dense_variant", None),
+    _built_in(LatentSpec, "latent:Latent", "rules:shard_latent", "latent:LatentCases", _FOLDERS),
+    _built_in(IndexedSpec, "indexed:Indexed", "rules:shard_indexed", "indexed:IndexedCases"),
+    _built_in(ReusedIndexSpec, "indexed:ReusedIndex", "rules:shard_indexed", "variants:ReusedIndexCases"),
+    _built_in(CompressedSpec, "compressed:Compressed", "rules:shard_latent", "compressed:CompressedCases"),
+    _built_in(GatedDeltaSpec, "recurrent:GatedDelta", "recurrent_rules:shard_gated_delta", "recurrent:GatedDeltaCases"),
+    _built_in(KDASpec, "recurrent:GatedDelta", "recurrent_rules:shard_kda", "recurrent:KDACases"),
+    _built_in(Mamba2Spec, "recurrent:Mamba2", "recurrent_rules:shard_mamba2", "recurrent:Mamba2Cases"),
+    _built_in(ConvSpec, "recurrent:Conv", "recurrent_rules:shard_conv", "recurrent:ConvCases"),
 )
 layer_kinds: Registry[LayerKind] = Registry("layer kind", LayerKind, {kind.spec.kind: kind for kind in _BUILT_IN})
 
 
 def kind_of(spec: Spec | type[Spec]) -> type[LayerKind]:
-    """A kind that nobody registered has no sharding rule, and runs only on a backend that takes its spec itself."""
+    """The `LayerKind` of a spec. An unregistered one has no sharding rule, and needs a backend that takes its spec."""
     return layer_kinds[spec.kind] if spec.kind in layer_kinds.entries else LayerKind

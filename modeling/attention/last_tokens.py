@@ -1,4 +1,4 @@
-"""Layers that store nothing need to run only on the tokens whose hidden states are read."""
+"""Narrows a batch to each request's last token, for the final layers of a model if those store nothing."""
 
 from dataclasses import replace
 
@@ -11,7 +11,8 @@ from modeling.attention.batch import ForwardBatch, PageTable
 
 def last_tokens(batch: ForwardBatch) -> tuple[Tensor, ForwardBatch]:
     """The places of each request's last new token, and the batch in which the requests add only those."""
-    places, count = batch.q_starts[1:].long() - 1, len(batch.q_lens_host)
+    places = batch.q_starts[1:].long() - 1
+    count = len(batch.q_lens_host)
 
     def narrowed(table: PageTable) -> PageTable:
         return replace(table, slots=table.slots[places])

@@ -1,5 +1,6 @@
 """The layers through which a model reaches its KV cache and other state."""
 
+import math
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,7 +12,8 @@ from torch import nn
 from modeling.attention.backend import Backend
 from modeling.attention.batch import ForwardBatch
 from modeling.attention.host_batches import HostBatches
-from modeling.attention.spec import AttentionInputs, AttentionSpec, Spec, in_heads
+from modeling.attention.spec import Spec
+from modeling.attention.specs.dense import AttentionInputs, AttentionSpec, in_heads
 from modeling.attention.state import LayerState
 from modeling.errors import ModelingError
 
@@ -25,20 +27,25 @@ class Binding:
     backend: Backend
     spec: Spec
 
+    @property
+    def page_size(self) -> int:
+        """The number of tokens in a page must be a multiple of this."""
+        return math.lcm(self.spec.page_size, self.backend.page_size(self.spec))
+
     def plan(self, batch: ForwardBatch) -> Any:
         if self not in batch.plans:
             limit = self.spec.max_length and self.backend.context_length(self.spec, sys.maxsize)
             if limit and batch.kv_lens_host.max(initial=0) > limit:
                 raise ModelingError(f"This model's rotary scaling is implemented for up to {limit} tokens.")
-            special = batch.images.rope_positions is not None or batch.images.blocks_host is not None
-            if special and (reasons := self.backend.unsupported_images(self.spec)):
+            has_images = batch.images.rope_positions is not None or batch.images.blocks_host is not None
+            if has_images and (reasons := self.backend.unsupported_images(self.spec)):
                 raise ModelingError(f"The batch has images, but its backend refuses: {', and '.join(reasons)}.")
             batch.plans[self] = self.backend.plan(self.spec, batch)
         return batch.plans[self]
 
 
 class StatefulLayer(nn.Module, Generic[SpecT]):
-    """A layer that keeps something between steps. Its backend and storage are bound from outside."""
+    """A layer with a KV cache or recurrent state. Its backend and its storage are bound from outside."""
 
     def __init__(self, spec: SpecT) -> None:
         super().__init__()
@@ -46,7 +53,7 @@ class StatefulLayer(nn.Module, Generic[SpecT]):
         self.binding: Binding | None = None
         self.state = LayerState(0, {})
         self.host_batches: HostBatches | None = None
-        """Set with a host's tensors."""
+        """Checks the batches of a host engine. `attach_state` sets it."""
 
     def run(self, inputs: Any, batch: ForwardBatch) -> torch.Tensor:
         if self.binding is None:

@@ -1,8 +1,8 @@
-"""A batch in the forms that other engines and kernel libraries use. Each is derived when it is first read."""
+"""A batch's attention metadata as other engines and kernel libraries lay it out. Fields are derived on first use."""
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -69,6 +69,10 @@ class _PagedRows:
         return self._on_device(table)
 
 
+def _per_token(name: str) -> Any:
+    return property(lambda self: getattr(self._rows, name) if self._rows else None)
+
+
 @dataclass(frozen=True, eq=False)
 class ExpandedDecode:
     """A step of many tokens as one decode row a token, whose length alone gives causality.
@@ -89,29 +93,15 @@ class ExpandedDecode:
     def enabled(self) -> bool:
         return not self._view._batch.decode
 
-    @property
-    def kv_seq_lens(self) -> Tensor | None:
-        return self._rows.kv_seq_lens if self._rows else None
-
-    @property
-    def kv_seq_lens_host(self) -> Tensor | None:
-        return self._rows.kv_seq_lens_host if self._rows else None
+    kv_seq_lens = _per_token("kv_seq_lens")
+    kv_seq_lens_host = _per_token("kv_seq_lens_host")
+    paged_kv_indptr = _per_token("paged_kv_indptr")
+    paged_kv_indices = _per_token("paged_kv_indices")
+    paged_kv_last_page_len = _per_token("paged_kv_last_page_len")
 
     @property
     def kv_seq_lens_host_values(self) -> list[int]:
         return self._rows.kv_seq_lens_host_values if self._rows else []
-
-    @property
-    def paged_kv_indptr(self) -> Tensor | None:
-        return self._rows.paged_kv_indptr if self._rows else None
-
-    @property
-    def paged_kv_indices(self) -> Tensor | None:
-        return self._rows.paged_kv_indices if self._rows else None
-
-    @property
-    def paged_kv_last_page_len(self) -> Tensor | None:
-        return self._rows.paged_kv_last_page_len if self._rows else None
 
     @cached_property
     def block_table(self) -> Tensor | None:

@@ -1,6 +1,6 @@
 """A backend's per-step attention metadata, and how it is refreshed before a CUDA graph is replayed.
 
-A CUDA graph remembers addresses, so a new step's plan is poured into the captured one. Every field says how.
+A CUDA graph remembers addresses, so a new step's plan is copied into the captured one. Every field says how.
 """
 
 import dataclasses
@@ -28,7 +28,7 @@ def rebound() -> Any:
 
 @dataclass_transform(field_specifiers=(matched, copied, rebound))
 class Plan:
-    """Subclasses become dataclasses, and each field must be `matched()`, `copied()` or `rebound()`."""
+    """The base of a backend's plans. Subclasses become dataclasses of `matched()`, `copied()` or `rebound()` fields."""
 
     _fields: ClassVar[tuple[dataclasses.Field[Any], ...]]
 
@@ -67,7 +67,7 @@ class Plan:
 
 
 def _outline(refresh: str, value: Any) -> Any:
-    """As much of a field as must stay the same."""
+    """What must stay the same about a field: a matched one's value, or a copied one's shape and dtype."""
     if refresh == "match":
         return value
     return (value.shape, value.dtype) if isinstance(value, torch.Tensor) else type(value)

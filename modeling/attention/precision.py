@@ -1,10 +1,11 @@
-"""Carries the options `kv_cache_dtype` and `deterministic` to the kinds of layer that can honour them."""
+"""Applies the options `kv_cache_dtype` and `deterministic` to the specs of the layers that can honour them."""
 
 from dataclasses import replace
 
 import torch
 
-from modeling.attention.spec import AttentionSpec, Spec
+from modeling.attention.spec import Spec
+from modeling.attention.specs.dense import AttentionSpec
 from modeling.attention.specs.latent import LatentSpec
 from modeling.attention.specs.variants import DenseVariant
 from modeling.attention.state import PerRequest

@@ -1,4 +1,4 @@
-"""What a layer keeps between steps, such as its KV cache. It declares shapes and lifetimes; storage follows."""
+"""What a layer keeps between steps, such as its KV cache. A layer declares shapes and lifetimes; pools allocate."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

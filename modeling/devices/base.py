@@ -21,10 +21,11 @@ class Device(ABC):
     """The backends that attention="auto" tries, in order."""
     collectives: ClassVar[str] = "gloo"
     numbered: ClassVar[bool] = False
-    """A process sees all of its machine's cards, so each rank takes the one with its own number."""
+    """Whether a process sees all of its machine's GPUs, so that each rank takes the one with its local rank."""
     asynchronous: ClassVar[bool] = False
     """Work is queued, so it pays to prepare the next step before this one's results are in."""
     graphs: ClassVar[bool] = False
+    """Whether `capture` can record CUDA graphs, or the device's equivalent."""
     step_tokens: ClassVar[int | None] = None
     """The most tokens that are worth computing in one step, where more are slower."""
 
@@ -46,7 +47,7 @@ class Device(ABC):
 
     @property
     def kernels(self) -> str:
-        """What the layers use: "reference", "triton", or the name of a package with twins of `kernels.reference`."""
+        """The layers' kernels: "reference", "triton", or the name of a package that mirrors `kernels.reference`."""
         return "reference"
 
     def turn_off_triton(self) -> None:
@@ -55,7 +56,7 @@ class Device(ABC):
             raise ModelingError(f"triton=False cannot be honoured: {self.name} has no other kernels.")
 
     def lacks_bfloat16(self) -> str | None:
-        """Why bfloat16 is not the device's own, if it is not."""
+        """Why the device has no native bfloat16, or None if it has."""
         return None
 
     def choose_dtype(self, asked: torch.dtype | None, stored: torch.dtype) -> tuple[torch.dtype, str]:

@@ -12,7 +12,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 def _container_room() -> float:
-    """What is left under this process's control group, not counting file cache."""
+    """The bytes left under this process's control group, not counting file cache."""
     for folder, limit, used in ((_CGROUP, "memory.max", "anon"), (_CGROUP / "memory", "memory.limit_in_bytes", "rss")):
         with suppress(OSError, ValueError, KeyError):
             usage = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
@@ -21,7 +21,7 @@ def _container_room() -> float:
 
 
 def _ulimit_room() -> float:
-    """What is left under `ulimit -v` and `-d`, which count the KV pool from the start, filled or not."""
+    """The bytes left under `ulimit -v` and `-d`, which count the KV pool from the start, filled or not."""
     if not hasattr(process := psutil.Process(), "rlimit"):
         return float("inf")
     used = process.memory_info()

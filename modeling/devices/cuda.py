@@ -1,23 +1,20 @@
-"""NVIDIA cards, and AMD cards under ROCm."""
+"""NVIDIA GPUs, and AMD GPUs under ROCm."""
 
 import functools
 import gc
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import TypeVar
 
 import torch
 
-from modeling.devices.gpu import Gpu
-from modeling.devices.queued import download_until, replaying
-from modeling.errors import ModelingError
+from modeling.devices.gpu import Gpu, replaying
 
 T = TypeVar("T")
 
 
 @functools.cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all models, because cuBLAS keeps a workspace for each stream until the process ends."""
+    """One stream for all models' captures, because cuBLAS keeps a workspace for each until the process ends."""
     stream = torch.cuda.Stream(device)
     with torch.cuda.stream(stream):
         square = torch.ones(16, 16, dtype=torch.float16, device=device)
@@ -30,21 +27,11 @@ class Cuda(Gpu):
     collectives = "nccl"
     graphs = True
 
-    def __init__(self, index: int | None = None) -> None:
-        if index is not None and index >= torch.cuda.device_count():
-            raise ModelingError(f"There is no cuda:{index}: this machine has {torch.cuda.device_count()} CUDA devices.")
-        super().__init__(torch.cuda.current_device() if index is None else index)
-        self._graph_pool: torch.cuda._POOL_HANDLE | None = None
-
     @classmethod
     def missing(cls) -> str | None:
         if torch.cuda.is_available():
             return None
-        return "torch sees no CUDA device; it needs a CUDA or ROCm build of torch, a card and its driver"
-
-    @property
-    def name(self) -> str:
-        return f"{self.torch} ({torch.cuda.get_device_name(self.torch)})"
+        return "torch sees no CUDA device; it needs a CUDA or ROCm build of torch, a GPU and its driver"
 
     def free_memory(self) -> int:
         torch.cuda.empty_cache()
@@ -53,12 +40,6 @@ class Cuda(Gpu):
     def lacks_bfloat16(self) -> str | None:
         major, minor = torch.cuda.get_device_capability(self.torch)
         return f"sm{major}{minor} has no bfloat16" if major < 8 else None
-
-    def active(self) -> AbstractContextManager[object]:
-        return torch.cuda.device(self.torch)
-
-    def download(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
-        return download_until(torch.cuda.Event(), tensor)
 
     def capture(self, work: Callable[[], T]) -> Callable[[], T]:
         graph = torch.cuda.CUDAGraph()
@@ -83,7 +64,3 @@ class Cuda(Gpu):
 
     def synchronize(self) -> None:
         torch.cuda.current_stream(self.torch).synchronize()
-
-    def release(self) -> None:
-        self._graph_pool = None
-        torch.cuda.empty_cache()

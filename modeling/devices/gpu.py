@@ -1,19 +1,52 @@
-"""What CUDA and XPU devices share: Triton where it works, and a dtype for cards without bfloat16."""
+"""What CUDA and XPU devices share: torch's device module, Triton where it works, and a dtype without bfloat16."""
 
 import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 
 from modeling.devices.base import Device
 from modeling.devices.queued import fall_back
+from modeling.errors import ModelingError
 from modeling.kernels.availability import triton_problem
+
+T = TypeVar("T")
+
+
+def replaying(graph: Any, result: T) -> Callable[[], T]:
+    """The function that `capture` returns, given the graph and the tensors that it writes."""
+
+    def replay() -> T:
+        graph.replay()
+        return result
+
+    return replay
 
 
 class Gpu(Device):
     backends = ("triton", "torch")
     numbered = True
     asynchronous = True
+
+    def __init__(self, index: int | None = None) -> None:
+        if index is not None and index >= (count := self._module.device_count()):
+            raise ModelingError(
+                f"There is no {self.type}:{index}: this machine has {count} {self.type.upper()} devices."
+            )
+        super().__init__(self._module.current_device() if index is None else index)
+        self._graph_pool: Any = None
+
+    @property
+    def _module(self) -> Any:
+        """`torch.cuda` or `torch.xpu`."""
+        return getattr(torch, self.type)
+
+    @property
+    def name(self) -> str:
+        return f"{self.torch} ({self._module.get_device_name(self.torch)})"
 
     @cached_property
     def kernels(self) -> str:
@@ -33,3 +66,20 @@ class Gpu(Device):
         if asked is None and stored == torch.bfloat16 and (reason := self.lacks_bfloat16()):
             return fall_back(torch.float16, reason)
         return super().choose_dtype(asked, stored)
+
+    def active(self) -> AbstractContextManager[object]:
+        return self._module.device(self.torch)
+
+    def download(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        copy, arrived = tensor.to("cpu", non_blocking=True), self._module.Event()
+        arrived.record()
+
+        def wait() -> torch.Tensor:
+            arrived.synchronize()
+            return copy
+
+        return wait
+
+    def release(self) -> None:
+        self._graph_pool = None
+        self._module.empty_cache()

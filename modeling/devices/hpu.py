@@ -24,15 +24,13 @@ class Hpu(Device):
         if importlib.import_module("habana_frameworks.torch").utils.internal.is_lazy():
             raise ModelingError("Gaudi's lazy mode has no torch.compile. Start Python with PT_HPU_LAZY_MODE=0.")
         if index:
-            raise ModelingError(
-                f"A process has one Gaudi card, not hpu:{index}. Choose it with HABANA_VISIBLE_MODULES."
-            )
+            raise ModelingError(f"A process has one Gaudi, not hpu:{index}. Choose it with HABANA_VISIBLE_MODULES.")
         super().__init__(0)
 
     @classmethod
     def missing(cls) -> str | None:
         try:
-            return None if _hpu().is_available() else "habana_frameworks sees no Gaudi card; check its driver"
+            return None if _hpu().is_available() else "habana_frameworks sees no Gaudi device; check its driver"
         except ImportError:
             return "install Intel's Gaudi software, whose habana-torch-plugin provides habana_frameworks"
         except AssertionError as error:

@@ -1,15 +1,12 @@
 """Intel GPUs. This class has not been run on one."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import TypeVar
 
 import psutil
 import torch
 
-from modeling.devices.gpu import Gpu
-from modeling.devices.queued import download_until, replaying
-from modeling.errors import ModelingError
+from modeling.devices.gpu import Gpu, replaying
 
 T = TypeVar("T")
 
@@ -19,12 +16,6 @@ class Xpu(Gpu):
     collectives = "xccl"
     graphs = hasattr(torch.xpu, "XPUGraph")
 
-    def __init__(self, index: int | None = None) -> None:
-        if index is not None and index >= torch.xpu.device_count():
-            raise ModelingError(f"There is no xpu:{index}: this machine has {torch.xpu.device_count()} XPU devices.")
-        super().__init__(torch.xpu.current_device() if index is None else index)
-        self._graph_pool: torch.xpu._POOL_HANDLE | None = None
-
     @classmethod
     def missing(cls) -> str | None:
         if torch.xpu.is_available():
@@ -32,10 +23,6 @@ class Xpu(Gpu):
         return (
             "torch sees no Intel GPU; install the XPU build of torch, which brings Intel's Triton, and the GPU's driver"
         )
-
-    @property
-    def name(self) -> str:
-        return f"{self.torch} ({torch.xpu.get_device_name(self.torch)})"
 
     def free_memory(self) -> int:
         """The driver's figure may not fall as memory is taken. An integrated GPU has none, and shares the host's."""
@@ -50,12 +37,6 @@ class Xpu(Gpu):
         with self.active():
             return None if torch.xpu.is_bf16_supported(including_emulation=False) else "this XPU has no bfloat16"
 
-    def active(self) -> AbstractContextManager[object]:
-        return torch.xpu.device(self.torch)
-
-    def download(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
-        return download_until(torch.xpu.Event(), tensor)
-
     def capture(self, work: Callable[[], T]) -> Callable[[], T]:
         graph = torch.xpu.XPUGraph()
         self._graph_pool = self._graph_pool or torch.xpu.graph_pool_handle()
@@ -65,7 +46,3 @@ class Xpu(Gpu):
 
     def synchronize(self) -> None:
         torch.xpu.synchronize(self.torch)
-
-    def release(self) -> None:
-        self._graph_pool = None
-        torch.xpu.empty_cache()

@@ -30,10 +30,10 @@ class _NoUploads(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
-        given, made = ([x for x in tree_leaves(own) if isinstance(x, Tensor)] for own in ((args, kwargs), result))
+        inputs, outputs = ([x for x in tree_leaves(tree) if isinstance(x, Tensor)] for tree in ((args, kwargs), result))
         copies = func in (torch.ops.aten._to_copy.default, torch.ops.aten.copy_.default)
-        masks = "index" in func.__name__ and any(x.dtype == torch.bool for x in given[1:])
-        if masks or (any(x.is_meta for x in made) and any(x.is_cpu and (copies or x.dim()) for x in given)):
+        masks = "index" in func.__name__ and any(x.dtype == torch.bool for x in inputs[1:])
+        if masks or (any(x.is_meta for x in outputs) and any(x.is_cpu and (copies or x.dim()) for x in inputs)):
             raise _Transfer
         return result
 
@@ -47,9 +47,8 @@ class _NoLiterals(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         if func in _FROM_VALUES and result.is_meta and not isinstance(args[-1], Tensor):
             raise _Transfer
-        if func in _INDEXING and any(
-            isinstance(own, list) for own in (args[1] if type(args[1]) is tuple else args[1:2])
-        ):
+        indices = (args[1] if type(args[1]) is tuple else args[1:2]) if func in _INDEXING else ()
+        if any(isinstance(index, list) for index in indices):
             raise _Transfer
         return result
 
@@ -58,12 +57,13 @@ def _attend(call: Call) -> Tensor:
     return call.v.new_empty(*call.q.shape[:2], call.v.shape[2])
 
 
-def can_capture(config: Any, found: Findings, dtype: torch.dtype) -> bool:
-    own, fusions = network.build(config, dtype), Fusions()
-    vars(fusions)["mix"] = lambda x, *_: torch.empty_like(x)  # Its twins never wait, but its definition does.
-    fusions.install(own)
-    select(own, RUN)
-    halves = network.Halves(own, found.body, found.output)
+def can_capture(config: Any, findings: Findings, dtype: torch.dtype) -> bool:
+    meta_network = network.build(config, dtype)
+    fusions = Fusions()
+    vars(fusions)["mix"] = lambda x, *_: torch.empty_like(x)  # Its kernels never wait, but its definition does.
+    fusions.install(meta_network)
+    select(meta_network, RUN)
+    halves = network.Halves(meta_network, findings.body, findings.output)
     try:
         with torch.no_grad(), attending(_attend), _NoLiterals(), _NoUploads():
             for count in (1, TOKENS):

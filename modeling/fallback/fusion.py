@@ -1,10 +1,11 @@
-"""Gives the common parts of a transformers model our fused kernels.
+"""Replaces the common parts of a transformers model by fused kernels.
 
-transformers copies Llama's RMSNorm, MLP and RoPE into most of its model files. A part is replaced only if its bytecode
-is that of Llama's, or for RoPE its result, so whatever a family has changed stays its own code. Only this model's
+transformers copies Llama's RMSNorm, MLP and RoPE into most of its model files. A part is replaced only if it gives the
+same bits as Llama's on trial inputs, so whatever a family has changed keeps running its code. Only this model's
 instances are touched.
 """
 
+import copy
 import inspect
 import math
 from collections.abc import Callable
@@ -28,31 +29,40 @@ from modeling.kernels.reference.routing import Routes
 from modeling.layers.dispatch import KernelOp
 
 _ROPE = "apply_rotary_pos_emb"
-_FUNCTIONS = {type(ACT2FN[theirs]): ours for theirs, ours in (("silu", "silu"), ("gelu_pytorch_tanh", "gelu_tanh"))}
+_FUNCTIONS = {type(ACT2FN["silu"]): "silu", type(ACT2FN["gelu_pytorch_tanh"]): "gelu_tanh"}
 _EXPERT_LAYOUT = {"has_gate": True, "has_bias": False, "is_transposed": False, "is_concatenated": True}
+_PROJECTIONS = {"gate_proj": torch.neg, "up_proj": lambda x: x.flip(-1), "down_proj": lambda x: x.roll(1, -1)}
 
 
-def _outline(function: Any) -> Any:
-    """A decorator's bytecode is the same around any function, so what it wraps counts too."""
-    if (code := getattr(function, "__code__", None)) is None:
-        return None
-    inner = _outline(getattr(function, "__wrapped__", None))
-    return code.co_code, code.co_names, code.co_consts[1:], function.__defaults__, inner  # First is the docstring.
+def _computes_as(reference: type[nn.Module], module: nn.Module, width: int) -> bool:
+    """Whether `module` gives the bits of `reference.forward`, on tokens large enough to show a clamp and on tiny ones.
 
-
-def _same_code(function: Any, known: Any) -> bool:
-    return _outline(known) is not None and _outline(function) == _outline(known)
+    A copy of the module runs, with a random weight and with cheap stand-ins for its linear layers.
+    """
+    trial: Any = copy.copy(module)
+    trial._modules = {name: _PROJECTIONS.get(name, child) for name, child in module._modules.items()}
+    draw = partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+    for dtype in (torch.float32, torch.bfloat16):
+        trial._parameters = {name: draw(width).to(dtype) for name in module._parameters}
+        x = (draw(1, 9, width) * torch.logspace(-4, 4, 9, device="cpu")[:, None]).to(dtype)
+        try:
+            actual, expected = type(module).forward(trial, x), reference.forward(trial, x)
+            if actual.dtype != dtype or not torch.equal(actual, expected):
+                return False
+        except (TypeError, ValueError, AttributeError, RuntimeError):  # It takes or returns something else.
+            return False
+    return True
 
 
 @cache
 def _rotates_as_llama(rope: Callable[..., Any]) -> bool:
-    """By its result, since with the package `kernels` installed it is a module that hides its code."""
+    """Whether `rope` gives the same bits as Llama's RoPE function."""
     with torch.device("cpu"):
         draw = partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
         inputs = draw(1, 4, 3, 128), draw(1, 2, 3, 128), draw(1, 3, 128), draw(1, 3, 128)
         try:
             pairs = zip(rope(*inputs), llama.apply_rotary_pos_emb(*inputs), strict=True)
-            return all(torch.equal(found, expected) for found, expected in pairs)
+            return all(torch.equal(actual, expected) for actual, expected in pairs)
         except (TypeError, ValueError, IndexError, RuntimeError):  # It takes other arguments or shapes.
             return False
 
@@ -61,12 +71,12 @@ def _with_rope(function: Any, rope: Callable[..., Any]) -> FunctionType:
     """A copy of `function`, with any decorators around it, that calls another RoPE."""
     names, cells = function.__globals__, function.__closure__
     if inner := getattr(function, "__wrapped__", None):
-        cells = tuple(CellType(_with_rope(inner, rope)) if own.cell_contents is inner else own for own in cells or ())
+        cells = tuple(CellType(_with_rope(inner, rope)) if c.cell_contents is inner else c for c in cells or ())
     else:
         names = names | {_ROPE: rope}
-    copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
+    changed = FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells)
+    changed.__kwdefaults__ = function.__kwdefaults__
+    return changed
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -74,7 +84,7 @@ def _rows(x: Tensor) -> Tensor:
 
 
 class Fusions(nn.Module):
-    """It is a module so that the loader binds its operations to the device's kernels."""
+    """The fused operations. This is a module so that the loader binds them to the device's kernels."""
 
     linear, normalise, gate = KernelOp(linear), KernelOp(normalise), KernelOp(gate_and_norm)
     rotate, mix = KernelOp(rotate_by_tables), KernelOp(mix_experts)
@@ -85,13 +95,17 @@ class Fusions(nn.Module):
                 module.forward = forward
 
     def _forward_for(self, module: Any) -> Callable[..., Any] | None:
-        forward, function = type(module).forward, _FUNCTIONS.get(type(getattr(module, "act_fn", None)))
+        forward = type(module).forward
+        function = _FUNCTIONS.get(type(getattr(module, "act_fn", None)))
         if forward is nn.Linear.forward:
             return partial(self._linear, module)
-        if _same_code(forward, llama.LlamaRMSNorm.forward) and module.weight.dim() == 1:
-            return partial(self._norm, module)
-        if _same_code(forward, llama.LlamaMLP.forward) and function == "silu":
-            return partial(self._mlp, module)
+        if len(inspect.signature(forward).parameters) == 2 and not module._buffers:
+            parts = {*module._modules, *module._parameters}
+            norm_like = parts == {"weight"} and module.weight is not None and module.weight.dim() == 1
+            if norm_like and _computes_as(llama.LlamaRMSNorm, module, len(module.weight)):
+                return partial(self._norm, module)
+            if parts == {*_PROJECTIONS, "act_fn"} and function == "silu" and _computes_as(llama.LlamaMLP, module, 64):
+                return partial(self._mlp, module)
         plain_experts = all(getattr(module, key, None) is value for key, value in _EXPERT_LAYOUT.items())
         if plain_experts and function and type(module)._apply_gate is MixtralExperts._apply_gate:
             return partial(self._experts, module, Activation(function, gated=True))
@@ -123,9 +137,9 @@ class Fusions(nn.Module):
         routes = Routes(top_k_index.int(), top_k_weights.float())
         return self.mix(hidden_states, routes, Stacked(module.gate_up_proj), Stacked(module.down_proj), activation)
 
-    def _rope(self, own: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *more: Any, **named: Any) -> Any:
+    def _rope(self, original: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any) -> Any:
         usual = q.dim() == k.dim() == 4 and cos.shape == (1, *q.shape[2:]) == (1, *k.shape[2:])
-        if more or named or not usual or not q.dtype == k.dtype == torch.promote_types(q.dtype, cos.dtype):
-            return own(q, k, cos, sin, *more, **named)
+        if args or kwargs or not usual or not q.dtype == k.dtype == torch.promote_types(q.dtype, cos.dtype):
+            return original(q, k, cos, sin, *args, **kwargs)
         rotated = self.rotate(q[0].transpose(0, 1), k[0].transpose(0, 1), cos[0], sin[0])
         return tuple(x.transpose(0, 1)[None] for x in rotated)

@@ -1,4 +1,4 @@
-"""Leads the attention calls of transformers' model code to a function of ours."""
+"""Redirects the attention calls of transformers' model code to a handler, through its attention interface."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 RUN, PROBE = "modeling", "modeling_probe"
-"""Our names in transformers' attention interface. Under the first, it builds no masks."""
+"""The names that are registered in transformers' attention interface. Under RUN, transformers builds no masks."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,13 +22,13 @@ class MaskRule:
 
     def __getitem__(self, index: Any) -> "MaskRule":
         """Gemma 4 slices its masks to the tokens whose logits are asked for, and we ask for all."""
-        if not all(own in (slice(None), slice(0, None)) for own in (index if type(index) is tuple else [index])):
+        if not all(axis in (slice(None), slice(0, None)) for axis in (index if type(index) is tuple else [index])):
             raise TypeError(f"A part of a {type(self).__name__} is no rule.")
         return self
 
 
 class Call(NamedTuple):
-    """q, k and v are [tokens, heads, size], and already rotated."""
+    """One attention call of the model code. q, k and v are [tokens, heads, size], and already rotated."""
 
     module: nn.Module
     q: Tensor

@@ -21,7 +21,7 @@ _TORCH_TABLES = ("_modules", "_parameters", "_buffers")
 
 
 class Model(CausalLM):
-    """It holds the network's own modules under their own names, so checkpoints and adapters need no others."""
+    """A transformers network as a `CausalLM`. Its modules keep their names, so checkpoints and adapters fit."""
 
     implementation = "transformers"
     refused_options = ("quantize", "deterministic", "tensor_parallel", "expert_parallel")
@@ -30,19 +30,20 @@ class Model(CausalLM):
         super().__init__(config)
         try:
             _check_kind(config)
-            self._found = found = probe(config)
+            self._findings = findings = probe(config)
         except Refusal as reason:
             raise ModelingError(f"transformers' code for {config.model_type} cannot run here: {reason}.") from reason
-        own = network.build(config, torch.bfloat16)
-        select(own, RUN)
-        self.weight_rules, self._context = weights.prepare(own), found.context
-        self._vocabulary = len(own.get_output_embeddings().weight)
-        self._halves = network.Halves(own, found.body, found.output)
-        vars(self).update({table: vars(own)[table] for table in _TORCH_TABLES})
-        self._layers = [RadixAttention(spec) for spec in found.specs]
+        hf_model = network.build(config, torch.bfloat16)
+        select(hf_model, RUN)
+        self.weight_rules = weights.prepare(hf_model)
+        self._context = findings.context
+        self._vocabulary = len(hf_model.get_output_embeddings().weight)
+        self._halves = network.Halves(hf_model, findings.body, findings.output)
+        vars(self).update({table: vars(hf_model)[table] for table in _TORCH_TABLES})
+        self._layers = [RadixAttention(spec) for spec in findings.specs]
         self.radix_attention = nn.Sequential(*self._layers)
         self.fusions = Fusions()
-        self.fusions.install(own)
+        self.fusions.install(hf_model)
         for layer in self._layers:
             layer.sinks = None  # The model's code holds them, and passes them with each call.
         for key in _OF_THE_TEXT_PART:
@@ -72,7 +73,7 @@ class Model(CausalLM):
 
     @cached_property
     def capturable(self) -> bool:  # type: ignore[override]
-        return can_capture(self.config, self._found, self._halves.network.config.dtype)
+        return can_capture(self.config, self._findings, self._halves.network.config.dtype)
 
     @property
     def lm_head(self) -> Any:  # type: ignore[override]

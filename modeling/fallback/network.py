@@ -23,7 +23,7 @@ def build(config: Any, dtype: torch.dtype, **options: Any) -> Any:
 
 
 def computed_buffers(network: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
-    """Those that no checkpoint stores, such as RoPE frequencies: their full names, modules and attributes."""
+    """The buffers that no checkpoint stores, such as RoPE frequencies: their full names, modules and attributes."""
     for path, module in network.named_modules():
         for name in module._non_persistent_buffers_set:
             if getattr(module, name, None) is not None:
@@ -41,7 +41,7 @@ def with_buffers(config: Any, dtype: torch.dtype, **options: Any) -> Any:
 
 
 class Halves:
-    """The logits come from the network's own forward pass with its body skipped, so its scales and caps hold."""
+    """A network cut at its last hidden state. Logits come from its forward pass with the body skipped, caps and all."""
 
     def __init__(self, network: Any, body: str, output: type) -> None:
         self.network, self._body, self._output = network, network.get_submodule(body), output

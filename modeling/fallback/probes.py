@@ -69,10 +69,8 @@ def _probe(key: _ByContent) -> Findings:
 
 class _Probe:
     def __init__(self, config: Any) -> None:
-        self.network, self.text = (
-            with_buffers(config, torch.float32, experts_implementation="eager"),
-            config.get_text_config(),
-        )
+        self.network = with_buffers(config, torch.float32, experts_implementation="eager")
+        self.text = config.get_text_config()
         # A multimodal wrapper's masks also describe image blocks, which ties them to the length of the input.
         self.decoder = self.network if self.text is config else self.network.get_decoder()
         rows = min(len(self.network.get_input_embeddings().weight), 128)
@@ -131,34 +129,35 @@ class _Probe:
 
     def _body(self) -> tuple[str, type]:
         """The last module to return a last hidden state, and the class of its output."""
-        found: list[tuple[str, type]] = []
+        bodies: list[tuple[str, type]] = []
 
         def note(path: str, module: nn.Module, inputs: Any, output: Any) -> None:
             if path and getattr(output, "last_hidden_state", None) is not None:
-                found.append((path, type(output)))
+                bodies.append((path, type(output)))
 
         with ExitStack() as hooks, attending(_within_tokens):
             for path, module in self.network.named_modules():
                 hooks.enter_context(module.register_forward_hook(partial(note, path)))
             self._whole(RUN)
-        return found[-1]
+        return bodies[-1]
 
-    def _ours(self, halves: Halves, attend: Handler, ids: Tensor, positions: Tensor) -> Tensor:
+    def _flat_logits(self, halves: Halves, handler: Handler, ids: Tensor, positions: Tensor) -> Tensor:
+        """The logits when the tokens run as one row, with `handler` in place of attention."""
         select(self.network, RUN)
-        with attending(attend):
+        with attending(handler):
             return halves.logits(halves.hidden(ids, positions))
 
     def _is_tokenwise(self, halves: Halves, context: int) -> bool:
-        """With attention kept within each token, some tokens in another order, beside a far one, stay the same."""
-        some = torch.tensor([7, 2, 11, 0, 5, 6, 9])
-        together = self._ours(halves, _within_tokens, self.ids, self.positions)
-        ids, positions = torch.cat([self.ids[:1], self.ids[some]]), torch.cat([torch.tensor([context - 1]), some])
-        return _close(self._ours(halves, _within_tokens, ids, positions)[1:], together[some])
+        """Whether tokens keep their logits when reordered and put beside a distant one, with attention within each."""
+        subset = torch.tensor([7, 2, 11, 0, 5, 6, 9])
+        together = self._flat_logits(halves, _within_tokens, self.ids, self.positions)
+        ids, positions = torch.cat([self.ids[:1], self.ids[subset]]), torch.cat([torch.tensor([context - 1]), subset])
+        return _close(self._flat_logits(halves, _within_tokens, ids, positions)[1:], together[subset])
 
     def _equals_eager(self, halves: Halves, specs: list[AttentionSpec]) -> bool:
-        left = iter(specs)
-        ours = self._ours(halves, lambda call: _by_spec(next(left), call), self.ids, self.positions)
-        return next(left, None) is None and _close(ours, self._whole("eager"))
+        remaining = iter(specs)
+        logits = self._flat_logits(halves, lambda call: _by_spec(next(remaining), call), self.ids, self.positions)
+        return next(remaining, None) is None and _close(logits, self._whole("eager"))
 
 
 def _declared_context(config: Any) -> int:
@@ -170,10 +169,10 @@ def _declared_context(config: Any) -> int:
 
 
 def _trained_lengths(config: Any) -> list[int]:
-    """Past these, dynamic and LongRoPE scaling choose their frequencies by a step's largest position."""
+    """The lengths past which dynamic and LongRoPE scaling choose their frequencies by a step's largest position."""
     settings = getattr(config, "rope_parameters", None) or {}
-    kinds = [settings, *(own for own in settings.values() if isinstance(own, dict))]
-    return sorted({length for own in kinds if (length := own.get("original_max_position_embeddings"))}, reverse=True)
+    kinds = [settings, *(rope for rope in settings.values() if isinstance(rope, dict))]
+    return sorted({length for rope in kinds if (length := rope.get("original_max_position_embeddings"))}, reverse=True)
 
 
 def _window(rule: MaskRule, context: int) -> int | None:
@@ -187,14 +186,16 @@ def _window(rule: MaskRule, context: int) -> int | None:
 
 
 def _spec(call: Call, window: int | None) -> AttentionSpec:
-    given = {key: value for key, value in call.keywords.items() if value is not None and value is not False}
-    if unknown := sorted(key for key in given.keys() - _UNDERSTOOD - _PASSED_THROUGH if not key.startswith("output_")):
+    keywords = {key: value for key, value in call.keywords.items() if value is not None and value is not False}
+    if unknown := sorted(
+        key for key in keywords.keys() - _UNDERSTOOD - _PASSED_THROUGH if not key.startswith("output_")
+    ):
         raise Refusal(f"its attention takes {unknown[0]}, which ours does not")
     if not len(call.q) == len(call.k) == TOKENS:
         raise Refusal("its attention has other queries or keys than one for each token")
     (_, heads, size), (_, kv_heads, value_size) = call.q.shape, call.v.shape
-    scale, cap = float(given.get("scaling", 0)), given.get("softcap")
-    return AttentionSpec(heads, kv_heads, size, value_size, scale, window, cap, sinks="s_aux" in given)
+    scale, cap = float(keywords.get("scaling", 0)), keywords.get("softcap")
+    return AttentionSpec(heads, kv_heads, size, value_size, scale, window, cap, sinks="s_aux" in keywords)
 
 
 def _for_each_head(call: Call) -> tuple[Tensor, Tensor]:
@@ -218,6 +219,6 @@ def _by_spec(spec: AttentionSpec, call: Call) -> Tensor:
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :TOKENS], v).contiguous()
 
 
-def _close(found: Tensor, expected: Tensor) -> bool:
-    """Relative to how much the tokens differ from each other, which a large common bias would hide."""
-    return bool((found - expected).norm() <= TOLERANCE * (expected - expected.mean(0)).norm())
+def _close(actual: Tensor, expected: Tensor) -> bool:
+    """Whether the error is small beside how much the tokens differ from each other, which a common bias would hide."""
+    return bool((actual - expected).norm() <= TOLERANCE * (expected - expected.mean(0)).norm())

@@ -1,4 +1,4 @@
-"""Makes a transformers model's tensors ones that our loader fills, under the names that checkpoints store."""
+"""Prepares a transformers model for the loader, and turns transformers' table of checkpoint names into weight rules."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -37,13 +37,13 @@ class _Names:
 
     def __init__(self, network: Any) -> None:
         table = get_model_conversion_mapping(network)
-        self.renamings = [own for own in table if isinstance(own, WeightRenaming)]
-        converters = [own for own in table if isinstance(own, WeightConverter)]
-        self.stacks = [own for own in converters if _operations(own) in _STACKS]
-        self.splits = [own for own in converters if _operations(own) in _SPLITS and own.target_patterns[1:]]
-        self.transposes = [own for own in converters if _only_transposes(own)]
+        self.renamings = [entry for entry in table if isinstance(entry, WeightRenaming)]
+        converters = [entry for entry in table if isinstance(entry, WeightConverter)]
+        self.stacks = [entry for entry in converters if _operations(entry) in _STACKS]
+        self.splits = [entry for entry in converters if _operations(entry) in _SPLITS and entry.target_patterns[1:]]
+        self.transposes = [entry for entry in converters if _only_transposes(entry)]
         self.prefix = network.base_model_prefix
-        self.held = {name: own.shape for name, own in network.state_dict().items()}
+        self.held = {name: tensor.shape for name, tensor in network.state_dict().items()}
         self.spare = list(network._keys_to_ignore_on_load_unexpected or ())
 
     def find(self, name: str, converters: list[Any]) -> tuple[str, str | None]:
@@ -87,17 +87,14 @@ class _Renaming(Rename):
     def apply(self, name: str, tensor: Tensor, config: Any) -> Mapping[str, Tensor]:
         new, matched = self.names.find(name, self.names.stacks)
         if matched and new in self.names.held:
-            part = next(
-                own.source_patterns.index(matched) for own in self.names.stacks if matched in own.source_patterns
-            )
+            stack = next(stack for stack in self.names.stacks if matched in stack.source_patterns)
+            part = stack.source_patterns.index(matched)
             expert = re.findall(r"\.(\d+)(?=\.)", name)[-1]
             return {f"{new}.{expert}.{part}": tensor}
         if new in self.names.held:
             return {new: tensor}
-        is_spare = name not in self.names.held and any(
-            re.search(own, n) for own in self.names.spare for n in (name, new)
-        )
-        return {} if is_spare else {name: tensor}
+        ignored = any(re.search(pattern, spelling) for pattern in self.names.spare for spelling in (name, new))
+        return {} if ignored and name not in self.names.held else {name: tensor}
 
 
 def _pieces(stacks: Mapping[str, tuple[int, int, int]], path: str) -> Iterator[Piece]:
@@ -122,14 +119,15 @@ def _mark_stacks(network: nn.Module, names: _Names) -> None:
 
 def _hold_as_parameters(network: Any) -> None:
     """`network` was built in 16 bits, so what is float32 in it stays so. Stored buffers load like parameters."""
-    strict, made = network._keep_in_fp32_modules_strict or (), dict[Tensor, nn.Parameter]()
+    float32_patterns = network._keep_in_fp32_modules_strict or ()
+    replacements = dict[Tensor, nn.Parameter]()
     for name, held in network.state_dict(keep_vars=True).items():
         path, _, attribute = name.rpartition(".")
-        dtype = torch.float32 if any(re.search(own, name) for own in strict) else held.dtype
+        dtype = torch.float32 if any(re.search(pattern, name) for pattern in float32_patterns) else held.dtype
         fixed = FixedParameter if isinstance(held, nn.Parameter) else Buffer
         kind = nn.Parameter if dtype == torch.bfloat16 else fixed
-        made.setdefault(held, kind(torch.empty(held.shape, dtype=dtype, device="meta"), requires_grad=False))
-        setattr(network.get_submodule(path), attribute, made[held])
+        replacements.setdefault(held, kind(torch.empty(held.shape, dtype=dtype, device="meta"), requires_grad=False))
+        setattr(network.get_submodule(path), attribute, replacements[held])
 
 
 def _upright(network: nn.Module) -> Iterator[Transpose]:
@@ -142,7 +140,8 @@ def _upright(network: nn.Module) -> Iterator[Transpose]:
 
 def prepare(network: Any) -> Rules:
     """Change `network`, which was built in bfloat16 with no storage. Returns its weight rules."""
-    transposes, names = list(_upright(network)), _Names(network)
+    transposes = list(_upright(network))
+    names = _Names(network)
     _hold_as_parameters(network)
     _mark_stacks(network, names)
     return (_Split("", names), _Transposition("", names), _Renaming("", "", names), *transposes)

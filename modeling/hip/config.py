@@ -12,34 +12,34 @@ MOST_TOKENS = 1 << 24
 
 
 class Stage(NamedTuple):
-    """Scores chunks of `chunk` tokens and passes on the best `keep` tokens. Decoding reruns it each `refresh` steps."""
+    """A pruning stage scores chunks of `chunk` tokens and keeps `keep` tokens. It reruns every `refresh` steps."""
 
     chunk: int
     keep: int
     refresh: int
 
 
-def _count(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= MOST_TOKENS:
-        raise ValueError(f"{name} must be an integer from {least} to {MOST_TOKENS:,}, not {value!r}.")
+def _count(name: str, value: Any, minimum: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not minimum <= int(value) <= MOST_TOKENS:
+        raise ValueError(f"{name} must be an integer from {minimum} to {MOST_TOKENS:,}, not {value!r}.")
     return int(value)
 
 
-def parse_stages(given: Any) -> tuple[Stage, ...]:
-    """From a list of {chunk, keep, refresh}. Left out, `refresh` is 8 for the last stage, 16 before it, and else 64."""
-    if isinstance(given, str) or not isinstance(given, Sequence):
-        raise ValueError(f"stages must be a list of {{chunk, keep, refresh}}, not {given!r}.")
+def parse_stages(settings: Any) -> tuple[Stage, ...]:
+    """Stages from a list of {chunk, keep, refresh}. `refresh` defaults to 8 for the last, 16 before it, and else 64."""
+    if isinstance(settings, str) or not isinstance(settings, Sequence):
+        raise ValueError(f"stages must be a list of {{chunk, keep, refresh}}, not {settings!r}.")
     stages = []
-    for index, stage in enumerate(given):
+    for index, stage in enumerate(settings):
         if not isinstance(stage, Mapping) or not {"chunk", "keep"} <= stage.keys() <= set(Stage._fields):
             raise ValueError(f"stages[{index}] must have the keys chunk, keep and perhaps refresh, but is {stage!r}.")
-        stages.append(Stage(**{"refresh": {1: 8, 2: 16}.get(len(given) - index, 64), **stage}))
+        stages.append(Stage(**{"refresh": {1: 8, 2: 16}.get(len(settings) - index, 64), **stage}))
     return tuple(stages)
 
 
 @dataclass(frozen=True)
 class Config:
-    """Bad values raise a ValueError."""
+    """The settings of HiP. Bad values raise a ValueError."""
 
     sink_tokens: int = 256
     window: int = 1024
@@ -66,12 +66,12 @@ class Config:
 
     @property
     def mask_offsets(self) -> tuple[int, ...]:
-        """A mask lists where each kept chunk begins, stage after stage. Where each list starts, then the end."""
+        """Where each stage's list starts in a mask, and then the mask's end. A list holds the starts of kept chunks."""
         sizes = [stage.keep // stage.chunk for stage in self.stages]
         return tuple(sum(sizes[:index]) for index in range(len(sizes) + 1))
 
     @property
     def most_attended(self) -> int:
-        """The window starts on a chunk's edge, and grows through a block or until the first stage runs again."""
+        """The most tokens that a query attends to. The window grows through a block, or until stage 0 reruns."""
         first, last = self.stages[0], self.stages[-1]
         return self.sink_tokens + last.keep + self.window + first.chunk + max(BLOCK, first.refresh) - 2

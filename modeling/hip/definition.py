@@ -1,4 +1,4 @@
-"""Pruning and attention in plain torch, a block at a time. `kernels` has twins of `fetch`, `prune` and `attend`.
+"""HiP's pruning and attention in plain torch, a block at a time. `kernels` implements the same in Triton.
 
 G KV heads, H query heads on each, Q queries, K keys, D head size.
 """
@@ -20,11 +20,11 @@ def _read(name: str, cache: Cache, bank: Bank | None, slots: Tensor) -> Tensor:
     """The "keys" or "values" at `slots`, which are [K], or [G, K] if each KV head has its own. Returns [G, K, D]."""
     part: Tensor = getattr(cache, name)
     head = torch.arange(part.shape[2], device=slots.device)[:, None]
-    found = part[slots // part.shape[1], slots % part.shape[1], head]
+    vectors = part[slots // part.shape[1], slots % part.shape[1], head]
     if bank:
         rows, hit = bank.find(slots)
-        found = getattr(bank, name)[rows.clamp(min=0), 0, head].where(hit[..., None], found)
-    return found.float()
+        vectors = getattr(bank, name)[rows.clamp(min=0), 0, head].where(hit[..., None], vectors)
+    return vectors.float()
 
 
 def _scores(q: Tensor, keys: Tensor, first: int, positions: Tensor, scoring: Scoring) -> Tensor:
@@ -112,11 +112,11 @@ def attend(
         places = torch.arange(total, device=q.device)
         positions = attended(blocks[index : index + 1], masks, config, places)[0][0]
         keys, values = (_read(name, cache, bank, cache.slots(start, positions)) for name in ("keys", "values"))
-        own = q[token : token + count].float()
+        block_q = q[token : token + count].float()
         if rope := scoring.rope:
-            own = rope.apply(own, slice(total - count, total))
+            block_q = rope.apply(block_q, slice(total - count, total))
             keys = rope.apply(keys.transpose(0, 1), slice(total)).transpose(0, 1)
-        scores = _scores(own, keys, position, positions, scoring)
+        scores = _scores(block_q, keys, position, positions, scoring)
         scores[..., -count:].masked_fill_(places[:count] > places[:count, None], -torch.inf)
         if scoring.sinks is not None:
             scores = torch.cat([scores, scoring.sinks.float().view(len(keys), -1, 1, 1).expand(-1, -1, count, 1)], -1)

@@ -1,4 +1,4 @@
-"""The tensors and numbers that describe one layer."""
+"""The inputs of HiP for one layer: its paged KV cache, its RoPE tables and how it scores."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from torch import Tensor
 class Cache(NamedTuple):
     """keys, values: [pages, page size, KV heads, size], contiguous in the last axis.
 
-    Token p of a request lies in the page `pages[start + p // page size]`, where `start` is the request's own.
+    Token p of a request lies in the page `pages[start + p // page size]`, where `start` is the request's page start.
     """
 
     keys: Tensor

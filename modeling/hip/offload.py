@@ -13,9 +13,10 @@ Fetch: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor], None]
 
 
 class Bank(NamedTuple):
-    """The caller owns the tensors. `used` and `counts` start at zero, and the others may hold anything.
+    """The GPU's LRU cache of offloaded tokens. `used` and `counts` start at zero; the others may hold anything.
 
-    A slot is in the bank while its entry in `table` names a row whose owner it is. No method waits for the device.
+    The caller owns the tensors. A slot is in the bank while `table` names a row whose entry in `owners` is that slot.
+    No method waits for the device.
     """
 
     keys: Tensor
@@ -31,7 +32,7 @@ class Bank(NamedTuple):
     """[3] int64: the steps so far, the tokens that they attended to, and how many of those were in the bank."""
 
     def forget(self, slots: Tensor) -> None:
-        """Call it for every slot that is written."""
+        """Drop `slots` from the bank. Call this for every slot that is written."""
         self.table.index_fill_(0, slots.long(), -1)
 
     def find(self, slots: Tensor) -> tuple[Tensor, Tensor]:
@@ -41,7 +42,8 @@ class Bank(NamedTuple):
 
     def admit(self, cache: Cache, slots: Tensor, counted: Tensor, fetch: Fetch) -> None:
         """Bring `slots`, which may repeat, into the least recently used rows. What does not fit stays on the host."""
-        spare, (rows, hit) = len(self.keys), self.find(slots)
+        spare = len(self.keys)
+        rows, hit = self.find(slots)
         self.counts.add_(torch.stack([counted.new_ones((), dtype=torch.int64), counted.sum(), (hit & counted).sum()]))
         now = self.counts[0].int().expand(len(slots))
         self.used.scatter_(0, rows.where(hit, spare).long(), now)
@@ -62,7 +64,7 @@ class Bank(NamedTuple):
 
 
 def stage_prompts(cache: Cache, blocks: Tensor, fetch: Fetch) -> tuple[Cache, Tensor]:
-    """A passing copy on the device of all that these blocks may read, and the blocks that address it.
+    """A temporary copy on the device of all that these blocks may read, and the blocks that address it.
 
     A prompt reads most of its tokens many times over. `blocks` is on the host, and the result on the device.
     """

@@ -1,4 +1,4 @@
-"""The one function that an engine calls for each layer."""
+"""HiP's entry point, which an engine calls for each layer: prune, then attend."""
 
 import importlib
 
@@ -28,27 +28,28 @@ def attend(
     device, and `blocks.prompts` on the host. With a `bank`, the cache may lie in pinned host memory. With `triton`
     the kernels run in place of the definition, and a step without prompts can be captured in a CUDA graph.
     """
-    steps = importlib.import_module("modeling.hip.kernels") if triton else definition
-    q, out = q.contiguous(), q.new_empty(*q.shape[:2], cache.values.shape[-1])
+    kernels = importlib.import_module("modeling.hip.kernels") if triton else definition
+    q = q.contiguous()
+    out = q.new_empty(*q.shape[:2], cache.values.shape[-1])
     # Unrotated keys stand at position 0, so pruning sees every one of them from just outside the window.
     probing = scoring.rope.apply(q, config.window) if scoring.rope else q
 
     if len(blocks.prompts):
         if bank:
-            source, listed = stage_prompts(cache, blocks.prompts, steps.fetch)
+            source, listed = stage_prompts(cache, blocks.prompts, kernels.fetch)
         else:
             source, listed = cache, blocks.prompts.to(q.device, non_blocking=True)
-        passing = masks.new_empty(len(listed), masks.shape[1])
+        prompt_masks = masks.new_empty(len(listed), masks.shape[1])
         longest = int(blocks.prompts[:, 5].max())
-        steps.prune(probing, source, None, listed, passing, config, scoring, BLOCK, longest)
-        steps.attend(q, source, None, listed, passing, config, scoring, BLOCK, out)
+        kernels.prune(probing, source, None, listed, prompt_masks, config, scoring, BLOCK, longest)
+        kernels.attend(q, source, None, listed, prompt_masks, config, scoring, BLOCK, out)
 
     if len(listed := blocks.generated):
         longest = min(len(cache.keys), len(cache.pages)) * cache.keys.shape[1]
-        steps.prune(probing, cache, bank, listed, masks, config, scoring, 1, longest)
+        kernels.prune(probing, cache, bank, listed, masks, config, scoring, 1, longest)
         if bank:
             places = torch.arange(min(config.most_attended, longest), device=q.device)
             positions, real = definition.attended(listed, masks, config, places)
-            bank.admit(cache, cache.slots(listed[:, 3:4], positions).flatten(), real.flatten(), steps.fetch)
-        steps.attend(q, cache, bank, listed, masks, config, scoring, 1, out)
+            bank.admit(cache, cache.slots(listed[:, 3:4], positions).flatten(), real.flatten(), kernels.fetch)
+        kernels.attend(q, cache, bank, listed, masks, config, scoring, 1, out)
     return out

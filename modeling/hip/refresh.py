@@ -1,4 +1,4 @@
-"""Cuts a step's queries into blocks, and decides which stages each block runs. All on the host, and without state."""
+"""Cuts a step's queries into blocks, and decides which pruning stages each block runs. On the host, and stateless."""
 
 from typing import Any, NamedTuple
 

@@ -1,1 +1,1 @@
-"""Functions of tensors and numbers. `reference` defines each in torch; `triton` holds twins under the same names."""
+"""Functions of tensors and numbers. `reference` defines each in torch, and `triton` implements it for GPUs."""

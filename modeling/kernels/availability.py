@@ -1,4 +1,4 @@
-"""Whether Triton works on a card. Besides importing, it needs a C compiler and a backend for that card."""
+"""Whether Triton works on a GPU. Besides importing, it needs a C compiler and a compiler backend for that GPU."""
 
 import functools
 import importlib
@@ -8,21 +8,18 @@ import torch
 from packaging.version import Version
 
 OLDEST_TRITON = (3, 6)
-_TWINS = ("linear", "experts", "sampling", "prefill")
+_MODULES = ("linear", "experts", "sampling", "attention.prefill")
 
 
 def triton_problem(device: torch.device) -> str | None:
-    """Why our Triton kernels cannot run on a CUDA or XPU device. One that this machine lacks is taken to be fit."""
+    """Why the Triton kernels cannot run on a CUDA or XPU device. A device that this machine lacks counts as fit."""
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
     if not torch.get_device_module(device).is_available():
         return None
-    if (
-        device.type == "cuda"
-        and not torch.version.hip
-        and (capability := torch.cuda.get_device_capability(device)) < (8, 0)
-    ):
-        return "Triton needs sm80 or later, and this card is sm{}{}".format(*capability)
+    nvidia = device.type == "cuda" and not torch.version.hip
+    if nvidia and (capability := torch.cuda.get_device_capability(device)) < (8, 0):
+        return "Triton needs sm80 or later, and this GPU is sm{}{}".format(*capability)
     with torch.get_device_module(device).device(device):
         return trial(device)
 
@@ -35,7 +32,7 @@ def trial(device: torch.device) -> str | None:
 
         if Version(triton.__version__).release < OLDEST_TRITON:
             return f"Triton {triton.__version__} is older than {OLDEST_TRITON[0]}.{OLDEST_TRITON[1]}"
-        for name in _TWINS:
+        for name in _MODULES:
             importlib.import_module(f"modeling.kernels.triton.{name}")
         from modeling.kernels.triton import norm
 

@@ -1,11 +1,11 @@
-"""The switch that keeps a card to the kernels that every card can run."""
+"""The switch that turns off the kernels and settings which only Hopper GPUs can run."""
 
 import os
 
 import torch
 
 PORTABLE = os.environ.get("MODELING_PORTABLE_KERNELS") == "1"
-"""Treat any card as the least of NVIDIA's since Ampere. Like Triton's own switches, it holds for the process."""
+"""Treat any NVIDIA GPU as the smallest Ampere one. Like Triton's switches, this holds for the whole process."""
 
 
 def runs_hopper_kernels(device: torch.device) -> bool:

@@ -32,7 +32,7 @@ class SelfAttention(nn.Module):
 
 
 class NormedAttention(SelfAttention):
-    """With a norm on each query head and each key head, before they are rotated."""
+    """Self-attention with QK-norm: a norm on each query head and each key head, before RoPE."""
 
     def __init__(
         self,
@@ -45,18 +45,19 @@ class NormedAttention(SelfAttention):
     ) -> None:
         super().__init__(hidden, spec, bias, output_bias)
         self.q_norm, self.k_norm = q_norm, k_norm
-        plain = all(type(own) is RMSNorm and own.weight.dim() == 1 and not own.offset for own in (q_norm, k_norm))
+        plain = all(type(norm) is RMSNorm and norm.weight.dim() == 1 and not norm.offset for norm in (q_norm, k_norm))
         self.fused_norms = QKVNorm(spec.head_dim, q_norm.eps) if plain and q_norm.eps == k_norm.eps else None
 
     def project(self, x: Tensor, norm: Norm | None) -> tuple[Tensor, ...]:
-        (q, k, v), heads = super().project(x, norm), (-1, self.attention.spec.head_dim)
+        q, k, v = super().project(x, norm)
+        heads = (-1, self.attention.spec.head_dim)
         if self.fused_norms:
             return *self.fused_norms(q, k, weights=(self.q_norm.weight, self.k_norm.weight)), v
         return self.q_norm(q.unflatten(1, heads)), self.k_norm(k.unflatten(1, heads)), v
 
 
 class FullWidthNormedAttention(SelfAttention):
-    """With one RMSNorm across all query heads and one across all key heads, as in OLMo 2."""
+    """Self-attention with one RMSNorm across all query heads and one across all key heads, as in OLMo 2."""
 
     def __init__(self, hidden: int, spec: AttentionSpec, eps: float, bias: bool = False) -> None:
         super().__init__(hidden, spec, bias)
@@ -68,7 +69,7 @@ class FullWidthNormedAttention(SelfAttention):
 
 
 def alibi_slopes(heads: int) -> tuple[float, ...]:
-    """A geometric series for the largest power of two among the heads, and the steps between for the rest."""
+    """ALiBi's slopes: a geometric series for a power of two of heads, and the steps between for any further heads."""
     whole = 1 << (heads.bit_length() - 1)
     steps = [*range(2, 2 * whole + 1, 2), *range(1, 2 * (heads - whole), 2)]
     return tuple(2 ** (-4 * step / whole) for step in steps)

@@ -12,9 +12,9 @@ from modeling.kernels.reference.residual import donate
 class ParallelBlock(nn.Module):
     """One norm feeds attention and the MLP side by side."""
 
-    def __init__(self, norm: nn.Module, self_attn: nn.Module, mlp: nn.Module) -> None:
+    def __init__(self, self_attn: nn.Module, mlp: nn.Module, norm: Callable[[], nn.Module]) -> None:
         super().__init__()
-        self.input_layernorm, self.self_attn, self.mlp = norm, self_attn, mlp
+        self.input_layernorm, self.self_attn, self.mlp = norm(), self_attn, mlp
 
     def forward(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         normed = self.input_layernorm(x)

@@ -7,8 +7,8 @@ from modeling.layers.mlp import GatedMLP
 
 
 def is_moe_layer(config: Any, index: int) -> bool:
-    due = index % getattr(config, "moe_layer_freq", 1) == 0
-    return bool(config.n_routed_experts) and index >= config.first_k_dense_replace and due
+    on_period = index % getattr(config, "moe_layer_freq", 1) == 0
+    return bool(config.n_routed_experts) and index >= config.first_k_dense_replace and on_period
 
 
 def deepseek_moe(config: Any, router: Router) -> MixtureOfExperts:
@@ -22,7 +22,7 @@ def deepseek_moe(config: Any, router: Router) -> MixtureOfExperts:
 
 
 def aux_loss_free_router(config: Any, experts: int | None = None) -> Router:
-    """DeepSeek-V3's: sigmoid scores, experts in groups, and a bias that balances their load."""
+    """DeepSeek-V3's router: sigmoid scores, experts in groups, and a bias that balances their load."""
     routing = Routing(
         config.num_experts_per_tok,
         "sigmoid",

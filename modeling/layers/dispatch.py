@@ -1,4 +1,4 @@
-"""Kernel dispatch: an operation has a torch definition, and a twin of the same name for each device."""
+"""Kernel dispatch: an operation has a torch definition, and each device may have a kernel of the same name."""
 
 import importlib
 import importlib.util
@@ -12,8 +12,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 BUILT_IN = ("reference", "triton")
 
 
-def _outside_twin(package: str, module: str, name: str) -> Any:
-    """None where the package has no such module or function. One that is there and fails to import is an error."""
+def _plugin_kernel(package: str, module: str, name: str) -> Any:
+    """A plug-in's kernel, or None if its package lacks one. A module that exists and fails to import is an error."""
     try:
         if not hasattr(importlib.import_module(package), "__path__"):
             raise ImportError("it is a module, not a package with one module for each of the definitions'")
@@ -25,10 +25,10 @@ def _outside_twin(package: str, module: str, name: str) -> Any:
 
 
 class KernelOp(Generic[F]):
-    """A class attribute that holds a function of `kernels.reference`, until `bind_kernels` gives the instance its twin.
+    """A class attribute that holds a function of `kernels.reference`, until `bind_kernels` sets the device's kernel.
 
-    The twin of `kernels.reference.norm.normalise` in the set "triton" is `kernels.triton.norm.normalise`. In any other
-    package it is `package.norm.normalise`, or the definition itself if there is none.
+    For `kernels.reference.norm.normalise`, the set "triton" has `kernels.triton.norm.normalise`. Any other package has
+    `package.norm.normalise`, or else the definition runs.
     """
 
     def __init__(self, definition: F) -> None:
@@ -37,22 +37,23 @@ class KernelOp(Generic[F]):
     def __get__(self, instance: object, owner: type | None = None) -> F:
         return self.definition
 
-    def twin(self, kernels: str, invariant: bool = False) -> F:
-        """An `invariant` twin, from the set's module of that name, gives a token the same bits in any batch."""
+    def implementation(self, kernels: str, invariant: bool = False) -> F:
+        """This operation in the set `kernels`. If `invariant`, from the set's batch-invariant module."""
         name, module = self.definition.__name__, self.definition.__module__
         if kernels not in BUILT_IN:
-            own = _outside_twin(kernels, "invariant" if invariant else module.rpartition(".")[2], name)
-            return own or self.twin("reference", invariant)
+            kernel = _plugin_kernel(kernels, "invariant" if invariant else module.rpartition(".")[2], name)
+            return kernel or self.implementation("reference", invariant)
         if invariant:
-            twins = importlib.import_module(f"modeling.kernels.{kernels}.invariant")
-            if name not in twins.__all__:
+            invariant_kernels = importlib.import_module(f"modeling.kernels.{kernels}.invariant")
+            if name not in invariant_kernels.__all__:
                 raise ModelingError(f"deterministic=True is not implemented for layers that use {name}.")
-            return getattr(twins, name)
+            return getattr(invariant_kernels, name)
         return getattr(importlib.import_module(module.replace(".kernels.reference.", f".kernels.{kernels}.")), name)
 
 
 def bind_kernels(owner: object, kernels: str, invariant: bool = False) -> None:
+    """Give each `KernelOp` of `owner` its implementation in the set `kernels`."""
     for cls in reversed(type(owner).__mro__):
         for name, value in vars(cls).items():
             if isinstance(value, KernelOp):
-                vars(owner)[name] = value.twin(kernels, invariant)
+                vars(owner)[name] = value.implementation(kernels, invariant)

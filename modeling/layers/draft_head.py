@@ -13,9 +13,8 @@ from modeling.layers.model import CausalLM
 class DraftHead(CausalLM):
     """Maps a token and the features of the position before it to the features of its own, and those to logits."""
 
-    embed_tokens: Embedding
     taps: tuple[int, ...] = ()
-    """The target's blocks whose inputs it reads. The number of blocks stands for the output of the last."""
+    """The target's blocks whose inputs the head reads. The number of blocks stands for the output of the last."""
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -23,7 +22,7 @@ class DraftHead(CausalLM):
 
     @property
     def target_state(self) -> StatePart:
-        """What it adds to the target's KV cache: the features of every token."""
+        """What the head adds to the target's KV cache: the features of every token."""
         return StatePart("draft_features", self.feature_shape)
 
     def borrow_from(self, target: CausalLM) -> None:
@@ -34,12 +33,12 @@ class DraftHead(CausalLM):
             self.lm_head = target.lm_head
 
     def features(self, taps: Sequence[Tensor], hidden: Tensor) -> Tensor:
-        """From the target's `taps`, and its `hidden` states after the final norm."""
+        """The head's input features, from the target's `taps` and its `hidden` states after the final norm."""
         return hidden
 
     def forward(self, input_ids: Tensor, batch: ForwardBatch, features: Tensor) -> Tensor:  # type: ignore[override]
         raise NotImplementedError
 
     def target_ids(self, ids: Tensor) -> Tensor:
-        """For places among its logits."""
+        """The target's token ids for indices into the head's logits, whose vocabulary may be smaller."""
         return ids

@@ -30,6 +30,8 @@ def indexed_spec(config: Any, adjacent: bool = False) -> IndexedSpec:
 
 
 class DSA(nn.Module):
+    """The projections of MLA and of the indexer. With a `selection`, later layers can reuse the top-k."""
+
     def __init__(self, config: Any, spec: IndexedSpec, selection: Selection | None = None) -> None:
         super().__init__()
         self.selection = selection
@@ -79,7 +81,7 @@ class _OnSelection(StatefulLayer[ReusedIndexSpec]):
 
 
 class ReusingDSA(MLA):
-    """It has no indexer, and attends to the tokens that the last `DSA` has left in `selection`."""
+    """DSA without an indexer: it attends to the tokens that the last `DSA` layer has left in `selection`."""
 
     def __init__(self, config: Any, spec: IndexedSpec, selection: Selection) -> None:
         super().__init__(config, spec.latent)

@@ -1,4 +1,4 @@
-"""Small fused operations."""
+"""Modules for small fused operations: a product, a soft cap, a scaled residual norm, and QK-norm."""
 
 from torch import Tensor, nn
 

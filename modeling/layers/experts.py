@@ -27,8 +27,8 @@ def _check(routing: Routing, experts: int) -> None:
     checks.positive("The scale of the experts' weights", routing.scale)
     if routing.norm is not None:
         checks.positive("The order of the norm of the experts' weights", routing.norm)
-    size, rest = divmod(experts, routing.groups)
-    if rest or routing.top_groups > routing.groups or routing.group_best > size:
+    size, remainder = divmod(experts, routing.groups)
+    if remainder or routing.top_groups > routing.groups or routing.group_best > size:
         raise ModelingError(f"{experts} experts cannot form {routing.groups} groups to keep {routing.top_groups} of.")
     if routing.top_k > size * routing.top_groups:
         raise ModelingError(f"A token cannot choose {routing.top_k} experts out of {size * routing.top_groups}.")
@@ -113,8 +113,8 @@ class MixtureOfExperts(nn.Module):
         """residual + mixture(norm(x)). `residual` is as for `Linear`, and `ids` as for `Router`."""
         x, routes = self.gate(x, norm, ids)
         if self.shared_experts and self.shared_expert_gate:
-            shared, share = self.shared_experts(x), self.shared_expert_gate(x).sigmoid()
-            residual = shared * share if residual is None else residual.addcmul(shared, share)
+            shared, gate = self.shared_experts(x), self.shared_expert_gate(x).sigmoid()
+            residual = shared * gate if residual is None else residual.addcmul(shared, gate)
         elif self.shared_experts:
             residual = self.shared_experts(x, residual=residual)
         return self.routed(x, routes, residual)

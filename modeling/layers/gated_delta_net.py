@@ -1,4 +1,4 @@
-"""Gated DeltaNet, the linear-attention layer of Qwen3-Next and Qwen3.5."""
+"""Gated DeltaNet, the linear attention layer of Qwen3-Next and Qwen3.5."""
 
 from collections.abc import Mapping
 

@@ -18,5 +18,6 @@ class GroupedLinear(nn.Module):
         self.weight = parameter(groups * outputs, inputs // groups)
 
     def forward(self, x: Tensor) -> Tensor:
-        parts, weights = x.unflatten(1, (self.groups, -1)).transpose(0, 1), self.weight.unflatten(0, (self.groups, -1))
+        parts = x.unflatten(1, (self.groups, -1)).transpose(0, 1)
+        weights = self.weight.unflatten(0, (self.groups, -1))
         return torch.bmm(parts, weights.mT).transpose(0, 1).flatten(1)

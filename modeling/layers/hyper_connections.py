@@ -41,9 +41,8 @@ class HyperConnection(HyperHead):
     write = KernelOp(hc_post)
 
     def __init__(self, streams: int, hidden: int, norm_eps: float, eps: float, rounds: int) -> None:
-        super().__init__(
-            streams, hidden, norm_eps, eps, checks.integer("The number of Sinkhorn rounds", rounds, least=1)
-        )
+        checks.integer("The number of Sinkhorn rounds", rounds, least=1)
+        super().__init__(streams, hidden, norm_eps, eps, rounds)
 
     def forward(self, streams: Tensor, block: Callable[[Tensor], Tensor]) -> Tensor:
         x, weights = self.read(streams, self.operands())

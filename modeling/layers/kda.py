@@ -26,7 +26,8 @@ class KimiDeltaAttention(nn.Module):
         segments |= {"f_a_proj": Whole(size), "g_a_proj": Whole(size), "b_proj": (heads, 1)}
         self.in_proj = Linear(hidden, segments, "column")
         self.f_b_proj, self.g_b_proj = (Linear(size, (heads, size), "column") for _ in "fg")
-        self.filters, self.width = parameter(spec.channels, 1, conv_kernel), heads * size
+        self.filters = parameter(spec.channels, 1, conv_kernel)
+        self.width = heads * size
         self.dt_bias = parameter(heads * size, dtype=torch.float32)
         self.A_log = parameter(1, 1, heads, 1, dtype=torch.float32)
         self.recurrence = StatefulLayer(spec)
@@ -43,6 +44,5 @@ class KimiDeltaAttention(nn.Module):
 
     def pieces(self, path: str) -> Iterator[Piece]:
         for index, name in enumerate("qkv"):
-            yield Piece(
-                f"{path}.{name}_conv1d.weight", "filters", (slice(index * self.width, (index + 1) * self.width),)
-            )
+            rows = slice(index * self.width, (index + 1) * self.width)
+            yield Piece(f"{path}.{name}_conv1d.weight", "filters", (rows,))

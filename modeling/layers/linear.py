@@ -48,7 +48,7 @@ class Linear(nn.Module):
         self.inputs, self.role = inputs, role
         self.segments = dict(outputs) if isinstance(outputs, Mapping) else {"": outputs}
         self.widths = [channels(size) for size in self.segments.values()]
-        """Of the outputs that this device computes. `inputs`, `segments` and `pieces` describe the whole layer."""
+        """The output widths that this rank computes. `inputs`, `segments` and `pieces` describe the unsharded layer."""
         if min(*self.widths, channels(inputs)) < 1:
             raise ModelingError(f"A linear layer needs positive sizes, not {inputs} inputs and the outputs {outputs}.")
         self.weight = parameter(sum(self.widths), channels(inputs))
@@ -61,11 +61,12 @@ class Linear(nn.Module):
         return self.linear(x, self.weight, self.bias, norm.operands() if norm else None, activation, residual)
 
     def split(self, y: Tensor) -> tuple[Tensor, ...]:
-        """An output, segment by segment."""
+        """Split an output of this layer into its segments."""
         return y.split_with_sizes(self.widths, -1)
 
     def pieces(self, path: str) -> Iterator[Piece]:
-        parent, start = path[: path.rfind(".") + 1], 0
+        parent = path[: path.rfind(".") + 1]
+        start = 0
         for segment, size in self.segments.items():
             width = channels(size)
             for name in ("weight", "bias"):

@@ -22,7 +22,7 @@ def dt_limit(config: Any) -> tuple[float, ...]:
 
 
 def mamba2_spec(config: Any) -> Mamba2Spec:
-    """Read from the keys of Bamba, which Granite 4 and Falcon-H1 have too."""
+    """The spec from Bamba's config keys, which Granite 4 and Falcon-H1 have too."""
     sizes = (config.mamba_n_heads, config.mamba_d_head, config.mamba_n_groups, config.mamba_d_state)
     return Mamba2Spec(*sizes, config.mamba_d_conv, dt_limit(config))
 

@@ -15,7 +15,8 @@ LATENT_EPS = 1e-6
 
 
 def latent_spec(config: Any, adjacent: bool = True) -> LatentSpec:
-    rotary, scaling = rotary_from_config(config, config.qk_rope_head_dim, adjacent=adjacent), config.rope_parameters
+    rotary = rotary_from_config(config, config.qk_rope_head_dim, adjacent=adjacent)
+    scaling = config.rope_parameters
     scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
     if scaling["rope_type"] != "default" and scaling.get("mscale_all_dim"):
         scale *= yarn_gain(scaling["factor"], scaling["mscale_all_dim"]) ** 2
@@ -28,7 +29,8 @@ class MLA(nn.Module):
 
     def __init__(self, config: Any, spec: LatentSpec) -> None:
         super().__init__()
-        hidden, bias, self.q_rank = config.hidden_size, config.attention_bias, config.q_lora_rank
+        hidden, bias = config.hidden_size, config.attention_bias
+        self.q_rank = config.q_lora_rank
         self.kv_widths = [spec.rank, spec.rotary.width]
         if self.q_rank:
             latents = {"q_a_proj": self.q_rank, "kv_a_proj_with_mqa": sum(self.kv_widths)}

@@ -27,10 +27,10 @@ def activation(name: str, gated: bool = False, limit: float | None = None, shift
 
 
 def geglu_activation(config: Any) -> str:
-    """For Gemma's GeGLU. Its first configs say `hidden_act: "gelu"` but were trained with the tanh form."""
-    return getattr(config, "hidden_activation", None) or {"gelu": "gelu_pytorch_tanh"}.get(
-        config.hidden_act, config.hidden_act
-    )
+    """The function of Gemma's GeGLU. Its first configs say `hidden_act: "gelu"` but were trained with the tanh form."""
+    if name := getattr(config, "hidden_activation", None):
+        return name
+    return "gelu_pytorch_tanh" if config.hidden_act == "gelu" else config.hidden_act
 
 
 class GatedMLP(nn.Module):

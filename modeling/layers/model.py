@@ -1,4 +1,4 @@
-"""What the rest of the package expects of a model."""
+"""`CausalLM`: what the loader and the engine expect of a model."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -9,10 +9,16 @@ from torch import Tensor, nn
 from modeling.attention import ForwardBatch, Spec
 from modeling.attention.layer import stateful_layers
 from modeling.errors import ModelingError
-from modeling.layers.embedding import Head
+from modeling.layers.embedding import Embedding, Head
 from modeling.layers.rotary import context_length
 from modeling.layers.vision import Vision
 from modeling.layers.weights import Buffer, Rules, check_rules
+
+
+def without_image_ids(input_ids: Tensor, batch: ForwardBatch, stand_in: int) -> Tensor:
+    """`input_ids` with `stand_in` for image tokens, whose ids may lie outside the embedding table."""
+    features = batch.images.features
+    return input_ids if features is None else input_ids.index_fill(0, features.places, stand_in)
 
 
 class CausalLM(nn.Module):
@@ -27,16 +33,17 @@ class CausalLM(nn.Module):
     implemented: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
     """Config keys that change the arithmetic, with the values that the family implements. Others are refused."""
     implementation: ClassVar[str] = "native"
-    """The value of the option of that name that leads to this class."""
+    """The value of the `implementation` option that leads to this class."""
     refused_options: ClassVar[tuple[str, ...]] = ()
-    """The options of `from_pretrained` that it cannot honour."""
+    """The options of `from_pretrained` that the family cannot honour."""
     capturable: ClassVar[bool] = True
-    """Whether its forward pass never waits for the device, as a CUDA graph needs."""
+    """Whether the forward pass never waits for the device, as a CUDA graph needs."""
     overflows_float16: ClassVar[bool] = False
-    """Whether the activations of its published checkpoints exceed float16's range."""
+    """Whether the activations of the family's published checkpoints exceed float16's range."""
     vision_class: ClassVar[type[Vision] | None] = None
     """For a family that takes images."""
 
+    embed_tokens: Embedding
     lm_head: Head | Any
     """None for an embedding model or a classifier, whose `logits` is never called."""
     vision: Vision | None = None
@@ -58,6 +65,14 @@ class CausalLM(nn.Module):
     def around(cls, text: "type[CausalLM] | None") -> "type[CausalLM] | None":
         """The class for a checkpoint whose `text_config` is of the family `text`, or None if there is none for it."""
         return cls
+
+    def embed(self, input_ids: Tensor) -> Tensor:
+        """The token embeddings. A family overrides this to scale them."""
+        return self.embed_tokens(input_ids)
+
+    def embed_inputs(self, input_ids: Tensor, batch: ForwardBatch) -> Tensor:
+        """The input of the first layer: `embed`, with the vision tower's features in place of image tokens."""
+        return batch.splice(self.embed(without_image_ids(input_ids, batch, 0)))
 
     def forward(self, input_ids: Tensor, batch: ForwardBatch) -> Tensor:
         """[tokens] ids to [tokens, hidden] states, after the final norm."""
@@ -92,9 +107,8 @@ class CausalLM(nn.Module):
     @property
     def parameter_count(self) -> int:
         """As publishers count: tied weights once, and no buffers."""
-        return self.parameters_on_other_ranks + sum(
-            own.numel() for own in self.parameters() if not isinstance(own, Buffer)
-        )
+        held = sum(parameter.numel() for parameter in self.parameters() if not isinstance(parameter, Buffer))
+        return held + self.parameters_on_other_ranks
 
     @property
     def context_length(self) -> int:

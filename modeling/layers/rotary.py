@@ -46,16 +46,15 @@ def yarn_gain(factor: float, mscale: float = 1.0) -> float:
 
 
 def _yarn(base: Tensor, settings: _Settings) -> _Scaled:
-    factor, pairs = settings.stretch, len(base)
+    factor = settings.stretch
+    pairs = len(base)
 
     def pair_for_rotations(times: float) -> float:
-        """The pair that completes so many rotations over the trained length."""
+        """The index of the pair that rotates `times` times over the trained length."""
         return pairs * math.log(settings.trained_length / (2 * math.pi * times), settings.number("rope_theta"))
 
-    fast, slow = (
-        pair_for_rotations(settings.number("beta_fast", 32)),
-        pair_for_rotations(settings.number("beta_slow", 1)),
-    )
+    fast = pair_for_rotations(settings.number("beta_fast", 32))
+    slow = pair_for_rotations(settings.number("beta_slow", 1))
     if settings.get("truncate", True):
         fast, slow = math.floor(fast), math.ceil(slow)
     fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)
@@ -102,11 +101,11 @@ def rotary_from_config(
     """The rotation of `width` channels under `parameters`, which default to `config.rope_parameters`."""
     if width < 2 or width % 2:
         raise ModelingError(f"Rotary channels come in pairs, but the config asks for {width}.")
-    given = {
+    raw_settings = {
         "max_position_embeddings": getattr(config, "max_position_embeddings", None),
         **(config.rope_parameters if parameters is None else parameters),
     }
-    settings = _Settings({key: value for key, value in given.items() if value is not None})
+    settings = _Settings({key: value for key, value in raw_settings.items() if value is not None})
     kind = settings.setdefault("rope_type", settings.get("type", "default"))
     if not isinstance(kind, str) or kind not in _SCALINGS:
         raise unknown("rotary scaling (rope_type)", kind, _SCALINGS)

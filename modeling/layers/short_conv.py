@@ -16,7 +16,8 @@ class ShortConv(nn.Module):
         super().__init__()
         self.in_proj = Linear(hidden, dict.fromkeys(("B", "C", "x"), hidden), "column", bias)
         self.convolution = StatefulLayer(ConvSpec(hidden, conv_kernel))
-        self.filters, self.filter_bias = parameter(hidden, 1, conv_kernel), parameter(hidden) if bias else None
+        self.filters = parameter(hidden, 1, conv_kernel)
+        self.filter_bias = parameter(hidden) if bias else None
         self.out_proj = Linear(hidden, hidden, "row", bias)
 
     def forward(

@@ -25,13 +25,13 @@ class Patches(Vision):
         if tower.model_type == "pixtral":
             sizes = inputs["image_sizes"]
             return [
-                Pixels({"pixel_values": own[None, :, :h, :w], "image_sizes": size[None]}, (h // side) * (w // side))
-                for own, size, (h, w) in zip(images, sizes, sizes.tolist(), strict=True)
+                Pixels({"pixel_values": image[None, :, :h, :w], "image_sizes": size[None]}, (h // side) * (w // side))
+                for image, size, (h, w) in zip(images, sizes, sizes.tolist(), strict=True)
             ]
         class_token = "siglip" not in tower.model_type
         first_dropped = self.config.vision_feature_select_strategy == "default"
         tokens = (images.shape[2] // side) * (images.shape[3] // side) + class_token - first_dropped
-        return [Pixels({"pixel_values": own[None]}, tokens) for own in images]
+        return [Pixels({"pixel_values": image[None]}, tokens) for image in images]
 
 
 class Tiles(Vision):
@@ -63,15 +63,15 @@ class Grids(Vision):
         grids, merged = inputs["image_grid_thw"], self.config.vision_config.spatial_merge_size
         if (grids[:, 0] != 1).any() or (grids[:, 1:] % merged).any() or (grids < 1).any():
             raise ValueError(f"image_grid_thw must have one frame, and sides that are multiples of {merged}")
-        each = zip(inputs["pixel_values"].split(grids.prod(1).tolist()), grids, grids[:, 1:] // merged, strict=True)
+        images = zip(inputs["pixel_values"].split(grids.prod(1).tolist()), grids, grids[:, 1:] // merged, strict=True)
         return [
-            Pixels({"pixel_values": own, "image_grid_thw": grid[None]}, int(sides.prod()), tuple(sides.tolist()))
-            for own, grid, sides in each
+            Pixels({"pixel_values": patches, "image_grid_thw": grid[None]}, int(sides.prod()), tuple(sides.tolist()))
+            for patches, grid, sides in images
         ]
 
     def features(self, network: Any, inputs: Mapping[str, Tensor]) -> Tensor:
         output = network.get_image_features(**inputs, return_dict=True)
-        return torch.stack([flat(own) for own in (output.pooler_output, *(output.get("deepstack_features") or ()))])
+        return torch.stack([flat(level) for level in (output.pooler_output, *(output.get("deepstack_features") or ()))])
 
 
 class Pooled(Vision):
@@ -80,7 +80,8 @@ class Pooled(Vision):
     modules = ("vision_tower", "multi_modal_projector")
 
     def split(self, inputs: Mapping[str, Tensor]) -> list[Pixels]:
-        return [Pixels({"pixel_values": own[None]}, self.config.mm_tokens_per_image) for own in inputs["pixel_values"]]
+        tokens = self.config.mm_tokens_per_image
+        return [Pixels({"pixel_values": image[None]}, tokens) for image in inputs["pixel_values"]]
 
 
 class PooledPatches(Vision):
@@ -92,8 +93,11 @@ class PooledPatches(Vision):
     def split(self, inputs: Mapping[str, Tensor]) -> list[Pixels]:
         positions, square = inputs["image_position_ids"], self.config.vision_config.pooling_kernel_size**2
         return [
-            Pixels({"pixel_values": own[None], "image_position_ids": at[None]}, int((at != -1).all(1).sum()) // square)
-            for own, at in zip(inputs["pixel_values"], positions, strict=True)
+            Pixels(
+                {"pixel_values": patches[None], "image_position_ids": patch_positions[None]},
+                int((patch_positions != -1).all(1).sum()) // square,
+            )
+            for patches, patch_positions in zip(inputs["pixel_values"], positions, strict=True)
         ]
 
 
@@ -106,9 +110,9 @@ class Encoder(Vision):
     def split(self, inputs: Mapping[str, Tensor]) -> list[Pixels]:
         images = zip(*(inputs[name].flatten(0, 1) for name in self.inputs), strict=True)
         return [
-            Pixels(dict(zip(self.inputs, (t[None, None] for t in own), strict=True)), 1, tiles=int(own[2].sum()))
-            for own in images
-            if own[1]
+            Pixels({name: x[None, None] for name, x in image.items()}, 1, tiles=int(image["aspect_ratio_mask"].sum()))
+            for image in (dict(zip(self.inputs, tensors, strict=True)) for tensors in images)
+            if image["aspect_ratio_ids"]
         ]
 
     def features(self, network: Any, inputs: Mapping[str, Tensor]) -> Tensor:

@@ -13,12 +13,12 @@ from modeling.layers.weights import Drop
 
 
 class Pixels(NamedTuple):
-    """What the tower computes on its own, whatever else is in the prompt: an image, or one tile or crop of it."""
+    """The unit that the vision tower encodes independently of the prompt: an image, or one tile or crop of it."""
 
     inputs: Mapping[str, Tensor]
-    """The processor's outputs for it. Those of several join along their first axis."""
+    """The processor's outputs for this image. Those of several images join along their first axis."""
     tokens: int
-    """How many placeholders stand for it."""
+    """How many placeholder tokens stand for the image."""
     grid: tuple[int, int] | None = None
     """For M-RoPE: its rows and columns of tokens."""
     tiles: int = 0
@@ -26,7 +26,7 @@ class Pixels(NamedTuple):
 
 
 class Vision:
-    """Made from a checkpoint's whole config.json. It takes no memory, and reads its config only when an image comes."""
+    """Describes a family's vision tower, from the whole config.json. The config is parsed only when an image comes."""
 
     modules: ClassVar[tuple[str, ...]]
     """The tower and the projector, as transformers' model calls them."""
@@ -56,9 +56,9 @@ class Vision:
 
     @cached_property
     def token_id(self) -> int:
-        """Of the placeholder."""
-        given = self.raw.get("image_token_id", self.raw.get("image_token_index"))
-        return self.config.image_token_id if given is None else given
+        """The id of the image placeholder token."""
+        token_id = self.raw.get("image_token_id", self.raw.get("image_token_index"))
+        return self.config.image_token_id if token_id is None else token_id
 
     @property
     def batched(self) -> bool:
@@ -66,7 +66,7 @@ class Vision:
         return True
 
     def split(self, inputs: Mapping[str, Tensor]) -> list[Pixels]:
-        """A processor's outputs, in the order of their placeholders."""
+        """Cut a processor's outputs into images, in the order of their placeholders."""
         raise NotImplementedError
 
     def features(self, network: Any, inputs: Mapping[str, Tensor]) -> Tensor:
@@ -76,4 +76,4 @@ class Vision:
 
 def flat(features: Any) -> Tensor:
     """[tokens, hidden], from a batch or a sequence of images' features."""
-    return torch.cat([own.flatten(0, -2) for own in ([features] if isinstance(features, Tensor) else features)])
+    return torch.cat([image.flatten(0, -2) for image in ([features] if isinstance(features, Tensor) else features)])

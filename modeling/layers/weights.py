@@ -46,7 +46,7 @@ class Packed(Protocol):
     """A module that holds several of a checkpoint's tensors in one parameter."""
 
     def pieces(self, path: str) -> Iterator[Piece]:
-        """The pieces by their full names, given the module's own. Together they cover each parameter they name."""
+        """The pieces by their full names, given the module's `path`. Together they cover each parameter they name."""
 
 
 @dataclass(frozen=True)

@@ -20,14 +20,8 @@ class Model(llama.Model):
     implemented: ClassVar[Mapping[str, Any]] = {"scoring_func": ("softmax",)}
 
     def feed_forward(self, config: Any, index: int) -> nn.Module:
-        if self.is_sparse(config, index):
-            return deepseek_moe(config, self.router(config))
-        return super().feed_forward(config, index)
-
-    def is_sparse(self, config: Any, index: int) -> bool:
-        return is_moe_layer(config, index)
-
-    def router(self, config: Any) -> Router:
+        if not is_moe_layer(config, index):
+            return super().feed_forward(config, index)
         top_k = config.num_experts_per_tok
         routing = Routing(top_k, norm=1 if config.norm_topk_prob and top_k > 1 else None)
-        return Router(config.hidden_size, config.n_routed_experts, routing)
+        return deepseek_moe(config, Router(config.hidden_size, config.n_routed_experts, routing))

@@ -17,17 +17,11 @@ class Model(llama.Model):
         return MLA(config, latent_spec(config))
 
     def feed_forward(self, config: Any, index: int) -> nn.Module:
-        if self.is_sparse(config, index):
-            return deepseek_moe(config, self.router(config))
-        return super().feed_forward(config, index)
-
-    def is_sparse(self, config: Any, index: int) -> bool:
-        return is_moe_layer(config, index)
-
-    def router(self, config: Any) -> Router:
+        if not is_moe_layer(config, index):
+            return super().feed_forward(config, index)
         routing = Routing(config.num_experts_per_tok, scale=config.routed_scaling_factor)
         if config.norm_topk_prob and routing.top_k > 1:
             routing = routing._replace(norm=1, scale=1.0)
         if config.topk_method == "group_limited_greedy":
             routing = routing._replace(groups=config.n_group, top_groups=config.topk_group)
-        return Router(config.hidden_size, config.n_routed_experts, routing)
+        return deepseek_moe(config, Router(config.hidden_size, config.n_routed_experts, routing))

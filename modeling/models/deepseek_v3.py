@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import nn
 
-from modeling.layers import Router
 from modeling.layers.deepseek_moe import aux_loss_free_router, deepseek_moe, is_moe_layer
 from modeling.layers.mla import MLA, latent_spec
 from modeling.layers.weights import DropMTPLayers
@@ -19,12 +18,6 @@ class Model(llama.Model):
         return MLA(config, latent_spec(config, adjacent=bool(config.rope_interleave)))
 
     def feed_forward(self, config: Any, index: int) -> nn.Module:
-        if self.is_sparse(config, index):
-            return deepseek_moe(config, self.router(config))
+        if is_moe_layer(config, index):
+            return deepseek_moe(config, aux_loss_free_router(config))
         return super().feed_forward(config, index)
-
-    def is_sparse(self, config: Any, index: int) -> bool:
-        return is_moe_layer(config, index)
-
-    def router(self, config: Any) -> Router:
-        return aux_loss_free_router(config)

@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import nn
 
-from modeling.layers import Router
 from modeling.layers.deepseek_moe import aux_loss_free_router, deepseek_moe
 from modeling.layers.dsa import DSA, indexed_spec
 from modeling.layers.weights import DropMTPLayers
@@ -24,12 +23,6 @@ class Model(llama.Model):
         return DSA(config, indexed_spec(config))
 
     def feed_forward(self, config: Any, index: int) -> nn.Module:
-        if self.is_sparse(config, index):
-            return deepseek_moe(config, self.router(config))
+        if config.mlp_layer_types[index] == "sparse":
+            return deepseek_moe(config, aux_loss_free_router(config))
         return super().feed_forward(config, index)
-
-    def is_sparse(self, config: Any, index: int) -> bool:
-        return config.mlp_layer_types[index] == "sparse"
-
-    def router(self, config: Any) -> Router:
-        return aux_loss_free_router(config)

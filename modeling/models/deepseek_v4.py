@@ -1,5 +1,6 @@
 """DeepSeek-V4: compressed attention, a residual of several streams, and first layers that route by token id."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,30 +10,13 @@ from torch import Tensor, nn
 from modeling.attention import ForwardBatch, StatefulLayer
 from modeling.attention.specs.compressed import CompressedInputs, CompressedSpec, Pooling
 from modeling.attention.specs.indexed import IndexerSpec, IndexQueries
-from modeling.layers import (
-    CausalLM,
-    Convert,
-    Drop,
-    Embedding,
-    Experts,
-    GatedMLP,
-    Head,
-    Linear,
-    MixtureOfExperts,
-    Norm,
-    Rename,
-    RMSNorm,
-    Router,
-    Routing,
-    parameter,
-    renames,
-    rotary_from_config,
-)
+from modeling.layers import CausalLM, Embedding, GatedMLP, Head, Norm, RMSNorm
+from modeling.layers.experts import Experts, MixtureOfExperts, Router, Routing
 from modeling.layers.grouped_linear import GroupedLinear
 from modeling.layers.hyper_connections import HyperConnection, HyperHead
-from modeling.layers.linear import Size, Whole
-from modeling.layers.rotary import context_length
-from modeling.layers.weights import buffer
+from modeling.layers.linear import Linear, Size, Whole
+from modeling.layers.rotary import context_length, rotary_from_config
+from modeling.layers.weights import Convert, Drop, Rename, buffer, parameter, renames
 
 PUBLISHED_NAMES = {
     "embed": "embed_tokens",
@@ -80,7 +64,7 @@ def compressed_spec(config: Any, kind: str) -> CompressedSpec:
 
 
 class Compressor(nn.Module):
-    """The weights that pool tokens into entries of `size`. Its two projections are part of the attention's first."""
+    """The weights that pool tokens into entries of `size`. Its two projections are fused into `Attention.in_proj`."""
 
     def __init__(self, spec: CompressedSpec, size: int, indexer: "Compressor | None" = None) -> None:
         super().__init__()
@@ -88,22 +72,25 @@ class Compressor(nn.Module):
         self.kv_norm = RMSNorm(size, spec.eps)
         self.indexer = indexer
 
-    def forward(self, values: Tensor, gates: Tensor) -> Pooling:
+    def forward(self, projected: Mapping[str, Tensor], name: str) -> Pooling:
+        values, gates = projected[f"{name}.kv_proj"], projected[f"{name}.gate_proj"]
         return Pooling(values, gates, self.position_bias, self.kv_norm.weight)
 
 
 class Attention(nn.Module):
+    """`in_proj` fuses every projection of the block's input, and `queries` every projection of the query latent."""
+
     def __init__(self, config: Any, spec: CompressedSpec) -> None:
         super().__init__()
-        first: dict[str, Size] = {"q_a_proj": config.q_lora_rank, "kv_proj": spec.size}
+        segments: dict[str, Size] = {"q_a_proj": config.q_lora_rank, "kv_proj": spec.size}
         queries: dict[str, Size] = {"q_b_proj": (spec.heads, spec.size)}
         if spec.ratio:
-            first |= {f"compressor.{name}_proj": spec.span * spec.size for name in ("kv", "gate")}
+            segments |= {f"compressor.{name}_proj": spec.span * spec.size for name in ("kv", "gate")}
         if indexer := spec.indexer:
-            first |= {f"compressor.indexer.{name}_proj": spec.span * indexer.size for name in ("kv", "gate")}
-            first["compressor.indexer.scorer.weights_proj"] = indexer.heads
+            segments |= {f"compressor.indexer.{name}_proj": spec.span * indexer.size for name in ("kv", "gate")}
+            segments["compressor.indexer.scorer.weights_proj"] = indexer.heads
             queries["compressor.indexer.q_b_proj"] = Whole(indexer.heads * indexer.size)
-        self.first = Linear(config.hidden_size, first)
+        self.in_proj = Linear(config.hidden_size, segments)
         self.q_a_norm, self.kv_norm = RMSNorm(config.q_lora_rank, spec.eps), RMSNorm(spec.size, spec.eps)
         self.queries = Linear(config.q_lora_rank, queries, "column")
         index_compressor = Compressor(spec, indexer.size) if indexer else None
@@ -114,15 +101,18 @@ class Attention(nn.Module):
         self.o_b_proj = Linear((config.o_groups, config.o_lora_rank), config.hidden_size, "row")
 
     def forward(self, x: Tensor, batch: ForwardBatch, norm: Norm) -> Tensor:
-        q_latent, kv, *rest = self.first.split(self.first(x, norm))
-        q, *index_q = self.queries.split(self.queries(q_latent, self.q_a_norm))
+        projected = dict(zip(self.in_proj.segments, self.in_proj.split(self.in_proj(x, norm)), strict=True))
+        q, *index_q = self.queries.split(self.queries(projected["q_a_proj"], self.q_a_norm))
+        kv = projected["kv_proj"]
         inputs = CompressedInputs(q.unflatten(1, (-1, kv.shape[1])), kv, self.kv_norm.weight, self.sinks)
         if self.compressor:
-            inputs = inputs._replace(entries=self.compressor(*rest[:2]))
+            inputs = inputs._replace(entries=self.compressor(projected, "compressor"))
         if self.compressor and self.compressor.indexer:
-            values, gates, weights = rest[2:]
-            queries = IndexQueries(index_q[0].unflatten(1, (weights.shape[1], -1)), weights)
-            inputs = inputs._replace(index_keys=self.compressor.indexer(values, gates), index_queries=queries)
+            head_weights = projected["compressor.indexer.scorer.weights_proj"]
+            inputs = inputs._replace(
+                index_keys=self.compressor.indexer(projected, "compressor.indexer"),
+                index_queries=IndexQueries(index_q[0].unflatten(1, (head_weights.shape[1], -1)), head_weights),
+            )
         return self.o_b_proj(self.o_a_proj(self.attention.run(inputs, batch).flatten(1)))
 
 
@@ -139,7 +129,8 @@ def mixture(config: Any, hashed: bool) -> MixtureOfExperts:
 class Block(nn.Module):
     def __init__(self, config: Any, index: int) -> None:
         super().__init__()
-        hidden, eps, hashed = config.hidden_size, config.rms_norm_eps, config.mlp_layer_types[index] == "hash_moe"
+        hidden, eps = config.hidden_size, config.rms_norm_eps
+        hashed = config.mlp_layer_types[index] == "hash_moe"
         self.attn_hc = HyperConnection(config.hc_mult, hidden, eps, config.hc_eps, config.hc_sinkhorn_iters)
         self.input_layernorm = RMSNorm(hidden, eps)
         self.self_attn = Attention(config, compressed_spec(config, config.layer_types[index]))

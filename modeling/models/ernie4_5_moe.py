@@ -21,9 +21,8 @@ class Model(llama.Model):
         return SelfAttention(config.hidden_size, llama.attention_spec(config, adjacent=True))
 
     def feed_forward(self, config: Any, index: int) -> nn.Module:
-        if (
-            index + 1
-        ) % config.moe_layer_interval or not config.moe_layer_start_index <= index <= config.moe_layer_end_index:
+        in_range = config.moe_layer_start_index <= index <= config.moe_layer_end_index
+        if (index + 1) % config.moe_layer_interval or not in_range:
             return super().feed_forward(config, index)
         hidden, count, width = config.hidden_size, config.moe_num_experts, config.moe_intermediate_size
         shared = config.moe_num_shared_experts

@@ -35,7 +35,8 @@ class MLP(GatedMLP):
 class Block(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
-        self.config, hidden, eps = config, config.hidden_size, config.rms_norm_eps
+        self.config = config
+        hidden, eps = config.hidden_size, config.rms_norm_eps
         norm = GatedNorm(eps, config.mamba_n_groups, not config.mamba_norm_before_gate)
         biases = config.mamba_conv_bias, config.mamba_proj_bias, bool(config.projectors_bias)
         self.input_layernorm = RMSNorm(hidden, eps)
@@ -45,7 +46,8 @@ class Block(nn.Module):
         self.pre_ff_layernorm, self.feed_forward = RMSNorm(hidden, eps), MLP(config)
 
     def forward(self, x: Tensor, batch: ForwardBatch) -> Tensor:
-        config, normed = self.config, self.input_layernorm(x)
+        config = self.config
+        normed = self.input_layernorm(x)
         mixed = self.mamba(normed * config.ssm_in_multiplier, batch) * config.ssm_out_multiplier
         attended = self.self_attn(normed * config.attention_in_multiplier, batch)
         x = x + mixed.add_(attended, alpha=config.attention_out_multiplier)

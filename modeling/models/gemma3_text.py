@@ -15,15 +15,13 @@ from modeling.models import llama
 class Model(llama.Model):
     overflows_float16 = True
     implemented = {"use_bidirectional_attention": (False,)}
-
-    def block(self, config: Any, index: int) -> nn.Module:
-        attention, mlp = self.attention(config, index), self.feed_forward(config, index)
-        return SandwichBlock(attention, mlp, lambda: self.new_norm(config))
+    block_class = SandwichBlock
 
     def attention(self, config: Any, index: int) -> nn.Module:
         rotary = rotary_from_config(config, config.head_dim, config.rope_parameters[config.layer_types[index]])
         scale, cap = config.query_pre_attn_scalar**-0.5, config.attn_logit_softcapping
-        window, images = llama.window(config, index), self.vision_class is not None
+        window = llama.window(config, index)
+        images = self.vision_class is not None
         spec = llama.attention_spec(
             config, scale=scale, soft_cap=cap, window=window, rotary=rotary, bidirectional=images
         )
@@ -46,11 +44,7 @@ class Model(llama.Model):
 
 
 class MultimodalModel(Model):
-    """The tokens of an image attend to each other both ways."""
+    """Gemma 3 with its vision tower. The tokens of an image attend to each other both ways."""
 
     vision_class = Pooled
-    weight_rules = (
-        Pooled.not_text(),
-        Rename(r"^(model\.)?language_model\.", ""),
-        *Model.weight_rules,
-    )
+    weight_rules = (Pooled.not_text(), Rename(r"^(model\.)?language_model\.", ""), *Model.weight_rules)

@@ -14,27 +14,12 @@ from modeling.attention import AttentionSpec, ForwardBatch, RadixAttention
 from modeling.attention.last_tokens import last_tokens
 from modeling.attention.specs.variants import SharedKVAttention
 from modeling.errors import ModelingError
-from modeling.layers import (
-    CausalLM,
-    Drop,
-    Embedding,
-    Experts,
-    GatedMLP,
-    Head,
-    Linear,
-    Norm,
-    Rename,
-    Router,
-    Routing,
-    activation,
-    parameter,
-    renames,
-    rotary_from_config,
-)
+from modeling.layers import Embedding, GatedMLP, Head, Linear, Norm, activation, rotary_from_config
 from modeling.layers.elementwise import Product, QKVNorm, ScalingRMSNorm, SoftCap
-from modeling.layers.experts import Routes
+from modeling.layers.experts import Experts, Router, Routes, Routing
+from modeling.layers.model import CausalLM, without_image_ids
 from modeling.layers.towers import PooledPatches
-from modeling.layers.weights import Rule, Rules
+from modeling.layers.weights import Drop, Rename, Rule, Rules, parameter, renames
 from modeling.models import llama
 
 
@@ -55,8 +40,8 @@ class Attention(nn.Module):
 
     def __init__(self, config: Any, index: int) -> None:
         super().__init__()
-        own, kind, heads = config.per_layer_config[index], config.layer_types[index], config.num_attention_heads
-        size, kv_heads = own.head_dim, own.num_key_value_heads
+        layer_config, kind = config.per_layer_config[index], config.layer_types[index]
+        heads, kv_heads, size = config.num_attention_heads, layer_config.num_key_value_heads, layer_config.head_dim
         rotary = rotary_from_config(config, size, config.rope_parameters[kind])
         segments = {"q_proj": (heads, size), "k_proj": (kv_heads, size), "v_proj": (kv_heads, size)}
         if config.attention_k_eq_v and kind == "full_attention":
@@ -91,7 +76,7 @@ class SharedAttention(nn.Module):
 
 
 class ExpertRouter(nn.Module):
-    """It norms its input in its own way, and each expert has a learned factor on its weight."""
+    """Gemma 4's router norms its input itself, and each expert has a learned factor on its routing weight."""
 
     def __init__(self, config: Any) -> None:
         super().__init__()
@@ -121,18 +106,19 @@ class Block(nn.Module):
         if width := getattr(config, "hidden_size_per_layer_input", 0):
             self.per_layer_input_gate, self.activation = Linear(hidden, width), activation(function)
             self.per_layer_projection, self.post_per_layer_input_norm = Linear(width, hidden), new_norm(config)
-        self.layer_scalar, self.product = parameter(1), Product()
+        self.layer_scalar = parameter(1)
+        self.product = Product()
 
-    def forward(self, x: Tensor, batch: ForwardBatch, own_input: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, batch: ForwardBatch, layer_input: Tensor | None) -> Tensor:
         x = self.post_attention_layernorm(self.self_attn(x, batch, self.input_layernorm), residual=x)
         y = self.mlp(x, norm=self.pre_feedforward_layernorm)
         if self.router:
             routed = self.experts(self.pre_feedforward_layernorm_2(x), self.router(x))
             y = self.post_feedforward_layernorm_2(routed, residual=self.post_feedforward_layernorm_1(y))
-        if own_input is None:
+        if layer_input is None:
             return self.post_feedforward_layernorm.scaled(y, x, self.layer_scalar)
         x = self.post_feedforward_layernorm(y, residual=x)
-        gated = self.product(self.per_layer_input_gate(x, activation=self.activation), own_input)
+        gated = self.product(self.per_layer_input_gate(x, activation=self.activation), layer_input)
         return self.post_per_layer_input_norm.scaled(self.per_layer_projection(gated), x, self.layer_scalar)
 
 
@@ -183,25 +169,28 @@ class Model(CausalLM):
         """[tokens, layers, width]: each layer's own embedding of the token, plus a projection of the common one."""
         if not (width := getattr(self.config, "hidden_size_per_layer_input", 0)):
             return None
-        own = scaled(self.embed_tokens_per_layer(input_ids), width**0.5).unflatten(1, (-1, width))
-        projected = (self.per_layer_model_projection(x) * x.shape[1] ** -0.5).view(own.shape)
-        return self.per_layer_projection_norm(projected, residual=own) * 0.5**0.5
+        embedded = scaled(self.embed_tokens_per_layer(input_ids), width**0.5).unflatten(1, (-1, width))
+        projected = (self.per_layer_model_projection(x) * x.shape[1] ** -0.5).view(embedded.shape)
+        return self.per_layer_projection_norm(projected, residual=embedded) * 0.5**0.5
 
     def forward(self, input_ids: Tensor, batch: ForwardBatch) -> Tensor:
-        input_ids = batch.without_image_ids(input_ids, self.config.pad_token_id)
+        input_ids = without_image_ids(input_ids, batch, self.config.pad_token_id)
         x = batch.splice(self.embed(input_ids))
-        own, places = self.per_layer_inputs(input_ids, x), None
+        layer_inputs = self.per_layer_inputs(input_ids, x)
+        last_places = None
         for index, layer in enumerate(self.layers):
             if index == first_shared_layer(self.config) and batch.only_last_read:  # Later layers store nothing.
-                places, batch = last_tokens(batch)
-                x, own = x[places], None if own is None else own[places]
-            x = layer(x, batch, None if own is None else own[:, index])
+                last_places, batch = last_tokens(batch)
+                x, layer_inputs = x[last_places], None if layer_inputs is None else layer_inputs[last_places]
+            x = layer(x, batch, None if layer_inputs is None else layer_inputs[:, index])
         x = self.norm(x)
-        return x if places is None else x.new_zeros(len(input_ids), x.shape[1]).index_copy_(0, places, x)
+        return x if last_places is None else x.new_zeros(len(input_ids), x.shape[1]).index_copy_(0, last_places, x)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.soft_cap(self.lm_head(hidden))
 
 
 class MultimodalModel(Model):
+    """Gemma 4 with its vision tower."""
+
     vision_class = PooledPatches

@@ -16,10 +16,7 @@ class Model(llama.Model):
         *renames({"post_self_attn_layernorm": "post_attention_layernorm"}),
         *renames({"post_mlp_layernorm": "post_feedforward_layernorm"}),
     )
-
-    def block(self, config: Any, index: int) -> nn.Module:
-        attention, mlp = self.attention(config, index), self.feed_forward(config, index)
-        return SandwichBlock(attention, mlp, lambda: self.new_norm(config))
+    block_class = SandwichBlock
 
     def attention(self, config: Any, index: int) -> nn.Module:
         spec = llama.attention_spec(config, rotary=llama.partial_rope(config, adjacent=True))

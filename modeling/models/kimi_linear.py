@@ -27,9 +27,9 @@ class Model(llama.Model):
             return KimiDeltaAttention(config.hidden_size, *sizes, config.rms_norm_eps)
         if kind != "full_attention":
             raise unknown("layer type", kind, ("full_attention", "linear_attention"))
-        still = RotarySpec((0.0,) * (config.qk_rope_head_dim // 2))  # The key that all heads share is not rotated.
+        no_rotation = RotarySpec((0.0,) * (config.qk_rope_head_dim // 2))  # MLA's shared key is not rotated.
         widths, scale = (config.qk_nope_head_dim, config.v_head_dim), config.qk_head_dim**-0.5
-        return MLA(config, LatentSpec(config.num_attention_heads, config.kv_lora_rank, *widths, still, scale))
+        return MLA(config, LatentSpec(config.num_attention_heads, config.kv_lora_rank, *widths, no_rotation, scale))
 
     def feed_forward(self, config: Any, index: int) -> nn.Module:
         if config.mlp_layer_types[index] == "sparse":

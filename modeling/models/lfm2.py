@@ -2,25 +2,12 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from modeling.attention import AttentionSpec
 from modeling.errors import unknown
-from modeling.layers import Experts, GatedMLP, MixtureOfExperts, Norm, RMSNorm, Router, Routing, SelfAttention, renames
-from modeling.layers.elementwise import QKVNorm
+from modeling.layers import Experts, GatedMLP, MixtureOfExperts, NormedAttention, RMSNorm, Router, Routing, renames
 from modeling.layers.short_conv import ShortConv
 from modeling.models import llama
-
-
-class Attention(SelfAttention):
-    def __init__(self, hidden: int, spec: AttentionSpec, eps: float) -> None:
-        super().__init__(hidden, spec)
-        self.q_layernorm, self.k_layernorm = (RMSNorm(spec.head_dim, eps) for _ in "qk")
-        self.qk_norm = QKVNorm(spec.head_dim, eps)
-
-    def project(self, x: Tensor, norm: Norm | None) -> tuple[Tensor, ...]:
-        q, k, v = super().project(x, norm)
-        return *self.qk_norm(q, k, weights=(self.q_layernorm.weight, self.k_layernorm.weight)), v
 
 
 class Model(llama.Model):
@@ -29,7 +16,7 @@ class Model(llama.Model):
         *renames({"conv.weight": "filters", "conv.bias": "filter_bias", "conv": "self_attn"}),
         *renames({"operator_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"}),
         *renames({"feed_forward": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}),
-        *renames({"expert_bias": "gate.e_score_correction_bias"}),
+        *renames({"expert_bias": "gate.e_score_correction_bias", "q_layernorm": "q_norm", "k_layernorm": "k_norm"}),
     )
 
     def attention(self, config: Any, index: int) -> nn.Module:
@@ -37,7 +24,9 @@ class Model(llama.Model):
             return ShortConv(config.hidden_size, config.conv_L_cache, config.conv_bias)
         if kind != "full_attention":
             raise unknown("layer type", kind, ("full_attention", "conv"))
-        return Attention(config.hidden_size, llama.attention_spec(config), config.norm_eps)
+        spec = llama.attention_spec(config)
+        q_norm, k_norm = (RMSNorm(spec.head_dim, config.norm_eps) for _ in "qk")
+        return NormedAttention(config.hidden_size, spec, q_norm, k_norm)
 
     def feed_forward(self, config: Any, index: int) -> nn.Module:
         width = config.intermediate_size
@@ -52,6 +41,8 @@ class Model(llama.Model):
 
 
 class MoEModel(Model):
+    """LFM2 with MoE."""
+
     def feed_forward(self, config: Any, index: int) -> nn.Module:
         hidden, count = config.hidden_size, config.num_experts
         if index < config.num_dense_layers:

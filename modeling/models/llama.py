@@ -1,24 +1,74 @@
-"""Llama 1 to 3, and the frame of the many families that differ from it only in their blocks."""
+"""Llama 1 to 3: pre-norm blocks of GQA with RoPE and a SwiGLU MLP. Most other families override a method or two."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from modeling.attention import AttentionSpec, ForwardBatch, RotarySpec
 from modeling.errors import ModelingError
-from modeling.layers import (
-    CausalLM,
-    Embedding,
-    GatedMLP,
-    Head,
-    Rename,
-    RMSNorm,
-    SelfAttention,
-    donate,
-    rotary_from_config,
-)
-from modeling.layers.weights import Rules
+from modeling.layers import CausalLM, Embedding, GatedMLP, Head, RMSNorm, SelfAttention, donate, rotary_from_config
+from modeling.layers.weights import Rename, Rules
+
+
+class Block(nn.Module):
+    def __init__(self, self_attn: nn.Module, mlp: nn.Module, norm: Callable[[], nn.Module]) -> None:
+        super().__init__()
+        self.input_layernorm, self.self_attn = norm(), self_attn
+        self.post_attention_layernorm, self.mlp = norm(), mlp
+
+    def forward(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        """x = x + attention(norm(x)), then x + mlp(norm(x)). A sublayer fuses its norm, and may add into x in place."""
+        x = self.self_attn(x, batch, norm=self.input_layernorm, residual=donate(x))
+        return self.mlp(x, norm=self.post_attention_layernorm, residual=donate(x))
+
+
+class Model(CausalLM):
+    weight_rules: Rules = (Rename(r"^model\.", ""),)
+    block_class: ClassVar[type[nn.Module]] = Block
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(self.block(config, index) for index in range(config.num_hidden_layers))
+        self.norm = self.final_norm(config)
+        self.lm_head = Head(self.embed_tokens, config.tie_word_embeddings)
+
+    def forward(self, input_ids: Tensor, batch: ForwardBatch) -> Tensor:
+        x = self.embed_inputs(input_ids, batch)
+        for layer in self.layers:
+            x = layer(x, batch)
+        return self.norm(x)
+
+    def block(self, config: Any, index: int) -> nn.Module:
+        attention, mlp = self.attention(config, index), self.feed_forward(config, index)
+        return self.block_class(attention, mlp, lambda: self.new_norm(config))
+
+    def attention(self, config: Any, index: int) -> nn.Module:
+        return SelfAttention(config.hidden_size, attention_spec(config), config.attention_bias)
+
+    def feed_forward(self, config: Any, index: int) -> nn.Module:
+        bias = getattr(config, "mlp_bias", False)
+        return GatedMLP(config.hidden_size, config.intermediate_size, config.hidden_act, bias)
+
+    def new_norm(self, config: Any) -> nn.Module:
+        return RMSNorm(config.hidden_size, config.rms_norm_eps)
+
+    def final_norm(self, config: Any) -> nn.Module:
+        return self.new_norm(config)
+
+
+def attention_spec(config: Any, adjacent: bool = False, **changes: Any) -> AttentionSpec:
+    """Llama's attention, read from Llama's config keys."""
+    heads = config.num_attention_heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    if "rotary" not in changes:
+        require_full_rope(config, config.rope_parameters)
+        changes["rotary"] = rotary_from_config(config, head_dim, adjacent=adjacent)
+    return AttentionSpec(heads, getattr(config, "num_key_value_heads", None) or heads, head_dim, **changes)
+
+
+# What follows reads the config keys that Llama's descendants add.
 
 DEFAULTS: dict[str, Any] = {
     "hidden_act": "silu",
@@ -30,21 +80,6 @@ DEFAULTS: dict[str, Any] = {
 """The `config_defaults` that families with Llama's keys start from."""
 PLAIN_ROTARY = {"rope_type": "default", "rope_theta": 10000}
 """The `rope_parameters` of a config that says nothing about them."""
-
-
-def require_full_rope(config: Any, parameters: Mapping[str, Any]) -> None:
-    if parameters.get("partial_rotary_factor", 1) != 1:
-        raise ModelingError(f"partial_rotary_factor is not implemented for {config.model_type} models.")
-
-
-def attention_spec(config: Any, adjacent: bool = False, **changes: Any) -> AttentionSpec:
-    """Llama's attention, read from Llama's config keys."""
-    heads = config.num_attention_heads
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    if "rotary" not in changes:
-        require_full_rope(config, config.rope_parameters)
-        changes["rotary"] = rotary_from_config(config, head_dim, adjacent=adjacent)
-    return AttentionSpec(heads, getattr(config, "num_key_value_heads", None) or heads, head_dim, **changes)
 
 
 def partial_rope(config: Any, adjacent: bool = False, **changes: Any) -> RotarySpec:
@@ -64,48 +99,6 @@ def window(config: Any, index: int) -> int | None:
     return None
 
 
-class Block(nn.Module):
-    def __init__(self, self_attn: nn.Module, mlp: nn.Module, norm: Callable[[], nn.Module]) -> None:
-        super().__init__()
-        self.input_layernorm, self.self_attn = norm(), self_attn
-        self.post_attention_layernorm, self.mlp = norm(), mlp
-
-    def forward(self, x: Tensor, batch: ForwardBatch) -> Tensor:
-        x = self.self_attn(x, batch, norm=self.input_layernorm, residual=donate(x))
-        return self.mlp(x, norm=self.post_attention_layernorm, residual=donate(x))
-
-
-class Model(CausalLM):
-    weight_rules: Rules = (Rename(r"^model\.", ""),)
-
-    def __init__(self, config: Any) -> None:
-        super().__init__(config)
-        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
-        self.layers = nn.ModuleList(self.block(config, index) for index in range(config.num_hidden_layers))
-        self.norm = self.final_norm(config)
-        self.lm_head = Head(self.embed_tokens, config.tie_word_embeddings)
-
-    def block(self, config: Any, index: int) -> nn.Module:
-        return Block(self.attention(config, index), self.feed_forward(config, index), lambda: self.new_norm(config))
-
-    def attention(self, config: Any, index: int) -> nn.Module:
-        return SelfAttention(config.hidden_size, attention_spec(config), config.attention_bias)
-
-    def feed_forward(self, config: Any, index: int) -> nn.Module:
-        bias = getattr(config, "mlp_bias", False)
-        return GatedMLP(config.hidden_size, config.intermediate_size, config.hidden_act, bias)
-
-    def new_norm(self, config: Any) -> nn.Module:
-        return RMSNorm(config.hidden_size, config.rms_norm_eps)
-
-    def final_norm(self, config: Any) -> nn.Module:
-        return self.new_norm(config)
-
-    def embed(self, input_ids: Tensor) -> Tensor:
-        return self.embed_tokens(input_ids)
-
-    def forward(self, input_ids: Tensor, batch: ForwardBatch) -> Tensor:
-        x = batch.splice(self.embed(batch.without_image_ids(input_ids, 0)))
-        for layer in self.layers:
-            x = layer(x, batch)
-        return self.norm(x)
+def require_full_rope(config: Any, parameters: Mapping[str, Any]) -> None:
+    if parameters.get("partial_rotary_factor", 1) != 1:
+        raise ModelingError(f"partial_rotary_factor is not implemented for {config.model_type} models.")

@@ -7,21 +7,9 @@ from torch import Tensor, nn
 from modeling.attention import ForwardBatch
 from modeling.attention.specs.variants import ChunkedAttention, ChunkedSpec
 from modeling.errors import ModelingError, unknown
-from modeling.layers import (
-    Drop,
-    Experts,
-    GatedMLP,
-    MixtureOfExperts,
-    Norm,
-    Rename,
-    Router,
-    Routing,
-    SelfAttention,
-    Transpose,
-    renames,
-)
+from modeling.layers import Drop, GatedMLP, Norm, Rename, SelfAttention, Transpose, renames
 from modeling.layers.elementwise import QKVNorm
-from modeling.layers.experts import Routes
+from modeling.layers.experts import Experts, MixtureOfExperts, Router, Routes, Routing
 from modeling.models import llama
 
 
@@ -57,6 +45,8 @@ class Attention(SelfAttention):
 
 
 class InputWeightedMoE(MixtureOfExperts):
+    """An MoE whose routing weights scale the experts' inputs, not their outputs."""
+
     def routed(self, x: Tensor, routes: Routes, residual: Tensor | None) -> Tensor:
         for ids, weights in zip(routes.ids.split(1, 1), routes.weights.split(1, 1), strict=True):
             residual = self.experts((x * weights).to(x.dtype), Routes(ids, weights.new_ones(weights.shape)), residual)

@@ -16,7 +16,7 @@ class Model(llama.Model):
 
     @classmethod
     def around(cls, text: type[CausalLM] | None) -> type[CausalLM] | None:
-        """Any family that keeps Llama's embeddings and forward pass, which is where images are spliced in."""
+        """LLaVA can wrap any family that keeps Llama's embeddings and forward pass, where images are spliced in."""
         like_llama = all(getattr(text, name, None) is getattr(llama.Model, name) for name in ("embed", "forward"))
         return cls if text is llama.Model else _with_tower(cast(Any, text)) if like_llama else None
 

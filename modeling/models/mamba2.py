@@ -11,7 +11,7 @@ from modeling.layers import CausalLM, Embedding, Head, RMSNorm, renames
 from modeling.layers.mamba2 import MAMBA2_RULES, GatedNorm, Mamba2Mixer, dt_limit
 
 CONTEXT = 1 << 20
-"""It has no positions, and its config names no length."""
+"""The context length. Mamba-2 has no positions, and its config names no length."""
 
 
 class Block(nn.Module):
@@ -40,9 +40,6 @@ class Model(CausalLM):
         self.layers = nn.ModuleList(Block(config) for _ in range(config.num_hidden_layers))
         self.norm = RMSNorm(config.hidden_size, config.layer_norm_epsilon)
         self.lm_head = Head(self.embed_tokens, config.tie_word_embeddings)
-
-    def embed(self, input_ids: Tensor) -> Tensor:
-        return self.embed_tokens(input_ids)
 
     def forward(self, input_ids: Tensor, batch: ForwardBatch) -> Tensor:
         embedded = self.embed(input_ids)

@@ -40,9 +40,5 @@ class MultimodalModel(Model):
     """Ministral 3 or Mistral Small 3, with Pixtral's vision tower."""
 
     vision_class = Patches
-    weight_rules = (
-        Patches.not_text(),
-        Rename(r"^(model\.)?language_model\.", ""),
-        *Model.weight_rules,
-    )
+    weight_rules = (Patches.not_text(), Rename(r"^(model\.)?language_model\.", ""), *Model.weight_rules)
     implemented = {"model_type": ("ministral3", "mistral")}

@@ -4,15 +4,10 @@ from typing import Any
 
 from torch import nn
 
-from modeling.layers import Experts, MixtureOfExperts, Rename, Router, Routing, SelfAttention
+from modeling.layers import Experts, MixtureOfExperts, Router, Routing, SelfAttention, renames
 from modeling.models import llama
 
-EXPERT_NAMES = (
-    Rename(r"\.block_sparse_moe\.", ".mlp."),
-    Rename(r"\.w1\.", ".gate_proj."),
-    Rename(r"\.w3\.", ".up_proj."),
-    Rename(r"\.w2\.", ".down_proj."),
-)
+EXPERT_NAMES = renames({"block_sparse_moe": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"})
 
 
 class Model(llama.Model):

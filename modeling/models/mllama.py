@@ -1,4 +1,4 @@
-"""Llama 3.2 Vision: Llama with gated cross-attention layers between its own, which text alone passes by."""
+"""Llama 3.2 Vision: Llama with added layers of gated cross-attention, which requests without images skip."""
 
 from typing import Any
 
@@ -13,13 +13,14 @@ from modeling.models import llama
 TOWER = {"image_size": 448, "patch_size": 14, "max_num_tiles": 4}
 """The defaults of the tower's keys that size the cross-attention's KV cache."""
 EXTRA_TOKENS = 8
-"""They have an embedding but no logit. The image's placeholder is the first."""
+"""The number of tokens that have an embedding but no logit. The image placeholder is the first."""
 
 
 class ImageAttention(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
-        dense, tower = llama.attention_spec(config, rotary=None), TOWER | getattr(config, "vision_config", {})
+        dense = llama.attention_spec(config, rotary=None)
+        tower = TOWER | getattr(config, "vision_config", {})
         heads, kv_heads = (dense.heads, dense.head_dim), (dense.kv_heads, dense.head_dim)
         self.q_proj = Linear(config.hidden_size, heads, "column")
         self.kv_proj = Linear(config.hidden_size, {"k_proj": kv_heads, "v_proj": kv_heads}, "column")
@@ -30,9 +31,10 @@ class ImageAttention(nn.Module):
 
     def forward(self, x: Tensor, states: Tensor | None, batch: ForwardBatch, norm: Norm) -> Tensor:
         heads = (-1, len(self.q_norm.weight))
-        q, k, v = self.q_norm(self.q_proj(x, norm).unflatten(1, heads)), None, None
+        q = self.q_norm(self.q_proj(x, norm).unflatten(1, heads))
+        k = v = None
         if states is not None:
-            k, v = (own.unflatten(1, heads) for own in self.kv_proj.split(self.kv_proj(states)))
+            k, v = (segment.unflatten(1, heads) for segment in self.kv_proj.split(self.kv_proj(states)))
             k = self.k_norm(k)
         return self.o_proj(self.attention(q, k, v, batch))
 
@@ -40,9 +42,8 @@ class ImageAttention(nn.Module):
 class CrossBlock(nn.Module):
     def __init__(self, config: Any, mlp: nn.Module) -> None:
         super().__init__()
-        self.input_layernorm, self.post_attention_layernorm = (
-            RMSNorm(config.hidden_size, config.rms_norm_eps) for _ in "12"
-        )
+        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.cross_attn, self.cross_attn_attn_gate = ImageAttention(config), parameter(1)
         self.mlp, self.cross_attn_mlp_gate = mlp, parameter(1)
 

@@ -7,20 +7,9 @@ from torch import Tensor, nn
 from modeling.attention import ForwardBatch
 from modeling.attention.specs.mamba2 import Mamba2Spec
 from modeling.errors import ModelingError
-from modeling.layers import (
-    MLP,
-    Experts,
-    Linear,
-    MixtureOfExperts,
-    Norm,
-    Rename,
-    RMSNorm,
-    SelfAttention,
-    donate,
-    renames,
-)
+from modeling.layers import MLP, Linear, Norm, Rename, RMSNorm, SelfAttention, donate, renames
 from modeling.layers.deepseek_moe import aux_loss_free_router
-from modeling.layers.experts import Routes
+from modeling.layers.experts import Experts, MixtureOfExperts, Routes
 from modeling.layers.mamba2 import MAMBA2_RULES, GatedNorm, Mamba2Mixer, dt_limit
 from modeling.models import llama
 

@@ -10,9 +10,7 @@ from modeling.models import llama
 
 
 class Model(llama.Model):
-    def block(self, config: Any, index: int) -> nn.Module:
-        attention, mlp = self.attention(config, index), self.feed_forward(config, index)
-        return PostNormBlock(attention, mlp, lambda: self.new_norm(config))
+    block_class = PostNormBlock
 
     def attention(self, config: Any, index: int) -> nn.Module:
         spec = llama.attention_spec(config)

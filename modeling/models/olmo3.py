@@ -14,7 +14,8 @@ from modeling.models import llama
 
 def rope(config: Any, index: int) -> RotarySpec:
     kinds = config.rope_parameters
-    if len({own["rope_theta"] for own in kinds.values()}) > 1:  # transformers gives a flat one to the full layers only
+    # transformers gives a flat rope_theta to the full layers only.
+    if len({parameters["rope_theta"] for parameters in kinds.values()}) > 1:
         raise ModelingError("OLMo 3 needs the same rope_theta for each kind of layer in rope_parameters.")
     parameters = kinds[config.layer_types[index]]
     llama.require_full_rope(config, parameters)
@@ -22,9 +23,7 @@ def rope(config: Any, index: int) -> RotarySpec:
 
 
 class Model(llama.Model):
-    def block(self, config: Any, index: int) -> nn.Module:
-        attention, mlp = self.attention(config, index), self.feed_forward(config, index)
-        return PostNormBlock(attention, mlp, lambda: self.new_norm(config))
+    block_class = PostNormBlock
 
     def attention(self, config: Any, index: int) -> nn.Module:
         spec = llama.attention_spec(config, rotary=rope(config, index), window=llama.window(config, index))

@@ -13,6 +13,5 @@ class Model(llama.Model):
 
     def attention(self, config: Any, index: int) -> nn.Module:
         rotary = llama.partial_rope(config, original_max_position_embeddings=config.original_max_position_embeddings)
-        return SelfAttention(
-            config.hidden_size, llama.attention_spec(config, rotary=rotary, window=config.sliding_window)
-        )
+        spec = llama.attention_spec(config, rotary=rotary, window=config.sliding_window)
+        return SelfAttention(config.hidden_size, spec)

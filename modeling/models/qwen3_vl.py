@@ -23,7 +23,7 @@ class Model(llama.Model):
         return NormedAttention(config.hidden_size, spec, q_norm, k_norm, config.attention_bias)
 
     def forward(self, input_ids: Tensor, batch: ForwardBatch) -> Tensor:
-        x, features = batch.splice(self.embed(input_ids)), batch.images.features
+        x, features = self.embed_inputs(input_ids, batch), batch.images.features
         for level, layer in enumerate(self.layers, 1):
             x = layer(x, batch)
             if features and level < len(features.levels):

@@ -1,4 +1,4 @@
-"""Tensor, expert and data parallelism. A model is built for one card, and sharded before its weights are read."""
+"""Tensor, expert and data parallelism. A model is built for one GPU, and sharded before its weights are read."""
 
 from modeling.parallel.block import Block, CannotShard
 

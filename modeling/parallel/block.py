@@ -26,7 +26,7 @@ def scaled(run: range, size: int) -> range:
 
 
 def end_to_end(parts: Iterable[tuple[int, range]]) -> list[range]:
-    """Runs within parts of these widths, as runs within all of them."""
+    """Ranges within parts of the given widths, as ranges within the parts' concatenation."""
     widths, runs = zip(*parts, strict=True)
     return [range(at + run.start, at + run.stop) for at, run in zip(accumulate((0, *widths)), runs, strict=False)]
 
@@ -44,7 +44,7 @@ class Block:
         return [child for child in self.module.children() if isinstance(child, kind)]
 
     def own(self, count: int, what: str, repeatable: bool = False) -> range:
-        """This rank's among `count` things. With fewer `repeatable` things than ranks, neighbours hold the same one."""
+        """This rank's range of `count` heads or channels. With too few `repeatable` ones, neighbours hold the same."""
         rank, size = self.ranks.rank, self.ranks.size
         if count % size and not (repeatable and size % count == 0):
             nor = ", and is not a multiple of them" * repeatable
@@ -57,18 +57,18 @@ class Block:
         shard_parameter(owner, name, self.ranks, axis, *runs)
 
     def shard_linears(self, heads: Mapping[int, range] | None = None) -> range:
-        """Shard the column layers' outputs and the row layer's inputs, and return this rank's of those inputs.
+        """Shard the column layers' outputs and the row layer's inputs. Returns this rank's range of those inputs.
 
         `heads` gives this rank's heads by their whole number, for sizes of the form (heads, channels of a head).
         """
         for layer in self.columns:
-            parts = ((channels(size), self._own_channels(size, heads or {})) for size in layer.segments.values())
+            parts = ((channels(size), self._local_channels(size, heads or {})) for size in layer.segments.values())
             self.shard_outputs(layer, *end_to_end(parts))
-        self.shard_inputs(own := self._own_channels(self.rows[0].inputs, heads or {}))
-        return own
+        self.shard_inputs(inputs := self._local_channels(self.rows[0].inputs, heads or {}))
+        return inputs
 
     def shard_outputs(self, layer: Linear, *runs: range) -> None:
-        """Of one column layer."""
+        """Keep `runs` of the outputs of one column-parallel layer."""
         shard = shard_parameter(layer, "weight", self.ranks, 0, *runs)
         assert shard
         self.shard(layer, "bias", 0, *runs)
@@ -76,11 +76,11 @@ class Block:
         layer.widths = [end - start for start, end in pairwise(bounds)]
 
     def shard_inputs(self, run: range) -> None:
-        """Of the row layer."""
+        """Keep `run` of the inputs of the row-parallel layer."""
         self.shard(self.rows[0], "weight", 1, run)
         self.shard(self.rows[0], "bias", None)
 
-    def _own_channels(self, size: Size, heads: Mapping[int, range]) -> range:
+    def _local_channels(self, size: Size, heads: Mapping[int, range]) -> range:
         if isinstance(size, Whole):
             return range(size)
         if isinstance(size, int):

@@ -1,4 +1,4 @@
-"""Expert parallelism. Each rank routes its own tokens, and runs its own experts on the tokens of all ranks."""
+"""Expert parallelism. Each rank routes the tokens of its requests, and runs its experts on the tokens of all ranks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,8 +15,8 @@ from modeling.parallel.process_group import Ranks
 from modeling.parallel.shards import shard_parameter
 
 
-class _Pass:
-    """What the experts need of the running pass's batch, which a model does not hand to its MLPs."""
+class _RunningStep:
+    """The token counts of the running forward pass. The experts need them, and a model hands its MLPs no batch."""
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks, self.static = ranks, False
@@ -34,28 +34,29 @@ class _Pass:
 
 @dataclass
 class _ExpertDispatch:
-    """The `forward` of an `Experts` that holds only those in `own`."""
+    """The `forward` of an `Experts` that holds only the `local` ones: all-to-all, the experts, and all-to-all back."""
 
     part: Callable[[Tensor, Routes], Tensor]
-    own: range
-    running: _Pass
+    local: range
+    running: _RunningStep
 
     def __call__(self, x: Tensor, routes: Routes, residual: Tensor | None = None) -> Tensor:
         ranks, counts = self.running.ranks, self.running.counts
-        mine, fields = [len(x)] * ranks.size, (x, routes.ids.int(), routes.weights)
+        sent = [len(x)] * ranks.size
+        fields = (x, routes.ids.int(), routes.weights)
         packed = [field.contiguous().view(torch.uint8) for field in fields]
-        gathered = ranks.all_to_all(torch.cat(packed, 1).repeat(ranks.size, 1), mine, counts)
+        gathered = ranks.all_to_all(torch.cat(packed, 1).repeat(ranks.size, 1), sent, counts)
         columns = gathered.split([field.shape[1] for field in packed], 1)
         tokens, ids, weights = (
             column.clone(memory_format=torch.contiguous_format).flatten().view(field.dtype).view(len(column), -1)
             for column, field in zip(columns, fields, strict=True)
         )
-        outputs = ranks.all_to_all(self._mix(tokens, ids - self.own.start, weights), counts, mine)
+        outputs = ranks.all_to_all(self._mix(tokens, ids - self.local.start, weights), counts, sent)
         y = outputs.unflatten(0, (ranks.size, -1)).sum(0)
         return y if residual is None else y.add_(residual)
 
     def _mix(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        here = (ids >= 0) & (ids < len(self.own))
+        here = (ids >= 0) & (ids < len(self.local))
         if self.running.static:  # No shape may depend on the routes, so other ranks' pairs get expert 0 and no weight.
             return self.part(x, Routes(ids * here, weights * here))
         tokens, choices = here.nonzero().unbind(1)
@@ -71,23 +72,24 @@ def is_expert_parallel(module: nn.Module) -> bool:
 
 
 def apply_expert_parallel(model: CausalLM, ranks: Ranks) -> list[str]:
-    """Returns what was done, for `explain`."""
-    running, done = _Pass(ranks), dict[str, None]()
+    """Keep this rank's experts of each MoE layer. Returns lines for `explain`."""
+    running = _RunningStep(ranks)
+    descriptions = dict[str, None]()
     for path, module in model.named_modules():
         if not isinstance(module, Experts):
             continue
-        count, rest = divmod(module.count, ranks.size)
-        if rest:
+        count, remainder = divmod(module.count, ranks.size)
+        if remainder:
             raise ModelingError(f"expert_parallel={ranks.size} does not divide the {module.count} experts of {path}.")
-        own = range(ranks.rank * count, (ranks.rank + 1) * count)
+        local = range(ranks.rank * count, (ranks.rank + 1) * count)
         for name, _ in list(module.named_parameters()):
-            shard_parameter(module, name, ranks, 0, own)
-        module.forward = _ExpertDispatch(module.forward, own, running)  # type: ignore[method-assign]
-        done[f"experts {own.start} to {own.stop - 1} of {module.count}"] = None
-    if not done:
+            shard_parameter(module, name, ranks, 0, local)
+        module.forward = _ExpertDispatch(module.forward, local, running)  # type: ignore[method-assign]
+        descriptions[f"experts {local.start} to {local.stop - 1} of {module.count}"] = None
+    if not descriptions:
         raise ModelingError(
             f"expert_parallel needs experts, and this {model.config.model_type} model has none. "
             "Use tensor_parallel or data_parallel."
         )
     model.register_forward_pre_hook(running.begin, with_kwargs=True)
-    return list(done)
+    return list(descriptions)

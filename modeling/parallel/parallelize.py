@@ -13,14 +13,10 @@ def parallelize(model: CausalLM, options: LoadOptions, ranks: Ranks) -> list[str
     lines *= options.data_parallel > 1
     if options.ranks_per_copy == 1:
         return lines
-    name, split = (
-        ("tensor", apply_tensor_parallel) if options.tensor_parallel > 1 else ("expert", apply_expert_parallel)
-    )
-    whole, done = model.parameter_count, split(model, ranks)
-    held, model.parameters_on_other_ranks = model.parameter_count, whole - model.parameter_count
-    heading = f"{name}_parallel={ranks.size}: rank {ranks.rank} holds {held:,} parameters"
-    return [
-        *lines,
-        heading,
-        *(f"  {line}" for line in [*done, "all else, with embeddings and head: whole on every rank"]),
-    ]
+    name = "tensor" if options.tensor_parallel > 1 else "expert"
+    total = model.parameter_count
+    details = (apply_tensor_parallel if name == "tensor" else apply_expert_parallel)(model, ranks)
+    held = model.parameter_count
+    model.parameters_on_other_ranks = total - held
+    lines.append(f"{name}_parallel={ranks.size}: rank {ranks.rank} holds {held:,} parameters")
+    return lines + [f"  {line}" for line in [*details, "all else, with embeddings and head: whole on every rank"]]

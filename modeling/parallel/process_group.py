@@ -17,14 +17,14 @@ MESSAGE_NUMBERS = 4
 
 
 class RankLost(ModelingError):
-    """Nothing that needs the group can run after this."""
+    """A rank has lost its connections. Nothing that needs the process group can run after this."""
 
 
 class Ranks:
-    """Host values travel by gloo, so that agreeing never waits for the device. A group of one sends nothing.
+    """A process group. Host values travel by gloo, so that agreeing never waits for the GPU. One rank sends nothing.
 
-    Every talk between hosts opens with a message of one size that names its topic. Ranks that are at different points
-    of their scripts therefore get an error, not each other's bytes.
+    Every exchange between hosts opens with a message of fixed size that names its topic. Ranks that are at different
+    points of their scripts therefore get an error, not each other's bytes.
     """
 
     def __init__(self, rank: int = 0, size: int = 1, hosts: Any = None, devices: Any = None) -> None:
@@ -34,7 +34,7 @@ class Ranks:
 
     @classmethod
     def of(cls, group: Any) -> "Ranks":
-        """Over a host engine's group, which carries only the layers' all-reduces and is never closed from here."""
+        """Wrap a host engine's group, which carries only the layers' all-reduces and is never closed from here."""
         if not isinstance(group, dist.ProcessGroup):
             raise ModelingError(f"process_group must be a torch.distributed group that holds this rank, not {group!r}.")
 
@@ -45,7 +45,7 @@ class Ranks:
         return HostRanks(group.rank(), group.size(), all_reduce)
 
     def capturable(self, device: torch.device) -> bool:
-        """Whether a CUDA graph can hold the collectives. gloo takes a card's tensors through the host."""
+        """Whether a CUDA graph can hold the collectives. gloo takes a GPU's tensors through the host."""
         group = self._groups.get("devices")
         return group is None or device.type == "cpu" or dist.get_backend(group) != "gloo"
 
@@ -58,12 +58,12 @@ class Ranks:
         )
         received = [torch.empty_like(message) for _ in range(self.size)]
         self._call(dist.all_gather, "hosts", received, message)
-        messages = [each.tolist() for each in received]
-        if others := [rank for rank, each in enumerate(messages) if each[0] != messages[self.rank][0]]:
+        messages = [tensor.tolist() for tensor in received]
+        if astray := [rank for rank, (checksum, *_) in enumerate(messages) if checksum != messages[self.rank][0]]:
             raise ModelingError(
-                f"Rank {self.rank} is at {topic}, but rank {others[0]} is not. Every rank must make the same calls."
+                f"Rank {self.rank} is at {topic}, but rank {astray[0]} is not. Every rank must make the same calls."
             )
-        return [each[1 : 1 + len(numbers)] for each in messages]
+        return [values[: len(numbers)] for _, *values in messages]
 
     def gather(self, topic: str, value: T) -> list[T]:
         """The `value` of each rank. It is pickled."""

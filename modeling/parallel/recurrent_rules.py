@@ -1,4 +1,4 @@
-"""The tensor-parallel sharding rules of the layers that carry a state. Each returns what it did, for `explain`."""
+"""The tensor-parallel sharding rules of recurrent layers. Each returns what it did, for `explain`."""
 
 from dataclasses import replace
 
@@ -33,9 +33,9 @@ def shard_kda(block: Block) -> str:
         raise CannotShard("it is not in a KimiDeltaAttention")
     spec = net.recurrence.spec
     heads = block.own(spec.value_heads, "heads")
-    own = block.shard_linears({spec.value_heads: heads})
-    block.shard(net, "filters", 0, *end_to_end([(net.width, own)] * 3))
-    block.shard(net, "dt_bias", 0, own)
+    channels = block.shard_linears({spec.value_heads: heads})
+    block.shard(net, "filters", 0, *end_to_end([(net.width, channels)] * 3))
+    block.shard(net, "dt_bias", 0, channels)
     block.shard(net, "A_log", 2, heads)
     net.recurrence.spec = replace(spec, key_heads=len(heads), value_heads=len(heads))
     return f"{len(heads)} of {spec.value_heads} heads"
@@ -64,8 +64,9 @@ def shard_mamba2(block: Block) -> str:
 def shard_conv(block: Block) -> str:
     if not isinstance(conv := block.module, ShortConv):
         raise CannotShard("it is not in a ShortConv")
-    spec, own = conv.convolution.spec, block.shard_linears()
+    spec = conv.convolution.spec
+    channels = block.shard_linears()
     for name in ("filters", "filter_bias"):
-        block.shard(conv, name, 0, own)
-    conv.convolution.spec = replace(spec, channels=len(own))
-    return f"{len(own)} of {spec.channels} channels"
+        block.shard(conv, name, 0, channels)
+    conv.convolution.spec = replace(spec, channels=len(channels))
+    return f"{len(channels)} of {spec.channels} channels"

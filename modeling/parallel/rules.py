@@ -20,7 +20,9 @@ def shard_mlp(block: Block) -> str:
     inputs = block.rows[0].inputs
     if set(_column_sizes(block)) != {inputs}:  # Such as a gate and its values in one segment.
         raise CannotShard("its column layers' segments are not the inputs of its row layer")
-    if set(block.module.parameters()) - {own for child in block.children(Linear) for own in child.parameters()}:
+    if set(block.module.parameters()) - {
+        parameter for child in block.children(Linear) for parameter in child.parameters()
+    }:
         raise CannotShard("it has more than linear layers")
     return f"{len(block.shard_linears())} of {channels(inputs)} channels"
 
@@ -30,15 +32,15 @@ def shard_moe(block: Block) -> str:
     moe = block.module
     assert isinstance(moe, MixtureOfExperts)
     experts, width = moe.experts, moe.experts.width
-    own = block.own(width, "channels in each expert")
+    local = block.own(width, "channels in each expert")
     for name in ("gate_up_proj", "gate_up_proj_bias"):
-        block.shard(experts, name, 1, *end_to_end([(width, own)] * len(experts.segments)))
-    block.shard(experts, "down_proj", 2, own)
+        block.shard(experts, name, 1, *end_to_end([(width, local)] * len(experts.segments)))
+    block.shard(experts, "down_proj", 2, local)
     block.shard(experts, "down_proj_bias", None)
     if moe.shared_experts:
         Block(f"{block.path}.shared_experts", moe.shared_experts, block.ranks).shard_linears()
     moe.forward = AllReduceMoE(moe.forward, block.ranks)  # type: ignore[method-assign]
-    return f"{len(own)} of {width} channels of each"
+    return f"{len(local)} of {width} channels of each"
 
 
 def keep_experts(block: Block) -> str:
@@ -49,8 +51,8 @@ def _shard_heads(block: Block, count: int, kv_count: int) -> tuple[range, range]
     """The projections, QK-norms, sinks and output groups. Returns this rank's query heads and KV heads."""
     if not all(isinstance(size, tuple) and size[0] in (count, kv_count) for size in _column_sizes(block)):
         raise CannotShard("its column layers are not given in heads")
-    own = block.own(count, "attention heads")
-    heads = {kv_count: block.own(kv_count, "KV heads", repeatable=True), count: own}
+    query_heads = block.own(count, "attention heads")
+    heads = {kv_count: block.own(kv_count, "KV heads", repeatable=True), count: query_heads}
     block.shard_linears(heads)
     for norm in block.children(Norm):
         if norm.weight.dim() == 2 and (run := heads.get(len(norm.weight))):
@@ -58,12 +60,12 @@ def _shard_heads(block: Block, count: int, kv_count: int) -> tuple[range, range]
             block.shard(norm, "bias", 0, run)
     for owner in (block.stateful[0], block.module):
         if hasattr(owner, "sinks"):
-            block.shard(owner, "sinks", 0, own)
+            block.shard(owner, "sinks", 0, query_heads)
     for grouped in block.children(GroupedLinear):
         groups = block.own(grouped.groups, "groups")
         block.shard(grouped, "weight", 0, scaled(groups, len(grouped.weight) // grouped.groups))
         grouped.groups = len(groups)
-    return own, heads[kv_count]
+    return query_heads, heads[kv_count]
 
 
 def _dense_shard(block: Block, spec: AttentionSpec) -> tuple[AttentionSpec, str]:
@@ -72,45 +74,46 @@ def _dense_shard(block: Block, spec: AttentionSpec) -> tuple[AttentionSpec, str]
         raise CannotShard("a norm spans its heads")
     heads, kv_heads = _shard_heads(block, spec.heads, spec.kv_heads)
     alibi = spec.alibi and spec.alibi[heads.start : heads.stop]
-    done = f"{len(heads)} of {spec.heads} heads, on {len(kv_heads)} of {spec.kv_heads} KV heads"
-    return replace(spec, heads=len(heads), kv_heads=len(kv_heads), alibi=alibi), done
+    description = f"{len(heads)} of {spec.heads} heads, on {len(kv_heads)} of {spec.kv_heads} KV heads"
+    return replace(spec, heads=len(heads), kv_heads=len(kv_heads), alibi=alibi), description
 
 
 def shard_dense(block: Block) -> str:
     layer = block.stateful[0]
-    layer.spec, done = _dense_shard(block, layer.spec)
-    return done
+    layer.spec, description = _dense_shard(block, layer.spec)
+    return description
 
 
-def shard_chunked(block: Block) -> str:
+def shard_dense_variant(block: Block) -> str:
     layer = block.stateful[0]
-    dense, done = _dense_shard(block, layer.spec.dense)
+    dense, description = _dense_shard(block, layer.spec.dense)
     layer.spec = replace(layer.spec, dense=dense)
-    return done
+    return description
 
 
 def shard_shared_kv(block: Block) -> str:
-    """It follows the layer whose KV cache it reads, which comes earlier and so has been seen to."""
+    """A shared-KV layer is sharded like the layer whose KV cache it reads, which comes earlier."""
     layer = block.stateful[0]
     assert isinstance(layer, SharedKVAttention)
     if layer.source.spec == layer.spec.dense:
         raise CannotShard("the layer whose KV cache it reads is")
     try:
-        return shard_chunked(block)
+        return shard_dense_variant(block)
     except CannotShard as reason:
         raise ModelingError(f"tensor_parallel cannot shard {block.path} like its KV cache: {reason}.") from reason
 
 
-def _on_one_cache(own: int, count: int, indexer: bool) -> str:
-    return f"{own} of {count} heads; the cache{' and the indexer' * indexer}, which all heads read, whole on every rank"
+def _on_one_cache(local: int, count: int, indexer: bool) -> str:
+    shared = "the cache and the indexer" if indexer else "the cache"
+    return f"{local} of {count} heads; {shared}, which all heads read, whole on every rank"
 
 
 def shard_latent(block: Block) -> str:
-    """Also for compressed layers: the heads of both read one KV cache."""
+    """For MLA and compressed attention, whose heads all read one KV cache."""
     spec = block.stateful[0].spec
     heads = len(_shard_heads(block, spec.heads, spec.heads)[0])
     block.stateful[0].spec = replace(spec, heads=heads)
-    return _on_one_cache(heads, spec.heads, bool(getattr(spec, "indexer", None)))
+    return _on_one_cache(heads, spec.heads, spec.traits.has_indexer)
 
 
 def shard_indexed(block: Block) -> str:
@@ -121,4 +124,4 @@ def shard_indexed(block: Block) -> str:
 
 
 MOE_RULES = {MixtureOfExperts.forward: shard_moe, Experts.forward: keep_experts}
-"""By the `forward` that a rule is right for. These rules see to everything in their module, and to its all-reduce."""
+"""The MoE rules, by the `forward` that each is right for. They shard their whole module, and add its all-reduce."""

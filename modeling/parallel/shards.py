@@ -12,7 +12,7 @@ Where: TypeAlias = tuple[int | slice, ...]
 
 
 class Shard(NamedTuple):
-    """Of a tensor of `shape`, the rising `runs` along `axis`, end to end.
+    """The part of a tensor of `shape` that consists of the rising `runs` along `axis`, end to end.
 
     With no `axis` it is a bias of outputs that are summed over the ranks: the first holds it, and the others zeros.
     """
@@ -27,13 +27,14 @@ class Shard(NamedTuple):
         return tuple(sum(map(len, self.runs)) if axis == self.axis else size for axis, size in enumerate(self.shape))
 
     def take(self, whole: Tensor) -> Tensor:
-        """Nothing outside the shard is read."""
+        """This shard of `whole`. Nothing outside the shard is read."""
         if self.axis is None:
             return whole.new_zeros(whole.shape) if self.ranks.rank else whole
         parts = [whole.narrow(self.axis, run.start, len(run)) for run in self.runs]
         return parts[0] if len(parts) == 1 else torch.cat(parts, self.axis)
 
     def held_before(self, index: int) -> int:
+        """How many of the indices below `index` this shard holds."""
         return sum(len(range(run.start, min(run.stop, index))) for run in self.runs)
 
     def piece(self, where: Where) -> tuple[Where, "Shard"]:
@@ -71,7 +72,7 @@ def shard_parameter(module: nn.Module, name: str, ranks: Ranks, axis: int | None
 
 
 def shards_of(model: nn.Module) -> Mapping[str, Shard]:
-    """By the parameter's full name. Parameters that every rank holds whole are left out."""
+    """The shards of a model by the parameter's full name. Parameters that every rank holds whole are left out."""
     return {
         f"{path}.{name}": shard
         for path, module in model.named_modules()

@@ -17,7 +17,7 @@ from modeling.plugins import imported
 
 
 def apply_tensor_parallel(model: nn.Module, ranks: Ranks) -> list[str]:
-    """Returns what was done, for `explain`."""
+    """Shard every block of `model`. Returns lines for `explain`."""
     return [f"{count} x {what}" for what, count in Counter(_visit(Block("", model, ranks))).items()]
 
 
@@ -34,11 +34,11 @@ def _visit(block: Block) -> Iterator[str]:
 
 def _shard(block: Block) -> str:
     try:
-        done = _rule(block)(block)
+        description = _rule(block)(block)
     except CannotShard as reason:
         return f"whole on every rank, because {reason}"
     block.rows[0].forward = AllReduceLinear(block.rows[0].forward, block.ranks)  # type: ignore[method-assign]
-    return done
+    return description
 
 
 def _rule(block: Block) -> Callable[[Block], str]:

@@ -1,4 +1,4 @@
-"""Joins the processes that `torchrun` started, and gives each its card and its group."""
+"""Joins the processes that `torchrun` started, and gives each its GPU and its group."""
 
 import atexit
 import functools
@@ -25,11 +25,11 @@ class World(NamedTuple):
     model: Ranks = ALONE
     """The neighbouring ranks that hold one copy of the weights between them."""
     tensor_parallel: bool = False
-    """Those ranks all run the same requests, as they do not under expert parallelism."""
+    """Whether those ranks all run the same requests, which under expert parallelism they do not."""
 
     @property
     def dp_rank_and_size(self) -> tuple[int, int]:
-        """This rank's number among the engines that take requests of their own, and how many there are."""
+        """This rank's data-parallel rank, and the number of engines that take separate requests."""
         return self.everyone.rank // self.tp_group.size, self.everyone.size // self.tp_group.size
 
     @property
@@ -66,7 +66,8 @@ def join(options: LoadOptions) -> World:
     """Starts the process group if there is none. All ranks must call it."""
     if options.processes == 1:
         return World()
-    size, width = launched()[1], options.ranks_per_copy
+    size = launched()[1]
+    width = options.ranks_per_copy
     if size != options.processes:
         asked = ", ".join(f"{name}={count}" for name, count in options.parallel.items())
         advice = f"Start the script with `torchrun --nproc-per-node {options.processes}`"
@@ -116,16 +117,16 @@ def check_alike(ranks: Ranks, description: str) -> None:
 
 
 def check_balance(ranks: Ranks, device: Device) -> None:
-    """Every rank's pool is as small as the smallest, so a card that something else has filled wastes the others."""
+    """Every rank's pool is as small as the smallest, so a GPU that something else has filled wastes the others."""
     if ranks.size == 1:
         return
-    free = [own for (own,) in ranks.exchange("loading", device.free_memory())]
+    free = [free_bytes for (free_bytes,) in ranks.exchange("loading", device.free_memory())]
     if min(free) < BALANCE * max(free):
         raise ModelingError(
             f"The ranks' memory is unbalanced: rank {free.index(min(free))} has {format_bytes(min(free))} free, and "
-            f"rank {free.index(max(free))} has {format_bytes(max(free))}. Is another process using one of the cards?"
+            f"rank {free.index(max(free))} has {format_bytes(max(free))}. Is another process using one of the GPUs?"
         )
 
 
 def least_free_memory(ranks: Ranks, device: Device) -> int:
-    return min(own for (own,) in ranks.exchange("sizing the cache", device.free_memory()))
+    return min(free_bytes for (free_bytes,) in ranks.exchange("sizing the cache", device.free_memory()))

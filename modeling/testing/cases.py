@@ -26,6 +26,10 @@ def map_tensors(function: Callable[[Tensor], Any], inputs: Any) -> Any:
     return function(inputs) if isinstance(inputs, Tensor) else inputs
 
 
+def in_float64(x: Tensor) -> Tensor:
+    return x.double() if x.is_floating_point() else x
+
+
 class Draw:
     """Makes one layer's inputs, with a standard deviation of `scale`. They may then be changed in place."""
 
@@ -47,7 +51,7 @@ class Draw:
 
 
 class Cases(ABC, Generic[SpecT]):
-    """Named by `LayerKind.cases`. The steps, pages and batches are the same for all kinds."""
+    """One kind's test cases, named by `LayerKind.cases`. Steps, pages and batches are the same for all kinds."""
 
     features: ClassVar[Mapping[str, Any]]
     """Small specs by name. Each meets every sort of step.

@@ -15,16 +15,15 @@ from modeling.errors import ModelingError
 from modeling.options.loading import CACHE_DTYPES, LoadOptions
 from modeling.testing import images, models, schedules
 from modeling.testing.cases import Cases, cases_of
-from modeling.testing.cases import rotary as rotary
 from modeling.testing.scenario import Mismatch
-from modeling.testing.schedules import Stage
+from modeling.testing.schedules import Harness
 
-Schedule = Callable[[Stage], None]
+Schedule = Callable[[Harness], None]
 
 
 @dataclass(frozen=True)
 class Result:
-    """`outcome` is "passed", "refused" or "failed". A refusal is honest, and no fault."""
+    """The result of one case. `outcome` is "passed", "refused" or "failed". A refusal is no fault."""
 
     case: str
     outcome: str
@@ -72,37 +71,37 @@ class _Suite:
         return list({why: 0 for spec in specs for why in backend.unsupported(spec, self.device, dtype or self.dtype)})
 
     def _asked(self, specs: Sequence[Spec], dtype: torch.dtype) -> Backend:
-        """The runtime asks what a backend supports before it asks anything else."""
+        """A new backend that has been asked whether it supports `specs`, which the engine always asks first."""
         backend = self.make_backend()
         for spec in specs:
             backend.unsupported(spec, self.device, dtype)
         return backend
 
     def _case(self, name: str, schedule: Schedule, specs: Sequence[Spec], dtype: torch.dtype | None = None) -> _Case:
-        """On two layers of each spec."""
+        """A case that plays `schedule` on two layers of each spec."""
 
         @torch.inference_mode()
         def run() -> float:
-            stage = Stage(self._asked(specs, dtype or self.dtype), [*specs] * 2, self.device, dtype or self.dtype)
+            harness = Harness(self._asked(specs, dtype or self.dtype), [*specs] * 2, self.device, dtype or self.dtype)
             try:
-                schedule(stage)
+                schedule(harness)
             finally:  # A stray write explains a wrong output better than the output does.
-                for scenario in stage.started:
+                for scenario in harness.started:
                     scenario.check_storage()
-            return max(scenario.worst for scenario in stage.started)
+            return max(scenario.worst for scenario in harness.started)
 
         return _Case(name, self._refusals(specs, dtype), run)
 
     def _conditions(self, cases: Cases, spec: Spec, suffix: str) -> Iterator[_Case]:
-        """Those that the runtime would never put this backend in are left out."""
+        """The cases of `spec` under each condition that the engine could put this backend in."""
         backend = self._asked([spec], self.dtype)
         conditions: dict[str, tuple[Schedule, object]] = {
-            "smallest pages": (schedules.smallest_pages, spec.page_size == 1),
-            "pages of 48": (schedules.pages_of_48, spec.page_size == 1),
-            "pages of 256": (schedules.pages_of_256, spec.kind == "dense"),
+            "smallest pages": (partial(schedules.every_step, min_page=1), spec.page_size == 1),
+            "pages of 48": (partial(schedules.every_step, min_page=48), spec.page_size == 1),
+            "pages of 256": (partial(schedules.every_step, min_page=256), spec.kind == "dense"),
             "page boundaries": (schedules.page_boundaries, True),
             "tile boundaries": (partial(schedules.tile_boundaries, longest=cases.long_context // 8), True),
-            "head-major cache": (schedules.head_major, spec.kind == "dense"),
+            "head-major cache": (partial(schedules.every_step, head_major=True), spec.kind == "dense"),
             "shared prefix": (schedules.shared_prefix, True),
             "reused rows and pages": (schedules.reused_rows, True),
             "verified drafts": (schedules.drafts, not backend.approximates(spec)),
@@ -119,39 +118,38 @@ class _Suite:
         for name, cache_dtype in CACHE_DTYPES.items() if backend.precise else ():
             if changed := cases.with_precision(spec, cache_dtype, invariant=cache_dtype is None):
                 play = schedules.every_step if cache_dtype else schedules.batch_invariance
-                variants.append(
-                    self._case((f"{name} cache" if cache_dtype else "deterministic") + suffix, play, [changed])
-                )
+                label = f"{name} cache" if cache_dtype else "deterministic"
+                variants.append(self._case(label + suffix, play, [changed]))
         yield from (case for case in variants if not case.refusals)
 
     def _in_this_dtype(self, cases: Cases, named: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         return (item for item in named.items() if self.dtype == torch.float32 or item[0] not in cases.float32_only)
 
-    def _of_kind(self, cases: Cases, taken: list[Spec]) -> Iterator[_Case]:
+    def _of_kind(self, cases: Cases, accepted: list[Spec]) -> Iterator[_Case]:
         lifetimes: set[type] = set()
         for name, spec in self._in_this_dtype(cases, cases.features):
             yield (case := self._case(name, schedules.every_step, [spec]))
             if case.refusals:
                 continue
-            if not (own := {type(part.lifetime) for part in spec.state()}) <= lifetimes or not lifetimes:
-                lifetimes |= own
-                yield from self._conditions(cases, spec, f" ({name})" if taken else "")
+            if not (spec_lifetimes := {type(part.lifetime) for part in spec.state()}) <= lifetimes or not lifetimes:
+                lifetimes |= spec_lifetimes
+                yield from self._conditions(cases, spec, f" ({name})" if accepted else "")
             elif name in cases.also_long:
                 play = partial(schedules.long_context, length=cases.also_long[name])
                 yield self._case(f"long context ({name})", play, [spec])
-            taken.append(spec)
+            accepted.append(spec)
 
     def cases(self) -> Iterator[_Case]:
-        taken: list[Spec] = []
+        accepted: list[Spec] = []
         kinds = [cases_of(kind.spec) for name in layer_kinds.entries if (kind := layer_kinds[name]).cases]
         for cases in kinds:
-            yield from self._of_kind(cases, taken)
+            yield from self._of_kind(cases, accepted)
         for name, spec in images.FEATURES.items():
             backend = self.make_backend()
             refusals = backend.unsupported(spec, self.device, self.dtype) or backend.unsupported_images(spec)
             yield _Case(name, refusals, partial(images.check_images, backend, spec, self.device, self.dtype))
-        for size in sorted({spec.page_size for spec in taken}):
-            if len(alike := [spec for spec in taken if spec.page_size == size]) > 1:
+        for size in sorted({spec.page_size for spec in accepted}):
+            if len(alike := [spec for spec in accepted if spec.page_size == size]) > 1:
                 suffix = f" (pages of {size})" * (size > 1)
                 yield self._case(f"unlike layers in one step{suffix}", schedules.unlike_layers, alike)
         for name, config in (model for cases in kinds for model in self._in_this_dtype(cases, cases.models)):
@@ -182,23 +180,22 @@ def check_backend(
     A backend that approximates is built with its `exact_options`, under the given ones.
     """
     settings = LoadOptions(attention=backend, device=device, dtype=dtype, attention_options=options)
-    place, _ = registry.find_device(settings.device)
-    chosen, _ = place.choose_dtype(settings.dtype, torch.bfloat16)
+    target, _ = registry.find_device(settings.device)
+    compute_dtype, _ = target.choose_dtype(settings.dtype, torch.bfloat16)
 
     def make_backend() -> Backend:
         if isinstance(backend, Backend):
             return backend
-        return registry.make_backend(
-            backend, {**registry.backends[backend].exact_options, **settings.attention_options}
-        )
+        exact_options = registry.backends[backend].exact_options
+        return registry.make_backend(backend, {**exact_options, **settings.attention_options})
 
-    others = [] if settings.dtype else [other for other in (torch.bfloat16, torch.float16) if other != chosen]
+    other_dtypes = [] if settings.dtype else [d for d in (torch.bfloat16, torch.float16) if d != compute_dtype]
     patterns = [only] if isinstance(only, str) else only
-    with place.active():
-        cases = list(_Suite(make_backend, settings.device, place.torch, chosen, others).cases())
+    with target.active():
+        cases = list(_Suite(make_backend, settings.device, target.torch, compute_dtype, other_dtypes).cases())
         for pattern in patterns:
             if not any(fnmatchcase(case.name, pattern) for case in cases):
                 raise ModelingError(f"No case of this backend matches {pattern!r}.")
         results = [_result(case) for case in cases if any(fnmatchcase(case.name, pattern) for pattern in patterns)]
     label = backend if isinstance(backend, str) else type(backend).__name__
-    return Report(f"{label} on {place.name} in {str(chosen).removeprefix('torch.')}", tuple(results))
+    return Report(f"{label} on {target.name} in {str(compute_dtype).removeprefix('torch.')}", tuple(results))

@@ -7,11 +7,10 @@ from modeling.attention import AttentionSpec, RotarySpec
 
 
 def rotated(x: Tensor, rotary: RotarySpec, positions: Tensor | None = None) -> Tensor:
-    """x is [tokens, heads, size]. Its positions count from 0, unless they are given: [tokens], or [3, tokens]."""
+    """RoPE on x [tokens, heads, size]. Positions count from 0, unless they are given: [tokens], or [3, tokens]."""
     pair, x = torch.arange(rotary.width // 2), x.clone()
-    a, b = (
-        rotary.offset + index for index in ((2 * pair, 2 * pair + 1) if rotary.adjacent else (pair, pair + len(pair)))
-    )
+    a, b = (2 * pair, 2 * pair + 1) if rotary.adjacent else (pair, pair + len(pair))
+    a, b = a + rotary.offset, b + rotary.offset
     positions = torch.arange(len(x)) if positions is None else positions
     by_pair = positions[:, None] if positions.dim() == 1 else positions[list(rotary.axes or ())].T
     angles = by_pair[:, None] * torch.tensor(rotary.frequencies)  # float32, as the models have them
@@ -40,7 +39,8 @@ def attention(
     if spec.rotary:
         q, k = rotated(q, spec.rotary, at), rotated(k, spec.rotary)
     k, v = (cached(x, spec.cache_dtype).repeat_interleave(spec.heads // spec.kv_heads, 1) for x in (k, v))
-    distance, scores = at[:, None] - torch.arange(len(k)), torch.einsum("qhd,khd->hqk", q, k) * spec.scale
+    distance = at[:, None] - torch.arange(len(k))
+    scores = torch.einsum("qhd,khd->hqk", q, k) * spec.scale
     if spec.soft_cap:
         scores = spec.soft_cap * (scores / spec.soft_cap).tanh()
     if spec.alibi:

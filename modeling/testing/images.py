@@ -9,15 +9,7 @@ import torch
 from torch import Tensor
 
 from modeling.arrays import Array, ceil_div, running_total
-from modeling.attention import (
-    AttentionInputs,
-    AttentionSpec,
-    Backend,
-    Capture,
-    ForwardBatch,
-    LayerState,
-    Spec,
-)
+from modeling.attention import AttentionInputs, AttentionSpec, Backend, Capture, ForwardBatch, LayerState, Spec
 from modeling.attention.images import EncoderBatch, ImageBatch
 from modeling.attention.specs.cross import CrossAttentionInputs, CrossAttentionSpec
 from modeling.cache import Pool
@@ -36,9 +28,9 @@ FEATURES: dict[str, Spec] = {
 }
 LENGTH = 140
 BLOCKS: Sequence[Sequence[tuple[int, int]]] = ([(3, 12), (13, 83), (95, 130)], [], [(0, 40)])
-"""The images of three sequences."""
+"""The token ranges of the images in three sequences."""
 STEPS = ([90, 5, 40], [40, 1, 3], [2, 9, 1], [1, 1, 1], [1, 1, 1], [1, 1, 1])
-"""None cuts a block. The last two decode in one graph, if the backend has any."""
+"""Each step's new tokens by sequence. None cuts an image. The last two replay one graph, if the backend can."""
 
 
 class _Step(NamedTuple):
@@ -47,13 +39,13 @@ class _Step(NamedTuple):
 
     def take(self, sequences: Tensor) -> Tensor:
         """[3, LENGTH, ...] to [tokens, ...]"""
-        return torch.cat([own[first : first + count] for own, first, count in zip(sequences, *self, strict=True)])
+        return torch.cat([x[first : first + count] for x, first, count in zip(sequences, *self, strict=True)])
 
 
 def _tensors(batch: ForwardBatch) -> list[Tensor]:
     images, encoder = batch.images, batch.images.encoder
-    own = [batch.positions, batch.kv_lens, batch.table.slots, images.rope_positions, encoder and encoder.pages]
-    return [tensor for tensor in own if isinstance(tensor, Tensor)]
+    tensors = [batch.positions, batch.kv_lens, batch.table.slots, images.rope_positions, encoder and encoder.pages]
+    return [tensor for tensor in tensors if isinstance(tensor, Tensor)]
 
 
 class _Player:
@@ -61,7 +53,8 @@ class _Player:
 
     def __init__(self, backend: Backend, spec: Spec, device: torch.device, dtype: torch.dtype) -> None:
         self.backend, self.spec, self.device, self.dtype = backend, spec, device, dtype
-        self._generator, self._page = torch.Generator().manual_seed(0), 16 * backend.page_size(spec)
+        self._generator = torch.Generator().manual_seed(0)
+        self._page = 16 * backend.page_size(spec)
         count = 3 * ceil_div(LENGTH, self._page)
         self._table = (1 + torch.randperm(count, generator=self._generator)).view(3, -1).to(device)
         backend.prepare([spec], device, dtype)
@@ -100,8 +93,8 @@ def _mrope_positions(blocks: Sequence[tuple[int, int]]) -> Tensor:
     """[LENGTH, 3]. Each image has rows of five tokens."""
     positions = torch.arange(LENGTH)[:, None].repeat(1, 3)
     for first, end in blocks:
-        own = torch.arange(end - first)
-        positions[first:end] = positions[first, 0] + torch.stack([0 * own, own // 5, own % 5], 1)
+        token = torch.arange(end - first)
+        positions[first:end] = positions[first, 0] + torch.stack([0 * token, token // 5, token % 5], 1)
         positions[end:] += positions[first:end].max() + 1 - positions[end, 0]
     return positions
 
@@ -115,31 +108,32 @@ def _attended(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, visible: Ten
 def _dense(player: _Player, spec: AttentionSpec) -> float:
     assert spec.rotary
     q, k, v = (player.draw(3, LENGTH, heads, spec.head_dim) for heads in (spec.heads, spec.kv_heads, spec.kv_heads))
-    positions, order, exact = torch.stack([*map(_mrope_positions, BLOCKS)]), torch.arange(LENGTH), []
+    positions = torch.stack([*map(_mrope_positions, BLOCKS)])
+    order, exact = torch.arange(LENGTH), []
     for i, blocks in enumerate(BLOCKS):
         visible, at = order <= order[:, None], positions[i].T if spec.rotary.axes else None
         for first, end in blocks if spec.bidirectional else ():
             visible[first:end, first:end] = True
         visible &= order > order[:, None] - (spec.window or LENGTH)
-        own_q, own_k = (definition.rotated(x[i].double(), spec.rotary, at) for x in (q, k))
-        exact.append(_attended(spec, own_q, own_k, v[i], visible))
+        queries, keys = (definition.rotated(x[i].double(), spec.rotary, at) for x in (q, k))
+        exact.append(_attended(spec, queries, keys, v[i], visible))
 
     def step_of(step: _Step) -> tuple[ImageBatch, AttentionInputs]:
-        each = zip(BLOCKS, step.first, step.counts, running_total(step.counts)[:-1], strict=True)
-        blocks = [np.add(b, start - first) for own, first, n, start in each for b in own if first <= b[0] < first + n]
+        by_sequence = zip(BLOCKS, step.first, step.counts, running_total(step.counts)[:-1], strict=True)
+        blocks = [np.add(b, at - first) for spans, first, n, at in by_sequence for b in spans if 0 <= b[0] - first < n]
         rope = step.take(positions).T.contiguous().int().to(player.device) if spec.rotary and spec.rotary.axes else None
-        images = ImageBatch(
-            rope_positions=rope, blocks_host=np.array(blocks) if blocks and spec.bidirectional else None
-        )
-        own_q, own_k, own_v = (step.take(x).to(player.device) for x in (q, k, v))
-        return images, AttentionInputs(own_q, own_k, own_v)
+        bidirectional = np.array(blocks) if blocks and spec.bidirectional else None
+        images = ImageBatch(rope_positions=rope, blocks_host=bidirectional)
+        queries, keys, values = (step.take(x).to(player.device) for x in (q, k, v))
+        return images, AttentionInputs(queries, keys, values)
 
     return player.play(step_of, torch.stack(exact))
 
 
 def _cross(player: _Player, spec: CrossAttentionSpec) -> float:
     """The first sequence has two images, of which the third shares one. The second has none."""
-    dense, lists, device = spec.dense, torch.tensor([[6, 7, 2, 3], [0, 0, 0, 0], [2, 3, 0, 0]]), player.device
+    dense, device = spec.dense, player.device
+    lists = torch.tensor([[6, 7, 2, 3], [0, 0, 0, 0], [2, 3, 0, 0]])
     q = player.draw(3, LENGTH, dense.heads, dense.head_dim)
     k, v = (player.draw(8, spec.tile_tokens, dense.kv_heads, dense.head_dim) for _ in "kv")
     first, counts = torch.zeros(2, 3, LENGTH, dtype=torch.int64)
@@ -147,9 +141,7 @@ def _cross(player: _Player, spec: CrossAttentionSpec) -> float:
     first[2, 44:] = 1
     tile = torch.arange(4).repeat_interleave(spec.tile_tokens)
     visible = (tile >= first[..., None]) & (tile < (first + counts)[..., None])
-    exact = [
-        _attended(dense, q[i], k[own].flatten(0, 1), v[own].flatten(0, 1), visible[i]) for i, own in enumerate(lists)
-    ]
+    exact = [_attended(dense, q[i], k[t].flatten(0, 1), v[t].flatten(0, 1), visible[i]) for i, t in enumerate(lists)]
 
     def step_of(step: _Step) -> tuple[ImageBatch, CrossAttentionInputs]:
         entries, seen = step.take(first + 4 * torch.arange(3)[:, None]).numpy(), step.take(counts)
@@ -165,7 +157,7 @@ def _cross(player: _Player, spec: CrossAttentionSpec) -> float:
 
 @torch.inference_mode()
 def check_images(backend: Backend, spec: Spec, device: torch.device, dtype: torch.dtype) -> float:
-    """One of FEATURES. Returns the largest error."""
+    """Check `backend` on one of FEATURES. Returns the largest error."""
     player = _Player(backend, spec, device, dtype)
     if isinstance(spec, CrossAttentionSpec):
         return _cross(player, spec)

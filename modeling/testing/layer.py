@@ -10,16 +10,17 @@ from modeling.arrays import Array
 from modeling.attention import Backend, Fixed, LastTokens, LayerState, PerRequest, Spec, StatePart
 from modeling.cache import Pool
 from modeling.cache.layout import Layout
-from modeling.testing.cases import Draw, cases_of, map_tensors
+from modeling.testing.cases import Draw, cases_of, in_float64, map_tensors
 from modeling.testing.pages import SPARE, Pages
 
 ALL_UP_TO = 400
-"""Of a longer sequence only some outputs are defined. The others must merely be finite."""
+"""In a sequence longer than this, only some outputs are compared. The others must merely be finite."""
 STALE = 3.0
+"""What odd layers' storage is filled with."""
 
 
 class Layer:
-    """Even layers start with storage full of NaN, and get their inputs as slices of one projection.
+    """A layer under test. Even ones start with storage full of NaN, and get inputs that are slices of one projection.
 
     Odd layers start with finite leftovers, which no test for NaN can tell from real entries, and each of their inputs
     has a stride of its own.
@@ -36,16 +37,18 @@ class Layer:
         dtype: torch.dtype,
     ) -> None:
         self.spec, self.cases, self._pages, self._device = spec, cases_of(spec), pages, device
-        self._odd, self._draw = index % 2, Draw(tokens, dtype, torch.Generator().manual_seed(index))
+        self._odd = index % 2
+        self._draw = Draw(tokens, dtype, torch.Generator().manual_seed(index))
         self._inputs = self.cases.inputs(spec, self._draw)
         self.exact: Tensor | None = None
-        """By token, and NaN where it is not defined."""
+        """The definition's outputs by token, and NaN where it was not computed."""
 
         self._parts = backend.state(spec)
         sizes = {"pages": pages.count - 1, "window_pages": pages.count - 1, "requests": len(pages.rows) + SPARE}
         layout = Layout(self._parts, dtype, pages.page_size, **sizes)  # type: ignore[arg-type]
         storage = {p.name: Pool().allocate(p, layout.shape(p), p.dtype or dtype, device) for p in self._parts}
-        self.state, self._filling = LayerState(index, storage), STALE if self._odd else torch.nan
+        self.state = LayerState(index, storage)
+        self._filling = STALE if self._odd else torch.nan
         for part in self._filled_parts():
             storage[part.name].fill_(self._filling)
 
@@ -53,20 +56,21 @@ class Layer:
         return [p for p in self._parts if self.state[p.name].is_floating_point() and not isinstance(p.lifetime, Fixed)]
 
     def _take(self, x: Tensor, tokens: Tensor) -> Tensor:
-        return x[tokens] if any(x is own for own in self._draw.per_token) else x
+        return x[tokens] if any(x is per_token for per_token in self._draw.per_token) else x
 
     @property
     def weights(self) -> list[Tensor]:
         """The inputs that are the same for all tokens. A change holds for the sequences that are defined after it."""
-        found: list[Tensor] = []
-        map_tensors(found.append, self._inputs)
-        return [x for x in found if not any(x is own for own in self._draw.per_token)]
+        tensors: list[Tensor] = []
+        map_tensors(tensors.append, self._inputs)
+        return [x for x in tensors if not any(x is per_token for per_token in self._draw.per_token)]
 
     def define(self, sequence: Array, places: Array) -> None:
         """Put the outputs for the tokens of `sequence` at `places` of `exact`."""
         tokens, at = torch.from_numpy(sequence.copy()), torch.arange(len(sequence))
         at = at if len(at) <= ALL_UP_TO else at[(at % 61 == 0) | (at >= len(at) - 40)]
-        outputs = self.cases.define(self.spec, map_tensors(lambda x: _wide(self._take(x, tokens)), self._inputs), at)
+        inputs = map_tensors(lambda x: in_float64(self._take(x, tokens)), self._inputs)
+        outputs = self.cases.define(self.spec, inputs, at)
         if self.exact is None:
             self.exact = outputs.new_full((len(self._draw.per_token[0]), *outputs.shape[1:]), torch.nan)
         self.exact[torch.from_numpy(places)[at]] = outputs
@@ -79,13 +83,13 @@ class Layer:
             rows = torch.cat([*columns, columns[0].new_full((len(tokens), 16 * gap), torch.nan)], 1).to(self._device)
             pieces = rows.split([*(column.shape[1] for column in columns), 16 * gap], 1)
             views |= {id(x): piece.unflatten(1, x.shape[1:]) for x, piece in zip(group, pieces, strict=False)}
-        given: list[Tensor] = []
+        tensors: list[Tensor] = []
 
         def give(x: Tensor) -> Tensor:
-            given.append(views[id(x)] if id(x) in views else self._take(x, chosen).to(self._device, copy=True))
-            return given[-1]
+            tensors.append(views[id(x)] if id(x) in views else self._take(x, chosen).to(self._device, copy=True))
+            return tensors[-1]
 
-        return map_tensors(give, self._inputs), given
+        return map_tensors(give, self._inputs), tensors
 
     def recurrent(self) -> list[Tensor]:
         return [self.state[part.name] for part in self._parts if part.recurrent]
@@ -96,10 +100,11 @@ class Layer:
                 self.state[part.name][page].fill_(self._filling)
 
     def misuse(self, finished: bool) -> str | None:
-        """What is wrong with the places that have been written."""
+        """What is wrong with the pages and rows that the backend has written, if anything is."""
         written = False
         for part in self._filled_parts():
-            values, window = self.state[part.name].flatten(1).float().cpu(), isinstance(part.lifetime, LastTokens)
+            values = self.state[part.name].flatten(1).float().cpu()
+            window = isinstance(part.lifetime, LastTokens)
             changed = np.flatnonzero((values != STALE if self._odd else ~values.isnan()).any(1))
             what = "row" if isinstance(part.lifetime, PerRequest) else "page"
             owned = self._pages.rows if what == "row" else [*self._pages.window_owned] if window else self._pages.owned
@@ -107,10 +112,5 @@ class Layer:
                 hint = ". Window layers have their own pages, in `batch.window_table`" * window
                 return f"{what} {stray[0]} of {part.name} was written, which belongs to no request{hint}"
             written |= bool(len(changed))
-        return (
-            None if written or not finished or not self._filled_parts() else "nothing was stored in the layer's state"
-        )
-
-
-def _wide(x: Tensor) -> Tensor:
-    return x.double() if x.is_floating_point() else x
+        stored_nothing = finished and not written and self._filled_parts()
+        return "nothing was stored in the layer's state" if stored_nothing else None

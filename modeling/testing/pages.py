@@ -14,7 +14,7 @@ from modeling.attention.batch import locate
 PADDING = 64
 """The first entries stay 0, as the page list of padding requests."""
 SPARE = 3
-"""Pages and rows that no request owns."""
+"""The number of pages and rows that no request owns."""
 
 
 class Step(NamedTuple):
@@ -42,7 +42,8 @@ class Pages:
         first_page: int,
         device: torch.device,
     ) -> None:
-        self.page_size, self._window, random = page_size, window, np.random.default_rng(0)
+        self.page_size, self._window = page_size, window
+        random = np.random.default_rng(0)
         counts = ceil_div(lengths, page_size)
         self._sequence, self._index = spread(counts)
         total, self._first = len(self._index), running_total(counts)[:-1]
@@ -51,7 +52,7 @@ class Pages:
         self.owned, self._free = numbers[:total], list(numbers[total:-SPARE])
         common = (self._sequence < sharing) & (self._index < shared // page_size)
         self.owned[common] = self.owned[self._index[common]]
-        self._shadow = np.zeros(self.count, np.int64)
+        self._window_page = np.zeros(self.count, np.int64)
         self.window_owned: set[int] = set()
 
         # The last of each belongs to padding.
@@ -66,23 +67,21 @@ class Pages:
 
     def reserve(self, done: Array, ends: Array) -> None:
         """On the host, the pages for each sequence to go from `done` to `ends`."""
-        entries, needed = (
-            self._starts[self._sequence] + self._index,
-            self._index * self.page_size < ends[self._sequence],
-        )
+        entries = self._starts[self._sequence] + self._index
+        needed = self._index * self.page_size < ends[self._sequence]
         self._host[entries[needed]] = self.owned[needed]
         if self._window:
             needed &= self._in_window(done)
-            for page in np.unique(self.owned[needed & (self._shadow[self.owned] == 0)]):
-                self._shadow[page] = self._free.pop()
-                self.window_owned.add(int(self._shadow[page]))
-            self._host[self._window_offset + entries[needed]] = self._shadow[self.owned[needed]]
+            for page in np.unique(self.owned[needed & (self._window_page[self.owned] == 0)]):
+                self._window_page[page] = self._free.pop()
+                self.window_owned.add(int(self._window_page[page]))
+            self._host[self._window_offset + entries[needed]] = self._window_page[self.owned[needed]]
         self._reserved = self._host.copy()
 
     def release(self, done: Array) -> Array:
         """Let go of the window pages that no sequence can see any more, and return them."""
-        gone = np.setdiff1d(np.flatnonzero(self._shadow), self.owned[self._in_window(done)])
-        pages, self._shadow[gone] = self._shadow[gone], 0
+        gone = np.setdiff1d(np.flatnonzero(self._window_page), self.owned[self._in_window(done)])
+        pages, self._window_page[gone] = self._window_page[gone], 0
         self._free += list(pages)
         return pages
 
@@ -91,15 +90,15 @@ class Pages:
 
     def overwritten(self) -> bool:
         """Whether a backend has changed either copy of the block table since `reserve` and `upload`."""
-        return not all(np.array_equal(own, self._reserved) for own in (self._host, self._on_device.cpu()))
+        return not all(np.array_equal(table, self._reserved) for table in (self._host, self._on_device.cpu()))
 
     def arrays(self, step: Step) -> dict[str, Array]:
         """What the device needs of a step."""
         positions, starts = ranges(step.first, step.counts), self._starts[step.sequences]
         arrays = {"positions": positions, "q_starts": running_total(step.counts), "kv_lens": step.first + step.counts}
-        for name, own in (("main", starts), ("window", starts + self._window_offset)):
-            slots = locate(self._host, own.repeat(step.counts), positions, self.page_size)
-            arrays |= {f"{name}_starts": own, f"{name}_slots": slots}
+        for name, page_starts in (("main", starts), ("window", starts + self._window_offset)):
+            slots = locate(self._host, page_starts.repeat(step.counts), positions, self.page_size)
+            arrays |= {f"{name}_starts": page_starts, f"{name}_slots": slots}
         return {name: x.astype(np.int32) for name, x in (arrays | {"rows": self.rows[step.sequences]}).items()}
 
     def batch(self, step: Step, tensors: dict[str, Tensor], **fields: Any) -> ForwardBatch:

@@ -14,7 +14,7 @@ from modeling.testing.layer import Layer
 from modeling.testing.pages import Pages, Step, step_of
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
-"""On a token's error, relative to the length of its exact output."""
+"""The bound on a token's error, relative to the length of its exact output."""
 
 
 class Mismatch(AssertionError):
@@ -68,13 +68,15 @@ class Scenario:
         self.backend, self.device, self.dtype, self._shared = backend, device, dtype, shared
         self.done, self.worst = np.zeros(len(lengths), np.int64), 0.0
         self.outputs: dict[int, Tensor] = {}
-        """Of the last layer, by token."""
-        self._specs, self._graphs = list(dict.fromkeys(specs)), dict[int, _Graph]()
+        """The last layer's outputs by token, if it is batch-invariant."""
+        self._specs = list(dict.fromkeys(specs))
+        self._graphs = dict[int, _Graph]()
         backend.prepare(specs, device, dtype)
 
         lifetimes = [part.lifetime for spec in specs for part in backend.state(spec)]
         window = max((lifetime.count for lifetime in lifetimes if isinstance(lifetime, LastTokens)), default=0)
-        sharing, self._bounds = sharing or len(lengths), running_total(np.array(lengths))
+        sharing = sharing or len(lengths)
+        self._bounds = running_total(np.array(lengths))
         self._pages = Pages(np.array(lengths), page_size, window, shared, sharing, first_page, device)
         self._tokens = np.arange(self._bounds[-1])
         """All sequences end to end, as indices into each layer's inputs."""
@@ -118,7 +120,7 @@ class Scenario:
             layer.define(self._tokens[places], places)
 
     def resume(self, *sequences: int) -> None:
-        """They start from the prefix cache, with a snapshot of the first sequence as it is now."""
+        """Start `sequences` from the prefix cache, with a snapshot of the first sequence's recurrent state."""
         for sequence in sequences:
             self.done[sequence] = self._shared
             for part in self.recurrent:
@@ -126,8 +128,8 @@ class Scenario:
 
     def replace(self, sequence: int) -> None:
         """Another request takes over the row and the pages of `sequence`."""
-        own = slice(*self._bounds[sequence : sequence + 2])
-        self._tokens[own], self.done[sequence] = self._tokens[own][::-1].copy(), 0
+        tokens = slice(*self._bounds[sequence : sequence + 2])
+        self._tokens[tokens], self.done[sequence] = self._tokens[tokens][::-1].copy(), 0
         self._define(sequence)
 
     def verify(self, counts: Sequence[int], accepted: Sequence[int], **options: Any) -> Any:
@@ -174,9 +176,8 @@ class Scenario:
         places = np.where(real, ranges(self._bounds[step.sequences] + step.first, step.counts), 0)
         tokens = np.where(real, self._tokens[places], np.arange(len(places)) % len(self._tokens))
         for layer in self.layers:
-            self._run(
-                layer, graph.captured[layer.spec], tokens, real, places[real], f"in layer {layer.state.layer}, {where}"
-            )
+            location = f"in layer {layer.state.layer}, {where}"
+            self._run(layer, graph.captured[layer.spec], tokens, real, places[real], location)
         arrays = self._pages.arrays(step)
         if _host_arrays(batch) != _host_arrays(self._pages.batch(known, graph.tensors, **fields)) or any(
             not np.array_equal(tensor.cpu(), arrays[name]) for name, tensor in graph.tensors.items()
@@ -223,16 +224,17 @@ class Scenario:
 
     def _run(self, layer: Layer, plan: Any, tokens: Array, real: Array, places: Array, where: str) -> None:
         assert layer.exact is not None
-        inputs, given = layer.inputs(tokens)
-        before, shape = [x.clone() for x in given], (len(tokens), *layer.exact.shape[1:])
+        inputs, input_tensors = layer.inputs(tokens)
+        before = [x.clone() for x in input_tensors]
+        shape = (len(tokens), *layer.exact.shape[1:])
         out = self.backend.run(layer.spec, inputs, layer.state, plan)
-        if (out.shape, out.dtype, out.device) != (shape, self.dtype, given[0].device):
-            found = f"{out.dtype} {list(out.shape)} on {out.device}"
-            raise Mismatch(f"the output is {found}, not {self.dtype} {list(shape)} on {given[0].device}")
+        if (out.shape, out.dtype, out.device) != (shape, self.dtype, input_tensors[0].device):
+            actual = f"{out.dtype} {list(out.shape)} on {out.device}"
+            raise Mismatch(f"the output is {actual}, not {self.dtype} {list(shape)} on {input_tensors[0].device}")
         out, exact = out.cpu()[real].flatten(1), layer.exact[places].flatten(1)
-        if not all(map(torch.equal, given, before)):
+        if not all(map(torch.equal, input_tensors, before)):
             raise Mismatch(f"the inputs were overwritten {where}")
-        for x in given:  # The runtime uses their memory again.
+        for x in input_tensors:  # The runtime uses their memory again.
             x.zero_()
         defined = ~exact[:, 0].isnan()
         errors = (out - exact).norm(dim=1) / exact.norm(dim=1).clamp(min=1e-30)
@@ -240,7 +242,7 @@ class Scenario:
         if not error <= TOLERANCE[self.dtype] * layer.cases.slack(layer.spec):
             raise Mismatch(f"error {error:.1e} {where}")
         self.worst = max(self.worst, error)
-        if getattr(layer.spec, "invariant", False):
+        if layer.spec.traits.invariant:
             self.outputs |= dict(zip(places.tolist(), out, strict=True))
 
     def check_storage(self) -> None:

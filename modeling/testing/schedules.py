@@ -10,6 +10,7 @@ import torch
 from modeling.arrays import ceil_div
 from modeling.attention import Backend, Capture, LayerState, Spec
 from modeling.attention.batch import SharedPrefixes
+from modeling.attention.layer import Binding
 from modeling.cache.layout import LARGE_POOL_REQUESTS
 from modeling.options.loading import CHUNK_TOKENS
 from modeling.testing.scenario import Mismatch, Scenario
@@ -22,7 +23,7 @@ class PastBudget(Exception):
 
 
 @dataclass
-class Stage:
+class Harness:
     """A backend with some layers, on which scenarios are started."""
 
     backend: Backend
@@ -31,13 +32,11 @@ class Stage:
     dtype: torch.dtype
     started: list[Scenario] = field(default_factory=list)
 
-    def page(self, least: int = PAGE) -> int:
-        return math.lcm(
-            least, *(size for spec in self.specs for size in (spec.page_size, self.backend.page_size(spec)))
-        )
+    def page(self, minimum: int = PAGE) -> int:
+        return math.lcm(minimum, *(Binding(self.backend, spec).page_size for spec in self.specs))
 
-    def start(self, lengths: Sequence[int], least_page: int = PAGE, **options: int) -> Scenario:
-        page, budget = self.page(least_page), self.backend.exact_tokens
+    def start(self, lengths: Sequence[int], min_page: int = PAGE, **options: int) -> Scenario:
+        page, budget = self.page(min_page), self.backend.exact_tokens
         if max(lengths) > budget and any(map(self.backend.approximates, self.specs)):
             raise PastBudget(f"its exact_options cover {budget} tokens, not {max(lengths)}")
         self.started.append(Scenario(self.backend, self.specs, self.device, self.dtype, lengths, page, **options))
@@ -48,10 +47,13 @@ def _prefixes(first: int, count: int, length: int) -> SharedPrefixes:
     return SharedPrefixes(np.array([first]), np.array([count]), np.array([length]))
 
 
-def every_step(stage: Stage, least_page: int = PAGE, head_major: bool = False) -> None:
-    """Whole prompts, chunks over a cache hit beside decoding requests, decoding, drafts, a replay, and new weights."""
-    shared = ceil_div(32, stage.page(least_page)) * stage.page(least_page)
-    scenario = stage.start([shared + 50, shared + 12, 12, 46], least_page, shared=shared, sharing=2)
+def every_step(harness: Harness, min_page: int = PAGE, head_major: bool = False) -> None:
+    """Whole prompts, chunks over a cache hit beside decoding requests, decoding, drafts, a replay, and new weights.
+
+    A host or a pool may give keys and values any strides but for the last axis, which `head_major` tries.
+    """
+    shared = ceil_div(32, harness.page(min_page)) * harness.page(min_page)
+    scenario = harness.start([shared + 50, shared + 12, 12, 46], min_page, shared=shared, sharing=2)
     for layer in scenario.layers if head_major else ():
         parts = {name: layer.state[name].transpose(1, 2).contiguous().transpose(1, 2) for name in ("keys", "values")}
         layer.state = LayerState(layer.state.layer, {**layer.state.parts, **parts})
@@ -75,43 +77,27 @@ def every_step(stage: Stage, least_page: int = PAGE, head_major: bool = False) -
         scenario.step([0, 0, 1, 0])
 
 
-def smallest_pages(stage: Stage) -> None:
-    every_step(stage, least_page=1)
-
-
-def pages_of_48(stage: Stage) -> None:
-    every_step(stage, least_page=48)
-
-
-def pages_of_256(stage: Stage) -> None:
-    every_step(stage, least_page=256)
-
-
-def head_major(stage: Stage) -> None:
-    """A host or a pool may give keys and values any strides but for the last axis."""
-    every_step(stage, head_major=True)
-
-
-def page_boundaries(stage: Stage) -> None:
-    page = stage.page()
-    scenario = stage.start([2 * page + 2] * 3)
+def page_boundaries(harness: Harness) -> None:
+    page = harness.page()
+    scenario = harness.start([2 * page + 2] * 3)
     for counts in ([page - 1, page, page + 1], [1, 1, 1], [page + 1, page, page - 1], [1, 1, 1]):
         scenario.step(counts)
 
 
-def tile_boundaries(stage: Stage, longest: int) -> None:
+def tile_boundaries(harness: Harness, longest: int) -> None:
     """Kernels work in tiles and splits of a power of two. Prompts and contexts end just there, and on either side."""
-    stage.specs, sizes = stage.specs[:1], [size for size in (32, 64, 128, 256, 512) if 2 * size <= max(longest, 128)]
-    scenario = stage.start([2 * size + 1 for size in sizes])
+    harness.specs = harness.specs[:1]
+    sizes = [size for size in (32, 64, 128, 256, 512) if 2 * size <= max(longest, 128)]
+    scenario = harness.start([2 * size + 1 for size in sizes])
     for counts in (sizes, [size - 2 for size in sizes], *[[1] * len(sizes)] * 3):
         scenario.step(counts)
 
 
-def shared_prefix(stage: Stage) -> None:
+def shared_prefix(harness: Harness) -> None:
     """Without per-request state, requests read a prefix in the very step in which another one writes it."""
-    shared = ceil_div(48, stage.page()) * stage.page()
+    shared = ceil_div(48, harness.page()) * harness.page()
     for backwards in (False, True):
-        scenario = stage.start([shared + 9] * 3, shared=shared)
+        scenario = harness.start([shared + 9] * 3, shared=shared)
         if scenario.recurrent:
             scenario.step([shared, 0, 0])
         scenario.resume(1, 2)
@@ -120,9 +106,9 @@ def shared_prefix(stage: Stage) -> None:
         scenario.step([1, 1, 1], shared=_prefixes(0, 3, shared))
 
 
-def reused_rows(stage: Stage) -> None:
+def reused_rows(harness: Harness) -> None:
     """New requests find the state of old ones, also with a prompt of one token or in a step of the same lengths."""
-    scenario = stage.start([40, 40, 40])
+    scenario = harness.start([40, 40, 40])
     scenario.step([20, 1, 2])
     for sequence in range(3):
         scenario.replace(sequence)
@@ -135,24 +121,25 @@ def reused_rows(stage: Stage) -> None:
         scenario.replace(1)
         scenario.step([1, 1, 0], decode=decode)
         scenario.step([1, 1, 1])
-    scenario = stage.start([6, 6])
+    scenario = harness.start([6, 6])
     for counts in ([5, 0], [0, 5], [1, 0], [0, 1]):  # Only the pages and rows tell these steps apart.
         scenario.step(counts)
 
 
-def unlike_layers(stage: Stage) -> None:
+def unlike_layers(harness: Harness) -> None:
     """The plans of several specs are all made before any layer runs."""
-    scenario = stage.start([38, 7])
+    scenario = harness.start([38, 7])
     scenario.step([36, 5])
     graph = scenario.step([1, 1], static=bool(scenario.capture))
     if scenario.capture:
         scenario.step([1, 1], graph, static=True)
 
 
-def long_context(stage: Stage, length: int) -> None:
-    """Its slots lie past 2 ** 16, and one chunk is as large as the scheduler's if the length allows."""
-    stage.specs, chunk = stage.specs[:1], min(CHUNK_TOKENS, length - 100)
-    scenario = stage.start([length + 7, 14], first_page=ceil_div(1 << 16, stage.page()))
+def long_context(harness: Harness, length: int) -> None:
+    """A context whose slots lie past 2 ** 16, with one chunk as large as the scheduler's if the length allows."""
+    harness.specs = harness.specs[:1]
+    chunk = min(CHUNK_TOKENS, length - 100)
+    scenario = harness.start([length + 7, 14], first_page=ceil_div(1 << 16, harness.page()))
     for count in filter(None, (length - chunk - 100, chunk, 100)):
         scenario.step([count, 1])
     scenario.step([1, 0])
@@ -165,17 +152,18 @@ def long_context(stage: Stage, length: int) -> None:
     scenario.step([1, 1])
 
 
-def many_requests(stage: Stage) -> None:
-    """With pages of one token, their numbers lie past 2 ** 16."""
-    stage.specs, prompts = stage.specs[:1], 1 + np.arange(LARGE_POOL_REQUESTS) % 3
-    scenario = stage.start((prompts + 1).tolist(), least_page=1, first_page=ceil_div(1 << 16, stage.page(1)))
+def many_requests(harness: Harness) -> None:
+    """A large batch. With pages of one token, its page numbers lie past 2 ** 16."""
+    harness.specs = harness.specs[:1]
+    prompts = 1 + np.arange(LARGE_POOL_REQUESTS) % 3
+    scenario = harness.start((prompts + 1).tolist(), min_page=1, first_page=ceil_div(1 << 16, harness.page(1)))
     scenario.step(prompts.tolist())
     scenario.step([1] * LARGE_POOL_REQUESTS, backwards=True)
 
 
-def drafts(stage: Stage) -> None:
+def drafts(harness: Harness) -> None:
     """Rejected drafts are written over, across the ends of pages and windows. Some steps are planned ahead."""
-    scenario = stage.start([90, 50, 40])
+    scenario = harness.start([90, 50, 40])
     scenario.step([44, 14, 1])
     scenario.verify([17, 5, 2], accepted=[3, 5, 1])
     scenario.verify([4, 4, 4], accepted=[4, 1, 2], behind=[2, 4, 0] if scenario.overlaps else None)
@@ -187,10 +175,10 @@ def drafts(stage: Stage) -> None:
     scenario.step([2, 3, 1])
 
 
-def decode_graph(stage: Stage) -> None:
+def decode_graph(harness: Harness) -> None:
     """One plan serves other requests with longer contexts, new pages and padding, between the steps of other plans."""
-    page = stage.page()
-    scenario = stage.start([page + 70, page + 12, page + 20], shared=page)
+    page = harness.page()
+    scenario = harness.start([page + 70, page + 12, page + 20], shared=page)
     scenario.step([page, 0, 0])
     scenario.resume(1, 2)
     scenario.step([0, 3, 13])
@@ -202,8 +190,8 @@ def decode_graph(stage: Stage) -> None:
     scenario.step([1, 0, 1], sharing, static=True, shared=_prefixes(0, 2, page))
 
 
-def prefill_graph(stage: Stage) -> None:
-    scenario = stage.start([100, 40, 40])
+def prefill_graph(harness: Harness) -> None:
+    scenario = harness.start([100, 40, 40])
     scenario.step([70, 3, 0])
     graph = scenario.step([0, 9, 2], static=True, padding=[5])
     scenario.step([14, 1, 1], graph, static=True)
@@ -211,9 +199,9 @@ def prefill_graph(stage: Stage) -> None:
     scenario.step([1, 1, 1])
 
 
-def batch_invariance(stage: Stage) -> None:
+def batch_invariance(harness: Harness) -> None:
     """`deterministic=True`: a token's output has the same bits in any batch and chunk."""
-    together, apart = stage.start([70, 20]), stage.start([70, 20])
+    together, apart = harness.start([70, 20]), harness.start([70, 20])
     together.step([70, 20])
     for counts in ([33, 0], [0, 18], [36, 1], [1, 1]):
         apart.step(counts)

@@ -7,5 +7,5 @@ def test_the_suite_runs_on_a_tiny_shape(monkeypatch):
         monkeypatch.setattr(images, name, value)
     shape = config_of("qwen2_5_vl") | {"image_token_id": 1, "dtype": "float32"}
     shape["vision_config"] |= {"patch_size": 14, "window_size": 56}
-    ours, theirs, ratio = (figure.value for figure in images.run(shape, "cpu"))
-    assert ratio == ours / theirs > 0
+    rate, peer_rate, ratio = (figure.value for figure in images.run(shape, "cpu"))
+    assert ratio == rate / peer_rate > 0

@@ -13,7 +13,7 @@ from modeling.loading.weights import build_empty
 from tests.support import stateful
 from tests.support.tiny import LLAMA
 
-CARD = Ceilings("a card", 3e12, 700e12)
+GPU = Ceilings("a GPU", 3e12, 700e12)
 
 
 def test_a_shared_prefix_counts_once():
@@ -23,9 +23,9 @@ def test_a_shared_prefix_counts_once():
 def test_the_limit_of_llama_8b():
     model = build_empty(*parse_config(dict(LLAMA_8B), "config"), "config").bfloat16()
     layers, head, kv_bytes = 32 * 4096 * (6144 + 4096 + 3 * 14336), 128256 * 4096, 32 * 2 * 8 * 128 * 2
-    prefill = 2 * layers * 1000 / CARD.matmul + 2 * head / CARD.copy
-    decode = (2 * 2 * (layers + head) + (1001 + 1002) * kv_bytes) / CARD.copy
-    assert Roofline(model, CARD).call_seconds([[7] * 1000], [3]) == pytest.approx(prefill + decode)
+    prefill = 2 * layers * 1000 / GPU.matmul + 2 * head / GPU.copy
+    decode = (2 * 2 * (layers + head) + (1001 + 1002) * kv_bytes) / GPU.copy
+    assert Roofline(model, GPU).call_seconds([[7] * 1000], [3]) == pytest.approx(prefill + decode)
 
 
 def test_the_sweep_times_steps_of_the_whole_batch():
@@ -38,13 +38,13 @@ def test_the_sweep_stops_where_recurrent_state_limits_the_batch():
     config = stateful.CONFIGS["qwen3_5_text"] | {"model_type": "qwen3_5_text"}
     with modeling.from_config(config, max_cache_tokens=4096) as lm:
         assert 8 <= lm._engine.layout.requests < 16
-        names = [figure.name for figure in sweep(lm, "hybrid", Roofline(lm.model, CARD))]
+        names = [figure.name for figure in sweep(lm, "hybrid", Roofline(lm.model, GPU))]
     assert names == [f"hybrid, step of {size}" for size in (1, 2, 4, 8)]
 
 
 def test_a_workload_is_timed_twice_on_new_prompts():
     with modeling.from_config(LLAMA | {"vocab_size": 40000}) as lm:
-        figure = measure(lm, "tiny", Workload([20, 20], [1, 1]), Roofline(lm.model, CARD))
+        figure = measure(lm, "tiny", Workload([20, 20], [1, 1]), Roofline(lm.model, GPU))
         assert (lm.stats.computed_tokens, lm.stats.reused_tokens) == (80, 0)
     assert 0 < figure.share < 1
     assert USUAL.keys() == MODELS.keys() and set().union(*USUAL.values()) <= WORKLOADS.keys()

@@ -1,4 +1,4 @@
-"""We have neither card: the classes run against the real signatures of `torch.xpu`, and Habana's documented calls."""
+"""`Xpu` and `Hpu` without the hardware: against the signatures of `torch.xpu`, and Habana's documented calls."""
 
 import sys
 from types import SimpleNamespace

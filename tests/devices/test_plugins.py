@@ -56,7 +56,7 @@ def test_kernels_that_cannot_be_imported_are_named(llama, package, name, cause):
 
 ASKS_ITS_SDK = """
 from modeling.devices import Device
-class Card(Device):
+class Accelerator(Device):
     type, free_memory = "meta", None
     missing = classmethod(lambda cls: __import__("no_sdk"))
 """
@@ -66,10 +66,10 @@ class Card(Device):
 def test_a_device_whose_sdk_is_missing_is_passed_over(package, capsys, source):
     package(device=source)
     expected = registry.find_device("auto")[0].torch
-    vars(registry.devices)["entries"] = {"card": "vendor.device:Card", **registry.devices.entries}
+    vars(registry.devices)["entries"] = {"accelerator": "vendor.device:Accelerator", **registry.devices.entries}
     assert registry.find_device("auto")[0].torch == expected
     with pytest.raises(ModelingError, match="no_sdk"):
-        registry.find_device("card")
+        registry.find_device("accelerator")
     assert not main(["list"]) and "no_sdk" in capsys.readouterr().out
 
 

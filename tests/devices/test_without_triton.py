@@ -1,4 +1,4 @@
-"""Cards on which Triton cannot work, simulated at torch's and Triton's interfaces, and the option that turns it off."""
+"""GPUs on which Triton cannot work, simulated at torch's and Triton's interfaces, and the option that turns it off."""
 
 import os
 import subprocess
@@ -27,7 +27,7 @@ trial = availability.trial.__wrapped__
 
 @pytest.fixture
 def placed(monkeypatch):
-    """Gives the placement of a bfloat16 checkpoint on a simulated card, and the warnings."""
+    """Gives the placement of a bfloat16 checkpoint on a simulated GPU, and the warnings."""
 
     def on_card(family, capability, problem=None, **options):
         calls = {"is_available": True, "device_count": 1, "current_device": 0, "device": nullcontext()}
@@ -46,7 +46,7 @@ def placed(monkeypatch):
 
 
 @needs_triton
-def test_a_card_on_which_triton_works_gets_it(placed):
+def test_a_gpu_on_which_triton_works_gets_it(placed):
     assert placed("deepseek_v3", (8, 0)) == (("triton", "triton", torch.bfloat16), [])
 
 
@@ -71,7 +71,7 @@ def test_a_drafter_inherits_the_option(placed, tmp_path):
     assert chosen == ("reference", "torch", torch.bfloat16)
 
 
-def test_dtypes_on_a_card_without_bfloat16(placed):
+def test_dtypes_on_a_gpu_without_bfloat16(placed):
     for family, options, dtype, warned in [
         ("llama", {}, torch.float16, 1),
         ("gemma3_text", {}, torch.float32, 1),
@@ -95,7 +95,7 @@ def test_the_trial(monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["mixtral", "deepseek_v3"])
-def test_a_card_runs_without_triton(family, tmp_path):
+def test_a_gpu_runs_without_triton(family, tmp_path):
     tiny, prompt = save_tiny(tmp_path, CONFIGS[family]), tokens(20, 0)
     lm = load(tiny.folder, {"device": "cuda", "dtype": torch.float32}, triton=False)
     assert "layer kernels: reference" in lm.explain() and "backend: torch" in lm.explain()
@@ -103,7 +103,7 @@ def test_a_card_runs_without_triton(family, tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_card_without_a_c_compiler(llama, tmp_path):
+def test_a_gpu_without_a_c_compiler(llama, tmp_path):
     command = [sys.executable, "-m", "modeling", "generate", llama.folder, "Hi", "--max-new-tokens", "4"]
     environment = os.environ | {"CC": str(tmp_path / "no-compiler"), "TRITON_CACHE_DIR": str(tmp_path)}
     done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
@@ -112,7 +112,9 @@ def test_a_card_without_a_c_compiler(llama, tmp_path):
 
 def test_installing_leaves_a_vendors_torch_and_triton_alone(monkeypatch):
     wanted = map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
-    assert [str(each) for each in wanted if "torch" in each.name or "triton" in each.name] == ["torch"]
+    assert [
+        str(requirement) for requirement in wanted if "torch" in requirement.name or "triton" in requirement.name
+    ] == ["torch"]
     monkeypatch.setattr(torch, "__version__", "2.9.0+hpu")
     with pytest.warns(UserWarning, match=r"torch 2\.11 and later, not 2\.9\.0"):
         registry.find_device("cpu")

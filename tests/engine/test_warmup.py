@@ -60,8 +60,9 @@ def test_cache_keys_do_not_depend_on_the_order_of_launches():
     """The parallel warm-up launches in an order of its own each time."""
     code = """
 import sys
-from modeling.kernels.triton import dequantise, experts, gemm
-kernels = [dequantise._dequantise, experts._grouped_gemm, gemm._gemm]
+from modeling.kernels.triton.experts import grouped_gemm
+from modeling.kernels.triton.linear import dequantise, gemm
+kernels = [dequantise._dequantise, grouped_gemm._grouped_gemm, gemm._gemm]
 print(sorted(kernel.cache_key for kernel in kernels[:: int(sys.argv[1])]))
 """
     environment = os.environ | {"TRITON_INTERPRET": "0"}

@@ -78,5 +78,5 @@ def test_matches_or_is_refused(name, tmp_path):
         prompts = [prompt, prompt[:1], tokens(20, 5)]
         outputs = lm.complete(prompts, max_new_tokens=[4, 6, 3], ignore_eos=True, logprobs=True)
         assert lm.stats.reused_tokens > 0
-        for own, output in zip(prompts, outputs, strict=True):
-            assert_close(torch.tensor(output.logprobs), tiny.logprobs(own, output.token_ids), bound=2e-4)
+        for ids, output in zip(prompts, outputs, strict=True):
+            assert_close(torch.tensor(output.logprobs), tiny.logprobs(ids, output.token_ids), bound=2e-4)

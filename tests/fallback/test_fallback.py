@@ -86,7 +86,7 @@ def test_code_that_waits_for_the_device_gets_no_cuda_graphs(name, changes, expec
 )
 def test_only_what_is_written_as_in_llama_is_fused(name, expected):
     model = ModelConfig(tiny_config(name).to_dict(), name).build(LoadOptions(implementation="transformers"))
-    assert {type(own).__name__ for own in model.model.layers.modules() if "forward" in vars(own)} == expected
+    assert {type(module).__name__ for module in model.model.layers.modules() if "forward" in vars(module)} == expected
 
 
 def test_decorated_code_is_judged_by_what_is_inside(made, monkeypatch):
@@ -94,7 +94,7 @@ def test_decorated_code_is_judged_by_what_is_inside(made, monkeypatch):
     for kind in (LlamaRMSNorm, GemmaRMSNorm, GemmaAttention):
         monkeypatch.setattr(kind, "forward", deprecate_kwarg("old", "99.0", new_name="new")(kind.forward))
     with load(made("gemma").folder, implementation="transformers") as lm:
-        fused = {type(own).__name__ for own in lm.model.modules() if "forward" in vars(own)}
+        fused = {type(module).__name__ for module in lm.model.modules() if "forward" in vars(module)}
         assert "GemmaAttention" in fused and "GemmaRMSNorm" not in fused
         expected, calls, rotate = made("gemma").logprobs(*PAIR), [], lm.model.fusions.rotate
         vars(lm.model.fusions)["rotate"] = lambda *inputs: calls.append(1) or rotate(*inputs)
@@ -205,7 +205,7 @@ def test_a_classifier_is_refused(tmp_path):
         ({"deterministic": True}, "deterministic=True does not work"),
         ({"tensor_parallel": 2}, "tensor_parallel=2 does not work"),
         ({"implementation": "native"}, "Unknown model type 'phi'"),
-        ({"implementation": "vllm"}, "Unknown implementation"),
+        ({"implementation": "vllm"}, "implementation must be .auto."),
     ],
 )
 def test_options_are_honoured_or_refused(options, message, made):

@@ -7,7 +7,7 @@ import torch
 from modeling import registry
 from modeling.attention import AttentionSpec, LayerState
 from modeling.attention.batch import SharedPrefixes
-from modeling.testing.check import rotary
+from modeling.testing.cases import rotary
 from modeling.testing.scenario import Scenario
 from tests.support.setups import DEVICE, GPU, needs_hopper, needs_triton
 
@@ -53,7 +53,7 @@ def test_each_decode_tile_on_uneven_lengths(requests):
 
 @pytest.mark.gpu
 def test_rope_in_16_bits_has_exact_angles_at_any_position():
-    from modeling.kernels.triton.rotary import Rotary, apply_rope
+    from modeling.kernels.triton.attention.rotary import Rotary, apply_rope
 
     positions = torch.linspace(0, 10_000_000, 4096, device=DEVICE).int()
     frequencies = 500000.0 ** -torch.linspace(0, 1, 64, device=DEVICE)
@@ -123,6 +123,6 @@ def test_a_decode_plan_serves_the_next_steps_until_it_is_made_anew(name):
 @pytest.mark.gpu
 @needs_hopper
 def test_the_hopper_kernel_passes_its_trial():
-    from modeling.kernels.triton.prefill import trial
+    from modeling.kernels.triton.attention.prefill import trial
 
     assert trial(DEVICE) is None

@@ -1,6 +1,6 @@
 """The interpreter accepts kernels that the compiler does not, and knows no limit of shared memory.
 
-These are samples. `make test-cards` compiles every kernel for every card, under the oldest and the newest Triton.
+These are samples. `make test-cards` compiles every kernel for every GPU, under the oldest and the newest Triton.
 """
 
 import subprocess

@@ -1,4 +1,4 @@
-"""Routing and experts: the torch definitions against a float64 sum, and the Triton twins against those."""
+"""Routing and experts: the torch definitions against a float64 sum, and the Triton kernels against those."""
 
 import pytest
 import torch
@@ -34,11 +34,11 @@ def spread(routes, experts):
 @pytest.mark.parametrize("routing", ROUTINGS.values(), ids=ROUTINGS)
 def test_routing_twin(routing, tokens):
     torch.manual_seed(0)
-    twin, x = KernelOp(route).twin("triton"), random(tokens, 136, dtype=torch.float16)
+    kernel, x = KernelOp(route).implementation("triton"), random(tokens, 136, dtype=torch.float16)
     arguments = x, random(36, 136, dtype=x.dtype, scale=0.2), random(36, dtype=x.dtype), routing, random(36, scale=0.1)
     given = torch.randint(36, (tokens, routing.top_k), device=DEVICE)
     for ids in (None, given):
-        torch.testing.assert_close(spread(twin(*arguments, ids)[1], 36), spread(route(*arguments, ids)[1], 36))
+        torch.testing.assert_close(spread(kernel(*arguments, ids)[1], 36), spread(route(*arguments, ids)[1], 36))
 
 
 @needs_triton
@@ -46,14 +46,16 @@ def test_routing_twin(routing, tokens):
 def test_routing_twin_with_a_norm(tokens, centred):
     norm = Normalisation(random(72), 0.1, centred=centred, offset=1.0)
     arguments = random(tokens, 72), random(6, 72, scale=0.2), None, Routing(2), None, None, norm
-    (normed, routes), (exact, exact_routes) = KernelOp(route).twin("triton")(*arguments), route(*arguments)
+    (normed, routes), (exact, exact_routes) = KernelOp(route).implementation("triton")(*arguments), route(*arguments)
     torch.testing.assert_close((normed, spread(routes, 6)), (exact, spread(exact_routes, 6)))
 
 
 @needs_triton
 def test_nan_is_routed_to_real_experts_and_reaches_the_weights():
     x = torch.full((2, 16), torch.nan, device=DEVICE)
-    _, (ids, weights) = KernelOp(route).twin("triton")(x, random(36, 16), None, ROUTINGS["best two of groups"])
+    _, (ids, weights) = KernelOp(route).implementation("triton")(
+        x, random(36, 16), None, ROUTINGS["best two of groups"]
+    )
     assert ((ids >= 0) & (ids < 36)).all() and weights.isnan().all()
 
 
@@ -83,19 +85,19 @@ def test_sorting_by_expert_equals_running_every_expert():
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("tokens", "experts"), [(1, 5), (2, 13), (23, 9)])
 def test_experts_twin(tokens, experts, dtype):
-    check_mixture(KernelOp(mix_experts).twin("triton"), dtype, tokens, experts, 72, 40)
+    check_mixture(KernelOp(mix_experts).implementation("triton"), dtype, tokens, experts, 72, 40)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 4, 40, 150, 500, 3000])
 def test_experts_twin_at_full_size(tokens):
-    check_mixture(KernelOp(mix_experts).twin("triton"), torch.bfloat16, tokens, 64, 2048, 1408, top_k=6)
+    check_mixture(KernelOp(mix_experts).implementation("triton"), torch.bfloat16, tokens, 64, 2048, 1408, top_k=6)
 
 
 @needs_triton
 @pytest.mark.parametrize("tokens", [3, 140 if DEVICE.type == "cuda" else 11])
 def test_tiles_cover_each_experts_sorted_rows_once(tokens):
-    from modeling.kernels.triton.moe_sort import permute
+    from modeling.kernels.triton.experts.sort import permute
 
     torch.manual_seed(0)
     x, ids = random(tokens, 24), random(tokens, 5).topk(2).indices.int()

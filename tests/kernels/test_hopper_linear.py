@@ -1,4 +1,4 @@
-"""The products written in Gluon. The interpreter cannot run them, so without a card they are only compiled."""
+"""The products written in Gluon. The interpreter cannot run them, so without a GPU they are only compiled."""
 
 import subprocess
 import sys
@@ -17,7 +17,8 @@ from modeling.kernels.reference.norm import Normalisation, normalise
 from modeling.kernels.reference.packed import PackedWeight
 from modeling.kernels.reference.quantisation import Scheme
 from modeling.kernels.reference.routing import Routes
-from modeling.kernels.triton import experts, hopper_linear, linear
+from modeling.kernels.triton import experts, linear
+from modeling.kernels.triton.linear import dispatch, hopper_tiles
 from modeling.layers import Experts, Linear
 from modeling.layers.dispatch import bind_kernels
 from tests.support.setups import DEVICE, needs_hopper, needs_interpreter
@@ -43,7 +44,7 @@ def randn(*shape, dtype=torch.bfloat16):
 
 
 def weight_of(name, *shape, dtype=torch.bfloat16, ordered=False):
-    """Its scales differ from row to row and from group to group."""
+    """A weight whose scales differ from row to row and from group to group."""
     runs = (0.2 + torch.rand(*shape[:-1], -(-shape[-1] // 32), device=DEVICE)).repeat_interleave(32, -1)
     values = (randn(*shape) * runs[..., : shape[-1]] * shape[-1] ** -0.5).to(dtype)
     if SCHEMES[name] is None:
@@ -61,7 +62,7 @@ def check_linear(weight, tokens, dtype=torch.bfloat16, offset=0.0):
     (outputs, inputs), values = weight.shape, weight.double()
     x, bias = randn(tokens, inputs, dtype=dtype), randn(outputs, dtype=dtype)
     norm, residual = Normalisation(randn(inputs, dtype=dtype), 1e-2, offset=offset), randn(tokens, outputs, dtype=dtype)
-    assert hopper_linear.takes(x, weight)
+    assert dispatch.choose_kernel(x, weight, None, dispatch.Epilogue()) in (dispatch._skinny, dispatch._hopper)
     exact = activate(normalise(x.float(), norm).double() @ values.T + bias, GATED)
     assert_near(linear.linear(x, weight, bias, norm, GATED), exact)
     assert_near(linear.linear(x, weight, residual=residual.clone()), x.double() @ values.T + residual)
@@ -74,7 +75,7 @@ def check_linear(weight, tokens, dtype=torch.bfloat16, offset=0.0):
 @pytest.mark.parametrize("name", SCHEMES)
 def test_every_format_in_sizes_that_fill_no_tile(name, dtype, tokens):
     if name.endswith("fp4") and dtype == torch.float16:
-        assert not hopper_linear.fits(weight_of(name, 64, 512, dtype=dtype), dtype)
+        assert not hopper_tiles.fits(weight_of(name, 64, 512, dtype=dtype), dtype)
     else:
         check_linear(
             weight_of(name, 410, 2888, dtype=dtype), min(tokens, 16) if name == "plain" else tokens, dtype, 1.0
@@ -144,7 +145,7 @@ def test_grouped_by_expert(name, tokens):
     ]
     merit = torch.rand(tokens, count, device=DEVICE) + torch.linspace(1, 0, count, device=DEVICE)  # some stay idle
     x, routes = randn(tokens, hidden), Routes(merit.topk(2).indices.int(), torch.rand(tokens, 2, device=DEVICE))
-    assert all(hopper_linear.fits(layer.weight, x.dtype) for layer in layers)
+    assert all(hopper_tiles.fits(layer.weight, x.dtype) for layer in layers)
     wide = [Stacked(*(part.float() for part in layer)) for layer in layers]
     exact = reference_experts.mix_experts(x.float(), routes, *wide, GATED, x.float())
     assert_near(experts.mix_experts(x, routes, *layers, GATED, x), exact.double())
@@ -153,7 +154,7 @@ def test_grouped_by_expert(name, tokens):
 @pytest.mark.gpu
 @needs_hopper
 def test_the_trial_for_other_versions_of_triton_passes():
-    assert hopper_linear.trial(DEVICE) is None
+    assert hopper_tiles.trial(DEVICE) is None
 
 
 @pytest.mark.gpu

@@ -74,7 +74,7 @@ def check(name, spec, dtype, requests, page=1, shared=0):
 def test_a_step_that_takes_both_forms(name, monkeypatch):
     monkeypatch.setattr(mla, "EXPANDED_VALUES", 4000)
     plan = check(name, SMALL, torch.float32, [(1, 20), (40, 45), (7, 30), (1, 1)], page=4)
-    assert len(plan.expanded.tokens) == 40 and len(plan.expanded.others) == 9 and plan.expanded.spec.heads == 1
+    assert len(plan.expanded.tokens) == 40 and len(plan.expanded.absorbed_tokens) == 9 and plan.expanded.spec.heads == 1
 
 
 @pytest.mark.parametrize("name", BACKENDS)

@@ -11,7 +11,7 @@ from tests.support.setups import DEVICE, GPU, needs_triton
 @pytest.mark.parametrize("size", [(72, 40, 8), pytest.param((14336, 4100, 48), marks=pytest.mark.gpu)], ids=str)
 @pytest.mark.parametrize("form", ["plain", "gated", "centred"])
 def test_add_lora_equals_its_definition(form, size):
-    from modeling.kernels.triton import lora as twin
+    from modeling.kernels.triton import lora as kernels
 
     torch.manual_seed(0)
     inputs, outputs, rank = size
@@ -28,4 +28,4 @@ def test_add_lora_equals_its_definition(form, size):
     }[form]
     operands = (random(1, outputs), random(1, inputs), change, *neighbours)
     bound = 1e-3 if GPU else 1e-4
-    torch.testing.assert_close(twin.add_lora(*operands), reference.add_lora(*operands), atol=bound, rtol=1e-4)
+    torch.testing.assert_close(kernels.add_lora(*operands), reference.add_lora(*operands), atol=bound, rtol=1e-4)

@@ -25,8 +25,8 @@ SETTINGS = [
 ]
 
 
-def twin(definition):
-    return KernelOp(definition).twin("triton")
+def kernel(definition):
+    return KernelOp(definition).implementation("triton")
 
 
 def case(kind, dtype=torch.float32):
@@ -54,13 +54,13 @@ CASES = pytest.mark.parametrize(
 @CASES
 def test_a_key_draws_the_token_of_the_definition(kind, dtype):
     arguments = case(kind, dtype)
-    assert twin(sampling.draw)(*arguments, True).tolist() == sampling.draw(*arguments, True).tolist()
+    assert kernel(sampling.draw)(*arguments, True).tolist() == sampling.draw(*arguments, True).tolist()
 
 
 @CASES
 def test_truncation_keeps_the_tokens_of_the_definition(kind, dtype):
     scores, settings, _ = case(kind, dtype)
-    found, expected = twin(sampling.warp)(scores, settings, True), sampling.warp(scores, settings, True)
+    found, expected = kernel(sampling.warp)(scores, settings, True), sampling.warp(scores, settings, True)
     differs = found != expected
     assert not (differs & found.isfinite() & expected.isfinite()).any()
     assert differs.sum() <= GPU * 2  # Among tens of thousands, the sums' rounding may move a cut by a token.
@@ -71,13 +71,13 @@ def test_a_row_that_is_not_finite_has_no_token():
     for rows, place, value in ((slice(0, None, 3), -1, torch.nan), (slice(1, None, 3), 7, torch.inf)):
         scores[rows, place] = value
     scores[2::3] = -torch.inf
-    assert twin(sampling.draw)(scores, settings, keys, True).tolist() == [-1] * len(scores)
+    assert kernel(sampling.draw)(scores, settings, keys, True).tolist() == [-1] * len(scores)
     assert sampling.draw(scores, settings, keys, True).tolist() == [-1] * len(scores)
 
 
 @pytest.mark.gpu
 def test_a_draw_does_not_depend_on_the_batch():
-    arguments, draw = case("flat", torch.bfloat16), twin(sampling.draw)
+    arguments, draw = case("flat", torch.bfloat16), kernel(sampling.draw)
     alone = [draw(*row, True) for row in zip(*(part.split(1) for part in arguments), strict=True)]
     assert torch.equal(torch.cat(alone), draw(*arguments, True))
 
@@ -85,4 +85,4 @@ def test_a_draw_does_not_depend_on_the_batch():
 def test_bitmask():
     scores = case("flat", torch.float16)[0][:3]
     bitmask = torch.randint(-(2**31), 2**31, (3, -(-VOCABULARY // 32)), dtype=torch.int32, device=DEVICE)
-    assert torch.equal(twin(sampling.apply_bitmask)(scores, bitmask), sampling.apply_bitmask(scores, bitmask))
+    assert torch.equal(kernel(sampling.apply_bitmask)(scores, bitmask), sampling.apply_bitmask(scores, bitmask))

@@ -8,7 +8,7 @@ import torch
 from modeling.attention import AttentionSpec
 from modeling.attention.backends.double_sparsity import DoubleSparsity
 from modeling.attention.backends.hip_attention import HipAttention
-from modeling.testing.check import rotary
+from modeling.testing.cases import rotary
 from modeling.testing.scenario import TOLERANCE
 from tests.support.setups import needs_interpreter
 from tests.support.sparse import Layer, channel_file, random_inputs
@@ -128,7 +128,7 @@ def test_offload_changes_no_bit(device, kernels, dtype):
     ],
 )
 def test_top_places_is_exact_whatever_its_sample_says(device, length, count):
-    from modeling.kernels.triton.top_k import top_k_indices
+    from modeling.kernels.triton.sparse.top_k import top_k_indices
 
     ranks = torch.randint(-(1 << 31), 1 << 31, (8, length), generator=torch.Generator().manual_seed(0))
     ranks[1] = ranks[1] % 5 - 9

@@ -1,4 +1,4 @@
-"""The Triton backend against the torch one, layer by layer. A card gets the published sizes as well as odd ones."""
+"""The Triton backend against the torch one, layer by layer. A GPU gets the published sizes as well as odd ones."""
 
 import numpy as np
 import pytest
@@ -64,10 +64,10 @@ def make_inputs(spec, count, dtype, seed):
         by_head = (draw(heads, shift=shift).float() for shift in (0, -4, 0))
         return Mamba2Inputs(mixed, draw(channels, spec.conv_kernel), draw(channels), dt, *by_head)
     if isinstance(spec, IndexedSpec):
-        own = spec.latent
-        expansion = draw(own.heads, own.nope_dim + own.value_dim, own.rank, scale=own.rank**-0.5)
-        q, key = draw(count, own.heads, own.head_dim), draw(count, own.rotary.width)
-        latent = LatentInputs(q, draw(count, own.rank), key, expansion)
+        mla = spec.latent
+        expansion = draw(mla.heads, mla.nope_dim + mla.value_dim, mla.rank, scale=mla.rank**-0.5)
+        q, key = draw(count, mla.heads, mla.head_dim), draw(count, mla.rotary.width)
+        latent = LatentInputs(q, draw(count, mla.rank), key, expansion)
         return IndexedInputs(latent, queries(spec.indexer), draw(count, spec.indexer.size))
     return CompressedInputs(
         draw(count, spec.heads, spec.size),
@@ -177,7 +177,9 @@ def test_a_lone_query_is_split_over_the_card_even_where_a_split_gets_no_vector()
     for position in (0, 130):
         window = sparse_attention.Window(vectors, start, start * position, 20)
         entries = sparse_attention.Entries(part, Visible(pages, start, window.positions, 4, 64), None)
-        found = KernelOp(sparse_attention.attend_sparse).twin("triton")(q, None, window, entries, 0.3, sinks)
+        from modeling.kernels.triton.sparse import attention
+
+        found = attention.attend_sparse(q, None, window, entries, 0.3, sinks)
         assert_near(found, sparse_attention.attend_sparse(q, None, window, entries, 0.3, sinks), torch.float32)
 
 
@@ -191,7 +193,9 @@ def test_a_lone_query_is_split_over_the_card_even_where_a_split_gets_no_vector()
 )
 def test_picks_are_exact_among_ties_and_across_slices(heads, size, length, count, dtype, monkeypatch):
     """Small integers make every score exact, and many equal."""
-    monkeypatch.setattr("modeling.kernels.triton.indexer.MAX_SCORES", 1)
+    from modeling.kernels.triton.sparse import indexer
+
+    monkeypatch.setattr(indexer, "MAX_SCORES", 1)
     torch.manual_seed(0)
     positions = torch.tensor([*range(count - 61, count + 1), *range(length - 4, length)], device=DEVICE).int()
     runs = torch.tensor([[0, 62], [62, 2], [64, 2]], device=DEVICE).int()
@@ -201,7 +205,7 @@ def test_picks_are_exact_among_ties_and_across_slices(heads, size, length, count
     pages = torch.randperm(length // 4, device=DEVICE).int()
     visible = Visible(pages, torch.zeros_like(positions), positions, 1, length)
     meant = torch.arange(count, device=DEVICE) < visible.counts()
-    found = KernelOp(select_top_k).twin("triton")(q, weights, keys, visible, runs, count)
+    found = indexer.select_top_k(q, weights, keys, visible, runs, count)
     assert torch.equal(found[meant], select_top_k(q, weights, keys, visible, runs, count)[meant])
 
 
@@ -216,7 +220,8 @@ def test_streams_match_their_torch_definition(tokens, count, hidden, dtype):
     weight, base, scale = (torch.randn(*shape, device=DEVICE) for shape in ((logits, count * hidden), [logits], [3]))
     mixer = hyper_connections.HCWeights(weight / hidden**0.5, base, scale, 1e-6, 1e-3, rounds=5)
     read, write = (
-        KernelOp(function).twin("triton") for function in (hyper_connections.hc_pre, hyper_connections.hc_post)
+        KernelOp(function).implementation("triton")
+        for function in (hyper_connections.hc_pre, hyper_connections.hc_post)
     )
     (found, weights), (exact, exact_weights) = read(x, mixer), hyper_connections.hc_pre(x.float(), mixer)
     assert_near(found, exact, dtype)
@@ -229,7 +234,7 @@ def test_gates_match_their_torch_definitions():
     torch.manual_seed(0)
     x, z = torch.randn(3, 5, 2, 300, device=DEVICE).unbind(2)
     for function, more in ((gate.sigmoid_gate, ()), (gate.gated_norm, (torch.randn(300, device=DEVICE), 0.1))):
-        assert_near(KernelOp(function).twin("triton")(x, z, *more), function(x, z, *more), torch.float32)
+        assert_near(KernelOp(function).implementation("triton")(x, z, *more), function(x, z, *more), torch.float32)
 
 
 def test_small_fused_operations_match_their_torch_definitions():
@@ -247,4 +252,4 @@ def test_small_fused_operations_match_their_torch_definitions():
         (gate_and_norm, x, rows[:, 12:24], None, 4, 0.0, True),
     ]:
         expected = function(*arguments)
-        assert_near(KernelOp(function).twin("triton")(*arguments), expected, torch.float32)
+        assert_near(KernelOp(function).implementation("triton")(*arguments), expected, torch.float32)

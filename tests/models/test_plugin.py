@@ -1,4 +1,4 @@
-"""The example of docs/extending.md, and the promise that model files stay short."""
+"""The example of docs/internals/extending.md, and the promise that model files stay short."""
 
 import ast
 import tomllib
@@ -38,7 +38,7 @@ def test_a_family_from_another_package(folder, config, tmp_path, monkeypatch):
 
 
 def test_the_docs_show_the_example_as_it_is():
-    assert (EXAMPLE / "modeling_helium.py").read_text() in (ROOT / "docs" / "extending.md").read_text()
+    assert (EXAMPLE / "modeling_helium.py").read_text() in (ROOT / "docs" / "internals" / "extending.md").read_text()
 
 
 @pytest.mark.parametrize(
@@ -58,15 +58,17 @@ def test_model_files_are_short(files, limit):
 
 def families_imported(file):
     nodes = list(ast.walk(ast.parse((ROOT / "modeling" / "models" / f"{file}.py").read_text())))
-    paths = [f"{node.module}.{own.name}" for node in nodes if isinstance(node, ast.ImportFrom) for own in node.names]
-    paths += [own.name for node in nodes if isinstance(node, ast.Import) for own in node.names]
+    paths = [
+        f"{node.module}.{alias.name}" for node in nodes if isinstance(node, ast.ImportFrom) for alias in node.names
+    ]
+    paths += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     return {path.split(".")[2] for path in paths if path.startswith("modeling.models.")}
 
 
 @pytest.mark.parametrize("name", registry.models.entries)
 def test_a_family_has_at_most_one_ancestor(name):
-    own, *others = (
+    family, *bases = (
         cls.__module__.split(".")[2] for cls in registry.models[name].__mro__ if ".models." in cls.__module__
     )
-    ancestors = (set(others) | families_imported(own)) - {own}
+    ancestors = (set(bases) | families_imported(family)) - {family}
     assert len(ancestors) <= 1 and not any(map(families_imported, ancestors))

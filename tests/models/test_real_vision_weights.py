@@ -26,11 +26,11 @@ def oracle():
 
 def test_the_answers_are_those_of_transformers(oracle):
     lm = modeling.from_pretrained(MODEL, device="cpu")
-    theirs = TinyVision(None, oracle, lm.processor)
+    reference = TinyVision(None, oracle, lm.processor)
     for colour, size, longest_edge in (("red", (320, 240), 512), ("blue", (600, 220), 1024)):  # One tile, and three.
         lm.processor.image_processor.size["longest_edge"] = longest_edge
         found = lm.chat(conversation := user(circle(colour, size), QUESTION), logprobs=True)
-        tokens, logprobs = theirs.greedy(conversation, len(found.token_ids))
+        tokens, logprobs = reference.greedy(conversation, len(found.token_ids))
         assert colour in found.text.lower() and found.finish_reason == "eos"
         assert found.token_ids == tokens and found.logprobs == pytest.approx(logprobs, abs=1e-3)
 

@@ -19,14 +19,14 @@ KINDS = ["idefics3", "qwen3_5", "gemma3", "mllama"]
 
 @pytest.fixture(scope="module")
 def expected(vision):
-    return functools.cache(lambda family: [vision(family).greedy(own, NEW) for own in CONVERSATIONS])
+    return functools.cache(lambda family: [vision(family).greedy(conversation, NEW) for conversation in CONVERSATIONS])
 
 
 def assert_chats(lm, expected, conversations=CONVERSATIONS):
     found = lm.chat(conversations, max_new_tokens=NEW, ignore_eos=True, logprobs=True)
-    assert [own.token_ids for own in found] == [tokens for tokens, _ in expected]
-    for own, (_, logprobs) in zip(found, expected, strict=True):
-        assert own.logprobs == pytest.approx(logprobs, abs=1e-4)
+    assert [output.token_ids for output in found] == [tokens for tokens, _ in expected]
+    for output, (_, logprobs) in zip(found, expected, strict=True):
+        assert output.logprobs == pytest.approx(logprobs, abs=1e-4)
     assert_idle(lm)
 
 
@@ -43,8 +43,8 @@ def test_logits_and_greedy_output(vision, expected, family, setup):
     inputs = tiny.inputs(*(CONVERSATIONS[i] for i in rows)).to(lm.device)
     logits, output = lm(**inputs).logits.cpu(), lm.generate(**inputs, max_new_tokens=NEW, eos_token_id=None)
     for place, row in enumerate(rows):
-        own = tiny.logits(CONVERSATIONS[row])
-        torch.testing.assert_close(logits[place, -len(own) :], own, atol=1e-4, rtol=1e-4)
+        row_logits = tiny.logits(CONVERSATIONS[row])
+        torch.testing.assert_close(logits[place, -len(row_logits) :], row_logits, atol=1e-4, rtol=1e-4)
         assert output[place, -NEW:].tolist() == expected(family)[row][0]
 
 
@@ -101,7 +101,7 @@ def test_ten_questions_run_the_tower_and_the_images_tokens_once(vision, family):
 def test_decoding_with_images_replays_graphs(vision, family, setup):
     tiny, conversations = vision(family), [user(SMALL, "?"), user("!")]
     lm = load(tiny.folder, setup)
-    assert_chats(lm, [tiny.greedy(own, NEW) for own in conversations], conversations)
+    assert_chats(lm, [tiny.greedy(conversation, NEW) for conversation in conversations], conversations)
     decoding = [key for key in lm._engine.runner.graphs if key.mode.name == "DECODE"]
     assert any(key.images for key in decoding) == (family != "gemma3") and decoding
 
@@ -114,7 +114,9 @@ def test_speculation_and_sleep_change_nothing(vision, expected, family, setup):
     for _ in range(2):  # The second time, the drafter knows the outputs.
         assert_chats(lm, expected(family))
         lm.sleep()
-        assert not any(own.untyped_storage().nbytes() for own in vision_tower(lm._engine_even_asleep).parameters())
+        assert not any(
+            parameter.untyped_storage().nbytes() for parameter in vision_tower(lm._engine_even_asleep).parameters()
+        )
         lm.wake()
     assert lm.stats.accepted_tokens
 
@@ -124,7 +126,7 @@ def test_deterministic_results_do_not_depend_on_the_batch(vision, family):
     lm, options = load(vision(family).folder, deterministic=True), {"max_new_tokens": 2, "logprobs": True}
     together = lm.chat(CONVERSATIONS[1:4], **options)
     lm.flush_cache()
-    assert [lm.chat(own, **options) for own in CONVERSATIONS[1:4]] == together
+    assert [lm.chat(conversation, **options) for conversation in CONVERSATIONS[1:4]] == together
     assert together[1].logprobs == pytest.approx(vision(family).greedy(CONVERSATIONS[2], 2)[1], abs=1e-4)
 
 
@@ -134,9 +136,9 @@ def test_bfloat16_is_as_close_as_transformers(vision, family, setup):
     tiny = vision(family)
     inputs, exact = tiny.inputs(CONVERSATIONS[0]).to(setup["device"]), tiny.logits(CONVERSATIONS[0])
     with torch.no_grad():
-        theirs = load_oracle(tiny.folder, torch.bfloat16).to(setup["device"])(**inputs).logits[0]
-    ours = load(tiny.folder, setup)(**inputs).logits[0]
-    assert (ours.float().cpu() - exact).norm() <= 1.5 * (theirs.float().cpu() - exact).norm()
+        peer_logits = load_oracle(tiny.folder, torch.bfloat16).to(setup["device"])(**inputs).logits[0]
+    actual = load(tiny.folder, setup)(**inputs).logits[0]
+    assert (actual.float().cpu() - exact).norm() <= 1.5 * (peer_logits.float().cpu() - exact).norm()
 
 
 @pytest.mark.slow

@@ -39,9 +39,9 @@ def test_a_rank_with_no_work_lends_its_experts(family, two):
 @pytest.mark.parametrize("setup", [REPLAYED])
 def test_a_graph_needs_every_rank_to_decode_and_fits_the_largest(setup, family, two):
     tiny, prompts = family("mixtral"), [[tokens(5, seed) for seed in (1, 2, 3)], [PROMPT]]
-    for own, (passes, outputs, _) in zip(prompts, two(watched, tiny.folder, prompts, **setup), strict=True):
+    for rank_prompts, (passes, outputs, _) in zip(prompts, two(watched, tiny.folder, prompts, **setup), strict=True):
         assert passes == [((15, 7), (False, False), False), ((4, 4), (True, True), True)]
-        assert outputs == [tiny.greedy(prompt, 2) for prompt in own]
+        assert outputs == [tiny.greedy(prompt, 2) for prompt in rank_prompts]
 
 
 @pytest.mark.parametrize("setup", [QUEUED, REPLAYED])

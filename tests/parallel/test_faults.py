@@ -56,7 +56,7 @@ def test_plan_gives_the_sizes_of_one_rank(llama, capsys):
         return json.loads(capsys.readouterr().out)
 
     whole, half = plan(), plan("--tensor-parallel=2")
-    projections = sum(own.nbytes for name, own in llama.oracle.named_parameters() if "_proj" in name)
+    projections = sum(weight.nbytes for name, weight in llama.oracle.named_parameters() if "_proj" in name)
     assert half["weight_bytes"] == whole["weight_bytes"] - projections // 2
     assert (half["parameters"], 2 * half["cache_bytes_per_token"]) == (
         whole["parameters"],

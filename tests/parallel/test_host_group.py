@@ -17,7 +17,9 @@ def hosted_logits(rank, folder):
         dist.init_process_group("gloo")
     model = modeling.load_model(folder, device="cpu", process_group=dist.new_group([0, 1], backend="gloo"))
     parts = state_parts(model)
-    attach_state(model, [{part.name: torch.empty(1, 16, *part.shape) for part in own} for own in parts], 16)
+    attach_state(
+        model, [{part.name: torch.empty(1, 16, *part.shape) for part in layer_parts} for layer_parts in parts], 16
+    )
     batch = ForwardBatch.from_block_table(torch.tensor([[0]]), [12], [12], 16)
     return model.logits(model(torch.tensor(IDS), batch)), parts[0][0].shape
 

@@ -18,8 +18,8 @@ def answers(rank, folder):
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "mllama"])
 def test_the_same_output(two, vision, family):
-    expected = [vision(family).greedy(own, 4) for own in CONVERSATIONS[:3]]
+    expected = [vision(family).greedy(chat, 4) for chat in CONVERSATIONS[:3]]
     for outputs, report in two(answers, vision(family).folder):
         assert "whole on every rank, because" not in report
-        for own, (tokens, logprobs) in zip(outputs, expected, strict=True):
-            assert own.token_ids == tokens and own.logprobs == pytest.approx(logprobs, abs=1e-4)
+        for output, (tokens, logprobs) in zip(outputs, expected, strict=True):
+            assert output.token_ids == tokens and output.logprobs == pytest.approx(logprobs, abs=1e-4)

@@ -91,13 +91,13 @@ def test_ranks_that_make_different_calls_are_told_so(llama, two):
 
 
 def with_memory(rank, folder, free):
-    class Card(Cpu):
+    class FakeGpu(Cpu):
         def free_memory(self):
             return free[rank]
 
-    modeling.registry.register_device("card", Card)
+    modeling.registry.register_device("fake_gpu", FakeGpu)
     try:
-        with modeling.from_pretrained(folder, device="card", **TWO) as lm:
+        with modeling.from_pretrained(folder, device="fake_gpu", **TWO) as lm:
             prompts = [tokens(500, seed) for seed in range(6)]
             lm.complete(prompts, max_new_tokens=2)
             return lm._engine.layout.tokens
@@ -132,7 +132,7 @@ def test_adapters_equal_peft(merge, two, tmp_path):
         {"lora_bias": True},
         {"target_modules": ["q_proj", "embed_tokens"], "modules_to_save": ["k_proj", "down_proj"]},
     ]
-    pefts = [save_adapter(base.folder, tmp_path / str(i), i, **own) for i, own in enumerate(settings)]
+    pefts = [save_adapter(base.folder, tmp_path / str(i), i, **options) for i, options in enumerate(settings)]
     for logits, greedy in two(adapted, base.folder, [peft.folder for peft in pefts], merge):
         assert_close(logits, torch.stack([oracle.logits(PROMPT) for oracle in (*pefts, base)]))
         assert greedy == pefts[0].greedy(PROMPT, 3)

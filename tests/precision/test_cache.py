@@ -28,8 +28,8 @@ class RoundingCache(DynamicCache):
         super().__init__()
         self.rounded = lambda values: values.to(dtype).float()
 
-    def update(self, keys, values, *rest, **named):
-        return super().update(self.rounded(keys), self.rounded(values), *rest, **named)
+    def update(self, keys, values, *args, **kwargs):
+        return super().update(self.rounded(keys), self.rounded(values), *args, **kwargs)
 
 
 @pytest.mark.parametrize("setup", [TORCH, GPU_FLOAT32])
@@ -61,7 +61,7 @@ def test_triton_agrees_with_torch(kind, size, name, dtype):
     spec = AttentionSpec(8, 2, size, rotary=ROTARY, cache_dtype=stored)
     if kind == "latent":
         spec = LatentSpec(8, rank, size, size, ROTARY, 0.1, cache_dtype=stored)
-    others = 40 if GPU else 1  # The card has another tile for many requests.
+    others = 40 if GPU else 1  # The GPU has another tile for many requests.
     calls = [([length] + [3] * others,) * 2, ([1] * (1 + others), [length + 1] + [4] * others)]
     calls += [([1, 1], [length + 2, 5]), ([1], [length + 3])]
     pages, outputs = torch.randperm((1 + others) * (length + 4), device=DEVICE).view(1 + others, -1), []
@@ -98,7 +98,9 @@ def test_recurrent_state_keeps_its_dtype_and_other_kinds_are_refused():
         return modeling.from_config(config, device="cpu", max_cache_tokens=256, kv_cache_dtype="fp8_e4m3")
 
     with start("qwen3_5_text") as lm:
-        sizes = {(own.spec.kind, p.itemsize) for own in stateful_layers(lm.model) for p in own.state.parts.values()}
+        sizes = {
+            (layer.spec.kind, p.itemsize) for layer in stateful_layers(lm.model) for p in layer.state.parts.values()
+        }
     assert sizes == {("dense", 1), ("recurrent", 4)}
     for family, kind in (("deepseek_v32", "indexed"), ("deepseek_v4", "compressed")):
         with pytest.raises(ModelingError, match=f"kv_cache_dtype .* '{kind}'"):

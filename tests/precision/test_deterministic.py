@@ -29,7 +29,7 @@ def results(start, length=37, steps=8, rounds=2, adapter=None):
                 others = [tokens(draws.randint(1, length), draws.randrange(99)) for _ in range(turn * 3 + (chunk < 99))]
                 prompts = [*others, prompt[:-2], prompt] if others else [prompt]
                 draws.shuffle(prompts)
-                chosen = [adapter if own is prompt else draws.choice([adapter, None]) for own in prompts]
+                chosen = [adapter if sent is prompt else draws.choice([adapter, None]) for sent in prompts]
                 out = lm.complete(prompts, max_new_tokens=steps, adapter=chosen, **SAMPLING)[prompts.index(prompt)]
                 found.add((tuple(out.token_ids), tuple(out.logprobs)))
             pairs = [(prompt, out.token_ids), *((other, [5, 6]) for other in others)]
@@ -84,7 +84,7 @@ def test_one_result_at_sizes_that_take_the_fast_kernels(config, options):
 
 
 def product_in_order(a, b, dtype):
-    """Alike for all rows, as on a card. The interpreter calls numpy's BLAS, which may round a row by its place."""
+    """Alike for all rows, as on a GPU. The interpreter calls numpy's BLAS, which may round a row by its place."""
     return sum(a[..., :, k, None].astype(dtype) * b[..., None, k, :].astype(dtype) for k in range(a.shape[-1]))
 
 

@@ -12,7 +12,9 @@ from modeling.kernels.reference.norm import Normalisation, normalise
 from modeling.kernels.reference.packed import PackedWeight
 from modeling.kernels.reference.quantisation import Scheme
 from modeling.kernels.reference.routing import Routes
-from modeling.kernels.triton import experts, fp8, gemm, invariant, linear, rotary
+from modeling.kernels.triton import experts, fp8, invariant, linear
+from modeling.kernels.triton.attention import rotary
+from modeling.kernels.triton.linear import dispatch, gemm
 from tests.support.setups import DEVICE, GPU, needs_hopper, needs_interpreter
 
 SCHEMES = {
@@ -57,7 +59,7 @@ def assert_near(found, exact):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_packed_linear(scheme, tokens, dtype, monkeypatch):
     if not GPU:
-        monkeypatch.setattr(linear, "DECODED_TOKENS", 8)
+        monkeypatch.setattr(dispatch, "PORTABLE_TOKENS", 8)
     inputs, outputs = (4424, 408) if GPU else (1100, 40) if tokens == 1 else (268, 24)
     weight, x = packed(SCHEMES[scheme], outputs, inputs, dtype=dtype), randn(tokens, inputs, dtype=dtype)
     bias, residual = randn(outputs, dtype=dtype), randn(tokens, outputs, dtype=dtype)
@@ -91,7 +93,7 @@ def test_one_token_at_full_size(scheme, shape):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("scheme", ["int8", "int4", "fp4"])
-def test_packed_linear_with_more_tiles_than_processors(scheme):
+def test_packed_linear_with_more_tiles_than_sms(scheme):
     weight, x = packed(SCHEMES[scheme], 18000, 640, dtype=torch.bfloat16), randn(130, 640, dtype=torch.bfloat16)
     assert_near(linear.linear(x, weight), x.double() @ weight.double().T)
 

@@ -18,7 +18,7 @@ PROMPT = tokens(19, 0)
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    """Its down_proj has 160 inputs, so the blocks of bitsandbytes run from one row into the next."""
+    """A model whose down_proj has 160 inputs, so the blocks of bitsandbytes run from one row into the next."""
     return save_tiny(tmp_path_factory.mktemp("tiny"), LLAMA | {"hidden_size": 128, "intermediate_size": 160})
 
 

@@ -32,7 +32,7 @@ def logits(lm, **options):
 def test_quantize_rounds_each_weight_to_a_nearest_code(name, setup, tmp_path):
     tiny = make("mixtral", tmp_path)
     with load(tiny.folder, setup, quantize=name) as lm, load(tiny.folder, setup) as plain:
-        packed = {key: own for key, own in lm.model.named_parameters() if isinstance(own, PackedWeight)}
+        packed = {key: weight for key, weight in lm.model.named_parameters() if isinstance(weight, PackedWeight)}
         assert len(packed) == 8 and not any("lm_head" in key for key in packed)
         for key, weight in packed.items():
             exact = plain.model.get_parameter(key)

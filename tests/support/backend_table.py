@@ -1,4 +1,4 @@
-"""Prints the family-by-backend table of docs/models.md, from what the registry resolves for a card in bfloat16."""
+"""Prints the family-by-backend table of docs/models.md, from what the registry resolves for a GPU in bfloat16."""
 
 import importlib.machinery
 import importlib.util
@@ -19,7 +19,7 @@ from modeling.options.loading import LoadOptions
 from tests.support import families, stateful, vision
 
 
-class Card(Device):
+class AnyGpu(Device):
     type, backends = "cuda", ()
     missing = free_memory = None
 
@@ -47,7 +47,7 @@ def cell(specs, name):
     for pool, verdict in (("paged", "yes"), ("mha", "`mha`")):
         backend = registry.make_backend(name, registry.backends[name].exact_options)
         try:
-            registry.resolve(specs, Card(), LoadOptions(attention=backend, kv_pool=pool, dtype=torch.bfloat16))
+            registry.resolve(specs, AnyGpu(), LoadOptions(attention=backend, kv_pool=pool, dtype=torch.bfloat16))
         except ModelingError:
             continue
         return verdict

@@ -39,7 +39,7 @@ def model(config, target, steps=STEPS, context=0, **options):
     if options.get("kv_cache_dtype") == "fp8_e4m3" and target in NO_E4M3:
         options["kv_cache_dtype"] = "fp8_e5m2"
     backend.why_no_triton = lambda *_: []
-    Scheme.held_on = lambda own, _: own.for_hopper() if target == "sm90" else own
+    Scheme.held_on = lambda scheme, _: scheme.for_hopper() if target == "sm90" else scheme
     options = {"dtype": "bfloat16", "attention": "triton", "max_cache_tokens": 8192} | options
     with modeling.from_config(SMALL | config, device="compiling", **options) as lm, torch.inference_mode():
         engine = lm._engine
@@ -63,7 +63,7 @@ def sparse(name, settings, target):
 
 
 def portable_gemm(target):
-    """Other cards reach it with any packed weight."""
+    """Other GPUs reach it with any packed weight."""
     if target == "sm90":
         model(LLAMA, target, steps=[(48, 48)], dtype="float32", quantize="int8")
 

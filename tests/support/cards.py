@@ -1,4 +1,4 @@
-"""Compiles kernels for a card that is not here, with the settings that it would get, and checks that they fit.
+"""Compiles kernels for a GPU that is not here, with the settings that it would get, and checks that they fit.
 
     python -m tests.support.cards TARGET [CASE ...]
 
@@ -21,7 +21,7 @@ TARGETS = {
     "sm120": ("cuda", 120, 170, 99),
     "gfx942": ("hip", "gfx942", 304, 64),
 }
-"""Triton's backend and architecture, the processors, and the KB of shared memory that a program can have."""
+"""Triton's backend and architecture, the SMs, and the KB of shared memory that a program can have."""
 ONLY_SM90 = {"_attend_hopper", "attend_pipelined", "_hopper_gemm", "_skinny_gemm", "_permute"}
 WITH_TMA = {"_gated_gemm", "_tma_gemm", "_quantise_per_token"}
 
@@ -34,9 +34,10 @@ def compile_instead_of_launching(target="sm90"):
 
     from modeling.kernels.triton import launch
 
-    backend, arch, processors, kilobytes = TARGETS[target]
-    card = launch.Card(processors, kilobytes << 10, arch // 10 if backend == "cuda" else 0)
-    launch._probe, gpu = lambda device: card, GPUTarget(backend, arch, 32 if backend == "cuda" else 64)
+    backend, arch, sms, kilobytes = TARGETS[target]
+    info = launch.GpuInfo(sms, kilobytes << 10, arch // 10 if backend == "cuda" else 0)
+    launch._probe = lambda device: info
+    gpu = GPUTarget(backend, arch, 32 if backend == "cuda" else 64)
     driver.set_active(
         SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: gpu)
     )
@@ -47,7 +48,7 @@ def compile_instead_of_launching(target="sm90"):
         if kernel.hash not in compiled:
             compiled[kernel.hash] = SimpleNamespace(function=self, kernel=kernel)
             print(f"{kernel.name}: {kernel.metadata.shared} bytes of shared memory", flush=True)
-        assert kernel.metadata.shared <= card.shared_memory, f"{kernel.name} needs {kernel.metadata.shared} bytes"
+        assert kernel.metadata.shared <= info.shared_memory, f"{kernel.name} needs {kernel.metadata.shared} bytes"
 
     JITFunction.run = compile_only
     return compiled
@@ -60,8 +61,12 @@ def launched_kernels():
     sources = {path: path.read_text() for path in Path(modeling.__file__).parent.rglob("*.py")}
     launched = {name for text in sources.values() for name in re.findall(r"^ +(\w+)\[.*\]\(", text, re.MULTILINE)}
     defined = ((path, re.findall(r"\.jit.*\ndef (\w+)", text), text) for path, text in sources.items())
-    own = ((path, name, text) for path, names, text in defined for name in names if name in launched)
-    return {(path.stem, name) for path, name, text in own if f"{name}[" in text or not name.startswith("_")}
+    kernels = ((path, name, text) for path, names, text in defined for name in names if name in launched)
+    return {
+        (path.parent.name if path.stem == "__init__" else path.stem, name)
+        for path, name, text in kernels
+        if f"{name}[" in text or not name.startswith("_")
+    }
 
 
 def root_cause(error):
@@ -78,7 +83,7 @@ def main(target, *names):
             CASES[name](target)
         except Exception as error:
             failed.append(f"{name}: {type(error).__name__}: {str(root_cause(error))[-600:]}")
-    reached = {(own.function.__module__.rpartition(".")[2], own.function.__name__) for own in compiled.values()}
+    reached = {(entry.function.__module__.rpartition(".")[2], entry.function.__name__) for entry in compiled.values()}
     absent = {"sm90": set(), "sm100": ONLY_SM90}.get(target, ONLY_SM90 | WITH_TMA)
     if not names and (missed := sorted(kernel for kernel in launched_kernels() - reached if kernel[1] not in absent)):
         failed.append(f"No case reaches {missed}.")

@@ -1,4 +1,4 @@
-"""Checks, with no card, that the warm-up reaches every variant of the products. Then compiles a few for Hopper."""
+"""Checks, with no GPU, that the warm-up reaches every variant of the products. Then compiles a few for Hopper."""
 
 from types import SimpleNamespace
 
@@ -44,8 +44,8 @@ def main():
         _, specialisation, launch = self.device_caches[0][4](*arguments, **options)
         seen.add((self, str(specialisation), str(launch)))
 
-    engine = SimpleNamespace(context=8192, layout=SimpleNamespace(tokens=1 << 20, requests=1024))
-    warm_up_tokens = {int(step.counts.sum()) for step in warmup._steps(engine, 8192)}
+    engine = SimpleNamespace(context=8192, chunk_tokens=8192, layout=SimpleNamespace(tokens=1 << 20, requests=1024))
+    warm_up_tokens = {int(step.counts.sum()) for step in warmup._steps(engine)}
     JITFunction.run = record
     for scheme in schemes:
         shapes = ((1024, 1024), (6144, 4096), (28672, 4096), (4096, 14336))

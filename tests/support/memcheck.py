@@ -4,7 +4,7 @@
 
 It fails if a planted fault goes unseen, if a test or an access fails, or if some kernel never ran.
 Each tensor gets an allocation of its own, which graphs do not allow, so the tests of whole models are left out.
-A worker can take 30 GiB of the card.
+A worker can take 30 GiB of the GPU.
 """
 
 import os
@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[2]
 TESTS = [
     "tests/kernels",
     "tests/precision/test_kernels.py",
-    "tests/testing/test_check_backend.py::test_triton_passes_on_a_card",
+    "tests/testing/test_check_backend.py::test_triton_passes_on_a_gpu",
 ]
 SANITIZER = [
     *("compute-sanitizer", "--tool=memcheck", "--target-processes=all", "--error-exitcode=9", "--padding=256"),
@@ -65,8 +65,8 @@ def read_past_the_end():
 
 def main():
     every = set(kernels())
-    ours = "|".join([*sorted({name.rpartition(".")[2] for name in every}), "_copy"])
-    command = [*SANITIZER, "--kernel-name", f"regex=^({ours})$", sys.executable]
+    kernel_names = "|".join([*sorted({name.rpartition(".")[2] for name in every}), "_copy"])
+    command = [*SANITIZER, "--kernel-name", f"regex=^({kernel_names})$", sys.executable]
     with tempfile.NamedTemporaryFile("r") as launched:
         settings = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "MEMCHECK_LAUNCHED": launched.name}
 

@@ -72,11 +72,11 @@ class Processes:
         }
         running = []
         for rank in range(self.count):
-            ours, theirs = _CONTEXT.Pipe()
-            own = common | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-            (process := _CONTEXT.Process(target=_serve, args=(theirs, own), daemon=True)).start()
-            theirs.close()
-            running.append((process, ours))
+            parent_end, child_end = _CONTEXT.Pipe()
+            environment = common | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            (process := _CONTEXT.Process(target=_serve, args=(child_end, environment), daemon=True)).start()
+            child_end.close()
+            running.append((process, parent_end))
         return running
 
     def _result(self, rank, pipe):

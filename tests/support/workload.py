@@ -21,7 +21,7 @@ class ReplayingCpu(QueuedCpu):
 
 
 class Replayable(TorchBackend):
-    """Its plans are boxes, so that a replay finds the plan of the step that it stands for."""
+    """A backend whose plans are boxes, so that a replay finds the plan of the step that it stands for."""
 
     def capture(self, spec):
         return Capture.ALWAYS

@@ -101,7 +101,7 @@ def pairs_across_the_head(rope):
 
 
 class RoundsItsGroupsUp(TorchBackend):
-    """It finds a head's KV head by a shift."""
+    """Finds a head's KV head by a shift."""
 
     def run(self, spec, inputs, state, plan):
         heads = spec.kv_heads << (spec.heads // spec.kv_heads - 1).bit_length()
@@ -133,7 +133,7 @@ def adds_one_token_too_many(inputs, state, batch):
 
 
 class KeepsTheFirstWrite(TorchBackend):
-    """It takes a slot that it has written for a cache hit."""
+    """Takes a slot that it has written for a cache hit."""
 
     def run(self, spec, inputs, state, plan):
         values = state["values"].flatten(0, 1)[plan.slots]
@@ -149,13 +149,13 @@ class StoresRequestByRequest(TorchBackend):
         for i, (start, end) in enumerate(zip(batch.q_starts[:-1], batch.q_starts[1:], strict=True)):
             pages = table.pages[table.starts[i] :][None]
             one = ForwardBatch.from_block_table(pages, [end - start], batch.kv_lens[i : i + 1], table.page_size)
-            own = map_tensors(lambda x, start=start, end=end: x[start:end], inputs)
-            outputs.append(super().run(spec, own, state, super().plan(spec, one)))
+            request_inputs = map_tensors(lambda x, start=start, end=end: x[start:end], inputs)
+            outputs.append(super().run(spec, request_inputs, state, super().plan(spec, one)))
         return torch.cat(outputs)
 
 
 class OwnStorage(TorchBackend):
-    """It never hears of a snapshot or a rollback."""
+    """Never hears of a snapshot or a rollback."""
 
     def prepare(self, specs, device, dtype):
         self.own = {}
@@ -191,8 +191,8 @@ class Graphed(Backend):
         return True
 
     def fields(self, batch, table):
-        own = {"q_starts": batch.q_starts, "lengths": batch.kv_lens, "rows": batch.rows}
-        return own | {"pages": table.pages, "starts": table.starts, "longest": int(batch.kv_lens_host.max())}
+        tensors = {"q_starts": batch.q_starts, "lengths": batch.kv_lens, "rows": batch.rows}
+        return tensors | {"pages": table.pages, "starts": table.starts, "longest": int(batch.kv_lens_host.max())}
 
     def plan(self, spec, batch, into=None):
         table = batch.table_for(spec.lifetime)

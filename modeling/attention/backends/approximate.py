@@ -1,4 +1,4 @@
-"""What the sparse backends share: the choice of kernels, the KV cache write, and the layers that stay exact."""
+"""The base of the sparse backends: the choice of kernels, the KV cache write, and the layers that stay exact."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -19,8 +19,8 @@ from modeling.kernels.reference.rotary import cos_sin
 KERNELS = ("auto", "torch", "triton")
 
 
-class Writing(Plan):
-    """Where a step's tokens go."""
+class CacheWrite(Plan):
+    """The positions of a step's tokens, and the KV cache slots that they are written to."""
 
     positions: torch.Tensor = copied()
     slots: torch.Tensor = copied()
@@ -32,7 +32,8 @@ class Approximate(Backend):
     def __init__(self, kernels: str) -> None:
         if not isinstance(kernels, str) or kernels not in KERNELS:
             raise unknown("kernels", kernels, KERNELS)
-        self._kernels, self._constants = kernels, Constants()
+        self._kernels = kernels
+        self._constants = Constants()
         self._backends = {False: TorchBackend(), True: TritonBackend()}
         self._triton = kernels == "triton"
 
@@ -66,8 +67,10 @@ class Approximate(Backend):
         if spec.kind not in ("dense", "recurrent", "mamba2", "conv"):
             return [f"it has no {spec.kind} layers"]
         self._choose_kernels(device, dtype)
-        own = self._unsupported(spec, device) if isinstance(spec, AttentionSpec) and self.approximates(spec) else []
-        return [*self._exact.unsupported(spec, device, dtype), *own]
+        reasons = [*self._exact.unsupported(spec, device, dtype)]
+        if isinstance(spec, AttentionSpec) and self.approximates(spec):
+            reasons += self._unsupported(spec, device)
+        return reasons
 
     def prepare(self, specs: Sequence[Spec], device: torch.device, dtype: torch.dtype) -> None:
         self._choose_kernels(device, dtype)
@@ -86,7 +89,7 @@ class Approximate(Backend):
         return self._constants(spec.alibi, device) if spec.alibi else None
 
     def _write(
-        self, inputs: AttentionInputs, state: LayerState, writing: Writing, rotary: RotarySpec | None
+        self, inputs: AttentionInputs, state: LayerState, write: CacheWrite, rotary: RotarySpec | None
     ) -> torch.Tensor:
         """Store the step's keys and values, and return its queries. Queries and keys are rotated by `rotary`."""
         rope = None
@@ -94,10 +97,10 @@ class Approximate(Backend):
             frequencies = self._constants(rotary.frequencies, inputs.q.device)
             rope = (frequencies, rotary.amplitude, rotary.adjacent, rotary.offset)
         if not self._triton:
-            return apply_rope_and_store(
-                inputs, state, writing.slots.long(), rope and cos_sin(writing.positions, *rope)
-            )[0]
-        from modeling.kernels.triton import rotary as fused
+            tables = rope and cos_sin(write.positions, *rope)
+            return apply_rope_and_store(inputs, state, write.slots.long(), tables)[0]
 
-        where = (state["keys"], state["values"], writing.positions, writing.slots)
+        from modeling.kernels.triton.attention import rotary as fused
+
+        where = (state["keys"], state["values"], write.positions, write.slots)
         return fused.apply_rope_and_store(*inputs[:3], *where, rope and fused.Rotary(*rope))

@@ -1,4 +1,4 @@
-"""A backend made of one class for each kind of layer."""
+"""A backend that consists of one class for each kind of layer, such as dense attention, MLA or Mamba-2."""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -42,7 +42,7 @@ class ByKind(Backend):
         return self._for(spec).extra_state(spec)
 
     def state(self, spec: Spec) -> tuple[StatePart, ...]:
-        """The kind's own parts, and any that a subclass adds in `extra_state`."""
+        """The parts that the kind's backend keeps, and any that a subclass adds in `extra_state`."""
         parts = self._for(spec).state(spec)
         return (*parts, *(part for part in self.extra_state(spec) if part not in parts))
 

@@ -1,4 +1,4 @@
-"""A spec's numbers as tensors, made once for each device."""
+"""A spec's constants, such as RoPE frequencies and ALiBi slopes, as tensors that are uploaded once for each device."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""The `hip_attention` backend: an adapter over `modeling.hip`."""
+"""The `hip_attention` backend, which connects `modeling.hip` to the backend contract."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -8,7 +8,7 @@ import torch
 
 from modeling import checks, hip
 from modeling.attention import AttentionInputs, AttentionSpec, ForwardBatch, LayerState, Plan, RotarySpec, Spec
-from modeling.attention.backends.approximate import Approximate, Writing
+from modeling.attention.backends.approximate import Approximate, CacheWrite
 from modeling.attention.plan import copied, rebound
 from modeling.attention.state import Fixed, PerRequest, StatePart
 from modeling.errors import ModelingError
@@ -20,7 +20,7 @@ EXTENDED_TOKENS = 1 << 22
 
 
 class HipPlan(Plan):
-    writing: Writing = copied()
+    write: CacheWrite = copied()
     pages: torch.Tensor = copied()
     prompts: torch.Tensor = rebound()
     generated: torch.Tensor = copied()
@@ -29,13 +29,13 @@ class HipPlan(Plan):
 
 
 def _tokens(name: str, value: object, default: int) -> int:
-    """Of an option that is False, True or a number of tokens."""
+    """The number of tokens that an option asks for. It is False for 0, True for `default`, or a number."""
     tokens = default * value if isinstance(value, bool) else checks.integer(f"{name}, unless True or False,", value, 1)
     return int(checks.number(name, tokens, most=MOST_TOKENS))
 
 
 def _tables(rotary: RotarySpec, size: int, positions: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """As `hip.RopeTables` holds them."""
+    """The cosines, sines and partner channels of `hip.RopeTables`."""
     frequencies, channel = torch.tensor(rotary.frequencies), torch.arange(rotary.width)
     rope = cos_sin(torch.arange(positions), frequencies, rotary.amplitude, rotary.adjacent, rotary.offset)
     cos, sin, partner = torch.ones(positions, size), torch.zeros(positions, size), torch.arange(size)
@@ -46,7 +46,7 @@ def _tables(rotary: RotarySpec, size: int, positions: int) -> tuple[torch.Tensor
 
 
 class HipAttention(Approximate):
-    """Hierarchical pruning, in prompts and in decoding. docs/long-context.md describes the options."""
+    """Hierarchically pruned attention (HiP), in prefill and in decode."""
 
     exact_options: ClassVar[Mapping[str, Any]] = {
         "sink_tokens": 3,
@@ -105,10 +105,8 @@ class HipAttention(Approximate):
     def extra_state(self, spec: Any) -> tuple[StatePart, ...]:
         if not self.approximates(spec):
             return ()
-        masks, rows = (
-            StatePart("masks", self.config.mask_offsets[-1:], PerRequest(False), torch.int32),
-            self._bank_tokens,
-        )
+        masks = StatePart("masks", self.config.mask_offsets[-1:], PerRequest(False), torch.int32)
+        rows = self._bank_tokens
         bank = (
             *(StatePart(f"bank_{part.name}", (rows, 1, *part.shape), Fixed()) for part in spec.state()),
             StatePart("bank_table", (), dtype=torch.int32),
@@ -136,17 +134,17 @@ class HipAttention(Approximate):
             self.config, batch.q_lens_host, batch.kv_lens_host, table.starts_host, batch.rows_host, steps
         )
         dense = self._exact.plan(spec, batch, into and into.dense) if self._dense_layers else None
-        return HipPlan(Writing(batch.positions, table.slots), table.pages, *blocks, dense).place(batch.device, into)
+        return HipPlan(CacheWrite(batch.positions, table.slots), table.pages, *blocks, dense).place(batch.device, into)
 
     def _run(self, spec: AttentionSpec, inputs: AttentionInputs, state: LayerState, plan: HipPlan) -> torch.Tensor:
         if state.layer < self._dense_layers:
             return self._exact.run(spec, inputs, state, plan.dense)
-        q, bank = self._write(inputs, state, plan.writing, None if self._extended else spec.rotary), None
+        q = self._write(inputs, state, plan.write, None if self._extended else spec.rotary)
+        bank = None
         if self._bank_tokens:
-            bank = hip.Bank(*(state[f"bank_{name}"] for name in hip.Bank._fields))._replace(
-                table=state["bank_table"].view(-1)
-            )
-            bank.forget(plan.writing.slots)
+            bank = hip.Bank(*(state[f"bank_{name}"] for name in hip.Bank._fields))
+            bank = bank._replace(table=bank.table.view(-1))
+            bank.forget(plan.write.slots)
         scoring = hip.Scoring(
             spec.scale, spec.soft_cap, self._slopes(spec, q.device), inputs.sinks, self._rope_tables.get(spec)
         )

@@ -1,4 +1,4 @@
-"""What the backends of indexed and compressed layers share: the entries that a query sees, and top-k selection."""
+"""The base of the DSA and compressed attention backends: the entries that a query sees, and top-k selection."""
 
 from typing import Any
 
@@ -31,25 +31,24 @@ class VisiblePlan(Plan):
     starts: Tensor = copied()
     positions: Tensor = copied()
     ratio: int = matched()
-    most: int = matched()
+    max_entries: int = matched()
     runs: Tensor | None = copied()
 
 
 def plan_visible(batch: ForwardBatch, ratio: int, indexer: IndexerSpec | None) -> VisiblePlan:
-    runs, longest = None, int(batch.kv_lens_host.max())
+    runs = None
+    longest = int(batch.kv_lens_host.max())
     if batch.static:
         longest = indexer.context if indexer else NO_LIMIT
     if indexer:
         cuts = np.union1d(running_total(batch.q_lens_host), np.arange(0, len(batch.positions), RUN))
         runs = int32(np.stack([cuts[:-1], np.diff(cuts)], 1))
     starts = batch.table.starts if batch.decode else int32(np.repeat(batch.table.starts_host, batch.q_lens_host))
-    return VisiblePlan(
-        pages=batch.table.pages, starts=starts, positions=batch.positions, ratio=ratio, most=longest // ratio, runs=runs
-    )
+    return VisiblePlan(batch.table.pages, starts, batch.positions, ratio, longest // ratio, runs)
 
 
 class IndexerBackend(Backend[SpecT]):
-    """Runs on the torch definitions of its operations. A subclass puts their twins in their place."""
+    """Runs on the torch definitions of its operations. A subclass replaces them with Triton kernels."""
 
     norm_rope = staticmethod(norm_rope.norm_rope)
     select_top_k = staticmethod(indexer_kernels.select_top_k)
@@ -67,16 +66,16 @@ class IndexerBackend(Backend[SpecT]):
 
     def entries(
         self,
-        part: Tensor,
+        cache: Tensor,
         visible: VisiblePlan,
         indexer: IndexerSpec | None,
         queries: IndexQueries | None,
         keys: Tensor | None,
     ) -> Entries:
-        """The entries of `part` that each query attends to. Nothing is scored while all of them would be selected."""
-        seen = Visible(visible.pages, visible.starts, visible.positions, visible.ratio, visible.most)
-        if indexer is None or visible.most <= indexer.top_k:
-            return Entries(part, seen, None)
+        """The entries of `cache` that each query attends to. Nothing is scored while all of them would be selected."""
+        seen = Visible(visible.pages, visible.starts, visible.positions, visible.ratio, visible.max_entries)
+        if indexer is None or visible.max_entries <= indexer.top_k:
+            return Entries(cache, seen, None)
         assert queries and keys is not None and visible.runs is not None
-        q = self.norm_rope(queries.q, visible.positions, self.rope_params(indexer.rotary, part.device))
-        return Entries(part, seen, self.select_top_k(q, queries.weights, keys, seen, visible.runs, indexer.top_k))
+        q = self.norm_rope(queries.q, visible.positions, self.rope_params(indexer.rotary, cache.device))
+        return Entries(cache, seen, self.select_top_k(q, queries.weights, keys, seen, visible.runs, indexer.top_k))

@@ -8,7 +8,7 @@ from modeling.errors import ModelingError
 
 
 def context_length(spec: AttentionSpec, trained: int) -> int:
-    """`Backend.context_length` of a backend that follows `long_tokens`."""
+    """`Backend.context_length` for a backend that implements LongRoPE's switch through `long_tokens`."""
     return trained if spec.rotary and spec.rotary.long_frequencies else min(trained, spec.max_length or trained)
 
 

@@ -24,13 +24,14 @@ EXPANDED_VALUES = 1 << 28
 
 
 class Expanded(NamedTuple):
+    """The plan of the requests that take the expanded form."""
+
     tokens: Tensor
-    """The step's tokens that take this form."""
-    others: Tensor
+    absorbed_tokens: Tensor
     slots: Tensor
-    """Of all the keys of their requests, in order."""
+    """The cache slots of all the keys of those requests, in order."""
     spec: AttentionSpec
-    """The heads of one group."""
+    """The dense attention of one group of heads."""
     plan: Any
 
 
@@ -41,15 +42,15 @@ class LatentPlan(Plan):
     """Never in a CUDA graph."""
 
 
-def _part(batch: ForwardBatch, requests: Array, table: PageTable, starts: Array) -> ForwardBatch:
-    """A batch of `requests` alone, whose page lists begin at `starts` in the pages of `table`."""
+def _sub_batch(batch: ForwardBatch, requests: Array, table: PageTable, page_starts: Array) -> ForwardBatch:
+    """A batch of `requests` alone, whose page lists begin at `page_starts` in the pages of `table`."""
 
     def on_device(values: Array) -> Tensor:
         return upload(values.astype(np.int32), batch.device)
 
     q_lens, kv_lens = batch.q_lens_host[requests], batch.kv_lens_host[requests]
     positions = ranges(kv_lens - q_lens, q_lens)
-    table = replace(table, starts=on_device(starts), starts_host=starts)
+    table = replace(table, starts=on_device(page_starts), starts_host=page_starts)
     table = replace(table, slots=on_device(table.slots_host(spread(q_lens)[0], positions)))
     return ForwardBatch(
         positions=on_device(positions),
@@ -90,14 +91,16 @@ class LatentBackend(Backend[LatentSpec]):
         """Ordinary attention over keys and values in pages of one."""
 
     def plan(self, spec: LatentSpec, batch: ForwardBatch, into: LatentPlan | None = None) -> LatentPlan:
-        q_lens, write = batch.q_lens_host, self.plan_write(spec, batch)
+        q_lens = batch.q_lens_host
+        write = self.plan_write(spec, batch)
         long = (q_lens >= MIN_EXPANDED_QUERIES) & spec.cheaper_expanded(q_lens, batch.kv_lens_host)
         if batch.static or spec.invariant or not long.any():
             plan = LatentPlan(write=write, absorbed=self.plan_absorbed(spec, batch), expanded=None)
             return plan.place(batch.device, into)
-        absorbed, short = None, np.flatnonzero(~long)
+        absorbed = None
+        short = np.flatnonzero(~long)
         if len(short):
-            absorbed = self.plan_absorbed(spec, _part(batch, short, batch.table, batch.table.starts_host[short]))
+            absorbed = self.plan_absorbed(spec, _sub_batch(batch, short, batch.table, batch.table.starts_host[short]))
         plan = LatentPlan(write=write, absorbed=absorbed, expanded=self._plan_expanded(spec, batch, long))
         return plan.place(batch.device, into)
 
@@ -110,24 +113,22 @@ class LatentBackend(Backend[LatentSpec]):
 
         pages = np.arange(len(owner), dtype=np.int32)
         in_order = replace(batch.table, page_size=1, pages=upload(pages, device), pages_host=pages)
-        part = _part(batch, requests, in_order, running_total(batch.kv_lens_host[requests])[:-1])
+        sub_batch = _sub_batch(batch, requests, in_order, running_total(batch.kv_lens_host[requests])[:-1])
         is_chosen = np.repeat(chosen, batch.q_lens_host)
-        indices = (
-            np.flatnonzero(is_chosen),
-            np.flatnonzero(~is_chosen),
-            batch.table.slots_host(requests[owner], position),
-        )
-        tokens, others, slots = (upload(index, device) for index in indices)
-        return Expanded(tokens, others, slots, dense, self.plan_dense(dense, part))
+        tokens, absorbed_tokens = (upload(np.flatnonzero(mask), device) for mask in (is_chosen, ~is_chosen))
+        slots = upload(batch.table.slots_host(requests[owner], position), device)
+        return Expanded(tokens, absorbed_tokens, slots, dense, self.plan_dense(dense, sub_batch))
 
     def run(self, spec: LatentSpec, inputs: LatentInputs, state: LayerState, plan: LatentPlan) -> Tensor:
         latents, expansion, expanded = state["latents"], inputs.expansion, plan.expanded
-        q_nope, q_rope = inputs.q[..., : spec.nope_dim], self.write(spec, inputs, latents, plan.write)
+        q_nope = inputs.q[..., : spec.nope_dim]
+        q_rope = self.write(spec, inputs, latents, plan.write)
         if expanded is None:
             return self.absorbed(spec, q_nope, q_rope, expansion, latents, plan.absorbed)
         if plan.absorbed is None:
             return self._expanded(spec, q_nope, q_rope, expansion, latents, expanded)
-        out, long, short = q_nope.new_empty(*q_nope.shape[:2], spec.value_dim), expanded.tokens, expanded.others
+        out = q_nope.new_empty(*q_nope.shape[:2], spec.value_dim)
+        long, short = expanded.tokens, expanded.absorbed_tokens
         out[long] = self._expanded(spec, q_nope[long], q_rope[long], expansion, latents, expanded)
         out[short] = self.absorbed(spec, q_nope[short], q_rope[short], expansion, latents, plan.absorbed)
         return out
@@ -135,7 +136,8 @@ class LatentBackend(Backend[LatentSpec]):
     def _expanded(
         self, spec: LatentSpec, q_nope: Tensor, q_rope: Tensor, expansion: Tensor, latents: Tensor, plan: Expanded
     ) -> Tensor:
-        stored, heads, outputs = gather(latents, plan.slots, q_nope.dtype), plan.spec.heads, []
+        stored = gather(latents, plan.slots, q_nope.dtype)
+        heads, outputs = plan.spec.heads, []
         for q, weight in zip(torch.cat([q_nope, q_rope], -1).split(heads, 1), expansion.split(heads), strict=True):
             keys, values = expand(stored[:, : spec.rank], stored[:, spec.rank :], weight, spec.nope_dim)
             outputs.append(self.dense(plan.spec, q, keys[:, None], values[:, None], plan.plan))

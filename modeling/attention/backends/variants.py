@@ -1,4 +1,4 @@
-"""Chunked attention and shared KV, on top of a backend's dense attention."""
+"""Chunked attention (Llama 4) and shared KV (Gemma 4), on top of a backend's dense attention."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -67,13 +67,13 @@ def chunks_as_requests(batch: ForwardBatch, chunk: int) -> ForwardBatch:
         columns = [padded(column, 2 * len(ends) + len(batch.positions) // chunk) for column in columns]
     q_lens, kv_lens, starts, rows = columns
     arrays = [ranges(kv_lens - q_lens, q_lens), running_total(q_lens), kv_lens, starts, rows]
-    sent = upload(np.concatenate(arrays).astype(np.int32), batch.device).split([len(array) for array in arrays])
-    table = replace(table, starts=sent[3], starts_host=starts)
+    on_device = upload(np.concatenate(arrays).astype(np.int32), batch.device).split([len(array) for array in arrays])
+    table = replace(table, starts=on_device[3], starts_host=starts)
     return ForwardBatch(
-        positions=sent[0],
-        q_starts=sent[1],
-        kv_lens=sent[2],
-        rows=sent[4],
+        positions=on_device[0],
+        q_starts=on_device[1],
+        kv_lens=on_device[2],
+        rows=on_device[4],
         q_lens_host=q_lens,
         kv_lens_host=kv_lens,
         rows_host=rows,

@@ -55,10 +55,10 @@ class CompressedSpec(Spec):
 
     @property
     def traits(self) -> Traits:
-        return Traits(self.rotary, self.window)
+        return Traits(self.rotary, self.window, has_indexer=self.indexer is not None)
 
     def state(self) -> tuple[StatePart, ...]:
-        """The window is a ring, with token t at t % window. An open entry is a running softmax: peak, mass and sum."""
+        """The window is a ring, with token t at t % window. An open entry is an online softmax: max, sum and output."""
         parts = [StatePart("window", (self.window, self.size), PerRequest())]
         for name, size in {"entries": self.size, **({"index_keys": self.indexer.size} if self.indexer else {})}.items():
             if self.ratio:

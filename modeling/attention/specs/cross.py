@@ -31,12 +31,11 @@ class CrossAttentionSpec(DenseVariant):
 
     def state(self) -> tuple[StatePart, ...]:
         parts = self.dense.state()
-        return tuple(replace(own, shape=(self.tile_tokens, *own.shape), lifetime=PerImage(self.tiles)) for own in parts)
+        return tuple(replace(p, shape=(self.tile_tokens, *p.shape), lifetime=PerImage(self.tiles)) for p in parts)
 
     def describe(self) -> str:
-        return (
-            f"{self.dense.describe().replace('dense ', 'cross-')}, over {self.tiles} tiles of {self.tile_tokens} tokens"
-        )
+        heads = self.dense.describe().replace("dense ", "cross-")
+        return f"{heads}, over {self.tiles} tiles of {self.tile_tokens} tokens"
 
 
 class CrossAttentionInputs(NamedTuple):

@@ -1,4 +1,4 @@
-"""Recurrent layers (linear attention, Gated DeltaNet): a state of fixed size in place of a KV cache."""
+"""Gated DeltaNet and KDA: linear attention, with a recurrent state of fixed size in place of a KV cache."""
 
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
@@ -41,7 +41,7 @@ class GatedDeltaSpec(Spec):
 
     @property
     def channels(self) -> int:
-        """Those of the convolution: [all q | all k | all v]."""
+        """The channels of the convolution: [all q | all k | all v]."""
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
     def state(self) -> tuple[StatePart, ...]:

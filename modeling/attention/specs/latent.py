@@ -8,7 +8,8 @@ from torch import Tensor
 
 from modeling.attention.batch import ForwardBatch
 from modeling.attention.layer import StatefulLayer
-from modeling.attention.spec import AttentionInputs, AttentionSpec, RotarySpec, Spec, Traits
+from modeling.attention.spec import RotarySpec, Spec, Traits
+from modeling.attention.specs.dense import AttentionInputs, AttentionSpec
 from modeling.attention.state import StatePart
 from modeling.errors import ModelingError
 
@@ -31,7 +32,7 @@ class LatentSpec(Spec):
     scale: float
     cache_dtype: torch.dtype | None = field(default=None, kw_only=True)
     invariant: bool = field(default=False, kw_only=True)
-    """Both as in `AttentionSpec`."""
+    """`cache_dtype` and `invariant` are as in `AttentionSpec`."""
 
     def __post_init__(self) -> None:
         if min(self.heads, self.rank, self.nope_dim, self.value_dim) < 1 or self.rotary.offset:
@@ -43,7 +44,7 @@ class LatentSpec(Spec):
 
     @property
     def traits(self) -> Traits:
-        return Traits(self.rotary, cache_dtype=self.cache_dtype)
+        return Traits(self.rotary, cache_dtype=self.cache_dtype, invariant=self.invariant)
 
     def state(self) -> tuple[StatePart, ...]:
         """[latent | RoPE key], with the key already rotated."""
@@ -80,9 +81,9 @@ class LatentInputs(NamedTuple):
 
 def expand(latent: Tensor, rotary_key: Tensor, expansion: Tensor, nope_dim: int) -> tuple[Tensor, Tensor]:
     """The keys and values of the heads of `expansion`, as [tokens, heads, size]."""
-    made = (latent @ expansion.flatten(0, 1).T).unflatten(1, expansion.shape[:2])
-    keys = torch.cat([made[..., :nope_dim], rotary_key[:, None].expand(-1, len(expansion), -1)], -1)
-    return keys, made[..., nope_dim:]
+    expanded = (latent @ expansion.flatten(0, 1).T).unflatten(1, expansion.shape[:2])
+    keys = torch.cat([expanded[..., :nope_dim], rotary_key[:, None].expand(-1, len(expansion), -1)], -1)
+    return keys, expanded[..., nope_dim:]
 
 
 class LatentAttention(StatefulLayer[LatentSpec]):

@@ -45,7 +45,7 @@ class Mamba2Spec(Spec):
 
     @property
     def widths(self) -> list[int]:
-        """Of x, B and C, which lie side by side in the convolution."""
+        """The channels of x, B and C, which lie side by side in the convolution."""
         return [self.heads * self.head_dim, *[self.groups * self.state_size] * 2]
 
     def state(self) -> tuple[StatePart, ...]:

@@ -1,4 +1,4 @@
-"""Dense attention over other keys than a layer's own whole past: those of its chunk, or those of another layer.
+"""Variants of dense attention: over the keys of the current chunk, or over those of another layer.
 
 Each is a kind of its own, so a backend that was written for `AttentionSpec` refuses it.
 """
@@ -11,14 +11,15 @@ from torch import Tensor
 from modeling import checks
 from modeling.attention.batch import ForwardBatch
 from modeling.attention.layer import RadixAttention, StatefulLayer
-from modeling.attention.spec import AttentionSpec, Spec, Traits, in_heads
+from modeling.attention.spec import Spec, Traits
+from modeling.attention.specs.dense import AttentionSpec, in_heads
 from modeling.attention.state import LastTokens, LayerState, StatePart
 from modeling.errors import ModelingError
 
 
 @dataclass(frozen=True)
 class DenseVariant(Spec):
-    """Heads, scores, RoPE and precision are those of `dense`."""
+    """The base of specs whose heads, scores, RoPE and precision are those of the dense attention `dense`."""
 
     dense: AttentionSpec
 
@@ -36,11 +37,7 @@ class DenseVariant(Spec):
 
     @property
     def traits(self) -> Traits:
-        return Traits(cache_dtype=self.dense.cache_dtype)
-
-    @property
-    def invariant(self) -> bool:
-        return self.dense.invariant
+        return Traits(cache_dtype=self.dense.cache_dtype, invariant=self.dense.invariant)
 
 
 @dataclass(frozen=True)
@@ -86,7 +83,7 @@ class SharedKVInputs(NamedTuple):
     q: Tensor
     """[tokens, heads, size], not yet rotated."""
     cache: LayerState
-    """The earlier layer's, which already holds this step's tokens."""
+    """The earlier layer's KV cache, which already holds this step's tokens."""
 
 
 class ChunkedAttention(StatefulLayer[ChunkedSpec]):

@@ -1,4 +1,4 @@
-"""The Triton twins of `definition`."""
+"""The Triton implementations of `fetch`, `prune` and `attend`, which `hip.definition` defines in torch."""
 
 from modeling.hip.kernels.attention import attend
 from modeling.hip.kernels.pruning import prune

@@ -1,4 +1,4 @@
-"""The twin of `definition.attend`. The rows of a tile are (query, head of one KV head), so a key is loaded once.
+"""HiP's sparse attention in Triton. The rows of a tile are (query, head of one KV head), so a key loads once.
 
 A generated token's keys are cut into splits, whose size depends only on the config, and `_join_splits` adds them up.
 """
@@ -20,7 +20,7 @@ MAX_SPLITS = 32
 
 @triton.jit
 def _attend_pruned(
-    q, out, totals, keys, values, pages, bank_keys, bank_values, table, owners, blocks, masks,
+    q, out, lse, keys, values, pages, bank_keys, bank_values, table, owners, blocks, masks,
     slopes, sinks, cos, sin, partner,
     K_STRIDES: tl.constexpr, V_STRIDES: tl.constexpr, PAGE: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, V_SIZE: tl.constexpr,
@@ -39,17 +39,18 @@ def _attend_pruned(
     kept = tl.minimum(middle, KEEP)
     row, channel = first_row + tl.arange(0, ROWS), tl.arange(0, WIDTH)[None, :]
     number, head = tl.minimum(row // GROUP, count - 1), kv_head * GROUP + row % GROUP
-    own_index = first_position - middle + kept + number
+    q_index = first_position - middle + kept + number
     total = first_position - middle + kept + tl.minimum((first_row + ROWS - 1) // GROUP + 1, count)
-    own = (tl.load(block).to(tl.int64) + number) * (KV_HEADS * GROUP) + head
+    out_row = (tl.load(block).to(tl.int64) + number) * (KV_HEADS * GROUP) + head
 
-    query = tl.load(q + own[:, None] * SIZE + channel, channel < SIZE, 0.0)
+    query = tl.load(q + out_row[:, None] * SIZE + channel, channel < SIZE, 0.0)
     if cos is not None:  # rope(k).query = (k * cos).query - (k * sin).query[partner], so keys need no shuffle.
-        other = tl.load(q + own[:, None] * SIZE + tl.load(partner + channel, channel < SIZE, 0), channel < SIZE, 0.0)
-        own_cos = tl.load(cos + own_index[:, None] * SIZE + channel, channel < SIZE, 0.0).to(tl.float32)
-        own_sin = tl.load(sin + own_index[:, None] * SIZE + channel, channel < SIZE, 0.0).to(tl.float32)
-        crossed = (query * own_sin - other * own_cos).to(query.dtype)
-        query = (query * own_cos + other * own_sin).to(query.dtype)
+        partner_channel = tl.load(partner + channel, channel < SIZE, 0)
+        other = tl.load(q + out_row[:, None] * SIZE + partner_channel, channel < SIZE, 0.0)
+        q_cos = tl.load(cos + q_index[:, None] * SIZE + channel, channel < SIZE, 0.0).to(tl.float32)
+        q_sin = tl.load(sin + q_index[:, None] * SIZE + channel, channel < SIZE, 0.0).to(tl.float32)
+        crossed = (query * q_sin - other * q_cos).to(query.dtype)
+        query = (query * q_cos + other * q_sin).to(query.dtype)
     acc = tl.zeros((ROWS, V_WIDTH), tl.float32)
     peak, mass = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
     if sinks is not None:
@@ -76,36 +77,37 @@ def _attend_pruned(
         if slopes is not None:
             distance = position[None, :] - (first_position + number)[:, None]
             scores += (tl.load(slopes + head) * LOG2E)[:, None] * distance
-        scores = tl.where(index[None, :] <= own_index[:, None], scores, float("-inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+        scores = tl.where(index[None, :] <= q_index[:, None], scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         v = read(values, bank_values, page, place, banked, kv_head, V_STRIDES, KV_HEADS, V_SIZE, V_WIDTH)
-        acc = tl.dot(weights.to(query.dtype), v.to(query.dtype), acc * fade[:, None], input_precision="ieee")
-        peak, mass = higher, mass * fade + tl.sum(weights, 1)
+        acc = tl.dot(weights.to(query.dtype), v.to(query.dtype), acc * shrink[:, None], input_precision="ieee")
+        peak, mass = new_peak, mass * shrink + tl.sum(weights, 1)
 
     live, v_channel, mass = row < count * GROUP, tl.arange(0, V_WIDTH)[None, :], tl.maximum(mass, 1e-30)
-    if totals is not None:
-        own = (tl.program_id(0).to(tl.int64) // PARTS * (KV_HEADS * GROUP) + head) * tl.num_programs(2) + split
-        tl.store(totals + own, peak + tl.log2(mass), live)
-    tl.store(out + own[:, None] * V_SIZE + v_channel, acc * (1 / mass)[:, None], live[:, None] & (v_channel < V_SIZE))
+    if lse is not None:
+        out_row = (tl.program_id(0).to(tl.int64) // PARTS * (KV_HEADS * GROUP) + head) * tl.num_programs(2) + split
+        tl.store(lse + out_row, peak + tl.log2(mass), live)
+    written = live[:, None] & (v_channel < V_SIZE)
+    tl.store(out + out_row[:, None] * V_SIZE + v_channel, acc * (1 / mass)[:, None], written)
 
 
 @triton.jit
 def _join_splits(
-    parts, totals, out, blocks, SPLITS: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr, WIDTH: tl.constexpr
+    parts, lse, out, blocks, SPLITS: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr, WIDTH: tl.constexpr
 ):
     block, head, heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     split, channel = tl.arange(0, LANES), tl.arange(0, WIDTH)
-    own = (block * heads + head) * SPLITS + split
-    logs = tl.load(totals + own, split < SPLITS, float("-inf"))
-    shares = tl.exp2(logs - tl.max(logs))
-    found = tl.load(parts + own[:, None] * SIZE + channel, (split < SPLITS)[:, None] & (channel < SIZE), 0.0)
+    part_row = (block * heads + head) * SPLITS + split
+    logs = tl.load(lse + part_row, split < SPLITS, float("-inf"))
+    weights = tl.exp2(logs - tl.max(logs))
+    outputs = tl.load(parts + part_row[:, None] * SIZE + channel, (split < SPLITS)[:, None] & (channel < SIZE), 0.0)
     out += (tl.load(blocks + block * COLUMNS).to(tl.int64) * heads + head) * SIZE
-    tl.store(out + channel, tl.sum(found * shares[:, None], 0) / tl.sum(shares), channel < SIZE)
+    tl.store(out + channel, tl.sum(outputs * weights[:, None], 0) / tl.sum(weights), channel < SIZE)
 
 
 def _tile(q: Tensor, rows: int, sizes: tuple[int, int], rotated: bool) -> tuple[int, int, int, int]:
-    """The rows and keys of a tile, warps and stages. Narrow heads keep off the warpgroup products."""
+    """The rows and keys of a tile, warps and stages. Narrow heads avoid Hopper's wgmma."""
     width, narrow = padded(max(sizes)), min(sizes) < 64
     if not has_large_tiles(q.device) or q.dtype.itemsize > 2:
         return 16, 32 if width * q.dtype.itemsize <= 256 else 16, 4, 1
@@ -128,19 +130,21 @@ def attend(
     out: Tensor,
 ) -> None:
     (_, page, kv_heads, size), (_, heads, v_size) = cache.keys.shape, out.shape
-    group, (chunk, keep, _), most = heads // kv_heads, config.stages[-1], config.most_attended
+    group, max_keys = heads // kv_heads, config.most_attended
+    chunk, keep, _ = config.stages[-1]
     rows, keys, warps, stages = _tile(q, queries * group, (size, v_size), bool(scoring.rope))
-    step = most if queries > 1 else triton.cdiv(most, MAX_SPLITS * SPLIT_KEYS) * SPLIT_KEYS
-    parts, splits, results, totals = triton.cdiv(queries * group, rows), triton.cdiv(most, step), out, None
+    step = max_keys if queries > 1 else triton.cdiv(max_keys, MAX_SPLITS * SPLIT_KEYS) * SPLIT_KEYS
+    parts, splits = triton.cdiv(queries * group, rows), triton.cdiv(max_keys, step)
+    results, lse = out, None
     if splits > 1:
         results = q.new_empty(len(blocks), heads, splits, v_size, dtype=torch.float32)
-        totals = results.new_empty(len(blocks), heads, splits)
+        lse = results.new_empty(len(blocks), heads, splits)
     _attend_pruned[len(blocks) * parts, kv_heads, splits](
-        q, results, totals, *cache, *bank_arguments(bank), blocks, masks[:, config.mask_offsets[-2] :],
+        q, results, lse, *cache, *bank_arguments(bank), blocks, masks[:, config.mask_offsets[-2] :],
         scoring.slopes, scoring.sinks, *(scoring.rope or (None,) * 3),
         cache.keys.stride()[:3], cache.values.stride()[:3], page, kv_heads, group, size, v_size,
         scoring.scale, scoring.soft_cap, config.sink_tokens, chunk, keep, masks.stride(0), parts, step,
         rows, keys, padded(size), padded(v_size), num_warps=warps, num_stages=stages,
     )  # fmt: skip
     if splits > 1:
-        _join_splits[len(blocks), heads](results, totals, out, blocks, splits, v_size, padded(splits), padded(v_size))
+        _join_splits[len(blocks), heads](results, lse, out, blocks, splits, v_size, padded(splits), padded(v_size))

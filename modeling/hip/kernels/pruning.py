@@ -1,4 +1,4 @@
-"""The twin of `definition.prune`. Each stage is always launched, and leaves at once the blocks that it is not due for.
+"""HiP's pruning stages in Triton. Each stage is always launched, and skips the blocks that it is not due for.
 
 So one CUDA graph serves every step, whatever mix of refreshes its requests need.
 """
@@ -70,8 +70,8 @@ def _probe(
             score = tl.full((CHUNKS,), float("-inf"), tl.float32)
             for part in range(PARTS):
                 rows = part * ROWS + tl.arange(0, ROWS)
-                own = query if PARTS == 1 else _queries(q, rows, count, GROUP, KV_HEADS * GROUP, SIZE, WIDTH)
-                dots = tl.dot(k, tl.trans(own), input_precision="ieee")
+                part_query = query if PARTS == 1 else _queries(q, rows, count, GROUP, KV_HEADS * GROUP, SIZE, WIDTH)
+                dots = tl.dot(k, tl.trans(part_query), input_precision="ieee")
                 if slopes is not None:  # Without them, scale and cap leave the order of scores as it is.
                     dots = dots * SCALE if CAP is None else soft_capped(dots * SCALE, CAP)
                     distance = probe[:, None] - (position + tl.minimum(rows // GROUP, count - 1))[None, :]
@@ -102,23 +102,24 @@ def _keep(
         tl.store(scores + first + lane, best, first + lane < total)
     tl.debug_barrier()
 
-    # Raise the bar bit by bit while enough chunks reach it. `above` of them beat every value that it may still take.
-    bar, step = tl.full((), LOWEST, tl.int64), tl.full((), 1 << 31, tl.int64)
+    # Raise the threshold bit by bit while enough chunks reach it. `above` of them beat every value it may still take.
+    threshold, step = tl.full((), LOWEST, tl.int64), tl.full((), 1 << 31, tl.int64)
     reaching, above = total, tl.full((), 0, tl.int32)
     while (reaching > KEPT) & (step > 0):
-        passing, trial = tl.zeros((LANES,), tl.int32), (bar + step).to(tl.int32)
+        passing, trial = tl.zeros((LANES,), tl.int32), (threshold + step).to(tl.int32)
         for first in range(0, total, LANES):
             passing += (tl.load(scores + first + lane, first + lane < total, LOWEST) >= trial).to(tl.int32)
         passed = tl.sum(passing)
-        bar, reaching = tl.where(passed >= KEPT, bar + step, bar), tl.where(passed >= KEPT, passed, reaching)
+        threshold = tl.where(passed >= KEPT, threshold + step, threshold)
+        reaching = tl.where(passed >= KEPT, passed, reaching)
         above, step = tl.where(passed >= KEPT, above, passed), step >> 1
 
     ties_left, written = tl.where(reaching > KEPT, KEPT - above, KEPT), tl.full((), 0, tl.int32)
     for first in range(0, total, LANES):
         chunk = first + lane
         score = tl.load(scores + chunk, chunk < scored, LOWEST)
-        tied = ((chunk < total) & (score == bar)).to(tl.int32)
-        chosen = (score > bar) | ((tied > 0) & (tl.cumsum(tied, 0) <= ties_left))
+        tied = ((chunk < total) & (score == threshold)).to(tl.int32)
+        chosen = (score > threshold) | ((tied > 0) & (tl.cumsum(tied, 0) <= ties_left))
         starts = _chunk_starts(mask, tl.minimum(chunk, total - 1), SINK, STAGE)
         tl.store(mask + STAGE[3] + written + tl.cumsum(chosen.to(tl.int32), 0) - 1, starts, chosen)
         ties_left -= tl.sum(tied)
@@ -128,7 +129,7 @@ def _keep(
 def _tile(q: Tensor, rows: int) -> tuple[int, int, int]:
     """The query rows and the chunks of a tile, and its warps.
 
-    Tiles of 32 chunks keep off Hopper's warpgroup products, which Triton 3.6 can get wrong for narrow operands.
+    Tiles of 32 chunks avoid Hopper's wgmma, which Triton 3.6 can miscompile for narrow operands.
     """
     key_bytes = padded(q.shape[2]) * q.dtype.itemsize
     if has_large_tiles(q.device) and q.dtype.itemsize == 2 and min(rows, q.shape[2]) >= 64:
@@ -147,12 +148,16 @@ def prune(
     queries: int,
     longest: int,
 ) -> None:
-    (_, page, kv_heads, size), (bank_keys, _, table, owners) = cache.keys.shape, bank_arguments(bank)
-    group, before = q.shape[1] // kv_heads, (1, longest, 0)
+    _, page, kv_heads, size = cache.keys.shape
+    bank_keys, _, table, owners = bank_arguments(bank)
+    group = q.shape[1] // kv_heads
+    before = (1, longest, 0)
     rows, chunks, warps = _tile(q, queries * group)
     for index, ((chunk, keep, _), offset) in enumerate(zip(config.stages, config.mask_offsets, strict=False)):
-        stage, entering = (index, chunk, keep, offset, *(before if index else (1, 0, 0))), min(before[1], longest)
-        width, constants = max(entering // chunk, 1), (config.sink_tokens, masks.stride(0), stage)
+        stage = (index, chunk, keep, offset, *(before if index else (1, 0, 0)))
+        entering = min(before[1], longest)
+        width = max(entering // chunk, 1)
+        constants = (config.sink_tokens, masks.stride(0), stage)
         scores = masks.new_empty(len(blocks), kv_heads, width)
         splits = min(triton.cdiv(width, chunks), triton.cdiv(PROGRAMS, len(blocks) * kv_heads), 16)
         _probe[len(blocks), kv_heads, splits](

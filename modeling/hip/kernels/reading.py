@@ -1,4 +1,4 @@
-"""Where a token's key and value are found: in the bank if it holds them, and otherwise in the cache."""
+"""Reads a token's key or value in Triton: from the GPU's bank of offloaded tokens if it is there, else the cache."""
 
 import functools
 import os
@@ -17,7 +17,7 @@ COLUMNS = tl.constexpr(len(FIELDS))
 
 
 def padded(size: int) -> int:
-    """To a side of a tile that can be multiplied."""
+    """`size` rounded up to a power of two that `tl.dot` accepts."""
     return max(triton.next_power_of_2(size), 16)
 
 
@@ -47,18 +47,18 @@ def locate(pages, position, table, owners, PAGE: tl.constexpr):
 
 @triton.jit
 def read(
-    part, banked, page, place, row, kv_head,
+    cache, banked, page, place, row, kv_head,
     STRIDES: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """[tokens, WIDTH] of one KV head."""
     head, channel = kv_head.to(tl.int64), tl.arange(0, WIDTH)[None, :]
-    first = part + (page.to(tl.int64) * STRIDES[0] + place.to(tl.int64) * STRIDES[1] + head * STRIDES[2])
+    first = cache + (page.to(tl.int64) * STRIDES[0] + place.to(tl.int64) * STRIDES[1] + head * STRIDES[2])
     if banked is not None:  # AMD's compiler cannot choose between pointers into two tensors, only between integers.
-        own = banked + (row.to(tl.int64) * KV_HEADS + head) * SIZE
+        bank_row = banked + (row.to(tl.int64) * KV_HEADS + head) * SIZE
         if is_cuda():
-            first = tl.where(row >= 0, own, first)
+            first = tl.where(row >= 0, bank_row, first)
         else:
-            first = tl.where(row >= 0, own.to(tl.int64), first.to(tl.int64)).to(first.dtype)
+            first = tl.where(row >= 0, bank_row.to(tl.int64), first.to(tl.int64)).to(first.dtype)
     return tl.load(first[:, None] + channel, channel < SIZE, 0.0)
 
 

@@ -12,24 +12,24 @@ def is_fp8(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and dtype.itemsize == 1
 
 
-def store(part: Tensor, slots: Tensor, entries: Tensor) -> None:
-    """Write `entries` [tokens, ...] into `part` [pages, page size, ...]."""
-    if is_fp8(part.dtype):  # torch indexes FP8 only as bytes, and would overflow where this saturates.
-        largest = torch.finfo(part.dtype).max
-        part, entries = part.view(torch.uint8), entries.clamp(-largest, largest).to(part.dtype).view(torch.uint8)
-    if part.is_contiguous():
-        part.flatten(0, 1).index_copy_(0, slots, entries if entries.dtype == part.dtype else entries.to(part.dtype))
+def store(cache: Tensor, slots: Tensor, entries: Tensor) -> None:
+    """Write `entries` [tokens, ...] to `slots` of `cache` [pages, page size, ...]."""
+    if is_fp8(cache.dtype):  # torch indexes FP8 only as bytes, and would overflow where this saturates.
+        largest = torch.finfo(cache.dtype).max
+        cache, entries = cache.view(torch.uint8), entries.clamp(-largest, largest).to(cache.dtype).view(torch.uint8)
+    if cache.is_contiguous():
+        cache.flatten(0, 1).index_copy_(0, slots, entries if entries.dtype == cache.dtype else entries.to(cache.dtype))
     else:
-        part[slots // part.shape[1], slots % part.shape[1]] = entries.to(part.dtype)
+        cache[slots // cache.shape[1], slots % cache.shape[1]] = entries.to(cache.dtype)
 
 
-def gather(part: Tensor, slots: Tensor, dtype: torch.dtype) -> Tensor:
-    """The entries of `part` [pages, page size, ...] at `slots`, as [*slots.shape, ...]."""
-    if is_fp8(part.dtype):
-        return gather(part.view(torch.uint8), slots, torch.uint8).view(part.dtype).to(dtype)
-    if part.is_contiguous():
-        return part.flatten(0, 1).index_select(0, slots.flatten()).unflatten(0, slots.shape).to(dtype)
-    return part[slots // part.shape[1], slots % part.shape[1]].to(dtype)
+def gather(cache: Tensor, slots: Tensor, dtype: torch.dtype) -> Tensor:
+    """The entries of `cache` [pages, page size, ...] at `slots`, as [*slots.shape, ...]."""
+    if is_fp8(cache.dtype):
+        return gather(cache.view(torch.uint8), slots, torch.uint8).view(cache.dtype).to(dtype)
+    if cache.is_contiguous():
+        return cache.flatten(0, 1).index_select(0, slots.flatten()).unflatten(0, slots.shape).to(dtype)
+    return cache[slots // cache.shape[1], slots % cache.shape[1]].to(dtype)
 
 
 def attend(
@@ -70,10 +70,10 @@ def attend(
 
 def attend_all(q: Tensor, k: Tensor, v: Tensor, scale: float, soft_cap: float | None, sinks: Tensor | None) -> Tensor:
     """`attend` for one query [1, H, D] that sees all of k and v [1, G, K, D]. Returns [1, H, D]."""
-    (_, kv_heads, keys, size), heads = k.shape, q.shape[1]
+    (_, kv_heads, keys, size) = k.shape
     if soft_cap is None and sinks is None and q.is_cpu:
         rows = q.reshape(1, kv_heads, -1, size)
         out = F.scaled_dot_product_attention(rows, k, v, scale=scale)
-        return out.reshape(1, heads, -1)
+        return out.reshape(1, q.shape[1], -1)
     visible = torch.ones(1, 1, keys, dtype=torch.bool, device=q.device)
     return attend(q[None], k.transpose(1, 2), v.transpose(1, 2), visible, scale, soft_cap, sinks=sinks)[0]

@@ -16,25 +16,26 @@ def softmax_pool(
     """Each item's entry so far: [items, size] in float32. No request adds more than `longest` tokens.
 
     values, gates: [tokens, span * size]; bias: [ratio, span * size]. Until it closes, entry e of a request is kept in
-    `unfinished[row, e % span]` as [peak, mass, sum].
+    `unfinished[row, e % span]` as an online softmax: the largest logit, the sum of weights, and the weighted sum.
     """
-    ratio, (_, span, _, size) = len(bias), unfinished.shape
+    ratio = len(bias)
+    _, span, _, size = unfinished.shape
     request, token, count, position, entry, resumes, closes, _ = items.long().unbind(1)
-    row, place = rows[request], torch.arange(min(longest, span * ratio), device=items.device)
+    row = rows[request]
+    place = torch.arange(min(longest, span * ratio), device=items.device)
     real, place = place < count[:, None], torch.minimum(place, count[:, None] - 1)
     token, position = token[:, None] + place, position[:, None] + place
-    share = position // ratio - entry[:, None] + span - 1
+    channel_set = position // ratio - entry[:, None] + span - 1
 
     empty = unfinished.new_zeros(3, size)
     empty[0] = -torch.inf
     peak, mass, total = unfinished[row, entry % span].where(resumes[:, None, None] != 0, empty).unbind(1)
-    logits = (
-        gates.unflatten(1, (span, size))[token, share].float() + bias.view(ratio, span, size)[position % ratio, share]
-    )
+    logits = gates.unflatten(1, (span, size))[token, channel_set].float()
+    logits = logits + bias.view(ratio, span, size)[position % ratio, channel_set]
     new_peak = torch.maximum(peak, logits.amax(1))
     weights, shrink = (logits - new_peak[:, None]).exp() * real[..., None], (peak - new_peak).exp()
     mass = mass * shrink + weights.sum(1)
-    total = total * shrink + (weights * values.unflatten(1, (span, size))[token, share]).sum(1)
+    total = total * shrink + (weights * values.unflatten(1, (span, size))[token, channel_set]).sum(1)
 
     kept = closes == 0
     unfinished[row[kept], entry[kept] % span] = torch.stack([new_peak, mass, total], 1)[kept]

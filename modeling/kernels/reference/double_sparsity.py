@@ -18,11 +18,11 @@ Those tokens tend to hold most of a head's attention, so this puts the heads on 
 
 
 class Queries(NamedTuple):
-    """`listed` holds int32 rows of (token, length, page start), each the newest query of a request.
+    """The queries of a sparse decode step. `listed` has an int32 row of (token, length, page start) for each.
 
-    Its token p lies in the page `pages[page start + p // page size]`. A row with a length of 0 is left alone.
-    Kernels cut its selection into `splits`. `spans` has a row for each token: its query's number times `splits`, and
-    `splits`, or 0 if it is left alone.
+    Token p of a request lies in the page `pages[page start + p // page size]`. A row with a length of 0 is skipped.
+    Kernels cut a query's selection into `splits` (split-KV). `spans` has a row for each of the step's tokens: its
+    query's number times `splits`, and `splits`, or 0 if it is skipped.
     """
 
     q: Tensor
@@ -38,7 +38,7 @@ class Queries(NamedTuple):
         return self.pages[start + positions // page].long() * page + positions % page
 
     def scores(self, dots: Tensor, distances: Tensor) -> Tensor:
-        """Of dot products [heads, keys]."""
+        """Scale, soft cap and ALiBi, applied to dot products [heads, keys]."""
         scores = dots * self.scale
         if self.soft_cap:
             scores = self.soft_cap * torch.tanh(scores / self.soft_cap)
@@ -56,21 +56,22 @@ def select_top_k(queries: Queries, labels: Tensor, channels: Tensor, count: int,
 
     Ties go to the earliest. A query that sees fewer tokens takes them all, and the rest of its rows means nothing.
     """
-    q, (pages, page, kv_heads, _) = queries.q, labels.shape
-    selected = queries.listed.new_zeros(
-        len(queries.listed), kv_heads if shared else q.shape[1], min(count, pages * page)
-    )
-    for own, (token, length, start) in zip(selected, queries.listed.tolist(), strict=True):
+    q = queries.q
+    pages, page, kv_heads, _ = labels.shape
+    shape = (len(queries.listed), kv_heads if shared else q.shape[1], min(count, pages * page))
+    selected = queries.listed.new_zeros(shape)
+    for selection, (token, length, start) in zip(selected, queries.listed.tolist(), strict=True):
         if not length:
             continue
-        positions, grouped = torch.arange(length, device=q.device), q[token].float().unflatten(0, (kv_heads, -1))
+        positions = torch.arange(length, device=q.device)
+        grouped = q[token].float().unflatten(0, (kv_heads, -1))
         seen = gather(labels, queries.slots(start, positions, page), torch.float32).permute(1, 2, 0)
         dots = grouped.gather(2, channels[:, None].expand(-1, grouped.shape[1], -1)) @ seen
         scores = queries.scores(dots.flatten(0, 1), length - 1 - positions)
         if shared:
             anchor = scores[:, :ANCHORS].amax(1).maximum(scores[:, -ANCHORS:].amax(1))
             scores = (scores - anchor[:, None]).unflatten(0, (kv_heads, -1)).amax(1)
-        own[:, :length] = scores.argsort(dim=1, descending=True, stable=True)[:, :count].sort().values
+        selection[:, :length] = scores.argsort(dim=1, descending=True, stable=True)[:, :count].sort().values
     return selected
 
 
@@ -78,16 +79,17 @@ def attend_selected(
     queries: Queries, keys: Tensor, values: Tensor, selected: Tensor, sinks: Tensor | None, out: Tensor
 ) -> None:
     """Write the attention of each query over its selection to its row of `out` [tokens, G * H, value size]."""
-    (_, heads, size), (_, page, kv_heads, _), units = queries.q.shape, keys.shape, selected.shape[1]
-    kv_head = torch.arange(units, device=out.device)[:, None] // (units // kv_heads)
-    for own, (token, length, start) in zip(selected, queries.listed.tolist(), strict=True):
+    (_, heads, size), (_, page, kv_heads, _) = queries.q.shape, keys.shape
+    lists = selected.shape[1]
+    kv_head = torch.arange(lists, device=out.device)[:, None] // (lists // kv_heads)
+    for selection, (token, length, start) in zip(selected, queries.listed.tolist(), strict=True):
         if not length:
             continue
-        positions = own[:, :length].long()
+        positions = selection[:, :length].long()
         slots = queries.slots(start, positions, page)
         k, v = (part[slots // page, slots % page, kv_head].float() for part in (keys, values))
-        dots = queries.q[token].float().view(units, -1, size) @ k.mT
-        scores = queries.scores(dots.flatten(0, 1), length - 1 - positions.repeat_interleave(heads // units, 0))
+        dots = queries.q[token].float().view(lists, -1, size) @ k.mT
+        scores = queries.scores(dots.flatten(0, 1), length - 1 - positions.repeat_interleave(heads // lists, 0))
         if sinks is not None:
             scores = torch.cat([scores, sinks.float()[:, None]], 1)
-        out[token] = (scores.softmax(1)[:, : k.shape[1]].unflatten(0, (units, -1)) @ v).flatten(0, 1)
+        out[token] = (scores.softmax(1)[:, : k.shape[1]].unflatten(0, (lists, -1)) @ v).flatten(0, 1)

@@ -1,4 +1,4 @@
-"""Small operations that would each take several of torch's kernels, or break a run of dependent launches."""
+"""Small operations that would each take several torch kernels, or break a chain of dependent launches (PDL)."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from modeling.kernels.reference.norm import Normalisation, normalise
 
 
 def product(x: Tensor, factor: Tensor) -> Tensor:
-    """Both are [tokens, size]."""
+    """x * factor, both [tokens, size]."""
     return x * factor
 
 

@@ -1,4 +1,4 @@
-"""Gated MLPs of which each token uses a few."""
+"""The routed experts of an MoE layer: MLPs of which each token uses a few."""
 
 from typing import NamedTuple
 
@@ -32,6 +32,6 @@ def mix_experts(
     experts, counts = (values.tolist() for values in ids.unique_consecutive(return_counts=True))
     tokens, weights = order // routes.ids.shape[1], routes.weights.flatten()[order, None]
     out = torch.zeros_like(x, dtype=torch.float32) if residual is None else residual.to(torch.float32, copy=True)
-    for expert, own, weight in zip(experts, tokens.split(counts), weights.split(counts), strict=True):
-        out.index_add_(0, own, apply(down, expert, activate(apply(gate_up, expert, x[own]), activation)) * weight)
+    for expert, rows, weight in zip(experts, tokens.split(counts), weights.split(counts), strict=True):
+        out.index_add_(0, rows, apply(down, expert, activate(apply(gate_up, expert, x[rows]), activation)) * weight)
     return out.to(x.dtype)

@@ -1,4 +1,4 @@
-"""Attention whose every shape is a bucket's, for devices that compile a graph for each shape.
+"""Attention in static, bucketed shapes, for devices that compile a graph for each shape.
 
 B requests, S queries, N blocks, P tokens in a page, G KV heads, R query heads on each, D head size. Columns that hold
 no token are zeroed, since a bias of -inf does not remove a NaN.
@@ -29,19 +29,16 @@ def attend_prompts(
     """q, k, v: [B, S, heads, D]. keys, values: [pages, P, G, D]. With no `attn_bias` the attention is causal."""
     query, column = (torch.arange(size, device=q.device) for size in (q.shape[1], block_list.shape[1] * keys.shape[1]))
     held = (column < context_lens[:, None])[:, :, None, None]
-    k, v = (
-        torch.cat([torch.where(held, pool[block_list].flatten(1, 2).to(q.dtype), 0), new], 1)
-        for pool, new in ((keys, k), (values, v))
-    )
+    k = torch.cat([torch.where(held, keys[block_list].flatten(1, 2).to(q.dtype), 0), k], 1)
+    v = torch.cat([torch.where(held, values[block_list].flatten(1, 2).to(q.dtype), 0), v], 1)
     if attn_bias is None and kernel_window is not None:
         visible = (query <= query[:, None]) & (query > query[:, None] - kernel_window)
         attn_bias = torch.where(visible, 0.0, -torch.inf)[None, None]
     if soft_cap is None and slopes is None and sinks is None:
         q, k, v, mask = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), attn_bias
         mask = None if mask is None else mask.to(q.dtype)
-        return F.scaled_dot_product_attention(
-            q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True
-        ).transpose(1, 2)
+        out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
+        return out.transpose(1, 2)
 
     bias = None
     if slopes is not None:
@@ -66,11 +63,12 @@ def attend_blocks(
     sinks: Tensor | None,
 ) -> Tensor:
     """One query a request, [B, heads, D]. Each block is attended alone, and `block_mapping` [N, B] joins them."""
-    (blocks, page), heads, kv_heads = attn_bias.shape, q.shape[1], keys.shape[2]
+    blocks, page = attn_bias.shape
+    heads, kv_heads = q.shape[1], keys.shape[2]
     held = ((attn_bias == 0) & (block_mapping.sum(1, keepdim=True) > 0))[:, :, None, None]
     k, v = (torch.where(held, pool[block_list].float(), 0) for pool in (keys, values))
-    own = (block_mapping @ q.flatten(1).float()).view(blocks, kv_heads, heads // kv_heads, -1)
-    scores = torch.einsum("ngrd,npgd->ngrp", own, k).reshape(blocks, heads, page) * scale
+    block_queries = (block_mapping @ q.flatten(1).float()).view(blocks, kv_heads, heads // kv_heads, -1)
+    scores = torch.einsum("ngrd,npgd->ngrp", block_queries, k).reshape(blocks, heads, page) * scale
     if soft_cap is not None:
         scores = soft_cap * torch.tanh(scores / soft_cap)
     if slopes is not None:
@@ -78,9 +76,8 @@ def attend_blocks(
     scores = scores + attn_bias[:, None]
 
     # Padding requests have no block, and padding blocks no request: both get a peak of 0 and stay finite.
-    peaks = (
-        torch.where(block_mapping[:, :, None] > 0, scores.amax(-1)[:, None], -torch.inf).amax(0).nan_to_num(neginf=0)
-    )
+    block_peaks = torch.where(block_mapping[:, :, None] > 0, scores.amax(-1)[:, None], -torch.inf)
+    peaks = block_peaks.amax(0).nan_to_num(neginf=0)
     weights = torch.exp(scores - (block_mapping @ peaks)[:, :, None])
     mass = block_mapping.T @ weights.sum(-1)
     if sinks is not None:

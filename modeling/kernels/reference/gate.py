@@ -1,4 +1,4 @@
-"""Gates on the outputs of heads."""
+"""Gates on the outputs of attention heads and of linear attention heads."""
 
 import torch
 from torch import Tensor

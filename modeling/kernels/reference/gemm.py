@@ -1,4 +1,4 @@
-"""x @ weight.T + bias. In float32 on the CPU, the fastest form depends on the processor and on the number of tokens."""
+"""x @ weight.T + bias. In float32 on the CPU, the fastest method depends on the vendor and the number of tokens."""
 
 import functools
 import math
@@ -16,7 +16,7 @@ _UNREAD = torch.zeros((), dtype=torch.float32, device="cpu")
 
 
 def in_blocks(x: Tensor, weight: Tensor) -> Tensor:
-    """As a batch of row blocks, which gets every core where MKL would give so few tokens one."""
+    """Multiply by blocks of the weight's rows, as a batch. That uses every core, where MKL would use one."""
     count = math.gcd(len(weight), 4 << (torch.get_num_threads() - 1).bit_length())
     blocks = weight.view(count, -1, weight.shape[1])
     if len(x) == 1:
@@ -25,7 +25,7 @@ def in_blocks(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def transposed(x: Tensor, weight: Tensor) -> Tensor:
-    """With the weight on the left, which MKL multiplies up to twice as fast on Intel's processors."""
+    """Multiply with the weight on the left, which MKL does up to twice as fast on Intel's processors."""
     return (weight @ x.T).T.contiguous()
 
 
@@ -35,7 +35,7 @@ def as_vector(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def with_onednn(x: Tensor, weight: Tensor) -> Tensor:
-    """By the operation that `torch.compile` emits. Unlike MKL, oneDNN uses the widest vectors of any maker.
+    """Multiply with oneDNN, as `torch.compile` does. Unlike MKL, it uses the widest vectors on any vendor's CPU.
 
     It keeps code for each shape, gigabytes in the end, so the tokens are padded to one of eight sizes per doubling.
     """
@@ -50,7 +50,7 @@ FORMS: dict[str, dict[range, Form]] = {
     "GenuineIntel": {range(1, 2): as_vector, range(7, 49): transposed},
     "AuthenticAMD": {range(1, 3): in_blocks, range(3, sys.maxsize): with_onednn},
 }
-"""By the processor's maker: the numbers of tokens for which a form beats `F.linear`."""
+"""By the CPU's vendor: the numbers of tokens for which a form of the product beats `F.linear`."""
 
 
 @functools.cache

@@ -24,19 +24,20 @@ class HCWeights(NamedTuple):
 
 def hc_pre(streams: Tensor, mixer: HCWeights) -> tuple[Tensor, Tensor | None]:
     """streams: [tokens, S, hidden]. Returns a block's input, and the float32 [tokens, 1 + S, S] for `hc_post`."""
-    count, wide = streams.shape[1], streams.float()
+    stream_count = streams.shape[1]
+    wide = streams.float()
     logits = F.linear(F.rms_norm(wide.flatten(1), mixer.weight.shape[1:], eps=mixer.norm_eps), mixer.weight)
 
-    def kind(index: int, end: int | None) -> Tensor:
-        return logits[:, index * count : end] * mixer.scale[index] + mixer.base[index * count : end]
+    def logits_for(index: int, end: int | None) -> Tensor:
+        return logits[:, index * stream_count : end] * mixer.scale[index] + mixer.base[index * stream_count : end]
 
-    x = ((kind(0, count).sigmoid() + mixer.eps)[:, None] @ wide)[:, 0].to(streams.dtype)
+    x = ((logits_for(0, stream_count).sigmoid() + mixer.eps)[:, None] @ wide)[:, 0].to(streams.dtype)
     if not mixer.rounds:
         return x, None
-    mix = kind(2, None).unflatten(1, (count, count)).softmax(2) + mixer.eps
+    mix = logits_for(2, None).unflatten(1, (stream_count, stream_count)).softmax(2) + mixer.eps
     for axis in (1, *(2, 1) * (mixer.rounds - 1)):
         mix = mix / (mix.sum(axis, keepdim=True) + mixer.eps)
-    return x, torch.cat([2 * kind(1, 2 * count).sigmoid()[:, None], mix], 1)
+    return x, torch.cat([2 * logits_for(1, 2 * stream_count).sigmoid()[:, None], mix], 1)
 
 
 def hc_post(streams: Tensor, y: Tensor, weights: Tensor) -> Tensor:

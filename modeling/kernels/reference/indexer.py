@@ -10,7 +10,7 @@ RUN = 64
 
 
 class Visible(NamedTuple):
-    """Query t sees its request's first (positions[t] + 1) // ratio entries, and no query sees more than `most`.
+    """Query t sees its request's first (positions[t] + 1) // ratio entries, and at most `max_entries`.
 
     With P entries in a page, entry e lies in the page `pages[starts[t] + e // P]`.
     """
@@ -19,10 +19,10 @@ class Visible(NamedTuple):
     starts: Tensor
     positions: Tensor
     ratio: int
-    most: int
+    max_entries: int
 
     def counts(self) -> Tensor:
-        """[tokens, 1]"""
+        """[tokens, 1]: how many entries each query sees."""
         return (self.positions[:, None] + 1) // self.ratio
 
     def slots(self, tokens: int | slice, entries: Tensor, page: int) -> Tensor:
@@ -37,13 +37,15 @@ def select_top_k(q: Tensor, weights: Tensor, keys: Tensor, visible: Visible, run
     q: [tokens, heads, size]; weights: [tokens, heads]; keys: [pages, page size, size]. A query that sees fewer entries
     takes them all, and the rest of its row means nothing.
     """
-    entries, counts = torch.arange(visible.most, device=q.device), visible.counts()
-    selected, seen = entries[:count].repeat(len(q), 1), counts[:, 0].tolist()
+    entries = torch.arange(visible.max_entries, device=q.device)
+    counts = visible.counts()
+    selected = entries[:count].repeat(len(q), 1)
+    seen = counts[:, 0].tolist()
     for token, length in runs.tolist():
-        own, last = slice(token, token + length), token + length - 1
+        run, last = slice(token, token + length), token + length - 1
         if seen[last] > count:
             gathered = keys.flatten(0, 1)[visible.slots(last, entries[: seen[last]], keys.shape[1])]
-            scores = (weights[own, None].float() @ (q[own].float() @ gathered.float().T).relu_())[:, 0]
-            scores.masked_fill_(entries[: seen[last]] >= counts[own], -torch.inf)
-            selected[own] = scores.argsort(dim=1, descending=True, stable=True)[:, :count].sort().values
+            scores = (weights[run, None].float() @ (q[run].float() @ gathered.float().T).relu_())[:, 0]
+            scores.masked_fill_(entries[: seen[last]] >= counts[run], -torch.inf)
+            selected[run] = scores.argsort(dim=1, descending=True, stable=True)[:, :count].sort().values
     return visible.slots(slice(None), selected, keys.shape[1]).int()

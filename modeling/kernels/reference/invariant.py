@@ -1,4 +1,4 @@
-"""Operations whose result for a token has the same bits whatever other tokens come with it.
+"""Batch-invariant operations: a token's result has the same bits whatever other tokens come with it.
 
 Each stands in for the operation of the same name. torch's own differ with the batch: a product's blocking depends on
 its shape, the tail of an array takes scalar code for functions such as exp, and a lone row is reduced by many threads.
@@ -41,7 +41,7 @@ def _block_size(shape: torch.Size, dtype: torch.dtype, device: torch.device, thr
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """In blocks of one shape and alignment, and in float32: 16-bit rounding would hide a fault from the trial."""
+    """x @ weight.T + bias, in blocks of one shape. In float32, since 16 bits would hide a fault from `_block_size`."""
     weight = plain(weight).float()
     size = _block_size(weight.shape, weight.dtype, weight.device, torch.get_num_threads())
     block, y = weight.new_zeros(size, x.shape[1]), weight.new_empty(len(x), len(weight))
@@ -78,12 +78,13 @@ def route(
     ids: Tensor | None = None,
     norm: Normalisation | None = None,
 ) -> tuple[Tensor, Routes]:
-    x, given = x if norm is None else normalise(x, norm), [None] * len(x) if ids is None else ids.split(1)
-    each = [
-        routers.route(row.clone(), weight, bias, routing, preference, own)[1]
-        for row, own in zip(x.split(1), given, strict=True)
+    x = x if norm is None else normalise(x, norm)
+    token_ids = [None] * len(x) if ids is None else ids.split(1)
+    routes = [
+        routers.route(row.clone(), weight, bias, routing, preference, row_ids)[1]
+        for row, row_ids in zip(x.split(1), token_ids, strict=True)
     ]
-    return x, Routes(*map(torch.cat, zip(*each, strict=True)))
+    return x, Routes(*map(torch.cat, zip(*routes, strict=True)))
 
 
 def mix_experts(
@@ -97,8 +98,8 @@ def mix_experts(
     for expert in routes.ids.unique().tolist():
         tokens, places = (routes.ids == expert).nonzero(as_tuple=True)
         outputs[tokens, places] = apply(down, expert, activate(apply(gate_up, expert, x[tokens]), activation)).float()
-    for share in (outputs * routes.weights[..., None]).unbind(1):
-        out += share
+    for weighted in (outputs * routes.weights[..., None]).unbind(1):
+        out += weighted
     return out.to(x.dtype)
 
 

@@ -1,4 +1,4 @@
-"""A matrix product with its neighbours: the norm before it, and the activation or residual after."""
+"""A fused linear layer: the GEMM, the norm before it, and the activation and residual after it."""
 
 import math
 
@@ -15,12 +15,12 @@ UNPACKED_VALUES = 1 << 20
 
 
 def _packed_product(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
-    """Unpacked a few rows at a time, which are multiplied while they are still in the processor's cache."""
+    """Dequantise a few rows at a time, and multiply them while they are still in the CPU's cache."""
     y = torch.cat([F.linear(x, rows) for rows in weight.split(max(UNPACKED_VALUES // x.shape[-1], 1))], -1)
     return y if bias is None else y.add_(bias)
 
 
-def _is_lone(x: Tensor, weight: Tensor) -> bool:
+def _is_single_cpu_token(x: Tensor, weight: Tensor) -> bool:
     """Whether x is one float32 token on the CPU, run eagerly against a plain weight."""
     if not (x.is_cpu and x.dtype == torch.float32) or isinstance(weight, PackedWeight):
         return False
@@ -28,7 +28,7 @@ def _is_lone(x: Tensor, weight: Tensor) -> bool:
     return eager and x.shape[:-1] == (1,)
 
 
-def _lone_product(x: Tensor, weight: Tensor, norm: Normalisation | None, added: Tensor | None) -> Tensor:
+def _single_token_product(x: Tensor, weight: Tensor, norm: Normalisation | None, added: Tensor | None) -> Tensor:
     """added + norm(x) @ weight.T, in the fewest operations. An RMSNorm's scale is left to the GEMV.
 
     Each weight that streams by empties the processor's caches, so any other operation starts cold, whatever its size.
@@ -52,13 +52,13 @@ def linear(
     residual: Tensor | None = None,
 ) -> Tensor:
     """residual + activation(norm(x) @ weight.T + bias), for x of [tokens, in]. Only a donated `residual` may change."""
-    if not _is_lone(x, weight):
+    if not _is_single_cpu_token(x, weight):
         x = x if norm is None else normalise(x, norm)
         y = _packed_product(x, weight, bias) if isinstance(weight, PackedWeight) else gemm(x, weight, bias)
     elif bias is None and activation is None:
-        return _lone_product(x, weight, norm, residual)
+        return _single_token_product(x, weight, norm, residual)
     else:
-        y = _lone_product(x, weight, norm, bias)
+        y = _single_token_product(x, weight, norm, bias)
     if activation is not None:
         y = activate(y, activation)
     return y if residual is None else y.add_(residual)

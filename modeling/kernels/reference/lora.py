@@ -10,7 +10,7 @@ from modeling.kernels.reference.norm import Normalisation, normalise
 
 
 class LoRAWeights(NamedTuple):
-    """Turns a layer's output y for the input x into (y + up @ down @ x) * gain + shift."""
+    """The matrices A (`down`) and B (`up`). A layer's output y for x becomes (y + up @ down @ x) * gain + shift."""
 
     down: Tensor
     """[rank, in]"""

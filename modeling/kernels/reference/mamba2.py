@@ -1,4 +1,4 @@
-"""Mamba-2's scan in block form (state space duality) over padded requests, and the gate that follows it.
+"""Mamba-2's scan in chunked form (state space duality) over padded requests, and the gate that follows it.
 
 N requests, L tokens, H heads, G groups, P head size, S state size.
 """
@@ -10,20 +10,21 @@ from torch import Tensor
 from modeling.kernels.reference.delta_rule import BLOCK
 
 
-def scan(x: Tensor, b: Tensor, c: Tensor, log_decay: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-    """x [N, L, H, P], times its time step; b, c [N, L, G, S]; log_decay [N, L, H]; memory [N, H, P, S]. All float32.
+def scan(x: Tensor, b: Tensor, c: Tensor, log_decay: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """x [N, L, H, P], times its time step; b, c [N, L, G, S]; log_decay [N, L, H]; state [N, H, P, S]. All float32.
 
-    Returns the outputs [N, L, H, P] and the memory after the last token.
+    Returns the outputs [N, L, H, P] and the state after the last token.
     """
-    groups, outputs = (b.shape[2], -1), []
-    by_group = (own.transpose(1, 2).unflatten(1, groups).split(BLOCK, 3) for own in (x, b, c, log_decay[..., None]))
-    memory = memory.unflatten(1, groups)
+    groups = (b.shape[2], -1)
+    outputs = []
+    by_group = (t.transpose(1, 2).unflatten(1, groups).split(BLOCK, 3) for t in (x, b, c, log_decay[..., None]))
+    state = state.unflatten(1, groups)
     for values, keys, queries, log_decays in zip(*by_group, strict=True):
         total = log_decays.cumsum(3)
         since_start, between = total.exp(), (total - total.mT).tril().exp().tril()
-        outputs.append(since_start * (queries @ memory.mT) + (queries @ keys.mT * between) @ values)
-        memory = since_start[..., -1:, :] * memory + (values.mT * between[..., -1:, :]) @ keys
-    return torch.cat(outputs, 3).flatten(1, 2).transpose(1, 2), memory.flatten(1, 2)
+        outputs.append(since_start * (queries @ state.mT) + (queries @ keys.mT * between) @ values)
+        state = since_start[..., -1:, :] * state + (values.mT * between[..., -1:, :]) @ keys
+    return torch.cat(outputs, 3).flatten(1, 2).transpose(1, 2), state.flatten(1, 2)
 
 
 def gate_and_norm(x: Tensor, gate: Tensor, weight: Tensor | None, size: int, eps: float, gate_first: bool) -> Tensor:

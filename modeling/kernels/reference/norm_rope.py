@@ -1,4 +1,4 @@
-"""RMSNorm, RoPE and a KV cache write, for layers whose vectors each have a position of their own."""
+"""Fused RMSNorm, RoPE and KV cache write, for the layers of DeepSeek's sparse and compressed attention."""
 
 from typing import NamedTuple
 
@@ -18,9 +18,9 @@ class RopeParams(NamedTuple):
 
 
 class Scatter(NamedTuple):
-    """Row i goes to `part[slots[i]]`, or nowhere if its slot is negative. `part` is [slots, size]."""
+    """A KV cache write: row i goes to `cache[slots[i]]`, or nowhere if its slot is negative."""
 
-    part: Tensor
+    cache: Tensor
     slots: Tensor
 
 
@@ -34,12 +34,11 @@ def norm_rope(
 ) -> Tensor:
     """Apply RoPE to x [rows, heads, size], after an RMSNorm if there is an `eps`. With `to` there is one head.
 
-    Returns the result, or `to.part`.
+    Returns the result, or `to.cache`.
     """
-    y = apply_rope(
-        x.float() if eps is None else normalise(x.float(), Normalisation(gain, eps)), cos_sin(positions, *rope)
-    )
+    y = x.float() if eps is None else normalise(x.float(), Normalisation(gain, eps))
+    y = apply_rope(y, cos_sin(positions, *rope))
     if to is None:
         return y.to(x.dtype)
     kept = to.slots >= 0
-    return to.part.index_copy_(0, to.slots[kept].long(), y[kept, 0].to(to.part.dtype))
+    return to.cache.index_copy_(0, to.slots[kept].long(), y[kept, 0].to(to.cache.dtype))

@@ -1,4 +1,4 @@
-"""A quantised weight that can stand wherever a weight does."""
+"""`PackedWeight`: a quantised weight, as a tensor subclass that can stand wherever a plain weight does."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,9 +11,9 @@ from torch.utils._pytree import tree_map_only
 from modeling.kernels.reference.quantisation import Parts, Scheme, dequantise, interleave, quantise
 
 ROW_ALIGNMENT = 16
-"""Kernels read so many bytes of a row at a time."""
+"""Kernels read this many bytes of a row at a time."""
 PIECE_VALUES = 1 << 24
-"""Weights are converted in pieces of this many, so that no float32 copy of a whole one is needed."""
+"""Weights are converted in pieces of this many values, so that no float32 copy of a whole weight is needed."""
 _READS_NO_VALUE = {"__get__", "__hash__", "__len__", "dim", "size", "numel", "is_floating_point", "requires_grad_"}
 _READS_NO_VALUE |= {"new_zeros", "new_empty", "new_full", "new_ones", "element_size", "is_inference"}
 
@@ -24,7 +24,7 @@ class PackedWeight(Tensor):
     Cutting it keeps it packed where the codes allow, and `copy_` writes it. Every other operation sees its values. So
     weight rules, adapters and sharding need not know of quantisation.
 
-    With an `order` [..., in], column c of the codes belongs to input order[c].
+    With an `order` [..., in] (GPTQ's act-order), column c of the codes belongs to input order[c].
     """
 
     parts: Parts
@@ -69,7 +69,8 @@ class PackedWeight(Tensor):
         return PackedWeight(parts, self.scheme, self.extent[-1], self.dtype, order)
 
     def _columns(self, start: int, stop: int) -> Tensor:
-        scheme, (codes, scales, zeros) = self.scheme, self.parts
+        scheme = self.scheme
+        codes, scales, zeros = self.parts
         if (start, stop) == (0, self.extent[-1]):
             return self
         if self.order is not None or scheme.interleaved or start % 8:
@@ -82,11 +83,12 @@ class PackedWeight(Tensor):
         return PackedWeight(Parts(codes, scales, zeros), scheme, stop - start, self.dtype)
 
     def __getitem__(self, index: Any) -> Tensor:
-        index, axes = index if isinstance(index, tuple) else (index,), len(self.extent)
+        index = index if isinstance(index, tuple) else (index,)
+        axes = len(self.extent)
         if index and index[0] is Ellipsis:
             index = (slice(None),) * (axes + 1 - len(index)) + index[1:]
         *outer, rows, columns = whole = index + (slice(None),) * (axes - len(index))
-        sliced = len(whole) == axes and all(isinstance(each, int | slice) for each in outer)
+        sliced = len(whole) == axes and all(isinstance(entry, int | slice) for entry in outer)
         if not (sliced and isinstance(rows, slice) and isinstance(columns, slice) and columns.step in (None, 1)):
             return self.unpacked()[index]
         cut = self._mapped(lambda part: part[*outer, rows], None if self.order is None else self.order[*outer, :])
@@ -128,29 +130,30 @@ class PackedWeight(Tensor):
 
     def copy_(self, source: Tensor, non_blocking: bool = False) -> Tensor:
         """Take over codes of the same scheme as they are, or round plain values to this one's."""
-        device, rows = self.parts.codes.device, max(PIECE_VALUES // math.prod(self.extent[1:]), 1)
+        device = self.parts.codes.device
+        rows = max(PIECE_VALUES // math.prod(self.extent[1:]), 1)
         ordered = self.order is not None
         schemes = (self.scheme, self.scheme._replace(interleaved=False))
         if isinstance(source, PackedWeight) and source.scheme in schemes and (source.order is not None) == ordered:
-            for own, piece in zip(self.split(rows), source.split(rows), strict=True):
-                own._fill(piece.parts, source.scheme.interleaved)  # type: ignore[attr-defined]
+            for target, piece in zip(self.split(rows), source.split(rows), strict=True):
+                target._fill(piece.parts, source.scheme.interleaved)  # type: ignore[attr-defined]
             if self.order is not None and source.order is not None:
                 self.order.copy_(source.order)
         elif ordered:
             raise TypeError("Values cannot be rounded for a weight in act-order.")
         else:
-            for own, values in zip(self.split(rows), source.split(rows), strict=True):
-                own._fill(quantise(values.to(device), self.scheme))  # type: ignore[attr-defined]
+            for target, values in zip(self.split(rows), source.split(rows), strict=True):
+                target._fill(quantise(values.to(device), self.scheme))  # type: ignore[attr-defined]
         torch.autograd.graph.increment_version(self)
         return self
 
     def _fill(self, parts: Parts, interleaved: bool = False) -> None:
         if self.scheme.interleaved and not interleaved:
             parts = parts._replace(codes=interleave(parts.codes.to(self.parts.codes.device)))
-        for own, new in zip(self.parts, parts, strict=True):
-            if own is not None and new is not None:
-                width = min(own.shape[-1], new.shape[-1])
-                own[..., :width].copy_(new[..., :width])
+        for target, new in zip(self.parts, parts, strict=True):
+            if target is not None and new is not None:
+                width = min(target.shape[-1], new.shape[-1])
+                target[..., :width].copy_(new[..., :width])
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"PackedWeight({list(self.extent)}, {self.scheme})"
@@ -188,13 +191,14 @@ def alike(weights: Sequence[Tensor]) -> bool:
 def _joined(tensors: Sequence[Any], dim: int = 0) -> PackedWeight | None:
     if not alike(tensors) or dim % tensors[0].dim() != tensors[0].dim() - 2:
         return None
-    first, columns = tensors[0], zip(*(tensor.parts for tensor in tensors), strict=True)
+    first = tensors[0]
+    columns = zip(*(tensor.parts for tensor in tensors), strict=True)
     parts = Parts(*(None if column[0] is None else torch.cat(column, -2) for column in columns))  # type: ignore[arg-type]
     return PackedWeight(parts, first.scheme, first.extent[-1], first.dtype, first.order)
 
 
-def _same_order(one: Tensor | None, other: Tensor | None) -> bool:
-    return one is other if one is None or other is None else torch.equal(one, other)
+def _same_order(first: Tensor | None, second: Tensor | None) -> bool:
+    return first is second if first is None or second is None else torch.equal(first, second)
 
 
 def plain(weight: Tensor) -> Tensor:

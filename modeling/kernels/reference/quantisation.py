@@ -1,4 +1,4 @@
-"""Weights as small codes with scales. Every checkpoint format is brought into this one form."""
+"""Quantised weights as codes, scales and zero points. Every checkpoint format is converted to this one form."""
 
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ E4M3_MAX = 448.0
 class Scheme(NamedTuple):
     """weight = (code - zero) * scale, with one scale and zero for each `group` inputs of a row, or with 0, for all.
 
-    An integer code with no zeros of its own counts from the middle of its range. A uint8 scale is 2 ** (byte - 127).
+    An integer code without `zeros` counts from the middle of its range. A uint8 scale is 2 ** (byte - 127).
     """
 
     code: str
@@ -45,7 +45,7 @@ class Scheme(NamedTuple):
         return 1 << (self.bits - 1) if self.code.startswith("uint") else 0
 
     def held_on(self, device: torch.device) -> "Scheme":
-        """With the layout that the device's kernels want."""
+        """This scheme in the layout that the device's kernels read."""
         return self.for_hopper() if runs_hopper_kernels(device) else self._replace(interleaved=False)
 
     def for_hopper(self) -> "Scheme":
@@ -129,7 +129,8 @@ def _quantise_by_table(values: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
 
 def quantise(weight: Tensor, scheme: Scheme) -> Parts:
     """Round to the nearest code. The scales span each group's range, zero included. Nothing is interleaved."""
-    values, top = _grouped(weight.float(), scheme), (1 << scheme.bits) - 1
+    values = _grouped(weight.float(), scheme)
+    top = (1 << scheme.bits) - 1
     if scheme.code in _TABLES:
         codes, scales = _quantise_by_table(values, scheme)
         codes = codes.to(torch.uint8).flatten(-2)[..., : weight.shape[-1]]
@@ -140,7 +141,8 @@ def quantise(weight: Tensor, scheme: Scheme) -> Parts:
     else:
         scales = torch.maximum(high, -low) / (scheme.middle - 1 if scheme.middle else E4M3_MAX)
     scales = scales.clamp(min=torch.finfo(scheme.scale_dtype).tiny).to(scheme.scale_dtype)
-    values, zeros = values / scales, (-low / scales).round().clamp(0, top) if scheme.zeros else None
+    values = values / scales
+    zeros = (-low / scales).round().clamp(0, top) if scheme.zeros else None
     if scheme.middle:
         codes = (values.round() + (scheme.middle if zeros is None else zeros)).clamp(0, top).to(torch.uint8)
     else:

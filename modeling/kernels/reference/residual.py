@@ -1,4 +1,4 @@
-"""Who owns a residual. No operation writes to one, on any device, unless its caller has donated it."""
+"""Donation of residuals. No operation writes to a residual, on any device, unless its caller has donated it."""
 
 from torch import Tensor
 

@@ -14,7 +14,7 @@ class CosSin(NamedTuple):
     adjacent: bool
     offset: int
     matrix: Tensor | None = None
-    """[width, width]: for one float32 token on the CPU, the same as one product, which saves three operations."""
+    """[width, width]: the rotation of a single token as a matrix. On the CPU one product saves three operations."""
 
 
 def cos_sin(positions: Tensor, frequencies: Tensor, amplitude: float, adjacent: bool, offset: int) -> CosSin:

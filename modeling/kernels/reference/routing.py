@@ -1,4 +1,4 @@
-"""The choice of experts for each token."""
+"""The MoE router: the top-k experts of each token, and their weights."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -56,13 +56,13 @@ def route(
     x = x if norm is None else normalise(x, norm)
     scores = SCORES[routing.scores](F.linear(x.float(), weight.float(), None if bias is None else bias.float()))
     if ids is None:
-        merit = scores if preference is None else scores + preference
+        choice = scores if preference is None else scores + preference
         if routing.top_groups < routing.groups:
-            grouped = merit.unflatten(-1, (routing.groups, -1))
-            ranks = grouped.topk(routing.group_best).values.sum(-1)
-            losers = ranks.topk(routing.groups - routing.top_groups, largest=False).indices
-            merit = grouped.scatter(1, losers[..., None].expand(-1, -1, grouped.shape[-1]), -torch.inf).flatten(1)
-        ids = merit.topk(routing.top_k).indices
+            grouped = choice.unflatten(-1, (routing.groups, -1))
+            group_scores = grouped.topk(routing.group_best).values.sum(-1)
+            dropped = group_scores.topk(routing.groups - routing.top_groups, largest=False).indices
+            choice = grouped.scatter(1, dropped[..., None].expand(-1, -1, grouped.shape[-1]), -torch.inf).flatten(1)
+        ids = choice.topk(routing.top_k).indices
     weights = scores.gather(1, ids.long())
     if routing.norm is not None:
         weights = weights / (torch.linalg.vector_norm(weights, routing.norm, -1, keepdim=True) + 1e-20)

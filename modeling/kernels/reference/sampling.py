@@ -20,14 +20,14 @@ def penalise(
 def truncate(scores: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
     """Apply top-k, then top-p, then min-p. Tokens that tie with the last one kept stay too.
 
-    Shares are summed as integers. The order of a float sum depends on the number of rows, and would move the cut.
+    Probabilities are summed as integers. A float sum's order depends on the number of rows, and would move the cut.
     """
     ranked = scores.sort(-1, descending=True).values
     kth = ranked.gather(-1, top_k.long() - 1)
-    shares = (ranked.masked_fill(ranked < kth, -torch.inf) - ranked[:, :1]).exp()
-    units = (shares * 2.0**40).long()
+    relative = (ranked.masked_fill(ranked < kth, -torch.inf) - ranked[:, :1]).exp()
+    units = (relative * 2.0**40).long()
     sums = units.cumsum(-1)
-    kept = ((sums - units < top_p * sums[:, -1:]) | (top_p >= 1)) & (shares >= min_p)
+    kept = ((sums - units < top_p * sums[:, -1:]) | (top_p >= 1)) & (relative >= min_p)
     last = ranked.gather(-1, (kept.sum(-1, keepdim=True) - 1).clamp(min=0))
     return scores.masked_fill(scores < torch.maximum(kth, last), -torch.inf)
 
@@ -53,8 +53,9 @@ def apply_bitmask(scores: Tensor, bitmask: Tensor) -> Tensor:
 
 
 def warp(scores: Tensor, settings: Tensor, truncation: bool) -> Tensor:
-    """After temperature and truncation. `settings` is [rows, SETTINGS]. A row of temperature 0 stays as it is."""
-    scores, (temperature, top_k, top_p, min_p) = scores.float(), settings.split(1, dim=1)
+    """The scores after temperature and truncation. `settings` is [rows, SETTINGS]. Greedy rows stay as they are."""
+    scores = scores.float()
+    temperature, top_k, top_p, min_p = settings.split(1, dim=1)
     tempered = (scores - scores.amax(-1, keepdim=True)) / temperature.clamp(min=COLDEST)
     if truncation:
         tempered = truncate(tempered, top_k.clamp(max=scores.shape[1]), top_p, min_p)

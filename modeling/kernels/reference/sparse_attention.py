@@ -1,4 +1,4 @@
-"""Attention in which each query has its own set of vectors, and each vector is the key and value of all heads."""
+"""MQA in which each query attends to its own set of cached vectors, each of which is both key and value."""
 
 from typing import NamedTuple
 
@@ -22,35 +22,37 @@ class Window(NamedTuple):
 
 
 class Entries(NamedTuple):
-    """A query sees all its visible entries of `part` [pages, page size, size], or the slots that were `selected`."""
+    """A query sees all its visible entries of `cache` [pages, page size, size], or the slots that were `selected`."""
 
-    part: Tensor
+    cache: Tensor
     visible: Visible
     selected: Tensor | None
 
 
 def attend_sparse(
-    q: Tensor, q_rest: Tensor | None, window: Window | None, entries: Entries | None, scale: float, sinks: Tensor | None
+    q: Tensor, q_rope: Tensor | None, window: Window | None, entries: Entries | None, scale: float, sinks: Tensor | None
 ) -> Tensor:
     """One softmax over the window and the entries. q and the result are [tokens, heads, size].
 
-    A vector may have further channels, which meet `q_rest` and are no part of the value.
+    A vector may end in RoPE channels, which are multiplied with `q_rope` and are no part of the value.
     """
     sources = []
     if window:
         place = torch.arange(window.size, device=q.device)
         sources.append((window.vectors, window.starts[:, None] + place, place <= window.positions[:, None]))
     if entries:
-        part, visible, selected = entries
-        place = torch.arange(visible.most if selected is None else selected.shape[1], device=q.device)
-        slots = visible.slots(slice(None), place, part.shape[1]) if selected is None else selected
-        sources.append((part.flatten(0, 1), slots, place < visible.counts()))
+        cache, visible, selected = entries
+        place = torch.arange(visible.max_entries if selected is None else selected.shape[1], device=q.device)
+        slots = visible.slots(slice(None), place, cache.shape[1]) if selected is None else selected
+        sources.append((cache.flatten(0, 1), slots, place < visible.counts()))
 
-    queries, out = q if q_rest is None else torch.cat([q, q_rest], -1), q.new_empty(q.shape)
+    queries = q if q_rope is None else torch.cat([q, q_rope], -1)
+    out = q.new_empty(q.shape)
     seen = torch.cat([mask for _, _, mask in sources], 1)
     step = max(GATHERED // (seen.shape[1] * queries.shape[2]), 1)
-    for own in (slice(first, first + step) for first in range(0, len(q), step)):
-        keys = torch.cat([vectors[slots[own].where(mask[own], 0)] for vectors, slots, mask in sources], 1)
-        keys = keys.masked_fill_(~seen[own, :, None], 0)[:, :, None]
-        out[own] = attend(queries[own, None], keys, keys[..., : q.shape[2]], seen[own, None], scale, sinks=sinks)[:, 0]
+    for rows in (slice(first, first + step) for first in range(0, len(q), step)):
+        keys = torch.cat([vectors[slots[rows].where(mask[rows], 0)] for vectors, slots, mask in sources], 1)
+        keys = keys.masked_fill_(~seen[rows, :, None], 0)[:, :, None]
+        values = keys[..., : q.shape[2]]
+        out[rows] = attend(queries[rows, None], keys, values, seen[rows, None], scale, sinks=sinks)[:, 0]
     return out

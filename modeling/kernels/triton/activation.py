@@ -1,11 +1,11 @@
-"""The twin of `reference.activation`."""
+"""Activation functions in Triton: as a kernel, and as pieces that the GEMM kernels fuse."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from modeling.kernels.reference.activation import Activation
-from modeling.kernels.triton.launch import await_inputs, chained
+from modeling.kernels.triton.launch import await_inputs, pdl
 
 BLOCK = 2048
 NO_ACTIVATION = (None, False, None, 0.0)
@@ -51,13 +51,13 @@ def apply_gated(gate, up, FUNCTION: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl
 def _activate(
     x, out, WIDTH: tl.constexpr,
     FUNCTION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
-    BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // blocks).to(tl.int64)
     channel = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     inside = channel < WIDTH
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     if GATED:
         gate = x + token * (2 * WIDTH) + channel
         up = tl.load(gate + WIDTH, inside).to(tl.float32)
@@ -70,7 +70,5 @@ def _activate(
 def activate(x: Tensor, activation: Activation) -> Tensor:
     tokens, width = x.shape[0], x.shape[1] // (2 if activation.gated else 1)
     out = x.new_empty(tokens, width)
-    _activate[(tokens * triton.cdiv(width, BLOCK),)](
-        x.contiguous(), out, width, *activation, BLOCK, **chained(x.device)
-    )
+    _activate[(tokens * triton.cdiv(width, BLOCK),)](x.contiguous(), out, width, *activation, BLOCK, **pdl(x.device))
     return out

@@ -1,4 +1,4 @@
-"""Compiles kernels on other threads, as their launches ask for them, and under keys that the next process finds."""
+"""Compiles Triton kernels on background threads, and under cache keys that the next process finds again."""
 
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, wait
@@ -27,7 +27,7 @@ def stabilise_cache_keys() -> None:
 
 
 class Compiling(BaseException):
-    """Ends the work that asked for a kernel, until `kernel` is done. No handler of errors should take it for one."""
+    """Aborts the work that launched a kernel which is still compiling. `except Exception` must not catch it."""
 
     def __init__(self, kernel: Future[Any]) -> None:
         self.kernel = kernel

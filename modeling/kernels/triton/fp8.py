@@ -1,4 +1,4 @@
-"""Rounding to FP8, for the cache and for the inputs of FP8 products."""
+"""Casts to and from FP8, for the KV cache and for the activations of FP8 GEMMs."""
 
 import torch
 import triton
@@ -6,11 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from modeling.kernels.reference.norm import Normalisation
-from modeling.kernels.triton.launch import INTERPRETED, await_inputs, block, chained, packed
-from modeling.kernels.triton.norm import folded
+from modeling.kernels.triton.launch import INTERPRETED, await_inputs, pdl, pow2, row_major
+from modeling.kernels.triton.norm import fused_norm_args
 
-_BY_HAND = tl.constexpr(INTERPRETED)
-"""The interpreter's own FP8 casts get ties and subnormals wrong."""
+_INTERPRETED = tl.constexpr(INTERPRETED)
+"""Triton's interpreter gets ties and subnormals wrong in FP8 casts, so there they are done with bit operations."""
 
 
 @triton.jit
@@ -21,7 +21,7 @@ def narrow(x, DTYPE: tl.constexpr):
         LARGEST: tl.constexpr = 448.0 if E4M3 else 57344.0
         x = x.to(tl.float32)
         x = tl.where(x > LARGEST, LARGEST, tl.where(x < -LARGEST, -LARGEST, x))
-        if _BY_HAND:
+        if _INTERPRETED:
             DROPPED: tl.constexpr = 20 if E4M3 else 21
             bits = (tl.abs(x) * (2.0**-120 if E4M3 else 2.0**-112)).to(tl.int32, bitcast=True)
             code = (bits + (1 << DROPPED - 1) - 1 + (bits >> DROPPED & 1)) >> DROPPED
@@ -35,7 +35,7 @@ def narrow(x, DTYPE: tl.constexpr):
 
 @triton.jit
 def widen(x, DTYPE: tl.constexpr):
-    if _BY_HAND and x.dtype.primitive_bitwidth == 8:
+    if _INTERPRETED and x.dtype.primitive_bitwidth == 8:
         bits = x.to(tl.int8, bitcast=True).to(tl.int16)
         if x.dtype == tl.float8e4nv:
             x = tl.where(bits & 127 == 127, float("nan"), (bits << 7 & ~0x4000).to(tl.float16, bitcast=True) * 256)
@@ -47,7 +47,7 @@ def widen(x, DTYPE: tl.constexpr):
 @triton.jit
 def widen_pairs(pairs, STORED: tl.constexpr):
     """The low and the high byte of each int16, both of the FP8 dtype STORED, as float16."""
-    if _BY_HAND:
+    if _INTERPRETED:
         low, high = pairs.to(tl.int8).to(STORED, bitcast=True), (pairs >> 8).to(tl.int8).to(STORED, bitcast=True)
         return widen(low, tl.float16), widen(high, tl.float16)
     else:
@@ -58,8 +58,8 @@ def widen_pairs(pairs, STORED: tl.constexpr):
 
 
 @triton.jit
-def meeting(query, cache):
-    """A 16-bit query meets FP8 keys as float16, to which the card widens them at a third of the cost of bfloat16."""
+def query_for_cache(query, cache):
+    """A bfloat16 query as float16 if the cache is FP8: the GPU widens FP8 keys to that at a third of the cost."""
     if cache.dtype.element_ty.primitive_bitwidth == 8 and query.dtype == tl.bfloat16:
         wide = query.to(tl.float32)
         return tl.where(wide > 65504, 65504, tl.where(wide < -65504, -65504, wide)).to(tl.float16)
@@ -70,10 +70,10 @@ def meeting(query, cache):
 @triton.jit
 def _quantise_per_token(
     x, gain, out, scales, x_stride, eps,
-    SIZE: tl.constexpr, WIDTH: tl.constexpr, OFFSET: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    SIZE: tl.constexpr, WIDTH: tl.constexpr, OFFSET: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     y, factor = tl.load(x + token * x_stride + channel, channel < SIZE, 0.0).to(tl.float32), 1.0
     if gain is not None:
         factor = tl.rsqrt(tl.sum(y * y) / SIZE + eps)
@@ -88,12 +88,12 @@ def quantise_per_token(x: Tensor, norm: Normalisation | None, width: int) -> tup
 
     Spare rows follow the codes, so that TMA can read whole tiles: it is slow past the end of a tensor.
     """
-    x, (tokens, size) = packed(x), x.shape
+    x, (tokens, size) = row_major(x), x.shape
     out = x.new_empty(triton.cdiv(tokens, 128) * 128, width, dtype=torch.float8_e4m3fn)
     scales = x.new_empty(tokens, dtype=torch.float32)
-    gain, eps, offset = folded(norm)
+    gain, eps, offset = fused_norm_args(norm)
     _quantise_per_token[(tokens,)](
-        x, gain, out, scales, x.stride(0), eps, size, width, offset, block(width),
-        num_warps=8 if size > 4096 else 4, **chained(x.device),
+        x, gain, out, scales, x.stride(0), eps, size, width, offset, pow2(width),
+        num_warps=8 if size > 4096 else 4, **pdl(x.device),
     )  # fmt: skip
     return out[:tokens], scales

@@ -1,21 +1,21 @@
-"""The twins of `reference.gate`."""
+"""Sigmoid gates and gated RMSNorm on the outputs of heads, in Triton. See `reference.gate`."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from modeling.kernels.triton.launch import await_inputs, block, chained
+from modeling.kernels.triton.launch import await_inputs, pdl, pow2
 
 
 @triton.jit
 def _gate(
     x, gate, weight, out, eps, STRIDES: tl.constexpr,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     channel = tl.arange(0, BLOCK)[None, :]
     place, inside = (token * HEADS + head) * SIZE + channel, (head < HEADS) & (channel < SIZE)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     y = tl.load(x + place, inside, 0.0).to(tl.float32)
     z = tl.load(gate + token * STRIDES[0] + head * STRIDES[1] + channel * STRIDES[2], inside, 0.0).to(tl.float32)
     if weight is not None:
@@ -26,9 +26,9 @@ def _gate(
 
 def _launch(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     (tokens, heads, size), out = x.shape, x.new_empty(x.shape)
-    together = min(block(heads), max(1024 // block(size), 1))
+    together = min(pow2(heads), max(1024 // pow2(size), 1))
     _gate[tokens, triton.cdiv(heads, together)](
-        x.contiguous(), gate, weight, out, eps, gate.stride(), heads, size, together, block(size), **chained(x.device)
+        x.contiguous(), gate, weight, out, eps, gate.stride(), heads, size, together, pow2(size), **pdl(x.device)
     )
     return out
 

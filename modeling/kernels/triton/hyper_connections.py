@@ -1,4 +1,4 @@
-"""The twins of `reference.hyper_connections`."""
+"""Hyper-connections in Triton: the kernels that read a block's input from the residual streams, and write it back."""
 
 import torch
 import triton
@@ -6,22 +6,22 @@ import triton.language as tl
 from torch import Tensor
 
 from modeling.kernels.reference.hyper_connections import HCWeights
-from modeling.kernels.triton.launch import await_inputs, block, chained
+from modeling.kernels.triton.launch import await_inputs, pdl, pow2
 
 FEW_TOKENS = 256
-"""Up to here the projection is cut into many short parts, to fill the card."""
+"""Up to this many tokens, the projection is cut into many short parts, to fill the GPU."""
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _project(
     streams, weight, products, squares, tokens,
     WIDTH: tl.constexpr, LOGITS: tl.constexpr, PART: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK_L: tl.constexpr, PRECISION: tl.constexpr, CHAINED: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK_L: tl.constexpr, PRECISION: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One part of each token's products with the weight, and of its sum of squares."""
     token, logit = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK_L)
     product, square = tl.zeros((ROWS, BLOCK_L), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     for start in range(0, PART, COLUMNS):
         column = tl.program_id(1) * PART + start + tl.arange(0, COLUMNS)[None, :]
         x = tl.load(streams + token[:, None] * WIDTH + column, (token < tokens)[:, None] & (column < WIDTH), 0.0)
@@ -46,24 +46,26 @@ def _read(
     streams, products, squares, base, scale, out, weights,
     COUNT: tl.constexpr, HIDDEN: tl.constexpr, NORM_EPS: tl.constexpr, EPS: tl.constexpr, ROUNDS: tl.constexpr,
     PARTS: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_L: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """The programs of a token each read some channels, and one more works out the weights to write with."""
     token, part = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_P)
     stream, pair = tl.arange(0, BLOCK_S), tl.arange(0, BLOCK_S * BLOCK_S)
     i, j = stream[:, None], stream[None, :]
     products += token * (PARTS * BLOCK_L)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     rms = tl.sqrt(tl.sum(tl.load(squares + token * PARTS + part, part < PARTS, 0.0)) / (COUNT * HIDDEN) + NORM_EPS)
     if tl.program_id(1) * BLOCK < HIDDEN:
         channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
         x = tl.load(streams + (token * COUNT + i) * HIDDEN + channel, (i < COUNT) & (channel < HIDDEN), 0.0)
-        shares = tl.sigmoid(_logits(products, base, scale, rms, stream, stream < COUNT, PARTS, BLOCK_P, BLOCK_L)) + EPS
-        tl.store(out + token * HIDDEN + channel, tl.sum(shares[:, None] * x.to(tl.float32), 0), channel < HIDDEN)
+        logits = _logits(products, base, scale, rms, stream, stream < COUNT, PARTS, BLOCK_P, BLOCK_L)
+        read_weights = tl.sigmoid(logits) + EPS
+        tl.store(out + token * HIDDEN + channel, tl.sum(read_weights[:, None] * x.to(tl.float32), 0), channel < HIDDEN)
     elif ROUNDS > 0:
-        own, live = weights + token * (COUNT + COUNT * COUNT), (i < COUNT) & (j < COUNT)
+        token_weights = weights + token * (COUNT + COUNT * COUNT)
+        live = (i < COUNT) & (j < COUNT)
         gains = _logits(products, base, scale + 1, rms, COUNT + stream, stream < COUNT, PARTS, BLOCK_P, BLOCK_L)
-        tl.store(own + stream, 2 * tl.sigmoid(gains), stream < COUNT)
+        tl.store(token_weights + stream, 2 * tl.sigmoid(gains), stream < COUNT)
         cell = (2 + pair // BLOCK_S) * COUNT + pair % BLOCK_S
         mix = _logits(products, base, scale + 2, rms, cell, cell < (2 + COUNT) * COUNT, PARTS, BLOCK_P, BLOCK_L)
         mix = tl.where(j < COUNT, tl.reshape(mix, (BLOCK_S, BLOCK_S)), float("-inf"))
@@ -73,24 +75,25 @@ def _read(
         for _ in range(ROUNDS - 1):
             mix /= tl.sum(mix, 1)[:, None] + EPS
             mix /= tl.sum(mix, 0)[None, :] + EPS
-        tl.store(own + (1 + i) * COUNT + j, mix, live)
+        tl.store(token_weights + (1 + i) * COUNT + j, mix, live)
 
 
 def hc_pre(streams: Tensor, mixer: HCWeights) -> tuple[Tensor, Tensor | None]:
-    streams, (tokens, count, hidden), (logits, width) = streams.contiguous(), streams.shape, mixer.weight.shape
-    rows, columns, most_parts = (16, 128, 32) if tokens <= FEW_TOKENS else (64, 64, 4)
-    part = triton.cdiv(width, most_parts * columns) * columns
-    parts, padded, channels = triton.cdiv(width, part), block(logits, 16), min(block(hidden), 512)
+    streams = streams.contiguous()
+    (tokens, count, hidden), (logits, width) = streams.shape, mixer.weight.shape
+    rows, columns, max_parts = (16, 128, 32) if tokens <= FEW_TOKENS else (64, 64, 4)
+    part = triton.cdiv(width, max_parts * columns) * columns
+    parts, padded, channels = triton.cdiv(width, part), pow2(logits, 16), min(pow2(hidden), 512)
     products, squares = mixer.weight.new_empty(tokens, parts, padded), mixer.weight.new_empty(tokens, parts)
     _project[triton.cdiv(tokens, rows), parts](
         streams, mixer.weight, products, squares, tokens, width, logits, part, rows, columns, padded,
-        "ieee" if streams.dtype == torch.float32 else None, **chained(streams.device),
+        "ieee" if streams.dtype == torch.float32 else None, **pdl(streams.device),
     )  # fmt: skip
     out = streams.new_empty(tokens, hidden)
     weights = products.new_empty(tokens, 1 + count, count) if mixer.rounds else None
     _read[tokens, triton.cdiv(hidden, channels) + bool(mixer.rounds)](
         streams, products, squares, mixer.base, mixer.scale, out, weights, count, hidden, *mixer[3:],
-        parts, block(parts), padded, block(count), channels, num_warps=1, **chained(streams.device),
+        parts, pow2(parts), padded, pow2(count), channels, num_warps=1, **pdl(streams.device),
     )  # fmt: skip
     return out, weights
 
@@ -98,12 +101,12 @@ def hc_pre(streams: Tensor, mixer: HCWeights) -> tuple[Tensor, Tensor | None]:
 @triton.jit
 def _write(
     streams, y, weights, out,
-    COUNT: tl.constexpr, HIDDEN: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    COUNT: tl.constexpr, HIDDEN: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token, j = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_S)[:, None]
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     weights += token * (COUNT + COUNT * COUNT) + j
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     new = tl.load(weights, j < COUNT) * tl.load(y + token * HIDDEN + channel, channel < HIDDEN).to(tl.float32)
     for i in tl.static_range(COUNT):
         old = tl.load(streams + (token * COUNT + i) * HIDDEN + channel, channel < HIDDEN).to(tl.float32)
@@ -113,8 +116,8 @@ def _write(
 
 def hc_post(streams: Tensor, y: Tensor, weights: Tensor) -> Tensor:
     (tokens, count, hidden), out = streams.shape, streams.new_empty(streams.shape)
-    channels = min(block(hidden), 1024)
+    channels = min(pow2(hidden), 1024)
     _write[tokens, triton.cdiv(hidden, channels)](
-        streams.contiguous(), y.contiguous(), weights, out, count, hidden, block(count), channels, **chained(y.device)
+        streams.contiguous(), y.contiguous(), weights, out, count, hidden, pow2(count), channels, **pdl(y.device)
     )
     return out

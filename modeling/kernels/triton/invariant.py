@@ -1,4 +1,4 @@
-"""The twins of `reference.invariant`. Those that are only imported already work on each token by itself."""
+"""Batch-invariant operations in Triton. The kernels that are only imported already work on each token by itself."""
 
 from functools import partial
 
@@ -9,10 +9,10 @@ from modeling.kernels.reference.norm import Normalisation
 from modeling.kernels.reference.packed import PackedWeight
 from modeling.kernels.triton import experts, routing
 from modeling.kernels.triton.activation import activate
-from modeling.kernels.triton.dequantise import in_code_order
 from modeling.kernels.triton.elementwise import product, scaled_residual_norm, soft_cap
-from modeling.kernels.triton.gemm import Epilogue, Tile, gemm, supports_tma, tma_gemm, tma_tile
 from modeling.kernels.triton.launch import INTERPRETED
+from modeling.kernels.triton.linear.dequantise import in_code_order
+from modeling.kernels.triton.linear.gemm import Epilogue, Tile, gemm, supports_tma, tma_gemm, tma_tile
 from modeling.kernels.triton.logits import summarise
 from modeling.kernels.triton.norm import normalise
 from modeling.kernels.triton.qkv_norm import qkv_norm
@@ -22,7 +22,7 @@ __all__ = ["activate", "apply_bitmask", "draw", "linear", "mix_experts", "normal
 __all__ += ["product", "qkv_norm", "scaled_residual_norm", "soft_cap"]
 
 PAIRS_PER_EXPERT = 16
-"""Experts always get the tile for this load."""
+"""Experts always run with the tile for this many pairs an expert, whatever the batch."""
 
 mix_experts = partial(experts.mix_experts, load=PAIRS_PER_EXPERT)
 route = partial(routing.route, few_logits=0)
@@ -37,10 +37,10 @@ def linear(
     residual: Tensor | None = None,
 ) -> Tensor:
     """The weight alone picks the kernel. Hopper's tensor cores sum alike in tiles of any size, so those may vary."""
-    x, epilogue = x if norm is None else normalise(x, norm), Epilogue(bias, activation, residual)
+    x = x if norm is None else normalise(x, norm)
+    epilogue = Epilogue(bias, activation, residual)
     if not isinstance(weight, PackedWeight) and supports_tma(weight):
         return tma_gemm(x, weight, epilogue, tma_tile(len(x), weight), x.dtype, None)
     tile = Tile(32, 64, 32, 4, 2) if x.itemsize > 2 or INTERPRETED else Tile(64, 64, 64, 4, 4)
-    return gemm(
-        in_code_order(x, weight), weight if isinstance(weight, PackedWeight) else weight.contiguous(), epilogue, tile
-    )
+    weight = weight if isinstance(weight, PackedWeight) else weight.contiguous()
+    return gemm(in_code_order(x, weight), weight, epilogue, tile)

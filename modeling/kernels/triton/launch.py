@@ -1,4 +1,4 @@
-"""What kernels need to know about the card, and the pieces that all of them share."""
+"""What a kernel launch needs to know about the GPU, and the helpers that all kernels share."""
 
 import functools
 from typing import Any, NamedTuple
@@ -18,53 +18,54 @@ LOG2E = tl.constexpr(1.4426950408889634)
 AMPERE_SHARED_MEMORY = 99 << 10
 
 
-class Card(NamedTuple):
-    processors: int
+class GpuInfo(NamedTuple):
+    sms: int
+    """The number of streaming multiprocessors."""
     shared_memory: int = 64 << 10
-    """The bytes that a program can have."""
+    """The bytes of shared memory that a program can have."""
     major: int = 0
-    """Of NVIDIA's compute capability, or 0 for another maker."""
+    """The major version of NVIDIA's compute capability, or 0 for another vendor."""
 
     @property
     def hopper(self) -> bool:
-        """It has dependent launch, TMA and Hopper's shared memory, as the B200 does too."""
+        """Whether the GPU has PDL, TMA and Hopper's shared memory, as the B200 does too."""
         return self.major in (9, 10)
 
     @property
     def ampere(self) -> bool:
-        """It has at least asynchronous copies, and the shared memory of an RTX 3090."""
+        """Whether the GPU has at least asynchronous copies and the shared memory of an RTX 3090."""
         return self.major >= 8
 
 
-def card(device: torch.device) -> Card:
+def gpu_info(device: torch.device) -> GpuInfo:
     return _probe(device)
 
 
 @functools.cache
-def _probe(device: torch.device) -> Card:
+def _probe(device: torch.device) -> GpuInfo:
     if device.type != "cuda":
-        return Card(4 if device.type == "cpu" else 64)
-    found: Any = torch.cuda.get_device_properties(device)
+        return GpuInfo(4 if device.type == "cpu" else 64)
+    properties: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
-        return Card(found.multi_processor_count)
+        return GpuInfo(properties.multi_processor_count)
     if PORTABLE:
-        return Card(found.multi_processor_count, AMPERE_SHARED_MEMORY, 8)
-    return Card(found.multi_processor_count, found.shared_memory_per_block_optin, found.major)
+        return GpuInfo(properties.multi_processor_count, AMPERE_SHARED_MEMORY, 8)
+    return GpuInfo(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major)
 
 
-def chained(device: torch.device) -> dict[str, Any]:
-    """Launch arguments that let a kernel start while the one before it still runs, where the card can.
+def pdl(device: torch.device) -> dict[str, Any]:
+    """Launch arguments for programmatic dependent launch (PDL): a kernel may start while the one before it runs.
 
     Such a kernel calls `await_inputs` in every program, before it writes anything or reads what a kernel of this step
     wrote. Before that it may read weights and the step's plan.
     """
-    return {"CHAINED": True, "launch_pdl": True} if card(device).hopper else {"CHAINED": False}
+    return {"PDL": True, "launch_pdl": True} if gpu_info(device).hopper else {"PDL": False}
 
 
 @triton.jit
-def await_inputs(CHAINED: tl.constexpr, BRIEF: tl.constexpr = False):
+def await_inputs(PDL: tl.constexpr, BRIEF: tl.constexpr = False):
     """A BRIEF kernel lets the next one start before its own wait, so that a run of them is ready all at once."""
-    if CHAINED:
+    if PDL:
         if BRIEF:
             gdc_launch_dependents()
         gdc_wait()
@@ -77,12 +78,12 @@ def tanh(x):
     return 1 - 2 / (tl.exp(2 * x) + 1)
 
 
-def block(size: int, least: int = 1) -> int:
+def pow2(size: int, minimum: int = 1) -> int:
     """The smallest power of two that holds `size`."""
-    return max(1 << (size - 1).bit_length(), least)
+    return max(1 << (size - 1).bit_length(), minimum)
 
 
-def packed(x: torch.Tensor) -> torch.Tensor:
+def row_major(x: torch.Tensor) -> torch.Tensor:
     """`x` with each x[i] contiguous, copied only if it is not."""
     inner = x.stride(-1) == 1 and (x.dim() == 2 or x.shape[1] == 1 or x.stride(1) == x.shape[2])
     return x if inner else x.contiguous()

@@ -1,4 +1,4 @@
-"""The twin of `reference.lora`.
+"""LoRA for a single token in Triton, as a shrink kernel (A) and an expand kernel (B).
 
 At one token an adapter's bytes are nothing, and its cost is the latency of its kernels. So the first of the two runs
 beside the end of the base layer's product, and the second has its weights loaded by the time that product is done.
@@ -14,17 +14,17 @@ from modeling.kernels.reference.activation import Activation
 from modeling.kernels.reference.lora import LoRAWeights
 from modeling.kernels.reference.norm import Normalisation
 from modeling.kernels.triton.activation import NO_ACTIVATION, apply, apply_gated
-from modeling.kernels.triton.launch import await_inputs, block, chained
-from modeling.kernels.triton.norm import folded, folds, normalise
+from modeling.kernels.triton.launch import await_inputs, pdl, pow2
+from modeling.kernels.triton.norm import fused_norm_args, is_fusable, normalise
 
 
 @triton.jit
 def _shrink(
     x, down, gain, out, eps,
-    INPUTS: tl.constexpr, OFFSET: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr, CHAINED: tl.constexpr,
+    INPUTS: tl.constexpr, OFFSET: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     # With EARLY, the kernel before this one read x too, and let this one start only once x was complete.
-    if CHAINED:
+    if PDL:
         if not EARLY:
             gdc_wait()
         gdc_launch_dependents()
@@ -41,7 +41,7 @@ def _shrink(
     result = tl.sum(total)
     if gain is not None:
         result *= tl.rsqrt(tl.sum(squares) / INPUTS + eps)
-    if CHAINED:
+    if PDL:
         gdc_wait()
     tl.store(out + row, result)
 
@@ -59,7 +59,7 @@ def _expand(
     y, shrunk, up, gain, shift, residual, out,
     OUTPUTS: tl.constexpr, RANK: tl.constexpr,
     FUNCTION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     row, rank = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
     inside = row < OUTPUTS
@@ -67,7 +67,7 @@ def _expand(
     tile = tl.load(up + place, present, 0.0)
     if GATED:
         second_tile = tl.load(up + OUTPUTS * RANK + place, present, 0.0)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
 
     values = tl.load(shrunk + rank, rank < RANK, 0.0)
     result = _changed(y, tile, values, gain, shift, row, inside)
@@ -89,21 +89,24 @@ def add_lora(
     activation: Activation | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
-    given, (rank, inputs) = x, change.down.shape
-    if norm is not None and not folds(norm):
+    base_input = x
+    rank, inputs = change.down.shape
+    if norm is not None and not is_fusable(norm):
         x, norm = normalise(x, norm), None
-    x, shrunk = x.contiguous(), torch.empty(rank, dtype=torch.float32, device=x.device)
-    gain, eps, offset = folded(norm)
+    x = x.contiguous()
+    shrunk = torch.empty(rank, dtype=torch.float32, device=x.device)
+    gain, eps, offset = fused_norm_args(norm)
     _shrink[(rank,)](
         x, change.down, gain, shrunk, eps,
-        inputs, offset, min(block(inputs), 4096), x is given, num_warps=8, **chained(x.device),
+        inputs, offset, min(pow2(inputs), 4096), x is base_input, num_warps=8, **pdl(x.device),
     )  # fmt: skip
 
     outputs = y.shape[1] // (2 if activation is not None and activation.gated else 1)
-    out, rows = y.new_empty(1, outputs), min(max(4096 // block(rank), 1), 128)
+    out = y.new_empty(1, outputs)
+    rows = min(max(4096 // pow2(rank), 1), 128)
     _expand[(triton.cdiv(outputs, rows),)](
         y.contiguous(), shrunk, change.up, change.gain, change.shift,
         None if residual is None else residual.contiguous(), out,
-        outputs, rank, *(activation or NO_ACTIVATION), rows, block(rank), **chained(x.device),
+        outputs, rank, *(activation or NO_ACTIVATION), rows, pow2(rank), **pdl(x.device),
     )  # fmt: skip
     return out

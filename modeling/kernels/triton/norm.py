@@ -1,4 +1,4 @@
-"""The twin of `reference.norm`."""
+"""RMSNorm and LayerNorm in Triton, and what a kernel needs to fuse an RMSNorm into itself."""
 
 import torch
 import triton
@@ -6,16 +6,16 @@ import triton.language as tl
 from torch import Tensor
 
 from modeling.kernels.reference.norm import Normalisation
-from modeling.kernels.triton.launch import await_inputs, block, chained, packed
+from modeling.kernels.triton.launch import await_inputs, pdl, pow2, row_major
 
 
-def folds(norm: Normalisation) -> bool:
-    """Whether the kernel that follows can apply it: an RMSNorm with a gain."""
+def is_fusable(norm: Normalisation) -> bool:
+    """Whether the kernel that follows can fuse `norm`, which it can if that is an RMSNorm with a weight."""
     return not norm.centred and norm.weight is not None and norm.bias is None
 
 
-def folded(norm: Normalisation | None) -> tuple[Tensor | None, float, float]:
-    """The gain, eps and offset for such a kernel."""
+def fused_norm_args(norm: Normalisation | None) -> tuple[Tensor | None, float, float]:
+    """The gain, eps and offset arguments of a kernel that fuses `norm`."""
     return (None, 0.0, 0.0) if norm is None else (norm.weight, norm.eps, norm.offset)
 
 
@@ -23,16 +23,16 @@ def folded(norm: Normalisation | None) -> tuple[Tensor | None, float, float]:
 def _normalise(
     x, weight, bias, residual, out, x_stride, eps,
     HEADS: tl.constexpr, SIZE: tl.constexpr, PER_HEAD: tl.constexpr, CENTRED: tl.constexpr, OFFSET: tl.constexpr,
-    BLOCK_H: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     channel = tl.arange(0, BLOCK)[None, :]
     place, inside = head * SIZE + channel, (head < HEADS) & (channel < SIZE)
-    own = head * (SIZE * PER_HEAD) + channel
+    weight_place = head * (SIZE * PER_HEAD) + channel
     if weight is not None:
-        gain = tl.load(weight + own, inside).to(tl.float32) + OFFSET
-    await_inputs(CHAINED, BRIEF=True)
+        gain = tl.load(weight + weight_place, inside).to(tl.float32) + OFFSET
+    await_inputs(PDL, BRIEF=True)
 
     y = tl.load(x + token * x_stride + place, inside, 0.0).to(tl.float32)
     if residual is not None:
@@ -43,19 +43,19 @@ def _normalise(
     if weight is not None:
         y *= gain
     if bias is not None:
-        y += tl.load(bias + own, inside).to(tl.float32)
+        y += tl.load(bias + weight_place, inside).to(tl.float32)
     if residual is not None:
         y += stream
     tl.store(out + token * (HEADS * SIZE) + place, y, inside)
 
 
 def normalise(x: Tensor, norm: Normalisation, residual: Tensor | None = None) -> Tensor:
-    x, out = packed(x), torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    x, out = row_major(x), torch.empty(x.shape, dtype=x.dtype, device=x.device)
     heads, size = x.shape[1] if x.dim() == 3 else 1, x.shape[-1]
-    together = min(block(heads), max(2048 // block(size), 1))
+    together = min(pow2(heads), max(2048 // pow2(size), 1))
     _normalise[x.shape[0], triton.cdiv(heads, together)](
         x, norm.weight, norm.bias, None if residual is None else residual.contiguous(), out, x.stride(0), norm.eps,
         heads, size, int(norm.weight is not None and norm.weight.dim() == 2), norm.centred, norm.offset,
-        together, block(size), num_warps=8 if size > 2048 else 4, **chained(x.device),
+        together, pow2(size), num_warps=8 if size > 2048 else 4, **pdl(x.device),
     )  # fmt: skip
     return out

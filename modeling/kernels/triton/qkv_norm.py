@@ -1,17 +1,17 @@
-"""The twin of `reference.qkv_norm`."""
+"""QK-norm in Triton: the RMSNorms of all query, key and value heads in one kernel."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from modeling.kernels.triton.launch import await_inputs, block, chained, packed
+from modeling.kernels.triton.launch import await_inputs, pdl, pow2, row_major
 
 
 @triton.jit
 def _qkv_norm(
     q, k, v, q_weight, k_weight, out, q_stride, k_stride, v_stride, eps,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, ALL: tl.constexpr, SIZE: tl.constexpr,
-    BLOCK_H: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     channel = tl.arange(0, BLOCK)[None, :]
@@ -22,7 +22,7 @@ def _qkv_norm(
         gain = tl.where(is_q, tl.load(q_weight + channel, channel < SIZE).to(tl.float32), gain)
     if k_weight is not None:
         gain = tl.where(is_q | is_v, gain, tl.load(k_weight + channel, channel < SIZE).to(tl.float32))
-    await_inputs(CHAINED, BRIEF=True)
+    await_inputs(PDL, BRIEF=True)
     y = tl.load(q + token * q_stride + place, inside & is_q, 0.0).to(tl.float32)
     y += tl.load(k + token * k_stride + place - HEADS * SIZE, inside & ~is_q & ~is_v, 0.0).to(tl.float32)
     if v is not None:
@@ -33,12 +33,13 @@ def _qkv_norm(
 def qkv_norm(
     q: Tensor, k: Tensor, v: Tensor | None, q_weight: Tensor | None, k_weight: Tensor | None, eps: float
 ) -> Tensor:
-    q, k, v = packed(q), packed(k), None if v is None else packed(v)
+    q, k, v = row_major(q), row_major(k), None if v is None else row_major(v)
     (tokens, heads, size), kv_heads = q.shape, k.shape[1]
     total = heads + kv_heads * (1 if v is None else 2)
-    out, together = q.new_empty(tokens, total, size), min(block(total), max(1024 // block(size), 1))
+    out = q.new_empty(tokens, total, size)
+    together = min(pow2(total), max(1024 // pow2(size), 1))
     _qkv_norm[tokens, triton.cdiv(total, together)](
         q, k, v, q_weight, k_weight, out, q.stride(0), k.stride(0), 0 if v is None else v.stride(0), eps,
-        heads, kv_heads, total, size, together, block(size), **chained(q.device),
+        heads, kv_heads, total, size, together, pow2(size), **pdl(q.device),
     )  # fmt: skip
     return out

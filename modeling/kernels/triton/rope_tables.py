@@ -1,10 +1,10 @@
-"""The twin of `reference.rope_tables`."""
+"""RoPE from tables of cosines and sines in Triton, for transformers' model code. See `reference.rope_tables`."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from modeling.kernels.triton.launch import await_inputs, block, chained, packed
+from modeling.kernels.triton.launch import await_inputs, pdl, pow2, row_major
 
 
 @triton.jit
@@ -22,12 +22,12 @@ def _rotate(x, out, cos, sin, head, HEADS: tl.constexpr, HALF: tl.constexpr, BLO
 def _rotate_by_tables(
     q, k, cos, sin, q_out, k_out, q_stride, k_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr,
-    BLOCK_H: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
     q_parts: tl.constexpr = (HEADS + BLOCK_H - 1) // BLOCK_H
     head, row = tl.arange(0, BLOCK_H)[:, None], token * (2 * HALF)
-    await_inputs(CHAINED, BRIEF=True)
+    await_inputs(PDL, BRIEF=True)
     if part < q_parts:
         head += part * BLOCK_H
         _rotate(q + token * q_stride, q_out + row * HEADS, cos + row, sin + row, head, HEADS, HALF, BLOCK)
@@ -37,10 +37,12 @@ def _rotate_by_tables(
 
 
 def rotate_by_tables(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    q, k, (tokens, heads, size), kv_heads = packed(q), packed(k), q.shape, k.shape[1]
-    q_out, k_out, together = q.new_empty(q.shape), k.new_empty(k.shape), max(2048 // block(size), 1)
+    q, k = row_major(q), row_major(k)
+    (tokens, heads, size), kv_heads = q.shape, k.shape[1]
+    q_out, k_out = q.new_empty(q.shape), k.new_empty(k.shape)
+    together = max(2048 // pow2(size), 1)
     _rotate_by_tables[tokens, triton.cdiv(heads, together) + triton.cdiv(kv_heads, together)](
         q, k, cos.contiguous(), sin.contiguous(), q_out, k_out, q.stride(0), k.stride(0),
-        heads, kv_heads, size // 2, together, block(size // 2), **chained(q.device),
+        heads, kv_heads, size // 2, together, pow2(size // 2), **pdl(q.device),
     )  # fmt: skip
     return q_out, k_out

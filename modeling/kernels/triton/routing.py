@@ -1,4 +1,4 @@
-"""The twin of `reference.routing`."""
+"""The MoE router in Triton: one kernel computes the logits, and one chooses and weights the top-k experts."""
 
 import torch
 import triton
@@ -8,24 +8,24 @@ from torch import Tensor
 from modeling.kernels.reference.norm import Normalisation
 from modeling.kernels.reference.routing import Routes, Routing
 from modeling.kernels.triton.activation import softplus
-from modeling.kernels.triton.launch import INTERPRETED, await_inputs, block, chained
-from modeling.kernels.triton.norm import folded, folds, normalise
+from modeling.kernels.triton.launch import INTERPRETED, await_inputs, pdl, pow2
+from modeling.kernels.triton.norm import fused_norm_args, is_fusable, normalise
 
 FEW_LOGITS = 48 if INTERPRETED else 3072
-"""Up to so many, a program for each is faster than a GEMM, which would leave most of the card idle."""
+"""Up to this many logits, a program for each is faster than a GEMM, which would leave most of the GPU idle."""
 
 
 @triton.jit
 def _few_logits(
     x, weight, gain, normed, out, eps,
-    EXPERTS: tl.constexpr, SIZE: tl.constexpr, OFFSET: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    EXPERTS: tl.constexpr, SIZE: tl.constexpr, OFFSET: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """With a `gain`, every program normalises its token, and the first one keeps the result."""
     expert, token, channel = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
     row = tl.load(weight + expert * SIZE + channel, channel < SIZE, 0.0)
     if gain is not None:
         factor = tl.load(gain + channel, channel < SIZE, 0.0).to(tl.float32) + OFFSET
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     values = tl.load(x + token * SIZE + channel, channel < SIZE, 0.0).to(tl.float32)
     if gain is not None:
         values *= tl.rsqrt(tl.sum(values * values) / SIZE + eps) * factor
@@ -34,11 +34,11 @@ def _few_logits(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _logits(x, weight, out, tokens, EXPERTS: tl.constexpr, SIZE: tl.constexpr, CHAINED: tl.constexpr):
+def _logits(x, weight, out, tokens, EXPERTS: tl.constexpr, SIZE: tl.constexpr, PDL: tl.constexpr):
     blocks: tl.constexpr = (EXPERTS + 31) // 32
     token = (tl.program_id(0) // blocks * 32 + tl.arange(0, 32)).to(tl.int64)[:, None]
     expert = (tl.program_id(0) % blocks * 32 + tl.arange(0, 32))[None, :]
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     total = tl.zeros((32, 32), tl.float32)
     for start in range(0, SIZE, 128):
         channel = start + tl.arange(0, 128)
@@ -49,30 +49,30 @@ def _logits(x, weight, out, tokens, EXPERTS: tl.constexpr, SIZE: tl.constexpr, C
 
 
 @triton.jit
-def _within_best_groups(merit, TOP_GROUPS: tl.constexpr, GROUP_BEST: tl.constexpr):
-    group, member = tl.arange(0, merit.shape[0]), tl.arange(0, merit.shape[1])[None, :]
-    worth, rest = tl.zeros((merit.shape[0],), tl.float32), merit
+def _within_best_groups(choice, TOP_GROUPS: tl.constexpr, GROUP_BEST: tl.constexpr):
+    group, member = tl.arange(0, choice.shape[0]), tl.arange(0, choice.shape[1])[None, :]
+    group_score, remaining = tl.zeros((choice.shape[0],), tl.float32), choice
     for _ in tl.static_range(GROUP_BEST):
-        worth += tl.max(rest, 1)
-        rest = tl.where(member == tl.argmax(rest, 1)[:, None], float("-inf"), rest)
-    tied = (worth[None, :] == worth[:, None]) & (group[None, :] < group[:, None])
-    ahead = tl.sum(((worth[None, :] > worth[:, None]) | tied).to(tl.int32), 1)
-    return tl.where((ahead < TOP_GROUPS)[:, None], merit, float("-inf"))
+        group_score += tl.max(remaining, 1)
+        remaining = tl.where(member == tl.argmax(remaining, 1)[:, None], float("-inf"), remaining)
+    tied = (group_score[None, :] == group_score[:, None]) & (group[None, :] < group[:, None])
+    ahead = tl.sum(((group_score[None, :] > group_score[:, None]) | tied).to(tl.int32), 1)
+    return tl.where((ahead < TOP_GROUPS)[:, None], choice, float("-inf"))
 
 
 @triton.jit
 def _choose(
-    logits, bias, preference, given, ids, weights, EXPERTS: tl.constexpr,
+    logits, bias, preference, fixed_ids, ids, weights, EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr, SCORES: tl.constexpr, NORM: tl.constexpr, SCALE: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, GROUP_BEST: tl.constexpr,
-    BLOCK_G: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK_G: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token, members = tl.program_id(0).to(tl.int64), EXPERTS // GROUPS
     flat, place = tl.arange(0, BLOCK_G * BLOCK_M), tl.arange(0, BLOCK_K)
     expert = flat // BLOCK_M * members + flat % BLOCK_M
     real = (flat // BLOCK_M < GROUPS) & (flat % BLOCK_M < members)
     expert = tl.where(real, expert, EXPERTS)
-    await_inputs(CHAINED)
+    await_inputs(PDL)
 
     scores = tl.load(logits + token * EXPERTS + expert, real, float("-inf"))
     if bias is not None:
@@ -86,31 +86,32 @@ def _choose(
         tl.static_assert(SCORES == "sqrt_softplus")
         scores = tl.sqrt(softplus(scores))
 
-    if given is None:
-        merit = scores
+    if fixed_ids is None:
+        choice = scores
         if preference is not None:
-            merit += tl.load(preference + expert, real, 0.0)
+            choice += tl.load(preference + expert, real, 0.0)
         # NaN must still choose real experts. It reaches the output through the weights.
-        merit = tl.where(real, tl.where(merit > -1e30, merit, -1e30), float("-inf"))
+        choice = tl.where(real, tl.where(choice > -1e30, choice, -1e30), float("-inf"))
         if TOP_GROUPS < GROUPS:
-            merit = _within_best_groups(tl.reshape(merit, (BLOCK_G, BLOCK_M)), TOP_GROUPS, GROUP_BEST)
-            merit = tl.reshape(merit, (BLOCK_G * BLOCK_M,))
+            choice = _within_best_groups(tl.reshape(choice, (BLOCK_G, BLOCK_M)), TOP_GROUPS, GROUP_BEST)
+            choice = tl.reshape(choice, (BLOCK_G * BLOCK_M,))
         chosen = tl.zeros((BLOCK_K,), tl.int32)
-        bits = merit.to(tl.int32, bitcast=True)
+        bits = choice.to(tl.int32, bitcast=True)
         key = bits ^ (bits >> 31 & 0x7FFFFFFF)  # In the same order. A warp reduces integers in one instruction.
         for k in tl.static_range(TOP_K):
             best = tl.min(tl.where(key == tl.max(key), expert, EXPERTS))
             key, chosen = tl.where(expert == best, -0x7FFFFFFF, key), tl.where(place == k, best, chosen)
     else:
-        chosen = tl.load(given + token * TOP_K + place, place < TOP_K, 0).to(tl.int32)
+        chosen = tl.load(fixed_ids + token * TOP_K + place, place < TOP_K, 0).to(tl.int32)
 
-    share = tl.sum(tl.where((expert[None, :] == chosen[:, None]) & (place < TOP_K)[:, None], scores[None, :], 0.0), 1)
+    is_chosen = (expert[None, :] == chosen[:, None]) & (place < TOP_K)[:, None]
+    top_weights = tl.sum(tl.where(is_chosen, scores[None, :], 0.0), 1)
     if NORM == 1:
-        share /= tl.sum(share) + 1e-20
+        top_weights /= tl.sum(top_weights) + 1e-20
     elif NORM is not None:
-        share /= tl.exp(tl.log(tl.sum(tl.exp(tl.log(share) * NORM))) / NORM) + 1e-20
+        top_weights /= tl.exp(tl.log(tl.sum(tl.exp(tl.log(top_weights) * NORM))) / NORM) + 1e-20
     tl.store(ids + token * TOP_K + place, chosen, place < TOP_K)
-    tl.store(weights + token * TOP_K + place, share * SCALE, place < TOP_K)
+    tl.store(weights + token * TOP_K + place, top_weights * SCALE, place < TOP_K)
 
 
 def route(
@@ -123,20 +124,21 @@ def route(
     norm: Normalisation | None = None,
     few_logits: int = FEW_LOGITS,
 ) -> tuple[Tensor, Routes]:
-    x, tokens, (experts, size), launch = x.contiguous(), len(x), weight.shape, chained(x.device)
+    x, launch = x.contiguous(), pdl(x.device)
+    tokens, (experts, size) = len(x), weight.shape
     logits = x.new_empty(tokens, experts, dtype=torch.float32)
-    if norm is not None and (logits.numel() > few_logits or not folds(norm)):
+    if norm is not None and (logits.numel() > few_logits or not is_fusable(norm)):
         x, norm = normalise(x, norm), None
     normed = x if norm is None else torch.empty_like(x)
     if logits.numel() <= few_logits:
-        gain, eps, offset = folded(norm)
-        _few_logits[experts, tokens](x, weight, gain, normed, logits, eps, experts, size, offset, block(size), **launch)
+        gain, eps, offset = fused_norm_args(norm)
+        _few_logits[experts, tokens](x, weight, gain, normed, logits, eps, experts, size, offset, pow2(size), **launch)
     else:
         grid = (triton.cdiv(tokens, 32) * triton.cdiv(experts, 32),)
         _logits[grid](x, weight, logits, tokens, experts, size, **launch)
     routes = Routes(x.new_empty(tokens, routing.top_k, dtype=torch.int32), logits.new_empty(tokens, routing.top_k))
     _choose[(tokens,)](
         logits, bias, preference, None if ids is None else ids.contiguous(), *routes, experts, *routing,
-        block(routing.groups), block(experts // routing.groups), block(routing.top_k), num_warps=1, **launch,
+        pow2(routing.groups), pow2(experts // routing.groups), pow2(routing.top_k), num_warps=1, **launch,
     )  # fmt: skip
     return normed, routes

@@ -1,6 +1,6 @@
-"""The twin of `reference.sampling`, which never sorts the vocabulary.
+"""Sampling in Triton, with temperature, top-k, top-p and min-p. It never sorts the vocabulary.
 
-The whole card reads the scores once, and summarises each tile of TILE tokens: its peak, its mass, and its best token
+The whole GPU reads the scores once, and summarises each tile of TILE tokens: its peak, its mass, and its best token
 after Gumbel noise. One program then finishes a row, and reads again only those tiles that can matter.
 
 Top-k is a bisection over the tiles with the k highest peaks. Top-p needs no cut: a draw stands if the tokens above it
@@ -14,13 +14,13 @@ import triton.language as tl
 from torch import Tensor
 
 from modeling.kernels.reference import sampling
-from modeling.kernels.triton.launch import INTERPRETED, await_inputs, block, chained, packed
+from modeling.kernels.triton.launch import INTERPRETED, await_inputs, pdl, pow2, row_major
 
 TILE = tl.constexpr(128)
 SUMMARISED_TILES = 16
-"""By one program."""
+"""How many tiles one program summarises."""
 FEW_TILES, MANY_TILES = tl.constexpr(32), tl.constexpr(32 if INTERPRETED else 128)
-"""What a row's program reads at a time, where it mostly needs few, and where it may need all."""
+"""How many tiles a row's program reads at a time: where it mostly needs few, and where it may need all."""
 ROW_WARPS = 16
 _COLDEST = tl.constexpr(sampling.COLDEST)
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
@@ -44,7 +44,7 @@ def _inverse(temperature):
 @triton.jit
 def _summarise_tiles(
     scores, settings, keys, summaries, stride,
-    VOCABULARY: tl.constexpr, TILES: tl.constexpr, COUNT: tl.constexpr, CHAINED: tl.constexpr,
+    VOCABULARY: tl.constexpr, TILES: tl.constexpr, COUNT: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A row of `summaries` is [5, TILES]: peak, mass, best noisy score, its token, and room for a list of tiles.
 
@@ -53,7 +53,7 @@ def _summarise_tiles(
     pieces: tl.constexpr = (VOCABULARY + COUNT * TILE - 1) // (COUNT * TILE)
     row, tile = (tl.program_id(0) // pieces).to(tl.int64), tl.program_id(0) % pieces * COUNT + tl.arange(0, COUNT)
     token = tile[:, None] * TILE + tl.arange(0, TILE)[None, :]
-    await_inputs(CHAINED, BRIEF=True)
+    await_inputs(PDL, BRIEF=True)
     temperature = tl.load(settings + 4 * row)
     x = tl.load(scores + row * stride + token, token < VOCABULARY, float("-inf")).to(tl.float32)
     peak = tl.max(x, 1)
@@ -136,7 +136,7 @@ def _cut(scores, listed, peaks, low, peak, inverse, enough, VOCABULARY: tl.const
 
 @triton.jit
 def _mass(scores, listed, count, floor, peak, inverse, VOCABULARY: tl.constexpr, INCLUSIVE: tl.constexpr):
-    """Of the listed tokens above `floor`."""
+    """The probability mass of the listed tiles' tokens above `floor`, relative to the peak."""
     total = tl.zeros((MANY_TILES, TILE // 8), tl.float32)
     for start in range(0, count, MANY_TILES):
         x, _ = _load_tiles(scores, listed, start, count, VOCABULARY, MANY_TILES)
@@ -170,9 +170,9 @@ def _best_noisy(scores, keys, listed, count, floor, strict, peak, inverse, VOCAB
     for start in range(0, count, FEW_TILES):
         x, token = _load_tiles(scores, listed, start, count, VOCABULARY, FEW_TILES)
         noisy = tl.where(_kept(x, floor, strict), (x - peak) * inverse + _gumbel_noise(keys, token), float("-inf"))
-        own = tl.max(noisy)
-        winner = tl.where(own > best, tl.min(tl.where(noisy == own, token, _NO_TOKEN)), winner)
-        best = tl.maximum(best, own)
+        block_best = tl.max(noisy)
+        winner = tl.where(block_best > best, tl.min(tl.where(noisy == block_best, token, _NO_TOKEN)), winner)
+        best = tl.maximum(best, block_best)
     return winner
 
 
@@ -184,12 +184,12 @@ def _kept(x, floor, strict):
 @triton.jit
 def _draw_rows(
     scores, settings, keys, summaries, drawn, stride,
-    VOCABULARY: tl.constexpr, TILES: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    VOCABULARY: tl.constexpr, TILES: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     row, tile = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     scores, settings, summaries = scores + row * stride, settings + 4 * row, summaries + row * 5 * TILES
     listed = (summaries + 4 * TILES).to(tl.pointer_type(tl.int32))
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     bests = tl.load(summaries + 2 * TILES + tile, tile < TILES, float("-inf"))
     tokens = tl.load(summaries + 3 * TILES + tile, tile < TILES, 0.0).to(tl.int32, bitcast=True)
     top_p = tl.load(settings + 2)
@@ -199,12 +199,12 @@ def _draw_rows(
     winner = tl.min(tl.where(bests == tl.max(bests), tokens, _NO_TOKEN))
     if truncated & (tl.load(settings) > 0) & (total > 0):
         floor, mass = _top_k_and_min_p(scores, settings, listed, peaks, peak, inverse, total, VOCABULARY)
-        own_scores = tl.load(scores + tokens, tokens < VOCABULARY, float("-inf")).to(tl.float32)
+        best_scores = tl.load(scores + tokens, tokens < VOCABULARY, float("-inf")).to(tl.float32)
         score, rejected, searching = tl.load(scores + winner).to(tl.float32), total < 0, total > 0
         while searching:
             if rejected | (score < floor):  # A tile can win only if its best beats all the bests that are kept.
-                bar = tl.max(tl.where(_kept(own_scores, floor, rejected), bests, float("-inf")))
-                count = _list_tiles(listed, _kept(peaks, floor, rejected) & (bests >= bar))
+                threshold = tl.max(tl.where(_kept(best_scores, floor, rejected), bests, float("-inf")))
+                count = _list_tiles(listed, _kept(peaks, floor, rejected) & (bests >= threshold))
                 winner = _best_noisy(scores, keys + 2 * row, listed, count, floor, rejected, peak, inverse, VOCABULARY)
                 score = tl.load(scores + winner).to(tl.float32)
             searching = (top_p < 1) & (score < peak)
@@ -218,12 +218,12 @@ def _draw_rows(
 @triton.jit
 def _cut_rows(
     scores, settings, summaries, floors, stride,
-    VOCABULARY: tl.constexpr, TILES: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    VOCABULARY: tl.constexpr, TILES: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     scores, settings, summaries = scores + row * stride, settings + 4 * row, summaries + row * 5 * TILES
     listed = (summaries + 4 * TILES).to(tl.pointer_type(tl.int32))
-    await_inputs(CHAINED)
+    await_inputs(PDL)
     peaks, peak, inverse, total = _open_row(summaries, settings, TILES, BLOCK)
     floor, top_p = tl.full((), _LOWEST, tl.float32), tl.load(settings + 2)
     if (tl.load(settings) > 0) & (total > 0):
@@ -241,16 +241,17 @@ def _summarise(scores: Tensor, settings: Tensor, keys: Tensor | None) -> tuple[T
     tiles = pieces * SUMMARISED_TILES
     summaries, sizes = settings.new_empty(rows, 5, tiles), (scores.stride(0), vocabulary, tiles)
     _summarise_tiles[(rows * pieces,)](
-        scores, settings, keys, summaries, *sizes, SUMMARISED_TILES, **chained(scores.device)
+        scores, settings, keys, summaries, *sizes, SUMMARISED_TILES, **pdl(scores.device)
     )
-    return summaries, (*sizes, block(tiles))
+    return summaries, (*sizes, pow2(tiles))
 
 
 def draw(scores: Tensor, settings: Tensor, keys: Tensor, truncation: bool) -> Tensor:
-    scores, settings, keys = packed(scores), settings.contiguous(), keys.contiguous()
-    (summaries, sizes), drawn = _summarise(scores, settings, keys), keys.new_empty(len(scores))
+    scores, settings, keys = row_major(scores), settings.contiguous(), keys.contiguous()
+    summaries, sizes = _summarise(scores, settings, keys)
+    drawn = keys.new_empty(len(scores))
     _draw_rows[(len(scores),)](
-        scores, settings, keys, summaries, drawn, *sizes, num_warps=ROW_WARPS, **chained(scores.device)
+        scores, settings, keys, summaries, drawn, *sizes, num_warps=ROW_WARPS, **pdl(scores.device)
     )
     return drawn
 
@@ -259,11 +260,10 @@ def warp(scores: Tensor, settings: Tensor, truncation: bool) -> Tensor:
     warped = sampling.warp(scores, settings, False)
     if not truncation:
         return warped
-    scores, settings = packed(scores), settings.contiguous()
-    (summaries, sizes), floors = _summarise(scores, settings, None), settings.new_empty(len(scores), 1)
-    _cut_rows[(len(scores),)](
-        scores, settings, summaries, floors, *sizes, num_warps=ROW_WARPS, **chained(scores.device)
-    )
+    scores, settings = row_major(scores), settings.contiguous()
+    summaries, sizes = _summarise(scores, settings, None)
+    floors = settings.new_empty(len(scores), 1)
+    _cut_rows[(len(scores),)](scores, settings, summaries, floors, *sizes, num_warps=ROW_WARPS, **pdl(scores.device))
     return warped.masked_fill_(scores < floors, -torch.inf)
 
 
@@ -277,7 +277,7 @@ def _apply_bitmask(scores, bitmask, out, stride, words, VOCABULARY: tl.constexpr
 
 
 def apply_bitmask(scores: Tensor, bitmask: Tensor) -> Tensor:
-    scores, bitmask, out = packed(scores), packed(bitmask), scores.new_empty(scores.shape)
+    scores, bitmask, out = row_major(scores), row_major(bitmask), scores.new_empty(scores.shape)
     rows, vocabulary = scores.shape
     _apply_bitmask[rows, triton.cdiv(vocabulary, 2048)](
         scores, bitmask, out, scores.stride(0), bitmask.stride(0), vocabulary, 2048

@@ -48,15 +48,12 @@ class FirstBlock(nn.Module):
 
 
 class Model(DraftHead):
-    weight_rules = (
-        Rename(r"^model\.", ""),
-        Drop(r"^(t2d$|verifier_)"),
-        Rename(r"^(midlayer|layers\.0)\.", "first."),
-    )
+    weight_rules = (Rename(r"^model\.", ""), Drop(r"^(t2d$|verifier_)"), Rename(r"^(midlayer|layers\.0)\.", "first."))
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        self.taps, hidden, tapped = tuple(config.taps), config.hidden_size, config.target_hidden_size
+        self.taps = tuple(config.taps)
+        hidden, tapped = config.hidden_size, config.target_hidden_size
         if config.has_embedding:
             self.embed_tokens = Embedding(config.vocab_size, hidden)
         self.input_norm = rms_norm(config, len(self.taps) * tapped) if config.norm_before_fc else None

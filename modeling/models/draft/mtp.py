@@ -20,12 +20,12 @@ class MTP(DraftHead):
 
     def __init__(self, target: Any) -> None:
         super().__init__(config := target.config)
-        self.weight_rules = (*self.own_tensors(config), *target.weight_rules)
+        self.weight_rules = (*self.select_tensors(config), *target.weight_rules)
         self.enorm, self.hnorm, self.norm = (target.new_norm(config) for _ in range(3))
         self.eh_proj = Linear(2 * config.hidden_size, config.hidden_size)
-        self.layers = nn.ModuleList([target.block(config, self.like_layer(config))])
+        self.layers = nn.ModuleList([target.block(config, self.template_layer(config))])
 
-    def own_tensors(self, config: Any) -> Rules:
+    def select_tensors(self, config: Any) -> Rules:
         """Rules that drop the target's tensors, and name the block's as those of its first layer."""
         prefix = rf"(model\.)?layers\.{config.num_hidden_layers}\."
         return (
@@ -34,8 +34,8 @@ class MTP(DraftHead):
             Rename(rf"^{prefix}", "layers.0."),
         )
 
-    def like_layer(self, config: Any) -> int:
-        """The target's layer that the block is built like."""
+    def template_layer(self, config: Any) -> int:
+        """The index of the target's layer that the block is built like."""
         return config.num_hidden_layers - 1
 
     def forward(self, input_ids: Tensor, batch: ForwardBatch, features: Tensor) -> Tensor:  # type: ignore[override]
@@ -44,16 +44,16 @@ class MTP(DraftHead):
 
 
 class QwenMTP(MTP):
-    def own_tensors(self, config: Any) -> Rules:
+    def select_tensors(self, config: Any) -> Rules:
         names = {"mtp": "", "pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm", "fc": "eh_proj"}
         return (Drop(r"^(?!mtp\.)"), Drop(r"^mtp\.layers\.[1-9]"), *renames(names))
 
-    def like_layer(self, config: Any) -> int:
+    def template_layer(self, config: Any) -> int:
         return max(index for index, kind in enumerate(config.layer_types) if kind == "full_attention")
 
 
 class DeepseekV4MTP(DraftHead):
-    """It goes on from the target's residual streams, and merges them with a hyper-connection head of its own."""
+    """DeepSeek-V4's MTP goes on from the target's residual streams, and merges them with a separate head."""
 
     weight_rules = (
         Drop(r"^(?!mtp\.0\.)|^mtp\.0\.(emb|embed|head)\."),
@@ -65,12 +65,13 @@ class DeepseekV4MTP(DraftHead):
     def __init__(self, target: Any) -> None:
         super().__init__(config := target.config)
         hidden, eps = config.hidden_size, config.rms_norm_eps
-        self.taps, self.feature_shape = (config.num_hidden_layers,), (config.hc_mult, hidden)
+        self.taps = (config.num_hidden_layers,)
+        self.feature_shape = (config.hc_mult, hidden)
         self.enorm, self.hnorm, self.norm = (RMSNorm(hidden, eps) for _ in range(3))
         self.e_proj, self.h_proj = Linear(hidden, hidden), Linear(hidden, hidden)
-        own = copy.copy(config)
-        own.layer_types, own.mlp_layer_types = ["sliding_attention"], ["moe"]
-        self.layers = nn.ModuleList([deepseek_v4.Block(own, 0)])
+        block_config = copy.copy(config)
+        block_config.layer_types, block_config.mlp_layer_types = ["sliding_attention"], ["moe"]
+        self.layers = nn.ModuleList([deepseek_v4.Block(block_config, 0)])
         self.hc_head = HyperHead(config.hc_mult, hidden, eps, config.hc_eps)
 
     def features(self, taps: Sequence[Tensor], hidden: Tensor) -> Tensor:

@@ -26,14 +26,13 @@ def latent_inputs(spec: LatentSpec, draw: Draw) -> LatentInputs:
 
 def latent_attention(spec: LatentSpec, inputs: LatentInputs, at: Tensor, visible: Tensor) -> Tensor:
     """`visible` is [queries, keys]."""
-    made = torch.einsum("kr,hdr->khd", inputs.latent, inputs.expansion)
-    q, key = (
-        inputs.q[at],
-        definition.cached(definition.rotated(inputs.rotary_key[:, None], spec.rotary), spec.cache_dtype),
-    )
-    scores = torch.einsum("qhd,khd->hqk", q[..., : spec.nope_dim], made[..., : spec.nope_dim])
+    expanded = torch.einsum("kr,hdr->khd", inputs.latent, inputs.expansion)
+    q = inputs.q[at]
+    key = definition.cached(definition.rotated(inputs.rotary_key[:, None], spec.rotary), spec.cache_dtype)
+    scores = torch.einsum("qhd,khd->hqk", q[..., : spec.nope_dim], expanded[..., : spec.nope_dim])
     scores += torch.einsum("qhd,kd->hqk", definition.rotated(q[..., spec.nope_dim :], spec.rotary, at), key[:, 0])
-    return torch.einsum("hqk,khd->qhd", definition.softmax(scores * spec.scale, visible), made[..., spec.nope_dim :])
+    weights = definition.softmax(scores * spec.scale, visible)
+    return torch.einsum("hqk,khd->qhd", weights, expanded[..., spec.nope_dim :])
 
 
 class LatentCases(Cases[LatentSpec]):

@@ -1,10 +1,12 @@
-"""The cases of Gated DeltaNet, with a decay for each head or for each channel."""
+"""The cases of recurrent layers: Gated DeltaNet, KDA, Mamba-2 and the short convolution."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from modeling.attention.specs.conv import ConvInputs, ConvSpec
 from modeling.attention.specs.gated_delta import GatedDeltaInputs, GatedDeltaSpec, KDASpec
+from modeling.attention.specs.mamba2 import Mamba2Inputs, Mamba2Spec
 from modeling.testing.cases import Cases, Draw
 from modeling.testing.definition import convolution
 from modeling.testing.kinds import TINY
@@ -12,6 +14,8 @@ from modeling.testing.kinds import TINY
 _QWEN = {"model_type": "qwen3_5_text", "head_dim": 64, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
 _QWEN |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 _LAYERS = {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_MAMBA_NO_BIAS = Mamba2Spec(3, 32, 1, 16, conv_kernel=2)
+_CONV_NO_BIAS = ConvSpec(40, conv_kernel=4)
 
 
 class GatedDeltaCases(Cases[GatedDeltaSpec]):
@@ -41,12 +45,12 @@ class GatedDeltaCases(Cases[GatedDeltaSpec]):
         q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
         decay = F.softplus(inputs.a + inputs.a_bias).unflatten(1, (spec.value_heads, -1))
         decay = (-inputs.log_rate.exp()[:, None] * decay).exp()
-        memory, outputs = q.new_zeros(spec.value_heads, spec.key_dim, spec.value_dim), []
+        state, outputs = q.new_zeros(spec.value_heads, spec.key_dim, spec.value_dim), []
         steps = (q[:, :, None], k[:, :, None], v.unflatten(1, (-1, 1, spec.value_dim)))
         for query, key, value, beta, kept in zip(*steps, inputs.b.sigmoid(), decay, strict=True):
-            memory = memory * kept[..., None]
-            memory = memory + key.mT * (beta[:, None, None] * (value - key @ memory))
-            outputs.append((query @ memory)[:, 0] * spec.key_dim**-0.5)
+            state = state * kept[..., None]
+            state = state + key.mT * (beta[:, None, None] * (value - key @ state))
+            outputs.append((query @ state)[:, 0] * spec.key_dim**-0.5)
         return torch.stack(outputs)[at]
 
     def slack(self, spec: GatedDeltaSpec) -> float:
@@ -60,3 +64,45 @@ class KDACases(GatedDeltaCases):
 
     def decays(self, spec: GatedDeltaSpec) -> int:
         return spec.value_heads * spec.key_dim
+
+
+class Mamba2Cases(Cases[Mamba2Spec]):
+    features = {
+        "Mamba-2": Mamba2Spec(4, 16, 2, 16, conv_kernel=4, dt_limit=(0.1, 2.0)),
+        "Mamba-2, no bias": _MAMBA_NO_BIAS,
+    }
+
+    def inputs(self, spec: Mamba2Spec, draw: Draw) -> Mamba2Inputs:
+        channels = sum(spec.widths)
+        mixed, filters = draw.tokens(channels), draw.weight(channels, spec.conv_kernel)
+        bias = None if spec == _MAMBA_NO_BIAS else draw.weight(channels)
+        dt_bias, log_rate, skip = (draw.weight(spec.heads, dtype=torch.float32) for _ in range(3))
+        # Heads that remember for long, so that a lost state shows.
+        return Mamba2Inputs(mixed, filters, bias, draw.tokens(spec.heads), dt_bias, log_rate - 4, skip)
+
+    def define(self, spec: Mamba2Spec, inputs: Mamba2Inputs, at: Tensor) -> Tensor:
+        x, b, c = F.silu(convolution(inputs.mixed, inputs.filters, inputs.bias)).split(spec.widths, 1)
+        x = x.unflatten(1, (spec.heads, -1, 1))
+        steps = F.softplus(inputs.dt + inputs.dt_bias).clamp(*spec.dt_limit)
+        b, c = (part.unflatten(1, (spec.groups, 1, -1)) for part in (b, c))
+        b, c = (part.repeat_interleave(spec.heads // spec.groups, 1) for part in (b, c))
+        state, rates, outputs = x.new_zeros(()), inputs.log_rate.exp()[:, None, None], []
+        for value, key, query, step in zip(x, b, c, steps[..., None, None], strict=True):
+            state = state * (-rates * step).exp() + step * value * key
+            outputs.append((state * query).sum(-1) + inputs.skip[:, None] * value[..., 0])
+        return torch.stack(outputs)[at]
+
+    def slack(self, spec: Mamba2Spec) -> float:
+        return 3.0  # Where dt * B.C nearly cancels `skip`, rounding the convolution's output alone costs that much.
+
+
+class ConvCases(Cases[ConvSpec]):
+    features = {"short convolution": ConvSpec(96, conv_kernel=3), "short convolution, no bias": _CONV_NO_BIAS}
+
+    def inputs(self, spec: ConvSpec, draw: Draw) -> ConvInputs:
+        x, input_gate, output_gate = (draw.tokens(spec.channels) for _ in range(3))
+        filters, bias = draw.weight(spec.channels, spec.conv_kernel), draw.weight(spec.channels)
+        return ConvInputs(x, input_gate, output_gate, filters, None if spec == _CONV_NO_BIAS else bias)
+
+    def define(self, spec: ConvSpec, inputs: ConvInputs, at: Tensor) -> Tensor:
+        return (inputs.output_gate * convolution(inputs.input_gate * inputs.x, inputs.filters, inputs.bias))[at]

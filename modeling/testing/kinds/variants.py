@@ -1,4 +1,4 @@
-"""The cases of chunked attention, and of the kinds that read what an earlier layer has left."""
+"""The cases of chunked attention, and of layers that reuse an earlier layer's KV cache or top-k selection."""
 
 from dataclasses import replace
 from typing import Any

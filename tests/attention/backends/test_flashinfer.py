@@ -20,8 +20,8 @@ MODELS = {
 }
 
 
-def test_without_a_card_it_says_why(llama):
-    with pytest.raises(ModelingError, match=r"flashinfer refuses: .*NVIDIA cards, not on cpu"):
+def test_without_a_gpu_it_says_why(llama):
+    with pytest.raises(ModelingError, match=r"flashinfer refuses: .*NVIDIA GPUs, not on cpu"):
         load(llama.folder, attention="flashinfer")
 
 

@@ -12,12 +12,12 @@ from modeling.attention.backends.hip_attention import HipAttention
 from modeling.hip import definition
 from modeling.hip.refresh import first_stages
 from modeling.testing import definition as exact
-from modeling.testing.check import rotary
+from modeling.testing.cases import rotary
 from tests.support.sparse import Layer, channel_file, random_inputs
 
 
 def last_output(backend, spec, inputs):
-    """Of the one token that is generated after all the others."""
+    """The output for the one token that is generated after all the others."""
     prompt = len(inputs[0]) - 1
     return Layer(backend, spec, [inputs], [prompt]).play([[prompt], [1]])[-1]
 
@@ -38,10 +38,10 @@ def test_each_grouped_head_attends_to_its_own_top_tokens_under_a_soft_cap(kind, 
     rows = orders if kind == "k" else [order for order in orders for _ in range(3)]
     backend = DoubleSparsity({f"model.layers.0.self_attn.{kind}_proj": rows}, kind, heavy, 7, threshold=0)
     for head, found in enumerate(last_output(backend, spec, [q, k, v])):
-        channels, own = orders[head // 3][:heavy], head // 3
-        best = (k[:, own, channels] @ q[-1, head, channels]).topk(7).indices
-        weights = (1.5 * torch.tanh(k[best, own] @ q[-1, head] / 4 / 1.5)).softmax(0)
-        torch.testing.assert_close(found, weights @ v[best, own])
+        channels, kv_head = orders[head // 3][:heavy], head // 3
+        best = (k[:, kv_head, channels] @ q[-1, head, channels]).topk(7).indices
+        weights = (1.5 * torch.tanh(k[best, kv_head] @ q[-1, head] / 4 / 1.5)).softmax(0)
+        torch.testing.assert_close(found, weights @ v[best, kv_head])
 
 
 def test_shared_tokens_hold_the_favourite_of_a_head_whose_scores_are_all_low():
@@ -58,8 +58,8 @@ def test_double_sparsity_decides_for_each_request():
     layer = Layer(DoubleSparsity(channel_file(spec), heavy_tokens=4, threshold=40), spec, inputs, [38, 39, 45])
     layer.step([38, 39, 44])
     errors = [
-        (out - exact.attention(spec, *own)[-1]).abs().max()
-        for out, own in zip(layer.step([1, 1, 1]), inputs, strict=True)
+        (out - exact.attention(spec, *sequence)[-1]).abs().max()
+        for out, sequence in zip(layer.step([1, 1, 1]), inputs, strict=True)
     ]
     assert [error < 1e-5 for error in errors] == [True, False, True]  # short; sparse; the last token of a prompt
 

@@ -1,1 +1,1 @@
-"""Twins of `modeling.kernels.reference`, under the same module and function names. The rest run in torch."""
+"""Kernels under the module and function names of `modeling.kernels.reference`. Any that are missing run in torch."""

@@ -1,4 +1,4 @@
-"""The twin of `modeling.kernels.reference.norm`."""
+"""RMSNorm and LayerNorm in numpy, in place of `modeling.kernels.reference.norm`."""
 
 import numpy as np
 import torch

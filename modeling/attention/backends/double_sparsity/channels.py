@@ -28,20 +28,20 @@ def key(layer: int, kind: str) -> str:
 
 
 class ChannelFile:
-    """The tables of one type, by layer, from a path or from the content of such a file."""
+    """The channel orders of one type (q, k or qk) by layer, from a path or from the content of a channel file."""
 
     def __init__(self, source: object, kind: str) -> None:
         if not isinstance(source, str | os.PathLike | Mapping):
             raise ModelingError(f"double_sparsity needs the option channels, the path of a channel file. {REMEDY}.")
         self._name = "given as channels" if isinstance(source, Mapping) else str(source)
-        content, self._kind = source if isinstance(source, Mapping) else self._read(user_path(source)), kind
+        content = source if isinstance(source, Mapping) else self._read(user_path(source))
+        self._kind = kind
         version = content.get(VERSION_KEY, VERSION)
         if version not in range(1, VERSION + 1):
             raise self._error(f"has version {version!r}, where this release needs a number from 1 to {VERSION}")
-        found = (
-            (re.fullmatch(rf"model\.layers\.(\d{{1,6}})\.self_attn\.{kind}_proj", str(name)), name) for name in content
-        )
-        self._tables = {int(match[1]): self._table(name, content[name]) for match, name in found if match}
+        pattern = re.compile(rf"model\.layers\.(\d{{1,6}})\.self_attn\.{kind}_proj")
+        matches = {name: pattern.fullmatch(str(name)) for name in content}
+        self._tables = {int(match[1]): self._table(name, content[name]) for name, match in matches.items() if match}
         if not self._tables:
             raise self._error(f"has no key like {key(0, kind)!r}")
 

@@ -20,7 +20,7 @@ class FlashInferBackend(ByKind):
     def unsupported(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> list[str]:
         needs = {
             "FlashInfer is not installed (the flashinfer extra brings it)": importlib.util.find_spec("flashinfer"),
-            f"it runs on NVIDIA cards, not on {device.type}": device.type == "cuda" and torch.version.hip is None,
+            f"it runs on NVIDIA GPUs, not on {device.type}": device.type == "cuda" and torch.version.hip is None,
             f"it computes in 16 bits, not in {dtype}": dtype.itemsize == 2,
         }
         unmet = [reason for reason, met in needs.items() if not met]

@@ -1,4 +1,4 @@
-"""Dense attention on FlashInfer. Our own kernel applies RoPE and writes the KV cache."""
+"""Dense attention on FlashInfer. A Triton kernel applies RoPE and writes the KV cache."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from modeling.attention import AttentionInputs, AttentionSpec, Backend, Capture,
 from modeling.attention.backends.constants import Constants
 from modeling.attention.backends.flashinfer.wrappers import Wrappers, visible_pages
 from modeling.attention.plan import copied, matched
-from modeling.kernels.triton.rotary import Rotary, apply_rope_and_store
+from modeling.kernels.triton.attention.rotary import Rotary, apply_rope_and_store
 
 HEAD_SIZES = (64, 128, 256)
 
@@ -24,7 +24,9 @@ class DensePlan(Plan):
 
 class Dense(Backend[AttentionSpec]):
     def __init__(self) -> None:
-        self._constants, self._wrappers, self._dtype = Constants(), Wrappers(), torch.bfloat16
+        self._constants = Constants()
+        self._wrappers = Wrappers()
+        self._dtype = torch.bfloat16
 
     def unsupported(self, spec: AttentionSpec, device: torch.device, dtype: torch.dtype) -> list[str]:
         gaps = {

@@ -1,4 +1,4 @@
-"""MLA with FlashInfer's kernel for the absorbed form. The rest is the Triton backend's."""
+"""MLA with FlashInfer's kernel for the absorbed form. Everything else comes from the Triton backend."""
 
 from typing import Any
 
@@ -46,10 +46,8 @@ class Latent(latent.Latent):
                 }
             return flashinfer.mla.BatchMLAPagedAttentionWrapper(workspace, batch.static, backend="fa2", **buffers)
 
-        lists, shapes = (
-            (pages.q_starts, pages.starts, pages.pages, pages.kv_lens),
-            (spec.heads, *SIZES, table.page_size),
-        )
+        lists = (pages.q_starts, pages.starts, pages.pages, pages.kv_lens)
+        shapes = (spec.heads, *SIZES, table.page_size)
         with self._wrappers.planning((spec, requests), device, make) as wrapper:
             wrapper.plan(*lists, *shapes, not batch.decode, spec.scale, self._dtype, self._dtype)
         return Absorbed(wrapper)

@@ -15,7 +15,7 @@ WORKSPACE_BYTES = 256 << 20
 
 
 class Pages(NamedTuple):
-    """In pinned host memory, where FlashInfer reads them without waiting for the device."""
+    """A batch in FlashInfer's CSR layout, in pinned host memory, so that planning never waits for the device."""
 
     q_starts: Tensor
     starts: Tensor
@@ -25,7 +25,7 @@ class Pages(NamedTuple):
 
 
 def visible_pages(batch: ForwardBatch, table: PageTable, window: int | None) -> Pages:
-    """Each request from the first page that its window touches: those before it may be gone."""
+    """Each request's pages, from the first one that its sliding window touches. Earlier ones may have been freed."""
     q_lens, kv_lens, size = batch.q_lens_host, batch.kv_lens_host, table.page_size
     first = np.maximum(kv_lens - q_lens - window + 1, 0) // size if window else np.zeros_like(kv_lens)
     lengths = kv_lens - first * size
@@ -37,7 +37,7 @@ def visible_pages(batch: ForwardBatch, table: PageTable, window: int | None) -> 
 
 class Wrappers:
     def __init__(self) -> None:
-        self._made: dict[Hashable, tuple[Any, torch.cuda.Event]] = {}
+        self._wrappers: dict[Hashable, tuple[Any, torch.cuda.Event]] = {}
         self._buffers: dict[Hashable, Tensor] = {}
 
     def buffer(self, key: Hashable, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -47,15 +47,15 @@ class Wrappers:
 
     @contextmanager
     def planning(self, key: Hashable, device: torch.device, make: Callable[[Tensor], Any]) -> Iterator[Any]:
-        """The wrapper for `key`, made from the workspace if it is new, and safe to plan.
+        """The wrapper for `key`, ready to be planned. A new one is built by `make` from the workspace.
 
-        A plan leaves through pinned memory of the wrapper's own, so the last one must have left before the next is
-        written. That was queued a whole step ago.
+        A plan is uploaded through the wrapper's pinned buffer, so the last upload must have finished before the next is
+        written. That upload was queued a whole step ago.
         """
-        if (key, device) not in self._made:
+        if (key, device) not in self._wrappers:
             workspace = self.buffer("workspace", WORKSPACE_BYTES, torch.uint8, device)
-            self._made[key, device] = make(workspace), torch.cuda.Event()
-        wrapper, sent = self._made[key, device]
+            self._wrappers[key, device] = make(workspace), torch.cuda.Event()
+        wrapper, sent = self._wrappers[key, device]
         sent.synchronize()
         yield wrapper
         sent.record()

@@ -49,8 +49,10 @@ class FlatPagedBackend(Backend[AttentionSpec]):
     def __init__(self, compiler: str | Callable[..., Any] | None = None, **config: Any) -> None:
         for name in config.keys() - (known := {field.name for field in fields(FlatPagedConfig)}):
             raise unknown("option of flat_paged", name, {"compiler", *known})
-        self.config, self._compiler = FlatPagedConfig(**config), compiler
-        self._processor, self._constants = MetadataProcessor(self.config), Constants()
+        self.config = FlatPagedConfig(**config)
+        self._compiler = compiler
+        self._processor = MetadataProcessor(self.config)
+        self._constants = Constants()
         self._attend_prompts: Callable[..., Tensor] = attend_prompts
         self._attend_blocks: Callable[..., Tensor] = attend_blocks
 
@@ -66,9 +68,8 @@ class FlatPagedBackend(Backend[AttentionSpec]):
         if compiler := self._compiler or ("hpu_backend" if device.type == "hpu" else None):
             if isinstance(compiler, str) and compiler not in (known := torch.compiler.list_backends(())):
                 raise unknown("compiler", compiler, known)
-            self._attend_prompts, self._attend_blocks = (
-                _compiled(f, compiler) for f in (attend_prompts, attend_blocks)
-            )
+            self._attend_prompts = _compiled(attend_prompts, compiler)
+            self._attend_blocks = _compiled(attend_blocks, compiler)
 
     def plan(self, spec: AttentionSpec, batch: ForwardBatch, into: FlatPlan | None = None) -> FlatPlan:
         table, device = batch.table_for(spec.lifetime), batch.device
@@ -83,20 +84,13 @@ class FlatPagedBackend(Backend[AttentionSpec]):
         ).place(device, into)
 
     def run(self, spec: AttentionSpec, inputs: AttentionInputs, state: LayerState, plan: FlatPlan) -> Tensor:
-        (q, k), v, pool = (
-            apply_rope_and_store(inputs, state, plan.slots, plan.cos_sin),
-            inputs.v,
-            (state["keys"], state["values"]),
-        )
-        scoring = (
-            spec.scale,
-            spec.soft_cap,
-            self._constants(spec.alibi, q.device) if spec.alibi else None,
-            inputs.sinks,
-        )
+        q, k = apply_rope_and_store(inputs, state, plan.slots, plan.cos_sin)
+        pool = (state["keys"], state["values"])
+        slopes = self._constants(spec.alibi, q.device) if spec.alibi else None
+        scoring = (spec.scale, spec.soft_cap, slopes, inputs.sinks)
         out = q.new_empty(len(q) + 1, spec.heads, spec.value_dim)
         for part in plan.prompts:
-            new = (x.index_select(0, part.tokens.flatten()).unflatten(0, part.tokens.shape) for x in (q, k, v))
+            new = (x.index_select(0, part.tokens.flatten()).unflatten(0, part.tokens.shape) for x in (q, k, inputs.v))
             layout = (part.block_list, part.context_lens, part.attn_bias, part.kernel_window)
             out[part.targets] = self._attend_prompts(*new, *pool, *layout, *scoring)
         if decode := plan.decode:

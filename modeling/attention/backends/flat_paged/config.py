@@ -8,9 +8,9 @@ from modeling import checks
 from modeling.arrays import ceil_div
 
 
-def round_up(count: int, least: int, step: int | None) -> int:
-    """Buckets double from `least` while they are below `step`, and go on in multiples of it."""
-    size = least
+def round_up(count: int, smallest: int, step: int | None) -> int:
+    """The bucket for `count`. Buckets double from `smallest` while below `step`, and go on in multiples of `step`."""
+    size = smallest
     while size < count and (step is None or size * 2 < step):
         size *= 2
     return size if size >= count or step is None else ceil_div(count, step) * step
@@ -18,7 +18,7 @@ def round_up(count: int, least: int, step: int | None) -> int:
 
 @dataclass(frozen=True)
 class FlatPagedConfig:
-    """A step of None doubles for ever."""
+    """The options of `flat_paged`. A step of None means that buckets keep doubling."""
 
     page_size: int = 128
     batch_step: int | None = 32
@@ -27,7 +27,7 @@ class FlatPagedConfig:
     fused_sdpa: bool = True
     """Prompts use a fused kernel, whose causal flag replaces the bias when there is no context."""
     window_slices: bool = False
-    """That kernel can also apply a window, slice by slice."""
+    """Whether the fused kernel can also apply a sliding window, slice by slice."""
     window_threshold: int = 8192
     slice_size: int = 1024
 

@@ -56,7 +56,7 @@ def _padded(values: Array, size: int, fill: int) -> Array:
 
 
 class MetadataProcessor:
-    """It needs no model, runner or device, so it can run ahead of the step.
+    """Builds a step's metadata. It needs no model, runner or device, so it can run ahead of the step.
 
     Token p of request i lies in `pages[starts[i] + p // page_size]`. With a window, only the pages that it touches are
     listed, and the first of them is masked where it reaches further back.
@@ -68,7 +68,8 @@ class MetadataProcessor:
     def process(
         self, q_lens: Array, kv_lens: Array, pages: Array, starts: Array, page_size: int, window: int | None
     ) -> tuple[list[PromptMetadata], DecodeMetadata | None]:
-        offsets, cached = running_total(q_lens), kv_lens - q_lens
+        offsets = running_total(q_lens)
+        cached = kv_lens - q_lens
         first = np.maximum(cached - window + 1, 0) // page_size if window else np.zeros_like(cached)
         # From here on, a request begins with the first page that it can see.
         columns = (offsets[:-1], q_lens, cached - first * page_size, starts + first)
@@ -110,8 +111,10 @@ class MetadataProcessor:
         offsets, _, position, starts = columns
         group, block = spread(position // page_size + 1)
         count, _, blocks = self.config.decode_bucket(len(offsets), len(group))
-        groups, distances = _padded(group, blocks, -1), _padded(block * page_size - position[group], blocks, 0)
-        usage, column = np.minimum(1 - distances, page_size), np.arange(page_size)
+        groups = _padded(group, blocks, -1)
+        distances = _padded(block * page_size - position[group], blocks, 0)
+        usage = np.minimum(1 - distances, page_size)
+        column = np.arange(page_size)
         visible = column < usage[:, None]
         return DecodeMetadata(
             tokens=torch.from_numpy(_padded(offsets, count, 0)),

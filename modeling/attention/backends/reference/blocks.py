@@ -44,17 +44,14 @@ def cut_into_tokens(
     tokens = torch.arange(len(batch.positions), device=batch.device)[None]
     for request, (new, length) in enumerate(zip(batch.q_lens_host.tolist(), batch.kv_lens_host.tolist(), strict=True)):
         positions = np.arange(max(length - new - window + 1, 0) if window else 0, length)[None]
-        slots, places = (
-            upload(table.slots_host(np.array(request), positions), batch.device),
-            upload(positions, batch.device)[None],
-        )
+        slots = upload(table.slots_host(np.array(request), positions), batch.device)
+        places = upload(positions, batch.device)[None]
         for end in range(positions.size - new + 1, positions.size + 1):
             token = len(blocks)
             stop = end if last is None else int(last[token] - positions[0, 0]) + 1
-            keys, own = slice(max(end - window, 0) if window else 0, stop), tokens[:, token : token + 1]
-            blocks.append(
-                Block(own, slots[:, keys], places[..., end - 1 : end], places[..., keys], places[..., stop - 1 : stop])
-            )
+            keys = slice(max(end - window, 0) if window else 0, stop)
+            q_position, last_key = places[..., end - 1 : end], places[..., stop - 1 : stop]
+            blocks.append(Block(tokens[:, token : token + 1], slots[:, keys], q_position, places[..., keys], last_key))
     return blocks
 
 

@@ -1,4 +1,4 @@
-"""Compressed layers in plain torch."""
+"""DeepSeek-V4's compressed attention (CSA and HCA) in plain torch."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from modeling.kernels.reference.sparse_attention import Window
 
 
 class Strip(NamedTuple):
-    """A chunk would overwrite its ring before its first queries had read it, so the step attends over a copy.
+    """A prefill's copy of the sliding windows. A chunk would overwrite the ring buffer before its queries read it.
 
     The copy has `length` rows: each request's old window, and then its new tokens.
     """
@@ -67,11 +67,12 @@ def _plan_window(batch: ForwardBatch, size: int) -> WindowPlan:
         owner, age, place = upload(np.stack([request, position % size, position + shift[request]]), batch.device)
         return rings[owner] + age, place
 
-    position, own = ranges(first, new), np.repeat(shift, new)
+    position = ranges(first, new)
+    token_shift = np.repeat(shift, new)
     return WindowPlan(
         positions=positions,
-        slots=int32(position + own),
-        starts=int32(np.maximum(position - size + 1, 0) + own),
+        slots=int32(position + token_shift),
+        starts=int32(np.maximum(position - size + 1, 0) + token_shift),
         strip=Strip(int(bounds[-1]), *ring_and_strip(first - old, old), *ring_and_strip(end - kept, kept)),
     )
 
@@ -115,16 +116,16 @@ class Compressed(IndexerBackend[CompressedSpec]):
         ).place(batch.device, into)
 
     def run(self, spec: CompressedSpec, inputs: CompressedInputs, state: LayerState, plan: CompressedPlan) -> Tensor:
-        positions, device, entries = plan.window.positions, inputs.q.device, None
+        positions, device = plan.window.positions, inputs.q.device
+        entries = None
         window = self._advance_window(spec, inputs, state["window"].flatten(0, 1), plan.window)
         if plan.groups and plan.visible and inputs.entries:
-            part = self._compress("entries", inputs.entries, spec.rotary, spec.eps, state, plan.groups)
+            cache = self._compress("entries", inputs.entries, spec.rotary, spec.eps, state, plan.groups)
             keys = None
             if spec.indexer and inputs.index_keys:
-                keys = self._compress(
-                    "index_keys", inputs.index_keys, spec.indexer.rotary, spec.eps, state, plan.groups
-                )
-            entries = self.entries(part, plan.visible, spec.indexer, inputs.index_queries, keys)
+                rotary = spec.indexer.rotary
+                keys = self._compress("index_keys", inputs.index_keys, rotary, spec.eps, state, plan.groups)
+            entries = self.entries(cache, plan.visible, spec.indexer, inputs.index_queries, keys)
         q = self.norm_rope(inputs.q, positions, self.rope_params(spec.rotary, device), spec.eps)
         out = self.attend(q, None, window, entries, spec.size**-0.5, inputs.sinks)
         return self.norm_rope(out, positions, self.rope_params(spec.rotary, device, inverse=True))

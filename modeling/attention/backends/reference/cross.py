@@ -22,7 +22,7 @@ def store_tiles(inputs: CrossAttentionInputs, state: LayerState, slots: Tensor |
 class CrossPlan(Plan):
     new_slots: Tensor | None = rebound()
     runs: list[tuple[range, Tensor]] = rebound()
-    """Tokens, and the slots that they see."""
+    """Runs of tokens, each with the slots that it attends to."""
 
 
 class Cross(Backend[CrossAttentionSpec]):
@@ -43,11 +43,12 @@ class Cross(Backend[CrossAttentionSpec]):
 
     def run(self, spec: CrossAttentionSpec, inputs: CrossAttentionInputs, state: LayerState, plan: CrossPlan) -> Tensor:
         store_tiles(inputs, state, plan.new_slots)
-        q, dense, size = inputs.q, spec.dense, 1 if spec.invariant else QUERY_TILE
+        q, dense = inputs.q, spec.dense
+        size = 1 if spec.dense.invariant else QUERY_TILE
         out = q.new_zeros(len(q), dense.heads, dense.value_dim)
         for tokens, slots in plan.runs:
             keys, values = (gather(state[name], slots[None], q.dtype) for name in ("keys", "values"))
             visible = torch.ones(1, 1, len(slots), dtype=torch.bool, device=q.device)
-            for own in (slice(first, min(first + size, tokens.stop)) for first in tokens[::size]):
-                out[own] = attend(q[None, own], keys, values, visible, dense.scale, dense.soft_cap)[0]
+            for rows in (slice(first, min(first + size, tokens.stop)) for first in tokens[::size]):
+                out[rows] = attend(q[None, rows], keys, values, visible, dense.scale, dense.soft_cap)[0]
         return out

@@ -2,31 +2,24 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from modeling.arrays import upload
-from modeling.attention import (
-    AttentionInputs,
-    AttentionSpec,
-    Backend,
-    ForwardBatch,
-    LayerState,
-    PageTable,
-    Plan,
-    rebound,
-)
+from modeling.attention import AttentionInputs, AttentionSpec, Backend, ForwardBatch, LayerState, PageTable
 from modeling.attention.backends import longrope
 from modeling.attention.backends.constants import Constants
 from modeling.attention.backends.reference.blocks import Block, cut_into_blocks, cut_into_tokens
+from modeling.attention.plan import Plan, rebound
 from modeling.attention.spec import RotarySpec
 from modeling.kernels.reference.attention import attend, attend_all, gather, store
 from modeling.kernels.reference.rotary import CosSin, apply_rope, cos_sin, with_matrix
 
 
 class DensePlan(Plan):
-    slots: torch.Tensor = rebound()
+    slots: Tensor = rebound()
     blocks: list[Block] = rebound()
     cos_sin: CosSin | None = rebound()
-    lone: slice | torch.Tensor | None = rebound()
+    single_token: slice | Tensor | None = rebound()
     """In place of blocks, for a step of one token: the slots that it sees. A slice is read without a copy."""
 
 
@@ -43,32 +36,32 @@ def plan_rope(rotary: RotarySpec | None, batch: ForwardBatch, constants: Constan
     return cos_sin(positions, frequencies, rotary.amplitude, rotary.adjacent, rotary.offset)
 
 
-def _lone_slots(batch: ForwardBatch, table: PageTable, window: int | None) -> slice | torch.Tensor:
+def _single_token_slots(batch: ForwardBatch, table: PageTable, window: int | None) -> slice | Tensor:
     length = int(batch.kv_lens_host[0])
     slots = table.slots_host(np.array(0), np.arange(max(length - window, 0) if window else 0, length))
     return slice(int(slots[0]), int(slots[-1]) + 1) if (np.diff(slots) == 1).all() else upload(slots, batch.device)
 
 
-def _read(part: torch.Tensor, slots: slice | torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """[1, heads, keys, size]"""
+def _read(cache: Tensor, slots: slice | Tensor, dtype: torch.dtype) -> Tensor:
+    """The keys or values at `slots`, as [1, heads, keys, size]."""
     if isinstance(slots, slice):
-        if part.dtype == dtype and part.is_contiguous():
-            heads, size = part.shape[2:]
+        if cache.dtype == dtype and cache.is_contiguous():
+            heads, size = cache.shape[2:]
             shape, start = (1, heads, slots.stop - slots.start, size), slots.start * heads * size
-            return part.as_strided(shape, (0, size, heads * size, 1), int(part.storage_offset()) + start)
-        slots = torch.arange(slots.start, slots.stop, device=part.device)
-    return gather(part, slots[None], dtype).transpose(1, 2)
+            return cache.as_strided(shape, (0, size, heads * size, 1), int(cache.storage_offset()) + start)
+        slots = torch.arange(slots.start, slots.stop, device=cache.device)
+    return gather(cache, slots[None], dtype).transpose(1, 2)
 
 
-def rotated(inputs: AttentionInputs, rope: CosSin | None) -> tuple[torch.Tensor, torch.Tensor]:
-    """The queries and keys."""
+def rotated(inputs: AttentionInputs, rope: CosSin | None) -> tuple[Tensor, Tensor]:
+    """The queries and keys after RoPE."""
     return (inputs.q, inputs.k) if rope is None else (apply_rope(inputs.q, rope), apply_rope(inputs.k, rope))
 
 
 def apply_rope_and_store(
-    inputs: AttentionInputs, state: LayerState, slots: torch.Tensor, rope: CosSin | None
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns the rotated queries and keys."""
+    inputs: AttentionInputs, state: LayerState, slots: Tensor, rope: CosSin | None
+) -> tuple[Tensor, Tensor]:
+    """Write the rotated keys and the values to `slots`. Returns the rotated queries and keys."""
     q, k = rotated(inputs, rope)
     store(state["keys"], slots, k)
     store(state["values"], slots, inputs.v)
@@ -89,36 +82,30 @@ class Dense(Backend[AttentionSpec]):
         return longrope.context_length(spec, trained)
 
     def plan(self, spec: AttentionSpec, batch: ForwardBatch, into: DensePlan | None = None) -> DensePlan:
-        table, rope = batch.table_for(spec.lifetime), plan_rope(spec.rotary, batch, self._constants)
+        table = batch.table_for(spec.lifetime)
+        rope = plan_rope(spec.rotary, batch, self._constants)
         if len(batch.positions) == 1 and not (spec.invariant or spec.alibi):
-            blocks, lone = [], _lone_slots(batch, table, spec.window)
+            blocks, single_token = [], _single_token_slots(batch, table, spec.window)
             rope = with_matrix(rope) if rope and batch.device.type == "cpu" else rope
         else:
             last = batch.last_visible() if spec.bidirectional and batch.images.blocks_host is not None else None
-            blocks, lone = (
-                (cut_into_tokens if spec.invariant else cut_into_blocks)(batch, table, spec.window, last),
-                None,
-            )
-        return DensePlan(slots=table.slots.long(), blocks=blocks, cos_sin=rope, lone=lone).place(batch.device, into)
+            cut = cut_into_tokens if spec.invariant else cut_into_blocks
+            blocks, single_token = cut(batch, table, spec.window, last), None
+        return DensePlan(table.slots.long(), blocks, rope, single_token).place(batch.device, into)
 
-    def run(self, spec: AttentionSpec, inputs: AttentionInputs, state: LayerState, plan: DensePlan) -> torch.Tensor:
+    def run(self, spec: AttentionSpec, inputs: AttentionInputs, state: LayerState, plan: DensePlan) -> Tensor:
         q, _ = apply_rope_and_store(inputs, state, plan.slots, plan.cos_sin)
         return self.attend(spec, q, state, plan, inputs.sinks)
 
-    def rotate(self, spec: AttentionSpec, q: torch.Tensor, plan: DensePlan) -> torch.Tensor:
+    def rotate(self, spec: AttentionSpec, q: Tensor, plan: DensePlan) -> Tensor:
         return q if plan.cos_sin is None else apply_rope(q, plan.cos_sin)
 
     def attend(
-        self,
-        spec: AttentionSpec,
-        q: torch.Tensor,
-        state: LayerState,
-        plan: DensePlan,
-        sinks: torch.Tensor | None = None,
-    ) -> torch.Tensor:
+        self, spec: AttentionSpec, q: Tensor, state: LayerState, plan: DensePlan, sinks: Tensor | None = None
+    ) -> Tensor:
         """Attention of rotated queries over keys that are already stored."""
-        if plan.lone is not None:
-            keys, values = _read(state["keys"], plan.lone, q.dtype), _read(state["values"], plan.lone, q.dtype)
+        if plan.single_token is not None:
+            keys, values = (_read(state[name], plan.single_token, q.dtype) for name in ("keys", "values"))
             return attend_all(q, keys, values, spec.scale, spec.soft_cap, sinks)
         out = q.new_empty(q.shape[0], spec.heads, spec.value_dim)
         for block in plan.blocks:

@@ -1,4 +1,4 @@
-"""Indexed layers in plain torch. Queries absorb the expansion, so they attend to the stored latents themselves."""
+"""DeepSeek Sparse Attention in plain torch. Queries absorb the expansion, and attend to the stored latents."""
 
 from dataclasses import replace
 
@@ -21,9 +21,7 @@ class IndexedPlan(Plan):
 
 class Indexed(IndexerBackend[IndexedSpec]):
     def plan(self, spec: IndexedSpec, batch: ForwardBatch, into: IndexedPlan | None = None) -> IndexedPlan:
-        return IndexedPlan(slots=batch.table.slots, visible=plan_visible(batch, 1, spec.indexer)).place(
-            batch.device, into
-        )
+        return IndexedPlan(batch.table.slots, plan_visible(batch, 1, spec.indexer)).place(batch.device, into)
 
     def run(self, spec: IndexedSpec, inputs: IndexedInputs, state: LayerState, plan: IndexedPlan) -> Tensor:
         self._store(inputs.index_key, spec.indexer.rotary, state["index_keys"], plan)
@@ -32,14 +30,14 @@ class Indexed(IndexerBackend[IndexedSpec]):
             inputs.selection.entries = entries
         return self._attend(spec, inputs.latent, entries, plan)
 
-    def _store(self, new: Tensor, rotary: RotarySpec, part: Tensor, plan: IndexedPlan) -> None:
-        rope, to = self.rope_params(rotary, new.device), Scatter(part.flatten(0, 1), plan.slots)
+    def _store(self, new: Tensor, rotary: RotarySpec, cache: Tensor, plan: IndexedPlan) -> None:
+        rope, to = self.rope_params(rotary, new.device), Scatter(cache.flatten(0, 1), plan.slots)
         self.norm_rope(new[:, None], plan.visible.positions, rope, to=to)
 
     def _attend(self, spec: IndexedSpec, inputs: LatentInputs, entries: Entries, plan: IndexedPlan) -> Tensor:
         q, latent, rotary_key, expansion = inputs
         nope_dim, rotary, positions = spec.latent.nope_dim, spec.latent.rotary, plan.visible.positions
-        self._store(torch.cat([latent, rotary_key], 1), replace(rotary, offset=spec.latent.rank), entries.part, plan)
+        self._store(torch.cat([latent, rotary_key], 1), replace(rotary, offset=spec.latent.rank), entries.cache, plan)
         absorbed = torch.bmm(q[..., :nope_dim].transpose(0, 1), expansion[:, :nope_dim]).transpose(0, 1)
         q_rope = self.norm_rope(q[..., nope_dim:], positions, self.rope_params(rotary, q.device))
         mixed = self.attend(absorbed, q_rope, None, entries, spec.latent.scale, None)
@@ -48,4 +46,4 @@ class Indexed(IndexerBackend[IndexedSpec]):
 
 class ReusedIndex(Indexed):
     def run(self, spec: IndexedSpec, inputs: ReusedIndexInputs, state: LayerState, plan: IndexedPlan) -> Tensor:  # type: ignore[override]
-        return self._attend(spec, inputs.latent, inputs.selection.entries._replace(part=state["latents"]), plan)
+        return self._attend(spec, inputs.latent, inputs.selection.entries._replace(cache=state["latents"]), plan)

@@ -56,7 +56,8 @@ class Latent(LatentBackend):
         mixed = q.new_empty(*q.shape[:2], spec.rank)
         for block in plan.blocks:
             # All heads read the same keys, so they become more queries of a single head.
-            rows, stored = q[block.tokens].flatten(1, 2)[:, :, None], gather(latents, block.slots, q.dtype)[:, :, None]
+            rows = q[block.tokens].flatten(1, 2)[:, :, None]
+            stored = gather(latents, block.slots, q.dtype)[:, :, None]
             out = attend(rows, stored, stored, block.visible(None).repeat_interleave(spec.heads, 1), spec.scale)
             mixed[block.tokens] = out[:, :, 0, : spec.rank].unflatten(1, (-1, spec.heads))
         return per_head(mixed, expansion[:, spec.nope_dim :].mT)

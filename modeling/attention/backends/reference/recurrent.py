@@ -1,20 +1,92 @@
-"""The gated delta rule in plain torch."""
+"""Recurrent layers in plain torch: Gated DeltaNet, KDA, Mamba-2 and the short convolution.
 
+A ragged batch is cut into padded groups of requests of like length.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from modeling.attention import LayerState
-from modeling.attention.backends.reference.groups import GroupsPlan, InGroups
-from modeling.attention.specs.gated_delta import GatedDeltaInputs, GatedDeltaSpec
+from modeling.arrays import Array, running_total, upload
+from modeling.attention import Backend, ForwardBatch, LayerState, Plan, rebound
+from modeling.attention.specs.conv import ConvInputs, ConvSpec
+from modeling.attention.specs.gated_delta import GatedDeltaInputs, GatedDeltaSpec, KDASpec
+from modeling.attention.specs.mamba2 import Mamba2Inputs, Mamba2Spec
 from modeling.kernels.reference.conv import causal_conv1d
 from modeling.kernels.reference.delta_rule import channel_delta_rule, delta_rule, l2_norm
+from modeling.kernels.reference.mamba2 import scan
 
 
-class Recurrent(InGroups):
-    rule = staticmethod(delta_rule)
+class Group(NamedTuple):
+    """N requests of like length, padded to L tokens by repeating their last."""
 
+    linear_state_indices: Tensor
+    """[N]: each request's row in the recurrent state."""
+    has_initial_state: Tensor
+    """[N, 1, 1]: false for a request that starts here, whose row may hold anything."""
+    tokens: Tensor
+    """[N, L]: indices into the step's tokens."""
+    real: Tensor
+    """[N, L, 1]: false for padding."""
+    kept: Tensor
+    """[N, conv_kernel - 1, 1]: the places, among the old history and the new tokens, of the next history."""
+    unpadded: Tensor
+    """The flat places in [N, L] that are not padding."""
+
+    def after_history(self, history: Tensor, new: Tensor) -> Tensor:
+        """[N, conv_kernel - 1 + L, C] in float32: the history, then the tokens of `new`. It advances `history`."""
+        rows = self.linear_state_indices
+        seen = torch.cat([history[rows].where(self.has_initial_state, 0), new[self.tokens]], 1)
+        history[rows] = seen.take_along_dim(self.kept, 1)
+        return seen.float()
+
+    def initial_state(self, states: Tensor) -> Tensor:
+        return states[self.linear_state_indices].where(self.has_initial_state[..., None], 0)
+
+    def scatter(self, outputs: Tensor, out: Tensor) -> None:
+        """Write `outputs` [N, L, ...] to their tokens in `out`."""
+        out[self.tokens.flatten()[self.unpadded]] = outputs.flatten(0, 1)[self.unpadded].to(out.dtype)
+
+
+class GroupsPlan(Plan):
+    groups: list[Group] = rebound()
+
+
+class _RecurrentBackend(Backend):
+    """The base of the backends for layers with a convolution and a recurrent state."""
+
+    def unsupported(self, spec: Any, device: torch.device, dtype: torch.dtype) -> list[str]:
+        return []
+
+    def plan(self, spec: Any, batch: ForwardBatch, into: GroupsPlan | None = None) -> GroupsPlan:
+        q_lens, starts = batch.q_lens_host, running_total(batch.q_lens_host)
+
+        def group(requests: Array) -> Group:
+            lengths = q_lens[requests, None]
+            place = np.arange(lengths.max())
+            fields = (
+                (batch.kv_lens_host > q_lens)[requests, None, None],
+                starts[requests, None] + np.minimum(place, lengths - 1),
+                (place < lengths)[..., None],
+                (lengths + np.arange(spec.conv_kernel - 1))[..., None],
+                np.flatnonzero(place < lengths),
+            )
+            rows = batch.rows[upload(requests, batch.device)].long()
+            return Group(rows, *(upload(field, batch.device) for field in fields))
+
+        sizes = np.ceil(2 * np.log2(q_lens))
+        groups = [group(np.flatnonzero(sizes == size)) for size in np.unique(sizes)]
+        return GroupsPlan(groups=groups).place(batch.device, into)
+
+
+class GatedDelta(_RecurrentBackend):
     def run(self, spec: GatedDeltaSpec, inputs: GatedDeltaInputs, state: LayerState, plan: GroupsPlan) -> Tensor:
-        beta, steps = inputs.b.float().sigmoid()[..., None], F.softplus(inputs.a.float() + inputs.a_bias)
+        rule = channel_delta_rule if isinstance(spec, KDASpec) else delta_rule
+        beta = inputs.b.float().sigmoid()[..., None]
+        steps = F.softplus(inputs.a.float() + inputs.a_bias)
         log_decay = -inputs.log_rate.float().exp()[:, None] * steps.unflatten(1, (spec.value_heads, -1))
         key_channels, repeats = spec.key_heads * spec.key_dim, spec.value_heads // spec.key_heads
         out = inputs.mixed.new_empty(len(inputs.mixed), spec.value_heads, spec.value_dim)
@@ -24,11 +96,33 @@ class Recurrent(InGroups):
             q, k = (l2_norm(x.unflatten(-1, (-1, spec.key_dim))).repeat_interleave(repeats, 2) for x in (q, k))
             gates = (x[group.tokens].where(group.real[..., None], 0) for x in (beta, log_decay))
             q, k, v, b, g = (x.transpose(1, 2) for x in (q, k, v.unflatten(-1, (-1, spec.value_dim)), *gates))
-            outputs, memory = self.rule(q * spec.key_dim**-0.5, k, v, b, g, group.memory(state["memory"]))
-            state["memory"][group.linear_state_indices] = memory
+            outputs, final_state = rule(q * spec.key_dim**-0.5, k, v, b, g, group.initial_state(state["memory"]))
+            state["memory"][group.linear_state_indices] = final_state
             group.scatter(outputs.transpose(1, 2), out)
         return out
 
 
-class KDA(Recurrent):
-    rule = staticmethod(channel_delta_rule)
+class Mamba2(_RecurrentBackend):
+    def run(self, spec: Mamba2Spec, inputs: Mamba2Inputs, state: LayerState, plan: GroupsPlan) -> Tensor:
+        steps = F.softplus(inputs.dt.float() + inputs.dt_bias).clamp(*spec.dt_limit)
+        rates = inputs.log_rate.exp()
+        out = inputs.mixed.new_empty(len(inputs.mixed), spec.heads, spec.head_dim)
+        for group in plan.groups:
+            seen = group.after_history(state["history"], inputs.mixed)
+            x, b, c = F.silu(causal_conv1d(seen, inputs.filters, inputs.bias)).split(spec.widths, -1)
+            x, dt = x.unflatten(-1, (spec.heads, -1)), steps[group.tokens].where(group.real, 0)
+            b, c = (tensor.unflatten(-1, (spec.groups, -1)) for tensor in (b, c))
+            outputs, final_state = scan(x * dt[..., None], b, c, -rates * dt, group.initial_state(state["memory"]))
+            state["memory"][group.linear_state_indices] = final_state
+            group.scatter(outputs + inputs.skip[:, None] * x, out)
+        return out
+
+
+class Conv(_RecurrentBackend):
+    def run(self, spec: ConvSpec, inputs: ConvInputs, state: LayerState, plan: GroupsPlan) -> Tensor:
+        gated = inputs.x * inputs.input_gate
+        out = inputs.x.new_empty(inputs.x.shape)
+        for group in plan.groups:
+            mixed = causal_conv1d(group.after_history(state["history"], gated), inputs.filters, inputs.bias)
+            group.scatter(mixed * inputs.output_gate[group.tokens], out)
+        return out

@@ -1,11 +1,11 @@
-"""Compressed layers on the Triton kernels."""
+"""DeepSeek-V4's compressed attention on the Triton kernels."""
 
 import torch
 
 from modeling.attention.backends.reference import compressed
-from modeling.attention.backends.triton.indexer import TritonIndexerBackend, beyond_limits
+from modeling.attention.backends.triton.indexed import TritonIndexerBackend, beyond_limits
 from modeling.attention.specs.compressed import CompressedSpec
-from modeling.kernels.triton import compressor
+from modeling.kernels.triton.sparse import compressor
 
 
 class Compressed(TritonIndexerBackend[CompressedSpec], compressed.Compressed):

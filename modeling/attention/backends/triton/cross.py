@@ -1,4 +1,4 @@
-"""Cross-attention on the kernel of dense attention. A tile is a page, and each item lies past all its keys."""
+"""Cross-attention on the dense attention kernel. An image tile is a page, and queries lie past all their keys."""
 
 import numpy as np
 import torch
@@ -10,10 +10,10 @@ from modeling.attention.backends.reference.cross import slots_of, store_tiles
 from modeling.attention.backends.triton.dense import Dense
 from modeling.attention.backends.triton.work import SPLIT_GRAIN, work_items
 from modeling.attention.specs.cross import CrossAttentionInputs, CrossAttentionSpec
-from modeling.kernels.triton.attention import Scoring, Tile, attend, choose_tile, invariant_tile, merge, new_partials
+from modeling.kernels.triton.attention import paged
 
 SPLITS = 16
-"""A token that decodes has its keys cut into at most so many parts."""
+"""In decode, a token's keys are cut into at most this many splits."""
 
 
 class CrossPlan(Plan):
@@ -22,7 +22,7 @@ class CrossPlan(Plan):
     items: Tensor = copied()
     spans: Tensor = copied()
     splits: int = matched()
-    tile: Tile = matched()
+    tile: paged.Tile = matched()
 
 
 class Cross(Backend[CrossAttentionSpec]):
@@ -45,8 +45,9 @@ class Cross(Backend[CrossAttentionSpec]):
         encoder, dense, tokens = batch.images.encoder, spec.dense, len(batch.positions)
         assert encoder
         shape = (dense.heads // dense.kv_heads, max(dense.head_dim, dense.value_dim), self._dtype, batch.device)
-        keys, split_up = encoder.counts_host * spec.tile_tokens, (batch.decode or batch.verify) and not spec.invariant
-        tile = invariant_tile(*shape) if spec.invariant else choose_tile(*shape, one_token=split_up)
+        keys = encoder.counts_host * spec.tile_tokens
+        split_up = (batch.decode or batch.verify) and not spec.dense.invariant
+        tile = paged.invariant_tile(*shape) if spec.dense.invariant else paged.choose_tile(*shape, one_token=split_up)
         spans = np.zeros((tokens, 2), np.int32)
         if split_up:
             step = ceil_div(keys.clip(min=1), SPLITS * SPLIT_GRAIN) * SPLIT_GRAIN
@@ -55,7 +56,8 @@ class Cross(Backend[CrossAttentionSpec]):
             start, end = split * step[token], np.minimum((split + 1) * step[token], keys[token])
             count = np.ones_like(token)
         else:
-            (starts, lengths), size = encoder.runs(), tile.rows // shape[0]
+            starts, lengths = encoder.runs()
+            size = tile.rows // shape[0]
             run, index = spread(ceil_div(lengths, size))
             token, count = starts[run] + index * size, np.minimum(lengths[run] - index * size, size)
             start, end, split = 0 * token, keys[token], 0 * token - 1
@@ -83,10 +85,10 @@ class Cross(Backend[CrossAttentionSpec]):
         store_tiles(inputs, state, plan.new_slots)
         q, dense = inputs.q, spec.dense
         out = q.new_zeros(len(q), dense.heads, dense.value_dim)
-        partials = new_partials(plan.spans, len(q) * plan.splits, dense.heads, dense.value_dim)
+        partials = paged.new_partials(plan.spans, len(q) * plan.splits, dense.heads, dense.value_dim)
         if len(plan.items):
-            scoring = Scoring(dense.scale, soft_cap=dense.soft_cap)
-            attend(q, state["keys"], state["values"], out, plan.items, plan.pages, scoring, plan.tile, partials)
+            scoring = paged.Scoring(dense.scale, soft_cap=dense.soft_cap)
+            paged.attend(q, state["keys"], state["values"], out, plan.items, plan.pages, scoring, plan.tile, partials)
         if plan.splits:
-            merge(out, partials)
+            paged.merge(out, partials)
         return out

@@ -1,30 +1,22 @@
 """Dense attention (MHA and GQA) on the Triton kernels."""
 
 import torch
+from torch import Tensor
 
 from modeling.attention import AttentionInputs, AttentionSpec, Backend, Capture, ForwardBatch, LayerState, Plan
 from modeling.attention.backends import longrope
 from modeling.attention.backends.constants import Constants
 from modeling.attention.backends.triton.work import Work, plan_whole, plan_work
 from modeling.attention.plan import copied, matched
-from modeling.kernels.triton.attention import (
-    Scoring,
-    Tile,
-    attend,
-    choose_tile,
-    fp8_tile,
-    invariant_tile,
-    merge,
-    new_partials,
-)
-from modeling.kernels.triton.launch import card
-from modeling.kernels.triton.prefill import attend_many
-from modeling.kernels.triton.rotary import Rotary, apply_rope, apply_rope_and_store
+from modeling.kernels.triton.attention import paged
+from modeling.kernels.triton.attention.prefill import attend_many
+from modeling.kernels.triton.attention.rotary import Rotary, apply_rope, apply_rope_and_store
+from modeling.kernels.triton.launch import gpu_info
 
 MAX_HEAD_DIM = 512
 MAX_GROUP = 128
 MAX_WIDE_GROUP = 32
-"""For heads of more than 256 channels."""
+"""The most query heads on a KV head, for heads of more than 256 channels."""
 
 
 def has_e4m3(device: torch.device) -> bool:
@@ -32,17 +24,17 @@ def has_e4m3(device: torch.device) -> bool:
 
 
 class DensePlan(Plan):
-    positions: torch.Tensor = copied()
-    slots: torch.Tensor = copied()
-    pages: torch.Tensor = copied()
+    positions: Tensor = copied()
+    slots: Tensor = copied()
+    pages: Tensor = copied()
     work: Work = copied()
-    frequencies: torch.Tensor | None = copied()
-    long: torch.Tensor | None = copied()
-    rope_positions: torch.Tensor | None = copied()
-    axes: torch.Tensor | None = copied()
-    slopes: torch.Tensor | None = copied()
-    tiles: tuple[Tile, Tile] = matched()
-    """For items of many tokens, and of one."""
+    frequencies: Tensor | None = copied()
+    long: Tensor | None = copied()
+    rope_positions: Tensor | None = copied()
+    axes: Tensor | None = copied()
+    slopes: Tensor | None = copied()
+    tiles: tuple[paged.Tile, paged.Tile] = matched()
+    """The tiles of the prefill kernel and of the decode kernel."""
 
 
 def _rotary(spec: AttentionSpec, plan: DensePlan) -> Rotary | None:
@@ -52,7 +44,7 @@ def _rotary(spec: AttentionSpec, plan: DensePlan) -> Rotary | None:
     return Rotary(plan.frequencies, rotary.amplitude, rotary.adjacent, rotary.offset, plan.long, plan.axes)
 
 
-def _rope_positions(plan: DensePlan) -> torch.Tensor:
+def _rope_positions(plan: DensePlan) -> Tensor:
     return plan.positions if plan.rope_positions is None else plan.rope_positions
 
 
@@ -63,12 +55,12 @@ class Dense(Backend[AttentionSpec]):
 
     def unsupported(self, spec: AttentionSpec, device: torch.device, dtype: torch.dtype) -> list[str]:
         size, group = max(spec.head_dim, spec.value_dim), spec.heads // spec.kv_heads
-        most = MAX_WIDE_GROUP if size > 256 else MAX_GROUP
+        max_group = MAX_WIDE_GROUP if size > 256 else MAX_GROUP
         limits = {
             f"heads of size {size} exceed {MAX_HEAD_DIM}": size > MAX_HEAD_DIM,
-            f"{group} query heads on a KV head exceed {most}": group > most,
+            f"{group} query heads on a KV head exceed {max_group}": group > max_group,
             f"the score scale {spec.scale} is negative": spec.scale < 0,
-            "this card has no e4m3 instructions": spec.cache_dtype == torch.float8_e4m3fn and not has_e4m3(device),
+            "this GPU has no e4m3 instructions": spec.cache_dtype == torch.float8_e4m3fn and not has_e4m3(device),
         }
         return [reason for reason, holds in limits.items() if holds]
 
@@ -92,16 +84,18 @@ class Dense(Backend[AttentionSpec]):
         size = max(spec.head_dim, spec.value_dim)
         blocks = batch.images.blocks_host if spec.bidirectional else None
         if spec.invariant:
-            many = one = invariant_tile(group, size, self._dtype, device)
-            work = plan_whole(batch, table, spec.window, many.rows // group, blocks)
+            prefill_tile = decode_tile = paged.invariant_tile(group, size, self._dtype, device)
+            work = plan_whole(batch, table, spec.window, prefill_tile.rows // group, blocks)
         elif into is not None and into.work.still_fits(batch, table):
-            work, (many, one) = into.work, into.tiles
+            work, (prefill_tile, decode_tile) = into.work, into.tiles
         else:
             requests = len(batch.q_lens_host)
-            many, one = (choose_tile(group, size, self._dtype, device, single, requests) for single in (False, True))
-            one = fp8_tile(one, size, self._dtype, device, requests) if spec.cache_dtype else one
-            slots = max(card(device).processors * one.resident // spec.kv_heads, 1)
-            work = plan_work(batch, table, spec.window, many.rows // group, slots, spec.alibi is None, blocks)
+            prefill_tile = paged.choose_tile(group, size, self._dtype, device, False, requests)
+            decode_tile = paged.choose_tile(group, size, self._dtype, device, True, requests)
+            if spec.cache_dtype:
+                decode_tile = paged.fp8_tile(decode_tile, size, self._dtype, device, requests)
+            slots = max(gpu_info(device).sms * decode_tile.resident // spec.kv_heads, 1)
+            work = plan_work(batch, table, spec.window, prefill_tile.rows // group, slots, spec.alibi is None, blocks)
         rotary, long = spec.rotary, longrope.long_tokens(spec.rotary, batch)
         frequencies = self._constants(rotary.frequencies + (rotary.long_frequencies or ()), device) if rotary else None
         axes = rotary.axes if rotary and batch.images.rope_positions is not None else None
@@ -115,37 +109,32 @@ class Dense(Backend[AttentionSpec]):
             rope_positions=batch.images.rope_positions if axes else None,
             axes=self._constants(axes, device) if axes else None,
             slopes=self._constants(spec.alibi, device) if spec.alibi else None,
-            tiles=(many, one),
+            tiles=(prefill_tile, decode_tile),
         ).place(device, into)
 
-    def run(self, spec: AttentionSpec, inputs: AttentionInputs, state: LayerState, plan: DensePlan) -> torch.Tensor:
+    def run(self, spec: AttentionSpec, inputs: AttentionInputs, state: LayerState, plan: DensePlan) -> Tensor:
         rotary, positions = _rotary(spec, plan), _rope_positions(plan)
         q = apply_rope_and_store(*inputs[:3], state["keys"], state["values"], positions, plan.slots, rotary)
         return self.attend(spec, q, state, plan, inputs.sinks)
 
-    def rotate(self, spec: AttentionSpec, q: torch.Tensor, plan: DensePlan) -> torch.Tensor:
+    def rotate(self, spec: AttentionSpec, q: Tensor, plan: DensePlan) -> Tensor:
         return q if (rotary := _rotary(spec, plan)) is None else apply_rope(q, _rope_positions(plan), rotary)
 
     def attend(
-        self,
-        spec: AttentionSpec,
-        q: torch.Tensor,
-        state: LayerState,
-        plan: DensePlan,
-        sinks: torch.Tensor | None = None,
-    ) -> torch.Tensor:
+        self, spec: AttentionSpec, q: Tensor, state: LayerState, plan: DensePlan, sinks: Tensor | None = None
+    ) -> Tensor:
         """Attention of rotated queries over keys that are already stored."""
         out = q.new_empty(q.shape[0], spec.heads, spec.value_dim)
-        scoring = Scoring(spec.scale, spec.window, spec.soft_cap, plan.slopes, sinks)
+        scoring = paged.Scoring(spec.scale, spec.window, spec.soft_cap, plan.slopes, sinks)
         prefill, decode, shared, spans = plan.work.lists()
-        many, one = plan.tiles
-        partials = new_partials(spans, plan.work.partial_rows, spec.heads, spec.value_dim)
+        prefill_tile, decode_tile = plan.tiles
+        partials = paged.new_partials(spans, plan.work.partial_rows, spec.heads, spec.value_dim)
         keys, values = state["keys"], state["values"]
         for items in (prefill, shared):
             if len(items):
-                attend_many(q, keys, values, out, items, plan.pages, scoring, many, partials)
+                attend_many(q, keys, values, out, items, plan.pages, scoring, prefill_tile, partials)
         if len(decode):
-            attend(q, keys, values, out, decode, plan.pages, scoring, one, partials, plan.positions)
+            paged.attend(q, keys, values, out, decode, plan.pages, scoring, decode_tile, partials, plan.positions)
         if len(spans):
-            merge(out, partials, sinks)
+            paged.merge(out, partials, sinks)
         return out

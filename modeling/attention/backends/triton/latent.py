@@ -12,10 +12,10 @@ from modeling.attention.backends.mla import LatentBackend
 from modeling.attention.backends.triton.dense import Dense, DensePlan
 from modeling.attention.backends.triton.work import Work, plan_whole, plan_work
 from modeling.attention.specs.latent import LatentInputs, LatentSpec
-from modeling.kernels.triton.attention import merge, new_partials
-from modeling.kernels.triton.launch import card
-from modeling.kernels.triton.mla import Tile, attend, choose_tile, per_head, write
-from modeling.kernels.triton.rotary import Rotary
+from modeling.kernels.triton.attention.mla import Tile, attend, choose_tile, per_head, write
+from modeling.kernels.triton.attention.paged import merge, new_partials
+from modeling.kernels.triton.attention.rotary import Rotary
+from modeling.kernels.triton.launch import gpu_info
 
 MAX_RANK = 512
 MAX_ROTARY = 64
@@ -35,7 +35,8 @@ class Absorbed(Plan):
 
 class Latent(LatentBackend):
     def __init__(self) -> None:
-        self._constants, self._dense = Constants(), Dense()
+        self._constants = Constants()
+        self._dense = Dense()
         self._dtype = torch.float32
 
     def unsupported(self, spec: LatentSpec, device: torch.device, dtype: torch.dtype) -> list[str]:
@@ -43,8 +44,8 @@ class Latent(LatentBackend):
             f"a latent of {spec.rank} exceeds {MAX_RANK}": spec.rank > MAX_RANK,
             f"a rotary key of {spec.rotary.width} exceeds {MAX_ROTARY}": spec.rotary.width > MAX_ROTARY,
         }
-        own = [reason for reason, holds in limits.items() if holds]
-        return own + self._dense.unsupported(replace(spec.as_dense(), cache_dtype=spec.cache_dtype), device, dtype)
+        reasons = [reason for reason, holds in limits.items() if holds]
+        return reasons + self._dense.unsupported(replace(spec.as_dense(), cache_dtype=spec.cache_dtype), device, dtype)
 
     def capture(self, spec: LatentSpec) -> Capture:
         return Capture.ALWAYS
@@ -59,7 +60,7 @@ class Latent(LatentBackend):
 
     def plan_absorbed(self, spec: LatentSpec, batch: ForwardBatch) -> Absorbed:
         tile = choose_tile(spec.rank, spec.rotary.width, self._dtype, batch.device, spec.cache_dtype is not None)
-        slots = max(card(batch.device).processors * tile.resident // ceil_div(spec.heads, tile.rows), 1)
+        slots = max(gpu_info(batch.device).sms * tile.resident // ceil_div(spec.heads, tile.rows), 1)
         tokens = max(tile.rows // spec.heads, 1)
         if spec.invariant:
             work = plan_whole(batch, batch.table, None, tokens)
@@ -77,14 +78,14 @@ class Latent(LatentBackend):
     def absorbed(
         self, spec: LatentSpec, q_nope: Tensor, q_rope: Tensor, expansion: Tensor, latents: Tensor, plan: Absorbed
     ) -> Tensor:
-        mixed = self.attend(
-            spec, per_head(q_nope, expansion[:, : spec.nope_dim], spec.invariant), q_rope, latents, plan
-        )
+        q_absorbed = per_head(q_nope, expansion[:, : spec.nope_dim], spec.invariant)
+        mixed = self.attend(spec, q_absorbed, q_rope, latents, plan)
         return per_head(mixed, expansion[:, spec.nope_dim :].mT, spec.invariant)
 
     def attend(self, spec: LatentSpec, q: Tensor, q_rope: Tensor, latents: Tensor, plan: Absorbed) -> Tensor:
         """The mix of latents that each head's query [`q` | `q_rope`] asks for."""
-        out, (*lists, spans) = q.new_empty(q.shape), plan.work.lists()
+        out = q.new_empty(q.shape)
+        *lists, spans = plan.work.lists()
         partials = new_partials(spans, plan.work.partial_rows, spec.heads, spec.rank)
         for items in lists:
             if len(items):

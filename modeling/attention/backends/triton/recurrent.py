@@ -1,53 +1,117 @@
-"""The gated delta rule on the Triton kernels."""
+"""Recurrent layers on the Triton kernels: Gated DeltaNet, KDA, Mamba-2 and the short convolution."""
 
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from modeling.attention import LayerState
-from modeling.attention.backends.triton.items import InItems, ItemsPlan
-from modeling.attention.specs.gated_delta import GatedDeltaInputs, GatedDeltaSpec
+from modeling.arrays import Array, ceil_div, running_total, spread
+from modeling.attention import Backend, Capture, ForwardBatch, LayerState, Plan, copied, matched
+from modeling.attention.specs.conv import ConvInputs, ConvSpec
+from modeling.attention.specs.gated_delta import GatedDeltaInputs, GatedDeltaSpec, KDASpec
+from modeling.attention.specs.mamba2 import Mamba2Inputs, Mamba2Spec
 from modeling.kernels.reference.delta_rule import BLOCK
-from modeling.kernels.triton.channel_decay import token_scan
-from modeling.kernels.triton.delta_rule import Gates, Heads, causal_conv1d, chunked_scan, recurrent_step
+from modeling.kernels.triton.recurrent import delta_rule, mamba2
+from modeling.kernels.triton.recurrent.conv import ITEM_SIZE, convolve
 
+MAX_CONV_KERNEL = 16
 MAX_HEAD_DIM = 128
+MAX_STATE_SIZE = 256
 
 
-class Recurrent(InItems):
-    step, scan = staticmethod(recurrent_step), staticmethod(chunked_scan)
+class ItemsPlan(Plan):
+    linear_state_indices: Tensor = copied()
+    items: Tensor = copied()
+    sizes: tuple[int, int, int] = matched()
 
+    def lists(self) -> tuple[Tensor, ...]:
+        """The work items of one-token requests, of the other requests, and of those cut into blocks."""
+        return self.items.split_with_sizes(self.sizes)
+
+
+class _RecurrentBackend(Backend):
+    """The base of the backends for layers with a convolution and a recurrent state."""
+
+    def unsupported(self, spec: Any, device: torch.device, dtype: torch.dtype) -> list[str]:
+        length = spec.conv_kernel
+        return [f"a convolution over {length} tokens exceeds {MAX_CONV_KERNEL}"] if length > MAX_CONV_KERNEL else []
+
+    def capture(self, spec: Any) -> Capture:
+        return Capture.ALWAYS
+
+    def plan(self, spec: Any, batch: ForwardBatch, into: ItemsPlan | None = None) -> ItemsPlan:
+        q_lens, starts = batch.q_lens_host, running_total(batch.q_lens_host)
+        has_initial_state = batch.kv_lens_host > q_lens
+
+        def items(request: Array, offset: Array | int = 0, room: int = 0) -> Array:
+            rows = np.zeros((max(len(request), room), ITEM_SIZE), np.int32)
+            columns = request, starts[request], offset, q_lens[request], has_initial_state[request]
+            for place, column in enumerate(columns):
+                rows[: len(request), place] = column
+            return rows
+
+        single = (q_lens == 1) & (batch.decode or not batch.static)
+        request, index = spread(ceil_div(q_lens, BLOCK) * ~single)
+        room = len(batch.positions) // BLOCK + len(q_lens) if batch.static and not batch.decode else 0
+        lists = items(np.flatnonzero(single)), items(np.flatnonzero(~single)), items(request, index * BLOCK, room)
+        return ItemsPlan(
+            linear_state_indices=batch.rows,
+            items=torch.from_numpy(np.concatenate(lists)),
+            sizes=(len(lists[0]), len(lists[1]), len(lists[2])),
+        ).place(batch.device, into)
+
+
+class GatedDelta(_RecurrentBackend):
     def unsupported(self, spec: GatedDeltaSpec, device: torch.device, dtype: torch.dtype) -> list[str]:
         size = max(spec.key_dim, spec.value_dim)
-        own = [f"recurrent heads of size {size} exceed {MAX_HEAD_DIM}"] if size > MAX_HEAD_DIM else []
-        return own + super().unsupported(spec, device, dtype)
+        too_large = [f"recurrent heads of size {size} exceed {MAX_HEAD_DIM}"] if size > MAX_HEAD_DIM else []
+        return too_large + super().unsupported(spec, device, dtype)
 
     def run(self, spec: GatedDeltaSpec, inputs: GatedDeltaInputs, state: LayerState, plan: ItemsPlan) -> Tensor:
         mixed, rows = inputs.mixed, plan.linear_state_indices
-        heads = Heads(spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim)
-        gates = Gates(inputs.b, inputs.a, inputs.a_bias, inputs.log_rate)
+        heads = delta_rule.Heads(spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim)
+        gates = delta_rule.Gates(inputs.b, inputs.a, inputs.a_bias, inputs.log_rate)
+        kda = isinstance(spec, KDASpec)
         qkv, out = mixed.new_empty(mixed.shape), mixed.new_empty(len(mixed), spec.value_heads, spec.value_dim)
         singles, requests, blocks = plan.lists()
         if len(singles):
-            causal_conv1d(mixed, inputs.filters, state["history"], qkv, singles, rows, heads, 1)
-            self.step(qkv, gates, state["memory"], out, singles, rows, heads)
+            delta_rule.causal_conv1d(mixed, inputs.filters, state["history"], qkv, singles, rows, heads, 1)
+            delta_rule.token_scan(qkv, gates, state["memory"], out, singles, rows, heads, kda)
         if len(requests):
-            causal_conv1d(mixed, inputs.filters, state["history"], qkv, blocks, rows, heads, BLOCK)
-            self.scan(qkv, gates, state["memory"], out, blocks, requests, rows, heads)
+            delta_rule.causal_conv1d(mixed, inputs.filters, state["history"], qkv, blocks, rows, heads, BLOCK)
+            if kda:
+                delta_rule.token_scan(qkv, gates, state["memory"], out, requests, rows, heads, kda)
+            else:
+                delta_rule.chunked_scan(qkv, gates, state["memory"], out, blocks, requests, rows, heads)
         return out
 
 
-class KDA(Recurrent):
-    step = staticmethod(token_scan)
+class Mamba2(_RecurrentBackend):
+    def unsupported(self, spec: Mamba2Spec, device: torch.device, dtype: torch.dtype) -> list[str]:
+        too_large = [f"a state of size {spec.state_size} exceeds {MAX_STATE_SIZE}"] * (spec.state_size > MAX_STATE_SIZE)
+        return too_large + super().unsupported(spec, device, dtype)
 
-    @staticmethod
-    def scan(
-        qkv: Tensor,
-        gates: Gates,
-        memory: Tensor,
-        out: Tensor,
-        blocks: Tensor,
-        requests: Tensor,
-        rows: Tensor,
-        heads: Heads,
-    ) -> None:
-        token_scan(qkv, gates, memory, out, requests, rows, heads)
+    def run(self, spec: Mamba2Spec, inputs: Mamba2Inputs, state: LayerState, plan: ItemsPlan) -> Tensor:
+        singles, requests, blocks = plan.lists()
+        mixed, rows = inputs.mixed, plan.linear_state_indices
+        steps = mamba2.Steps(inputs.dt, inputs.dt_bias, inputs.log_rate, inputs.skip, spec.dt_limit)
+        xbc, out = mixed.new_empty(mixed.shape), mixed.new_empty(len(mixed), spec.heads, spec.head_dim)
+        if len(singles):
+            convolve(mixed, inputs.filters, inputs.bias, state["history"], xbc, singles, rows, 1)
+            mamba2.state_update(xbc, steps, state["memory"], out, singles, rows, spec.groups)
+        if len(requests):
+            convolve(mixed, inputs.filters, inputs.bias, state["history"], xbc, blocks, rows, BLOCK)
+            mamba2.chunked_scan(xbc, steps, state["memory"], out, requests, rows, spec.groups)
+        return out
+
+
+class Conv(_RecurrentBackend):
+    def run(self, spec: ConvSpec, inputs: ConvInputs, state: LayerState, plan: ItemsPlan) -> Tensor:
+        (singles, _, blocks), rows = plan.lists(), plan.linear_state_indices
+        out = inputs.x.new_empty(inputs.x.shape)
+        gates = (inputs.input_gate, inputs.output_gate)
+        for items, tokens in ((singles, 1), (blocks, BLOCK)):
+            if len(items):
+                convolve(inputs.x, inputs.filters, inputs.bias, state["history"], out, items, rows, tokens, gates)
+        return out

@@ -1,4 +1,4 @@
-"""Cuts a batch into the work items of `kernels.triton.attention`, on the host.
+"""Cuts a batch into the work items of the paged attention kernel, on the host: split-KV and shared prefixes.
 
 For a static batch each list is padded to a bound that depends only on the batch's shape.
 """
@@ -8,13 +8,13 @@ import torch
 
 from modeling.arrays import Array, ceil_div, ranges, running_total, spread
 from modeling.attention import ForwardBatch, PageTable, Plan, copied, matched, rebound
-from modeling.kernels.triton.attention import BIDIRECTIONAL, ITEM_FIELDS
+from modeling.kernels.triton.attention.paged import BIDIRECTIONAL, ITEM_FIELDS
 
 SPLIT_GRAIN = 64
 """Key ranges are cut at multiples of this."""
 MAX_SPLITS = 64
 SHARED_GROUPS = 16
-"""Only so many shared prefixes, those that save most, are attended once. With fewer items than this they are split."""
+"""At most this many shared prefixes, those that save most, are attended once. Fewer items than this are split."""
 SHARED_SPLITS = 4
 
 
@@ -28,7 +28,7 @@ class Work(Plan):
     """The page starts, query lengths, KV lengths and shared prefixes that the lists were made for."""
 
     def still_fits(self, batch: ForwardBatch, table: PageTable) -> bool:
-        """Whether the same requests decode a few tokens later, as a kernel that follows positions can serve."""
+        """Whether the lists also serve `batch`: the same requests, a few decoded tokens later."""
         starts, q_lens, lengths, shared = self.planned
         if not (batch.decode or batch.verify) or batch.shared is not shared:
             return False
@@ -38,14 +38,14 @@ class Work(Plan):
         return growth.min() >= 0 and growth.max() < SPLIT_GRAIN // 2
 
     def lists(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Items of many tokens, of one token and of shared prefixes; and the spans."""
+        """The work items of prefill, of decode and of shared prefixes; and each token's span of partial results."""
         prefill, decode, shared, tokens = self.sizes
         parts = self.packed.split([prefill, decode, shared, len(self.packed) - prefill - decode - shared])
         return parts[0], parts[1], parts[2], parts[3].view(-1, 2)[:tokens]
 
 
 def work_items(room: int | None, **columns: Array | int) -> Array:
-    """Rows of ITEM_FIELDS, the longest first so that short ones fill the card's tail.
+    """Rows of ITEM_FIELDS, padded to `room`, with the longest first so that short ones fill the last wave.
 
     Lengths count in whole blocks. That keeps a request's tiles together, and they find its keys in the L2 cache.
     """
@@ -62,7 +62,7 @@ def _first_key(positions: Array, window: int | None) -> Array:
 
 
 def _cut_at_blocks(starts: Array, blocks: Array) -> tuple[Array, Array, Array, Array]:
-    """Runs of tokens that lie in one request, and in one block or none: their requests, starts, lengths and which."""
+    """Cut tokens at the edges of requests and images. Returns each run's request, start, length, and if in an image."""
     bounds = np.union1d(starts, blocks)
     first = bounds[:-1]
     return starts.searchsorted(first, "right") - 1, first, np.diff(bounds), np.isin(first, blocks[:, 0])
@@ -122,7 +122,7 @@ def _shared(batch: ForwardBatch, table: PageTable, tile: int) -> tuple[Array, Ar
 def plan_whole(
     batch: ForwardBatch, table: PageTable, window: int | None, tile: int, blocks: Array | None = None
 ) -> Work:
-    """Only items of many tokens, even for one: no keys are split or shared, so no result depends on the batch."""
+    """Work for `deterministic=True`: only prefill items, with no split or shared keys, so no batch changes a result."""
     items = _prefill(batch, table, np.ones(len(batch.q_lens_host), bool), window, tile, blocks)
     planned = (table.starts_host, batch.q_lens_host, batch.kv_lens_host, None)
     return Work(packed=torch.from_numpy(items), sizes=(len(items), 0, 0, 0), partial_rows=0, planned=planned)
@@ -137,27 +137,29 @@ def plan_work(
     share: bool,
     blocks: Array | None = None,
 ) -> Work:
-    """`tile` is the number of tokens in an item of many. `slots` is the number of items that the card runs at once.
+    """`tile` is the number of tokens in a prefill item. `slots` is the number of items that the GPU runs at once.
 
     With `share`, a prefix that requests have in common is attended once for all of them. `blocks` attend both ways.
     """
     q_lens, kv_lens = batch.q_lens_host, batch.kv_lens_host
     planned = (table.starts_host.copy(), q_lens.copy(), kv_lens.copy(), batch.shared)
-    none = np.zeros((0, len(ITEM_FIELDS)), np.int32)
-    # Each token of a verification is attended as one that decodes, so that its keys can be split over the card.
+    no_items = np.zeros((0, len(ITEM_FIELDS)), np.int32)
+    # Each token of a verification is attended as one that decodes, so that its keys can be split over the GPU.
     single = (q_lens == 1) & (batch.decode or not batch.static) | batch.verify
-    prefill = none if batch.decode or batch.verify else _prefill(batch, table, ~single, window, tile, blocks)
+    prefill = no_items if batch.decode or batch.verify else _prefill(batch, table, ~single, window, tile, blocks)
     requests, place = spread(q_lens * single)
     if not len(requests):
         return Work(packed=torch.from_numpy(prefill), sizes=(len(prefill), 0, 0, 0), partial_rows=0, planned=planned)
 
     token, end = running_total(q_lens)[requests] + place, (kv_lens - q_lens)[requests] + place + 1
-    shared, start, taken = none, _first_key(end - 1, window), np.zeros_like(end)
+    shared = no_items
+    start, taken = _first_key(end - 1, window), np.zeros_like(end)
     if share and batch.shared is not None and window is None:
         shared, start, taken = _shared(batch, table, tile)
 
-    # Split long requests until the card is full. Each is cut evenly, so there are at most requests + slots items.
-    keys, slots = end - start, min(slots, MAX_SPLITS * len(requests))
+    # Split long requests until the GPU is full. Each is cut evenly, so there are at most requests + slots items.
+    keys = end - start
+    slots = min(slots, MAX_SPLITS * len(requests))
     even = ceil_div(int(keys.sum()), slots)
     step = ceil_div(keys, np.maximum(keys // even, 1) * SPLIT_GRAIN) * SPLIT_GRAIN
     splits = ceil_div(keys, step)

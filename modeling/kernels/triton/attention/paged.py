@@ -1,0 +1,313 @@
+"""Paged attention over a list of work items. One kernel serves prefill, split-KV decode and shared prefixes.
+
+An item is a run of query tokens against a range of one request's keys. The rows of its tile are (token, query head of
+one KV head), so each key is loaded once for the whole group. An item either finishes its tokens or leaves a partial
+result with its log-sum-exp, which `merge` joins.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from modeling.kernels.triton.fp8 import query_for_cache, widen, widen_pairs
+from modeling.kernels.triton.launch import INTERPRETED, LOG2E, await_inputs, gpu_info, pdl, pow2, row_major, tanh
+
+ITEM_FIELDS = ("token", "count", "position", "page_start", "key_start", "key_end", "split", "last")
+"""The int32 columns of a work list. `split` is -1 for an item that finishes its tokens. A count of 0 is padding.
+
+`last` is 1 for the one-token item that holds its request's newest key. It is BIDIRECTIONAL for an item whose tokens
+see all keys up to `key_end`, though their sliding windows still start by their positions.
+"""
+BIDIRECTIONAL = 2
+_BIDIRECTIONAL = tl.constexpr(BIDIRECTIONAL)
+FIELDS = tl.constexpr(len(ITEM_FIELDS))
+REQUEST_BOUNDS = (8, 16, 32, 192)
+"""The batch sizes at which the decode tile changes."""
+
+
+class Tile(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    invariant: bool = False
+    """Whether a token's result must not depend on the item that holds it."""
+
+    @property
+    def resident(self) -> int:
+        """How many decode programs keep an SM busy."""
+        return 8 if self.warps < 4 or self.keys > 64 else 4
+
+
+def choose_tile(
+    group: int, head_dim: int, dtype: torch.dtype, device: torch.device, one_token: bool, requests: int = 1
+) -> Tile:
+    """Kernel settings by shape. Tiles shrink with the bytes of a key, to fit shared memory.
+
+    Many requests are read fastest by many small programs. Few requests wait least for few wide ones. In between, all
+    small programs would start at once and the longest finish alone, so wide ones run in turns, the longest first.
+
+    Time any change in a whole step. Programs that fill an SM's shared memory shrink its L1 cache for all the
+    kernels that PDL chains to them, and the GEMMs for up to 16 tokens are then a quarter slower.
+    """
+    key_bytes = pow2(head_dim, 16) * dtype.itemsize
+    gpu = gpu_info(device)
+    if dtype.itemsize > 2 or not (gpu.hopper or (gpu.ampere and key_bytes <= 256)):
+        return Tile(pow2(group, 16 if one_token or key_bytes > 512 else 32), 32 if key_bytes <= 512 else 16, 4, 2)
+    if key_bytes > 512:
+        return Tile(pow2(group, 16), 32 if requests == 1 else 16, 4, 3) if one_token else Tile(64, 32, 8, 2)
+    if not one_token:
+        stages = min(gpu.shared_memory // (44 << 10), 5)  # Each has 32 KB of keys and values, beside the queries.
+        return Tile(128, 64 if key_bytes <= 256 else 32, 8, stages)
+    if requests == 1:
+        return Tile(pow2(group, 16), 64, 4, 2)
+    if group > 16 or key_bytes > 256:
+        return Tile(pow2(group, 16), 64 if key_bytes <= 256 else 32, 4, 3)
+    tiny, small, medium, large = REQUEST_BOUNDS
+    if key_bytes < 256 or requests <= tiny:
+        return Tile(16, 64, 2, 3)
+    if requests <= small:
+        return Tile(16, 32, 4, 3)
+    return Tile(16, 128, 4, 3) if gpu.hopper and medium < requests <= large else Tile(16, 32, 1, 3)
+
+
+def fp8_tile(tile: Tile, head_dim: int, dtype: torch.dtype, device: torch.device, requests: int) -> Tile:
+    """The decode tile for an FP8 KV cache: smaller keys need more loads in flight."""
+    if not gpu_info(device).hopper or head_dim != 128 or tile.rows > 16 or dtype.itemsize > 2:
+        return tile
+    return Tile(16, 64, 4, 3) if requests <= REQUEST_BOUNDS[2] else Tile(16, 32, 1, 5)
+
+
+def invariant_tile(group: int, head_dim: int, dtype: torch.dtype, device: torch.device) -> Tile:
+    """One tile for prefill and decoding, so that both run the very same code."""
+    if gpu_info(device).hopper and dtype.itemsize == 2 and head_dim in (64, 128) and group <= 64:
+        return Tile(64, 64, 4, 3, True)
+    return choose_tile(group, head_dim, torch.float32, device, one_token=False)._replace(invariant=True)
+
+
+class Scoring(NamedTuple):
+    """How dot products become weights. `slopes` and `sinks` are [heads]."""
+
+    scale: float
+    window: int | None = None
+    soft_cap: float | None = None
+    slopes: Tensor | None = None
+    sinks: Tensor | None = None
+
+
+class Partials(NamedTuple):
+    """Split-KV results. Split s of token t is row spans[t, 0] + s, and spans[t, 1] counts the token's splits."""
+
+    spans: Tensor
+    outputs: Tensor
+    lse: Tensor
+
+
+def new_partials(spans: Tensor, rows: int, heads: int, size: int) -> Partials:
+    outputs = torch.empty(rows, heads, size, dtype=torch.float32, device=spans.device)
+    return Partials(spans, outputs, outputs.new_empty(rows, heads))
+
+
+@triton.jit
+def _scan(
+    acc, peak, mass, q, keys, values, pages, position, last_key, slope, start, end, key_end,
+    K_STRIDES: tl.constexpr, V_STRIDES: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
+    SCALE: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr, ALIBI: tl.constexpr,
+    KEYS: tl.constexpr, MASKED: tl.constexpr, ALIGNED: tl.constexpr = False,
+):  # fmt: skip
+    """Fold keys [start, end) into an online softmax in base 2. Unless MASKED, every row sees every one of them.
+
+    `peak` is each row's largest score so far, and `mass` the sum of its weights. ALIGNED blocks begin at multiples of
+    KEYS, so a row meets the same blocks in whichever item it lies.
+    """
+    PAIRED: tl.constexpr = values.dtype.element_ty == tl.int16
+    if PAIRED:
+        acc, odd = tl.split(tl.reshape(acc, (acc.shape[0], acc.shape[1] // 2, 2)))
+    channel, v_channel = tl.arange(0, q.shape[1])[None, :], tl.arange(0, acc.shape[1])[None, :]
+    for first in range(start // KEYS * KEYS if ALIGNED else start, end, KEYS):
+        key = first + tl.arange(0, KEYS)
+        stored = key < key_end if MASKED else tl.full((KEYS,), True, tl.int1)
+        if ALIGNED and WINDOW is not None:
+            stored &= key >= start
+        page, place = tl.load(pages + key.to(tl.uint32) // PAGE, stored, 0).to(tl.int64), key.to(tl.uint32) % PAGE
+        k_rows = (keys + page * K_STRIDES[0] + place * K_STRIDES[1])[:, None]
+        v_rows = (values + page * V_STRIDES[0] + place * V_STRIDES[1])[:, None]
+        k = widen(tl.load(k_rows + channel, stored[:, None] & (channel < DIM), 0.0), q.dtype)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+
+        factor: tl.constexpr = LOG2E if CAP is not None or ALIBI else SCALE * LOG2E
+        if CAP is not None:
+            scores = CAP * tanh(scores * (SCALE / CAP))
+        elif ALIBI:
+            scores *= SCALE
+        if ALIBI:
+            scores += slope[:, None] * (key[None, :] - position[:, None]).to(tl.float32)
+        if MASKED:
+            visible = key[None, :] <= last_key[:, None]
+            if WINDOW is not None:
+                visible &= key[None, :] > position[:, None] - WINDOW
+            scores = tl.where(visible, scores, float("-inf"))
+
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * factor)
+        weights, shrink = tl.exp2(scores * factor - new_peak[:, None]), tl.exp2(peak - new_peak)
+        peak, mass = new_peak, mass * shrink + tl.sum(weights, 1)
+        v = tl.load(v_rows + v_channel, stored[:, None] & (v_channel < V_DIM // (1 + PAIRED)), 0.0)
+        if PAIRED:
+            v, odd_v = widen_pairs(v, keys.dtype.element_ty)
+            odd = tl.dot(weights.to(q.dtype), odd_v, odd * shrink[:, None])
+        acc = tl.dot(weights.to(q.dtype), widen(v, q.dtype), acc * shrink[:, None], input_precision="ieee")
+    if PAIRED:
+        acc = tl.interleave(acc, odd)
+    return acc, peak, mass
+
+
+@triton.jit
+def _attend(
+    q, keys, values, out, items, pages, positions, slopes, sinks, spans, partial_outputs, partial_lse, q_stride,
+    K_STRIDES: tl.constexpr, V_STRIDES: tl.constexpr, PAGE: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
+    SCALE: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr, EDGES: tl.constexpr,
+    ALIGNED: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    item, kv_head = items + tl.program_id(0) // KV_HEADS * FIELDS, tl.program_id(0) % KV_HEADS
+    first_token, count, first_position = tl.load(item), tl.load(item + 1), tl.load(item + 2)
+    pages += tl.load(item + 3)
+    key_start, key_end, split = tl.load(item + 4), tl.load(item + 5), tl.load(item + 6)
+    if positions is not None:
+        first_position = tl.load(positions + first_token)
+        key_end = tl.where(tl.load(item + 7) == 1, first_position + 1, key_end)
+        if WINDOW is not None:
+            key_start = tl.maximum(key_start, first_position + 1 - WINDOW)
+    await_inputs(PDL, BRIEF=True)
+    if count == 0:
+        return
+
+    row = tl.arange(0, ROWS)
+    token = (first_token + row // GROUP).to(tl.int64)
+    head = kv_head * GROUP + row % GROUP
+    position = first_position + row // GROUP
+    live, last_key = row // GROUP < count, tl.minimum(position, key_end - 1)
+    if WINDOW is not None and positions is None:
+        last_key = tl.where(tl.load(item + 7) == _BIDIRECTIONAL, key_end - 1, last_key)
+    channel, v_channel = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_V)[None, :]
+    query = tl.load(q + (token * q_stride + head * DIM)[:, None] + channel, live[:, None] & (channel < DIM), 0.0)
+    query = query_for_cache(query, keys)
+    keys += kv_head.to(tl.int64) * K_STRIDES[2]
+    values += kv_head.to(tl.int64) * V_STRIDES[2]
+    ALIBI: tl.constexpr = slopes is not None
+    slope = tl.load(slopes + head) if ALIBI else 0.0
+
+    acc = tl.zeros((ROWS, BLOCK_V), tl.float32)
+    peak, mass = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
+    if EDGES:  # Mask only the blocks at the window's edge and on the diagonal.
+        if WINDOW is not None:
+            edge = tl.cdiv(tl.maximum(first_position + count - WINDOW - key_start, 0), KEYS) * KEYS + key_start
+            acc, peak, mass = _scan(
+                acc, peak, mass, query, keys, values, pages, position, last_key, slope, key_start, edge, key_end,
+                K_STRIDES, V_STRIDES, PAGE, DIM, V_DIM, SCALE, WINDOW, CAP, ALIBI, KEYS, True,
+            )  # fmt: skip
+            key_start = edge
+        diagonal = tl.maximum(tl.minimum(first_position + 1, key_end) - key_start, 0) // KEYS * KEYS + key_start
+        acc, peak, mass = _scan(
+            acc, peak, mass, query, keys, values, pages, position, last_key, slope, key_start, diagonal, key_end,
+            K_STRIDES, V_STRIDES, PAGE, DIM, V_DIM, SCALE, WINDOW, CAP, ALIBI, KEYS, False,
+        )  # fmt: skip
+        key_start = diagonal
+    acc, peak, mass = _scan(
+        acc, peak, mass, query, keys, values, pages, position, last_key, slope, key_start, key_end, key_end,
+        K_STRIDES, V_STRIDES, PAGE, DIM, V_DIM, SCALE, WINDOW, CAP, ALIBI, KEYS, True, ALIGNED,
+    )  # fmt: skip
+
+    written = live[:, None] & (v_channel < V_DIM)
+    if split >= 0:
+        place = (tl.load(spans + 2 * token, live, 0) + split).to(tl.int64) * (KV_HEADS * GROUP) + head
+        tl.store(partial_outputs + place[:, None] * V_DIM + v_channel, acc * (1 / mass)[:, None], written)
+        tl.store(partial_lse + place, peak + tl.log2(mass), live)
+        return
+    if sinks is not None:
+        mass += tl.exp2(tl.load(sinks + head).to(tl.float32) * LOG2E - peak)
+    out += ((token * (KV_HEADS * GROUP) + head) * V_DIM)[:, None] + v_channel
+    tl.store(out, acc * (1 / mass)[:, None], written)
+
+
+def _in_pairs(values: Tensor, q: Tensor, tile: Tile) -> Tensor:
+    """FP8 values as int16, where that pays. The GPU transposes 16-bit tiles as it reads them, but bytes one by one."""
+    if not (
+        values.itemsize == 1 and q.itemsize == 2 and tile.rows == 16 and (INTERPRETED or gpu_info(q.device).hopper)
+    ):
+        return values
+    even = all(n % 2 == 0 for n in (values.shape[-1], values.data_ptr(), *values.stride()[:3]))
+    return values.view(torch.int16) if even and values.shape[-1] >= 32 else values
+
+
+def attend(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    out: Tensor,
+    items: Tensor,
+    pages: Tensor,
+    scoring: Scoring,
+    tile: Tile,
+    partials: Partials,
+    positions: Tensor | None = None,
+) -> None:
+    """q, out: [tokens, heads, size]. keys, values: [pages, page size, KV heads, size], contiguous in the last axis.
+
+    One-token items follow `positions`, so a list stays right while its requests grow by less than its shortest split.
+    """
+    q = row_major(q)
+    (_, page, kv_heads, dim), v_dim = keys.shape, values.shape[-1]
+    values = _in_pairs(values, q, tile)
+    _attend[(len(items) * kv_heads,)](
+        q, keys, values, out, items, pages, positions, scoring.slopes, scoring.sinks, *partials, q.stride(0),
+        keys.stride()[:3], values.stride()[:3], page, kv_heads, q.shape[1] // kv_heads, dim, v_dim,
+        scoring.scale, scoring.window, scoring.soft_cap,
+        tile.rows, tile.keys, pow2(dim, 16), pow2(v_dim, 16), tile.rows > 16 and not tile.invariant, tile.invariant,
+        num_warps=tile.warps, num_stages=tile.stages, **pdl(q.device),
+    )  # fmt: skip
+
+
+@triton.jit
+def _merge(
+    out, sinks, spans, outputs, lse,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, TOGETHER: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
+    token, head = tl.program_id(0), tl.program_id(1) * TOGETHER + tl.arange(0, TOGETHER)
+    first, count = tl.load(spans + 2 * token), tl.load(spans + 2 * token + 1)
+    await_inputs(PDL, BRIEF=True)
+    if count == 0:
+        return
+    channel = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
+    acc = tl.zeros((TOGETHER, BLOCK), tl.float32)
+    peak, mass = tl.full((TOGETHER,), -1e30, tl.float32), tl.zeros((TOGETHER,), tl.float32)
+    for start in range(0, count, SPLITS):
+        split = start + tl.arange(0, SPLITS)[None, :]
+        place, inside = (first + split).to(tl.int64) * HEADS + head[:, None], split < count
+        split_lse = tl.load(lse + place, inside, float("-inf"))
+        output = tl.load(outputs + place[:, :, None] * SIZE + channel, inside[:, :, None] & (channel < SIZE), 0.0)
+        new_peak = tl.maximum(peak, tl.max(split_lse, 1))
+        weights, shrink = tl.exp2(split_lse - new_peak[:, None]), tl.exp2(peak - new_peak)
+        acc = acc * shrink[:, None] + tl.sum(output * weights[:, :, None], 1)
+        peak, mass = new_peak, mass * shrink + tl.sum(weights, 1)
+    if sinks is not None:
+        mass += tl.exp2(tl.load(sinks + head).to(tl.float32) * LOG2E - peak)
+    rows = out + (token.to(tl.int64) * HEADS + head)[:, None] * SIZE
+    tl.store(rows + channel, acc / mass[:, None], (channel < SIZE)[None, :])
+
+
+def merge(out: Tensor, partials: Partials, sinks: Tensor | None = None) -> None:
+    """Combine the splits of each token by their log-sum-exps, which are in base 2."""
+    _, heads, size = out.shape
+    # A lone token has the most splits, which narrow programs read all at once.
+    together, channels = (1, 32) if len(partials.spans) == 1 else (math.gcd(heads, 4), pow2(size))
+    _merge[len(partials.spans), heads // together, triton.cdiv(size, channels)](
+        out, sinks, *partials, heads, size, together, max(2048 // channels, 4), channels,
+        num_warps=together, **pdl(out.device),
+    )  # fmt: skip

@@ -1,0 +1,110 @@
+"""MoE experts for a few tokens: two GEMV kernels, whose pace is set by the bytes of the chosen weights."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from modeling.kernels.reference.activation import Activation
+from modeling.kernels.reference.experts import Stacked
+from modeling.kernels.reference.routing import Routes
+from modeling.kernels.triton.activation import apply, apply_gated
+from modeling.kernels.triton.launch import INTERPRETED, await_inputs, pdl, pow2
+
+
+class Tile(NamedTuple):
+    outputs: int
+    weights: int
+    """How many weights are loaded at a time."""
+    warps: int
+
+    def columns(self, inputs: int, rows_per_output: int) -> int:
+        return max(min(pow2(inputs), self.weights // (self.outputs * rows_per_output)), 8)
+
+
+# From a sweep over the experts of Qwen3-30B-A3B and DeepSeek-V2-Lite on an H200.
+GATE_UP = Tile(32, 8192, 4) if INTERPRETED else Tile(1, 4096, 4)
+DOWN = Tile(32, 4096, 4) if INTERPRETED else Tile(4, 8192, 8)
+
+
+@triton.jit
+def _row_products(rows, vectors, live, INPUTS: tl.constexpr, COLUMNS: tl.constexpr, AWAIT: tl.constexpr):
+    """The dot product of each row with its vector, both given as columns of pointers. Rows are loaded a step ahead."""
+    column = tl.arange(0, COLUMNS)[None, :]
+    ahead = tl.load(rows + column, live & (column < INPUTS), 0.0, eviction_policy="evict_first")
+    await_inputs(AWAIT)
+    total = tl.zeros((rows.shape[0], COLUMNS // 8), tl.float32)
+    for start in tl.static_range(0, INPUTS, COLUMNS):
+        tile, values = ahead, tl.load(vectors + start + column, start + column < INPUTS, 0.0)
+        if start + COLUMNS < INPUTS:
+            following = start + COLUMNS + column
+            ahead = tl.load(rows + following, live & (following < INPUTS), 0.0, eviction_policy="evict_first")
+        total += tl.sum(tl.reshape(tile.to(tl.float32) * values.to(tl.float32), (rows.shape[0], COLUMNS // 8, 8)), 2)
+    return tl.sum(total, 1)
+
+
+@triton.jit
+def _gate_up(
+    x, weight, bias, ids, out, WIDTH: tl.constexpr, SIZE: tl.constexpr, TOP_K: tl.constexpr,
+    FUNCTION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """ROWS outputs of one pair. With a gate, the rows that are read alternate between gate and up."""
+    HALVES: tl.constexpr = 2 if GATED else 1
+    pair, lane = tl.program_id(0), tl.arange(0, HALVES * ROWS)
+    output = tl.program_id(1) * ROWS + lane // HALVES
+    await_inputs(PDL)
+    row = tl.load(ids + pair).to(tl.int64) * (HALVES * WIDTH) + lane % HALVES * WIDTH + output
+    vector = x + pair // TOP_K * SIZE
+    y = _row_products(weight + row[:, None] * SIZE, vector, (output < WIDTH)[:, None], SIZE, COLUMNS, False)
+    if bias is not None:
+        y += tl.load(bias + row, output < WIDTH).to(tl.float32)
+    if GATED:
+        gate, up = tl.split(tl.reshape(y, (ROWS, 2)))
+        y = apply_gated(gate, up, FUNCTION, LIMIT, SHIFT)
+    else:
+        y = apply(y, FUNCTION)
+    output = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    tl.store(out + pair * WIDTH + output, y, output < WIDTH)
+
+
+@triton.jit
+def _down(
+    inner, weight, bias, ids, weights, residual, out, WIDTH: tl.constexpr, SIZE: tl.constexpr, TOP_K: tl.constexpr,
+    BLOCK_K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    token, lane = tl.program_id(0), tl.arange(0, ROWS * BLOCK_K)
+    output, pair = tl.program_id(1) * ROWS + lane // BLOCK_K, token * TOP_K + tl.minimum(lane % BLOCK_K, TOP_K - 1)
+    live = (output < SIZE) & (lane % BLOCK_K < TOP_K)
+    # The routes can be read before waiting: `_gate_up` let this kernel start only after it had waited for them itself.
+    row, route_weight = tl.load(ids + pair).to(tl.int64) * SIZE + output, tl.load(weights + pair, live, 0.0)
+    rows, vectors = weight + row[:, None] * WIDTH, inner + pair[:, None] * WIDTH
+    y = _row_products(rows, vectors, live[:, None], WIDTH, COLUMNS, PDL)
+    if bias is not None:
+        y += tl.load(bias + row, live, 0.0).to(tl.float32)
+    total = tl.sum(tl.reshape(y * route_weight, (ROWS, BLOCK_K)), 1)
+    output = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    if residual is not None:
+        total += tl.load(residual + token * SIZE + output, output < SIZE).to(tl.float32)
+    tl.store(out + token * SIZE + output, total, output < SIZE)
+
+
+def moe_gemv(
+    x: Tensor, routes: Routes, gate_up: Stacked, down: Stacked, activation: Activation, residual: Tensor | None
+) -> Tensor:
+    """`mix_experts` for contiguous tensors. Programs for the same rows run together, and share them in the L2 cache."""
+    (tokens, top_k), (_, size, width) = routes.ids.shape, down.weight.shape
+    launch = pdl(x.device)
+    inner, out = x.new_empty(tokens * top_k, width), torch.empty_like(x)
+    rows = GATE_UP.outputs * (1 if activation.gated else 2)
+    _gate_up[tokens * top_k, triton.cdiv(width, rows)](
+        x, *gate_up, routes.ids, inner, width, size, top_k, *activation,
+        rows, GATE_UP.columns(size, 2), num_warps=GATE_UP.warps, **launch,
+    )  # fmt: skip
+    _down[tokens, triton.cdiv(size, DOWN.outputs)](
+        inner, *down, *routes, residual, out, width, size, top_k,
+        pow2(top_k), DOWN.outputs, DOWN.columns(width, pow2(top_k)), num_warps=DOWN.warps, **launch,
+    )  # fmt: skip
+    return out

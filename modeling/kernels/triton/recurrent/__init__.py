@@ -1,0 +1,1 @@
+"""Recurrent layers: Gated DeltaNet, KDA, Mamba-2 and their causal convolutions."""

@@ -1,0 +1,1 @@
+"""Sparse attention: DeepSeek's indexer and KV compressor, and Double Sparsity."""
