@@ -75,8 +75,8 @@ def render() -> str:
         parts += [f"## {title}", use, _options(keywords)]
     parts += [
         "## Commands",
-        "Each option above is also a flag: `max_new_tokens` is `--max-new-tokens`, and `triton=False` is `--no-triton`.\n"
-        "These are the commands' other arguments.",
+        "Each option above is also a flag: `max_new_tokens` is `--max-new-tokens`, and `triton=False` is\n"
+        "`--no-triton`. These are the commands' other arguments.",
         *_commands(),
     ]
     return "\n\n".join(parts) + "\n"

@@ -43,6 +43,8 @@ def from_config(config: str | os.PathLike[str] | Mapping[str, Any], **options: U
 
 def load(config: ModelConfig, options: LoadOptions, adapter: AdapterFiles | None = None) -> LanguageModel:
     """The model of `config`, with `adapter` active if there is one."""
+    if options.processes > 1:
+        config.build(options)  # What the model cannot do is refused before any rank waits for another.
     world = join(options)
     plan = plan_load(config, with_local_device(options), world.model)
     model, source = plan.model, config.source

@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
+from functools import cached_property
 from typing import Any, ClassVar, Generic
 
 import torch
 from typing_extensions import TypeVar
 
+from modeling.arrays import upload
 from modeling.attention.batch import ForwardBatch
 from modeling.attention.spec import Spec
 from modeling.attention.state import LayerState, StatePart
@@ -98,3 +100,13 @@ class Backend(ABC, Generic[SpecT]):
 
     def prepare(self, specs: Sequence[Spec], device: torch.device, dtype: torch.dtype) -> None:
         """Called once before the first step, with the spec of every layer of the model, in order."""
+
+    def constant(self, values: tuple[float, ...], device: torch.device) -> torch.Tensor:
+        """A spec's RoPE frequencies or ALiBi slopes as a float32 tensor, which is uploaded only once."""
+        if (values, device) not in self._constants:
+            self._constants[values, device] = upload(torch.tensor(values, dtype=torch.float32, device="cpu"), device)
+        return self._constants[values, device]
+
+    @cached_property
+    def _constants(self) -> dict[tuple[tuple[float, ...], torch.device], torch.Tensor]:
+        return {}

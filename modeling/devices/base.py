@@ -1,5 +1,6 @@
 """The contract of a device."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -10,6 +11,12 @@ import torch
 from modeling.errors import ModelingError
 
 T = TypeVar("T")
+
+
+def fall_back(dtype: torch.dtype, reason: str) -> tuple[torch.dtype, str]:
+    """A result of `choose_dtype` that the user is warned of."""
+    warnings.warn(f"Computing in {str(dtype).removeprefix('torch.')}, because {reason}.", stacklevel=2)
+    return dtype, reason
 
 
 class Device(ABC):

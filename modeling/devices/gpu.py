@@ -8,8 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from modeling.devices.base import Device
-from modeling.devices.queued import fall_back
+from modeling.devices.base import Device, fall_back
 from modeling.errors import ModelingError
 from modeling.kernels.availability import triton_problem
 

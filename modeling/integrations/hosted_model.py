@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from modeling.attention import Backend, ForwardBatch
-from modeling.attention.backends.constants import Constants
 from modeling.attention.backends.reference.dense import plan_rope
 from modeling.attention.specs.latent import LatentInputs, LatentSpec
 from modeling.errors import ModelingError
@@ -27,15 +26,12 @@ from modeling.parallel.process_group import HostRanks
 class HostAttention(Backend):
     """Plans RoPE. A subclass hands the rest to the host's layers, which have the step's metadata and the cache."""
 
-    def __init__(self) -> None:
-        self._constants = Constants()
-
     def unsupported(self, spec: Any, device: torch.device, dtype: torch.dtype) -> list[str]:
         return []  # The config's parser has refused other kinds, and features depend on the host's backend.
 
     def plan(self, spec: Any, batch: ForwardBatch, into: None = None) -> CosSin | None:
         # The host's context ends where LongRoPE would switch.
-        return plan_rope(spec.rotary and replace(spec.rotary, long_frequencies=None), batch, self._constants)
+        return plan_rope(spec.rotary and replace(spec.rotary, long_frequencies=None), batch, self)
 
 
 def rotated_latent(spec: LatentSpec, inputs: LatentInputs, rope: CosSin) -> tuple[Tensor, Tensor, Tensor]:

@@ -12,7 +12,7 @@ import torch
 from modeling import registry
 from modeling.cache.layout import Layout, plan_layout
 from modeling.devices import Device
-from modeling.devices.queued import fall_back
+from modeling.devices.base import fall_back
 from modeling.errors import ModelingError
 from modeling.layers import CausalLM
 from modeling.layers.draft_head import DraftHead

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from modeling.attention import AttentionInputs, AttentionSpec, Backend, Capture, ForwardBatch, LayerState, Plan, Spec
-from modeling.attention.backends.constants import Constants
 from modeling.attention.backends.reference import TorchBackend
 from modeling.attention.backends.reference.dense import apply_rope_and_store
 from modeling.attention.backends.triton import TritonBackend, why_no_triton
@@ -33,7 +32,6 @@ class Approximate(Backend):
         if not isinstance(kernels, str) or kernels not in KERNELS:
             raise unknown("kernels", kernels, KERNELS)
         self._kernels = kernels
-        self._constants = Constants()
         self._backends = {False: TorchBackend(), True: TritonBackend()}
         self._triton = kernels == "triton"
 
@@ -86,7 +84,7 @@ class Approximate(Backend):
         return (self._run if self.approximates(spec) else self._exact.run)(spec, inputs, state, plan)
 
     def _slopes(self, spec: AttentionSpec, device: torch.device) -> torch.Tensor | None:
-        return self._constants(spec.alibi, device) if spec.alibi else None
+        return self.constant(spec.alibi, device) if spec.alibi else None
 
     def _write(
         self, inputs: AttentionInputs, state: LayerState, write: CacheWrite, rotary: RotarySpec | None
@@ -94,7 +92,7 @@ class Approximate(Backend):
         """Store the step's keys and values, and return its queries. Queries and keys are rotated by `rotary`."""
         rope = None
         if rotary:
-            frequencies = self._constants(rotary.frequencies, inputs.q.device)
+            frequencies = self.constant(rotary.frequencies, inputs.q.device)
             rope = (frequencies, rotary.amplitude, rotary.adjacent, rotary.offset)
         if not self._triton:
             tables = rope and cos_sin(write.positions, *rope)

@@ -9,7 +9,6 @@ from torch import Tensor
 from modeling.arrays import Array, running_total
 from modeling.attention import Backend, ForwardBatch, Plan, RotarySpec, copied, matched
 from modeling.attention.backend import SpecT
-from modeling.attention.backends.constants import Constants
 from modeling.attention.specs.indexed import IndexerSpec, IndexQueries
 from modeling.kernels.reference import indexer as indexer_kernels
 from modeling.kernels.reference import norm_rope, sparse_attention
@@ -54,15 +53,12 @@ class IndexerBackend(Backend[SpecT]):
     select_top_k = staticmethod(indexer_kernels.select_top_k)
     attend = staticmethod(sparse_attention.attend_sparse)
 
-    def __init__(self) -> None:
-        self._constants = Constants()
-
     def unsupported(self, spec: Any, device: torch.device, dtype: torch.dtype) -> list[str]:
         return []
 
     def rope_params(self, rotary: RotarySpec, device: torch.device, inverse: bool = False) -> RopeParams:
         frequencies = tuple(-f for f in rotary.frequencies) if inverse else rotary.frequencies
-        return RopeParams(self._constants(frequencies, device), rotary.amplitude, rotary.adjacent, rotary.offset)
+        return RopeParams(self.constant(frequencies, device), rotary.amplitude, rotary.adjacent, rotary.offset)
 
     def entries(
         self,

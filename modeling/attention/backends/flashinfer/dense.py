@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from modeling.attention import AttentionInputs, AttentionSpec, Backend, Capture, ForwardBatch, LayerState, Plan
-from modeling.attention.backends.constants import Constants
 from modeling.attention.backends.flashinfer.wrappers import Wrappers, visible_pages
 from modeling.attention.plan import copied, matched
 from modeling.kernels.triton.attention.rotary import Rotary, apply_rope_and_store
@@ -24,7 +23,6 @@ class DensePlan(Plan):
 
 class Dense(Backend[AttentionSpec]):
     def __init__(self) -> None:
-        self._constants = Constants()
         self._wrappers = Wrappers()
         self._dtype = torch.bfloat16
 
@@ -72,7 +70,7 @@ class Dense(Backend[AttentionSpec]):
                 wrapper.plan(*lists, *shapes, q_data_type=self._dtype, **scoring)
             else:
                 wrapper.plan(pages.q_starts, *lists, *shapes, causal=True, q_data_type=self._dtype, **scoring)
-        frequencies = self._constants(spec.rotary.frequencies, device) if spec.rotary else None
+        frequencies = self.constant(spec.rotary.frequencies, device) if spec.rotary else None
         return DensePlan(batch.positions, table.slots, frequencies, wrapper).place(device, into)
 
     def run(self, spec: AttentionSpec, inputs: AttentionInputs, state: LayerState, plan: DensePlan) -> Tensor:

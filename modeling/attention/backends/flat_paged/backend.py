@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from modeling.attention import AttentionInputs, AttentionSpec, Backend, ForwardBatch, LayerState, Plan, Spec, rebound
-from modeling.attention.backends.constants import Constants
 from modeling.attention.backends.flat_paged.config import FlatPagedConfig
 from modeling.attention.backends.flat_paged.processor import DecodeMetadata, MetadataProcessor, PromptMetadata
 from modeling.attention.backends.reference.dense import apply_rope_and_store, plan_rope
@@ -52,7 +51,6 @@ class FlatPagedBackend(Backend[AttentionSpec]):
         self.config = FlatPagedConfig(**config)
         self._compiler = compiler
         self._processor = MetadataProcessor(self.config)
-        self._constants = Constants()
         self._attend_prompts: Callable[..., Tensor] = attend_prompts
         self._attend_blocks: Callable[..., Tensor] = attend_blocks
 
@@ -78,7 +76,7 @@ class FlatPagedBackend(Backend[AttentionSpec]):
         )
         return FlatPlan(
             slots=table.slots.long(),
-            cos_sin=plan_rope(spec.rotary, batch, self._constants),
+            cos_sin=plan_rope(spec.rotary, batch, self),
             prompts=[prompt.place(device) for prompt in prompts],
             decode=decode.place(device) if decode else None,
         ).place(device, into)
@@ -86,7 +84,7 @@ class FlatPagedBackend(Backend[AttentionSpec]):
     def run(self, spec: AttentionSpec, inputs: AttentionInputs, state: LayerState, plan: FlatPlan) -> Tensor:
         q, k = apply_rope_and_store(inputs, state, plan.slots, plan.cos_sin)
         pool = (state["keys"], state["values"])
-        slopes = self._constants(spec.alibi, q.device) if spec.alibi else None
+        slopes = self.constant(spec.alibi, q.device) if spec.alibi else None
         scoring = (spec.scale, spec.soft_cap, slopes, inputs.sinks)
         out = q.new_empty(len(q) + 1, spec.heads, spec.value_dim)
         for part in plan.prompts:

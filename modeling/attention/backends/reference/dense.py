@@ -7,7 +7,6 @@ from torch import Tensor
 from modeling.arrays import upload
 from modeling.attention import AttentionInputs, AttentionSpec, Backend, ForwardBatch, LayerState, PageTable
 from modeling.attention.backends import longrope
-from modeling.attention.backends.constants import Constants
 from modeling.attention.backends.reference.blocks import Block, cut_into_blocks, cut_into_tokens
 from modeling.attention.plan import Plan, rebound
 from modeling.attention.spec import RotarySpec
@@ -23,13 +22,13 @@ class DensePlan(Plan):
     """In place of blocks, for a step of one token: the slots that it sees. A slice is read without a copy."""
 
 
-def plan_rope(rotary: RotarySpec | None, batch: ForwardBatch, constants: Constants) -> CosSin | None:
+def plan_rope(rotary: RotarySpec | None, batch: ForwardBatch, backend: Backend) -> CosSin | None:
     if rotary is None:
         return None
-    frequencies = constants(rotary.frequencies, batch.device)
+    frequencies = backend.constant(rotary.frequencies, batch.device)
     if rotary.long_frequencies and (long := longrope.long_tokens(rotary, batch)) is not None:
         chosen = upload(long, batch.device)[:, None, None]
-        frequencies = torch.where(chosen, constants(rotary.long_frequencies, batch.device), frequencies)
+        frequencies = torch.where(chosen, backend.constant(rotary.long_frequencies, batch.device), frequencies)
     positions = batch.positions
     if rotary.axes and batch.images.rope_positions is not None:
         positions = batch.images.rope_positions[list(rotary.axes)].T
@@ -69,9 +68,6 @@ def apply_rope_and_store(
 
 
 class Dense(Backend[AttentionSpec]):
-    def __init__(self) -> None:
-        self._constants = Constants()
-
     def unsupported(self, spec: AttentionSpec, device: torch.device, dtype: torch.dtype) -> list[str]:
         return []
 
@@ -83,7 +79,7 @@ class Dense(Backend[AttentionSpec]):
 
     def plan(self, spec: AttentionSpec, batch: ForwardBatch, into: DensePlan | None = None) -> DensePlan:
         table = batch.table_for(spec.lifetime)
-        rope = plan_rope(spec.rotary, batch, self._constants)
+        rope = plan_rope(spec.rotary, batch, self)
         if len(batch.positions) == 1 and not (spec.invariant or spec.alibi):
             blocks, single_token = [], _single_token_slots(batch, table, spec.window)
             rope = with_matrix(rope) if rope and batch.device.type == "cpu" else rope
@@ -111,7 +107,7 @@ class Dense(Backend[AttentionSpec]):
         for block in plan.blocks:
             bias = None
             if spec.alibi:
-                slopes = self._constants(spec.alibi, q.device)
+                slopes = self.constant(spec.alibi, q.device)
                 bias = slopes[:, None, None] * (block.k_positions - block.q_positions)[:, None]
             keys, values = gather(state["keys"], block.slots, q.dtype), gather(state["values"], block.slots, q.dtype)
             out[block.tokens] = attend(

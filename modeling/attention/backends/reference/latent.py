@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from modeling.attention import AttentionSpec, ForwardBatch, Plan, rebound
-from modeling.attention.backends.constants import Constants
 from modeling.attention.backends.mla import LatentBackend
 from modeling.attention.backends.reference.blocks import Block, cut_into_blocks, cut_into_tokens
 from modeling.attention.specs.latent import LatentInputs, LatentSpec
@@ -22,14 +21,11 @@ class Blocks(Plan):
 
 
 class Latent(LatentBackend):
-    def __init__(self) -> None:
-        self._constants = Constants()
-
     def unsupported(self, spec: LatentSpec, device: torch.device, dtype: torch.dtype) -> list[str]:
         return []
 
     def plan_write(self, spec: LatentSpec, batch: ForwardBatch) -> Write:
-        frequencies = self._constants(spec.rotary.frequencies, batch.device)
+        frequencies = self.constant(spec.rotary.frequencies, batch.device)
         rope = cos_sin(batch.positions, frequencies, spec.rotary.amplitude, spec.rotary.adjacent, 0)
         return Write(slots=batch.table.slots.long(), cos_sin=rope)
 

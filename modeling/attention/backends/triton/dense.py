@@ -5,7 +5,6 @@ from torch import Tensor
 
 from modeling.attention import AttentionInputs, AttentionSpec, Backend, Capture, ForwardBatch, LayerState, Plan
 from modeling.attention.backends import longrope
-from modeling.attention.backends.constants import Constants
 from modeling.attention.backends.triton.work import Work, plan_whole, plan_work
 from modeling.attention.plan import copied, matched
 from modeling.kernels.triton.attention import paged
@@ -50,7 +49,6 @@ def _rope_positions(plan: DensePlan) -> Tensor:
 
 class Dense(Backend[AttentionSpec]):
     def __init__(self) -> None:
-        self._constants = Constants()
         self._dtype = torch.float32
 
     def unsupported(self, spec: AttentionSpec, device: torch.device, dtype: torch.dtype) -> list[str]:
@@ -97,7 +95,7 @@ class Dense(Backend[AttentionSpec]):
             slots = max(gpu_info(device).sms * decode_tile.resident // spec.kv_heads, 1)
             work = plan_work(batch, table, spec.window, prefill_tile.rows // group, slots, spec.alibi is None, blocks)
         rotary, long = spec.rotary, longrope.long_tokens(spec.rotary, batch)
-        frequencies = self._constants(rotary.frequencies + (rotary.long_frequencies or ()), device) if rotary else None
+        frequencies = self.constant(rotary.frequencies + (rotary.long_frequencies or ()), device) if rotary else None
         axes = rotary.axes if rotary and batch.images.rope_positions is not None else None
         return DensePlan(
             positions=batch.positions,
@@ -107,8 +105,8 @@ class Dense(Backend[AttentionSpec]):
             frequencies=frequencies,
             long=None if long is None else torch.from_numpy(long).int(),
             rope_positions=batch.images.rope_positions if axes else None,
-            axes=self._constants(axes, device) if axes else None,
-            slopes=self._constants(spec.alibi, device) if spec.alibi else None,
+            axes=self.constant(axes, device) if axes else None,
+            slopes=self.constant(spec.alibi, device) if spec.alibi else None,
             tiles=(prefill_tile, decode_tile),
         ).place(device, into)
 

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from modeling.arrays import ceil_div
 from modeling.attention import AttentionSpec, Capture, ForwardBatch, LayerState, Plan, copied, matched
-from modeling.attention.backends.constants import Constants
 from modeling.attention.backends.mla import LatentBackend
 from modeling.attention.backends.triton.dense import Dense, DensePlan
 from modeling.attention.backends.triton.work import Work, plan_whole, plan_work
@@ -35,7 +34,6 @@ class Absorbed(Plan):
 
 class Latent(LatentBackend):
     def __init__(self) -> None:
-        self._constants = Constants()
         self._dense = Dense()
         self._dtype = torch.float32
 
@@ -55,7 +53,7 @@ class Latent(LatentBackend):
         self._dense.prepare(specs, device, dtype)
 
     def plan_write(self, spec: LatentSpec, batch: ForwardBatch) -> Write:
-        frequencies = self._constants(spec.rotary.frequencies, batch.device)
+        frequencies = self.constant(spec.rotary.frequencies, batch.device)
         return Write(positions=batch.positions, slots=batch.table.slots, frequencies=frequencies)
 
     def plan_absorbed(self, spec: LatentSpec, batch: ForwardBatch) -> Absorbed:
