@@ -44,8 +44,8 @@ def preferences(rows: list[dict]) -> list[dict]:
     ]
 
 
-def routing(row: dict, output: str) -> dict[str, bool]:
-    return {"name_alone": output.strip() == row["desk"], "right_desk": output.split()[:1] == [row["desk"]]}
+def routing(row: dict, content: str) -> dict[str, bool]:
+    return {"name_alone": content.strip() == row["desk"], "right_desk": content.split()[:1] == [row["desk"]]}
 
 
 def reward(completions: list[str], desk: list[str], **_: object) -> list[float]:

@@ -24,6 +24,7 @@ from modeling.loading.tokenizers.tokenizer import load_tokenizer, tokenize_alike
 from modeling.loading.vision.processor import PROCESSOR_FILES, StoredProcessor, has_processor
 from modeling.lora.adapter import build_adapter, merged_bytes
 from modeling.lora.files import AdapterFiles, names_same_model, open_adapter
+from modeling.lora.merge import merge_into
 from modeling.lora.tensors import place_adapter
 from modeling.options.loading import LoadOptions
 
@@ -62,9 +63,11 @@ class NamedAdapters:
     """
 
     def __init__(
-        self, engine: Engine, tokenizer: Any, source: Source | None, base_name: str, hub: Mapping[str, Any]
+        self, engine: Engine, tokenizer: Any, source: Source | None, base_name: str, options: LoadOptions
     ) -> None:
-        self._engine, self._base_name, self._hub = engine, base_name, hub
+        self._engine, self._base_name = engine, base_name
+        self.options = options
+        """The options that the model was loaded with."""
         eos = config_eos(engine.model.config, tokenizer)
         base = _Entry(0, engine.model.vocab_size, tokenizer, eos, processor=self.stored_processor(source))
         self._entries: dict[str | None, _Entry] = {None: base}
@@ -136,7 +139,7 @@ class NamedAdapters:
         """Tensors as they are, or a folder or hub id with the token and cache that the model was loaded with."""
         where = LoadOptions(revision=revision, subfolder=subfolder)
         if not isinstance(given, Mapping):
-            return Source(given, where.revision, where.subfolder, **self._hub)
+            return Source(given, where.revision, where.subfolder, **self.options.hub)
         if revision or subfolder:
             raise ModelingError("revision and subfolder apply to a folder or hub id, and not to tensors.")
         return given
@@ -183,6 +186,21 @@ class NamedAdapters:
             self.active = name
             if old:
                 engine.remove_adapter(old.slot)
+
+    def merge_into_base(self, files: AdapterFiles) -> None:
+        """Make the adapter a part of the base, with its tokenizer, processor and EOS ids. No other may be loaded."""
+        assert files.source
+        engine, base, tower = self._engine, self._entries[None], vision_tower(self._engine)
+        with engine.exclusive(), torch.inference_mode(False):
+            with engine.together("load_adapter"):
+                tensors = place_adapter(engine.model, files.config, files.tensors, tower)
+                base.tokenizer = self._adapter_tokenizer(files.source) or base.tokenizer
+                base.processor = self.stored_processor(files.source) or base.processor
+                base.eos, base.vocabulary = (*base.eos, *stored_eos(files.source)), tensors.vocabulary
+            merge_into(engine.model, tower, tensors, str(files.source))
+            if engine.runner.sampler.widen(tensors.vocabulary):
+                engine.runner.forget_graphs(None)
+            engine.notice_weights(changed=True)
 
     def unload(self, name: str) -> None:
         with self.gate.change(), self._engine.exclusive():

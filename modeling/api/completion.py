@@ -139,12 +139,12 @@ def make_requests(
 def complete(engine: Engine, encoders: Sequence[Prompts], requests: Sequence[Request]) -> list[Completion]:
     engine.run(Job(requests))
     return [
-        _completion(encoders[i * len(encoders) // len(requests)].tokenizer, request)
+        completion_of(encoders[i * len(encoders) // len(requests)].tokenizer, request)
         for i, request in enumerate(requests)
     ]
 
 
-def _completion(tokenizer: Any, request: Request) -> Completion:
+def completion_of(tokenizer: Any, request: Request) -> Completion:
     assert request.finish_reason
     text, reasoning, content = "", None, ""
     if tokenizer is not None:

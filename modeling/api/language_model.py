@@ -55,6 +55,8 @@ class Held(NamedTuple):
     """Refuses a prompt that, with so many new tokens, does not fit in the KV cache."""
     check_unchanged: Callable[[], None]
     """Raises if the weights were written to directly, which nothing can hold back."""
+    requests: Callable[[Sequence[Array], Mapping[str, Any]], list[Request]]
+    """The requests that `complete` would make of encoded prompts and options, for a caller that steps the engine."""
 
 
 class Internals(NamedTuple):
@@ -62,6 +64,7 @@ class Internals(NamedTuple):
 
     engine: Engine
     adapters: NamedAdapters
+    lm: "LanguageModel"
 
     @contextmanager
     def hold(self) -> Iterator[Held]:
@@ -79,15 +82,18 @@ class Internals(NamedTuple):
             if weights_version() != version:
                 raise ModelingError("The model's weights were changed during the evaluation. Run it again.")
 
+        def requests(encoded: Sequence[Array], options: Mapping[str, Any]) -> list[Request]:
+            return self.lm._requests([prompts] * len(encoded), encoded, options)
+
         with self.adapters.gate.hold():
             name, version = self.adapters.active, weights_version()
             prompts = self.adapters.one(name)
-            yield Held(name, prompts, check_cache, check_unchanged)
+            yield Held(name, prompts, check_cache, check_unchanged, requests)
 
 
 def internals(lm: "LanguageModel") -> Internals:
     """Raises unless the model is open and has an LM head."""
-    return Internals(lm._engine_with_head, lm._adapters)
+    return Internals(lm._engine_with_head, lm._adapters, lm)
 
 
 class LanguageModel(ModuleMethods):

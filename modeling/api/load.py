@@ -1,7 +1,7 @@
 """`from_pretrained`, `from_config` and `load_model`. Every check that needs no memory comes before any is taken."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 from modeling.api.adapters import NamedAdapters
@@ -17,7 +17,8 @@ from modeling.loading.plan import plan_load
 from modeling.loading.source import Source
 from modeling.loading.tokenizers.tokenizer import load_tokenizer
 from modeling.loading.weight_files import is_adapter
-from modeling.lora.files import AdapterFiles, find_base, open_adapter
+from modeling.lora.base import Base, find_base
+from modeling.lora.files import AdapterFiles, open_adapter
 from modeling.options.loading import EngineKeywords, LoadKeywords, LoadOptions
 from modeling.parallel.process_group import ALONE, Ranks
 from modeling.parallel.world import join, with_local_device
@@ -29,7 +30,7 @@ def from_pretrained(name: str | os.PathLike[str], **options: Unpack[LoadKeywords
     source = Source.with_options(name, checked)
     if is_adapter(source):
         adapter = open_adapter(source)
-        return load(ModelConfig.of_checkpoint(find_base(source, adapter.config, checked)), checked, adapter)
+        return load_base(find_base(source, checked), checked, adapter)
     if checked.base is not None:
         raise ModelingError(f"base= is for adapters, but {source} has no adapter_config.json.")
     return load(ModelConfig.of_checkpoint(source), checked)
@@ -41,8 +42,15 @@ def from_config(config: str | os.PathLike[str] | Mapping[str, Any], **options: U
     return load(ModelConfig.without_weights(config, checked), checked)
 
 
-def load(config: ModelConfig, options: LoadOptions, adapter: AdapterFiles | None = None) -> LanguageModel:
-    """The model of `config`, with `adapter` active if there is one."""
+def load_base(base: Base, options: LoadOptions, adapter: AdapterFiles | None = None) -> LanguageModel:
+    merged = [open_adapter(stage) for stage in base.merged]
+    return load(ModelConfig.of_checkpoint(base.weights), base.options(options), adapter, merged)
+
+
+def load(
+    config: ModelConfig, options: LoadOptions, adapter: AdapterFiles | None = None, merged: Sequence[AdapterFiles] = ()
+) -> LanguageModel:
+    """The model of `config` with the adapters `merged` into it, and with `adapter` active if there is one."""
     if options.processes > 1:
         config.build(options)  # What the model cannot do is refused before any rank waits for another.
     world = join(options)
@@ -54,10 +62,12 @@ def load(config: ModelConfig, options: LoadOptions, adapter: AdapterFiles | None
         config.weights.warn_if_uncached("tokenizer")
     engine = build_engine(plan, world)
     name = model.config._name_or_path = str(config.weights or "")
-    adapters = NamedAdapters(engine, tokenizer, source, name, options.hub)
-    report = explain(plan, engine, name)
+    adapters = NamedAdapters(engine, tokenizer, source, name, options)
+    report = explain(plan, engine, name) + "".join(f"\nmerged into the base: {stage.source}" for stage in merged)
     lm = LanguageModel(engine, adapters, generation_config, report, str(adapter.source) if adapter else name)
     try:
+        for stage in merged:
+            adapters.merge_into_base(stage)
         if adapter:
             adapters.add(adapter, "default")
     except BaseException:

@@ -1,96 +1,88 @@
-"""Runs a task on a model, and keeps a record of each example."""
+"""`evaluate`: one model on one set of data."""
 
+import os
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any, Unpack
-
-from tqdm.auto import tqdm
+from pathlib import Path
+from typing import Unpack
 
 from modeling.api.language_model import LanguageModel, internals
-from modeling.errors import ModelingError
-from modeling.evaluation.data.images import pictures
 from modeling.evaluation.data.rows import Data
+from modeling.evaluation.identity import cache_key, model_key
 from modeling.evaluation.metrics.metric import Record, metric_named
-from modeling.evaluation.splitting import share_out
+from modeling.evaluation.metrics.scorers import ScorerError
+from modeling.evaluation.outputs import RecordsFile
+from modeling.evaluation.runner import in_trained_form, run_task
+from modeling.evaluation.store import Store, StoredRun, digest
 from modeling.evaluation.tasks import read_task
-from modeling.evaluation.tasks.drift import Policy, drift
-from modeling.evaluation.tasks.encoding import Encoder
 from modeling.evaluation.tasks.task import Task
 from modeling.options.evaluation import EvaluationKeywords
-
-EXAMPLES_A_CALL = {"cpu": 16, "other": 512}
-"""Few enough for the progress bar to move, and enough to fill the device."""
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`task` is "perplexity", "choice", "generate" or "preference". `examples` has a record for each, in order."""
+    """`task` is "perplexity", "choice", "generate" or "preference". `examples` has a record for each, in order.
+
+    `examples` is a list, or for over 4,096 a sequence that is kept in a temporary file.
+    """
 
     task: str
     metrics: dict[str, float]
-    examples: list[Record] = field(repr=False)
+    examples: Sequence[Record] = field(repr=False)
     notes: list[str] = field(default_factory=list)
     """What had to be assumed about the data, and what casts doubt on the metrics."""
 
 
-def summarise(task: Task, records: list[Record], notes: Sequence[str]) -> Evaluation:
+def summarise(task: Task, records: Sequence[Record], notes: Sequence[str]) -> Evaluation:
     """The first metric is the one that a sweep compares by default."""
     records = task.judged(records)
     names = [*records[0].get("scores", ()), *task.metrics, *["drift"] * ("kl" in records[0])]
     metrics = {name: metric_named(name, records).value(records) for name in names}
-    return Evaluation(task.kind, metrics, records, [*task.notes, *notes])
+    return Evaluation(task.kind, metrics, records, [*task.notes, *notes, *task.doubts(records)])
 
 
 def evaluate(
-    lm: LanguageModel, data: Data, *, progress: bool = False, **options: Unpack[EvaluationKeywords]
+    lm: LanguageModel,
+    data: Data,
+    *,
+    output: str | os.PathLike[str] | None = None,
+    progress: bool = False,
+    **options: Unpack[EvaluationKeywords],
 ) -> Evaluation:
-    """Evaluate `lm`, with the adapter that is active now, on a file, a data set or a list of examples."""
-    task = read_task(data, options)
-    return summarise(task, *run_task(lm, task, "evaluating" if progress else None))
+    """Evaluate `lm`, with the adapter that is active now, on a file, a data set or a list of examples.
 
-
-def run_task(
-    lm: LanguageModel, task: Task, label: str | None, reference: Policy | None = None
-) -> tuple[list[Record], list[str]]:
-    """The records before any scorer has seen them, with their drift from `reference` if there is one; and notes.
-
-    With a `label` there is a progress bar. Several ranks share out the examples, and each gets all the records.
+    `output` is a .jsonl, .json or .csv file for the records. Each is stored beside it when it is finished, so a second
+    call goes on where the first stopped.
     """
-    engine, size = internals(lm).engine, EXAMPLES_A_CALL.get(lm.device.type, EXAMPLES_A_CALL["other"])
-    everyone, (dp_rank, dp_size) = engine.world.everyone, engine.world.dp_rank_and_size
-    if everyone.size > 1 and len(set(everyone.gather("evaluate", task.fingerprint))) > 1:
-        raise ModelingError(f"The ranks read different examples or options for {task.origin}. All need the same.")
-    shares, records, quiet = share_out(task.examples, dp_size), dict[int, Record](), label is None or everyone.rank > 0
-    with (
-        internals(lm).hold() as held,
-        tqdm(total=len(task.examples), desc=label, unit="example", leave=False, disable=quiet) as bar,
-    ):
-        with everyone.together("evaluate"):  # No example may be refused after others have been computed.
-            encoder = Encoder(task, lm, held)
-            encoded = dict(encoder.encode(shares[dp_rank]))
-        for start in range(0, max(map(len, shares)), size):
-            batch = {index: encoded.pop(index) for index in shares[dp_rank][start : start + size]}
-            with everyone.together("evaluate"):
-                try:
-                    computed = _records(task, encoder, batch, reference) if batch else {}
-                finally:
-                    engine.meet("evaluate")
-                held.check_unchanged()
-            for of_rank in everyone.gather("evaluate", computed):
-                records |= of_rank
-            bar.update(len(records) - bar.n)
-    ordered = [records[index] for index in range(len(task.examples))]
-    notes = dict.fromkeys(note for of_rank in everyone.gather("evaluate", encoder.notes) for note in of_rank)
-    return ordered, [*notes, *task.doubts(ordered)]
+    engine, adapters = internals(lm)[:2]
+    is_first_rank = engine.world.everyone.rank == 0
+    with engine.world.everyone.together("evaluate"):
+        file = RecordsFile(output, [data, options.get("shots_from")]) if output is not None and is_first_rank else None
+    task = read_task(data, options, adapters.options.hub)
+    _, result = evaluate_task(lm, task, file, output is not None, "evaluating" if progress else None)
+    if file:
+        result.notes.extend(file.write(result.examples))
+    return result
 
 
-def _records(task: Task, encoder: Encoder, batch: dict[int, Any], reference: Policy | None) -> dict[int, Record]:
-    records, spans = zip(*task.run(encoder, batch), strict=True)
-    policy = Policy(internals(encoder.lm).engine, encoder.prompts.adapter)
-    drifts = drift(policy, reference, spans, encoder.prompts.images) if reference else [{}] * len(batch)
-    complete: dict[int, Record] = {}
-    for index, record, kl in zip(batch, records, drifts, strict=True):
-        example = task.examples[index]
-        images = {"images": [picture.name for picture in pictures(example)]} if task.has_images else {}
-        complete[index] = {"place": example.place, **record, **kl, **images}
-    return complete
+def evaluate_task(
+    lm: LanguageModel, task: Task, file: RecordsFile | None, is_stored: bool, label: str | None
+) -> tuple[Task, Evaluation]:
+    """The task in the form that was used, and its result. Of several ranks, only the first has the `file`."""
+    store_path: Path | None = file.store_path if file else None
+    with closing(Store(store_path)) as store, internals(lm).hold() as held:
+        model = model_key(lm, held, task.has_images) if is_stored else ""
+        if task.form_is_open:
+            topic = digest("form", model, task.trial_key)
+            known = internals(lm).engine.world.everyone.gather("evaluate", store.facts(topic))[0]
+            task = task.in_form(known["chat"]) if known else in_trained_form(lm, task)
+            store.remember(topic, {"chat": task.chat})
+        stored = StoredRun(store, digest(model, task.settings), cache_key(internals(lm).adapters.options))
+        records, notes = run_task(lm, task, label, stored)
+    try:
+        return task, summarise(task, records, [*notes, *store.notes])
+    except ScorerError:
+        if file:
+            file.write(records)
+        raise

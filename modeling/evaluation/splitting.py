@@ -20,8 +20,8 @@ def _opening(example: Example) -> str:
 
 def share_out(examples: Sequence[Example], copies: int) -> list[list[int]]:
     """The indices of each copy's examples. Examples that start alike go to one copy, for its prefix cache."""
-    if copies == 1:
-        return [list(range(len(examples)))]
+    if copies == 1 or not examples:
+        return [list(range(len(examples)))] * copies
     openings = [_opening(example).encode(errors="replace") for example in examples]
     order = sorted(range(len(examples)), key=openings.__getitem__)
     arrays = (np.frombuffer(openings[index], np.uint8) for index in order)

@@ -37,7 +37,8 @@ class Model(CausalLM):
         select(hf_model, RUN)
         self.weight_rules = weights.prepare(hf_model)
         self._context = findings.context
-        self._vocabulary = len(hf_model.get_output_embeddings().weight)
+        head = hf_model.get_output_embeddings()
+        head.widths = [len(head.weight)]
         self._halves = network.Halves(hf_model, findings.body, findings.output)
         vars(self).update({table: vars(hf_model)[table] for table in _TORCH_TABLES})
         self._layers = [RadixAttention(spec) for spec in findings.specs]
@@ -81,7 +82,7 @@ class Model(CausalLM):
 
     @property
     def vocab_size(self) -> int:
-        return self._vocabulary
+        return sum(self.lm_head.widths)
 
     @property
     def context_length(self) -> int:

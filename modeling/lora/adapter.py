@@ -7,10 +7,11 @@ from torch import Tensor, nn
 
 from modeling.errors import ModelingError
 from modeling.kernels.reference.lora import LoRAWeights
-from modeling.layers import CausalLM, Embedding, Linear
+from modeling.layers import CausalLM
 from modeling.layers.linear import NEVER_CALLED
 from modeling.lora.experts import ExpertFactors, stack_factors
 from modeling.lora.factors import Factors
+from modeling.lora.layers import takes_unmerged
 from modeling.lora.tensors import AdapterTensors, is_embedding, is_stacked
 
 RANK_MULTIPLE = 8
@@ -54,7 +55,7 @@ def build_adapter(model: CausalLM, tensors: AdapterTensors, merge: bool) -> Adap
     for name, group in by_parameter.items():
         path, _, attribute = name.rpartition(".")
         module, flipped = model.get_submodule(path), is_embedding(model, name)
-        called = attribute == "weight" and isinstance(module, Linear | Embedding) and not path.endswith(NEVER_CALLED)
+        called = attribute == "weight" and takes_unmerged(module) and not path.endswith(NEVER_CALLED)
         biased = any(factors.bias is not None for factors in group)
         if biased and not called:
             raise ModelingError(f"lora_bias on {path} is not implemented.")

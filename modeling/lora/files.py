@@ -6,18 +6,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from modeling.errors import ModelingError
-from modeling.loading.quantised.formats import parse_format
 from modeling.loading.source import Source
 from modeling.loading.weight_files import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     Stored,
     from_mapping,
-    is_adapter,
     read_weight_file,
 )
 from modeling.lora.config import AdapterConfig
-from modeling.options.loading import LoadOptions
 from modeling.user_files import read_json
 
 
@@ -58,26 +55,3 @@ def names_same_model(trained_on: str, loaded: str) -> bool:
     same_place = os.path.realpath(trained_on) == os.path.realpath(loaded)
     in_hub_cache = f"--{a.replace('/', '--')}/" in b or f"--{b.replace('/', '--')}/" in a
     return same_place or in_hub_cache or a.rpartition("/")[2] == b.rpartition("/")[2]
-
-
-def find_base(adapter: Source, config: AdapterConfig, settings: LoadOptions) -> Source:
-    if settings.base is not None:
-        base = Source(settings.base, **settings.hub)
-    else:
-        try:
-            base = Source(config.base or "", config.revision, **settings.hub)
-        except ModelingError as error:
-            raise ModelingError(
-                f"{adapter} is an adapter for the base {config.base!r}, which cannot be found. {error} "
-                "Say where it is with base= (--base on the command line)."
-            ) from error
-    if is_adapter(base):
-        raise ModelingError(f"The base of {adapter} is {base}, which is an adapter too. Merge that one first.")
-    try:
-        parse_format(base.json("config.json").get("quantization_config") if "config.json" in base else None, str(base))
-    except ModelingError as error:
-        raise ModelingError(
-            f"The base of {adapter} cannot be loaded. {error} An adapter from QLoRA also fits the model that was "
-            "quantised: name that one with base= (--base on the command line)."
-        ) from error
-    return base

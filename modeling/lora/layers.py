@@ -12,7 +12,7 @@ from modeling.errors import ModelingError
 from modeling.kernels.reference.activation import Activation, activate
 from modeling.kernels.reference.linear import linear
 from modeling.kernels.reference.lora import LoRAWeights, add_lora
-from modeling.layers import Embedding, Norm, donate
+from modeling.layers import Embedding, Linear, Norm, donate
 from modeling.layers.dispatch import KernelOp
 
 
@@ -114,7 +114,39 @@ class Invariant(Adapted):
         return self._epilogue(y, activation, residual)
 
 
+class AdaptedTorchLayer(Adapted):
+    """A linear layer or an embedding in transformers' code, whose inputs have any shape."""
+
+    def __getattr__(self, name: str) -> Any:
+        """Some families multiply with a layer's weight themselves. They get it merged."""
+        if name not in ("weight", "bias"):
+            return super().__getattr__(name)
+        (down, up, gain, shift), held = self.change, getattr(self.base, name)
+        if name == "bias":
+            return held if shift is None else (shift if held is None else held * gain + shift).to(up.dtype)
+        transposed = isinstance(self.base, nn.Embedding)
+        merged = torch.addmm(held.T if transposed else held, up, down)
+        merged = merged if gain is None else (merged * gain[:, None]).to(held.dtype)
+        return merged.T if transposed else merged
+
+    def forward(self, x: Tensor) -> Tensor:
+        y, (down, up, _, _) = self.base(x), self.change
+        if isinstance(self.base, nn.Embedding):
+            return self._rescale(y + F.linear(F.embedding(x, down.T), up) * getattr(self.base, "embed_scale", 1))
+        return self._rescale(y + F.linear(F.linear(x, down), up))
+
+
+def takes_unmerged(module: nn.Module) -> bool:
+    """Whether `adapt` can wrap a module. transformers has subclasses that do more, such as routers."""
+    if isinstance(module, nn.Embedding):
+        return type(module).forward is nn.Embedding.forward or type(module).__name__.endswith("ScaledWordEmbedding")
+    is_plain = type(module).forward is nn.Linear.forward or type(module).__name__ == "FalconLinear"
+    return is_plain or isinstance(module, Linear | Embedding)
+
+
 def adapt(base: nn.Module, changes: Sequence[LoRAWeights | None], mixture: Mixture | None, invariant: bool) -> Adapted:
+    if isinstance(base, nn.Linear | nn.Embedding):
+        return AdaptedTorchLayer(base, changes)
     kind = Invariant if invariant else AdaptedEmbedding if isinstance(base, Embedding) else AdaptedLinear
     return kind(base, changes, mixture)
 

@@ -85,6 +85,7 @@ class Adapters:
 
     def _changed(self, slot: int) -> None:
         alone = self._model.invariant or any(isinstance(spec, CrossAttentionSpec) for spec in self._model.specs)
+        alone |= self._model.implementation == "transformers"  # Its layers may see the tokens in any order.
         sharing = (
             other_slot
             for other_slot, adapter in self.loaded.items()

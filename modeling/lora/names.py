@@ -30,4 +30,4 @@ def weight_name(name: str) -> str | None:
     """The weight that a whole one replaces. None for the frozen original, which a live model holds too."""
     if re.search(r"\.(original_module|trainable_tokens_original)\.", name):
         return None
-    return re.sub(r"\.modules_to_save\.[^.]+|\.token_adapter", "", name)
+    return re.sub(r"\.modules_to_save(\.[^.]+(?=\.))?|\.token_adapter", "", name)

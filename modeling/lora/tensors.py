@@ -165,7 +165,8 @@ class _Placer:
         weights: dict[str, tuple[Stored, Target, Tensor]] = {}
         for stored in tensors:
             for name, tensor in self.targets.translate(stored).items():
-                if name in weights:
+                # With a resized vocabulary, peft stores a saved embedding under two names.
+                if name in weights and not torch.equal(weights[name][2], tensor):
                     raise ModelingError(f"{stored.origin} holds the weight {stored.name} twice.")
                 weights[name] = (stored, target := self._target(name, stored), tensor)
                 if self._has_a_row_per_token(target) and tensor.dim() and len(tensor) != self.model.vocab_size:

@@ -45,8 +45,16 @@ class TowerAdapter:
                 if isinstance(module, nn.Linear) and factors.magnitude is None:
                     undo.enter_context(module.register_forward_hook(partial(_add_update, factors)))
                 else:
-                    swap(f"{path}.weight", _merged(module, factors))
+                    swap(f"{path}.weight", _merged(module, module.weight, factors))
             yield
+
+    def merged(self, tower: Tower) -> dict[str, Stored]:
+        """The weights that it changes, as `Tower.write` takes them."""
+        weights, changed = tower.weights() | self.replaced, dict(self.replaced)
+        for path, factors in self.factors.items():
+            weight, module = weights[f"{path}.weight"], tower.network.get_submodule(path)
+            changed[f"{path}.weight"] = _merged(module, weight, factors.to(weight.device))
+        return {name: Stored("An adapter", name, tensor) for name, tensor in changed.items()}
 
 
 def _add_update(factors: Factors, module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
@@ -54,14 +62,14 @@ def _add_update(factors: Factors, module: nn.Module, inputs: tuple[Tensor, ...],
     return (output + update * factors.scale).to(output.dtype)
 
 
-def _as_matrix(module: Any) -> Tensor:
-    """[out, in]"""
-    return module.weight.T if isinstance(module, nn.Embedding) else module.weight.flatten(1)
+def _as_matrix(module: nn.Module, weight: Tensor) -> Tensor:
+    """A module's weight as [out, in]."""
+    return weight.T if isinstance(module, nn.Embedding) else weight.flatten(1)
 
 
-def _merged(module: Any, factors: Factors) -> Tensor:
-    merged, _ = factors.merged(_as_matrix(module))
-    return merged.T if isinstance(module, nn.Embedding) else merged.view(module.weight.shape)
+def _merged(module: nn.Module, weight: Tensor, factors: Factors) -> Tensor:
+    merged, _ = factors.merged(_as_matrix(module, weight))
+    return merged.T if isinstance(module, nn.Embedding) else merged.view(weight.shape)
 
 
 def split_off_tower(
@@ -97,7 +105,7 @@ def _factors(tower: Tower, config: AdapterConfig, name: str, roles: dict[str, St
         )
     if config.lora_bias and (config.dora or not isinstance(module, nn.Linear)):
         raise ModelingError(f"lora_bias on {name} is not implemented.")
-    (outputs, inputs), rank = _as_matrix(module).shape, config.rank(name)
+    (outputs, inputs), rank = _as_matrix(module, module.weight).shape, config.rank(name)
     shapes: dict[str, tuple[int, ...]] = {"down": (rank, inputs), "up": (outputs, rank)}
     shapes |= {role: (outputs,) for role, used in (("magnitude", config.dora), ("bias", config.lora_bias)) if used}
     tensors = {role: held.tensor for role, held in roles.items()}

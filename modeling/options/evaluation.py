@@ -27,16 +27,16 @@ class DataKeywords(TypedDict, total=False):
         Text | None, option(None, "A data set's split. In plain text, what an example is: line, paragraph or file")
     ]
     subset: Annotated[Text | None, option(None, "The configuration of a data set on the hub")]
-    limit: Annotated[Count | None, option(None, "Evaluate only so many first examples")]
+    limit: Annotated[Count | None, option(None, "Evaluate only so many first examples", le=1 << 48)]
 
 
 class PromptKeywords(ToolKeywords, total=False):
     """How an example becomes a prompt. Variables of the chat template override those of a row."""
 
-    shots: Annotated[Int | None, option(0, "Put so many first examples before each of the others", ge=0)]
+    shots: Annotated[Int | None, option(0, "Put so many first examples before each of the others", ge=0, le=1 << 20)]
     shots_from: Annotated[Any, option(None, "Take the shots from this data: of a data set, from train or dev")]
     template: Annotated[Text | None, option("{prompt}", "The prompt's text. With {choices}, their letters are scored")]
-    chat: Annotated[Bool | None, option(None, "Use the chat template. Left out, it is used for messages")]
+    chat: Annotated[Bool | None, option(None, "Use the chat template. Left out, the data or else the model shows")]
     system: Annotated[Str | None, option(None, "The system message, in place of the data's", min_length=0)]
     turns: Annotated[Literal["last", "all"] | None, option("last", "Which of the assistant's turns are scored")]
 
@@ -51,12 +51,14 @@ class WindowKeywords(TypedDict, total=False):
 class GenerationKeywords(SamplingKeywords, StopKeywords, ConstraintKeywords, total=False):
     """For generated answers. Outside a chat, the default stop is the first line break or blank line that none has."""
 
-    max_new_tokens: Annotated[Count | None, option(64, "The longest output")]
+    max_new_tokens: Annotated[Count | None, option(None, "The longest output. Left out, there is no limit")]
     extract: Annotated[
         Text | None, option(None, "Compare this regex's last match, or first group, in output and answer")
     ]
-    scorer: Annotated[Callable[..., Any] | None, option(None, "Your function of a row and an output")]
-    samples: Annotated[Count | None, option(1, "Sample so many answers, by default at temperature 1, for pass@k")]
+    scorer: Annotated[
+        Callable[..., Any] | None, option(None, "Your function of a row and an output, or its content or reasoning")
+    ]
+    samples: Annotated[Count | None, option(1, "Sample so many answers, by default at temperature 1", le=1 << 16)]
     pass_at: Annotated[Sequence[Count] | None, option((), "Further k for pass@k, beside 1 and samples")]
     seed: Annotated[Int | None, option(0, "The seed of the samples. Every checkpoint gets the same")]
 

@@ -77,7 +77,7 @@ class ModelKeywords(TypedDict, total=False):
 class EngineKeywords(TypedDict, total=False):
     """The scheduler, the KV cache and the processes, none of which `load_model` has."""
 
-    base: Annotated[PathName | None, option(None, "The base of an adapter or a run, in place of the one that it names")]
+    base: Annotated[PathName | None, option(None, "The base of an adapter or a run: a model, or an adapter to merge")]
     max_cache_tokens: Annotated[Count | None, option(None, "The size of the KV cache, within memory_fraction")]
     memory_fraction: Annotated[
         Float, option(0.5, "The most that the KV cache takes of the memory that the weights leave", gt=0, le=1)

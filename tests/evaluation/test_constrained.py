@@ -39,7 +39,7 @@ def folder(tmp_path_factory):
     ],
 )
 def test_every_answer_follows_the_constraint_past_line_breaks(folder, options, pattern):
-    for record in modeling.evaluate(load(folder), ROWS, **options).examples:
+    for record in modeling.evaluate(load(folder), ROWS, chat=False, **options).examples:
         assert re.fullmatch(pattern, record["prediction"]) and record["finish_reason"] == "eos"
 
 
@@ -60,7 +60,13 @@ def test_a_bad_constraint_is_refused_without_a_model(options, message):
 
 def test_a_sweep_computes_again_when_a_class_of_the_same_name_has_changed(tmp_path):
     for kind in ("cat", "dog"):
-        options = {"base": RELEASED / "base", "output": tmp_path, "progress": False, "json_schema": pet(kind)}
+        options = {
+            "base": RELEASED / "base",
+            "output": tmp_path,
+            "progress": False,
+            "chat": False,
+            "json_schema": pet(kind),
+        }
         for row in modeling.sweep(RELEASED / "run", ROWS, **options).rows:
             assert json.loads(row.examples[0]["output"]) == {"kind": kind}
 
@@ -76,5 +82,5 @@ def test_the_commands_read_a_constraint_inline_or_from_a_file(folder, tmp_path, 
     main(["generate", folder, "Hi", "--raw", "--regex", "[a-z]{50}", "--max-new-tokens", "3"])
     assert "cut off" in capsys.readouterr().err
     (data := tmp_path / "data.json").write_text(json.dumps(ROWS))
-    main(["eval", folder, str(data), "--json", "--choices", "a"])
+    main(["eval", folder, str(data), "--json", "--no-chat", "--choices", "a"])
     assert json.loads(capsys.readouterr().out)["metrics"]["exact_match"] == 1

@@ -10,7 +10,6 @@ import torch
 
 import modeling
 from modeling.cli import main
-from modeling.evaluation.metrics.metric import METRICS, paired_interval
 from tests.support.adapters import save_adapter
 from tests.support.setups import load
 
@@ -54,10 +53,13 @@ def test_perplexity_of_texts_and_of_answers(llama, lm):
 def test_generated_answers(llama, lm):
     said = lm.tokenizer.decode(llama.greedy(ids(lm, "<s>Say:"), 12), skip_special_tokens=True).split("\n")[0].strip()
     rows = [{"question": "Say:", "answer": answer} for answer in (said, f"{said}.", "other", ["other", said])]
-    assert modeling.evaluate(lm, rows, max_new_tokens=12).metrics == {"exact_match": 0.5, "loose_match": 0.75}
+    assert modeling.evaluate(lm, rows, max_new_tokens=12, chat=False).metrics == {
+        "exact_match": 0.5,
+        "loose_match": 0.75,
+    }
     assert (
         modeling.evaluate(
-            lm, [{"question": "Say:", "answer": f"So {said[-1]}"}], max_new_tokens=12, extract=r"\S"
+            lm, [{"question": "Say:", "answer": f"So {said[-1]}"}], max_new_tokens=12, chat=False, extract=r"\S"
         ).metrics["exact_match"]
         == 1
     )
@@ -70,7 +72,11 @@ def test_generated_answers(llama, lm):
         ({"question": "x" * 2000}, {"chat": True}, r"the example has \d+ tokens"),
         ({"question": "x" * 10**7}, {}, r"the example has 10,000,0\d\d characters"),
         ({"question": "x" * 400}, {}, "A request .* does not fit in the cache"),
-        ({"question": "x" * 220}, {"task": "generate"}, "A request .* max_new_tokens=64 does not fit in the cache"),
+        (
+            {"question": "x" * 220},
+            {"task": "generate", "max_new_tokens": 64},
+            "A request .* max_new_tokens=64 does not fit in the cache",
+        ),
         ({"question": "x" * 400}, {"columns": {"text": "question"}}, "A request .* does not fit in the cache"),
     ],
 )
@@ -152,12 +158,3 @@ def test_the_command_keeps_text_from_becoming_a_formula(llama, lm, tmp_path, cap
     with (tmp_path / "out.csv").open(encoding="utf-8-sig", newline="") as file:
         assert [row["prompt"] for row in csv.DictReader(file)] == [f"'{row['question']}" for row in ROWS]
     assert main([*command, str(data)]) == 1 and "would be overwritten" in capsys.readouterr().err
-
-
-def test_the_interval_is_paired_and_as_wide_as_theory_says():
-    generator = np.random.default_rng(0)
-    base = generator.random(2000) < 0.5
-    other = base | (generator.random(2000) < 0.1)
-    gain = other.astype(float) - base
-    interval = paired_interval(METRICS["accuracy"], *([{"correct": hit} for hit in hits] for hits in (base, other)))
-    assert interval == pytest.approx(gain.mean() + np.array([-1.96, 1.96]) * gain.std() / 2000**0.5, abs=1e-3)

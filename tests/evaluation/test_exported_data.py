@@ -5,7 +5,7 @@ import json
 import pytest
 
 from modeling import ModelingError
-from modeling.evaluation.metrics.matching import _words
+from modeling.evaluation.metrics.matching import words
 from tests.support.data import read_examples
 
 datasets = pytest.importorskip("datasets")
@@ -101,4 +101,4 @@ def test_llama_factorys_parts_and_reasoning_before_a_call():
 def test_a_loose_match_keeps_what_changes_a_value():
     same = [(".5", "0.5"), ("1 000", "1000"), ("**5**", "(5)"), ("well-known", "well known"), ("- Oslo", "Oslo.")]
     other = [(".5", "5"), ("-x", "x"), ("(1+2)*3", "1+2*3"), ("2*3", "2 3")]
-    assert [_words(a) == _words(b) for a, b in same + other] == [True] * 5 + [False] * 4
+    assert [words(a) == words(b) for a, b in same + other] == [True] * 5 + [False] * 4

@@ -14,7 +14,7 @@ def lm(tmp_path_factory):
 
 def run(lm, output, answer, question="Q", **options):
     script(lm, lm.tokenizer.encode(output))
-    return modeling.evaluate(lm, [{"question": question, "answer": answer}], **options)
+    return modeling.evaluate(lm, [{"question": question, "answer": answer}], **{"chat": False} | options)
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ def run(lm, output, answer, question="Q", **options):
         ("<think>\n5?\n</think>\n\n4<|im_end|> and on", "4", {"chat": True}),
         ("<think>\n5?\n</think>\n\n4</s>", "<think>Add.</think> 4", {"chat": True}),
         ("<think>So 5</think>So 4</s>", "4", {"chat": True, "extract": r"\d"}),
-        ("<think>\n" + "<think>\n5?\n</think>\n\n4\nMore</s>", "4", {}),  # It is generated again without its stop.
+        ("<think>\n5?\n</think>\n\n4\nMore</s>", "4", {}),  # The stop at a line break waits for the answer.
     ],
 )
 def test_an_answer_is_compared_without_its_reasoning(lm, output, answer, options):
@@ -54,13 +54,7 @@ def test_numbers_match_loosely_by_their_value(lm, output, answer, same):
         ("Well, well", "4", {"question": "x" * 127}, "the prompt fills the model's context"),
         ("<think>Hm, 4", "4", {"chat": True, "max_new_tokens": 6}, "ended inside their reasoning"),
         ("It is 4.</s>", "4", {}, "hold the answer among other text"),
-        (
-            "4</s>",
-            "2 and 2 make 4\n#### 4",
-            {},
-            r"worked solutions, which an output must match whole. Use --extract, such",
-        ),
-        ("4</s>", r"So \boxed{4}", {}, r"--extract '\\boxed"),
+        ("4</s>", "2 and 2 make 4.\nThat is all.", {}, "a long answer that marks no final result"),
         ("Four</s>", "4", {"extract": r"\d"}, "no match for --extract"),
         ("5</s>", "4", {}, None),
     ],

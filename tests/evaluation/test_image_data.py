@@ -10,7 +10,6 @@ import torch.nn.functional as F
 import modeling
 from modeling import ModelingError
 from modeling.api.images.files import open_image
-from modeling.cli import main
 from modeling.evaluation.data.images import pictures
 from modeling.evaluation.tasks import read_task
 from modeling.integrations.trainer import EvaluationCallback
@@ -220,6 +219,5 @@ def test_a_run_of_trl_is_followed_and_swept(vision, folder):
     assert sorted(shown) == sorted(PICTURES)
 
     TALL.save(folder / "pictures/small.png")
-    assert main(["sweep", str(folder / "run"), str(data), "--drift", "--device", "cpu"]) == 0
-    again = json.loads((folder / "run/sweep/results/base.json").read_text())["examples"]
+    again = modeling.sweep(folder / "run", data, drift=True, progress=False, device="cpu").rows[0].examples
     assert again[1]["logprob"] != pytest.approx(result.rows[0].examples[1]["logprob"], abs=1e-2)

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 import modeling
 from modeling import ModelingError, ScorerError
 from modeling.cli import main
-from modeling.evaluation.sweep import sweep as sweeping
+from modeling.evaluation.sweep import results as sweeping
 from modeling.evaluation.tasks import drift, read_task
 from tests.support.adapters import save_adapter
 from tests.support.setups import load
@@ -52,9 +52,11 @@ def weighted(row, output):
 def test_a_scorer_gets_each_row_as_written_and_needs_no_answers(lm, tmp_path):
     outputs = [completion.text for completion in lm.complete([row["Prompt"] for row in PROMPTS], max_new_tokens=5)]
     mean = sum(map(weighted, PROMPTS, outputs)) / 3
-    assert modeling.evaluate(lm, PROMPTS, scorer=weighted, max_new_tokens=5).metrics == {"weighted": mean}
+    assert modeling.evaluate(lm, PROMPTS, scorer=weighted, max_new_tokens=5, chat=False).metrics == {"weighted": mean}
     (table := tmp_path / "a.csv").write_text("Question,Right One,answer\nSay one,3,x\n")
-    result = modeling.evaluate(lm, table, scorer=lambda row, _: {"accuracy": int(row["Right One"]), "b": True})
+    result = modeling.evaluate(
+        lm, table, max_new_tokens=5, chat=False, scorer=lambda row, _: {"accuracy": int(row["Right One"]), "b": True}
+    )
     assert result.metrics == {"accuracy": 3, "b": 1, "exact_match": 0, "loose_match": 0}
     chats = [{"prompt": [{"role": "user", "content": "Hi"}]}]
     (record,) = modeling.evaluate(lm, chats, scorer=lambda *_: torch.tensor(2.0), max_new_tokens=5).examples
@@ -67,7 +69,9 @@ def test_a_scorer_gets_each_row_as_written_and_needs_no_answers(lm, tmp_path):
 )
 def test_a_scorer_that_fails_names_the_row_and_loses_no_output(lm, second, message):
     with pytest.raises(ScorerError, match=f"item 2: the scorer {message}") as caught:
-        modeling.evaluate(lm, PROMPTS, scorer=lambda row, _: second() if row["My Weight"] == 2 else 1, max_new_tokens=3)
+        modeling.evaluate(
+            lm, PROMPTS, scorer=lambda row, _: second() if row["My Weight"] == 2 else 1, max_new_tokens=3, chat=False
+        )
     assert [bool(record["output"]) for record in caught.value.examples] == [True] * 3
 
 
@@ -83,22 +87,20 @@ def test_the_command_runs_a_scorer_from_a_file_and_keeps_the_outputs_if_it_fails
 
 
 def test_a_sweep_scores_stored_outputs_again_without_generating(run, monkeypatch):
-    options = {"max_new_tokens": 4, **OPTIONS}
+    options = {"max_new_tokens": 4, "chat": False, **OPTIONS}
     with pytest.raises(ModelingError, match=r"item 1: the scorer raised.*outputs are kept"):
         modeling.sweep(run, PROMPTS, scorer=lambda row, _: row["no"], **options)
     monkeypatch.setattr(sweeping, "run_task", None)
     calls = itertools.count()
     result = modeling.sweep(run, PROMPTS, scorer=lambda *_: {"a": 0, "b": next(calls) // 3}, metric="b", **options)
-    assert [(row.change, row.interval, row.verdict) for row in result.rows[1:]] == [
-        (i, (i, i), "better") for i in (1, 2)
-    ]
+    assert [(row.change, row.verdict) for row in result.rows[1:]] == [(1, "unclear"), (2, "unclear")]
     assert "b over steps" in result.report.read_text()
 
 
 def test_pass_at_k_is_the_share_of_subsets_that_hold_a_right_sample(lm):
     pytest.importorskip("llguidance")
     rows = [{"question": f"Q{i % 5}", "answer": "a"} for i in range(6)]
-    options = {"samples": 5, "pass_at": [2], "choices": ["a", "b", "c"], "temperature": 3.0}
+    options = {"samples": 5, "pass_at": [2], "choices": ["a", "b", "c"], "temperature": 3.0, "chat": False}
     result = modeling.evaluate(lm, rows, **options)
     drawn = [[sample["output"] for sample in record["samples"]] for record in result.examples]
     for k in (1, 2, 5):
@@ -141,7 +143,7 @@ def test_any_baseline_is_the_first_row_and_drift_is_the_kl_from_it(run, models, 
     monkeypatch.setattr(drift, "head_rows", lambda _: 4)
     made, encode = models[1], AutoTokenizer.from_pretrained(llama.folder).encode
     sequences = [(encode(row["prompt"] + row["completion"]), len(encode(row["prompt"]))) for row in PAIRS]
-    result = modeling.sweep(run, PAIRS, baseline=made[baseline].folder, **OPTIONS)
+    result = modeling.sweep(run, PAIRS, baseline=made[baseline].folder, base=llama.folder, **OPTIONS)
     assert [row.name for row in result.rows] == ["baseline", "checkpoint-1", "checkpoint-2"]
     for row in result.rows:
         model = made.get(row.name, made[baseline])
@@ -157,7 +159,14 @@ def test_drift_of_generated_answers_is_on_their_own_tokens_and_follows_the_basel
     sequences = [(ids + made["checkpoint-1"].greedy(ids, 3), len(ids))]
     for name in ("sft", "base"):
         result = modeling.sweep(
-            run, PROMPTS[:1], baseline=made[name].folder, scorer=weighted, max_new_tokens=3, **OPTIONS
+            run,
+            PROMPTS[:1],
+            baseline=made[name].folder,
+            base=llama.folder,
+            chat=False,
+            scorer=weighted,
+            max_new_tokens=3,
+            **OPTIONS,
         )
         expected = mean_kl(made["checkpoint-1"], made[name], sequences)
         assert result.rows[1].metrics["drift"] == pytest.approx(expected, rel=1e-3)
@@ -166,7 +175,7 @@ def test_drift_of_generated_answers_is_on_their_own_tokens_and_follows_the_basel
 @pytest.mark.slow
 def test_another_vocabulary_has_no_drift_and_a_folder_of_checkpoints_is_no_baseline(run, llama, tmp_path):
     save_adapter(llama.folder, tmp_path / "wide", resize=270)
-    result = modeling.sweep(run, PAIRS, baseline=tmp_path / "wide", **OPTIONS)
+    result = modeling.sweep(run, PAIRS, baseline=tmp_path / "wide", base=llama.folder, **OPTIONS)
     assert "drift" not in result.rows[1].metrics and "Drift was not measured" in result.notes[0] and str(result)
     with pytest.raises(ModelingError, match=r"Name one of its checkpoints"):
         modeling.sweep(run, PAIRS, baseline=run, **OPTIONS)

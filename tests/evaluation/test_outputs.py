@@ -5,7 +5,7 @@ import os
 import pytest
 
 from modeling import ModelingError
-from modeling.evaluation.outputs import check_writable, write_records, write_text
+from modeling.evaluation.outputs import RecordsFile, check_writable, write_text
 
 READERS = {
     ".json": json.loads,
@@ -16,7 +16,7 @@ READERS = {
 
 @pytest.mark.parametrize("suffix", READERS)
 def test_records_carry_their_version(suffix, tmp_path):
-    write_records(path := tmp_path / f"out{suffix}", [{"text": 'é, "x"', "logprob": -1.5}])
+    RecordsFile(path := tmp_path / f"out{suffix}").write([{"text": 'é, "x"', "logprob": -1.5}])
     assert READERS[suffix](path.read_text("utf-8-sig")) == [{"version": 1, "text": 'é, "x"', "logprob": -1.5}]
 
 

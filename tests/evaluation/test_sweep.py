@@ -4,6 +4,7 @@ import os
 import re
 import runpy
 import shutil
+import sqlite3
 import sys
 from pathlib import Path
 
@@ -13,8 +14,8 @@ from transformers import AutoTokenizer
 import modeling
 from modeling.attention import AttentionSpec
 from modeling.cli import main
+from modeling.evaluation.sweep import results as sweeping
 from modeling.evaluation.sweep import shared_model
-from modeling.evaluation.sweep import sweep as sweeping
 from tests.support.adapters import save_adapter
 from tests.support.chat import chat_tokenizer, save_chat_model
 from tests.support.setups import load
@@ -43,8 +44,8 @@ def run(trained, tmp_path):
 
 @pytest.fixture
 def calls(monkeypatch):
-    made = {"load": 0, "run_task": 0, "interrupt at": 0}
-    for module, name in ((shared_model, "load"), (sweeping, "run_task")):
+    made = {"load_base": 0, "run_task": 0, "interrupt at": 0}
+    for module, name in ((shared_model, "load_base"), (sweeping, "run_task")):
         real = getattr(module, name)
 
         def counted(*arguments, name=name, real=real):
@@ -67,7 +68,7 @@ def test_adapters_and_full_weights_with_the_base_loaded_once(run, trained, llama
     assert [(row.name, row.metrics["perplexity"]) for row in result.rows] == [
         (name, pytest.approx(value, rel=1e-4)) for name, value in expected.items()
     ]
-    assert (result.best.name, calls["load"]) == (min(expected, key=expected.get), 1)
+    assert (result.best.name, calls["load_base"]) == (min(expected, key=expected.get), 1)
     assert all(row.interval[0] <= row.change <= row.interval[1] for row in result.rows[1:])
     for row in result.rows[1:]:
         assert row.change == pytest.approx(expected[row.name] / expected["base"], rel=1e-3)
@@ -81,29 +82,26 @@ def test_an_interrupted_sweep_resumes_and_a_changed_input_does_not(run, llama, c
     with pytest.raises(KeyboardInterrupt):
         modeling.sweep(run, TEXTS, **OPTIONS)
     first = modeling.sweep(run, TEXTS, **OPTIONS)
-    assert (calls["run_task"], calls["load"]) == (5, 2)
+    assert (calls["run_task"], calls["load_base"]) == (5, 2)
     calls["interrupt at"] = 0
-    assert modeling.sweep(run, TEXTS, **OPTIONS) == first and (calls["run_task"], calls["load"]) == (5, 2)
+    assert modeling.sweep(run, TEXTS, **OPTIONS) == first and (calls["run_task"], calls["load_base"]) == (5, 2)
 
     new = save_adapter(llama.folder, run / "checkpoint-10", 9)
-    (run / "sweep" / "results" / "base.json").write_text('{"version": 1, "ke')
     assert modeling.sweep(run, TEXTS, **OPTIONS).rows[2].metrics["perplexity"] == pytest.approx(
         perplexity(new, llama), rel=1e-4
     )
-    assert calls["run_task"] == 7
-    modeling.sweep(run, TEXTS[::-1], **OPTIONS)
-    assert calls["run_task"] == 11
+    assert calls["run_task"] == 6
+    assert modeling.sweep(run, TEXTS[::-1], **OPTIONS).rows[0].examples[0]["text"] == TEXTS[-1]
+    assert calls["run_task"] == 6
 
 
-def test_a_stored_result_is_used_only_as_it_was_written(llama, tmp_path, calls):
+def test_a_damaged_store_is_kept_and_begun_anew_and_any_file_of_a_model_counts(llama, tmp_path, calls):
     folder = shutil.copytree(llama.folder, tmp_path / "checkpoint-1")
-    first, path = modeling.sweep(tmp_path, TEXTS, **OPTIONS), tmp_path / "sweep" / "results" / "checkpoint-1.json"
-    path.write_text(json.dumps(json.loads(path.read_text()), indent=2), "utf-8-sig", newline="\r\n")
-    assert modeling.sweep(tmp_path, TEXTS, **OPTIONS) == first and calls["run_task"] == 1
-    content = json.loads(path.read_bytes())
-    content["examples"][0]["logprob"] = None
-    path.write_text(json.dumps(content))
-    assert modeling.sweep(tmp_path, TEXTS, **OPTIONS) == first and calls["run_task"] == 2
+    first = modeling.sweep(tmp_path, TEXTS, **OPTIONS)
+    (tmp_path / "sweep" / "results.sqlite").write_bytes(b"not a database, " * 100)
+    again = modeling.sweep(tmp_path, TEXTS, **OPTIONS)
+    assert again.rows == first.rows and "was damaged" in again.notes[0] and calls["run_task"] == 2
+    assert len(list((tmp_path / "sweep").glob("*.damaged-*"))) == 1
     (folder / "merges.txt").write_text("")
     assert modeling.sweep(tmp_path, TEXTS, **OPTIONS) == first and calls["run_task"] == 3
 
@@ -192,7 +190,7 @@ def test_a_checkpoint_with_no_generation_config_ends_at_its_own_eos(llama, tmp_p
         config = json.loads((folder / "config.json").read_text())
         (folder / "config.json").write_text(json.dumps(config | {"eos_token_id": eos}))
     rows = [{"question": "Say:", "answer": "a"}]
-    result = modeling.sweep(tmp_path, rows, base=llama.folder, max_new_tokens=1, stop="never", **OPTIONS)
+    result = modeling.sweep(tmp_path, rows, base=llama.folder, max_new_tokens=1, chat=False, stop="never", **OPTIONS)
     assert [row.examples[0]["finish_reason"] for row in result.rows] == ["length", "eos", "length"]
 
 
@@ -220,10 +218,15 @@ def test_a_full_disk_does_not_cost_the_table(run, monkeypatch):
     def full(_):
         raise OSError(28, "No space left on device")
 
+    def limited(*arguments, real=sqlite3.connect, **options):
+        (database := real(*arguments, **options)).execute("PRAGMA max_page_count = 2")
+        return database
+
     monkeypatch.setattr(os, "fsync", full)
+    monkeypatch.setattr(sqlite3, "connect", limited)
     result = modeling.sweep(run, TEXTS, **OPTIONS)
     assert len(result.rows) == 4 and "No space left" in result.failures["the report"]
-    assert "not stored" in result.notes[0]
+    assert "not stored" in result.notes[0] and "full" in result.notes[0]
 
 
 def test_preference_pairs_by_their_margin(run):

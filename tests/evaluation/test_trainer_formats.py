@@ -115,7 +115,7 @@ def test_a_layout_that_cannot_be_scored_gets_a_question_that_names_the_column(ro
     ],
 )
 def test_a_column_that_could_change_the_result_gets_a_note(more, note):
-    notes = read_task([{"question": "Q", "answer": "A"} | more], {}).notes
+    notes = read_task([{"question": "Q", "answer": "A"} | more], {"chat": False}).notes
     assert note in notes[0] if note else notes == []
 
 

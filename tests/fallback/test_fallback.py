@@ -129,6 +129,22 @@ def test_adapters_agree_with_peft(name, settings, made, tmp_path):
         assert_close(scored(lm), made(name).logprobs(*PAIR))
 
 
+@pytest.mark.parametrize("name", ["phi", "gpt2"])
+def test_an_early_adapter_is_not_rounded_away_in_bfloat16(name, made, tmp_path):
+    """Its update is far below the spacing of the weights. With the base's part taken out, it must be there whole."""
+    folder = save_adapter(made(name).folder, tmp_path, lora_alpha=1e-3).folder
+    with load(folder, implementation="transformers", dtype="bfloat16") as lm:
+        adapters = lm._engine.runner.adapters
+        ((slot, adapter),) = adapters.loaded.items()
+        path, change = next(iter(adapter.changes.items()))
+        layer, x = lm.model.get_submodule(path), torch.eye(change.down.shape[1], dtype=torch.bfloat16)
+        update = (change.up.float() @ change.down.float()).T
+        assert not adapter.parameters and ((layer.weight.T + update).bfloat16() == layer.weight.T).float().mean() > 0.9
+        layer.register_forward_hook(lambda module, inputs, output: output * 0)
+        with adapters.applied(slot):
+            torch.testing.assert_close(lm.model.get_submodule(path)(x).float(), update, rtol=2e-2, atol=1e-8)
+
+
 def test_weights_update_from_a_folder_and_from_a_state_dict(made, tmp_path):
     other = save_any(tmp_path, tiny_config("olmoe"))
     with torch.no_grad():

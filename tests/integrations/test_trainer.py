@@ -1,9 +1,11 @@
 import math
 
 import pytest
+import torch
 from transformers import AutoTokenizer, EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
 
 from modeling import ModelingError
+from modeling.integrations.live_model import LiveModel
 from modeling.integrations.trainer import EvaluationCallback
 from tests.support.adapters import live_adapter
 from tests.support.families import CONFIGS
@@ -85,3 +87,53 @@ def test_dpo_continues_an_adapter_beside_its_reference_on_a_base_that_was_change
         model.set_adapter(name)
         loss = -Tiny(None, model.eval()).logprobs(ids[:1], ids[1:]).mean()
         assert entry["eval_perplexity"] == pytest.approx(math.exp(loss), rel=1e-4)
+
+
+def short_training(llama, folder, callbacks, **settings):
+    rows = [{"input_ids": [1, 40, 50], "labels": [1, 40, 50]}]
+    arguments = TrainingArguments(folder, max_steps=3, save_steps=1, use_cpu=True, report_to="none", **settings)
+    trainer = Trainer(load_oracle(llama.folder), arguments, train_dataset=rows, eval_dataset=rows, callbacks=callbacks)
+    trainer.train()
+    return trainer
+
+
+def test_a_failed_evaluation_is_reported_and_ends_no_training(llama, tmp_path, capsys):
+    scores = iter([1, 2, None, 3])
+
+    def mine(row, output):
+        if (score := next(scores)) is None:
+            raise TimeoutError
+        return score
+
+    callback = EvaluationCallback(["Hi"], scorer=mine, max_new_tokens=1, chat=False)
+    best = {"metric_for_best_model": "mine", "load_best_model_at_end": True, "eval_strategy": "steps", "eval_steps": 1}
+    trainer = short_training(llama, tmp_path, [callback, EarlyStoppingCallback(1)], **best)
+    assert (trainer.state.global_step, trainer.state.best_metric) == (3, 3) and (tmp_path / "checkpoint-2").is_dir()
+    assert [entry["step"] for entry in callback.history] == [0, 1, 3] and "TimeoutError" in callback.failures[2]
+    assert "step 2: the evaluation on The data failed, and training goes on" in capsys.readouterr().err
+
+
+def test_two_callbacks_keep_their_metrics_apart(llama, tmp_path):
+    (data := tmp_path / "held-out.txt").write_text("other text")
+    callbacks = [EvaluationCallback(texts) for texts in (["one"], data, ["three"])] + [
+        EvaluationCallback(["4"], name="x")
+    ]
+    log = short_training(llama, tmp_path / "run", callbacks).state.log_history
+    last = {name: value for entry in log if entry["step"] == 3 for name, value in entry.items() if "perplexity" in name}
+    assert list(last) == ["eval_perplexity", "eval_held_out_perplexity", "eval_data2_perplexity", "eval_x_perplexity"]
+    assert len(set(last.values())) == 4
+
+
+def test_a_note_appears_whenever_it_is_new(llama, tmp_path, capsys, monkeypatch):
+    notes = iter([["early"], ["early"], ["early", "late"], ["late"]])
+    monkeypatch.setattr("modeling.evaluation.tasks.task.Task.doubts", lambda *_: next(notes))
+    short_training(llama, tmp_path, [EvaluationCallback(["one"])])
+    lines = [line.partition(": perplexity")[0] for line in capsys.readouterr().out.splitlines() if "{" not in line]
+    assert lines == ["note: early", "step 0", "step 1", "note: late", "step 2", "step 3"]
+
+
+def test_on_a_device_that_we_lack_the_copy_runs_on_the_cpu(llama, monkeypatch):
+    model = load_oracle(llama.folder)
+    monkeypatch.setattr(type(model), "device", torch.device("mps", 0))
+    with LiveModel(None, {}, sleeps=False).synced(model, None) as lm:
+        assert lm.device.type == "cpu"

@@ -22,7 +22,10 @@ PASSAGES = ["Rivers run to the sea. " * 3, "Bread is made of flour. " * 3]
 CHOICES = [{"prompt": f"{PASSAGES[i % 2]}Question {i}:", "choices": ["yes", "no"], "answer": "no"} for i in range(37)]
 TASKS = {
     "choice": (CHOICES, {}),
-    "generate": ([{"prompt": f"{i} plus {i}", "answer": str(2 * i)} for i in range(5)], {"max_new_tokens": 3}),
+    "generate": (
+        [{"prompt": f"{i} plus {i}", "answer": str(2 * i)} for i in range(5)],
+        {"max_new_tokens": 3, "chat": False},
+    ),
     "perplexity": (["a single text"], {}),
 }
 
@@ -101,9 +104,10 @@ def test_sweep(option, llama, two, tmp_path):
     rows, failures = run_sweep(0, run, output=tmp_path / "alone")
     assert len(rows) == 3 and failures == ["checkpoint-3"]
     assert two(run_sweep, run, **{option: 2}) == [(approximately(rows), failures)] * 2
-    written = {path: path.stat().st_mtime_ns for path in (run / "sweep" / "results").iterdir()}
+    written = (store := run / "sweep" / "results.sqlite").stat().st_size
+    (run / "checkpoint-1").rename(tmp_path / "removed")
     assert two(run_sweep, run, **{option: 2}) == [(approximately(rows), failures)] * 2
-    assert len(written) == 3 and all(path.stat().st_mtime_ns == time for path, time in written.items())
+    assert store.stat().st_size == written
 
 
 @pytest.mark.slow
@@ -136,7 +140,10 @@ def test_eval_under_torchrun_prints_one_result(flags, llama, tmp_path):
 
 
 def drifts(rank, run, baseline, **options):
-    result = modeling.sweep(run, ["one", "two more"], baseline=baseline, device="cpu", progress=False, **options)
+    base = json.loads((baseline / "adapter_config.json").read_text())["base_model_name_or_path"]
+    result = modeling.sweep(
+        run, ["one", "two more"], baseline=baseline, base=base, device="cpu", progress=False, **options
+    )
     return [row.metrics["drift"] for row in result.rows]
 
 

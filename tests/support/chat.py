@@ -1,6 +1,7 @@
 """Published chat templates, read where TRL ships them, with tiny tokenizers that know their markers."""
 
 import importlib.util
+import itertools
 import re
 from pathlib import Path
 
@@ -61,3 +62,19 @@ def script(lm, ids):
         return forced
 
     lm.model.logits = scripted
+
+
+def save_reciting_model(folder, *texts, template="qwen2_5", **config):
+    """A model that follows each token of `texts` with the next one there, whatever came before."""
+    tiny = save_chat_model(folder, template, tie_word_embeddings=False, **config)
+    tokenizer, model = chat_tokenizer(template), tiny.oracle
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            weight.fill_("norm" in name)
+        embedding = model.get_input_embeddings().weight
+        embedding.normal_(generator=torch.Generator().manual_seed(0))
+        following = {a: b for text in texts for a, b in itertools.pairwise(tokenizer.encode(text))}
+        for token, successor in following.items():
+            model.lm_head.weight[successor] += embedding[token] / embedding[token].norm() * 4
+    model.save_pretrained(folder)
+    return folder

@@ -7,45 +7,46 @@ from pathlib import Path
 from modeling import ModelingError, from_pretrained
 from modeling.cli.flags import add_evaluation_flags, add_load_flags, given_flags, is_main_rank, load_options
 from modeling.cli.printing import print_json, print_notes
-from modeling.evaluation.evaluate import Evaluation, run_task, summarise
+from modeling.evaluation.evaluate import Evaluation, evaluate_task
 from modeling.evaluation.metrics.metric import metric_named
 from modeling.evaluation.metrics.scorers import ScorerError
-from modeling.evaluation.outputs import RECORD_FORMATS, check_writable, write_records
+from modeling.evaluation.outputs import RecordsFile
 from modeling.evaluation.tasks import read_task
 from modeling.evaluation.tasks.task import Task
 from modeling.options.evaluation import EvaluationKeywords
+from modeling.options.loading import LoadOptions
 from modeling.user_files import user_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a hub id, a folder, an adapter or a checkpoint")
     add_evaluation_flags(parser)
-    parser.add_argument("--output", type=user_path, metavar="FILE", help="for the records: .jsonl, .json or .csv")
+    parser.add_argument(
+        "--output", type=user_path, metavar="FILE", help="for records, and to resume: .jsonl, .json or .csv"
+    )
     add_load_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if output := arguments.output if is_main_rank(arguments) else None:
-        if output.suffix.lower() not in RECORD_FORMATS:
-            raise ModelingError(f"--output {output} must end in one of {', '.join(RECORD_FORMATS)}.")
-        check_writable(output, [arguments.data, arguments.shots_from])
-    task = read_task(arguments.data, given_flags(arguments, EvaluationKeywords))
-    print_notes(task.notes)
-    with from_pretrained(arguments.model, **load_options(arguments)) as lm:
-        records, notes = run_task(lm, task, "evaluating")
+    is_stored, options = arguments.output is not None, load_options(arguments)
+    inputs = [arguments.data, arguments.shots_from]
+    file = RecordsFile(arguments.output, inputs) if is_stored and is_main_rank(arguments) else None
+    task = read_task(arguments.data, given_flags(arguments, EvaluationKeywords), LoadOptions(**options).hub)
+    print_notes(early_notes := task.notes)
     try:
-        result = summarise(task, records, notes)
+        with from_pretrained(arguments.model, **options) as lm:
+            task, result = evaluate_task(lm, task, file, is_stored, "evaluating")
     except ScorerError as error:
         if not is_main_rank(arguments):
             raise
-        write_records(kept := output or Path(tempfile.mkdtemp(prefix="modeling-"), "outputs.jsonl"), records)
-        raise ModelingError(f"{error} The outputs are kept in {kept}.") from error
-    print_notes(result.notes[len(task.notes) :] if is_main_rank(arguments) else ())
+        if not file:
+            (file := RecordsFile(Path(tempfile.mkdtemp(prefix="modeling-"), "outputs.jsonl"))).write(error.examples)
+        raise ModelingError(f"{error} The outputs are kept in {file.path}.") from error
+    print_notes(note for note in result.notes if note not in early_notes and is_main_rank(arguments))
     try:  # Neither of the two may cost the other.
         _print(arguments, task, result)
     finally:
-        if output:
-            write_records(output, result.examples)
+        print_notes(file.write(result.examples) if file else ())
 
 
 def _print(arguments: argparse.Namespace, task: Task, result: Evaluation) -> None:

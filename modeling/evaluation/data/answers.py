@@ -1,7 +1,8 @@
 """Which choice an answer means, when it may be written as text, letter or index."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import combinations
 from typing import NamedTuple
 
 from modeling.errors import ModelingError
@@ -45,34 +46,44 @@ def _read(reading: str, question: Question) -> int | None:
     return index if index is not None and 0 <= index < len(question.choices) else None
 
 
-def resolve_answers(questions: Sequence[Question], reading: str | None, notes: list[str]) -> list[int]:
-    """A reading that fits every row wins over those that do not. Where two remain and disagree, the user must say."""
-    readings = list(READINGS) if reading is None else [reading]
-    if reading is None and all(question.answer in question.labels for question in questions):
-        readings = ["letter"]
-    table = {name: [_read(name, question) for question in questions] for name in readings}
-    complete = [name for name in readings if None not in table[name]]
-    readings = complete or [name for name in readings if name != "index1" or reading]
+def choose_readings(questions: Iterable[Question], further: Iterable[Question], notes: list[str]) -> list[str]:
+    """The readings that apply. One that fits every question wins over those that do not.
+
+    The `further` questions of the data, past a limit, are read only while readings that disagree remain.
+    """
+    complete, agreeing, all_labelled = list(READINGS), set(combinations(READINGS, 2)), True
+    for question in questions:
+        indices = {name: index for name in complete if (index := _read(name, question)) is not None}
+        chosen = {name: question.choices[index] for name, index in indices.items()}
+        complete, agreeing = list(chosen), {(a, b) for a, b in agreeing if chosen.get(a) == chosen.get(b)}
+        all_labelled &= question.answer in question.labels
+    if all_labelled:
+        return ["letter"]
+    remaining = iter(further)
+    while not set(combinations(complete, 2)) <= agreeing and (later := next(remaining, None)):
+        complete = [name for name in complete if _read(name, later) is not None] or complete
+    readings = complete or [name for name in READINGS if name != "index1"]
     if "index0" in readings and "index1" in readings:
         readings.remove("index1")
         if "text" not in readings:
             notes.append("No answer is 0. They were counted from 0 all the same; if not, pass --answer-as index1.")
-    elif readings == ["index1"] and not reading:
+    elif readings == ["index1"]:
         notes.append("The answers were counted from 1, since none is 0 and one equals its number of choices.")
+    return readings
 
-    answers = []
-    for row, question in enumerate(questions):
-        meant = {name: index for name in readings if (index := table[name][row]) is not None}
-        if not meant:
-            forms = f"as {reading}" if reading else "by text, letter or index from 0"
-            raise ModelingError(
-                f"{question.where}: the answer {question.answer!r:.60} names none of the "
-                f"{len(question.choices)} choices {forms}."
-            )
-        if len({question.choices[index] for index in meant.values()}) > 1:
-            ways = " or ".join(f"{question.choices[index]!r:.40} (as {name})" for name, index in meant.items())
-            raise ModelingError(
-                f"{question.where}: the answer {question.answer!r} may mean {ways}. Say which with --answer-as."
-            )
-        answers.append(next(iter(meant.values())))
-    return answers
+
+def right_choice(question: Question, readings: Sequence[str]) -> str:
+    """Where two readings disagree, the user must say which holds."""
+    meant = {name: question.choices[index] for name in readings if (index := _read(name, question)) is not None}
+    if not meant:
+        forms = f"as {readings[0]}" if len(readings) == 1 else "by text, letter or index from 0"
+        raise ModelingError(
+            f"{question.where}: the answer {question.answer!r:.60} names none of the "
+            f"{len(question.choices)} choices {forms}."
+        )
+    if len(set(meant.values())) > 1:
+        ways = " or ".join(f"{choice!r:.40} (as {name})" for name, choice in meant.items())
+        raise ModelingError(
+            f"{question.where}: the answer {question.answer!r} may mean {ways}. Say which with --answer-as."
+        )
+    return next(iter(meant.values()))

@@ -1,5 +1,6 @@
 """Which column plays which part, and what kind of task that makes."""
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
@@ -36,7 +37,12 @@ _BOOKKEEPING = re.compile(
 
 def column_key(name: object) -> str:
     """A column's name without case, spaces, dashes and underscores."""
-    return re.sub(r"[\W_]+", "", str(name).casefold())
+    return _key_of_text(str(name))
+
+
+@functools.lru_cache(1024)
+def _key_of_text(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.casefold())
 
 
 def named_parts(columns: Mapping[str, str | Sequence[str]]) -> Parts:

@@ -2,14 +2,16 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from modeling.api.text.prompts import SURROGATE
 from modeling.errors import ModelingError
-from modeling.evaluation.data.answers import Question, resolve_answers
+from modeling.evaluation.data.answers import Question, choose_readings, right_choice
 from modeling.evaluation.data.cells import (
     holds_images,
     holds_other_media,
@@ -38,8 +40,9 @@ from modeling.evaluation.data.conversations import (
     read_variables,
     shown,
 )
-from modeling.evaluation.data.hf_datasets import HELD_OUT
-from modeling.evaluation.data.rows import Data, Row, Selection, read_rows
+from modeling.evaluation.data.hf_datasets import Selection
+from modeling.evaluation.data.rows import Data, Row, read_rows
+from modeling.evaluation.spool import spooled
 
 _MESSAGES = re.compile(r"""\[\s*\{\s*['"](role|content|from)['"]\s*:""")
 _VERDICTS = {"true": True, "false": False, "1": True, "0": False}
@@ -67,11 +70,15 @@ class Example:
     images: tuple[Any, ...] | None = field(default=None, repr=False, compare=False)
     """The cells of its image columns, if the data has any. A `Task` brings them into `messages`."""
     folder: Path = field(default=Path(), repr=False, compare=False)
+    labels: Sequence[str] = field(default=(), repr=False, compare=False)
+    """The data's names for the choices, if it has any."""
 
     @property
     def content(self) -> str:
         """All that decides the example's result, whatever its place in the data."""
-        return ascii(replace(self, place=""))
+        return ascii(
+            (self.answers, self.prompt, self.messages, self.choices, self.replies, self.preamble, self.variables)
+        )
 
     @property
     def opening(self) -> Turns:
@@ -99,54 +106,66 @@ class Example:
 class Examples:
     origin: str
     kind: str
-    items: list[Example]
+    items: Sequence[Example]
     notes: list[str]
     parts: Parts
     """The columns that were read. Those for chat alone are listed only if they hold something."""
 
 
-def read_examples(data: Data, options: Any, preferred_splits: Sequence[str] = HELD_OUT) -> Examples:
-    """`options` are `EvaluationOptions`. With a scorer, examples need no answers."""
-    kind, answer_as, has_scorer = options.task, options.answer_as, options.scorer is not None
+def read_examples(data: Data, options: Any, selection: Selection) -> Examples:
+    """The first `selection.rows` examples, or all. `options` are `EvaluationOptions`."""
     named, notes = named_parts(options.columns or {}), list[str]()
-    selection = Selection(options.split, options.subset, preferred_splits)
-    origin, rows = read_rows(data, lambda key: marks_header(key, named), selection, notes)
-    if not (rows := [row for row in rows if not all(map(is_empty, row.cells.values()))]):
-        raise ModelingError(f"{origin} holds no examples.")
+    origin, stream = read_rows(data, lambda key: marks_header(key, named), selection, notes)
+    with closing(stream):
+        unread = (row for row in stream if not all(map(is_empty, row.cells.values())))
+        if not (rows := spooled(islice(unread, selection.rows))):
+            raise ModelingError(f"{origin} holds no examples.")
+        reader = _Reader(origin, rows, named, options)
+        if reader.parts["desirable"] and len(rows) == selection.rows:
+            rows = spooled(_until_enough(chain(rows, unread), reader, len(rows)))
+            reader = _Reader(origin, rows, named, options)
+        items = spooled(reader.example(row) for row in rows if reader.is_desirable(row))
+        if len(items) < len(rows):
+            left_out = (
+                f"{len(rows) - len(items)} of {len(rows)} rows are undesirable by their {reader.parts['desirable'][0]}"
+            )
+            if not items:
+                raise ModelingError(f"{origin}: {left_out}, so nothing is left to evaluate.")
+            reader.notes["undesirable"] = f"{origin}: {left_out}, and were left out."
+        if reader.parts["choices"]:
+            questions, further = map(reader.question, items), reader.further_questions(unread)
+            readings = [options.answer_as] if options.answer_as else choose_readings(questions, further, notes)
+            items = spooled(replace(item, answers=(right_choice(reader.question(item), readings),)) for item in items)
+    return Examples(origin, reader.kind, items, notes + list(reader.notes.values()), reader.parts)
 
-    present = list(dict.fromkeys(key for row in rows for key in row.cells))
-    if "desirable" not in named and "answer" not in named and _label_is_a_verdict(rows):
-        named["desirable"] = ["label"]
-    parts, kind = assign_parts(present, named, kind, f"{origin}, {rows[0].place}", has_scorer)
-    has_scorer &= kind == "generate"
-    filled = [key for key in present if not all(is_empty(row.cells.get(key)) for row in rows)]
+
+def _until_enough(rows: Iterator[Row], reader: "_Reader", count: int) -> Iterator[Row]:
+    while count and (row := next(rows, None)):
+        count -= reader.is_desirable(row)
+        yield row
+
+
+def _find_parts(origin: str, rows: Sequence[Row], named: Parts, options: Any) -> tuple[Parts, str, list[str]]:
+    """The columns that are read, the kind of task, and the columns that hold something and go unused."""
+    holds_something: dict[str, bool] = {}
+    for row in rows:
+        for key, cell in row.cells.items():
+            holds_something[key] = holds_something.get(key) or not is_empty(cell)
+    filled = [key for key, holds in holds_something.items() if holds]
+    if not named.keys() & {"desirable", "answer"} and "label" in filled and _label_is_a_verdict(rows):
+        named = named | {"desirable": ["label"]}
+    where = f"{origin}, {rows[0].place}"
+    parts, kind = assign_parts(list(holds_something), named, options.task, where, options.scorer is not None)
     parts |= {part: [] for part in CHAT_PARTS if not set(parts[part]) & set(filled)}
     alpaca = parts["prompt"][:1] == ALPACA[:1]
     for part in () if parts["messages"] else set(CHAT_PARTS) - set(named):  # A history may be a patient's.
-        cells = (cell for row in rows for key in parts[part] if not is_empty(cell := row.cells.get(key)))
+        cells = (cell for key in parts[part] for row in rows if not is_empty(cell := row.cells.get(key)))
         meant = (_holds_chat_data(part, cell) or (alpaca and isinstance(cell, list)) for cell in cells)
         parts[part] = parts[part] if any(meant) else []
-    parts["images"] = _image_columns(origin, rows, parts, "images" in named)
-    if not has_scorer and (unused := unused_columns(filled, parts)):
-        notes.append(f"{origin}: these columns are not used: {', '.join(unused)}. --column gives one a part.")
-    if answer_as is not None and not parts["choices"]:
+    parts["images"] = _image_columns(origin, rows, filled, parts, "images" in named)
+    if options.answer_as is not None and not parts["choices"]:
         raise ModelingError(f"answer_as applies to multiple choice, but {origin} has no choices.")
-
-    reader = _Reader(origin, parts, kind, "\n\n" if "prompt" in named else "\n", options.turns == "all", has_scorer)
-    items = [
-        replace(reader.example(row), row=row.written, images=_images(row, parts["images"]), folder=row.folder)
-        for row in rows
-        if reader.is_desirable(row)
-    ]
-    if len(items) < len(rows):
-        verdict = f"{len(rows) - len(items)} of {len(rows)} rows are undesirable by their {parts['desirable'][0]}"
-        if not items:
-            raise ModelingError(f"{origin}: {verdict}, so nothing is left to evaluate.")
-        notes.append(f"{origin}: {verdict}, and were left out.")
-    if parts["choices"]:
-        right = resolve_answers(reader.questions, answer_as, notes)
-        items = [replace(item, answers=(item.choices[index],)) for item, index in zip(items, right, strict=True)]
-    return Examples(origin, kind, items, notes + list(reader.notes.values()), parts)
+    return parts, kind, unused_columns(filled, parts)
 
 
 def _images(row: Row, keys: Sequence[str]) -> tuple[Any, ...] | None:
@@ -154,11 +173,11 @@ def _images(row: Row, keys: Sequence[str]) -> tuple[Any, ...] | None:
     return tuple(image for cell in cells for image in listed(cell)) if keys else None
 
 
-def _image_columns(origin: str, rows: Sequence[Row], parts: Parts, named: bool) -> list[str]:
+def _image_columns(origin: str, rows: Sequence[Row], filled: Sequence[str], parts: Parts, named: bool) -> list[str]:
     """The columns that hold images. Video and audio are refused."""
     used = {key for keys in parts.values() for key in keys}
-    for row in rows:
-        for key in row.cells.keys() & {"video", "videos", "audio", "audios"} - used:
+    for key in {"video", "videos", "audio", "audios"} & set(filled) - used:
+        for row in rows:
             if holds_other_media(_images(row, [key])):
                 kind = key.removesuffix("s")
                 raise ModelingError(
@@ -172,7 +191,7 @@ def _image_columns(origin: str, rows: Sequence[Row], parts: Parts, named: bool) 
     if keys or parts["text"]:
         return keys
     # The metadata of an ImageFolder. Elsewhere, such a column may only say where a text came from.
-    unused = (key for key in ("filename", "filenames") if key not in used)
+    unused = (key for key in ("filename", "filenames") if key in filled and key not in used)
     return [key for key in unused if any(names_image_file(_images(row, [key]), row.folder) for row in rows)]
 
 
@@ -201,11 +220,20 @@ def _holds_chat_data(part: str, cell: Any) -> bool:
 
 
 class _Reader:
-    def __init__(self, origin: str, parts: Parts, kind: str, joint: str, all_turns: bool, has_scorer: bool) -> None:
-        """`joint` stands between the columns of one prompt."""
-        self.origin, self.parts, self.questions, self.notes = origin, parts, list[Question](), dict[str, str]()
-        self._kind, self._joint, self._all_turns = kind, joint if parts["prompt"] == ALPACA else "\n\n", all_turns
-        self._has_scorer = has_scorer
+    """Makes examples of rows, by the layout that `rows` show. With a scorer, examples need no answers."""
+
+    def __init__(self, origin: str, rows: Sequence[Row], named: Parts, options: Any) -> None:
+        self.origin = origin
+        self.parts, self.kind, unused = _find_parts(origin, rows, named, options)
+        self.notes: dict[str, str] = {}
+        self._generates = self.kind == "generate"
+        self._has_scorer = self._generates and options.scorer is not None
+        self._all_turns = options.turns == "all"
+        self._joint = "\n" if self.parts["prompt"] == ALPACA and "prompt" not in named else "\n\n"
+        """What stands between the columns of one prompt."""
+        if unused and not self._has_scorer:
+            names = ", ".join(unused)
+            self.notes["unused"] = f"{origin}: these columns are not used: {names}. --column gives one a part."
 
     def is_desirable(self, row: Row) -> bool:
         verdict = _VERDICTS.get(str(cell := self._cell(row, "desirable")).lower())
@@ -213,9 +241,17 @@ class _Reader:
             raise self._error(row, f"{self.parts['desirable'][0]} must be true or false, not {cell!r:.60}")
         return verdict is not False
 
+    def question(self, example: Example) -> Question:
+        return Question(f"{self.origin}, {example.place}", example.choices, example.answers[0], example.labels)
+
+    def further_questions(self, rows: Iterable[Row]) -> Iterator[Question]:
+        """The questions of rows that will not be used, up to the first that cannot be read."""
+        with suppress(ModelingError):
+            yield from (self.question(self.example(row)) for row in rows)
+
     def example(self, row: Row) -> Example:
         if self.parts["text"]:
-            return Example(row.place, (self._joined(row, "text"),))
+            return Example(row.place, (self._joined(row, "text"),), row=row.written)
         try:
             example = self._pair(row) if self.parts["chosen"] else self._answered(row)
             return self._with_chat_columns(row, example)
@@ -259,13 +295,12 @@ class _Reader:
         choices, labels = self._choices(row)
         if len(example.answers) > 1:
             raise ValueError("multiple choice takes one answer")
-        self.questions.append(Question(f"{self.origin}, {row.place}", choices, example.answers[0], labels))
-        return replace(example, choices=choices)
+        return replace(example, choices=choices, labels=labels)
 
     def _replying(self, row: Row, example: Example, reply: Turns) -> Example:
         if self.parts["choices"]:
             raise ValueError("the answer to a multiple choice must name a choice, not be a message")
-        answer = reply[-1].get("content") if self._kind == "generate" else shown(reply)
+        answer = reply[-1].get("content") if self._generates else shown(reply)
         return replace(example, answers=(self._text(row, "answer", answer),), replies=(reply,))
 
     def _pair(self, row: Row) -> Example:
@@ -303,7 +338,12 @@ class _Reader:
             preamble = ({"role": "system", "content": self._text(row, "system message", system)}, *preamble)
         sharegpt = self.parts["messages"] == ["conversations"] or self.parts["prompt"][:1] == ALPACA[:1]
         variables = read_variables(parse_cell(tools), parse_cell(template_kwargs), sharegpt)
-        return replace(example, preamble=preamble, variables=variables)
+        of_row: dict[str, Any] = {
+            "row": row.written,
+            "images": _images(row, self.parts["images"]),
+            "folder": row.folder,
+        }
+        return replace(example, preamble=preamble, variables=variables, **of_row)
 
     def _error(self, row: Row, problem: str) -> ModelingError:
         return ModelingError(f"{self.origin}, {row.place}: {problem}.")
@@ -327,7 +367,7 @@ class _Reader:
         cell = row.cells.get(key)
         if key == "answers":
             cell = parse_cell(cell)
-        elif self._kind == "generate" and isinstance(cell, str) and lists_texts(parsed := parse_cell(cell, "[{(")):
+        elif self._generates and isinstance(cell, str) and lists_texts(parsed := parse_cell(cell, "[{(")):
             reading = "a list of right answers" if row.flat else "one answer, brackets and all"
             other = "text" if row.flat else "a list"
             self.notes.setdefault(
@@ -337,7 +377,7 @@ class _Reader:
             )
             cell = parsed if row.flat else cell
         cell = cell.get("text") if isinstance(cell, Mapping) and "text" in cell else cell
-        if self._kind == "perplexity" and isinstance(cell, list) and len(cell) > 1:
+        if not (self._generates or self.parts["choices"]) and isinstance(cell, list) and len(cell) > 1:
             self.notes.setdefault("first", f"{self.origin}, {row.place}: of several in {key}, the first is scored.")
         return tuple(self._text(row, key, answer) for answer in (cell if isinstance(cell, list) and cell else [cell]))
 

@@ -15,6 +15,7 @@ from modeling.errors import ModelingError
 from modeling.evaluation.data.cells import locate
 from modeling.evaluation.data.conversations import Turns
 from modeling.evaluation.data.examples import Example
+from modeling.evaluation.spool import batched
 
 TAG = "<image>"
 """LLaMA-Factory's placeholder in a message's text."""
@@ -113,21 +114,21 @@ def _placed(example: Example) -> Example:
     return replace(example, preamble=turns[:count], messages=turns[count:])
 
 
-def with_images(examples: Iterable[Example], origin: str) -> list[Example]:
+def with_images(examples: Iterable[Example], origin: str) -> Iterator[Example]:
     """The examples with their images in their messages. Each image is opened, so that a bad one is found now."""
-    placed, opened = [], dict[Hashable, Future[str]]()
-    examples = list(examples)
     with ThreadPoolExecutor() as threads:
-        try:
-            for example in examples:
-                placed.append(_placed(example))
-                for picture in pictures(placed[-1]):
-                    if (key := identity(picture["image"])) not in opened:
-                        opened[key] = threads.submit(picture.check)
-            for example in placed:
-                for picture in pictures(example):
-                    picture.digest = opened[identity(picture["image"])].result()
-        except ModelingError as error:
-            threads.shutdown(cancel_futures=True)
-            raise ModelingError(f"{origin}, {example.place}: {str(error).removesuffix('.')}.") from error
-    return placed
+        for batch in batched(examples, 1024):
+            placed, opened = [], dict[Hashable, Future[str]]()
+            try:
+                for example in batch:
+                    placed.append(_placed(example))
+                    for picture in pictures(placed[-1]):
+                        if (key := identity(picture["image"])) not in opened:
+                            opened[key] = threads.submit(picture.check)
+                for example in placed:
+                    for picture in pictures(example):
+                        picture.digest = opened[identity(picture["image"])].result()
+            except ModelingError as error:
+                threads.shutdown(cancel_futures=True)
+                raise ModelingError(f"{origin}, {example.place}: {str(error).removesuffix('.')}.") from error
+            yield from placed

@@ -1,26 +1,33 @@
-"""Reads rows from files as people save them, and remembers the line of every row."""
+"""Reads rows as a stream from files as people save them, and remembers the line of every row."""
 
 import io
-import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing
+from itertools import chain, groupby
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias
 
 from modeling.errors import ModelingError, unknown
 from modeling.evaluation.data.columns import column_key
-from modeling.evaluation.data.conversations import are_turns
 from modeling.evaluation.data.delimited import HEADER_WITHIN, find_header, read_table
-from modeling.evaluation.data.hf_datasets import has_stored_images, is_dataset, read_dataset, text_files_of
-from modeling.evaluation.data.text_files import COMPRESSED, read_text
-from modeling.user_files import unambiguous_object, user_path
+from modeling.evaluation.data.hf_datasets import (
+    ARROW_FILES,
+    Selection,
+    files_of,
+    has_stored_images,
+    is_dataset,
+    read_dataset,
+    stored_rows,
+)
+from modeling.evaluation.data.json_files import json_rows
+from modeling.evaluation.data.text_files import COMPRESSED, joined, read_pieces, whole_lines
+from modeling.user_files import user_path
 
 Data: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any] | str]
-SPLITS = {"line": r"[^\n]+", "paragraph": r"[^\n]*\S[^\n]*(\n[^\n]*\S[^\n]*)*", "file": r"(?s).+"}
+SPLITS = ("line", "paragraph", "file")
 _JSON, _TABLES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
-_SPACE = re.compile(r"[\s\ufeff]*")
-_BETWEEN_ITEMS = re.compile(r"[\s,]*")
 
 
 class Row(NamedTuple):
@@ -36,14 +43,6 @@ class Row(NamedTuple):
     """Where the paths of its images start."""
 
 
-class Selection(NamedTuple):
-    """Which part of a file or data set is read."""
-
-    split: str | None
-    subset: str | None
-    preferred_splits: Sequence[str]
-
-
 def make_row(origin: str, place: str, value: Any) -> Row:
     if isinstance(value, str):
         return Row(place, {"text": value}, {"text": value})
@@ -57,97 +56,95 @@ def make_row(origin: str, place: str, value: Any) -> Row:
 
 def read_rows(
     data: Data, is_column: Callable[[str], bool], selection: Selection, notes: list[str]
-) -> tuple[str, list[Row]]:
+) -> tuple[str, Generator[Row, None, None]]:
     """The data's name and its rows. `is_column` knows a header by its keys. What was assumed is added to `notes`."""
-    split, subset, preferred = selection
-    values: Iterable[Any]
-    folder = Path()
     if isinstance(data, str | os.PathLike):
         origin, path = os.fspath(data), user_path(data)
         if is_dataset(data, path):
-            if files := text_files_of(path, subset, split, preferred, notes):
-                rows = ((file, row) for file in files for row in _file_rows(file, is_column, None, notes))
-                return origin, [
-                    row._replace(place=f"{file.name}, {row.place}", folder=file.parent) for file, row in rows
-                ]
-            values = read_dataset(path, subset, split, preferred, notes)
-            folder = path if path.is_dir() else path.parent
-        elif subset is None:
-            return origin, [row._replace(folder=path.parent) for row in _file_rows(path, is_column, split, notes)]
-        else:
+            return origin, _dataset_rows(origin, path, is_column, selection, notes)
+        if selection.subset is not None:
             raise ModelingError(f"subset applies to a data set on the hub, which {origin} is not.")
-    elif isinstance(data, Iterable) and not isinstance(data, Mapping | bytes | io.IOBase) and not (split or subset):
-        # Iterating over a pandas DataFrame would give the names of its columns.
-        origin, values = "The data", cast(Any, data).to_dict("records") if hasattr(data, "iterrows") else data
-        if has_stored_images(data):
-            values = cast(Any, data).to_list()  # Iterating would decode every image, and hold them all.
-    else:
+        return origin, _file_rows(path, is_column, selection, notes)
+    is_rows = isinstance(data, Iterable) and not isinstance(data, Mapping | bytes | io.IOBase)
+    if not is_rows or selection.split or selection.subset:
         raise ModelingError("The data must be a path or a hub id, or a list of examples without split= and subset=.")
-    flat = hasattr(data, "iterrows")
-    return origin, [
-        make_row(origin, f"item {i}", row)._replace(flat=flat, folder=folder) for i, row in enumerate(values, 1)
-    ]
+    is_frame = hasattr(data, "iterrows")
+    values = _frame_rows(data) if is_frame else stored_rows(data) if has_stored_images(data) else data
+    return "The data", _numbered("The data", values, flat=is_frame)
 
 
-def _file_rows(path: Path, is_column: Callable[[str], bool], split: str | None, notes: list[str]) -> list[Row]:
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
-        raise ModelingError(f"{path} is a workbook. Save it as CSV.")
-    text = read_text(path, notes)
+def _numbered(origin: str, values: Iterable[Any], **fields: Any) -> Generator[Row, None, None]:
+    return (make_row(origin, f"item {number}", value)._replace(**fields) for number, value in enumerate(values, 1))
+
+
+def _frame_rows(frame: Any) -> Iterator[Any]:
+    """Iterating over a pandas DataFrame would give the names of its columns."""
+    for start in range(0, len(frame), 1024):
+        yield from frame.iloc[start : start + 1024].to_dict("records")
+
+
+def _dataset_rows(
+    origin: str, path: Path, is_column: Callable[[str], bool], selection: Selection, notes: list[str]
+) -> Generator[Row, None, None]:
+    files = files_of(path, selection, notes)
+    if files and files[0].suffix.lower() not in ARROW_FILES:
+        for file in files:
+            with closing(_file_rows(file, is_column, selection._replace(split=None), notes)) as rows:
+                yield from (row._replace(place=f"{file.name}, {row.place}") for row in rows)
+    else:
+        values = read_dataset(path, files, selection, notes)
+        yield from _numbered(origin, values, folder=path if path.is_dir() else path.parent)
+
+
+def _file_rows(
+    path: Path, is_column: Callable[[str], bool], selection: Selection, notes: list[str]
+) -> Generator[Row, None, None]:
+    origin, folder, split = str(path), path.parent, selection.split
     suffix = (Path(path.stem) if path.suffix.lower() in COMPRESSED else path).suffix.lower()
+    if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
+        raise ModelingError(f"{path} is a workbook. Save it as CSV.")
     if split is not None and suffix in (*_JSON, *_TABLES):
         raise ModelingError(f"split applies to plain text and to data sets, and {path} is neither.")
     if split is not None and split not in SPLITS:
         raise unknown("split", split, SPLITS)
-    if split is None and (suffix in _JSON or re.match(r'\s*(\{\s*"|\[\s*[{"])', text)):
-        return [make_row(str(path), place, value) for place, value in _json_values(path, text)]
-    header = find_header(text, is_column, suffix) if split is None else None
+    pieces = read_pieces(path, notes)
+    head = [] if suffix in _JSON or split else _head(pieces)
+    start, pieces = "".join(head), chain(head, pieces)
+    if suffix in _JSON or re.match(r'\s*(\{\s*"|\[\s*[{"])', start):
+        yield from (make_row(origin, *row)._replace(folder=folder) for row in json_rows(origin, pieces))
+        return
+    header, lines = find_header(start, is_column, suffix), whole_lines(pieces, origin)
     if header and (suffix in _TABLES or (header.line == 0 and header.known > 1 and header.heads_rows)):
-        table = read_table(path, text, header, notes)
-        return [make_row(str(path), f"line {line}", cells)._replace(flat=True) for line, cells in table]
-    if suffix in _TABLES:
+        with closing(read_table(path, lines, header, selection.rows, notes)) as table:
+            for line, cells in table:
+                yield make_row(origin, f"line {line}", cells)._replace(flat=True, folder=folder)
+    elif suffix in _TABLES:
         raise ModelingError(
             f"{path} has no header with a known column, such as text, question, choices or answer, in its first "
             f"{HEADER_WITHIN} lines. Add one, or name your columns with columns= (--column)."
         )
-    lines, pieces = _Lines(text), re.finditer(SPLITS[split or "line"], text)
-    return [make_row(str(path), lines.at(piece.start()), piece[0]) for piece in pieces if piece[0].strip()]
+    else:
+        yield from (make_row(origin, f"line {line}", text) for line, text in _texts(origin, lines, split or "line"))
 
 
-class _Lines:
-    """Line numbers for rising offsets."""
-
-    def __init__(self, text: str) -> None:
-        self._text, self._offset, self._line = text, 0, 1
-
-    def at(self, offset: int) -> str:
-        self._line, self._offset = self._line + self._text.count("\n", self._offset, offset), offset
-        return f"line {self._line}"
+def _head(pieces: Iterator[str]) -> list[str]:
+    """Enough of a file's start to tell its format and find its header."""
+    head, size = list[str](), 0
+    while len(head) < 2000 and size < 4 << 20 and (piece := next(pieces, "")):
+        head.append(piece)
+        size += len(piece)
+    return head
 
 
-def _scan(path: Path, text: str, start: int, end: int, gap: re.Pattern[str]) -> Iterator[tuple[str, Any]]:
-    lines, decoder = _Lines(text), json.JSONDecoder(object_pairs_hook=unambiguous_object)
-    while (skipped := gap.match(text, start)) and (start := skipped.end()) < end:
-        place = lines.at(start)
-        try:
-            value, start = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
-            raise ModelingError(f"{path}, {place}: the value that starts here is not valid JSON: {error}.") from error
-        yield place, value
-
-
-def _json_values(path: Path, text: str) -> Iterable[tuple[str, Any]]:
-    values = list(_scan(path, text, 0, len(text), _SPACE))
-    whole = values[0][1] if len(values) == 1 else None
-    if isinstance(whole, list):
-        return _scan(path, text, text.index("[") + 1, text.rindex("]"), _BETWEEN_ITEMS)
-    if isinstance(whole, dict) and whole:
-        lists = {key: value for key, value in whole.items() if isinstance(value, list)}
-        by_column = len(lists) == len(whole) and not any(map(are_turns, lists.values()))
-        if by_column and len(set(map(len, lists.values()))) == 1 and len(lists) > 1:
-            rows: Sequence[Any] = [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
-        elif len(wrapped := [lists[key] for key in ("data", "examples", "rows", "items") if key in lists]) == 1:
-            rows = wrapped[0]
-        else:
-            return values
-        return [(f"item {number}", row) for number, row in enumerate(rows, 1)]
-    return values
+def _texts(origin: str, lines: Iterator[str], split: str) -> Iterator[tuple[int, str]]:
+    """The examples of plain text, each with its first line. Blank ones are among them."""
+    if split == "file":
+        yield 1, joined(lines, origin)
+    elif split == "line":
+        yield from ((number, line.removesuffix("\n")) for number, line in enumerate(lines, 1))
+    else:
+        for _, paragraph in groupby(enumerate(lines, 1), key=lambda pair: pair[1].isspace()):
+            numbered = iter(paragraph)
+            number, first = next(numbered)
+            text = joined(chain([first], (line for _, line in numbered)), f"{origin}, line {number}: the paragraph")
+            yield number, text.removesuffix("\n")

@@ -1,84 +1,144 @@
-"""Whether a generated answer is right, and whether a low score says anything about the model."""
+"""Whether a generated answer is right."""
 
+import functools
+import importlib.util
 import re
+import threading
 import unicodedata
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
 
-from modeling.evaluation.metrics.metric import Record, samples_of
+import regex
 
+from modeling.api.text.reasoning import FORMATS
+from modeling.errors import ModelingError
+
+EXTRACT_SECONDS = 1
+"""How long `extract` may search one text."""
+MATH_EXTRA = 'pip install "radix-modeling[math]"'
+_MAX_FORMULA = 1000
+"""Characters. Longer formulas are compared as text."""
 _GROUPED = re.compile(r"(?<![\d.,])[1-9]\d{0,2}([,' \u00a0\u2009\u202f])\d{3}(\1\d{3})*(?!\d|,\d)")
 _FORMULA = re.compile(r"[\w)] ?[+*/^] ?[\w(]")
-_WORKED = {"####": r"####\s*(.+)", "\\boxed{": r"\\boxed\{(.+)\}", "<answer>": "<answer>(.*?)</answer>"}
+_NUMBER = re.compile(r"(?<![\w.])[-\u2212]?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:/\d+)?")
+_LATEX = re.compile(
+    r"\\(?:boxed|fbox|[dt]?frac|sqrt|pi|cdot|times|left|text\w*|math\w+|infty|circ|log|ln|sin|cos|tan|begin)(?![a-z])"
+    r"|\w\^[{\d]"
+)
+_BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{| +([^$\s]+))")
+_ANNOUNCED = re.compile(r"^####(?= ?[^#\n]+\Z)|(?i:\banswer is\b:?|\banswer\** ?:)", re.MULTILINE)
 
 
-def _words(text: str) -> list[str]:
-    """The words of a text without case and punctuation. Numbers count by their value: 1,000 is 1000.0."""
+def words(text: str) -> list[str]:
+    """The words of a text without case and punctuation. Numbers count by their value: 1,000 is 1000.0, 1/2 is 0.5."""
     text = _GROUPED.sub(lambda number: number[0].replace(number[1], ""), text.replace("\u2212", "-"))
-    text = re.sub(r"(?<![\w.])\.(?=\d)", "0.", unicodedata.normalize("NFKC", text).casefold())
+    text = re.sub(r"(?<![\w.])\.(?=\d)", "0.", unicodedata.normalize("NFKC", text).casefold().replace("\u2044", "/"))
     ignored = "" if _FORMULA.search(text) else "()*"
-    words = re.findall(rf"-?\d+(?:[.,/]\d+)*|(?<![\w-])-(?=\w)|[^\W\d]+|[^\w\s.,;:!?'\"{ignored}-]", text)
-    return [word.rstrip("0").rstrip(".") if re.fullmatch(r"-?\d+\.\d+", word) else word for word in words]
+    split = re.findall(rf"-?\d+(?:[.,/]\d+)*|(?<![\w-])-(?=\w)|[^\W\d]+|[^\w\s.,;:!?'\"{ignored}-]", text)
+    has_value = re.compile(r"-?\d{1,99}(\.\d{1,99}|/[1-9]\d{0,99})", re.ASCII).fullmatch
+    return [str(Fraction(word)) if has_value(word) else word for word in split]
 
 
-def _extract(pattern: str | None, text: str) -> str:
-    if pattern is None:
-        return text.strip()
-    matches = list(re.finditer(pattern, text))
+def last_box(text: str) -> str | None:
+    r"""What the last \boxed{...} holds, if its braces close."""
+    if not (boxes := list(_BOX.finditer(text))):
+        return None
+    box, depth = boxes[-1], 1
+    if box[1]:
+        return box[1].rstrip(".")
+    for brace in re.compile(r"\\.|[{}]").finditer(text, box.end()):
+        if not (depth := depth + (brace[0] == "{") - (brace[0] == "}")):
+            return text[box.end() : brace.start()].strip()
+    return None
+
+
+def marked_answer(text: str) -> str | None:
+    r"""The final answer of a worked solution: in <answer> tags, in \boxed{}, or last after #### or "answer is"."""
+    before, closed, _ = text.rpartition("</answer>")
+    if closed and "<answer>" in before:
+        inner = before.rpartition("<answer>")[2].strip()
+        return last_box(inner) or inner
+    if (boxed := last_box(text)) is not None:
+        return boxed
+    if announced := list(_ANNOUNCED.finditer(text := text.strip())):
+        final = text[announced[-1].end() :].lstrip("* \n").removesuffix(" I hope it is correct.")
+        return None if "\n" in final else final.rstrip(".* ").strip("$") or None
+    return None
+
+
+def is_worked(text: str) -> bool:
+    """Whether a text is longer than an answer alone would be."""
+    return "\n" in text.strip() or len(text.split(maxsplit=12)) > 12
+
+
+def is_latex(text: str) -> bool:
+    return _LATEX.search(text) is not None
+
+
+@functools.cache
+def has_math_verify() -> bool:
+    return importlib.util.find_spec("math_verify") is not None
+
+
+def without_reasoning(answer: str) -> str:
+    for end in {markers.end for markers in FORMATS.values()}:
+        answer = answer.rpartition(end)[2].strip() or answer.strip()
+    return answer
+
+
+def match(answers: Sequence[str], content: str, extract: str | None) -> dict[str, Any]:
+    """The fields of a record that compare an output's `content` with the example's answers, if it has any."""
+    solutions = [without_reasoning(answer) for answer in answers]
+    if extract:
+        prediction = _extracted(extract, content)
+        finals = [_extracted(extract, solution) or solution for solution in solutions]
+    else:
+        finals = [marked_answer(solution) or solution for solution in solutions]
+        prediction = _prediction(content, finals, finals != solutions)
+    if not answers:
+        return {"prediction": prediction}
+    exact = prediction in finals
+    loose = exact or any(words(final) == words(prediction) != [] for final in finals)
+    if not loose and has_math_verify() and any(map(is_latex, (prediction, *solutions))):
+        loose = any(_same_value(final, prediction) for final in finals)
+    return {"answer": " | ".join(finals), "prediction": prediction, "exact": exact, "loose": loose}
+
+
+def _prediction(content: str, finals: Sequence[str], solutions_are_worked: bool) -> str:
+    """Where the answers are numbers and a worked output marks none, its last number counts, as in lm-eval's GSM8K."""
+    marked, content = marked_answer(content), content.strip()
+    prediction = marked or content
+    if not finals or not all(map(_NUMBER.fullmatch, finals)) or (marked and is_latex(marked)):
+        return prediction
+    numbers = _NUMBER.findall(prediction)
+    if marked:  # It may come with a unit.
+        return numbers[0] if len(numbers) == 1 and last_box(content) is None else marked
+    return numbers[-1] if numbers and (solutions_are_worked or is_worked(content)) else content
+
+
+def _extracted(pattern: str, text: str) -> str:
+    try:
+        matches = list(regex.finditer(pattern, text, timeout=EXTRACT_SECONDS))
+    except TimeoutError:
+        raise ModelingError(
+            f"extract={pattern!r:.80} backtracks for over {EXTRACT_SECONDS} s on {text!r:.80}. Avoid nested repeats."
+        ) from None
     return (matches[-1][min(matches[-1].re.groups, 1)] or "").strip() if matches else ""
 
 
-def match(answers: Sequence[str], content: str, extract: str | None, reasoning_end: str) -> dict[str, Any]:
-    """The fields of a record that compare `content` with the example's answers, which lose their reasoning too."""
-    answers = [answer.rpartition(reasoning_end)[2].strip() or answer.strip() for answer in answers]
-    prediction, answers = _extract(extract, content), [_extract(extract, answer) or answer for answer in answers]
-    if not answers:
-        return {"prediction": prediction}
-    return {
-        "answer": " | ".join(answers),
-        "prediction": prediction,
-        "exact": prediction in answers,
-        "loose": prediction in answers or any(_words(a) == _words(prediction) != [] for a in answers),
-    }
+@functools.lru_cache(1 << 14)
+def _same_value(answer: str, prediction: str) -> bool:
+    from math_verify import parse, verify
 
+    # Its time limits are signals, which only the main thread gets. Elsewhere a tower of powers would never end.
+    seconds = 5 if threading.current_thread() is threading.main_thread() else None
+    if seconds is None and re.search(r"\^\W*\d+\W*\^|\^\W*\d{5}|\d{4}!", answer + " " + prediction):
+        return False
 
-def _holds_the_answer(record: Record) -> bool:
-    said, answers = " ".join(_words(record["prediction"])), map(_words, record["answer"].split(" | "))
-    return any(words and f" {' '.join(words)} " in f" {said} " for words in answers)
+    def parsed(text: str) -> Any:
+        text = text[-_MAX_FORMULA:]
+        text = re.sub(r"(?<=\d)e([-+]?\d+)\b", r"\\times 10^{\1}", text)
+        return parse(text if "$" in text or "\\(" in text else rf"\boxed{{{text}}}", parsing_timeout=seconds)
 
-
-def doubts(records: Sequence[Record], options: Any, chat: bool) -> list[str]:
-    """Notes on wrong answers that the settings, rather than the model, may be to blame for."""
-    records = [sample for record in records for sample in samples_of(record)]
-    wrong, limit = [r for r in records if not r.get("loose")], options.max_new_tokens
-    cut = [r for r in wrong if r["finish_reason"] == "length"]
-    ended = [r for r in wrong if r["finish_reason"] != "length"]
-    empty_advice = "" if chat else " An instruct model needs --chat; --stop sets where an answer ends."
-    counts = {
-        f"are empty.{empty_advice}": sum(not r["output"].strip() for r in ended),
-        f"were cut off at {limit} tokens. Raise --max-new-tokens.": sum(r.get("room", limit) >= limit for r in cut),
-        "were cut off because the prompt fills the model's context. Use fewer shots or shorter prompts.": sum(
-            r.get("room", limit) < limit for r in cut
-        ),
-        "ended inside their reasoning, with no answer. Raise --max-new-tokens, or pass --no-enable-thinking.": sum(
-            bool(r.get("reasoning")) and not r["content"] for r in wrong
-        ),
-        "match only apart from case, punctuation or the form of a number, which loose_match alone counts.": sum(
-            r.get("loose", False) and not r["exact"] for r in records
-        ),
-    }
-    if options.extract:
-        counts["have no match for --extract."] = sum(bool(r["output"].strip()) and not r["prediction"] for r in wrong)
-    elif "answer" in records[0]:
-        counts["hold the answer among other text. --extract can single it out."] = sum(map(_holds_the_answer, wrong))
-    notes = [f"{count} of {len(records)} outputs {what}" for what, count in counts.items() if count]
-    return notes + ([] if options.extract or "answer" not in records[0] else _worked_solutions(wrong, len(records)))
-
-
-def _worked_solutions(wrong: Sequence[Record], count: int) -> list[str]:
-    answers = [record["answer"] for record in wrong]
-    pattern = next((p for sign, p in _WORKED.items() if 2 * sum(sign in answer for answer in answers) > count), None)
-    if not pattern and 2 * sum("\n" in answer or len(answer.split()) > 12 for answer in answers) <= count:
-        return []
-    example = f", such as --extract '{pattern}'" if pattern else ""
-    return [f"The answers look like worked solutions, which an output must match whole. Use --extract{example}."]
+    return len(answer) <= _MAX_FORMULA and verify(parsed(answer), parsed(prediction), timeout_seconds=seconds)

@@ -1,4 +1,4 @@
-"""Metrics as ratios of sums over examples, which is what lets one bootstrap serve them all."""
+"""Metrics as ratios of sums over examples, which is what lets one paired test serve them all."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -9,8 +9,6 @@ import numpy as np
 from modeling.arrays import Array
 
 Record: TypeAlias = Mapping[str, Any]
-RESAMPLES = 2000
-CONFIDENCE = 0.95
 
 
 class Metric(NamedTuple):
@@ -29,15 +27,16 @@ class Metric(NamedTuple):
     """The field that holds its fields, if the record itself does not."""
 
     def terms(self, records: Sequence[Record]) -> Array:
-        records = [record[self.within] for record in records] if self.within else records
-        return np.array([(record[self.numerator], record.get(self.denominator or "", 1)) for record in records], float)
+        """[examples, 2]: the numerator and the denominator of each."""
+        fields = (record[self.within] for record in records) if self.within else records
+        pairs = ((field[self.numerator], field[self.denominator] if self.denominator else 1) for field in fields)
+        return np.fromiter(pairs, np.dtype((float, 2)), len(records))
 
-    def of_sums(self, sums: Array) -> Any:
-        ratio = sums[..., 0] / sums[..., 1]
-        return self.finish(ratio) if self.finish else ratio
+    def of_ratio(self, ratio: float) -> float:
+        return float(self.finish(ratio) if self.finish else ratio)
 
     def value(self, records: Sequence[Record]) -> float:
-        return float(self.of_sums(self.terms(records).sum(0)))
+        return self.of_ratio(np.divide(*self.terms(records).sum(0)))
 
     def change(self, base: Any, other: Any) -> Any:
         return other / base if self.by_ratio else other - base
@@ -75,16 +74,3 @@ def metric_named(name: str, records: Sequence[Record]) -> Metric:
 def samples_of(record: Record) -> Sequence[Record]:
     """The samples of a generated answer. Without `samples=`, the record is its only one."""
     return record.get("samples", [record])
-
-
-def paired_interval(metric: Metric, base: Sequence[Record], other: Sequence[Record]) -> tuple[float, float] | None:
-    """The percentile interval of the change, with both measured on the same draws. One example gives none."""
-    if (count := len(base)) < 2:
-        return None
-    terms, generator = np.concatenate([metric.terms(base), metric.terms(other)], 1), np.random.default_rng(0)
-    sums = np.stack(
-        [np.bincount(generator.integers(count, size=count), minlength=count) @ terms for _ in range(RESAMPLES)]
-    )
-    changes = metric.change(metric.of_sums(sums[:, :2]), metric.of_sums(sums[:, 2:]))
-    low, high = np.quantile(changes, [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2])
-    return float(low), float(high)

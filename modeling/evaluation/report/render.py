@@ -1,12 +1,15 @@
 """A sweep as one HTML file, with no scripts and nothing to fetch."""
 
+import heapq
 import math
 from collections.abc import Callable, Sequence
 from importlib import resources
 from typing import Any, NamedTuple
 
+from modeling.evaluation.data.examples import Example
 from modeling.evaluation.data.images import pictures
-from modeling.evaluation.metrics.metric import CONFIDENCE, RESAMPLES, Metric, Record, samples_of
+from modeling.evaluation.metrics.metric import Metric, Record, samples_of
+from modeling.evaluation.metrics.significance import ERROR_RATE
 from modeling.evaluation.sweep.comparison import Sweep, SweepRow, Sweeps, measure
 from modeling.evaluation.tasks.task import Task
 
@@ -38,7 +41,7 @@ def _ticks(values: list[float], least_step: float) -> list[float]:
 def _chart(sweep: Sweep) -> dict[str, Any]:
     metric, base = measure(sweep), sweep.rows[0].metrics[sweep.metric]
     # The interval is of the change, so it is drawn from the base's value.
-    spans = [[metric.changed(base, end) for end in row.interval or ()] for row in sweep.rows]
+    spans = [[metric.changed(base, end) for end in row.interval or () if row.is_bounded] for row in sweep.rows]
     lowest, highest = 0 if metric.is_share or metric.is_loss else -math.inf, 1 if metric.is_share else math.inf
     spans = [[min(max(end, lowest), highest) for end in span] for span in spans]
     values = [row.metrics[sweep.metric] for row in sweep.rows]
@@ -75,16 +78,18 @@ def _merit(task: Task, record: Record, metric: Metric) -> tuple[float, str]:
 
 
 def _changed_most(base: SweepRow, other: SweepRow, metric: Metric, task: Task) -> dict[str, list[dict[str, Any]]]:
-    changes: list[dict[str, Any]] = []
-    for example, before, after in zip(task.examples, base.examples, other.examples, strict=True):
+    def change(example: Example, before: Record, after: Record) -> dict[str, Any]:
         (old, old_words), (new, new_words) = _merit(task, before, metric), _merit(task, after, metric)
         words = {"before": old_words, "after": new_words}
-        changes.append({"gain": new - old, "example": after, "pictures": pictures(example), **words})
-    changes.sort(key=lambda change: -abs(change["gain"]))
-    return {
-        "Improved most": [change for change in changes if change["gain"] > 0][:SHOWN_EXAMPLES],
-        "Worsened most": [change for change in changes if change["gain"] < 0][:SHOWN_EXAMPLES],
-    }
+        return {"gain": new - old, "example": after, "pictures": pictures(example), **words}
+
+    def largest(sign: int) -> list[dict[str, Any]]:
+        changes = (
+            entry for entry in map(change, task.examples, base.examples, other.examples) if sign * entry["gain"] > 0
+        )
+        return heapq.nlargest(SHOWN_EXAMPLES, changes, key=lambda entry: sign * entry["gain"])
+
+    return {"Improved most": largest(1), "Worsened most": largest(-1)}
 
 
 def _section(sweep: Sweep, task: Task) -> tuple[Any, ...]:
@@ -104,6 +109,5 @@ def render(result: Sweep | Sweeps, tasks: Sequence[Task]) -> str:
         overview=overview,
         sections=list(map(_section, sweeps, tasks)),
         frame={"width": WIDTH, "height": HEIGHT, "left": LEFT, "right": RIGHT, "bottom": BOTTOM},
-        confidence=f"{CONFIDENCE:.0%}",
-        resamples=f"{RESAMPLES:,}",
+        error_rate=f"{ERROR_RATE:.0%}",
     )

@@ -1,112 +1,196 @@
-"""What a Trainer's output folder holds."""
+"""What a Trainer's output folder holds, and which base its checkpoints belong on."""
 
 import hashlib
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from modeling.errors import ModelingError
-from modeling.evaluation.sweep.results import file_marks
+from modeling.evaluation.identity import file_stamps
+from modeling.evaluation.store import digest
 from modeling.loading.source import Source, trainer_checkpoints
 from modeling.loading.weight_files import ADAPTER_CONFIG, find_weight_files
-from modeling.lora.files import find_base, names_same_model, read_config
+from modeling.lora.base import Base, as_base, find_base, quantised_as_trained, real_path
+from modeling.lora.files import names_same_model, open_adapter, read_config
+from modeling.lora.provenance import Provenance, continues, read_provenance
 from modeling.options.loading import LoadOptions
 
 _READ_FILES = ("model", "safetensors", "config", "token", "vocab", "merges", "template")
 """Parts of the names of the files that loading reads."""
 
 
-class Saved(NamedTuple):
+class Checkpoint(NamedTuple):
     """A row of a sweep: a checkpoint, the base or the baseline."""
 
     name: str
     step: int
     source: Source
-    base: Source | None = None
-    """Set for an adapter whose base is not the run's."""
+    is_adapter: bool
+    base: Base | None
+    """The weights that are loaded for it. None for an adapter whose base is not known."""
 
-    @property
-    def is_adapter(self) -> bool:
-        return ADAPTER_CONFIG in self.source
-
-    @property
-    def fingerprint(self) -> str:
-        """Changes when a file that could affect results does. A hub folder is named after its commit."""
-        source = self.source
-        wanted = (source.folder / file for file in source.files if any(part in file for part in _READ_FILES))
-        return hashlib.sha256(ascii(file_marks(wanted) if source.local else source.folder).encode()).hexdigest()
+    @classmethod
+    def of_base(cls, name: str, base: Base) -> "Checkpoint":
+        return cls(name, 0, base.folders[0], False, base)
 
 
-def find_saved(folder: Path) -> list[Saved]:
+def fingerprint(source: Source) -> str:
+    """Changes when a file that could affect results does. A hub folder is named after its commit."""
+    wanted = (source.folder / file for file in source.files if any(part in file for part in _READ_FILES))
+    return hashlib.sha256(ascii(file_stamps(wanted) if source.local else source.folder).encode()).hexdigest()
+
+
+def find_checkpoints(folder: Path) -> list[Checkpoint]:
     """Every checkpoint-N by step, and then the final model if the folder itself holds one."""
     if not os.path.isdir(folder):
         raise ModelingError(f"There is no folder {folder}.")
-    saved = [Saved(path.name, step, Source(path)) for step, path in trainer_checkpoints(folder)]
+    checkpoints = [_checkpoint(path.name, step, Source(path)) for step, path in trainer_checkpoints(folder)]
     if ADAPTER_CONFIG in (top := Source(folder)) or "config.json" in top:
-        step = None
-        with suppress(ModelingError):  # It may be missing or half written, and tells nothing but the step.
-            step = top.json("trainer_state.json").get("global_step")
-        saved.append(Saved("final", step if isinstance(step, int) else saved[-1].step if saved else 1, top))
-    if not saved:
+        step = _trainer_state(top).get("global_step")
+        checkpoints.append(
+            _checkpoint("final", step if isinstance(step, int) else checkpoints[-1].step if checkpoints else 1, top)
+        )
+    if not checkpoints:
         raise ModelingError(f"{folder} holds no checkpoint-N folder and no model. Name the Trainer's output_dir.")
-    return saved
+    return checkpoints
 
 
-def find_run_base(saved: list[Saved], settings: LoadOptions) -> Source | None:
-    """The model that the run started from. None for full weights that do not say what they started from."""
-    if settings.base is not None:
-        return Source(settings.base, settings.revision, settings.subfolder, **settings.hub)
-    if settings.revision or settings.subfolder:
-        raise ModelingError("In a sweep, revision and subfolder apply to the model that base= (--base) names.")
-    configs, problems = [], []
-    for checkpoint in saved:
-        try:
-            configs += [(checkpoint, read_config(checkpoint.source))] if checkpoint.is_adapter else []
-        except ModelingError as error:
-            problems.append(error)
-    if problems and len(problems) == len(saved):
-        raise problems[0]
-    for checkpoint, config in configs[1:]:
-        if not names_same_model(str(config.base), str(configs[0][1].base)):
-            raise ModelingError(
-                f"{configs[0][0].name} was trained on {configs[0][1].base}, but {checkpoint.name} on {config.base}. "
-                "If these are one model, name it with base= (--base)."
-            )
-    if configs:
-        return find_base(configs[0][0].source, configs[0][1], settings)
-    for checkpoint in saved:
-        with suppress(ModelingError):
-            return Source(checkpoint.source.json("config.json").get("_name_or_path") or "", **settings.hub)
+def _checkpoint(name: str, step: int, source: Source) -> Checkpoint:
+    is_adapter = ADAPTER_CONFIG in source
+    return Checkpoint(name, step, source, is_adapter, None if is_adapter else Base(source))
+
+
+def _trainer_state(source: Source) -> dict[str, Any]:
+    """The file may be missing or half written."""
+    with suppress(ModelingError):
+        return source.json("trainer_state.json")
+    return {}
+
+
+def history_key(source: Source, step: int) -> str | None:
+    """A digest of the losses that were logged before `step`, which tells one training from another in its folder."""
+    with suppress(AttributeError, KeyError, TypeError):
+        log = _trainer_state(source)["log_history"]
+        return digest([entry["loss"] for entry in log if "loss" in entry and entry["step"] < step])
     return None
 
 
-def same_folder(source: Source, other: Source) -> bool:
-    return os.path.realpath(source.folder) == os.path.realpath(other.folder)
+def find_rows(
+    checkpoints: list[Checkpoint], baseline: Any, options: LoadOptions
+) -> tuple[Base | None, list[Checkpoint]]:
+    """The run's base, if it is known; and the rows, from the one that the others are compared with."""
+    source = None if baseline is None else _baseline_source(baseline, options)
+    adapters = _readable_adapters(checkpoints)
+    base = _find_run_base(checkpoints, adapters, source, options)
+    checkpoints = [checkpoint._replace(base=checkpoint.base or base) for checkpoint in checkpoints]
+    if source is None:
+        return base, [Checkpoint.of_base("base", base), *checkpoints] if base else checkpoints
+    others = [checkpoint for checkpoint in checkpoints if real_path(checkpoint.source) != real_path(source)]
+    return base, [_baseline_row(source, base, adapters, options), *others]
 
 
-def find_baseline(
-    name: str | os.PathLike[str], saved: list[Saved], base: Source | None, settings: LoadOptions
-) -> Saved:
-    """An adapter goes on the run's base, unless it names another one than the run does."""
-    source = Source(name, **settings.hub)
+def _baseline_source(name: str | os.PathLike[str], options: LoadOptions) -> Source:
+    source = Source(name, **options.hub)
     if ADAPTER_CONFIG not in source:
         if "config.json" not in source:
-            checkpoints = trainer_checkpoints(source.folder)
-            advice = f" Name one of its checkpoints, such as {checkpoints[-1][1]}." if checkpoints else ""
+            steps = trainer_checkpoints(source.folder)
+            advice = f" Name one of its checkpoints, such as {steps[-1][1]}." if steps else ""
             raise ModelingError(f"The baseline {source} holds neither a model nor an adapter.{advice}")
         find_weight_files(source)
-        return Saved("baseline", 0, base if base and same_folder(base, source) else source)
-    config, named = read_config(source), []
-    for checkpoint in saved:
+    return source
+
+
+def _readable_adapters(checkpoints: list[Checkpoint]) -> list[Checkpoint]:
+    """The adapters whose configs can be read. A damaged one fails later, as a row of its own."""
+    readable, problems = [], []
+    for checkpoint in (checkpoint for checkpoint in checkpoints if checkpoint.is_adapter):
+        try:
+            read_config(checkpoint.source)
+            readable.append(checkpoint)
+        except ModelingError as error:
+            problems.append(error)
+    if len(problems) == len(checkpoints):
+        raise problems[0]
+    return readable
+
+
+def _find_run_base(
+    checkpoints: list[Checkpoint], adapters: list[Checkpoint], baseline: Source | None, options: LoadOptions
+) -> Base | None:
+    """The model that the run started from. None for full weights that do not say what that was."""
+    provenance = _run_provenance(adapters)
+    if options.base is not None:
+        base = as_base(Source(options.base, options.revision, options.subfolder, **options.hub), options.hub)
+        return quantised_as_trained(checkpoints[0].source, provenance, base, options) if adapters else base
+    if options.revision or options.subfolder:
+        raise ModelingError("In a sweep, revision and subfolder apply to the model that base= (--base) names.")
+    if not adapters:
+        return _base_of_full_weights(checkpoints, options)
+    first, *others = ((checkpoint.name, read_config(checkpoint.source).base) for checkpoint in adapters)
+    for name, trained_on in others:
+        if not names_same_model(str(trained_on), str(first[1])):
+            raise ModelingError(
+                f"{first[0]} was trained on {first[1]}, but {name} on {trained_on}. "
+                "If these are one model, name it with base= (--base)."
+            )
+    candidates = []
+    with suppress(ModelingError):
+        candidates = [as_base(baseline, options.hub)] if baseline else []
+    base = find_base(adapters[0].source, options, candidates, provenance)
+    if baseline and ADAPTER_CONFIG in baseline and not provenance.weights:
+        on_this_base = not candidates or base.equals(candidates[0]._replace(merged=candidates[0].merged[:-1]))
+        if on_this_base and not _is_continued(baseline, adapters):
+            raise ModelingError(
+                f"The run does not continue the baseline {baseline}, so it may have been trained on {base} with or "
+                f"without that adapter merged into it. Say which with base= (--base): {baseline} or {base.weights}."
+            )
+    return base
+
+
+def _is_continued(baseline: Source, adapters: list[Checkpoint]) -> bool:
+    """A checkpoint of the run itself counts too."""
+    if any(real_path(checkpoint.source) == real_path(baseline) for checkpoint in adapters):
+        return True
+    earlier = open_adapter(baseline)
+    for checkpoint in adapters:
         with suppress(ModelingError):
-            named += [str(read_config(checkpoint.source).base)] if checkpoint.is_adapter else []
-    if base and str(config.base) in (*named, str(base)):
-        return Saved("baseline", 0, source)
+            return continues(open_adapter(checkpoint.source), earlier)
+    return False
+
+
+def _run_provenance(adapters: list[Checkpoint]) -> Provenance:
+    """The first record among the checkpoints that can be read."""
+    for checkpoint in adapters:
+        with suppress(ModelingError):
+            if (provenance := read_provenance(checkpoint.source)) != Provenance():
+                return provenance
+    return Provenance()
+
+
+def _base_of_full_weights(checkpoints: list[Checkpoint], options: LoadOptions) -> Base | None:
+    for checkpoint in checkpoints:
+        with suppress(ModelingError):
+            name = read_provenance(checkpoint.source).base or checkpoint.source.json("config.json").get("_name_or_path")
+            return as_base(Source(name or "", **options.hub), options.hub)
+    return None
+
+
+def _baseline_row(source: Source, base: Base | None, adapters: list[Checkpoint], options: LoadOptions) -> Checkpoint:
+    """An adapter goes on the run's base, unless it belongs on another."""
+    if base and real_path(base.folders[0]) == real_path(source):
+        return Checkpoint.of_base("baseline", base)
+    if ADAPTER_CONFIG not in source:
+        return Checkpoint.of_base("baseline", Base(source))
+    named = [str(read_config(checkpoint.source).base) for checkpoint in adapters]
+    names_the_same = base and not base.merged and str(read_config(source).base) in (*named, str(base))
+    if _is_continued(source, adapters) or (names_the_same and not read_provenance(source).weights):
+        return Checkpoint("baseline", 0, source, True, base)
     try:
-        baseline_base = find_base(source, config, settings.replace(base=None))
+        baseline_base = find_base(source, options.replace(base=None), [base] if base else [])
     except ModelingError:
-        if settings.base is None:
+        if options.base is None:
             raise
-        return Saved("baseline", 0, source)
-    return Saved("baseline", 0, source, None if base and same_folder(base, baseline_base) else baseline_base)
+        return Checkpoint("baseline", 0, source, True, base)
+    is_shared = base and baseline_base.equals(base) and baseline_base.quantize in (None, base.quantize)
+    return Checkpoint("baseline", 0, source, True, base if is_shared else baseline_base)

@@ -1,12 +1,14 @@
 """The result of a sweep: each checkpoint beside the base."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from modeling.evaluation.evaluate import Evaluation
-from modeling.evaluation.metrics.metric import CONFIDENCE, Metric, Record, metric_named, paired_interval
+from modeling.evaluation.metrics.metric import Metric, Record, metric_named
+from modeling.evaluation.metrics.significance import ERROR_RATE
+from modeling.evaluation.sweep.verdicts import CUT_OFF
 
 
 @dataclass(frozen=True)
@@ -19,19 +21,16 @@ class SweepRow:
     change: float | None
     interval: tuple[float, float] | None
     verdict: str
-    """"better" or "worse" where the interval leaves out "no change", else "unclear". Empty for the base."""
-    examples: list[Record] = field(repr=False)
+    """"better" or "worse" where the interval leaves out "no change", else "unclear". Empty for the base.
 
+    "cut off" takes the place of either where it hangs on outputs that a token limit ended.
+    """
+    examples: Sequence[Record] = field(repr=False)
 
-def compare(name: str, step: int, evaluation: Evaluation, base: Evaluation, metric_name: str) -> SweepRow:
-    if evaluation is base:
-        return SweepRow(name, step, evaluation.metrics, None, None, "", evaluation.examples)
-    metric, verdict = metric_named(metric_name, base.examples), "unclear"
-    interval = paired_interval(metric, base.examples, evaluation.examples)
-    if interval and not interval[0] <= (no_change := metric.change(1, 1)) <= interval[1]:
-        verdict = "better" if (interval[0] > no_change) != metric.is_loss else "worse"
-    change = metric.change(base.metrics[metric_name], evaluation.metrics[metric_name])
-    return SweepRow(name, step, evaluation.metrics, change, interval, verdict, evaluation.examples)
+    @property
+    def is_bounded(self) -> bool:
+        """False where the examples are too few to bound the change."""
+        return self.interval is not None and math.isfinite(self.interval[1])
 
 
 @dataclass(frozen=True)
@@ -46,49 +45,69 @@ class Sweep:
     failures: dict[str, str]
     notes: list[str]
     report: Path
+    form: str
+    """How all rows were asked: "chat", through the chat template, or "raw"."""
+    removed: list[str]
+    """The rows whose folders are gone."""
 
     @property
     def best(self) -> SweepRow:
         """The earliest among equals, so a checkpoint that only matches the base does not count as better."""
         return (min if measure(self).is_loss else max)(self.rows, key=lambda row: row.metrics[self.metric])
 
+    @property
+    def asked(self) -> str:
+        """The task, with its form."""
+        return self.task + ", raw text" * (self.form == "raw")
+
     def headline(self) -> str:
         best, base, show = self.best, self.rows[0], measure(self).show
         reference = f"the {base.name}" if base.name in ("base", "baseline") else base.name
+        cut_off = ", ".join(row.name for row in self.rows if row.verdict == CUT_OFF)
+        limit = f" A token limit cut off enough outputs to decide the verdict on {cut_off}." if cut_off else ""
         if best is base:
-            return f"No checkpoint beats {reference}, whose {self.metric} is {show(base.metrics[self.metric])}."
+            return f"No checkpoint beats {reference}, whose {self.metric} is {show(base.metrics[self.metric])}.{limit}"
         values = f"{self.metric} {show(best.metrics[self.metric])} against {show(base.metrics[self.metric])}"
-        doubt = "" if best.verdict == "better" else " The difference could be chance."
-        return f"{best.name} is best: {values} for {reference}.{doubt}"
+        doubt = "" if best.verdict in ("better", CUT_OFF) else " The difference could be chance."
+        gone = " Its folder is gone." if best.name in self.removed else ""
+        return f"{best.name} is best: {values} for {reference}.{doubt}{gone}{limit}"
 
     def table(self) -> list[list[str]]:
-        """As text, with the header first."""
+        """The cells as text, with the header first."""
         show, best = measure(self).show_change, self.best
         names = sorted(self.rows[0].metrics, key=lambda name: name != self.metric)
-        cells = [["checkpoint", "step", *names, "change", f"{CONFIDENCE:.0%} interval", "verdict"]]
+        cells = [["checkpoint", "step", *names, "change", f"{1 - ERROR_RATE:.0%} interval", "verdict"]]
         for row in self.rows:
             cells.append(
                 [
                     *(row.name, str(row.step), *(_cell(row, name) for name in names)),
                     "" if row.change is None else show(row.change),
-                    " to ".join(show(end) for end in row.interval or ()),
-                    ", ".join(filter(None, [row.verdict, "best" * (row is best)])),
+                    " to ".join(map(show, row.interval or ()))
+                    if row.is_bounded
+                    else "too few examples" * bool(row.verdict),
+                    ", ".join(
+                        filter(None, [row.verdict, "best" * (row is best), "removed" * (row.name in self.removed)])
+                    ),
                 ]
             )
         return cells
 
     def to_dict(self) -> dict[str, Any]:
-        """Without the examples."""
+        """Everything but the examples, for JSON. An interval without bounds is None."""
         rows = [{name: value for name, value in vars(row).items() if name != "examples"} for row in self.rows]
+        rows = [
+            shown | {"interval": row.interval if row.is_bounded else None}
+            for row, shown in zip(self.rows, rows, strict=True)
+        ]
         return {"version": 1, **vars(self), "rows": rows, "best": self.best.name, "report": str(self.report)}
 
     def __str__(self) -> str:
         failures = [f"{name} failed: {reason}" for name, reason in self.failures.items()]
-        return "\n".join([self.task, "", *_aligned(self.table()), "", self.headline(), *failures])
+        return "\n".join([self.asked, "", *_aligned(self.table()), "", self.headline(), *failures])
 
 
 def measure(sweep: Sweep) -> Metric:
-    """The metric that it compares."""
+    """The metric that a sweep compares."""
     return metric_named(sweep.metric, sweep.rows[0].examples)
 
 

@@ -4,14 +4,13 @@ from contextlib import suppress
 from typing import Any
 
 from modeling.api.language_model import LanguageModel, internals
-from modeling.api.load import load
+from modeling.api.load import load_base
 from modeling.errors import ModelingError
-from modeling.evaluation.sweep.checkpoints import Saved
+from modeling.evaluation.sweep.checkpoints import Checkpoint
 from modeling.evaluation.sweep.tokenizers import config_of
-from modeling.evaluation.tasks.drift import Policy
+from modeling.evaluation.tasks.drift import LoadedModel
 from modeling.loading.generation import config_eos, load_generation_settings
-from modeling.loading.model_config import ModelConfig
-from modeling.loading.source import Source
+from modeling.lora.base import Base
 from modeling.lora.files import open_adapter
 from modeling.options.loading import LoadOptions
 
@@ -19,40 +18,40 @@ from modeling.options.loading import LoadOptions
 class SharedModel:
     """Loads nothing until a result is missing."""
 
-    def __init__(self, base: Source | None, settings: LoadOptions) -> None:
-        self._base, self._settings = base, settings
+    def __init__(self, settings: LoadOptions) -> None:
+        self._settings = settings
         self._lm: LanguageModel | None = None
-        self._weights: Source | None = None
-        self._taken: Saved | None = None
+        self._weights: Base | None = None
+        self._loaded: Checkpoint | None = None
         self._second: SharedModel | None = None
 
     def close(self) -> None:
         for model in (self._lm, self._second):
             if model:
                 model.close()
-        self._lm = self._weights = self._taken = self._second = None
+        self._lm = self._weights = self._loaded = self._second = None
 
-    def take(self, saved: Saved, tokenizer: Any) -> LanguageModel:
-        if saved is not self._taken:
-            self._taken = None
-            if (weights := self._weights_of(saved)) is None:
-                raise ModelingError(f"The base of {saved.source} is not known. Name it with base= (--base).")
+    def load_checkpoint(self, checkpoint: Checkpoint, tokenizer: Any) -> LanguageModel:
+        if checkpoint is not self._loaded:
+            self._loaded = None
+            if (weights := checkpoint.base) is None:
+                raise ModelingError(f"The base of {checkpoint.source} is not known. Name it with base= (--base).")
             if self._lm:
                 for name in self._lm.adapters:
                     self._lm.unload_adapter(name)
             lm = self._lm if self._lm and weights is self._weights else self._with_weights(weights, tokenizer)
-            if saved.is_adapter:
-                internals(lm).adapters.add(open_adapter(saved.source), saved.name, own_tokenizer=False)
-            self._taken = saved
+            if checkpoint.is_adapter:
+                internals(lm).adapters.add(open_adapter(checkpoint.source), checkpoint.name, own_tokenizer=False)
+            self._loaded = checkpoint
         assert self._lm
         self._lm.tokenizer = tokenizer
         return self._lm
 
-    def beside(self, reference: Saved, tokenizer: Any) -> Policy:
+    def load_reference(self, reference: Checkpoint, tokenizer: Any) -> LoadedModel:
         """`reference`, to run in turns with what was last taken. With other base weights, it is a second model."""
         assert self._lm
         model, name = internals(self._lm), reference.name if reference.is_adapter else None
-        if self._weights_of(reference) is self._weights:
+        if reference.base is self._weights:
             reference_model = model
             if name and name not in model.adapters.names:
                 active = model.adapters.active
@@ -61,30 +60,27 @@ class SharedModel:
         elif self._settings.expert_parallel > 1:
             raise ModelingError("It needs a second model, which is not implemented under expert_parallel.")
         else:
-            self._second = self._second or SharedModel(self._base, self._settings)
-            reference_model = internals(self._second.take(reference, tokenizer))
+            self._second = self._second or SharedModel(self._settings)
+            reference_model = internals(self._second.load_checkpoint(reference, tokenizer))
         prompts, reference_prompts = model.adapters.one(), reference_model.adapters.one(name)
         same_tokens = (
             tokenizer is None or prompts.tokenizer is None or tokenizer.get_vocab() == prompts.tokenizer.get_vocab()
         )
         if prompts.vocabulary != reference_prompts.vocabulary or not same_tokens:
             raise ModelingError(f"Its vocabulary is not that of {reference.source}.")
-        return Policy(reference_model.engine, reference_prompts.adapter)
+        return LoadedModel(reference_model.engine, reference_prompts.adapter)
 
-    def _weights_of(self, saved: Saved) -> Source | None:
-        return (saved.base or self._base) if saved.is_adapter else saved.source
-
-    def _with_weights(self, source: Source, tokenizer: Any) -> LanguageModel:
-        self._weights = None
-        if self._lm:
+    def _with_weights(self, base: Base, tokenizer: Any) -> LanguageModel:
+        held, self._weights = self._weights, None
+        if self._lm and held and not (base.merged or held.merged) and base.quantize == held.quantize:
             # This fails for another shape, such as a grown vocabulary. For a damaged file, loading says so again.
             with suppress(ModelingError):
-                config = config_of(source)
-                self._lm.update_weights(source.folder)
-                self._lm.generation_config = load_generation_settings(source, config)
+                config = config_of(base.weights)
+                self._lm.update_weights(base.weights.folder)
+                self._lm.generation_config = load_generation_settings(base.weights, config)
                 internals(self._lm).adapters.set_base_eos(config_eos(config, tokenizer))
-                self._weights = source
+                self._weights = base
                 return self._lm
         self.close()
-        self._lm, self._weights = load(ModelConfig.of_checkpoint(source), self._settings), source
+        self._lm, self._weights = load_base(base, self._settings), base
         return self._lm

@@ -1,45 +1,35 @@
-"""Evaluates the base and every checkpoint of a run, in one loaded model."""
+"""`sweep`: evaluates the base and every checkpoint of a run in one loaded model, and compares them."""
 
-import importlib.util
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
-from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple, Unpack
+from typing import Any, Unpack
 from urllib.parse import quote
 
 from tqdm.auto import tqdm
 
-from modeling.api.language_model import internals
 from modeling.errors import ModelingError, unknown
 from modeling.evaluation.data.rows import Data
-from modeling.evaluation.evaluate import Evaluation, run_task, summarise
-from modeling.evaluation.metrics.metric import Record
-from modeling.evaluation.metrics.scorers import ScorerError
+from modeling.evaluation.evaluate import Evaluation
+from modeling.evaluation.metrics.significance import ERROR_RATE
 from modeling.evaluation.outputs import RECORD_FORMATS, check_writable, write_text
 from modeling.evaluation.report.render import render
-from modeling.evaluation.sweep.checkpoints import Saved, find_baseline, find_run_base, find_saved, same_folder
-from modeling.evaluation.sweep.comparison import Sweep, Sweeps, compare
-from modeling.evaluation.sweep.migration import KEYED_OPTIONS, first_version_key, migrate
-from modeling.evaluation.sweep.results import VERSION, Stored, file_marks, recall, stored_form
+from modeling.evaluation.store import Store
+from modeling.evaluation.sweep.checkpoints import find_checkpoints, find_rows
+from modeling.evaluation.sweep.comparison import Sweep, SweepRow, Sweeps
+from modeling.evaluation.sweep.results import NO_DRIFT, REFERENCES, Run, TaskResults
 from modeling.evaluation.sweep.shared_model import SharedModel
-from modeling.evaluation.sweep.tokenizers import RunTokenizers
+from modeling.evaluation.sweep.verdicts import verdicts
 from modeling.evaluation.tasks import read_tasks
-from modeling.evaluation.tasks.drift import Policy
 from modeling.evaluation.tasks.task import Task
-from modeling.loading.source import Source
-from modeling.loading.tokenizers.tokenizer import has_tokenizer
-from modeling.loading.vision.processor import PROCESSOR_FILES
 from modeling.options.evaluation import ComparisonKeywords, ComparisonOptions, EvaluationKeywords, SweepKeywords
-from modeling.options.loading import CHUNK_TOKENS, LoadKeywords, LoadOptions
-from modeling.parallel.process_group import RankLost, Ranks
-from modeling.parallel.world import join, with_local_device
-from modeling.registry import find_device
+from modeling.options.loading import LoadKeywords, LoadOptions
+from modeling.parallel.process_group import RankLost
+from modeling.parallel.world import join
 from modeling.user_files import user_path
 
-_REFERENCES = ("base", "baseline")
-_NO_DRIFT = {"kl": 0.0, "kl_tokens": 1}
+STORE_FILE = "results.sqlite"
 
 
 def sweep(
@@ -52,57 +42,63 @@ def sweep(
     """Compare every checkpoint of a Trainer's output folder with the base, or with the model or adapter `baseline`.
 
     For a file or a list of examples it returns a `Sweep`; for a list of files or a dict of data by name, `Sweeps`.
-    Results that an earlier sweep stored are used again, if nothing has changed.
+    Each example's record is stored when it is finished, and never computed again while its model and settings stay.
     """
     folder = user_path(run_folder)
-    saved = find_saved(folder)
+    checkpoints = find_checkpoints(folder)
     for name in options.keys() - SweepKeywords.__annotations__:
         raise unknown("option", name, SweepKeywords.__annotations__)
-    tasks = read_tasks(data, _among(options, EvaluationKeywords))
-    asked, settings = (
-        ComparisonOptions(**_among(options, ComparisonKeywords)),
-        LoadOptions(**_among(options, LoadKeywords)),
+    comparison = ComparisonOptions(**_pick(options, ComparisonKeywords))
+    load_options = LoadOptions(**_pick(options, LoadKeywords))
+    tasks = read_tasks(data, _pick(options, EvaluationKeywords), load_options.hub)
+    drift = (
+        (comparison.baseline is not None or comparison.metric == "drift")
+        if comparison.drift is None
+        else comparison.drift
     )
-    baseline, metric = asked.baseline, asked.metric
-    drift = (baseline is not None or metric == "drift") if asked.drift is None else asked.drift
     if not any(task.options.scorer for task in tasks.values()):
-        _check_metric(metric, tasks, [name for task in tasks.values() for name in task.metrics] + ["drift"] * drift)
-    destination = folder / "sweep" if asked.output is None else user_path(asked.output)
+        _check_metric(
+            comparison.metric, tasks, [name for task in tasks.values() for name in task.metrics] + ["drift"] * drift
+        )
+    destination = folder / "sweep" if comparison.output is None else user_path(comparison.output)
     if destination.suffix.lower() in (".html", *RECORD_FORMATS):
         raise ModelingError(f"output names the folder for the report and the results, not a file like {destination}.")
-    everyone, report = join(settings).everyone, destination / "report.html"
+    everyone, report = join(load_options).everyone, destination / "report.html"
     with everyone.together("sweep"):
         if everyone.rank == 0:
             check_writable(report)
-            check_writable(destination / "results" / "base.json")
-    seen = everyone.gather(
-        "sweep", {checkpoint.name for checkpoint in saved}
-    )  # Training may add one while the ranks look.
-    if not (saved := [checkpoint for checkpoint in saved if all(checkpoint.name in names for names in seen)]):
+            check_writable(destination / STORE_FILE)
+    seen = everyone.gather("sweep", {row.name for row in checkpoints})  # Training may add one while the ranks look.
+    if not (checkpoints := [row for row in checkpoints if all(row.name in names for names in seen)]):
         raise ModelingError(f"No checkpoint of {folder} is there on every rank's machine.")
-    base, folders = find_run_base(saved, settings), [*(checkpoint.source for checkpoint in saved), Source(folder)]
-    if baseline is not None:
-        first = find_baseline(baseline, saved, base, settings)
-        saved = [first, *(checkpoint for checkpoint in saved if not same_folder(checkpoint.source, first.source))]
-    elif base:
-        saved = [Saved("base", 0, base), *saved]
+    sources, (base, checkpoints) = (
+        [row.source for row in checkpoints],
+        find_rows(checkpoints, comparison.baseline, load_options),
+    )
 
-    run = _Run(folder, saved, base, settings, everyone, drift, SharedModel(base, settings))
-    by_task = {
-        name: _Rows(run, task, RunTokenizers(base, folders, task.chat), destination / "results" / quote(name, safe=""))
-        for name, task in tasks.items()
-    }
-    # Full weights overwrite the base's, so they come after all the adapters.
-    ordered = sorted(saved, key=lambda checkpoint: (checkpoint.name not in _REFERENCES, not checkpoint.is_adapter))
-    with closing(run.model):
-        for checkpoint in tqdm(ordered, desc="sweep", unit="checkpoint", disable=not progress or everyone.rank > 0):
-            for rows in by_task.values():
-                rows.add(checkpoint, checkpoint.name if progress else None)
-    _check_metric(metric, tasks, [name for rows in by_task.values() for name in rows.metrics()])
-    sweeps = {name: rows.compared(metric, report) for name, rows in by_task.items()}
+    with (
+        closing(Store(destination / STORE_FILE if everyone.rank == 0 else None)) as store,
+        closing(SharedModel(load_options)) as model,
+    ):
+        run = Run(folder, checkpoints, base, sources, load_options, everyone, drift, model, destination, store)
+        by_task = {
+            name: TaskResults(run, task, destination / "results" / quote(name, safe="")) for name, task in tasks.items()
+        }
+        # Full weights overwrite the base's, so they come after all the adapters.
+        ordered = sorted(checkpoints, key=lambda row: (row.name not in REFERENCES, not row.is_adapter))
+        for row in tqdm(ordered, desc="sweep", unit="checkpoint", disable=not progress or everyone.rank > 0):
+            for results in by_task.values():
+                results.add(row, row.name if progress else None)
+        for results in by_task.values():
+            results.add_removed()
+    _check_metric(comparison.metric, tasks, [name for results in by_task.values() for name in _shared_metrics(results)])
+    error_rate = ERROR_RATE / len(tasks)
+    sweeps = {name: _compared(run, results, comparison.metric, error_rate, report) for name, results in by_task.items()}
     result = sweeps[""] if "" in sweeps else Sweeps(sweeps, report)
     try:
-        _write_once(report, render(result, list(tasks.values())), everyone)
+        with everyone.together("sweep"):
+            if everyone.rank == 0:
+                write_text(report, render(result, [results.task for results in by_task.values()]))
     except RankLost:
         raise
     except ModelingError as error:
@@ -110,7 +106,7 @@ def sweep(
     return result
 
 
-def _among(options: Mapping[str, Any], keywords: type) -> dict[str, Any]:
+def _pick(options: Mapping[str, Any], keywords: type) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name in keywords.__annotations__}
 
 
@@ -120,160 +116,49 @@ def _check_metric(metric: str | None, tasks: Mapping[str, Task], known: Sequence
         raise unknown(f"metric for a {kinds} task", metric, set(known))
 
 
-def _write_once(path: Path, text: str, everyone: Ranks) -> None:
-    with everyone.together("sweep"):
-        if everyone.rank == 0:
-            write_text(path, text)
-
-
-def _unchanged(results: Mapping[str, Evaluation], base: Evaluation) -> list[str]:
-    def outcomes(result: Evaluation) -> list[Record]:
-        return [{**record, **_NO_DRIFT} for record in result.examples]
-
-    same = [name for name, result in results.items() if result is not base and outcomes(result) == outcomes(base)]
-    return [f"The results of {', '.join(same)} equal those of the base on every example."] if same else []
-
-
-class _Run(NamedTuple):
-    """What the tasks of a sweep share."""
-
-    folder: Path
-    saved: list[Saved]
-    """The first is what the others are compared with."""
-    base: Source | None
-    settings: LoadOptions
-    everyone: Ranks
-    drift: bool
-    model: SharedModel
-
-
-class _Rows:
-    """The results on one task: recalled from `folder` if nothing that they depend on has changed, or else computed."""
-
-    def __init__(self, run: _Run, task: Task, tokenizers: RunTokenizers, folder: Path) -> None:
-        self._run, self._task, self._tokenizers, self._folder = run, task, tokenizers, folder
-        self._results: dict[str, Evaluation] = {}
-        self._failures: dict[str, str] = {}
-        self._noted: dict[str, list[str]] = {}
-        settings, self._base = run.settings, Saved("base", 0, run.base) if run.base else run.saved[0]
-        paths = (user_path(v) for v in settings.attention_options.values() if isinstance(v, str | os.PathLike))
-        option_files, defaults = ascii(file_marks(paths)), LoadOptions()
-        device, _ = find_device(with_local_device(settings).device)
-        machine = [device.name, *map(metadata.version, ("torch", "transformers"))]
-        chosen = {
-            name: value for name in KEYED_OPTIONS if (value := getattr(settings, name)) != getattr(defaults, name)
-        }
-        if settings.chunk_tokens == CHUNK_TOKENS:  # Stored keys have it as the default.
-            del chosen["chunk_tokens"]
-        self._key = [task.fingerprint, repr(chosen), option_files, *machine]
-        self._key += (
-            [metadata.version("trl")] if task.options.turns == "all" and importlib.util.find_spec("trl") else []
+def _shared_metrics(task_results: TaskResults) -> list[str]:
+    """The metrics that every row has. Raises if there is nothing to compare."""
+    if task_results.failures and (
+        task_results.results.keys() <= set(REFERENCES) or "baseline" in task_results.failures
+    ):
+        raise ModelingError(
+            "No checkpoint could be evaluated. {}: {}".format(*next(iter(task_results.failures.items())))
         )
-        self._first_version_key = first_version_key(task, settings, option_files, machine, self._base)
+    first, *others = task_results.results.values()
+    if not (shared := [name for name in first.metrics if all(name in other.metrics for other in others)]):
+        raise ModelingError(f"On {task_results.task.origin}, the scorer names other values for each checkpoint.")
+    return shared
 
-    def add(self, saved: Saved, label: str | None) -> None:
-        try:
-            records, notes, *_ = self._result(saved, label)
-            if self._run.drift and saved is self._run.saved[0]:
-                records = [{**record, **_NO_DRIFT} for record in records]
-            self._results[saved.name] = summarise(self._task, records, notes)
-            self._note(saved, notes)
-        except RankLost:
-            raise
-        except ScorerError as error:
-            self._failures[saved.name] = f"{error} The outputs are kept in {self._folder}, and need no second run."
-        except ModelingError as error:  # A checkpoint that is still being written must not cost the others.
-            self._failures[saved.name] = str(error)
-            if saved.name == "baseline":
-                raise ModelingError(f"The baseline could not be evaluated. {error}") from error
 
-    def metrics(self) -> list[str]:
-        """The metrics that every row has. Raises if there is nothing to compare."""
-        if self._failures and (self._results.keys() <= set(_REFERENCES) or "baseline" in self._failures):
-            raise ModelingError("No checkpoint could be evaluated. {}: {}".format(*next(iter(self._failures.items()))))
-        first, *others = self._results.values()
-        if not (shared := [name for name in first.metrics if all(name in result.metrics for result in others)]):
-            raise ModelingError(f"On {self._task.origin}, the scorer names other values for each checkpoint.")
-        return shared
+def _compared(run: Run, task_results: TaskResults, metric: str | None, error_rate: float, report: Path) -> Sweep:
+    task, results, shared = task_results.task, task_results.results, _shared_metrics(task_results)
+    first, *others = sorted(
+        results, key=lambda name: (name not in REFERENCES, task_results.steps[name], name == "final")
+    )
+    base, metric, notes = results[first], metric if metric in shared else None, [*task.notes, *run.store.notes]
+    if run.rows[0].name not in REFERENCES:
+        notes.append(f"The run does not name its base, so {first} stands in for it. Pass --base to include it.")
+    elif first != run.rows[0].name:
+        notes.append(f"The base could not be evaluated, so {first} stands in for it.")
+    if run.base and run.base.quantize:
+        notes.append(f"The base was quantised as {run.base.quantize}, as it was in training.")
+    notes += task_results.notes
+    if "bits_per_byte" in shared and len({sum(r["tokens"] for r in row.examples) for row in results.values()}) > 1:
+        notes.append("The models split the text into different tokens, so only bits_per_byte compares them fairly.")
+        metric = metric or "bits_per_byte"
+    if same := [name for name in others if _same_outcomes(results[name], base)]:
+        notes.append(f"The results of {', '.join(same)} equal those of the base on every example.")
+    metric = metric or shared[0]
+    judged = [(None, None, ""), *verdicts(metric, base.examples, [results[n].examples for n in others], error_rate)]
+    table = [
+        SweepRow(name, task_results.steps[name], results[name].metrics, *verdict, results[name].examples)
+        for name, verdict in zip((first, *others), judged, strict=True)
+    ]
+    reference = next((row.source if row.is_adapter else row.base for row in run.rows if row.name == first), first)
+    form = "chat" if task.chat else "raw"
+    described = (str(run.folder), str(reference), task.describe(), metric)
+    return Sweep(*described, table, task_results.failures, notes, report, form, task_results.removed)
 
-    def compared(self, metric: str | None, report: Path) -> Sweep:
-        task, results, notes = self._task, self._results, list(self._task.notes)
-        first, *_ = done = [saved for saved in self._run.saved if saved.name in results]
-        base, metric = results[first.name], metric if metric in self.metrics() else None
-        if self._run.saved[0].name not in _REFERENCES:
-            notes.append(
-                f"The run does not name its base, so {first.name} stands in for it. Pass --base to include it."
-            )
-        elif first is not self._run.saved[0]:
-            notes.append(f"The base could not be evaluated, so {first.name} stands in for it.")
-        notes += [f"{', '.join(names)}: {note}" for note, names in self._noted.items()]
-        if (
-            task.kind == "perplexity"
-            and len({sum(r["tokens"] for r in result.examples) for result in results.values()}) > 1
-        ):
-            notes.append("The models split the text into different tokens, so only bits_per_byte compares them fairly.")
-            metric = metric or "bits_per_byte"
-        notes += _unchanged(results, base)
-        metric = metric or self.metrics()[0]
-        rows = [compare(saved.name, saved.step, results[saved.name], base, metric) for saved in done]
-        return Sweep(
-            str(self._run.folder), str(first.source), task.describe(), metric, rows, self._failures, notes, report
-        )
 
-    def _note(self, saved: Saved, notes: Iterable[str]) -> None:
-        for note in notes:
-            self._noted.setdefault(note, []).append(saved.name)
-
-    def _result(self, saved: Saved, label: str | None) -> Stored:
-        everyone, path = self._run.everyone, self._folder / f"{saved.name}.json"
-        reference = self._run.saved[0] if self._run.drift and saved is not self._run.saved[0] else None
-        with everyone.together(saved.name):
-            key = [*self._key, *self._marks(saved), *(self._marks(reference) if reference else ())]
-            recalled = None if everyone.rank else self._recall(saved, path, key, migrates=reference is None)
-        if recalled := everyone.gather("sweep", recalled)[0]:
-            return recalled
-        with everyone.together(saved.name):
-            tokenizer, notes = self._tokenizers.of(saved.source)
-        with everyone.together(saved.name):
-            lm = self._run.model.take(saved, tokenizer)
-            if self._task.has_images:
-                adapters = internals(lm).adapters
-                adapters.set_processor(adapters.stored_processor(self._tokenizers.processor_of(saved.source)))
-        policy = self._beside(saved, reference) if reference else None
-        records, run_notes = run_task(lm, self._task, label, policy)
-        stored = Stored(records, notes + run_notes, [] if reference and not policy else key)
-        try:
-            _write_once(path, stored_form(stored), everyone)
-        except RankLost:
-            raise
-        except ModelingError as error:
-            self._note(saved, [f"The result was not stored: {error}"])
-        return stored
-
-    def _marks(self, saved: Saved) -> list[str | None]:
-        """What changes when a file that `saved` is made of does."""
-        base, needs_base = saved.base or self._run.base, saved.is_adapter or not has_tokenizer(saved.source)
-        of_base = Saved("base", 0, base).fingerprint if base and needs_base else None
-        lender = self._tokenizers.processor_of(saved.source) if self._task.has_images else None
-        processor = [ascii(lender.json(file)) for file in PROCESSOR_FILES if lender and file in lender]
-        return [of_base, self._tokenizers.borrowed(saved.source), saved.fingerprint, *processor]
-
-    def _beside(self, saved: Saved, reference: Saved) -> Policy | None:
-        try:
-            with self._run.everyone.together(saved.name):
-                return self._run.model.beside(reference, self._tokenizers.of(reference.source)[0])
-        except RankLost:
-            raise
-        except ModelingError as error:
-            self._note(saved, [f"Drift was not measured. {error}"])
-            return None
-
-    def _recall(self, saved: Saved, path: Path, key: list[Any], migrates: bool) -> Stored | None:
-        if (stored := recall(path)) is None or stored.version != 1 or not migrates:
-            return stored if stored and (stored.version, stored.key) == (VERSION, key) else None
-        if stored.key == [*self._first_version_key, saved.fingerprint] and (
-            kept := migrate(stored.records, self._task, saved, self._base, self._tokenizers)
-        ):
-            return kept
-        self._note(saved, ["The result that an earlier version stored no longer holds, and was computed again."])
-        return None
+def _same_outcomes(result: Evaluation, base: Evaluation) -> bool:
+    return all({**a, **NO_DRIFT} == {**b, **NO_DRIFT} for a, b in zip(result.examples, base.examples, strict=True))

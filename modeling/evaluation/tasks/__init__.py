@@ -7,7 +7,8 @@ from typing import Any
 
 from modeling.errors import ModelingError
 from modeling.evaluation.data.examples import read_examples
-from modeling.evaluation.data.rows import Data
+from modeling.evaluation.data.hf_datasets import Selection
+from modeling.evaluation.data.rows import SPLITS, Data
 from modeling.evaluation.tasks.generation import Generation
 from modeling.evaluation.tasks.likelihood import AnswerPerplexity, Choice, Preference, TextPerplexity
 from modeling.evaluation.tasks.task import Task
@@ -17,23 +18,32 @@ from modeling.user_files import user_path
 KINDS: dict[str, type[Task]] = {task.kind: task for task in (AnswerPerplexity, Choice, Generation, Preference)}
 
 
-def read_task(data: Data, options: Mapping[str, Any], one_of_several: bool = False) -> Task:
+def read_task(
+    data: Data, options: Mapping[str, Any], hub: Mapping[str, Any] = {}, one_of_several: bool = False
+) -> Task:
     """The task that `options` name or the columns suggest. As `one_of_several`, it skips options that do not apply."""
     checked = EvaluationOptions(**options)
     kind = checked.task or (Generation.kind if checked.scorer and not one_of_several else None)
-    examples = read_examples(data, checked.replace(task=kind))
-    return (TextPerplexity if examples.parts["text"] else KINDS[examples.kind])(data, examples, options, one_of_several)
+    rows = checked.limit and checked.limit + (checked.shots if checked.shots_from is None else 0)
+    read = read_examples(data, checked.replace(task=kind), Selection(checked.split, checked.subset, rows=rows, hub=hub))
+    shots = None
+    if checked.shots_from is not None and not read.parts["text"]:
+        subset = checked.subset if isinstance(data, str) and checked.shots_from == data else None
+        split = checked.split if checked.split in SPLITS else None
+        selection = Selection(split, subset, ("train", "dev"), checked.shots or None, hub)
+        shots = read_examples(checked.shots_from, checked.replace(task=read.kind, scorer=None), selection)
+    return (TextPerplexity if read.parts["text"] else KINDS[read.kind])(read, shots, options, one_of_several)
 
 
-def read_tasks(data: Any, options: Mapping[str, Any]) -> dict[str, Task]:
+def read_tasks(data: Any, options: Mapping[str, Any], hub: Mapping[str, Any]) -> dict[str, Task]:
     """One task or several, by name. A single one has the name "". Each option must apply to one task at least."""
     if isinstance(data, list | tuple) and all(isinstance(item, str | os.PathLike) for item in data):
         data = by_name(list(data)) if any(map(_is_file, data)) else data
     if not isinstance(data, Mapping):
-        return {"": read_task(data, options)}
+        return {"": read_task(data, options, hub)}
     if not data or not all(isinstance(name, str) and name.strip(".") for name in data):
         raise ModelingError(f"Several sets of data each need a name, but the names are {list(data)!r:.80}.")
-    tasks = {name: read_task(data[name], options, one_of_several=len(data) > 1) for name in data}
+    tasks = {name: read_task(data[name], options, hub, one_of_several=len(data) > 1) for name in data}
     for name, reason in next(iter(tasks.values())).skipped_options.items():
         if all(name in task.skipped_options for task in tasks.values()):
             raise ModelingError(reason)

@@ -1,4 +1,4 @@
-"""How far a model has moved from another: the KL divergence of their next-token distributions."""
+"""Drift, or how far a model has moved from another: the KL divergence of their next-token distributions."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from modeling.engine.scheduling.scheduler import not_finite
 from modeling.evaluation.tasks.encoding import Span
 
 
-class Policy(NamedTuple):
+class LoadedModel(NamedTuple):
     engine: Engine
     adapter: int
     """The slot of its adapter, or 0 for the base."""
@@ -30,13 +30,16 @@ class _Piece(NamedTuple):
 
 
 def drift(
-    policy: Policy, reference: Policy, examples: Sequence[Sequence[Span]], images: Mapping[int, Image] = NO_KEYS
+    model: LoadedModel,
+    reference: LoadedModel,
+    examples: Sequence[Sequence[Span]],
+    images: Mapping[int, Image] = NO_KEYS,
 ) -> list[dict[str, float]]:
-    """For each example: the sum of KL(policy || reference) in nats over its scored tokens, and their number."""
+    """For each example: the sum of KL(model || reference) in nats over its scored tokens, and their number."""
     sums, counts = np.zeros(len(examples)), np.zeros(len(examples), np.int64)
-    for group in _groups(examples, images, head_rows(policy.engine)):
+    for group in _groups(examples, images, head_rows(model.engine)):
         owners = np.concatenate([np.full(len(piece.positions), piece.example) for piece in group])
-        np.add.at(sums, owners, _divergences(policy, reference, group))
+        np.add.at(sums, owners, _divergences(model, reference, group))
         np.add.at(counts, owners, 1)
     return [{"kl": total, "kl_tokens": count} for total, count in zip(sums.tolist(), counts.tolist(), strict=True)]
 
@@ -58,8 +61,8 @@ def _groups(examples: Sequence[Sequence[Span]], images: Mapping[int, Image], siz
         yield group
 
 
-def _divergences(policy: Policy, reference: Policy, group: Sequence[_Piece]) -> Array:
-    device, count = policy.engine.device.torch, sum(len(piece.positions) for piece in group)
+def _divergences(model: LoadedModel, reference: LoadedModel, group: Sequence[_Piece]) -> Array:
+    device, count = model.engine.device.torch, sum(len(piece.positions) for piece in group)
     held: dict[str, Tensor] = {}
     result = torch.empty(count, dtype=torch.float32, device=device)
 
@@ -72,16 +75,16 @@ def _divergences(policy: Policy, reference: Policy, group: Sequence[_Piece]) -> 
         result[places] = (logprobs - held["reference"][places]).mul_(logprobs.exp()).sum(1)
 
     _read_logprobs(reference, group, keep)
-    _read_logprobs(policy, group, compare)
+    _read_logprobs(model, group, compare)
     if not result.isfinite().all():
         raise not_finite()
     return result.clamp(min=0).cpu().numpy()
 
 
-def _read_logprobs(policy: Policy, group: Sequence[_Piece], use: Callable[[Tensor, Tensor], None]) -> None:
+def _read_logprobs(model: LoadedModel, group: Sequence[_Piece], use: Callable[[Tensor, Tensor], None]) -> None:
     def reader(hidden: Tensor, numbers: Array) -> None:
-        use(policy.engine.model.logits(hidden).float().log_softmax(1), upload(numbers, hidden.device))
+        use(model.engine.model.logits(hidden).float().log_softmax(1), upload(numbers, hidden.device))
 
-    policy.engine.run(
-        Job([Request(p.tokens, wanted=p.positions, adapter=policy.adapter, images=p.images) for p in group], reader)
+    model.engine.run(
+        Job([Request(p.tokens, wanted=p.positions, adapter=model.adapter, images=p.images) for p in group], reader)
     )

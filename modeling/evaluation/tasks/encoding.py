@@ -5,12 +5,13 @@ import importlib.util
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from modeling.api.language_model import Held, LanguageModel
+from modeling.api.language_model import Held, LanguageModel, internals
 from modeling.api.perplexity import checked_windows, windows
 from modeling.api.scoring import Scored
 from modeling.api.text import chat_template
@@ -23,7 +24,8 @@ from modeling.errors import ModelingError
 from modeling.evaluation.data.conversations import Turns
 from modeling.evaluation.data.examples import Example
 from modeling.evaluation.data.images import as_parts, pictures
-from modeling.evaluation.tasks.task import Task
+from modeling.evaluation.spool import batched
+from modeling.evaluation.tasks.task import Encoded, Task
 
 WHAT = "the example"
 _EXAMPLES_A_TOKENIZER_CALL = 256
@@ -66,12 +68,11 @@ class Encoder:
 
     def __init__(self, task: Task, lm: LanguageModel, held: Held) -> None:
         self.lm, self.adapter, self.prompts = lm, held.adapter, held.prompts
+        self.engine, self.requests = internals(lm).engine, held.requests
         self.tokenizer = held.prompts.need_tokenizer("Evaluation")
-        self._task, self._check_cache = task, held.check_cache
+        self.task, self._check_cache = task, held.check_cache
         self.notes: dict[str, None] = {}
-        if with_image := next(
-            (example for example in (*task.examples, *task.shots) if task.has_images and pictures(example)), None
-        ):
+        if with_image := task.has_images and next(filter(pictures, chain(task.examples, task.shots))):
             with self.naming(with_image):
                 usable(self.prompts.image_encoder, WHAT)
         if task.chat and not self.tokenizer.chat_template:
@@ -88,21 +89,20 @@ class Encoder:
         try:
             yield
         except ModelingError as error:
-            raise ModelingError(f"{self._task.origin}, {example.place}: {error}") from error
+            raise ModelingError(f"{self.task.origin}, {example.place}: {error}") from error
 
-    def encode(self, indices: Sequence[int]) -> Iterator[tuple[int, Any]]:
-        """The examples with these indices. Plain text is tokenised in batches, which use every core."""
-        task = self._task
-        for start in range(0, len(indices), _EXAMPLES_A_TOKENIZER_CALL):
-            batch = {index: task.examples[index] for index in indices[start : start + _EXAMPLES_A_TOKENIZER_CALL]}
+    def encode(self, examples: Iterable[tuple[int, Example]]) -> Iterator[Encoded]:
+        """Examples come with their indices. Plain text is tokenised in batches, which use every core."""
+        task = self.task
+        for batch in map(dict, batched(examples, _EXAMPLES_A_TOKENIZER_CALL)):
             texts = () if task.chat else (text for example in batch.values() for text in task.plain_texts(example))
             self.prompts.forget()
             self.prompts.prepare_images(map(task.messages, batch.values()) if task.has_images else ())
             self.prompts.prepare(text for text in texts if len(text) < 1 << 16)
             for index, example in batch.items():
                 with self.naming(example):
-                    encoded = task.encode(self, example)
-                yield index, encoded
+                    tokens = task.encode(self, example)
+                yield Encoded(index, task.key(index), example, tokens)
 
     def decode(self, tokens: Array) -> str:
         return decode(self.tokenizer, self.prompts.token_ids(tokens), special_tokens=True)
@@ -115,10 +115,10 @@ class Encoder:
 
     def prompt(self, example: Example, new_tokens: int) -> Array:
         """What an answer is generated from."""
-        if self._task.chat:
-            tokens = self._chat_ids(self._task.messages(example), example, add_generation_prompt=True)
+        if self.task.chat:
+            tokens = self._chat_ids(self.task.messages(example), example, add_generation_prompt=True)
         else:
-            tokens = self.prompts.prompt(self._task.context(example), WHAT)
+            tokens = self.prompts.prompt(self.task.context(example), WHAT)
         self.prompts.fitting(tokens, WHAT)
         self._check_cache(tokens, min(new_tokens, self.prompts.context + 1 - len(tokens)))
         return tokens
@@ -129,18 +129,18 @@ class Encoder:
 
     def continuations(self, example: Example, endings: Sequence[str]) -> list[Span]:
         """Each of `endings` after the example's plain context."""
-        context = self._task.context(example)
+        context = self.task.context(example)
         for ending in endings:
             self.prompts.refuse_oversized(context + ending, WHAT)
         return self._fitting(_sharing_context([encode_pair(self.prompts, context, ending, WHAT) for ending in endings]))
 
     def replies(self, example: Example, replies: Sequence[Turns]) -> list[Span]:
         """Each of `replies` after the example's conversation."""
-        return self._fitting(_sharing_context(self._completions(self._task.messages(example), replies, example)))
+        return self._fitting(_sharing_context(self._completions(self.task.messages(example), replies, example)))
 
     def all_turns(self, example: Example) -> list[Span]:
         """Every turn of the assistant."""
-        messages = (*self._task.messages(example), *example.as_replies(example.answers[:1])[0])
+        messages = (*self.task.messages(example), *example.as_replies(example.answers[:1])[0])
         return self._fitting(self._assistant_spans(messages, example))
 
     def _fitting(self, spans: Iterable[Span]) -> list[Span]:
@@ -166,7 +166,7 @@ class Encoder:
         if thoughts := [words for text in texts if end in text for words in _WORDS.findall(text.partition(end)[0])]:
             rendered = self.decode(whole)
             if not all(words in rendered for words in thoughts):
-                self.notes[_DROPPED.format(self._task.origin)] = None
+                self.notes[_DROPPED.format(self.task.origin)] = None
 
     def _assistant_spans(self, messages: Turns, example: Example) -> list[Span]:
         if self._training_template:
@@ -194,15 +194,15 @@ class Encoder:
         of_row = chat_template.take_template_variables({"chat_template_kwargs": example.variables})
         fields = {key for message in messages for key in message.keys() & _FIELDS if message[key] not in ("", [])}
         for name in (*chat_template.unread_variables(self.tokenizer, of_row), *sorted(fields - self._template_words)):
-            self.notes[f"The chat template does not read {name}, which {self._task.origin} holds."] = None
-        return of_row | self._task.variables
+            self.notes[f"The chat template does not read {name}, which {self.task.origin} holds."] = None
+        return of_row | self.task.variables
 
     def _chat_ids(self, messages: Turns, example: Example, add_generation_prompt: bool = False) -> Array:
         arguments = {"add_generation_prompt": add_generation_prompt, **self._variables(example, messages)}
         return self.prompts.messages(self._as_trained(messages), WHAT, **arguments)
 
     def _as_trained(self, messages: Turns) -> Turns:
-        return as_parts(messages) if self._task.has_images else messages
+        return as_parts(messages) if self.task.has_images else messages
 
 
 def _span(sequence: Scored) -> Span:

@@ -1,102 +1,151 @@
 """The task whose answers the model generates."""
 
-import functools
 import hashlib
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import chain
+from typing import Any, Self
 
 import numpy as np
+import regex
 
-from modeling.api.completion import Completion
-from modeling.api.text.reasoning import reasoning_format
+from modeling.api.completion import completion_of
 from modeling.arrays import Array
+from modeling.engine.request import Job, Request
 from modeling.errors import ModelingError
 from modeling.evaluation.data.examples import Example
-from modeling.evaluation.metrics import matching, scorers
+from modeling.evaluation.metrics import matching
+from modeling.evaluation.metrics.doubts import doubts
 from modeling.evaluation.metrics.metric import Record
+from modeling.evaluation.metrics.scorers import Scorer, ScorerError, votes
+from modeling.evaluation.spool import spooled
 from modeling.evaluation.tasks.encoding import Encoder, Span
-from modeling.evaluation.tasks.task import Task
-from modeling.options.sampling import TRUNCATION, CompletionKeywords
+from modeling.evaluation.tasks.ending import LOOP_TOKENS, Ending
+from modeling.evaluation.tasks.task import Encoded, Task
+from modeling.options.sampling import CONSTRAINTS, TRUNCATION, CompletionKeywords
 
-
-def _example_seed(seed: int, index: int) -> int:
-    """Examples draw independently of each other, and alike for every checkpoint."""
-    return int.from_bytes(hashlib.blake2b(f"{seed} {index}".encode(), digest_size=7).digest())
+TRIAL_TOKENS = 256
+"""The longest output while the chat form and the raw form are compared."""
 
 
 class Generation(Task):
+    """A stored record holds only the outputs. They are matched and scored anew each time."""
+
     kind, title = "generate", "generated answers"
+    batch_sizes = (64, 4096)
+    generates = True
 
     def encode(self, encoder: Encoder, example: Example) -> Array:
-        return encoder.prompt(example, self.options.max_new_tokens)
+        return encoder.prompt(example, self.options.max_new_tokens or 1)
 
-    def run(self, encoder: Encoder, encoded: Mapping[int, Any]) -> Iterator[tuple[Record, list[Span]]]:
-        outputs, markers = self._complete(encoder, encoded, self._stops), reasoning_format(encoder.tokenizer)
+    def run(self, encoder: Encoder, batch: Sequence[Encoded]) -> Iterator[dict[int, Record]]:
+        count, requests = self._completion_options["n"], self._requests(encoder, batch)
+        running = {place: requests[place * count : (place + 1) * count] for place in range(len(batch))}
+        job, unfinished = Job(requests), len(requests)
+        with closing(encoder.engine.steps(job)) as steps:
+            for _ in chain(steps, [None]):  # Another thread may have made the last step.
+                if job.unfinished < unfinished and not job.error:
+                    unfinished = job.unfinished
+                    ended = [place for place, group in running.items() if all(r.finish_reason for r in group)]
+                    yield {batch[place].index: self._stored(encoder, running.pop(place)) for place in ended}
 
-        def stopped_in_reasoning(index: int, output: Completion) -> bool:
-            began = output.text or markers.opened_by(encoder.tokenizer, encoder.prompts.token_ids(encoded[index]))
-            return output.finish_reason == "stop" and not output.content and bool(began)
+    def spans(self, encoded: Encoded, stored: Record) -> list[Span]:
+        return [Span(encoded.tokens, np.array(sample["token_ids"])) for sample in stored["samples"]]
 
-        # A stop string is meant for the answer. Output that it ended before the answer began is generated without it.
-        early = [(i, n) for i in encoded for n, output in enumerate(outputs[i]) if stopped_in_reasoning(i, output)]
-        special = [stop for stop in self._stops if stop in encoder.tokenizer.all_special_tokens]
-        again = self._complete(encoder, {index: encoded[index] for index, _ in early}, special) if early else {}
-        for index, sample in early:
-            outputs[index][sample] = again[index][sample]
-        for index, prompt in encoded.items():
-            samples = [self._sample(encoder, self.examples[index], prompt, output) for output in outputs[index]]
-            spans = [Span(prompt, np.array(output.token_ids)) for output in outputs[index]]
-            yield {"prompt": self.examples[index].shown_prompt, **self._summary(samples)}, spans
+    def has_spans(self, stored: Record) -> bool:
+        return "token_ids" in stored["samples"][0]
 
-    def judged(self, records: list[Record]) -> list[Record]:
+    def record(self, example: Example, stored: Record) -> Record:
+        answers, samples = example.answers if self.has_answers else (), []
+        for sample in stored["samples"]:
+            match = matching.match(answers, sample["content"], self.options.extract)
+            answer = {"answer": match.pop("answer")} if answers else {}
+            shown = {name: value for name, value in sample.items() if name != "token_ids"}
+            samples.append({**answer, "output": sample["output"], **match, **shown})
+        if not self._pass_at:
+            return {"prompt": example.shown_prompt, **samples[0]}
+        means = {name: sum(sample[name] for sample in samples) / len(samples) for name in ("exact", "loose") if answers}
+        return {"prompt": example.shown_prompt, **answer, **means, "samples": samples}
+
+    def judged(self, records: Sequence[Record]) -> Sequence[Record]:
         if self.options.scorer:
-            records = scorers.scored(self.options.scorer, self.origin, self.examples, records)
-        return [{**record, **scorers.votes(record, self._pass_at)} for record in records] if self._pass_at else records
+            try:
+                records = spooled(map(Scorer(self.options.scorer, self.origin).scored, self.examples, records))
+            except ScorerError as error:
+                error.examples = records
+                raise
+        match = "loose" if self._is_math else "exact"
+        return spooled({**r, **votes(r, self._pass_at, match)} for r in records) if self._pass_at else records
 
     def doubts(self, records: Sequence[Record]) -> list[str]:
-        return matching.doubts(records, self.options, self.chat)
+        return doubts(records, self.options)
 
     def merit(self, record: Record) -> tuple[float, str]:
         return record["exact"] + record["loose"], f"wrote “{record['output'].strip()}”"
 
-    @functools.cached_property
-    def _stops(self) -> list[str]:
+    def trial(self, chat: bool) -> Self:
+        task = super().trial(chat)
+        task._completion_options = {"n": 1}
+        task._token_limit, task._pass_at, task._grammar = TRIAL_TOKENS, [], None
+        task.options = self.options.replace(max_new_tokens=None)
+        return task
+
+    @property
+    def metrics(self) -> list[str]:  # type: ignore[override]
+        """A formula has many spellings, so on mathematics the loose match comes first."""
+        matches = ["exact_match", "loose_match"][:: -1 if self._is_math else 1] * self.has_answers
+        return [*(f"pass@{k}" for k in self._pass_at), *["majority"] * bool(self._pass_at), *matches]
+
+    @property
+    def stops(self) -> list[str]:
         """A chat or a constraint ends by itself. Plain text is cut at the first break that no answer has."""
         if "stop" in self.given:
             return [self.options.stop] if isinstance(self.options.stop, str) else list(self.options.stop)
-        answers = [answer.strip() for example in (*self.shots, *self.examples) for answer in example.answers]
-        breaks = () if self.chat or self._grammar or not self.has_answers else ("\n", "\n\n")
-        return [stop for stop in breaks if not any(stop in answer for answer in answers)][:1]
+        return [] if self.chat or self._grammar else self._line_breaks[:1]
 
-    def _complete(self, encoder: Encoder, prompts: Mapping[int, Array], stops: Sequence[str]) -> dict[int, list[Any]]:
-        """The samples of each prompt."""
-        count, seeds = self.options.samples, [_example_seed(self.options.seed, index) for index in prompts]
-        options = self._completion_options | {"stop": stops, "seed": seeds, "n": count}
-        outputs = encoder.lm.complete(
-            [*map(encoder.prompts.sealed, prompts.values())], adapter=encoder.adapter, **options
-        )
-        return {index: outputs[place * count : (place + 1) * count] for place, index in enumerate(prompts)}
+    def _settings(self) -> list[Any]:
+        options = {name: value for name, value in self._completion_options.items() if name not in CONSTRAINTS}
+        return [*super()._settings(), options | {"stop": self.stops, "seed": self.options.seed}, self._grammar]
 
-    def _sample(self, encoder: Encoder, example: Example, prompt: Array, output: Completion) -> dict[str, Any]:
-        content = min((output.content.partition(stop)[0] for stop in self._stops), key=len, default=output.content)
-        answers = example.answers if self.has_answers else ()
-        match = matching.match(answers, content, self.options.extract, reasoning_format(encoder.tokenizer).end)
-        return {
-            **({"answer": match.pop("answer")} if answers else {}),
-            "output": output.text,
-            **match,
-            "finish_reason": output.finish_reason if content == output.content else "stop",
+    def _requests(self, encoder: Encoder, batch: Sequence[Encoded]) -> list[Request]:
+        """Each example draws independently of the others, and alike for every checkpoint and place in the data."""
+        digests = (hashlib.blake2b(f"{self.options.seed} ".encode() + item.key, digest_size=7) for item in batch)
+        options = self._completion_options | {
+            "stop": self.stops,
+            "seed": [int.from_bytes(digest.digest()) for digest in digests],
+            "max_new_tokens": [self._token_limit or encoder.prompts.context] * len(batch),
+        }
+        requests = encoder.requests([item.tokens for item in batch], options)
+        special = encoder.tokenizer.all_special_tokens  # These are among the EOS ids now.
+        stops = [stop for stop in self.stops if stop not in special]
+        for place, request in enumerate(requests):
+            request.max_new_tokens = min(request.max_new_tokens, encoder.engine.layout.tokens + 1 - len(request.tokens))
+            # An answer may itself repeat, as a grid of zeros does.
+            longest = max((len(answer.encode()) for answer in batch[place // options["n"]].example.answers), default=0)
+            loop_tokens = None if self._token_limit else max(LOOP_TOKENS, 2 * longest)
+            if stops or loop_tokens:
+                request.stop_condition = Ending(encoder.tokenizer, request.tokens, stops, loop_tokens)
+        return requests
+
+    def _stored(self, encoder: Encoder, requests: Sequence[Request]) -> Record:
+        samples = [self._sample(encoder, request) for request in requests]
+        return {"samples": samples, "filled_cache": any(sample.get("cut_by") == "cache" for sample in samples)}
+
+    def _sample(self, encoder: Encoder, request: Request) -> dict[str, Any]:
+        output, room = completion_of(encoder.tokenizer, request), request.max_new_tokens
+        content = min((output.content.partition(stop)[0] for stop in self.stops), key=len, default=output.content)
+        reason = "stop" if content != output.content else output.finish_reason
+        sample = {
+            "output": output.text[: len(output.text) - len(output.content) + len(content)],
+            "finish_reason": "loop" if getattr(request.stop_condition, "looped", False) else reason,
             "reasoning": output.reasoning or "",
             "content": content,
-            "room": min(encoder.prompts.context + 1 - len(prompt), self.options.max_new_tokens),
+            "room": room,
+            "token_ids": output.token_ids,
         }
-
-    def _summary(self, samples: list[dict[str, Any]]) -> dict[str, Any]:
-        if not self._pass_at:
-            return samples[0]
-        means = {name: np.mean([sample.get(name, 0) for sample in samples]).item() for name in ("exact", "loose")}
-        return ({"answer": samples[0]["answer"], **means} if self.has_answers else {}) | {"samples": samples}
+        if reason == "length" and request.prompt_length + room <= encoder.prompts.context:
+            sample["cut_by"] = "max_new_tokens" if room == self._token_limit else "cache"
+        return sample | ({"error": str(getattr(output, "error", ""))} if reason == "error" else {})
 
     def _scopes(self) -> set[str]:
         return super()._scopes() | {"generated answers"}
@@ -104,8 +153,9 @@ class Generation(Task):
     def _check_options(self) -> None:
         super()._check_options()
         options, sampled = self.options, "samples" in self.given
-        defaults = {"temperature": float(sampled), "max_new_tokens": options.max_new_tokens}
-        self._completion_options = defaults | options.given(CompletionKeywords.__annotations__)
+        defaults = {"temperature": float(sampled), "n": options.samples}
+        self._completion_options = defaults | options.given(CompletionKeywords.__annotations__.keys() - {"seed"})
+        self._token_limit = options.max_new_tokens
         if not self._completion_options["temperature"]:
             for name in self.given.keys() & {*TRUNCATION, "seed", *["samples"] * (options.samples > 1)}:
                 raise ModelingError(f"{name} applies only to sampling. Give a temperature above 0.")
@@ -114,9 +164,20 @@ class Generation(Task):
         if max(options.pass_at, default=0) > options.samples:
             raise ModelingError(f"pass@{max(options.pass_at)} cannot be estimated from {options.samples} samples.")
         self._pass_at = sorted({1, *options.pass_at, options.samples}) if sampled else []
-        self.metrics = [f"pass@{k}" for k in self._pass_at] + ["majority"] * sampled
-        self.metrics += ["exact_match", "loose_match"] * self.has_answers
         try:
-            re.compile(options.extract or "")
-        except (re.error, OverflowError) as error:
+            regex.compile(options.extract or "")
+        except (regex.error, OverflowError, RecursionError) as error:
             raise ModelingError(f"extract is not a regular expression: {error}.") from error
+
+    def _check_examples(self) -> None:
+        self._line_breaks, self._is_math = ["\n", "\n\n"] * self.has_answers, False
+        for example in chain(self.shots, self.examples):
+            for answer in example.answers:
+                self._line_breaks = [stop for stop in self._line_breaks if stop not in answer.strip()]
+                is_latex = matching.is_latex(answer := matching.without_reasoning(answer))
+                self._is_math = self._is_math or is_latex or "\n####" in answer
+                if is_latex and not (matching.has_math_verify() or self.options.scorer or self.options.extract):
+                    raise ModelingError(
+                        f"{self.origin}, {example.place}: the answer holds LaTeX, which math-verify compares. "
+                        f"Install the extra `math`: {matching.MATH_EXTRA}"
+                    )

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from modeling.arrays import Array
 from modeling.evaluation.data.examples import Example
 from modeling.evaluation.metrics.metric import Record
 from modeling.evaluation.tasks.encoding import Encoder, Span
-from modeling.evaluation.tasks.task import Task, as_continuation
+from modeling.evaluation.tasks.task import Encoded, Task, as_continuation
 
 
 class Likelihood(Task):
@@ -36,16 +36,19 @@ class Likelihood(Task):
             spans = encoder.continuations(example, self.endings(example, encoder.tokenizer.eos_token or ""))
         return [[span] for span in spans]
 
-    def run(self, encoder: Encoder, encoded: Mapping[int, Any]) -> Iterator[tuple[Record, list[Span]]]:
-        logprobs = encoder.score([span for candidates in encoded.values() for spans in candidates for span in spans])
-        for index, candidates in encoded.items():
-            sums = np.array([sum(next(logprobs) for _ in spans) for spans in candidates])
-            scored = [span for spans in candidates for span in spans]
-            yield self.record(encoder, self.examples[index], scored, sums), scored
+    def run(self, encoder: Encoder, batch: Sequence[Encoded]) -> Iterator[dict[int, Record]]:
+        logprobs, records = encoder.score([span for item in batch for span in self.spans(item, {})]), {}
+        for item in batch:
+            sums = np.array([sum(next(logprobs) for _ in spans) for spans in item.tokens])
+            records[item.index] = self.scored(encoder, item.example, self.spans(item, {}), sums)
+        yield records
+
+    def spans(self, encoded: Encoded, stored: Record) -> list[Span]:
+        return [span for spans in encoded.tokens for span in spans]
 
     @abstractmethod
-    def record(self, encoder: Encoder, example: Example, spans: Sequence[Span], logprobs: Array) -> Record:
-        """`logprobs` has the log-probability of each candidate."""
+    def scored(self, encoder: Encoder, example: Example, spans: Sequence[Span], logprobs: Array) -> Record:
+        """An example's record, from the log-probability of each candidate."""
 
 
 class AnswerPerplexity(Likelihood):
@@ -58,7 +61,7 @@ class AnswerPerplexity(Likelihood):
     def encode(self, encoder: Encoder, example: Example) -> list[list[Span]]:
         return [encoder.all_turns(example)] if self.options.turns == "all" else super().encode(encoder, example)
 
-    def record(self, encoder: Encoder, example: Example, spans: Sequence[Span], logprobs: Array) -> Record:
+    def scored(self, encoder: Encoder, example: Example, spans: Sequence[Span], logprobs: Array) -> Record:
         """In a chat, the bytes are those of all that is scored, the template's markers among them."""
         tokens, answer = np.concatenate([span.continuation[span.mask] for span in spans]), example.answers[0]
         size = len((encoder.decode(tokens) if self.chat else answer).encode())
@@ -90,7 +93,7 @@ class Choice(Likelihood):
     kind, title = "choice", "multiple choice"
     metrics = ("accuracy", "accuracy_norm")
 
-    def record(self, encoder: Encoder, example: Example, spans: Sequence[Span], logprobs: Array) -> Record:
+    def scored(self, encoder: Encoder, example: Example, spans: Sequence[Span], logprobs: Array) -> Record:
         choices, (answer,) = example.choices, example.answers
         likeliest = choices[logprobs.argmax()]
         likeliest_per_character = choices[(logprobs / list(map(len, choices))).argmax()]
@@ -120,7 +123,7 @@ class Preference(Likelihood):
         """DPO adds no space, and closes each side with EOS."""
         return [text.removesuffix(eos) + eos for text in example.choices]
 
-    def record(self, encoder: Encoder, example: Example, spans: Sequence[Span], logprobs: Array) -> Record:
+    def scored(self, encoder: Encoder, example: Example, spans: Sequence[Span], logprobs: Array) -> Record:
         (chosen, rejected), margin = example.choices, float(logprobs[0] - logprobs[1])
         shown = {"prompt": example.shown_prompt, "chosen": chosen, "rejected": rejected}
         return shown | {"correct": margin > 0, "margin": margin, "logprobs": logprobs.tolist()}

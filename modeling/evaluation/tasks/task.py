@@ -1,24 +1,32 @@
 """What all kinds of task share: examples, shots, and the options that turn them into prompts."""
 
+import copy
 import hashlib
+import importlib.util
 import re
 import string
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from importlib import metadata
+from itertools import chain, islice
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+
+import numpy as np
 
 from modeling.api.text.chat_template import take_template_variables
 from modeling.api.text.structured_output import checked_grammar
+from modeling.arrays import Array
 from modeling.errors import ModelingError
 from modeling.evaluation.data.columns import CHAT_PARTS
 from modeling.evaluation.data.conversations import Turns
-from modeling.evaluation.data.examples import Example, Examples, read_examples
+from modeling.evaluation.data.examples import Example, Examples
 from modeling.evaluation.data.images import has_images, pictures, with_images
-from modeling.evaluation.data.rows import SPLITS, Data
 from modeling.evaluation.metrics.metric import Record
+from modeling.evaluation.spool import spooled
+from modeling.evaluation.store import digest
 from modeling.options.evaluation import EvaluationOptions, GenerationKeywords, WindowKeywords
-from modeling.options.sampling import CONSTRAINTS, ToolKeywords
+from modeling.options.sampling import ToolKeywords
 
 if TYPE_CHECKING:
     from modeling.evaluation.tasks.encoding import Encoder, Span
@@ -33,8 +41,7 @@ _SCOPES = {
 }
 """The options that apply only to some tasks."""
 _CHANGE_NOTHING = {"shots": 0, "chat": False, "turns": "last", "stop": [], "chat_template_kwargs": {}}
-_NOT_IN_RECORDS = ("shots_from", "scorer", "pass_at")
-"""The shots count by their content, and the other two are applied to records that exist already."""
+TRIAL_EXAMPLES = 8
 
 
 def as_continuation(context: str, answer: str) -> str:
@@ -42,69 +49,141 @@ def as_continuation(context: str, answer: str) -> str:
     return answer if context[-1:].isspace() or answer[:1].isspace() else f" {answer}"
 
 
+def _keys_of(examples: Sequence[Example]) -> Array:
+    """[examples, 20] bytes: a digest of each one's content, and how many equal examples come before it."""
+    digests = (hashlib.blake2b(example.content.encode(), digest_size=16).digest() for example in examples)
+    contents = np.fromiter(digests, "V16", len(examples))
+    order = np.argsort(contents, kind="stable")
+    repeats = np.empty(len(order), "<u4")
+    repeats[order] = np.arange(len(order)) - np.searchsorted(contents[order], contents[order])
+    return np.concatenate([part.view(np.uint8).reshape(len(order), -1) for part in (contents, repeats)], 1)
+
+
+class Encoded(NamedTuple):
+    """An example with its index, its key in the store, and what its task's `encode` made of it."""
+
+    index: int  # type: ignore[assignment]
+    key: bytes
+    example: Example
+    tokens: Any
+
+
 class Task(ABC):
     """Making a task checks all its examples and options, so that bad data is found before a model is loaded."""
 
     kind: ClassVar[str]
     title: ClassVar[str]
+    generates: ClassVar[bool] = False
+    batch_sizes: ClassVar[tuple[int, int]] = (16, 512)
+    """The examples that are in flight at a time, on a CPU and on an accelerator."""
     metrics: Sequence[str]
     """The names of its metrics, apart from a scorer's. A sweep compares the first."""
 
-    def __init__(self, data: Data, read: Examples, options: Mapping[str, Any], one_of_several: bool) -> None:
-        self.origin, self.notes = read.origin, read.notes
+    def __init__(
+        self, read: Examples, shots: Examples | None, options: Mapping[str, Any], one_of_several: bool
+    ) -> None:
+        self.origin, self._notes = read.origin, read.notes + (shots.notes if shots else [])
         self.given = {name: value for name, value in options.items() if value is not None}
         """The options as the user wrote them."""
         self.has_messages = any(example.messages or example.replies for example in read.items)
         self.has_answers = all(example.answers for example in read.items)
-        self.chat = self._is_chat(read)
+        self._chat_columns = [key for part in CHAT_PARTS for key in read.parts[part]]
+        self.chat, self.form_is_open = self._form(read, shots)
+        """While the form is open, `chat` is False, and the model is yet to show which form it was trained in."""
         self.skipped_options = self._inapplicable_options()
         for name, reason in self.skipped_options.items():
             if not one_of_several:
                 raise ModelingError(reason)
             del self.given[name]
-            self.notes.append(reason)
+            self._notes.append(reason)
         self.options = EvaluationOptions(**self.given)
         self.variables = take_template_variables(dict(self.given))
         self._check_options()
 
-        shots, examples = self._split_off_shots(data, read.items)
-        self.shots = with_images(map(self._templated, shots.items), shots.origin)
-        self.examples = with_images(map(self._templated, examples[: self.options.limit]), self.origin)
-        self.has_images = any(map(pictures, (*self.shots, *self.examples)))
+        shots, examples = self._split_off_shots(read, shots if "shots_from" in self.given else None)
+        self.shots = list(self._prepared(shots.items, shots.origin, any(map(has_images, shots.items))))
+        self.has_images = any(map(has_images, read.items))
+        self.examples = spooled(self._prepared(islice(examples, self.options.limit), self.origin, self.has_images))
+        self.has_images = any(map(pictures, chain(self.shots, self.examples if self.has_images else ())))
+        self._keys = _keys_of(self.examples)
         shown = {shot.content for shot in self.shots}
         if shown and (leaked := sum(example.content in shown for example in self.examples)):
-            self.notes.append(f"{leaked} of the examples are also shots, so the model is shown their answers.")
+            self._notes.append(f"{leaked} of the examples are also shots, so the model is shown their answers.")
+        self._check_examples()
 
     @abstractmethod
     def encode(self, encoder: "Encoder", example: Example) -> Any:
         """The token ids that `run` takes for an example. One that does not fit the model is refused."""
 
     @abstractmethod
-    def run(self, encoder: "Encoder", encoded: Mapping[int, Any]) -> Iterator[tuple[Record, list["Span"]]]:
-        """For each of the examples with these indices: its record, and the tokens that were scored or generated."""
+    def run(self, encoder: "Encoder", batch: Sequence[Encoded]) -> Iterator[dict[int, Record]]:
+        """Yields what is to be stored of the examples, by index, as they finish."""
+
+    @abstractmethod
+    def spans(self, encoded: Encoded, stored: Record) -> list["Span"]:
+        """The tokens that were scored or generated, which is where drift is measured."""
 
     @abstractmethod
     def merit(self, record: Record) -> tuple[float, str]:
         """How well one example went, for the report: as a number that rises with it, and in words."""
 
+    def has_spans(self, stored: Record) -> bool:
+        return True
+
     def plain_texts(self, example: Example) -> list[str]:
         """What `encode` tokenises outside a chat."""
         return [self.context(example)]
 
-    def judged(self, records: list[Record]) -> list[Record]:
-        """The records with whatever is computed from them without the model."""
+    def record(self, example: Example, stored: Record) -> Record:
+        """An example's record, from what `run` stored."""
+        return stored
+
+    def judged(self, records: Sequence[Record]) -> Sequence[Record]:
+        """The records with the values of the user's scorer, and with votes among samples."""
         return records
 
     def doubts(self, records: Sequence[Record]) -> list[str]:
         """Notes on bad results that the settings, rather than the model, may be to blame for."""
         return []
 
+    def key(self, index: int) -> bytes:
+        """An example's key in the store. It goes by the content, so other rows may come and go."""
+        return self._keys[index].tobytes()
+
     @property
-    def fingerprint(self) -> str:
-        """Equal for tasks that give equal records."""
-        options = self.given | dict.fromkeys(self.given.keys() & CONSTRAINTS, self._grammar)
-        settings = sorted((name, value) for name, value in options.items() if name not in _NOT_IN_RECORDS)
-        return hashlib.sha256(ascii((self.kind, self.chat, settings, self.shots, self.examples)).encode()).hexdigest()
+    def data_key(self) -> str:
+        return hashlib.blake2b(self._keys.tobytes()).hexdigest()
+
+    @property
+    def settings(self) -> str:
+        """Equal for tasks that store equal records of an example."""
+        return digest(self._settings())
+
+    @property
+    def notes(self) -> list[str]:
+        unused = f"{self.origin}: only with chat=True (--chat) are these used: {', '.join(self._chat_columns)}."
+        return self._notes + [unused] * bool(self._chat_columns and not (self.chat or self.form_is_open))
+
+    def in_form(self, chat: bool) -> Self:
+        """The task with its form settled as the model showed it."""
+        task = copy.copy(self)
+        task.chat, task.form_is_open = chat, False
+        if chat:
+            task._notes = [
+                *self._notes,
+                "The model answers in its chat template, so that was used. --no-chat does not.",
+            ]
+        return task
+
+    def trial(self, chat: bool) -> Self:
+        """The first examples in one form, to try a model on. They go without shots, which would teach it any form."""
+        task = self.in_form(chat)
+        task.shots, task.examples = [], self.examples[:TRIAL_EXAMPLES]
+        return task
+
+    @property
+    def trial_key(self) -> str:
+        return digest(self.trial(False).settings, self._keys[:TRIAL_EXAMPLES].tolist(), self.options.extract)
 
     def describe(self) -> str:
         manner = f", {len(self.shots)}-shot" * bool(self.shots) + ", chat template" * self.chat
@@ -138,21 +217,32 @@ class Task(ABC):
             if scope not in self._scopes() and name in self.given and self.given[name] != _CHANGE_NOTHING.get(name)
         }
 
-    def _is_chat(self, read: Examples) -> bool:
-        """Alpaca rows with a system message or a history have no plain form, so they count as conversations."""
-        columns = [key for part in CHAT_PARTS for key in read.parts[part]]
+    def _form(self, read: Examples, shots: Examples | None) -> tuple[bool, bool]:
+        """Whether the data or the options call for the chat template, and whether that is left to the model.
+
+        Alpaca rows are trained in either form. With a system message or a history they have no raw one.
+        """
         alpaca = read.parts["prompt"][:1] == ["instruction"]
         needs_chat = "images" if any(map(has_images, read.items)) else "messages" * self.has_messages
-        chat = self.given.get("chat", bool(needs_chat or (alpaca and columns)))
-        if needs_chat and not chat:
+        if needs_chat and self.given.get("chat") is False:
             raise ModelingError(f"chat=False cannot hold: the {needs_chat} of {self.origin} need the chat template.")
-        if not chat and columns:
-            self.notes.append(f"{self.origin}: only with chat=True (--chat) are these used: {', '.join(columns)}.")
-        elif not chat and alpaca and "chat" not in self.given:
-            self.notes.append(f"{self.origin} is read as plain text. If it was trained as chat, pass --chat.")
         if "system" in self.given and any(example.system_and_turns()[0] for example in read.items):
-            self.notes.append(f"system= takes the place of the system messages of {self.origin}.")
-        return chat and not read.parts["text"]
+            self._notes.append(f"system= takes the place of the system messages of {self.origin}.")
+        if "chat" in self.given or read.parts["text"]:
+            return bool(self.given.get("chat") and not read.parts["text"]), False
+        is_open = self.generates or alpaca
+        asks_for_chat = self.given.keys() & _SCOPES["chat=True (--chat)"] or (shots and shots.items[0].messages)
+        chat = bool(needs_chat or (alpaca and self._chat_columns) or (is_open and asks_for_chat))
+        return chat, is_open and not chat
+
+    def _settings(self) -> list[Any]:
+        options = self.options
+        uses_trl = options.turns == "all" and importlib.util.find_spec("trl") and metadata.version("trl")
+        prompt = [self.chat, options.system, self.variables, [shot.content for shot in self.shots]]
+        return [type(self).__name__, *prompt, options.turns, uses_trl or None, options.window, options.stride]
+
+    def _check_examples(self) -> None:  # noqa: B027
+        """A kind's last look at the examples, before any model is loaded."""
 
     def _check_options(self) -> None:
         options = self.options
@@ -163,31 +253,23 @@ class Task(ABC):
         if "prompt" not in fields or fields - {"prompt", "choices"}:
             raise ModelingError(f"The template {options.template!r} must hold {{prompt}}, and may hold {{choices}}.")
 
-    def _split_off_shots(self, data: Data, examples: list[Example]) -> tuple[Examples, list[Example]]:
-        """The shots, and the examples that are left to evaluate."""
-        options, count = self.options, self.options.shots
-        if options.shots_from is None:
-            pool, examples = Examples(self.origin, self.kind, examples, [], {}), examples[count:]
-        else:
-            subset = options.subset if isinstance(data, str) and options.shots_from == data else None
-            split = options.split if options.split in SPLITS else None
-            reading = options.replace(task=self.kind, split=split, subset=subset, scorer=None)
-            pool = read_examples(options.shots_from, reading, preferred_splits=("train", "dev"))
-            self.notes += pool.notes
-            if not self.chat and any(shot.messages or shot.images for shot in pool.items):
-                raise ModelingError(
-                    f"{pool.origin} holds messages or images, which serve as shots only with chat=True."
-                )
-            if pool.parts["text"]:
-                raise ModelingError(f"{pool.origin} holds plain texts, which cannot serve as shots.")
-            count = self.given.get("shots", len(pool.items))
-        if count > len(pool.items) or not examples:
-            raise ModelingError(
-                f"{len(pool.items)} example(s) are too few for {count} shots and something to evaluate."
-            )
-        if not all(shot.answers for shot in pool.items[:count]):
-            raise ModelingError(f"Shots need answers, and {self.origin} has none. Take them from another file.")
-        return replace(pool, items=pool.items[:count]), examples
+    def _split_off_shots(self, read: Examples, pool: Examples | None) -> tuple[Examples, Iterable[Example]]:
+        """The shots, from `pool` or else from the data's start; and the examples that are left to evaluate."""
+        count = self.given.get("shots", len(pool.items) if pool else 0)
+        if pool and not self.chat and any(shot.messages or shot.images for shot in pool.items):
+            raise ModelingError(f"{pool.origin} holds messages or images, which serve as shots only with chat=True.")
+        if pool and pool.parts["text"]:
+            raise ModelingError(f"{pool.origin} holds plain texts, which cannot serve as shots.")
+        source, taken = pool or read, 0 if pool else count
+        if count > len(source.items) or taken >= len(read.items):
+            raise ModelingError(f"{len(source.items)} example(s) are too few for {count} shots and one to evaluate.")
+        if not all(shot.answers for shot in source.items[:count]):
+            raise ModelingError(f"Shots need answers, and {source.origin} has none. Take them from another file.")
+        return replace(source, items=source.items[:count]), islice(read.items, taken, None)
+
+    def _prepared(self, examples: Iterable[Example], origin: str, has_image_parts: bool) -> Iterable[Example]:
+        examples = map(self._templated, examples) if "template" in self.given else examples
+        return with_images(examples, origin) if has_image_parts else examples
 
     def _templated(self, example: Example) -> Example:
         """The example with the template applied. If that lists the choices, their letters are what is scored."""

@@ -133,6 +133,11 @@ class Tower:
         self._waiting = self._tower_tensors(stored for file in files for stored in read_weight_file(file))
         self._files = {str(file): (file.absolute(), file.stat()) for file in files}
 
+    def weights(self) -> dict[str, Tensor]:
+        """Its tensors in the model's dtype, wherever they are now."""
+        held = self.network.state_dict() if self.loaded else {name: s.tensor for name, s in self._waiting.items()}
+        return {name: tensor.to(self.dtype) if tensor.is_floating_point() else tensor for name, tensor in held.items()}
+
     def parameters(self) -> Iterator[nn.Parameter]:
         """The parameters that take memory: none until the tower is loaded."""
         return self.network.parameters() if self.loaded else iter(())

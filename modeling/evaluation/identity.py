@@ -1,0 +1,105 @@
+"""What a model's records depend on, as parts of the key under which they are stored."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import is_dataclass
+from importlib import metadata
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from modeling.api.language_model import Held, LanguageModel, internals
+from modeling.engine.multimodal.inputs import vision_tower
+from modeling.evaluation.store import digest
+from modeling.kernels.reference.packed import PackedWeight
+from modeling.options.loading import PARALLEL, LoadOptions
+from modeling.parallel.world import with_local_device
+from modeling.registry import find_device
+from modeling.user_files import user_path
+
+_CACHE_OPTIONS = ("max_cache_tokens", "memory_fraction")
+_WITHOUT_EFFECT = (
+    *("token", "cache_dir", "local_files_only", "trust_remote_code", "low_cpu_mem_usage", "attn_implementation"),
+    *("prefix_cache", "graphs", "speculate", "draft_tokens", "draft_revision", *PARALLEL, *_CACHE_OPTIONS),
+    *("device", "base", "revision", "subfolder"),
+)
+"""Load options that change no result beyond rounding, or that count by the device and files which they lead to."""
+
+
+def file_stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
+    """What changes when one of the files does. Whatever is not a file, or is gone by now, has no stamp."""
+    stamps = []
+    for path in paths:
+        with suppress(OSError, ValueError):
+            if path.is_file():
+                status = path.stat()
+                stamps.append((path.name, status.st_size, status.st_mtime_ns))
+    return sorted(stamps)
+
+
+def option_files(options: LoadOptions) -> list[tuple[str, int, int]]:
+    """The stamps of the files that the backend's options name, such as a channel file."""
+    values = options.attention_options.values()
+    return file_stamps(user_path(value) for value in values if isinstance(value, str | PathLike))
+
+
+def machine(options: LoadOptions) -> list[str]:
+    device, _ = find_device(with_local_device(options).device)
+    return [device.name, *map(metadata.version, ("torch", "transformers"))]
+
+
+def load_key(options: LoadOptions) -> str:
+    """Equal for load options that give equal records. So a run that ran out of memory can go on with less."""
+    exact = options.attention == "auto"  # What a sparse backend computes depends on the chunks.
+    ignored, defaults = (*_WITHOUT_EFFECT, *["chunk_tokens"] * exact), LoadOptions()
+    chosen = {name: value for name, value in options if name not in ignored and value != getattr(defaults, name)}
+    return digest(chosen, option_files(options), machine(options))
+
+
+def cache_key(options: LoadOptions) -> str:
+    return digest([getattr(options, name) for name in _CACHE_OPTIONS])
+
+
+def model_key(lm: LanguageModel, held: Held, with_images: bool) -> str:
+    """Goes by the weights as they are in memory, since they may have been updated or come from no file."""
+    engine, adapters = internals(lm)[:2]
+    tokenizer, adapter = held.prompts.tokenizer, engine.runner.adapters.loaded.get(held.prompts.adapter)
+    weights: list[Any] = [engine.model.state_dict(keep_vars=True), adapter and [adapter.tensors, adapter.merge]]
+    if with_images and (tower := vision_tower(engine)):
+        weights += [sorted(tower.weights().items()), repr(getattr(lm.processor, "image_processor", None))]
+    checksums = hashlib.blake2b()
+    for part in _contents(weights):
+        checksums.update(_block_sums(part) if isinstance(part, Tensor) else repr(part).encode())
+    text_form = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
+    config = {name: value for name, value in lm.config.to_dict().items() if name != "_name_or_path"}
+    return digest(
+        engine.world.everyone.gather("evaluate", checksums.hexdigest())[: adapters.options.ranks_per_copy],
+        [config, str(lm.dtype), load_key(adapters.options)],
+        [text_form, tokenizer.chat_template, tokenizer.special_tokens_map],
+        [held.prompts.eos_ids, lm.generation_config.eos_token_id],
+    )
+
+
+def _contents(value: Any) -> Iterator[Any]:
+    """The tensors and plain values within nested containers."""
+    if isinstance(value, PackedWeight):
+        value = [*value.parts, value.order]
+    elif isinstance(value, dict) or is_dataclass(value):
+        value = list((value if isinstance(value, dict) else vars(value)).items())
+    if isinstance(value, Tensor | str | int | float | slice):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _contents(item)
+
+
+def _block_sums(tensor: Tensor) -> bytes:
+    """The sums of a tensor's bits in blocks. Any change that is not made to deceive them shows."""
+    content = tensor.detach().reshape(-1).view(torch.uint8)
+    whole = len(content) // 4096 * 4096 * (content.storage_offset() % 4 == 0)
+    sums = content[:whole].view(torch.int32).view(-1, 1024).sum(1, dtype=torch.int32) if whole else content[:0]
+    return sums.cpu().numpy().tobytes() + content[whole:].cpu().numpy().tobytes()

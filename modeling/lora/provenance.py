@@ -1,0 +1,123 @@
+"""What is known of the weights that an adapter was trained on, beyond the name in its config.
+
+`EvaluationCallback` leaves a record with each checkpoint. It holds a few values of every frozen matrix.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from modeling.errors import ModelingError
+from modeling.loading.source import Source
+from modeling.loading.weight_files import ADAPTER_CONFIG, Stored, find_weight_files, read_weight_file
+from modeling.lora.factors import Factors
+from modeling.lora.files import AdapterFiles, open_adapter
+from modeling.lora.names import role_of, unwrapped, weight_name
+
+PROVENANCE_FILE, VERSION = "modeling_base.json", 1
+_ROWS, _COLUMNS = 2, 8
+_ROUNDING = 2**-7
+"""The trainer may have held the weights in bfloat16, and rounded them again as it merged."""
+
+
+class Provenance(NamedTuple):
+    base: str | None = None
+    """Where the trainer's model was loaded from."""
+    quantize: str | None = None
+    """How the trainer quantised it."""
+    weights: Mapping[str, Any] = {}
+    """By name, the `sample` of each frozen matrix. Empty if that is not known."""
+    adapter_norm: float | None = None
+    """Ties the record to one adapter, since a later training may reuse the folder."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {"version": VERSION, **self._asdict()}
+
+    def fits(self, weights: Source, merged: Sequence[AdapterFiles]) -> bool:
+        """Whether the samples are those of `weights` with these adapters merged into them."""
+        stages, compared = [(files.config, _by_module(files.tensors)) for files in merged], 0
+        for stored in (stored for file in find_weight_files(weights) for stored in read_weight_file(file)):
+            if stored.name not in self.weights or stored.tensor.dim() != 2:
+                continue
+            rows = before = stored.tensor[:_ROWS].float()
+            for config, modules in stages:
+                module = stored.name.removesuffix(".weight")
+                rows = _merged_rows(rows, modules.get(module, {}), config.scale(module))
+            expected, seen = rows[:, :_COLUMNS], torch.tensor(self.weights[stored.name])
+            bound = _ROUNDING * (expected.abs() + before[:, :_COLUMNS].abs()) + 1e-7
+            if seen.shape != expected.shape or ((seen - expected).abs() > bound).any():
+                return False
+            compared += 1
+        return compared > 0 or not merged
+
+
+def sample(matrix: Tensor) -> list[list[float]]:
+    return matrix[:_ROWS, :_COLUMNS].float().tolist()
+
+
+def update_norm(tensors: Iterable[tuple[str, Tensor]]) -> float:
+    """The norm of an adapter's lora_B matrices, which is zero before training and changes with every step."""
+    ups = (tensor for name, tensor in tensors if (role_of(unwrapped(name)) or ("", ""))[1] == "up")
+    return sum(float(tensor.detach().double().square().sum()) for tensor in ups) ** 0.5
+
+
+def read_provenance(source: Source) -> Provenance:
+    """The callback's record, if the folder has one that is its own."""
+    if PROVENANCE_FILE not in source:
+        return Provenance()
+    content = source.json(PROVENANCE_FILE)
+    try:
+        if content.pop("version") != VERSION:
+            raise ValueError("it was written by a later release")
+        provenance = Provenance(**content)
+        for values in provenance.weights.values():
+            torch.tensor(values, dtype=torch.float32)
+        recorded = float(provenance.adapter_norm or 0)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ModelingError(f"{source.fetch(PROVENANCE_FILE)} cannot be read: {error}.") from error
+    if ADAPTER_CONFIG not in source:
+        return provenance
+    norm = update_norm((stored.name, stored.tensor) for stored in open_adapter(source).tensors)
+    return provenance if abs(norm - recorded) <= 1e-4 * norm else Provenance()
+
+
+def continues(later: AdapterFiles, earlier: AdapterFiles) -> bool:
+    """Whether training went on from the factors of `earlier`. A fresh adapter may share their seed, but not lora_B."""
+    overlap, later_squares, squares = (dict.fromkeys(("down", "up"), 0.0) for _ in range(3))
+    later_modules = _by_module(later.tensors)
+    for module, roles in _by_module(earlier.tensors).items():
+        for role in roles.keys() & overlap.keys():
+            before, after = roles[role].float(), later_modules.get(module, {}).get(role)
+            if after is None or after.shape != before.shape:
+                return False
+            overlap[role] += float((before * after).sum())
+            later_squares[role] += float(after.float().square().sum())
+            squares[role] += float(before.square().sum())
+    with suppress(ZeroDivisionError):
+        cosine = overlap["down"] / (squares["down"] * later_squares["down"]) ** 0.5
+        return cosine > 0.5 and overlap["up"] / squares["up"] > 0.6
+    return True  # `earlier` changes nothing, so it does not matter.
+
+
+def _by_module(tensors: Iterable[Stored]) -> dict[str, dict[str, Tensor]]:
+    """An adapter's tensors by module and role. A whole weight has the role "weight"."""
+    modules: dict[str, dict[str, Tensor]] = {}
+    for stored in tensors:
+        name = unwrapped(stored.name)
+        module, role = role_of(name) or (weight_name(name) or "").rpartition(".")[::2]
+        is_embedding = "lora_embedding" in name  # Its factors are stored for the transposed weight.
+        role = {"down": "up", "up": "down"}[role] if is_embedding else role
+        modules.setdefault(module, {})[role] = stored.tensor.T if is_embedding else stored.tensor
+    return modules
+
+
+def _merged_rows(rows: Tensor, roles: Mapping[str, Tensor], scale: float) -> Tensor:
+    """The first rows of a weight, after an adapter with these tensors for it has been merged."""
+    rows = roles["weight"][:_ROWS].float() if "weight" in roles else rows
+    if not {"down", "up"} <= roles.keys() or roles["down"].shape[1:] != rows.shape[1:]:
+        return rows
+    magnitude = roles["magnitude"][:_ROWS] if "magnitude" in roles else None
+    return Factors(None, roles["down"], roles["up"][:_ROWS], scale, magnitude, None).merged(rows)[0]
