@@ -1,12 +1,15 @@
 """Generation behind `complete`, `chat` and `stream`."""
 
 import hashlib
+import warnings
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 from modeling.api.text.detokenizer import Continuation, Detokenizer
+from modeling.api.text.grammar_mask import GrammarMask
 from modeling.api.text.prompts import Prompts, checked_ids
 from modeling.api.text.reasoning import reasoning_format
 from modeling.api.text.structured_output import constraints
@@ -28,7 +31,8 @@ class Completion:
     """The output of one request.
 
     `text` has no special tokens and ends before a stop string; it is empty if the model has no tokenizer. `token_ids`
-    ends with the EOS id if one came. `finish_reason` is "eos", "stop" or "length".
+    ends with the EOS id if one came. `finish_reason` is "eos", "stop" or "length"; or "error" if the request's
+    constraint could not be kept, and then `error` says why.
 
     `reasoning` and `content` are `text` parted at the end of the model's reasoning, without the markers. Where there is
     no reasoning, `reasoning` is None. Output that ends inside its reasoning has an empty `content`.
@@ -43,6 +47,7 @@ class Completion:
     reasoning: str | None = field(default=None, compare=False)
     content: str = field(default="", compare=False)
     top_logprobs: list[dict[int, float]] | None = field(default=None, repr=False)
+    error: str | None = field(default=None, repr=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"content": state["text"], **state})  # The first release's pickles have no `content`.
@@ -113,49 +118,73 @@ def make_requests(
         prompt_images.token_ids if prompt_images else tokens
         for prompt_images, tokens in zip(images, encoded, strict=True)
     ]
-    new_constraints = constraints(encoders, encoded, eos, checked.given())
+    new_constraints = constraints(encoders, encoded, ends, checked.given())
     salt = None if samples == 1 or engine.prefix_cache else object()
-    return [
-        Request(
+    requests = []
+    for index, sample in product(range(count), range(samples)):
+        encoder, tokens = encoders[index], encoded[index]
+        constraint = new_constraint() if (new_constraint := new_constraints[index]) else None
+        detokenizer = None
+        if stop or stream:
+            switch = constraint.spelling if constraint else None
+            detokenizer = Detokenizer(encoder.need_tokenizer(purpose), stop, tokens, switch)
+        request = Request(
             tokens,
-            max_new_tokens=min(limit, encoder.context + 1 - len(tokens)),
+            max_new_tokens=min(limits[index], encoder.context + 1 - len(tokens)),
             sampling=sampling,
-            seed=_sample_seed(seed, sample),
+            seed=_sample_seed(seeds[index], sample),
             eos=ends[encoder],
-            stop_condition=Detokenizer(encoder.need_tokenizer(purpose), stop, tokens) if stop or stream else None,
-            constraint=new_constraint() if new_constraint else None,
+            stop_condition=detokenizer,
+            constraint=constraint,
             cache_salt=salt,
             has_siblings=samples > 1,
             adapter=encoder.adapter,
-            images=prompt_images,
+            images=images[index],
         )
-        for encoder, tokens, prompt_images, limit, seed, new_constraint in zip(
-            encoders, encoded, images, limits, seeds, new_constraints, strict=True
-        )
-        for sample in range(samples)
-    ]
+        requests.append(request)
+    return requests
 
 
 def complete(engine: Engine, encoders: Sequence[Prompts], requests: Sequence[Request]) -> list[Completion]:
     engine.run(Job(requests))
-    return [
-        completion_of(encoders[i * len(encoders) // len(requests)].tokenizer, request)
-        for i, request in enumerate(requests)
-    ]
+    tokenizers = (encoders[i * len(encoders) // len(requests)].tokenizer for i in range(len(requests)))
+    completions = list(map(completion_of, tokenizers, requests))
+    if errors := [completion.error for completion in completions if completion.error]:
+        warnings.warn(f'{len(errors)} of {len(completions)} outputs ended with "error". {errors[0]}', stacklevel=3)
+    return completions
+
+
+def _outcome(request: Request) -> tuple[str, str | None]:
+    """The finish reason and the error."""
+    assert request.finish_reason
+    if request.finish_reason == "eos" and isinstance(request.constraint, GrammarMask):
+        return request.constraint.outcome(request.output)
+    return request.finish_reason, None
+
+
+def _texts(tokenizer: Any, request: Request) -> tuple[str, str | None, str]:
+    """The text, and its reasoning and content."""
+    prompt, constraint = request.tokens[: request.prompt_length], request.constraint
+    shown = request.output[: -1 if request.finish_reason == "eos" else None]
+    start = constraint.answer_start(request.output) if isinstance(constraint, GrammarMask) else None
+    free = shown[:start]  # No marker of reasoning counts inside constrained text.
+    detokenizer = request.stop_condition if isinstance(request.stop_condition, Detokenizer) else None
+    if detokenizer and start is None:
+        text = free_text = detokenizer.text
+    else:
+        text = free_text = Continuation(tokenizer, prompt).text(free)
+    if start is not None and isinstance(constraint, GrammarMask):
+        text = detokenizer.text if detokenizer else free_text + constraint.grammar.tokens.text(shown[start:])
+    reasoning, content = reasoning_format(tokenizer).split(tokenizer, prompt, free, text[: len(free_text)])
+    return text, reasoning, content if start is None else text[len(free_text) :]
 
 
 def completion_of(tokenizer: Any, request: Request) -> Completion:
-    assert request.finish_reason
-    text, reasoning, content = "", None, ""
-    if tokenizer is not None:
-        prompt = request.tokens[: request.prompt_length]
-        shown = request.output[: -1 if request.finish_reason == "eos" else None]
-        detokenizer = request.stop_condition
-        text = detokenizer.text if isinstance(detokenizer, Detokenizer) else Continuation(tokenizer, prompt).text(shown)
-        reasoning, content = reasoning_format(tokenizer).split(tokenizer, prompt, shown, text)
+    text, reasoning, content = ("", None, "") if tokenizer is None else _texts(tokenizer, request)
+    finish_reason, error = _outcome(request)
     logprobs = request.logprobs.tolist() if request.sampling.logprobs else None
     top = request.top_logprobs if request.sampling.top_logprobs else None
-    return Completion(text, request.output.tolist(), request.finish_reason, logprobs, reasoning, content, top)
+    return Completion(text, request.output.tolist(), finish_reason, logprobs, reasoning, content, top, error)
 
 
 def stream(engine: Engine, request: Request) -> Generator[str, None, str | None]:
@@ -174,4 +203,7 @@ def _pieces(engine: Engine, request: Request) -> Generator[str, None, str | None
                 yield piece
     if piece := request.stop_condition.text[sent:]:
         yield piece
-    return request.finish_reason
+    finish_reason, error = _outcome(request)
+    if error:
+        raise ModelingError(error)
+    return finish_reason

@@ -1,6 +1,6 @@
 """What callers hand to the engine, and the rule by which a request finishes."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, Self, TypeAlias
 
@@ -9,7 +9,6 @@ from torch import Tensor
 
 from modeling.arrays import Array
 from modeling.engine.multimodal.prompt import PromptImages
-from modeling.errors import ModelingError
 from modeling.options.sampling import GREEDY, SamplingParams
 
 StopCondition: TypeAlias = Callable[[Array], bool]
@@ -30,8 +29,8 @@ class Constraint(Protocol):
     @classmethod
     def fill_masks(
         cls, constraints: Sequence[Self], outputs: Sequence[Array], masks: Array, places: Sequence[int]
-    ) -> Mapping[int, ModelingError]:
-        """Write the int32 bitmask of constraint i to `masks[places[i]]`. Returns the errors of those that fail, by i.
+    ) -> None:
+        """Write the int32 bitmask of constraint i to `masks[places[i]]`. One that has failed allows only an EOS.
 
         Each output is one that earlier masks allow. It may end with drafts, so the next one need not extend it.
         """

@@ -4,12 +4,11 @@ import sys
 from typing import Literal
 
 import pytest
-import torch
 
 import modeling
 from modeling import ModelingError
 from modeling.api.text.grammar_mask import GrammarMask
-from tests.support.chat import save_chat_model
+from tests.support.chat import Wishful, save_chat_model, wishing
 from tests.support.setups import GPU_FLOAT32, QUEUED, assert_idle, load
 
 jsonschema, pydantic, _ = map(pytest.importorskip, ("jsonschema", "pydantic", "llguidance"))
@@ -103,22 +102,6 @@ def test_output_that_is_cut_off_says_so(lm):
     assert (out.text, out.finish_reason) == ('{"nam', "length")
 
 
-class Wishful(modeling.speculation.Drafter):
-    wishes = ()
-
-    def propose(self, requests):
-        (request,) = requests
-        return modeling.speculation.Drafts.from_lists([self.wishes[len(request.tokens) :][: request.limit]])
-
-
-def wishing(lm, prompt, text):
-    """Make `lm` prefer the tokens of `text` after `prompt`, and after those its EOS."""
-    wishes = [*prompt, *lm.tokenizer.encode(text, add_special_tokens=False), *[lm.tokenizer.eos_token_id] * 99]
-    lm.model.forward = lambda ids, batch: batch.positions[:, None]
-    lm.model.logits = lambda places: torch.nn.functional.one_hot(torch.tensor(wishes)[places[:, 0] + 1], 320).float()
-    Wishful.wishes = wishes
-
-
 HARMONY = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>"
 
 
@@ -177,14 +160,19 @@ def test_what_cannot_be_enforced_is_refused_before_any_work(lm, options, message
     assert lm.stats == before
 
 
-def test_a_constraint_that_fails_in_mid_output_fails_only_its_own_call(lm, monkeypatch):
-    follow = GrammarMask._follow
-    monkeypatch.setattr(GrammarMask, "_follow", lambda self, answer: follow(self, answer + (len(answer) == 2)))
-    options = {"max_new_tokens": 20, "ignore_eos": True}
-    text = next(bystander := lm.stream("Ho", **options))
+def test_a_constraint_that_fails_in_mid_output_costs_only_its_own_request(lm, monkeypatch):
+    follow, a = GrammarMask._follow, lm.tokenizer.convert_tokens_to_ids("a")
+
+    def derail(self, answer, may_fail=False):
+        return follow(self, answer + (answer.tolist() == [a, a]), may_fail)
+
+    monkeypatch.setattr(GrammarMask, "_follow", derail)
+    with pytest.warns(UserWarning, match='1 of 2 outputs ended with "error"'):
+        failed, fine = lm.complete(["Hi", "Hi"], regex=["a{5}", "b{5}"])
+    assert (failed.text, failed.finish_reason, fine.text, fine.finish_reason) == ("aa", "error", "bbbbb", "eos")
+    assert "constraint failed after 2 tokens" in failed.error
     with pytest.raises(ModelingError, match="constraint failed"):
-        lm.complete(["Hi"], regex="a{5}")
-    assert text + "".join(bystander) == lm.complete(["Ho"], **options)[0].text
+        list(lm.stream("Hi", regex="a{5}"))
     assert_idle(lm)
 
 

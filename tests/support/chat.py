@@ -10,6 +10,7 @@ import torch
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from modeling.speculation import Drafter, Drafts
 from tests.support.tiny import LLAMA, save_tiny
 
 MARKER = r"<[|\uff5c][\w\u2581]+[|\uff5c]?>|<\w+\|>|<\w+_of_turn>|\[/?(?:INST|THINK)\]"
@@ -78,3 +79,19 @@ def save_reciting_model(folder, *texts, template="qwen2_5", **config):
             model.lm_head.weight[successor] += embedding[token] / embedding[token].norm() * 4
     model.save_pretrained(folder)
     return folder
+
+
+class Wishful(Drafter):
+    wishes = ()
+
+    def propose(self, requests):
+        (request,) = requests
+        return Drafts.from_lists([self.wishes[len(request.tokens) :][: request.limit]])
+
+
+def wishing(lm, prompt, text):
+    """Make `lm` prefer the tokens of `text` after `prompt`, and after those its EOS."""
+    wishes = [*prompt, *lm.tokenizer.encode(text, add_special_tokens=False), *[lm.tokenizer.eos_token_id] * 99]
+    lm.model.forward = lambda ids, batch: batch.positions[:, None]
+    lm.model.logits = lambda places: torch.nn.functional.one_hot(torch.tensor(wishes)[places[:, 0] + 1], 320).float()
+    Wishful.wishes = wishes

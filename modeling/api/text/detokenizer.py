@@ -1,8 +1,8 @@
 """Output text, as the tokenizer decodes it after the prompt: whole, or token by token."""
 
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -58,30 +58,47 @@ class Continuation:
         return Continuation(self._tokenizer, np.concatenate([self._context, tokens]))
 
 
-class Detokenizer:
-    """Follows a request's output as text. As its stop condition, it ends the request at a stop string."""
+class Spelling(Protocol):
+    def text(self, tokens: Array) -> str: ...
 
-    def __init__(self, tokenizer: Any, stop: Sequence[str], prompt: Array) -> None:
-        self._tokenizer, self._stop = tokenizer, stop
+    def after(self, tokens: Array) -> "Spelling": ...
+
+
+class Detokenizer:
+    """Follows a request's output as text. As its stop condition, it ends the request at a stop string.
+
+    `switch` may give a place in the output, with another spelling for the tokens from there on.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        stop: Sequence[str],
+        prompt: Array,
+        switch: Callable[[Array], tuple[int | None, Spelling]] | None = None,
+    ) -> None:
+        self._tokenizer, self._stop, self._switch = tokenizer, stop, switch
         self._longest_stop = max(map(len, stop), default=1)
+        self._continuation: Spelling
         # The text of the first `done` tokens is settled. One assignment changes all three, whatever interrupts it.
         self._settled, self._done, self._continuation = "", 0, Continuation(tokenizer, prompt)
         self._unsettled = ""
         self._end: int | None = None
 
     def __call__(self, output: Array) -> bool:
+        searched = max(len(self._settled) - self._longest_stop, 0)
+        if self._switch and isinstance(self._continuation, Continuation):
+            place, spelling = self._switch(output)
+            if place is not None:
+                before = self._settled + self._continuation.text(output[self._done : place])
+                self._settled, self._done, self._continuation = before, max(place, self._done), spelling
         pending = output[self._done :]
         new = self._continuation.text(pending)
         text = self._settled + new
-        start = max(len(self._settled) - self._longest_stop, 0)
-        self._end = min((place for stop in self._stop if (place := text.find(stop, start)) >= 0), default=self._end)
+        self._end = min((place for stop in self._stop if (place := text.find(stop, searched)) >= 0), default=self._end)
         if self._is_final(pending, new):
-            self._settled, self._done, self._continuation, self._unsettled = (
-                text,
-                len(output),
-                self._continuation.after(pending),
-                "",
-            )
+            after = self._continuation.after(pending)
+            self._settled, self._done, self._continuation, self._unsettled = text, len(output), after, ""
         else:
             self._unsettled = new
         return self._end is not None

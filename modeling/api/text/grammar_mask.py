@@ -1,15 +1,16 @@
 """The tokens that a grammar allows next. A model's reasoning stays free until it ends."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from modeling.api.text.detokenizer import decode
 from modeling.api.text.reasoning import declared_format, reasoning_format
+from modeling.api.text.token_bytes import TokenBytes
 from modeling.arrays import Array, ceil_div, common_prefix
-from modeling.errors import ModelingError
 
 
 class Preamble(NamedTuple):
@@ -57,12 +58,25 @@ def _threads() -> Any:
     return LLExecutor()
 
 
+class CompiledGrammar(NamedTuple):
+    matcher: Any
+    """llguidance's, before any token."""
+    tokens: TokenBytes
+    eos: Sequence[int]
+    """Allowed only once the output is whole."""
+    stop_tokens: Sequence[int]
+    """Ordinary tokens that also end the output. The grammar may allow one as text, which then cuts the output off."""
+    check: Callable[[str], str | None] | None
+    """Says what is wrong with a whole output, for what the matcher may let through."""
+
+
 class GrammarMask:
     """A request's `Constraint`. It follows whatever output it is shown, backwards too, as rejected drafts need."""
 
-    def __init__(self, matcher: Any, vocabulary: int, eos: Sequence[int], preamble: Preamble | None) -> None:
-        self._fresh, self._vocabulary, self._eos, self._preamble = matcher, vocabulary, eos, preamble
+    def __init__(self, grammar: CompiledGrammar, preamble: Preamble | None) -> None:
+        self.grammar, self._preamble = grammar, preamble
         self._matcher: Any = None
+        self._error = ""
         self._consumed: bytes | None = None
         """None unless the matcher is known to have taken exactly these int32 tokens."""
         self._searched: tuple[Array, bool] = (np.zeros(0, np.int32), False)
@@ -71,49 +85,74 @@ class GrammarMask:
     @classmethod
     def fill_masks(
         cls, constraints: Sequence[Self], outputs: Sequence[Array], masks: Array, places: Sequence[int]
-    ) -> dict[int, ModelingError]:
+    ) -> None:
         from llguidance.numpy import fill_next_token_bitmask_par
 
         rules = [constraint._rule(output) for constraint, output in zip(constraints, outputs, strict=True)]
-        parsing = {index: constraint for index, constraint in enumerate(constraints) if rules[index].grammar}
         # llguidance writes masks as wide as the tokenizer, which may have more tokens than the model.
-        for words in {ceil_div(constraint._vocabulary, 32) for constraint in parsing.values()}:
-            chosen = [index for index, constraint in parsing.items() if ceil_div(constraint._vocabulary, 32) == words]
+        widths = {
+            i: ceil_div(len(one.grammar.tokens.tokens), 32) for i, one in enumerate(constraints) if rules[i].grammar
+        }
+        for words in set(widths.values()):
+            chosen = [index for index, width in widths.items() if width == words]
             grammar_masks = np.empty((len(chosen), words), np.int32)
-            fill_next_token_bitmask_par(
-                _threads(), [(parsing[i]._matcher, row) for row, i in enumerate(chosen)], grammar_masks
-            )
+            matchers = [(constraints[index]._matcher, row) for row, index in enumerate(chosen)]
+            fill_next_token_bitmask_par(_threads(), matchers, grammar_masks)
             masks[[places[index] for index in chosen]] = grammar_masks[:, : masks.shape[1]]
-        for rule, place in zip(rules, places, strict=True):
-            mask = masks[place].view(np.uint32)
+        for constraint, rule, place in zip(constraints, rules, places, strict=True):
+            mask, matcher, grammar = masks[place].view(np.uint32), constraint._matcher, constraint.grammar
+            if rule.grammar and matcher.is_error():  # The request ends, and `outcome` says why.
+                rule, constraint._consumed, constraint._error = (
+                    _Rule(False, allowed=grammar.eos),
+                    None,
+                    matcher.get_error(),
+                )
+            elif rule.grammar and grammar.stop_tokens and matcher.is_accepting():
+                rule = rule._replace(allowed=[*rule.allowed, *grammar.stop_tokens])
             if not rule.grammar:
                 mask[:] = 0xFFFFFFFF * rule.everything
             for token in (token for token in (*rule.allowed, *rule.banned) if token // 32 < len(mask)):
                 bit = np.uint32(1 << token % 32)
                 mask[token // 32] = mask[token // 32] & ~bit if token in rule.banned else mask[token // 32] | bit
-        return {
-            index: ModelingError(
-                f"The constraint failed after {len(outputs[index])} tokens: {constraint._matcher.get_error()}"
-            )
-            for index, constraint in parsing.items()
-            if constraint._matcher.is_error()
-        }
+
+    def answer_start(self, output: Array) -> int | None:
+        """Where the constrained text starts in `output`, or None if it has not been seen to."""
+        if (preamble := self._preamble) is None:
+            return 0
+        if (opened := common_prefix(output, np.array(preamble.opening))) < len(preamble.opening):
+            return 0 if opened < len(output) else None
+        if (start := self._end_of_preamble(preamble, output)) is None:
+            return None
+        breaks = len(list(takewhile(preamble.breaks.__contains__, output[start : start + 2].tolist())))
+        return start + breaks if breaks == 2 or start + breaks < len(output) else None
+
+    def spelling(self, output: Array) -> tuple[int | None, TokenBytes]:
+        """A `Detokenizer`'s switch: constrained text is exactly what its tokens spell, special ones included."""
+        return self.answer_start(output), self.grammar.tokens
+
+    def outcome(self, output: Array) -> tuple[str, str | None]:
+        """The finish reason and the error of an `output` whose last token ended it."""
+        start = self.answer_start(output)
+        answer = output[start:-1] if start is not None else output[:0]
+        if start is not None and self._follow(answer, may_fail=True) and self._matcher.is_accepting():
+            problem = self.grammar.check and self.grammar.check(self.grammar.tokens.text(answer))
+            return ("error", f"The output breaks its schema: {problem}") if problem else ("eos", None)
+        if output[-1] in self.grammar.stop_tokens:
+            return "stop", None
+        return "error", f"The constraint failed after {len(answer)} tokens: {self._error:.400}"
 
     def _rule(self, output: Array) -> _Rule:
-        if (preamble := self._preamble) is None:
-            return _Rule(self._follow(output))
-        if (opened := common_prefix(output, np.array(preamble.opening))) < len(preamble.opening):
-            undecided = opened == len(output)
-            return _Rule(self._follow(output, undecided), allowed=preamble.opening[opened : opened + undecided])
-        if (start := self._end_of_preamble(preamble, output)) is None:
-            nearly = preamble.tail(output).endswith(preamble.end[:-1])
-            closing = preamble.single_tokens(preamble.end[-1]) if nearly else []  # No token may run past the marker.
-            return _Rule(False, everything=not closing, allowed=closing, banned=self._eos)
-        answer = output[start:]
-        skipped = next(
-            (i for i, token in enumerate(answer[:2].tolist()) if token not in preamble.breaks), len(answer[:2])
-        )
-        return _Rule(self._follow(answer[skipped:]), allowed=preamble.breaks if skipped == len(answer) < 2 else ())
+        if (start := self.answer_start(output)) is not None:
+            return _Rule(self._follow(output[start:]))
+        preamble = self._preamble
+        assert preamble
+        if len(output) < len(preamble.opening):  # Reasoning or answer: it may still be either.
+            return _Rule(self._follow(output, may_fail=True), allowed=[preamble.opening[len(output)]])
+        if self._end_of_preamble(preamble, output) is not None:
+            return _Rule(self._follow(output[:0]), allowed=preamble.breaks)
+        nearly = preamble.tail(output).endswith(preamble.end[:-1])
+        closing = preamble.single_tokens(preamble.end[-1]) if nearly else []  # No token may run past the marker.
+        return _Rule(False, everything=not closing, allowed=closing, banned=self.grammar.eos)
 
     def _end_of_preamble(self, preamble: Preamble, output: Array) -> int | None:
         searched, found = self._searched
@@ -129,7 +168,7 @@ class GrammarMask:
         """Bring the matcher to the end of `answer`. False if that `may_fail`, and the grammar rejects it."""
         consumed, self._consumed, wanted = self._consumed, None, answer.astype(np.int32, copy=False).tobytes()
         if consumed is None:
-            self._matcher, consumed = self._fresh.deep_copy(), b""
+            self._matcher, consumed = self.grammar.matcher.deep_copy(), b""
         kept = len(consumed) // 4
         if not wanted.startswith(consumed):
             kept = common_prefix(np.frombuffer(consumed, np.int32), answer)

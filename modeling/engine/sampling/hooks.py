@@ -23,7 +23,7 @@ def apply_hooks(
 ) -> tuple[Tensor, Array]:
     """The scores for `logits` [requests * k, vocabulary], and which requests sample from them.
 
-    The others have finished meanwhile (None), are paused by their logits processor, or have failed their job.
+    The others have finished meanwhile (None), or are paused by their logits processor.
     """
     scores, sampled = logits, np.array([request is not None for request in requests])
     for place, request in enumerate(requests):
@@ -43,10 +43,7 @@ def apply_hooks(
     for column in range(width):  # The next token, and the one after each draft that could be accepted.
         places = list(outputs)
         batch: list[Any] = [constrained[place].constraint for place in places]
-        errors = batch[0].fill_masks(batch, list(outputs.values()), masks, [place * width + column for place in places])
-        for index, error in errors.items():
-            if job := constrained[places[index]].job:
-                job.error, sampled[places[index]] = error, False
+        batch[0].fill_masks(batch, list(outputs.values()), masks, [place * width + column for place in places])
         outputs = {
             place: np.append(outputs[place], drafts[place][column])
             for place in places
