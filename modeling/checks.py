@@ -3,12 +3,14 @@
 import functools
 import inspect
 import math
+import sys
 from collections.abc import Callable
 from numbers import Integral, Real
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from modeling.errors import ModelingError, unknown
 
+_LARGEST: Any = sys.float_info.max
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
@@ -18,11 +20,13 @@ def integer(name: str, value: object, least: int | None = None) -> int:
         raise ModelingError(f"{name} must be an integer, not {value!r}.")
     if least is not None and int(value) < least:
         raise ModelingError(f"{name} must be at least {least}, not {value}.")
+    if abs(int(value)) >= 2**64:
+        raise ModelingError(f"{name} must be below the limit of 2**64.")
     return int(value)
 
 
 def number(name: str, value: object, least: float = -math.inf, most: float = math.inf) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+    if isinstance(value, bool) or not isinstance(value, Real) or not -_LARGEST <= value <= _LARGEST:
         raise ModelingError(f"{name} must be a finite number, not {value!r}.")
     if not least <= float(value) <= most:
         raise ModelingError(f"{name} must lie in [{least:g}, {most:g}], not {value}.")

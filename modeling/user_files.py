@@ -31,18 +31,21 @@ def unambiguous_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return content
 
 
-def read_json(path: Path, most_bytes: int = MAX_JSON_BYTES) -> dict[str, Any]:
-    """A JSON object, in any Unicode encoding, with or without a byte order mark."""
+def read_json_value(path: Path, most_bytes: int = MAX_JSON_BYTES) -> Any:
+    """A JSON file's content, in any Unicode encoding, with or without a byte order mark."""
     try:
         refuse_lfs_pointer(path)
         if path.stat().st_size > most_bytes:
             raise ModelingError(f"{path} is larger than the limit of {most_bytes >> 20} MiB for a JSON file.")
-        content = json.loads(path.read_bytes(), object_pairs_hook=unambiguous_object)
+        return json.loads(path.read_bytes(), object_pairs_hook=unambiguous_object)
     except OSError as error:
         raise ModelingError(f"{path} cannot be read: {error.strerror}.") from error
     except (ValueError, RecursionError) as error:
         raise ModelingError(f"{path} is not valid JSON: {error}.") from error
-    if not isinstance(content, dict):
+
+
+def read_json(path: Path, most_bytes: int = MAX_JSON_BYTES) -> dict[str, Any]:
+    if not isinstance(content := read_json_value(path, most_bytes), dict):
         raise ModelingError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
     return content
 

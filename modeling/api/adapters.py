@@ -18,6 +18,7 @@ from modeling.engine.engine import Engine
 from modeling.engine.multimodal.inputs import image_encoder, vision_tower
 from modeling.errors import ModelingError, unknown
 from modeling.loading.generation import config_eos, stored_eos
+from modeling.loading.sentence_transformers import MODULES, EmbeddingRecipe, read_recipe
 from modeling.loading.source import Source
 from modeling.loading.targets import describe_unused
 from modeling.loading.tokenizers.tokenizer import load_tokenizer, tokenize_alike, with_chat_files
@@ -53,6 +54,11 @@ class _Entry:
     description: str = ""
     processor: Any = None
     """The folder's `StoredProcessor`, or the user's processor. None for an adapter that uses the base's."""
+    recipe: EmbeddingRecipe | ModelingError | None = None
+
+
+def _recipe(source: Source | None) -> EmbeddingRecipe | ModelingError | None:
+    return read_recipe(source) if source and MODULES in source else None
 
 
 class NamedAdapters:
@@ -70,6 +76,7 @@ class NamedAdapters:
         """The options that the model was loaded with."""
         eos = config_eos(engine.model.config, tokenizer)
         base = _Entry(0, engine.model.vocab_size, tokenizer, eos, processor=self.stored_processor(source))
+        base.recipe = _recipe(source)
         self._entries: dict[str | None, _Entry] = {None: base}
         self.active: str | None = None
         self.gate = ChangeGate()
@@ -105,6 +112,16 @@ class NamedAdapters:
         if (processor := self.processor(name)) is None:
             raise ModelingError(f"The model's folder has no {' or '.join(PROCESSOR_FILES)}. Set lm.processor.")
         return processor
+
+    def embedding_recipe(self, adapter: AdapterChoice) -> EmbeddingRecipe:
+        """That of the adapter's folder, or else of the base's."""
+        names = adapter if isinstance(adapter, list | tuple) else [self.active if adapter is ACTIVE else adapter]
+        recipe, *others = [self._entry(name).recipe or self._entries[None].recipe for name in names or [None]]
+        if isinstance(recipe, ModelingError):
+            raise ModelingError(str(recipe))
+        if any(other is not recipe for other in others):
+            raise ModelingError(f"An adapter with a {MODULES} of its own needs a call of embed to itself.")
+        return recipe or EmbeddingRecipe()
 
     def set_base_eos(self, eos: tuple[int, ...]) -> None:
         self._entries[None].eos = eos
@@ -164,7 +181,7 @@ class NamedAdapters:
                 tensors = place_adapter(engine.model, files.config, files.tensors, vision_tower(engine))
                 processor = self.stored_processor(files.source) if own_tokenizer else None
                 tokenizer = self._adapter_tokenizer(files.source) if own_tokenizer and files.source else None
-                eos = (*self._entries[None].eos, *stored_eos(files.source))
+                eos, recipe = (*self._entries[None].eos, *stored_eos(files.source)), _recipe(files.source)
                 size = merged_bytes(engine.model, tensors) if checks.flag("merge", merge) else 0
                 if size and size > engine.device.free_memory():
                     raise ModelingError(
@@ -182,7 +199,7 @@ class NamedAdapters:
             )
             old = self._entries.get(name)
             slot = engine.add_adapter(adapter)
-            self._entries[name] = _Entry(slot, tensors.vocabulary, tokenizer, eos, description, processor)
+            self._entries[name] = _Entry(slot, tensors.vocabulary, tokenizer, eos, description, processor, recipe)
             self.active = name
             if old:
                 engine.remove_adapter(old.slot)

@@ -15,7 +15,7 @@ from modeling.api import completion, scoring
 from modeling.api.adapters import ACTIVE, AdapterChoice, NamedAdapters
 from modeling.api.classification import adapter_classifier, classify
 from modeling.api.completion import Completion
-from modeling.api.embedding import embed
+from modeling.api.embedding import chosen_prompt, embed
 from modeling.api.hf.forward import forward
 from modeling.api.hf.generate import generate
 from modeling.api.hf.generation_config import GenerateSettings, config_values
@@ -27,6 +27,7 @@ from modeling.api.perplexity import Perplexity, perplexity
 from modeling.api.scoring import Score
 from modeling.api.text.boundary import encode_pairs
 from modeling.api.text.chat_template import Messages, is_messages, take_template_variables
+from modeling.api.text.message_keys import followed
 from modeling.api.text.prompts import Prompt, Prompts, as_list
 from modeling.arrays import Array
 from modeling.engine.engine import Engine
@@ -94,6 +95,10 @@ class Internals(NamedTuple):
 def internals(lm: "LanguageModel") -> Internals:
     """Raises unless the model is open and has an LM head."""
     return Internals(lm._engine_with_head, lm._adapters, lm)
+
+
+def _chat_prompt(encoder: Prompts, messages: Messages, variables: Mapping[str, Any], what: str) -> Array:
+    return encoder.conversation(followed(encoder.need_tokenizer("Chat"), messages, variables, what), variables, what)
 
 
 class LanguageModel(ModuleMethods):
@@ -232,7 +237,7 @@ class LanguageModel(ModuleMethods):
                 messages for other, messages in zip(encoders, conversations, strict=True) if other is encoder
             )
         encoded = [
-            encoder.conversation(conversation, variables, f"conversation {i}" if several else "the conversation")
+            _chat_prompt(encoder, conversation, variables, f"conversation {i}" if several else "the conversation")
             for i, (encoder, conversation) in enumerate(zip(encoders, conversations, strict=True))
         ]
         completions = completion.complete(self._engine_with_head, encoders, self._requests(encoders, encoded, options))
@@ -245,7 +250,7 @@ class LanguageModel(ModuleMethods):
         (encoder,) = self._encoders(adapter, 1)
         variables = take_template_variables(options)
         if is_messages(prompt):
-            tokens = encoder.conversation(cast(Messages, prompt), variables)
+            tokens = _chat_prompt(encoder, cast(Messages, prompt), variables, "the conversation")
         elif variables:
             raise ModelingError(f"{next(iter(variables))} goes to the chat template, so it needs a list of messages.")
         else:
@@ -290,10 +295,20 @@ class LanguageModel(ModuleMethods):
         return perplexity(self._engine_with_head, self._encoders(adapter, len(texts)), texts, window, stride)
 
     @checks.keywords
-    def embed(self, texts: Sequence[Prompt], *, adapter: AdapterChoice = ACTIVE) -> torch.Tensor:
-        """The last token's final hidden state, at length 1: float32 [texts, hidden]."""
+    def embed(
+        self,
+        texts: Sequence[Prompt],
+        *,
+        prompt: str | None = None,
+        prompt_name: str | None = None,
+        adapter: AdapterChoice = ACTIVE,
+    ) -> torch.Tensor:
+        """Float32 [texts, dimensions]: what sentence-transformers gives for its folders, and for others the last
+        token's final hidden state at length 1. A text follows `prompt`, or the folder's prompt of `prompt_name`.
+        """
         texts = as_list(texts, "texts")
-        return embed(self._engine, self._adapters.each(adapter, len(texts)), texts)
+        encoders, recipe = self._adapters.each(adapter, len(texts)), self._adapters.embedding_recipe(adapter)
+        return embed(self._engine, encoders, texts, recipe, chosen_prompt(recipe, prompt, prompt_name))
 
     @checks.keywords
     def classify(self, inputs: Sequence[Prompt | Messages], *, adapter: AdapterChoice = ACTIVE) -> torch.Tensor:

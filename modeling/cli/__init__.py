@@ -15,6 +15,7 @@ import torch
 from modeling import ModelingError, __version__
 from modeling.cli import commands
 from modeling.cli.flags import is_main_rank
+from modeling.cli.printing import printable
 
 
 class _Parser(argparse.ArgumentParser):
@@ -24,7 +25,7 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **settings)
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message.rstrip('.')}. See `{self.prog} --help`.\n")
+        self.exit(2, f"{self.prog}: {printable(message).rstrip('.')}. See `{self.prog} --help`.\n")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -69,7 +70,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 141
     except (ModelingError, OSError) as error:
         _flush_or_drop_output()
-        print(f"modeling: {error}", file=sys.stderr)
+        print(f"modeling: {printable(error)}", file=sys.stderr)
         return 1
     except (MemoryError, RuntimeError) as error:
         if not _is_out_of_memory(error):

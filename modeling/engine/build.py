@@ -56,7 +56,7 @@ def build_engine(plan: LoadPlan, world: World) -> Engine:
         if model.vision:
             features.append(_images(plan, layout, adapters, stats))
         if options.speculate is not None:
-            features.extend(_speculation(plan, layout, free_bytes, capture, verified, world))
+            features.extend(_speculation(plan, layout, free_bytes, capture, adapters, verified, world))
         followed = verified if options.speculate is not None and overlaps_verification(plan) else None
         runner = runner_class(plan, layout, recurrent, capture, adapters, followed, features, world.model)
         engine = engine_class(plan, layout, recurrent, runner, features, stats, world)
@@ -104,10 +104,19 @@ def _images(plan: LoadPlan, layout: Layout, adapters: Adapters, stats: Stats) ->
 
 
 def _speculation(
-    plan: LoadPlan, target_layout: Layout, free_bytes: int, capture: Capture, verified: LastVerification, world: World
+    plan: LoadPlan,
+    target_layout: Layout,
+    free_bytes: int,
+    capture: Capture,
+    adapters: Adapters,
+    verified: LastVerification,
+    world: World,
 ) -> list[Feature]:
+    def vocabulary() -> int:
+        return min([plan.model.vocab_size, *(adapter.tensors.vocabulary for adapter in adapters.loaded.values())])
+
     overlaps = overlaps_verification(plan)
-    settings = (plan.options.draft_tokens, plan.model.vocab_size, plan.device, world.agreed)
+    settings = (plan.options.draft_tokens, vocabulary, plan.device, world.agreed)
     if plan.drafter is None:
         drafter = registry.drafters[plan.options.speculate]()
         return [Speculator(drafter, partial(guess_ahead, drafter, verified) if overlaps else None, *settings)]

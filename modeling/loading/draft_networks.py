@@ -83,7 +83,7 @@ def _open_network(source: Source, target: CausalLM, weights: bool) -> tuple[Caus
         config.has_vocabulary_map = "d2t" in stored or reduced
         network = build_empty(eagle3.Model, config, origin)
     else:
-        network = build_empty(*parse_config(raw, origin), origin)
+        network = build_empty(*parse_config(raw, origin, "auto"), origin)
         files = find_weight_files(source) if weights else []
     checkpoint = Checkpoint(network, files, str(source)) if weights else None
     if not isinstance(network, DraftHead) and network.lm_head is None:

@@ -14,8 +14,15 @@ from modeling.loading.config import declared_dtype, for_transformers, parse_conf
 from modeling.loading.quantised.formats import with_modelopt_declaration
 from modeling.loading.source import Source, trainer_checkpoints
 from modeling.loading.weights import build_empty
-from modeling.options.loading import LoadOptions
+from modeling.options.loading import ConfigKeywords, LoadOptions
 from modeling.user_files import read_json
+
+
+def _declared(raw: Mapping[str, Any], source: Source | None) -> Mapping[str, Any]:
+    """`raw` with its `quantization_config`, which ModelOpt and early compressed-tensors put elsewhere."""
+    if raw.get("compression_config") and not raw.get("quantization_config"):
+        raw = {**raw, "quantization_config": raw["compression_config"]}
+    return with_modelopt_declaration(raw, source) if source else raw
 
 
 @dataclass(frozen=True)
@@ -35,8 +42,9 @@ class ModelConfig:
                 f"{source} holds no model, only {len(checkpoints)} Trainer checkpoint(s). "
                 f"Load one, such as {checkpoints[-1][1]}, or compare them all with `modeling sweep`."
             )
-        raw = with_modelopt_declaration(source.json("config.json"), source)
-        return cls(raw, str(source.fetch("config.json")), source, weights=source)
+        return cls(
+            _declared(source.json("config.json"), source), str(source.fetch("config.json")), source, weights=source
+        )
 
     @classmethod
     def without_weights(cls, config: Any, options: LoadOptions) -> Self:
@@ -50,10 +58,31 @@ class ModelConfig:
             raise ModelingError("revision and subfolder apply only to a hub id or a folder.")
         if is_content:
             return cls(config.to_dict() if hasattr(config, "to_dict") else dict(config))
-        raw = read_json(Path(config))
         file = Path(config)
-        beside_weights = file.name == "config.json"
-        return cls(with_modelopt_declaration(raw, Source(file.parent)) if beside_weights else raw, str(config))
+        return cls(_declared(read_json(file), Source(file.parent) if file.name == "config.json" else None), str(file))
+
+    def with_overrides(self, options: LoadOptions) -> Self:
+        """With the `config` and the single keys that the options give."""
+        raw: Any = self.raw if options.config is None else options.config
+        if not (isinstance(raw, Mapping) or hasattr(raw, "to_dict")):
+            raise ModelingError(f"config must be a transformers config or a dict, not {raw!r:.60}.")
+        raw = dict(raw) if isinstance(raw, Mapping) else raw.to_dict()
+        if "quantization_config" in self.raw:
+            raw.setdefault("quantization_config", self.raw["quantization_config"])
+        changes = options.given(ConfigKeywords.__annotations__)
+        text = raw["text_config"] if isinstance(raw.get("text_config"), dict) else raw
+        if changes.keys() & {"rope_scaling", "rope_parameters", "rope_theta"}:
+            stored = (text.get("rope_scaling") or {}) | (text.get("rope_parameters") or {})
+            if any(isinstance(value, dict) for value in stored.values()) and "rope_parameters" not in changes:
+                raise ModelingError(
+                    "This model has RoPE settings for each kind of layer. Pass them as rope_parameters."
+                )
+            lasting = {key: stored.get(key, text.get(key)) for key in ("rope_theta", "partial_rotary_factor")}
+            rope = {**changes.pop("rope_scaling", {}), **changes.pop("rope_parameters", {})} or stored
+            rope = {key: value for key, value in lasting.items() if value is not None} | rope
+            rope |= {"rope_theta": changes.pop("rope_theta")} if "rope_theta" in changes else {}
+            changes |= {"rope_parameters": rope, "rope_scaling": None, "rope_theta": rope.get("rope_theta")}
+        return replace(self, raw=raw | changes if text is raw else raw | {"text_config": text | changes})
 
     @property
     def dtype(self) -> torch.dtype:

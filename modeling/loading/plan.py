@@ -20,6 +20,7 @@ from modeling.loading.checkpoint import Checkpoint
 from modeling.loading.draft_networks import open_draft_network
 from modeling.loading.model_config import ModelConfig
 from modeling.loading.quantised.packing import pack_weights
+from modeling.loading.remote_code import refuse_unknown_code
 from modeling.loading.weight_files import find_weight_files
 from modeling.loading.weights import weight_bytes
 from modeling.options.loading import LoadOptions
@@ -88,7 +89,10 @@ def plan_load(
     config: ModelConfig, options: LoadOptions, ranks: Ranks = ALONE, device: Device | None = None
 ) -> LoadPlan:
     """The plan of one of the `ranks` that share the model. `device` may stand in for one that this machine lacks."""
+    config = config.with_overrides(options)
     model, source = config.build(options), config.weights
+    if options.trust_remote_code is not False:
+        refuse_unknown_code(config.raw, model, config.origin)
     checkpoint = Checkpoint(model, find_weight_files(source), str(source)) if source else None
     device, reason = (device, "as asked") if device else registry.find_device(options.device)
     if not options.triton:

@@ -52,6 +52,12 @@ class Source:
     def with_options(cls, name: str | os.PathLike[str], options: LoadOptions) -> Self:
         return cls(name, options.revision, options.subfolder, **options.hub)
 
+    def below(self, folder: str) -> Self:
+        """A subfolder that one of the files names."""
+        if (path := PurePosixPath(folder)).is_absolute() or ".." in path.parts:
+            raise ModelingError(f"{self} names the folder {folder!r}, which is not inside it.")
+        return type(self)(self.name, subfolder=str(PurePosixPath(self.subfolder, folder)), **self._hub)
+
     def __str__(self) -> str:
         return str(PurePosixPath(self.name, self.subfolder))
 

@@ -44,15 +44,14 @@ def find_weight_files(source: Source) -> list[Path]:
     for single in FORMATS:
         index, (stem, suffix) = f"{single}.index.json", single.split(".")
         shards = sorted(file for file in source.files if re.fullmatch(rf"{stem}-\d+-of-\d+\.{suffix}", file))
-        if single in source and not source.local:  # As in transformers. Nobody can remove a stale index from the hub.
-            return [source.fetch(single)]
         if index in source:
-            listed = _listed_shards(source, index)
-            if single in source and single not in listed:
+            listed = _listed_shards(source, index, optional=single in source)
+            if listed and single in source and single not in listed and not _same_weights(source, single, listed):
                 raise ModelingError(
-                    f"{source} holds two sets of weights, {single} and the shards of {index}. Remove the stale one."
+                    f"{source} holds two sets of weights that differ, {single} and the shards of {index}. "
+                    "Remove the stale one from its folder."
                 )
-            return source.fetch_all(listed)
+            return source.fetch_all(listed or [single])
         if shards:
             raise ModelingError(f"{source} holds shards such as {shards[0]}, but not their index, {index}.")
         if single in source:
@@ -60,11 +59,22 @@ def find_weight_files(source: Source) -> list[Path]:
     raise source.lacks(f"{source} holds no weights: neither {' nor '.join(FORMATS)}, nor an index of their shards.")
 
 
-def _listed_shards(source: Source, index: str) -> list[str]:
+def _same_weights(source: Source, single: str, shards: list[str]) -> bool:
+    whole = {stored.name: stored.tensor for stored in read_weight_file(source.fetch(single))}
+    for _, name, tensor, _ in (stored for file in source.fetch_all(shards) for stored in read_weight_file(file)):
+        if name not in whole or whole[name].dtype != tensor.dtype or not torch.equal(whole.pop(name), tensor):
+            return False
+    return not whole
+
+
+def _listed_shards(source: Source, index: str, optional: bool) -> list[str]:
+    """An `optional` index is left over from an earlier save if all its shards are gone."""
     weight_map = source.json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map or not all(isinstance(f, str) for f in weight_map.values()):
         raise ModelingError(f"{index} of {source} has no weight_map from tensor names to file names.")
     shards = sorted(set(weight_map.values()))
+    if optional and not any(shard in source for shard in shards):
+        return []
     for shard in shards:
         if Path(shard).name != shard:
             raise ModelingError(f"{index} of {source} names the shard {shard!r}, which is not directly in its folder.")

@@ -15,7 +15,7 @@ from modeling.errors import ModelingError, unknown
 
 Bool: TypeAlias = Annotated[bool, Strict()]
 Int: TypeAlias = Annotated[int, Strict()]
-Count: TypeAlias = Annotated[Int, Field(ge=1)]
+Count: TypeAlias = Annotated[Int, Field(ge=1, le=2**63)]
 Float: TypeAlias = Annotated[float, Strict(), Field(allow_inf_nan=False)]
 Str: TypeAlias = Annotated[str, Strict()]
 
@@ -27,6 +27,7 @@ _EXPECTED = {
     "string_type": "text",
     "string_unicode": "valid Unicode",
     "string_too_short": "text that is not empty",
+    "string_too_long": "text of at most {max_length} characters",
     "dict_type": "a mapping",
     "callable_type": "a function",
     "literal_error": "{expected}",
@@ -84,4 +85,5 @@ def _explain(error: ValidationError, given: Mapping[str, Any]) -> ModelingError:
     out_of_range = [problem for problem in problems if not problem["type"].endswith(("_type", "_of"))]
     expected = [_EXPECTED[problem["type"]].format(**problem.get("ctx", {})) for problem in out_of_range or problems]
     wanted = " or ".join(dict.fromkeys(expected)).replace("a Sequence", "a list").replace("a PathLike", "a path")
-    return ModelingError(f"{name} must be {wanted or 'of another type'}, not {given[name]!r:.60}.")
+    value = "a number of that size" if isinstance(given[name], int) and abs(given[name]) > 2**64 else repr(given[name])
+    return ModelingError(f"{name} must be {wanted or 'of another type'}, not {value:.60}.")

@@ -1,7 +1,7 @@
 """The options of `from_pretrained`, `from_config` and `load_model`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, TypeAlias
 
 import torch
@@ -10,7 +10,7 @@ from typing_extensions import TypedDict
 
 from modeling.attention import Backend
 from modeling.errors import ModelingError, unknown
-from modeling.options.definition import Bool, Count, Float, Str, model_of, option
+from modeling.options.definition import Bool, Count, Float, Int, Str, model_of, option
 from modeling.speculation import MAX_DRAFTS
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -45,6 +45,25 @@ def _single_device(device_map: object) -> str:
     return _device_name(devices.pop())
 
 
+def _quantize(config: Any) -> str:
+    settings = config.to_dict() if hasattr(config, "to_dict") else config
+    if not isinstance(settings, Mapping):
+        return str(config)
+    wanted = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": False}
+    for key, value in (wanted | {"llm_int8_skip_modules": False}).items():
+        if (settings.get(key) or False) != value:
+            raise ModelingError(
+                f"quantization_config with {key}={settings.get(key)!r:.60} is not implemented, only bitsandbytes' NF4 "
+                "without double quantisation. Use quantize=, or load a checkpoint that was saved quantised."
+            )
+    return "nf4"
+
+
+_ALIASES: dict[str, tuple[str, Callable[[Any], Any]]] = {
+    "torch_dtype": ("dtype", parse_dtype),
+    "device_map": ("device", _single_device),
+    "quantization_config": ("quantize", _quantize),
+}
 PathName: TypeAlias = Str | InstanceOf[os.PathLike]
 DType: TypeAlias = Annotated[str | torch.dtype | None, BeforeValidator(parse_dtype)]
 DeviceName: TypeAlias = Annotated[str | int | torch.device, BeforeValidator(_device_name)]
@@ -72,6 +91,9 @@ class ModelKeywords(TypedDict, total=False):
         Literal["auto", "native", "transformers"], option("auto", "Our model file, or transformers' code")
     ]
     triton: Annotated[Bool, option(True, "False runs layers and attention in plain torch")]
+    trust_remote_code: Annotated[
+        Bool | None, option(None, "A checkpoint's code is never run. False loads it though its model class is unknown")
+    ]
 
 
 class EngineKeywords(TypedDict, total=False):
@@ -98,7 +120,7 @@ class EngineKeywords(TypedDict, total=False):
 
 
 class TransformersKeywords(TypedDict, total=False):
-    """What scripts for transformers pass. The last three ask for what always holds here."""
+    """What scripts for transformers pass."""
 
     torch_dtype: Annotated[DType, option(None, "Another name for dtype")]
     device_map: Annotated[Any, option(None, "Another name for device. It must name one device")]
@@ -106,17 +128,37 @@ class TransformersKeywords(TypedDict, total=False):
         Literal["eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention"] | None,
         option(None, "Without effect: all of these are exact. Our backends go by attention"),
     ]
-    trust_remote_code: Annotated[Bool | None, option(None, "Without effect: a checkpoint's code is never run")]
+    quantization_config: Annotated[Any, option(None, "A BitsAndBytesConfig for NF4, which is quantize='nf4'")]
     low_cpu_mem_usage: Annotated[Bool | None, option(None, "Without effect: weights are always streamed in")]
+    use_cache: Annotated[Bool | None, option(None, "Without effect on results: there is always a KV cache")]
+    use_safetensors: Annotated[Literal[True] | None, option(None, "Without effect: those are read first")]
+    weights_only: Annotated[Bool | None, option(None, "Without effect: a pickle's code is never run")]
+    resume_download: Annotated[Bool | None, option(None, "Without effect: downloads always resume")]
+    force_download: Annotated[Literal[False] | None, option(None, "Without effect. True is refused")]
 
 
-class LoadKeywords(ModelKeywords, EngineKeywords, TransformersKeywords, total=False):
+class ConfigKeywords(TypedDict, total=False):
+    """As in transformers, these replace the config's keys of the same name."""
+
+    rope_scaling: Annotated[Mapping[Str, Any] | None, option(None, "Such as YaRN, for a longer context")]
+    rope_parameters: Annotated[Mapping[Str, Any] | None, option(None, "The same under its newer name")]
+    rope_theta: Annotated[Float | None, option(None, "The base of RoPE", gt=0)]
+    max_position_embeddings: Annotated[Count | None, option(None, "The context length")]
+    sliding_window: Annotated[Count | None, option(None, "The size of the sliding window")]
+    pad_token_id: Annotated[Int | None, option(None, "The token that a classifier skips at the end of its input")]
+
+
+class LoadKeywords(ModelKeywords, EngineKeywords, TransformersKeywords, ConfigKeywords, total=False):
     pass
 
 
-class LoadOptions(model_of(LoadKeywords)):  # type: ignore[misc]
+class PretrainedKeywords(LoadKeywords, total=False):
+    config: Annotated[Any, option(None, "A transformers config or a dict, in place of the checkpoint's config.json")]
+
+
+class LoadOptions(model_of(PretrainedKeywords)):  # type: ignore[misc]
     def __init__(self, /, **given: Any) -> None:
-        for alias, name, parse in (("torch_dtype", "dtype", parse_dtype), ("device_map", "device", _single_device)):
+        for alias, (name, parse) in _ALIASES.items():
             if (value := given.pop(alias, None)) is not None:
                 if given.get(name) not in (None, "auto") and parse(given[name]) != parse(value):
                     raise ModelingError(f"{alias}={value!r} contradicts {name}={given[name]!r}.")

@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 from modeling.errors import ModelingError
 from modeling.options.definition import Bool, Count, Float, Int, Str, model_of, option
 
-StopString: TypeAlias = Annotated[Str, Field(min_length=1)]
+StopString: TypeAlias = Annotated[Str, Field(min_length=1, max_length=1024)]
 Tools: TypeAlias = Sequence[Mapping[str, Any] | Callable[..., Any]]
 
 

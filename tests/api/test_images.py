@@ -81,7 +81,7 @@ def part(**fields):
         (part(type="image", image=b"not a picture"), "conversation 1: .* not an image file"),
         (part(type="image", image=FILES["CMYK"][:-200]), "conversation 1: .* truncated or damaged"),
         (user(Image.new("1", (8001, 8000))), "conversation 1: .* 8001 x 8000 pixels, but the limit is 64,000,000"),
-        (user(Image.new("RGB", (900, 1))), "conversation 1: the processor rejects it"),
+        (user(Image.new("RGB", (20_000, 2))), "conversation 1: .* 20000 x 2"),
         (part(type="image", url="https://example.invalid/a.png"), "conversation 1: .* never fetched"),
         (part(type="image"), "conversation 1: it is only a placeholder"),
         (part(type="image", image=7), "conversation 1: an image must be a path or a PIL image"),

@@ -93,7 +93,7 @@ def test_the_likeliest_allowed_token_is_taken_and_logprobs_can_be_those_of_the_a
     exact = llama.logits(prompt)[-1]
     for mode, logprobs in {"raw": exact.log_softmax(0)[allowed], "processed": exact[allowed].log_softmax(0)}.items():
         (out,) = lm.complete([prompt], choices=list("abc"), logprobs=True, logprobs_mode=mode)
-        assert out.token_ids == [allowed[logprobs.argmax()], 2]
+        assert out.token_ids[:-1] == [allowed[logprobs.argmax()]] and out.finish_reason == "eos"
         assert out.logprobs[0] == pytest.approx(float(logprobs.max()), abs=1e-4)
 
 

@@ -118,8 +118,7 @@ def test_generate_follows_the_generation_config(llama, tmp_path):
     stored = {"repetition_penalty": 5.0, "max_new_tokens": 30, "num_beams": 4, "cache_implementation": "hybrid"}
     (folder / "generation_config.json").write_text(json.dumps(stored))
     lm = load(folder, torch_dtype="auto", attn_implementation="sdpa", trust_remote_code=True)
-    with pytest.raises(ModelingError, match="num_beams=4"):
-        lm.generate(IDS[:1])
+    assert torch.equal(lm.generate(IDS[:1]), llama.oracle.generate(IDS[:1], **stored | {"cache_implementation": None}))
     lm.generation_config.num_beams = 1
     expected = llama.oracle.generate(IDS[:1], repetition_penalty=5.0, max_new_tokens=30)
     assert torch.equal(lm.generate(IDS[:1]), expected)
@@ -161,7 +160,7 @@ def test_calls_that_change_nothing_pass(llama, lm):
         (lambda lm: lm.generate(IDS, max_new_tokens=2000), "context length of 1024"),
         (lambda lm: lm.generate(IDS, max_length=7), "counts the prompt"),
         (lambda lm: lm.generate(IDS, do_sample=True, temperature=0.0), "temperature"),
-        (lambda lm: lm.generate(IDS, num_beams=2), "num_beams=2"),
+        (lambda lm: lm.generate(IDS, num_beams=4, num_beam_groups=2), "num_beam_groups"),
         (lambda lm: lm.generate(IDS, assistant_model=lm), "assistant_model"),
         (lambda lm: lm.generate(IDS, cache_implementation="quantized"), "cache_implementation"),
         (lambda lm: lm.generate(IDS, bad_words_ids="no"), "bad_words_ids"),

@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from modeling.api.hf.beam_search import beam_search
 from modeling.api.hf.generation_config import GenerateSettings
-from modeling.api.hf.logits_processors import logits_processors, stopping_criteria
+from modeling.api.hf.logits_processors import apply_processors, logits_processors, should_stop, stopping_criteria
 from modeling.api.hf.padding import Padded
 from modeling.api.hf.unimplemented import NoCache
 from modeling.arrays import Array
@@ -22,7 +23,6 @@ from modeling.engine.engine import Engine
 from modeling.engine.limits import check_fits, check_room
 from modeling.engine.request import Job, Request
 from modeling.engine.sampling.sampler import fresh_seeds
-from modeling.engine.scheduling.scheduler import not_finite
 from modeling.errors import ModelingError
 
 
@@ -49,15 +49,7 @@ class _Sequences:
         if (streamer := self._settings["streamer"]) is not None:
             streamer.put(column)
         self.finished |= np.isin(tokens, self._settings.eos)
-        for criterion in self._criteria:
-            answer = criterion(self.ids, self.scores)
-            if isinstance(answer, str | None) or np.shape(answer) not in ((), (1,), self.finished.shape):
-                raise ModelingError(f"A stopping criterion returned {_shown(answer)}, not a bool or one for each row.")
-            self.finished |= torch.as_tensor(answer).bool().cpu().numpy()
-
-
-def _shown(value: Any) -> str:
-    return f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else f"{value!r:.60}"
+        self.finished |= should_stop(self._criteria, self.ids, self.scores)
 
 
 def _requests(batch: Padded, settings: GenerateSettings, count: int) -> list[Request]:
@@ -111,17 +103,8 @@ class _BatchProcessors:
             self._engine.resume(job)
 
     def _process(self, logits: Tensor) -> Tensor:
-        if not logits.amax(-1).isfinite().all():
-            raise not_finite()
         result = self._result
-        scores = logits.clone()
-        ids = result.ids.to(logits.device)
-        for processor in self._processors:
-            scores = processor(ids, scores)
-            if not isinstance(scores, Tensor) or scores.shape != logits.shape:
-                raise ModelingError(f"A logits processor returned {_shown(scores)}, not {_shown(logits)}.")
-        if not scores.amax(-1).isfinite().all():
-            raise ModelingError("The logits processors leave no token to choose, or give scores that are not finite.")
+        scores = apply_processors(self._processors, result.ids.to(logits.device), logits)
         result.scores = None if result.scores is None else (*result.scores, scores)
         result.logits = None if result.logits is None else (*result.logits, logits)
         if self._settings["do_sample"]:  # Gumbel noise from torch's generator: a seed gives the draws of transformers.
@@ -175,6 +158,8 @@ def generate(engine: Engine, batch: Padded, settings: GenerateSettings, tokenize
     rows = len(batch.rows) * settings.copies
     size = rows * (batch.ids.shape[1] + count) * 8
     check_room(engine.device, size, f"{rows:,} sequences", "Ask for fewer at a time.")
+    if settings["num_beams"] > 1:
+        return beam_search(engine, batch, settings, tokenizer, count)
     batch = batch.repeated(settings.copies)
     criteria = stopping_criteria(settings, tokenizer)
     streamer = settings["streamer"]

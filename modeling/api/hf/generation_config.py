@@ -15,6 +15,7 @@ _HOST_SAMPLING = {"typical_p": 1.0, "epsilon_cutoff": 0.0, "eta_cutoff": 0.0}
 _HOST_RULES = {
     **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size"), 0),
     **dict.fromkeys(("sequence_bias", "bad_words_ids", "forced_eos_token_id", "suppress_tokens")),
+    **dict.fromkeys(("exponential_decay_length_penalty", "forced_bos_token_id")),
     **dict.fromkeys(("begin_suppress_tokens", "prefix_allowed_tokens_fn", "logits_processor")),
 }
 DEFAULTS: dict[str, Any] = {
@@ -22,24 +23,32 @@ DEFAULTS: dict[str, Any] = {
     **dict.fromkeys(("stop_strings", "tokenizer", "stopping_criteria", "streamer")),
     **dict.fromkeys(("do_sample", "return_dict_in_generate", "output_scores", "output_logits"), False),
     "repetition_penalty": 1.0,
-    "num_return_sequences": 1,
+    **dict.fromkeys(("num_return_sequences", "num_beams"), 1),
+    **dict.fromkeys(("early_stopping", "renormalize_logits", "remove_invalid_values"), False),
+    "length_penalty": 1.0,
     **(_SAMPLING | _HOST_SAMPLING | _HOST_RULES),
 }
 _COUNTS = {
-    **dict.fromkeys(("max_new_tokens", "max_length", "num_return_sequences"), 1),
+    **dict.fromkeys(("max_new_tokens", "max_length", "num_return_sequences", "num_beams"), 1),
     **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size"), 0),
 }
 """The settings that are counts, with the least value of each."""
 # Not implemented, but old config files spell out the value that turns each off.
 _OFF: dict[str, Any] = {
-    **dict.fromkeys(("num_beams", "num_beam_groups", "length_penalty", "encoder_repetition_penalty"), 1),
-    **dict.fromkeys(("early_stopping", "diversity_penalty", "encoder_no_repeat_ngram_size", "penalty_alpha"), 0),
-    **dict.fromkeys(("remove_invalid_values", "renormalize_logits", "token_healing", "synced_gpus"), False),
-    "output_hidden_states": False,
+    **dict.fromkeys(("num_beam_groups", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("diversity_penalty", "encoder_no_repeat_ngram_size", "penalty_alpha"), 0),
+    **dict.fromkeys(("token_healing", "synced_gpus", "output_hidden_states", "low_memory"), False),
     "guidance_scale": 1,
 }
-_WITHOUT_EFFECT = ("bos_token_id", "use_cache", "transformers_version", "disable_compile", "chat_format")
-_EXACT_CACHES = ("dynamic", "static", "hybrid", "sliding_window")
+_WITHOUT_EFFECT: tuple[str, ...] = (
+    "bos_token_id",
+    "use_cache",
+    "transformers_version",
+    "disable_compile",
+    "chat_format",
+)
+_WITHOUT_EFFECT += ("compile_config", "prefill_chunk_size", "use_model_defaults", "decoder_start_token_id")
+_EXACT_CACHES = ("dynamic", "static", "hybrid", "sliding_window", "offloaded", "offloaded_static")
 
 
 def config_values(config: Any) -> dict[str, Any]:
@@ -121,6 +130,11 @@ class GenerateSettings(dict[str, Any]):
     def _check_types(self) -> None:
         for name in ("do_sample", "return_dict_in_generate", "output_scores", "output_logits"):
             checks.flag(name, self[name])
+        for name in ("renormalize_logits", "remove_invalid_values"):
+            checks.flag(name, self[name])
+        if self["early_stopping"] != "never":
+            checks.flag('early_stopping, unless it is "never",', self["early_stopping"])
+        checks.number("length_penalty", self["length_penalty"], -30, 30)
         for name in (*_SAMPLING, *_HOST_SAMPLING):
             checks.number(name, self[name])
         for name, least in _COUNTS.items():
@@ -132,10 +146,12 @@ class GenerateSettings(dict[str, Any]):
             raise ModelingError(f"streamer must have the methods put and end, and {streamer!r:.60} does not.")
 
     def _check_conflicts(self) -> None:
+        if self["num_beams"] > 1 and (self["streamer"] is not None or self["num_return_sequences"] > self["num_beams"]):
+            raise ModelingError("Beam search takes no streamer, and returns at most num_beams sequences a prompt.")
         if self["do_sample"]:
             checks.positive("With do_sample, temperature", self["temperature"])
-        elif self["num_return_sequences"] > 1:
-            raise ModelingError("num_return_sequences above 1 needs do_sample=True.")
+        elif self["num_return_sequences"] > self["num_beams"]:
+            raise ModelingError("num_return_sequences above 1 needs do_sample=True or num_beams.")
         elif self["temperature"] not in (0, 1) and "temperature" in self._asked and "do_sample" not in self._asked:
             raise ModelingError(
                 f"temperature={self['temperature']} needs do_sample=True. For greedy output, say do_sample=False."

@@ -1,17 +1,29 @@
 """The logits processors and stopping criteria of transformers that the options of `generate` stand for."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from modeling import checks
 from modeling.api.hf.generation_config import GenerateSettings
 from modeling.api.text.detokenizer import checked_stops
 from modeling.api.text.prompts import checked_ids
+from modeling.arrays import Array
+from modeling.engine.scheduling.scheduler import not_finite
 from modeling.errors import ModelingError
 
-_NAMING_TOKENS = ("sequence_bias", "bad_words_ids", "forced_eos_token_id", "suppress_tokens", "begin_suppress_tokens")
+_NAMING_TOKENS: tuple[str, ...] = (
+    "sequence_bias",
+    "bad_words_ids",
+    "forced_eos_token_id",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+)
+_NAMING_TOKENS += ("forced_bos_token_id",)
 
 
 def logits_processors(settings: GenerateSettings, width: int, vocabulary: int, device: torch.device) -> list[Any]:
@@ -22,6 +34,8 @@ def logits_processors(settings: GenerateSettings, width: int, vocabulary: int, d
         checked_ids(list(_ids_in(settings[name], with_biases=name == "sequence_bias")), vocabulary, name)
     eos = list(settings.eos)
     length = width + settings.new_tokens(width)
+    beams = settings["num_beams"]
+    kept = 1 if beams == 1 else max(2, len(eos) + 1)  # Each beam needs a token that does not end it.
     rules: dict[str, Callable[[Any], Any]] = {
         "sequence_bias": lp.SequenceBiasLogitsProcessor,
         "repetition_penalty": lambda value: lp.RepetitionPenaltyLogitsProcessor(float(value)),
@@ -31,22 +45,57 @@ def logits_processors(settings: GenerateSettings, width: int, vocabulary: int, d
         "min_new_tokens": lambda value: (
             lp.MinNewTokensLengthLogitsProcessor(width, value, eos, device) if eos else None
         ),
-        "prefix_allowed_tokens_fn": lambda value: lp.PrefixConstrainedLogitsProcessor(_checked(value, vocabulary), 1),
+        "prefix_allowed_tokens_fn": lambda value: lp.PrefixConstrainedLogitsProcessor(
+            _checked(value, vocabulary), beams
+        ),
+        "forced_bos_token_id": lp.ForcedBOSTokenLogitsProcessor,
         "forced_eos_token_id": lambda value: lp.ForcedEOSTokenLogitsProcessor(length, value, device),
+        "remove_invalid_values": lambda _: lp.InfNanRemoveLogitsProcessor(),
+        "exponential_decay_length_penalty": lambda value: lp.ExponentialDecayLengthPenalty(value, eos, width),
         "suppress_tokens": lambda value: lp.SuppressTokensLogitsProcessor(value, device),
         "begin_suppress_tokens": lambda value: lp.SuppressTokensAtBeginLogitsProcessor(value, width, device),
     }
     warpers: dict[str, Callable[[Any], Any]] = {
         "temperature": lambda value: lp.TemperatureLogitsWarper(float(value)),
-        "top_k": lambda value: lp.TopKLogitsWarper(value) if value else None,
-        "top_p": lp.TopPLogitsWarper,
-        "min_p": lp.MinPLogitsWarper,
-        "typical_p": lp.TypicalLogitsWarper,
-        "epsilon_cutoff": lp.EpsilonLogitsWarper,
-        "eta_cutoff": lambda value: lp.EtaLogitsWarper(value, device=device),
+        "top_k": lambda value: lp.TopKLogitsWarper(value, min_tokens_to_keep=kept) if value else None,
+        "top_p": partial(lp.TopPLogitsWarper, min_tokens_to_keep=kept),
+        "min_p": partial(lp.MinPLogitsWarper, min_tokens_to_keep=kept),
+        "typical_p": partial(lp.TypicalLogitsWarper, min_tokens_to_keep=kept),
+        "epsilon_cutoff": partial(lp.EpsilonLogitsWarper, min_tokens_to_keep=kept),
+        "eta_cutoff": partial(lp.EtaLogitsWarper, min_tokens_to_keep=kept, device=device),
     }
     processors = _with_custom(_make(settings, rules), settings, "logits_processor")
-    return processors + _make(settings, warpers) if settings["do_sample"] else processors
+    processors += _make(settings, warpers) if settings["do_sample"] else []
+    return [*processors, lp.LogitNormalization()] if settings["renormalize_logits"] else processors
+
+
+def apply_processors(processors: Sequence[Any], ids: Tensor, logits: Tensor) -> Tensor:
+    """The scores of a whole batch. `logits` stay as they are."""
+    if not logits.amax(-1).isfinite().all():
+        raise not_finite()
+    scores = logits.clone()
+    for processor in processors:
+        scores = processor(ids, scores)
+        if not isinstance(scores, Tensor) or scores.shape != logits.shape:
+            raise ModelingError(f"A logits processor returned {_shown(scores)}, not {_shown(logits)}.")
+    if not scores.amax(-1).isfinite().all():
+        raise ModelingError("The logits processors leave no token to choose, or give scores that are not finite.")
+    return scores
+
+
+def should_stop(criteria: Sequence[Any], ids: Tensor, scores: tuple[Tensor, ...] | None) -> Array:
+    """For each row, whether a stopping criterion ends it."""
+    stop = np.zeros(len(ids), bool)
+    for criterion in criteria:
+        answer = criterion(ids, scores)
+        if isinstance(answer, str | None) or np.shape(answer) not in ((), (1,), stop.shape):
+            raise ModelingError(f"A stopping criterion returned {_shown(answer)}, not a bool or one for each row.")
+        stop |= torch.as_tensor(answer).bool().cpu().numpy()
+    return stop
+
+
+def _shown(value: Any) -> str:
+    return f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else f"{value!r:.60}"
 
 
 def stopping_criteria(settings: GenerateSettings, model_tokenizer: Any) -> list[Any]:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from modeling.errors import ModelingError
-from modeling.layers import CausalLM
+from modeling.layers import CausalLM, Embedding
+from modeling.loading.weights import weight_bytes
 
 
 class ModuleMethods:
@@ -18,6 +19,7 @@ class ModuleMethods:
     dtype: torch.dtype
     generation_config: Any
     training = False
+    main_input_name = "input_ids"
     input_modalities: tuple[str, ...] = ("text",)
     output_modalities = ("text",)
 
@@ -76,16 +78,43 @@ class ModuleMethods:
         return config, unused
 
     def compute_transition_scores(
-        self, sequences: Tensor, scores: Sequence[Tensor], beam_indices: None = None, normalize_logits: bool = False
+        self,
+        sequences: Tensor,
+        scores: Sequence[Tensor],
+        beam_indices: Tensor | None = None,
+        normalize_logits: bool = False,
     ) -> Tensor:
-        """[rows, new tokens]: the score of each token that `generate` chose."""
-        if beam_indices is not None:
-            raise ModelingError("beam_indices come from beam search, which generate does not implement.")
-        if not scores or len(scores) > sequences.shape[1] or len(scores[0]) != len(sequences):
+        """[rows, new tokens]: the score of each token that `generate` chose, and 0 after a beam's end."""
+        if not scores or (
+            beam_indices is None and (len(scores) > sequences.shape[1] or len(scores[0]) != len(sequences))
+        ):
             raise ModelingError("scores must be those that generate gave for sequences, with output_scores=True.")
-        steps = (step.log_softmax(-1) if normalize_logits else step for step in scores)
-        chosen = sequences[:, -len(scores) :].to(scores[0].device).split(1, dim=1)
-        return torch.cat([step.gather(1, tokens) for step, tokens in zip(steps, chosen, strict=True)], 1)
+        device = scores[0].device
+        every_row = torch.arange(len(sequences))[:, None].expand(-1, len(scores))
+        rows = (every_row if beam_indices is None else beam_indices).to(device).long()
+        chosen = sequences[:, -rows.shape[1] :].to(device)
+        steps = (step.log_softmax(-1) if normalize_logits else step for step in scores[: rows.shape[1]])
+        picked = torch.stack([step[rows[:, i], chosen[:, i]] for i, step in enumerate(steps)], 1)
+        return picked.masked_fill(rows < 0, 0)
+
+    def get_input_embeddings(self) -> nn.Module:
+        return next(module for module in self.model.modules() if isinstance(module, Embedding | nn.Embedding))
+
+    def get_output_embeddings(self) -> nn.Module | None:
+        return self.model.lm_head
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """By our names, under which projections such as `qkv_proj` are fused."""
+        return self.model.named_parameters()
+
+    def get_memory_footprint(self, return_buffers: bool = True) -> int:
+        return weight_bytes(self.model, self.dtype)
+
+    def tie_weights(self) -> None:
+        """Loading has tied them."""
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        return self.train(requires_grad)
 
     def named_modules(self, *_: Any, **__: Any) -> NoReturn:
         """Refused. It is the first thing that peft calls when it wraps a model."""

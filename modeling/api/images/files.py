@@ -13,7 +13,10 @@ from modeling.loading.vision.processor import need_extra
 from modeling.user_files import refuse_lfs_pointer, user_path
 
 MAX_PIXELS = 64_000_000
+MAX_ASPECT_RATIO = 200
+"""A processor may scale the short side up, and the long one with it."""
 _SOURCE_KEYS = ("image", "path", "url", "image_url", "base64")
+_WITHOUT_EFFECT = ("type", "cache_control", "uuid", "id", "index", "mime_type")
 _KINDS = {"image_url": "image", "input_audio": "audio", "audio_url": "audio", "video_url": "video"}
 
 
@@ -28,9 +31,15 @@ def is_image_part(part: Any, what: str = "A message") -> bool:
 
 def source_of(part: Mapping[str, Any]) -> Any:
     """What an image part holds, in transformers' form or OpenAI's. None for a bare placeholder."""
-    if not (key := next((key for key in _SOURCE_KEYS if part.get(key) is not None), None)):
+    settings = {**part, **(inner if isinstance(inner := part.get("image_url"), Mapping) else {})}
+    for name in settings.keys() - {*_SOURCE_KEYS, *_WITHOUT_EFFECT}:
+        if settings[name] not in (None, "", "auto"):
+            raise ModelingError(f"the key {name!r} of an image is not implemented. Resize it, or set up lm.processor")
+    if not (keys := [key for key in _SOURCE_KEYS if part.get(key) is not None]):
         return None
-    source = part[key]
+    key, source = keys[0], part[keys[0]]
+    if any(part[other] is not source and part[other] != source for other in keys):
+        raise ModelingError(f"an image is given twice, as {' and '.join(keys)}")
     if key == "base64" and isinstance(source, str) and not source.startswith("data:"):
         return f"data:image/*;base64,{source}"
     return source["url"] if isinstance(source, Mapping) and "url" in source else source
@@ -90,4 +99,8 @@ def open_image(source: Any) -> Any:
 def _within_limit(image: Any, name: str) -> Any:
     if not 0 < image.width * image.height <= MAX_PIXELS:
         raise ModelingError(f"{name} has {image.width} x {image.height} pixels, but the limit is {MAX_PIXELS:,} in all")
+    if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
+        raise ModelingError(
+            f"{name} has {image.width} x {image.height} pixels, past the limit of {MAX_ASPECT_RATIO} to 1"
+        )
     return image

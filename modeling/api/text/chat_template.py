@@ -1,6 +1,8 @@
 """Rendering messages through a tokenizer's chat template."""
 
+import copy
 import functools
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, pairwise
@@ -21,7 +23,7 @@ _SET_BY_THE_CALL |= {"tokenizer", "tokenize", "return_dict", "return_assistant_t
 _MARK = "\ufdd0"
 """A Unicode noncharacter, which no real text holds."""
 _PROBE = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Probe answer"}]
-_END_OF_TURN: WeakKeyDictionary[Any, tuple[str, int | None]] = WeakKeyDictionary()
+_TURN_TOKENS: WeakKeyDictionary[Any, tuple[str, tuple[int | None, int | None]]] = WeakKeyDictionary()
 
 
 def is_messages(value: object) -> bool:
@@ -153,26 +155,73 @@ def _apply(tokenizer: Any, messages: Messages, function: Callable[..., Any] | No
         for index, message in enumerate(messages)
     ]
     try:
+        if any(map(_has_textual_arguments, messages)) and not _takes_textual_arguments(tokenizer, template):
+            messages = [_with_parsed_arguments(message, index) for index, message in enumerate(messages)]
         return (function or tokenizer.apply_chat_template)(messages, **arguments)
+    except ModelingError:
+        raise
     except Exception as error:  # a template raises what it likes
         raise ModelingError(f"The chat template rejects these messages: {error}") from error
 
 
+def _calls(message: Mapping[str, Any]) -> list[Any]:
+    """The {"name", "arguments"} of each tool call."""
+    calls = message.get("tool_calls")
+    return [call.get("function") or call for call in calls] if calls and is_messages(calls) else []
+
+
+def _has_textual_arguments(message: Mapping[str, Any]) -> bool:
+    return any(isinstance(call.get("arguments"), str) for call in _calls(message))
+
+
+def _takes_textual_arguments(tokenizer: Any, template: Any) -> bool:
+    """OpenAI's form has a call's arguments as JSON text. Most templates would encode that a second time, or fail."""
+    call = {"id": "probe1234", "type": "function", "function": {"name": "probe", "arguments": '{"probe": 1}'}}
+    messages = [_PROBE[0], {"role": "assistant", "content": "", "tool_calls": [call]}]
+    try:
+        chosen = template if isinstance(template, str) else template.get("tool_use")
+        return '{"probe": 1}' in tokenizer.apply_chat_template(messages, chat_template=chosen, tokenize=False)
+    except Exception:  # a template raises what it likes
+        return False
+
+
+def _with_parsed_arguments(message: Mapping[str, Any], index: int) -> Mapping[str, Any]:
+    message = {**message, "tool_calls": copy.deepcopy(message["tool_calls"])} if _calls(message) else message
+    for call in _calls(message):
+        if isinstance(text := call.get("arguments"), str):
+            try:
+                call["arguments"] = json.loads(text or "{}")
+            except (ValueError, RecursionError) as error:
+                raise ModelingError(f"The arguments of a tool call in message {index} are not JSON: {error}") from error
+    return message
+
+
+def start_of_user_turn(tokenizer: Any) -> int | None:
+    """The added token that opens the user's next turn, for a template such as ChatGLM3's that closes no answer."""
+    return _turn_tokens(tokenizer)[1]
+
+
 def end_of_turn(tokenizer: Any) -> int | None:
     """The added token with which the template closes the assistant's answer, if there is one."""
+    return _turn_tokens(tokenizer)[0]
+
+
+def _turn_tokens(tokenizer: Any) -> tuple[int | None, int | None]:
     if not (template := getattr(tokenizer, "chat_template", None)):
-        return None
-    if _END_OF_TURN.get(tokenizer, ("",))[0] != str(template):
-        _END_OF_TURN[tokenizer] = str(template), _find_end_of_turn(tokenizer)
-    return _END_OF_TURN[tokenizer][1]
+        return None, None
+    if _TURN_TOKENS.get(tokenizer, ("",))[0] != str(template):
+        closing = _token_after_answer(tokenizer, _PROBE)
+        opening = _token_after_answer(tokenizer, [*_PROBE, _PROBE[0]]) if closing is None else None
+        _TURN_TOKENS[tokenizer] = str(template), (closing, opening)
+    return _TURN_TOKENS[tokenizer][1]
 
 
-def _find_end_of_turn(tokenizer: Any) -> int | None:
+def _token_after_answer(tokenizer: Any, messages: Messages) -> int | None:
     try:
-        _, answered, closing = render(tokenizer, _PROBE).rpartition(_PROBE[-1]["content"])
+        _, answered, after = render(tokenizer, messages).rpartition(_PROBE[-1]["content"])
     except ModelingError:
         return None
     added = tokenizer.added_tokens_decoder
     passed = ("", tokenizer.unk_token, reasoning_format(tokenizer).end)
-    ids = tokenizer(closing, add_special_tokens=False)["input_ids"] if answered else []
+    ids = tokenizer(after.partition(_PROBE[0]["content"])[0], add_special_tokens=False)["input_ids"] if answered else []
     return next((i for i in ids if i in added and added[i].content.strip() not in passed), None)

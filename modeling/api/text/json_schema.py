@@ -3,7 +3,7 @@
 import difflib
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 from modeling.errors import ModelingError
 from modeling.user_files import unambiguous_object
@@ -62,7 +62,7 @@ def violation(validator: Any, text: str) -> str | None:
     return error and f"{error.message:.200}"
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: Any) -> TypeGuard[float]:
     return type(value) in (int, float)
 
 

@@ -21,6 +21,7 @@ from modeling.api.text.chat_template import (
     refuse_unread,
     render,
     render_marked,
+    start_of_user_turn,
 )
 from modeling.arrays import Array
 from modeling.engine.multimodal.encoder import ImageEncoder, usable
@@ -101,7 +102,8 @@ class Prompts:
     @property
     def eos_ids(self) -> list[int]:
         """The ids that end output besides those of the generation config. Fine-tunes often tell only one file."""
-        known = (*self._declared_eos, getattr(self.tokenizer, "eos_token_id", None), end_of_turn(self.tokenizer))
+        turn = (end_of_turn(self.tokenizer), start_of_user_turn(self.tokenizer))
+        known = (*self._declared_eos, getattr(self.tokenizer, "eos_token_id", None), *turn)
         return [i for i in dict.fromkeys(known) if i is not None]
 
     def prepare(self, prompts: Iterable[Prompt]) -> None:

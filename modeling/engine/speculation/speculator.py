@@ -71,7 +71,8 @@ class Speculator(Feature):
     """Asks the drafter for each step's drafts. With `draft_tokens=None` their number adapts, down to none.
 
     Then steps overlap as they do without a drafter. Now and then it is probed: asked for one token, which is not
-    verified, but compared with the one that comes. `agreed` makes a choice the same on all ranks.
+    verified, but compared with the one that comes. `agreed` makes a choice the same on all ranks, and
+    `vocabulary` gives the number of ids that the model can read under every loaded adapter.
     """
 
     def __init__(
@@ -79,7 +80,7 @@ class Speculator(Feature):
         drafter: Drafter,
         ahead: DraftAhead | None,
         draft_tokens: int | None,
-        vocabulary: int,
+        vocabulary: Callable[[], int],
         device: Device,
         agreed: Callable[[Any], Any],
     ) -> None:
@@ -160,7 +161,7 @@ class Speculator(Feature):
             counts, tokens = self._ahead(requests, pending)
         else:
             counts, tokens = _checked(self.drafter, self.drafter.propose(requests), requests)
-        return Drafts(counts, tokens.clip(0, self._vocabulary - 1))
+        return Drafts(counts, tokens.clip(0, self._vocabulary() - 1))
 
     def _start_probe(self, running: RunningBatch, row: int, step_seconds: float) -> None:
         began = perf_counter()
