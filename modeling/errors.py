@@ -8,6 +8,10 @@ class ModelingError(Exception):
     """Bad input. The message names the file, tensor, value or limit at fault."""
 
 
+def cannot_pickle(what: str) -> ModelingError:
+    return ModelingError(f"{what} cannot be pickled or copied. Call from_pretrained in each process that needs it.")
+
+
 def unknown(what: str, name: object, known: Iterable[str]) -> ModelingError:
     """The error for a name that is not among `known`."""
     names = sorted(known)

@@ -6,7 +6,7 @@ import os
 from collections import ChainMap
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Self, Unpack, cast
+from typing import Any, NamedTuple, NoReturn, Self, Unpack, cast
 
 import torch
 
@@ -36,7 +36,8 @@ from modeling.engine.multimodal.inputs import vision_tower
 from modeling.engine.multimodal.prompt import find_images
 from modeling.engine.request import Request
 from modeling.engine.scheduling.scheduler import Stats
-from modeling.errors import ModelingError, unknown
+from modeling.errors import ModelingError, cannot_pickle, unknown
+from modeling.interrupts import interruptible
 from modeling.layers import CausalLM
 from modeling.loading.generation import token_ids
 from modeling.loading.heads import is_classifier
@@ -141,6 +142,7 @@ class LanguageModel(ModuleMethods):
     @property
     def model(self) -> CausalLM:
         """The `nn.Module` of the base model, without any adapter."""
+        self._engine.expect_untracked_writes()
         return self._engine.model
 
     @property
@@ -149,6 +151,7 @@ class LanguageModel(ModuleMethods):
         return self._adapters.one().tokenizer
 
     @tokenizer.setter
+    @interruptible
     def tokenizer(self, tokenizer: Any) -> None:
         if tokenizer is not None and not (callable(tokenizer) and hasattr(tokenizer, "decode")):
             raise ModelingError(f"tokenizer must be a transformers tokenizer or None, not {tokenizer!r:.60}.")
@@ -160,8 +163,9 @@ class LanguageModel(ModuleMethods):
         return self._adapters.processor(self._adapters.active)
 
     @processor.setter
+    @interruptible
     def processor(self, processor: Any) -> None:
-        if self.model.vision is None or not hasattr(processor, "image_processor"):
+        if self._engine.model.vision is None or not hasattr(processor, "image_processor"):
             raise ModelingError("processor must be a transformers processor, and the model one that takes images.")
         self._adapters.set_processor(processor)
 
@@ -325,6 +329,7 @@ class LanguageModel(ModuleMethods):
     def active_adapter(self) -> str | None:
         return self._adapters.active
 
+    @interruptible
     @checks.keywords
     def load_adapter(
         self,
@@ -344,16 +349,19 @@ class LanguageModel(ModuleMethods):
         self._adapters.load(self._adapters.locate(path_or_mapping, revision, subfolder), name, config, merge)
         return name
 
+    @interruptible
     @checks.keywords
     def set_adapter(self, name: str | None) -> None:
         """Choose the adapter for calls that name none. None is the base."""
         self._adapters.activate(name)
 
+    @interruptible
     @checks.keywords
     def unload_adapter(self, name: str) -> None:
         """Free an adapter. If it was active, the base is now."""
         self._adapters.unload(name)
 
+    @interruptible
     @checks.keywords
     def update_weights(
         self,
@@ -381,11 +389,13 @@ class LanguageModel(ModuleMethods):
                 self._updated = [f"weights: updated from {weights if isinstance(weights, Source) else 'memory'}"]
                 self._updated += [describe_unused(update.unused)] if update.unused else []
 
+    @interruptible
     def flush_cache(self) -> None:
-        """Forget all that was computed from the weights. Needed only after writing to them through `.data`."""
+        """Forget all that was computed from the weights, such as cached prefixes."""
         with self._engine.exclusive():
             self._engine.notice_weights(changed=True)
 
+    @interruptible
     @checks.keywords
     def sleep(self, keep_weights: bool = True) -> None:
         """Give the device's memory back until `wake`. The weights wait on the host, and cached prefixes are lost.
@@ -398,12 +408,14 @@ class LanguageModel(ModuleMethods):
         with self._adapters.gate.change(), engine.exclusive(), engine.together("sleep"):
             engine.sleep(keep_weights)
 
+    @interruptible
     def wake(self) -> None:
         """Take the memory again. No kernel is compiled; CUDA graphs are captured anew as they are needed."""
         engine = self._engine_even_asleep
         with engine.exclusive(), engine.together("wake"):
             engine.memory.restore()
 
+    @interruptible
     def close(self) -> None:
         """Return the memory of the weights, the KV cache and the CUDA graphs. The model is unusable afterwards."""
         if engine := self._open_engine:
@@ -411,6 +423,9 @@ class LanguageModel(ModuleMethods):
             self._open_engine = None
             gc.collect()
             engine.device.release()
+
+    def __reduce__(self) -> NoReturn:
+        raise cannot_pickle("A LanguageModel")
 
     def __enter__(self) -> Self:
         return self

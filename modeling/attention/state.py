@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
-from modeling.errors import ModelingError
+from modeling.errors import ModelingError, cannot_pickle
 
 
 @dataclass(frozen=True)
@@ -91,3 +91,8 @@ class LayerState:
         if name not in self.parts:
             raise ModelingError(f"Layer {self.layer} has no storage for its {name}. Give it some with attach_state.")
         return self.parts[name]
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        if self.parts:
+            raise cannot_pickle("A model with a KV cache")
+        return LayerState, (self.layer, {}, self.page_size)

@@ -148,6 +148,11 @@ class Engine:
             raise
         weights.changed = weights.moved = False
 
+    def expect_untracked_writes(self) -> None:
+        """The user has the modules now, and may write to the weights in ways that torch does not record."""
+        if not (self._weights.watched_closely or self._lock.reentered):
+            self._lock.run(self._watch_closely)
+
     def overwrite_weights(self, write: Callable[[], None], names: Iterable[str] | None) -> None:
         """`write` overwrites the tensors with these names, or with None all of them. Call it under `exclusive`."""
 
@@ -211,12 +216,19 @@ class Engine:
             cache, self.chunk_tokens, self.prefix_cache, self.stats, self.runner, self._features, self._speculator
         )
 
+    def _watch_closely(self) -> None:
+        self._tidy()
+        self._weights.watch_closely()
+
     def _submit(self, job: Job) -> None:
         self._tidy()
         self.memory.check_ready()
         if self._weights.half_written:
             raise _half_written()
         self.notice_weights()
+        if self.runner.ran_with_hooks or self.model.has_user_hooks():  # A hook may change what is computed.
+            self.flush()
+            self.runner.ran_with_hooks = False
         if {request.adapter for request in job.requests} - {0, *self.runner.adapters.loaded}:
             raise _unloaded()
         for feature in self._features:

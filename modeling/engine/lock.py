@@ -8,6 +8,12 @@ import torch
 
 from modeling.devices import Device
 from modeling.errors import ModelingError
+from modeling.interrupts import interruptible
+
+
+@interruptible
+def _call(work: Callable[[], None]) -> None:
+    work()
 
 
 class EngineLock:
@@ -30,7 +36,7 @@ class EngineLock:
         turn = self._turn()
         try:
             next(turn)
-            work()
+            _call(work)
         finally:
             next(turn, None)
 

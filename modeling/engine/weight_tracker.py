@@ -1,12 +1,32 @@
 """Whether a model's weights are whole, and still those that its cache was computed from."""
 
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from modeling.errors import ModelingError
+from modeling.kernels.reference.packed import PackedWeight
 
 _WHOLE_CHECKPOINT = "*"
+_SAMPLE_BYTES = 256
+
+
+@functools.cache
+def _with_tracked_data(kind: type[nn.Parameter]) -> type:
+    """A subclass whose `.data` shares the parameter's version counter, as torch's own does not."""
+    data: Any = Tensor.data
+    return type(kind.__name__, (kind,), {"data": property(Tensor.detach, data.__set__), "tracks_data": True})
+
+
+def _samples(parameter: Tensor) -> Iterator[Tensor]:
+    """Views of the first, middle and last bytes of a parameter."""
+    for part in parameter.parts if isinstance(parameter, PackedWeight) else [parameter]:
+        if part is not None and part.numel():
+            content = part.detach().as_strided((part.numel(),), (1,)).view(torch.uint8)
+            yield from (content[:_SAMPLE_BYTES], content[len(content) // 2 :][:_SAMPLE_BYTES], content[-_SAMPLE_BYTES:])
 
 
 def _forms(model: nn.Module) -> dict[str, str]:
@@ -14,7 +34,7 @@ def _forms(model: nn.Module) -> dict[str, str]:
 
 
 class WeightTracker:
-    """Notices parameters that were written in place or replaced. A write through `.data` leaves no trace.
+    """Notices parameters that were written in place or replaced.
 
     `changed` and `moved` stay set until their reader clears them, so a renewal that fails is tried again.
     """
@@ -26,6 +46,15 @@ class WeightTracker:
         self.changed = self.moved = False
         self.half_written: set[str] = set()
         """The tensors of updates that were begun and not finished."""
+        self._samples: list[Tensor] = []
+        self._fingerprint = torch.empty(0)
+        self.watched_closely = False
+
+    @torch.inference_mode(False)
+    def watch_closely(self) -> None:
+        """From now on, also notice any write through `.data`, and by a sample those that bypass torch altogether."""
+        self._track()
+        self._fingerprint, self.watched_closely = torch.cat(self._samples), True
 
     def poll(self) -> None:
         addresses, versions = self._look()
@@ -38,6 +67,12 @@ class WeightTracker:
                     f"{name} was loaded as {self._forms[name]}, and is now {form}. The cache and the kernels cannot "
                     "follow: pass dtype= and device= to from_pretrained."
                 )
+        if self.watched_closely:
+            if self.moved:
+                self._track()
+            fingerprint = torch.cat(self._samples)
+            self.changed |= not torch.equal(fingerprint, self._fingerprint)
+            self._fingerprint = fingerprint
 
     def overwrite(self, write: Callable[[], None], names: Iterable[str] | None) -> None:
         """Run `write`, which overwrites the tensors with these names, or with None all of them."""
@@ -52,6 +87,15 @@ class WeightTracker:
             raise
         self.half_written = left
 
+    def _parameters(self) -> list[nn.Parameter]:
+        return [p for table in self._tables for p in table.values() if p is not None]
+
+    def _track(self) -> None:
+        for parameter in self._parameters():
+            if not (isinstance(parameter, PackedWeight) or hasattr(parameter, "tracks_data")):
+                parameter.__class__ = _with_tracked_data(type(parameter))
+        self._samples = [sample for parameter in self._parameters() for sample in _samples(parameter)]
+
     def _look(self) -> tuple[list[int], list[int]]:
-        parameters = [p for table in self._tables for p in table.values() if p is not None]
+        parameters = self._parameters()
         return [p.data_ptr() for p in parameters], [0 if p.is_inference() else p._version for p in parameters]

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any
 
 import torch
@@ -52,12 +52,10 @@ class Halves:
         return self._body(**inputs, use_cache=False, output_hidden_states=False).last_hidden_state[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        token = _known_output.set(self._output(last_hidden_state=hidden[None]))
-        try:
-            ids = hidden.new_zeros((1, len(hidden)), dtype=torch.long)
-            return self.network(input_ids=ids, use_cache=False).logits[0].to(hidden.dtype)
-        finally:
-            _known_output.reset(token)
+        context = copy_context()  # Unlike a `finally`, leaving a context cannot be interrupted.
+        context.run(_known_output.set, self._output(last_hidden_state=hidden[None]))
+        ids = hidden.new_zeros((1, len(hidden)), dtype=torch.long)
+        return context.run(self.network, input_ids=ids, use_cache=False).logits[0].to(hidden.dtype)
 
 
 def _skippable(forward: Callable[..., Any]) -> Callable[..., Any]:

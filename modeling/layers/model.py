@@ -11,6 +11,7 @@ from modeling.attention.layer import stateful_layers
 from modeling.errors import ModelingError
 from modeling.layers.embedding import Embedding, Head
 from modeling.layers.rotary import context_length
+from modeling.layers.user_hooks import UserHooks
 from modeling.layers.vision import Vision
 from modeling.layers.weights import Buffer, Rules, check_rules
 
@@ -56,10 +57,19 @@ class CausalLM(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.config = config
+        self._user_hooks = UserHooks()
         check_rules(self.weight_rules)
         for key, values in {"is_causal": (True,), **self.implemented}.items():
             if (value := getattr(config, key, None)) is not None and value not in values:
                 raise ModelingError(f"{key}={value!r} is not implemented for {config.model_type} models.")
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        self.has_user_hooks()
+        return super().__call__(*arguments, **keywords)
+
+    def has_user_hooks(self) -> bool:
+        """Whether any module has a user's forward hook. From now on, such a hook may keep what it is given."""
+        return self._user_hooks.guard(self)
 
     @classmethod
     def around(cls, text: "type[CausalLM] | None") -> "type[CausalLM] | None":

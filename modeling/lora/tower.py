@@ -1,8 +1,7 @@
 """The part of an adapter that reaches the vision tower or the projector, which are transformers' own modules."""
 
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -17,6 +16,9 @@ from modeling.lora.config import AdapterConfig
 from modeling.lora.factors import Factors
 from modeling.lora.names import role_of, unwrapped, weight_name
 
+_HOOK_KEY = -1
+"""torch numbers hooks from 0. With a key that is known beforehand, a hook can be removed whenever Ctrl-C came."""
+
 
 @dataclass
 class TowerAdapter:
@@ -26,27 +28,28 @@ class TowerAdapter:
     """By module."""
     replaced: dict[str, Tensor] = field(default_factory=dict)
 
-    @contextmanager
-    def applied(self, network: nn.Module) -> Iterator[None]:
-        """Plain LoRA on a linear layer stays unmerged. All else stands in for the weights meanwhile."""
-        with ExitStack() as undo:
+    def apply(self, network: nn.Module, undo: list[Callable[[], object]]) -> None:
+        """Plain LoRA on a linear layer stays unmerged. All else stands in for the weights.
 
-            def swap(name: str, value: Tensor) -> None:
-                path, _, attribute = name.rpartition(".")
-                parameter = getattr(network.get_submodule(path), attribute)
-                undo.callback(setattr, parameter, "data", parameter.data)
-                parameter.data = value.to(parameter)
+        Before each change, `undo` gets a function that reverts it, and that may be called more than once.
+        """
 
-            for name, value in self.replaced.items():
-                swap(name, value)
-            for path, stored in self.factors.items():
-                module: Any = network.get_submodule(path)
-                factors = stored.to(module.weight.device)
-                if isinstance(module, nn.Linear) and factors.magnitude is None:
-                    undo.enter_context(module.register_forward_hook(partial(_add_update, factors)))
-                else:
-                    swap(f"{path}.weight", _merged(module, module.weight, factors))
-            yield
+        def swap(name: str, value: Tensor) -> None:
+            path, _, attribute = name.rpartition(".")
+            parameter = getattr(network.get_submodule(path), attribute)
+            undo.append(partial(setattr, parameter, "data", parameter.data))
+            parameter.data = value.to(parameter)
+
+        for name, value in self.replaced.items():
+            swap(name, value)
+        for path, stored in self.factors.items():
+            module: Any = network.get_submodule(path)
+            factors = stored.to(module.weight.device)
+            if isinstance(module, nn.Linear) and factors.magnitude is None:
+                undo.append(partial(module._forward_hooks.pop, _HOOK_KEY, None))
+                module._forward_hooks[_HOOK_KEY] = partial(_add_update, factors)
+            else:
+                swap(f"{path}.weight", _merged(module, module.weight, factors))
 
     def merged(self, tower: Tower) -> dict[str, Stored]:
         """The weights that it changes, as `Tower.write` takes them."""

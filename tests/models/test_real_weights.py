@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import is_offline_mode, try_to_load_from_cache
 
 import modeling
 from tests.support.agreement import assert_agrees, assert_close
@@ -52,5 +53,7 @@ def test_command_answers_in_little_memory():
 @pytest.mark.parametrize("setup", [GPU_FLOAT32, *GPU_HALF])
 def test_on_the_gpu(setup):
     name = os.environ.get("MODELING_TEST_CHECKPOINT", SMOL)
+    if is_offline_mode() and not (os.path.isdir(name) or isinstance(try_to_load_from_cache(name, "config.json"), str)):
+        pytest.skip(f"{name} is not in the cache, and the hub is off. Set MODELING_TEST_CHECKPOINT to a folder.")
     real = Tiny(Path(name) if os.path.isdir(name) else name, load_oracle(name))
     assert_agrees(real, setup, length=300, chunk=96, steps=40, bound=1e-5 * real.logits(range(100)).abs().max())

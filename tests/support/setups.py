@@ -81,7 +81,7 @@ GPU_HALF = [
 def load(folder, setup=None, **options):
     """A model on a small pool that is full of NaN, so that any read of an unwritten slot shows."""
     lm = modeling.from_pretrained(folder, **{"device": "cpu", "max_cache_tokens": 2048, **(setup or {}), **options})
-    for layer in stateful_layers(lm.model):
+    for layer in stateful_layers(lm._engine.model):
         for part in layer.state.parts.values():
             if part.is_floating_point():
                 part.fill_(torch.nan)

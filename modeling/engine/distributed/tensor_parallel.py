@@ -39,11 +39,12 @@ class TensorParallelRunner(ModelRunner):
     def run(self, plan: StepPlan, running: RunningBatch, every_layer: bool = False) -> list[Launched]:
         """Ranks with different tokens of the same count would sum their outputs without noticing, so they compare."""
         digest = zlib.crc32(np.concatenate([plan.rows, plan.first, plan.counts, plan.sampling]).tobytes())
-        views = self.ranks.exchange("a step", self.jobs, digest, every_layer)
+        eager = bool(self.capture) and self.model.has_user_hooks()
+        views = self.ranks.exchange("a step", self.jobs, digest, every_layer, eager)
         if differing := [rank for rank, view in enumerate(views) if view != views[0]]:
             raise ModelingError(
                 f"Ranks 0 and {differing[0]} were given different work. With tensor_parallel, every rank must make the "
-                "same calls with the same arguments, in the same order."
+                "same calls with the same arguments and hooks, in the same order."
             )
         try:
             return super().run(plan, running, every_layer)

@@ -1,9 +1,8 @@
 """Runs the vision tower, and keeps its latest outputs: a chunk of prefill may end inside an image."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from typing import TypeAlias
 
 import torch
@@ -43,11 +42,18 @@ class ImageEncoder:
         self._batched = not invariant and tower.device.asynchronous
         self._cached: OrderedDict[tuple[int, int], Tensor] = OrderedDict()
         """Image features by adapter slot and image key, least recently used first."""
+        self._undo: list[Callable[[], object]] = []
 
     def forget(self, slot: int | None = None) -> None:
         """Drop the features of one adapter, or all."""
         for key in [key for key in self._cached if slot in (None, key[0])]:
             del self._cached[key]
+
+    def restore_tower(self) -> None:
+        """Take an adapter off the tower. After a fault, the engine calls this before all else."""
+        for undo in reversed(self._undo):
+            undo()
+        self._undo.clear()
 
     def features(self, wanted: Sequence[tuple[int, Image]]) -> tuple[list[Tensor], int]:
         """[levels, tokens, hidden] for each (adapter slot, image), and how many the tower had to compute."""
@@ -55,11 +61,12 @@ class ImageEncoder:
         keys = [(slot if slot and loaded[slot].tensors.tower else 0, image.key) for slot, image in wanted]
         missing = {key: image for key, (_, image) in zip(keys, wanted, strict=True) if key not in self._cached}
         for slot in sorted({slot for slot, _ in missing}):
-            adapter = loaded[slot].tensors.tower if slot else None
-            with adapter.applied(self.tower.network) if adapter else nullcontext():
-                for call in self._calls([image for key, image in missing.items() if key[0] == slot]):
-                    for (image, _), features in zip(call, self._run(call), strict=True):
-                        self._cached[slot, image.key] = features
+            if slot and (adapter := loaded[slot].tensors.tower):
+                adapter.apply(self.tower.network, self._undo)
+            for call in self._calls([image for key, image in missing.items() if key[0] == slot]):
+                for (image, _), features in zip(call, self._run(call), strict=True):
+                    self._cached[slot, image.key] = features
+            self.restore_tower()
         for key in keys:
             self._cached.move_to_end(key)
         size = sum(cached.nbytes for cached in self._cached.values())

@@ -88,6 +88,9 @@ class Images(Feature):
         if any(request.images for request in requests) and not usable(self.encoder, "A request").tower.loaded:
             self.encoder.tower.load()
 
+    def reset(self) -> None:
+        self.encoder.restore_tower()
+
     def forget(self, adapter: int | None) -> None:
         self.encoder.forget(adapter)
 
@@ -171,6 +174,7 @@ class CrossAttentionImages(Images):
         self.reset()
 
     def reset(self) -> None:
+        super().reset()
         self._pool = ImagePool(self._capacity)
 
     def can_admit(self, request: Request) -> bool:

@@ -76,6 +76,8 @@ class ModelRunner:
         self.ranks = ranks
         self._context = plan.context
         self._features = features
+        self.ran_with_hooks = False
+        """Whether a step has run with a user's hook on a module. The engine clears it."""
         fused = device.kernels == "triton"  # Its kernels skip the work that a row does not ask for.
         self.sampler = Sampler(layout.requests, model.vocab_size, device.torch, Needs(noise=fused, truncation=fused))
         bind_kernels(self.sampler, device.kernels, model.invariant)
@@ -167,7 +169,7 @@ class ModelRunner:
         needs = self.sampler.needs(sampling) if len(sampling) and not hooks else None
         key, recapture = None, False
         kinds = tuple(feature.input_kind(plan, running) for feature in self._features)
-        if InputKind.DYNAMIC not in kinds and (shape := self._graph_shape(plan, every_layer)):
+        if (shape := self._graph_shape(plan, every_layer)) and InputKind.DYNAMIC not in kinds:
             key = GraphKey(shape, plan.mode, bool(plan.shared), active_adapter, needs, hooks, kinds)
             key, recapture = self._graph_key(key)
             plan = pad(plan, key.shape)
@@ -209,7 +211,12 @@ class ModelRunner:
         return output
 
     def _graph_shape(self, plan: StepPlan, every_layer: bool) -> GraphShape | None:
-        if every_layer or self.capture < (Capture.DECODE if plan.mode is ForwardMode.DECODE else Capture.ALWAYS):
+        self.ran_with_hooks |= (hooked := self.model.has_user_hooks())  # A CUDA graph would skip them.
+        if (
+            every_layer
+            or hooked
+            or self.capture < (Capture.DECODE if plan.mode is ForwardMode.DECODE else Capture.ALWAYS)
+        ):
             return None
         return graph_shape(plan, self._context)
 
