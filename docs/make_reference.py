@@ -12,7 +12,7 @@ from modeling.cli import build_parser
 from modeling.cli.flags import flag_of
 from modeling.options.definition import model_of
 from modeling.options.evaluation import EvaluationKeywords
-from modeling.options.loading import EngineKeywords, ModelKeywords, TransformersKeywords
+from modeling.options.loading import ConfigKeywords, EngineKeywords, ModelKeywords, TransformersKeywords
 from modeling.options.sampling import CompletionKeywords, ToolKeywords
 
 PAGE = Path(__file__).with_name("reference") / "api.md"
@@ -20,6 +20,10 @@ OPTION_SETS = {
     "Options of the model": ("For `from_pretrained`, `from_config`, `load_model` and `sweep`.", ModelKeywords),
     "Options of the engine": ("For the same calls but `load_model`.", EngineKeywords),
     "Options of transformers": ("Accepted when loading from Python. They have no flags.", TransformersKeywords),
+    "Options that change the config": (
+        "They replace the config's keys of the same name, and `config=` replaces all of it. They have no flags.",
+        ConfigKeywords,
+    ),
     "Options of generation": ("For `complete`, `chat` and `stream`.", CompletionKeywords),
     "Options of the chat template": ("For `chat` and `stream`.", ToolKeywords),
     "Options of evaluation": ("For `evaluate`, `sweep` and `EvaluationCallback`.", EvaluationKeywords),

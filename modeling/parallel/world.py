@@ -3,7 +3,8 @@
 import atexit
 import functools
 import os
-from typing import NamedTuple, TypeVar
+from datetime import timedelta
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,8 @@ from modeling.parallel.process_group import ALONE, Ranks
 T = TypeVar("T")
 BALANCE = 0.9
 """The least share of the best-off rank's free memory that every rank must have before loading."""
+LATE_RANK = timedelta(hours=6)
+"""How long ranks wait for one that is alive but late, as in a long download, unless the script's group waits longer."""
 
 
 class World(NamedTuple):
@@ -101,7 +104,9 @@ def _split(world: object, width: int, device: torch.device | None) -> Ranks:
     """This rank's run of `width` neighbours, in groups that carry nothing of the script's. `world` is only a key."""
     if width == 1:
         return ALONE
-    hosts, rank = dist.new_subgroups(width, backend="gloo")[0], dist.get_rank() % width
+    group: Any = dist.group.WORLD
+    timeout = max(LATE_RANK, *(group._get_backend(kind).options._timeout for kind in group._device_types))
+    hosts, rank = dist.new_subgroups(width, backend="gloo", timeout=timeout)[0], dist.get_rank() % width
     if device is None:
         return Ranks(rank, width, hosts)
     ranks = Ranks(rank, width, hosts, dist.new_subgroups(width, backend="gloo" if device.type == "cpu" else None)[0])

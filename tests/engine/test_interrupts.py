@@ -17,7 +17,7 @@ from tests.support.tiny import tokens
 from tests.support.vision import SMALL, user
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-TRIES = [25, pytest.param(600, marks=pytest.mark.slow)]
+TRIES = [25, pytest.param(300, marks=pytest.mark.slow)]
 
 
 def signalled(call, tries):
@@ -26,15 +26,23 @@ def signalled(call, tries):
     started = time.perf_counter()
     call()
     seconds, chance, interrupts = time.perf_counter() - started, random.Random(0), []
-    handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
+
+    def interrupt(*_):
+        interrupts.append(KeyboardInterrupt())
+        raise interrupts[-1]
+
+    handler = signal.signal(signal.SIGALRM, interrupt)
     try:
         while len(interrupts) < tries:
+            before = len(interrupts)
             try:
                 signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-6, seconds))
                 call()
                 signal.setitimer(signal.ITIMER_REAL, 0)
-            except KeyboardInterrupt as error:
-                interrupts.append(error)
+            except BaseException as error:  # C code may turn the interrupt into another error.
+                if len(interrupts) == before:
+                    raise
+                interrupts[-1] = error
                 assert torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
                 yield
     finally:

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 from modeling import ModelingError
 from modeling.cli import main
+from tests.support.adapters import save_adapter
 from tests.support.agreement import assert_close
 from tests.support.families import CONFIGS, like_llama
 from tests.support.setups import load
@@ -110,3 +111,13 @@ def test_a_draft_model_of_a_fallback_type(llama, tmp_path):
     lm = load(llama.folder, speculate=draft.folder, draft_tokens=2)
     assert lm.complete(IDS, max_new_tokens=8, ignore_eos=True)[0].token_ids == llama.greedy(IDS[0].tolist(), 8)
     assert lm.stats.drafted_tokens
+
+
+@pytest.mark.parametrize("drafter", ["suffix", "model"])
+def test_a_drafter_with_an_adapter_that_shrank_the_vocabulary(llama, tmp_path, drafter):
+    shrunk = save_adapter(llama.folder, tmp_path, resize=200, target_modules=["embed_tokens", "lm_head"])
+    lm = load(llama.folder, speculate=llama.folder if drafter == "model" else drafter, draft_tokens=3)
+    prompt = [token % 200 for token in tokens(30, 0)]
+    lm.complete([prompt], max_new_tokens=30, ignore_eos=True)
+    lm.load_adapter(tmp_path)
+    assert lm.complete([prompt], max_new_tokens=30, ignore_eos=True)[0].token_ids == shrunk.greedy(prompt, 30)

@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import torch
 from huggingface_hub import constants, hf_hub_download
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
@@ -133,6 +134,15 @@ def test_a_revision_has_its_extra_chat_templates_and_may_have_a_stale_index(hub,
         assert_is(lm, llama)
     with pytest.raises(ModelingError, match="Revision Not Found"):
         hub.load()
+
+
+def test_an_index_may_list_further_shards_beside_model_safetensors(hub, llama):
+    tensors = load_file(llama.folder / "model.safetensors")
+    weight_map = dict.fromkeys(tensors, "model.safetensors") | {"lm_head.weight": "model_head.safetensors"}
+    save_file({"lm_head.weight": tensors.pop("lm_head.weight")}, hub.model / "model_head.safetensors")
+    save_file(tensors, hub.model / "model.safetensors")
+    (hub.model / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    assert_is(hub.load(), llama)
 
 
 @pytest.mark.parametrize("faults", [{"files": "gate"}, {"api": 503, "files": 503}, {"api": "stall"}], ids=str)

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 from contextlib import closing
+from datetime import timedelta
 
 import pytest
 import torch
@@ -163,6 +164,19 @@ def test_an_error_in_the_script_does_not_wait_to_close(family):
     with closing(Processes(2)) as processes:
         first, _ = processes(raise_outside_a_call, family("mixtral").folder)
     assert "peer" in first
+
+
+def patience(rank, folder, hours):
+    dist.init_process_group("gloo", timeout=timedelta(hours=hours))
+    with load(folder, tensor_parallel=2) as lm:
+        group = lm._engine.world.model._groups["hosts"]
+        return group._get_backend(torch.device("cpu")).options._timeout
+
+
+@pytest.mark.parametrize(("hours", "expected"), [(0.1, 6), (50, 50)])
+def test_a_late_rank_is_waited_for_as_long_as_the_script_says(llama, hours, expected):
+    with closing(Processes(2)) as processes:
+        assert processes(patience, llama.folder, hours) == [timedelta(hours=expected)] * 2
 
 
 def load_differently(rank, folder):
