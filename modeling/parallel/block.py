@@ -43,7 +43,7 @@ class Block:
     def children(self, kind: type[M]) -> list[M]:
         return [child for child in self.module.children() if isinstance(child, kind)]
 
-    def local_range(self, count: int, what: str, repeatable: bool = False) -> range:
+    def own(self, count: int, what: str, repeatable: bool = False) -> range:
         """This rank's range of `count` heads or channels. With too few `repeatable` ones, neighbours hold the same."""
         rank, size = self.ranks.rank, self.ranks.size
         if count % size and not (repeatable and size % count == 0):
@@ -84,5 +84,5 @@ class Block:
         if isinstance(size, Whole):
             return range(size)
         if isinstance(size, int):
-            return self.local_range(size, "channels")
-        return scaled(heads.get(size[0]) or self.local_range(size[0], "groups"), size[1])
+            return self.own(size, "channels")
+        return scaled(heads.get(size[0]) or self.own(size[0], "groups"), size[1])

@@ -14,8 +14,8 @@ def shard_gated_delta(block: Block) -> str:
     if not isinstance(net := block.module, GatedDeltaNet):
         raise CannotShard("it is not in a GatedDeltaNet")
     spec = net.recurrence.spec
-    values = block.local_range(spec.value_heads, "value heads")
-    keys = block.local_range(spec.key_heads, "key heads", repeatable=True)
+    values = block.own(spec.value_heads, "value heads")
+    keys = block.own(spec.key_heads, "key heads", repeatable=True)
     key = (spec.key_heads * spec.key_dim, scaled(keys, spec.key_dim))
     value, gate = (spec.value_heads * spec.value_dim, scaled(values, spec.value_dim)), (spec.value_heads, values)
     block.shard_outputs(net.in_proj, *end_to_end([key, key, value, value, gate, gate]))
@@ -32,7 +32,7 @@ def shard_kda(block: Block) -> str:
     if not isinstance(net := block.module, KimiDeltaAttention):
         raise CannotShard("it is not in a KimiDeltaAttention")
     spec = net.recurrence.spec
-    heads = block.local_range(spec.value_heads, "heads")
+    heads = block.own(spec.value_heads, "heads")
     channels = block.shard_linears({spec.value_heads: heads})
     block.shard(net, "filters", 0, *end_to_end([(net.width, channels)] * 3))
     block.shard(net, "dt_bias", 0, channels)
@@ -48,8 +48,8 @@ def shard_mamba2(block: Block) -> str:
     if mixer.norm and spec.widths[0] % (mixer.norm_size * block.ranks.size):
         raise CannotShard("its gated norm spans the heads of several ranks")
     heads, groups = (
-        block.local_range(spec.heads, "Mamba-2 heads"),
-        block.local_range(spec.groups, "Mamba-2 groups", repeatable=True),
+        block.own(spec.heads, "Mamba-2 heads"),
+        block.own(spec.groups, "Mamba-2 groups", repeatable=True),
     )
     inner, state = (spec.widths[0], scaled(heads, spec.head_dim)), (spec.widths[1], scaled(groups, spec.state_size))
     block.shard_outputs(mixer.in_proj, *end_to_end([inner, inner, state, state, (spec.heads, heads)]))

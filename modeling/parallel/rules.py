@@ -32,7 +32,7 @@ def shard_moe(block: Block) -> str:
     moe = block.module
     assert isinstance(moe, MixtureOfExperts)
     experts, width = moe.experts, moe.experts.width
-    local = block.local_range(width, "channels in each expert")
+    local = block.own(width, "channels in each expert")
     for name in ("gate_up_proj", "gate_up_proj_bias"):
         block.shard(experts, name, 1, *end_to_end([(width, local)] * len(experts.segments)))
     block.shard(experts, "down_proj", 2, local)
@@ -51,8 +51,8 @@ def _shard_heads(block: Block, count: int, kv_count: int) -> tuple[range, range]
     """The projections, QK-norms, sinks and output groups. Returns this rank's query heads and KV heads."""
     if not all(isinstance(size, tuple) and size[0] in (count, kv_count) for size in _column_sizes(block)):
         raise CannotShard("its column layers are not given in heads")
-    query_heads = block.local_range(count, "attention heads")
-    heads = {kv_count: block.local_range(kv_count, "KV heads", repeatable=True), count: query_heads}
+    query_heads = block.own(count, "attention heads")
+    heads = {kv_count: block.own(kv_count, "KV heads", repeatable=True), count: query_heads}
     block.shard_linears(heads)
     for norm in block.children(Norm):
         if norm.weight.dim() == 2 and (run := heads.get(len(norm.weight))):
@@ -62,7 +62,7 @@ def _shard_heads(block: Block, count: int, kv_count: int) -> tuple[range, range]
         if hasattr(owner, "sinks"):
             block.shard(owner, "sinks", 0, query_heads)
     for grouped in block.children(GroupedLinear):
-        groups = block.local_range(grouped.groups, "groups")
+        groups = block.own(grouped.groups, "groups")
         block.shard(grouped, "weight", 0, scaled(groups, len(grouped.weight) // grouped.groups))
         grouped.groups = len(groups)
     return query_heads, heads[kv_count]
