@@ -27,6 +27,7 @@ from modeling.kernels.reference.norm import Normalisation, normalise
 from modeling.kernels.reference.rope_tables import rotate_by_tables
 from modeling.kernels.reference.routing import Routes
 from modeling.layers.dispatch import KernelOp
+from modeling.layers.user_hooks import is_hooked
 
 _ROPE = "apply_rotary_pos_emb"
 _FUNCTIONS = {type(ACT2FN["silu"]): "silu", type(ACT2FN["gelu_pytorch_tanh"]): "gelu_tanh"}
@@ -125,7 +126,7 @@ class Fusions(nn.Module):
         return self.normalise(_rows(x), Normalisation(module.weight, module.variance_epsilon)).view(x.shape)
 
     def _mlp(self, module: Any, x: Tensor) -> Tensor:
-        if not x.numel():
+        if not x.numel() or is_hooked(module):
             return type(module).forward(module, x)
         gate, up = module.gate_proj(x), module.up_proj(x)
         gated = self.gate(_rows(up), _rows(gate), None, math.gcd(up.shape[-1], 2048), 0.0, True)

@@ -6,6 +6,7 @@ from modeling.attention import AttentionSpec, ForwardBatch, RadixAttention
 from modeling.layers.elementwise import QKVNorm
 from modeling.layers.linear import Linear
 from modeling.layers.norm import Norm, RMSNorm
+from modeling.layers.user_hooks import is_hooked
 
 
 class SelfAttention(nn.Module):
@@ -51,7 +52,7 @@ class NormedAttention(SelfAttention):
     def project(self, x: Tensor, norm: Norm | None) -> tuple[Tensor, ...]:
         q, k, v = super().project(x, norm)
         heads = (-1, self.attention.spec.head_dim)
-        if self.fused_norms:
+        if self.fused_norms and not is_hooked(self.q_norm, self.k_norm):
             return *self.fused_norms(q, k, weights=(self.q_norm.weight, self.k_norm.weight)), v
         return self.q_norm(q.unflatten(1, heads)), self.k_norm(k.unflatten(1, heads)), v
 

@@ -65,10 +65,12 @@ class CausalLM(nn.Module):
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         self.has_user_hooks()
-        return super().__call__(*arguments, **keywords)
+        hidden = super().__call__(*arguments, **keywords)
+        self._user_hooks.refuse_bypassed()
+        return hidden
 
     def has_user_hooks(self) -> bool:
-        """Whether any module has a user's forward hook. From now on, such a hook may keep what it is given."""
+        """Whether any module has a user's forward hook. From now on, such a hook sees what it would in transformers."""
         return self._user_hooks.guard(self)
 
     @classmethod

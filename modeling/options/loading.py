@@ -59,8 +59,18 @@ def _quantize(config: Any) -> str:
     return "nf4"
 
 
+_ONLY_BY_DEFAULT = {
+    **dict.fromkeys(("max_memory", "offload_folder", "gguf_file", "variant", "proxies", "tp_plan", "tp_size")),
+    **dict.fromkeys(("device_mesh", "state_dict", "key_mapping", "code_revision", "adapter_kwargs")),
+    **dict.fromkeys(("load_in_8bit", "load_in_4bit", "ignore_mismatched_sizes", "output_loading_info"), False),
+    **dict.fromkeys(("offload_state_dict", "offload_buffers", "from_tf", "from_flax", "use_kernels"), False),
+    **dict.fromkeys(("output_hidden_states", "output_attentions", "use_flash_attention_2"), False),
+    "return_dict": True,
+}
+"""Arguments of transformers' `from_pretrained` that are accepted at their default value, which changes nothing."""
 _ALIASES: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "torch_dtype": ("dtype", parse_dtype),
+    "use_auth_token": ("token", lambda token: token),
     "device_map": ("device", _single_device),
     "quantization_config": ("quantize", _quantize),
 }
@@ -145,6 +155,7 @@ class ConfigKeywords(TypedDict, total=False):
     rope_theta: Annotated[Float | None, option(None, "The base of RoPE", gt=0)]
     max_position_embeddings: Annotated[Count | None, option(None, "The context length")]
     sliding_window: Annotated[Count | None, option(None, "The size of the sliding window")]
+    tie_word_embeddings: Annotated[Bool | None, option(None, "Whether the LM head is the embedding table")]
     pad_token_id: Annotated[Int | None, option(None, "The token that a classifier skips at the end of its input")]
 
 
@@ -163,6 +174,9 @@ class LoadOptions(model_of(PretrainedKeywords)):  # type: ignore[misc]
                 if given.get(name) not in (None, "auto") and parse(given[name]) != parse(value):
                     raise ModelingError(f"{alias}={value!r} contradicts {name}={given[name]!r}.")
                 given[name] = parse(value)
+        for name, default in _ONLY_BY_DEFAULT.items():
+            if (value := given.pop(name, None)) is not None and value is not default:
+                raise ModelingError(f"transformers' {name}={value!r:.60} is not implemented, only {name}={default}.")
         super().__init__(**given)
         self._check_combinations()
 

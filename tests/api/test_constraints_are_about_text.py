@@ -195,3 +195,31 @@ def test_whole_output_is_valid_under_its_schema(lm, schema):
 def test_whole_output_matches_its_regex(lm, pattern):
     for out in lm.complete([PROMPT], regex=pattern, **SAMPLED | {"max_new_tokens": 300}):
         assert out.finish_reason == "eos" and re.fullmatch(pattern, out.content), out
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "string", "pattern": r"^\p{L}$"},
+        {"type": "array", "items": [{"type": "boolean"}], "additionalItems": False},
+        {"type": "integer", "minimum": 0, "exclusiveMinimum": True, "maximum": 1},
+        {"type": "integer", "minimum": 7, "maximum": 2**63 - 1, "enum": [7]},
+    ],
+)
+def test_older_drafts_and_patterns_that_python_lacks(llama, schema):
+    (out,) = load(llama.folder).complete(["a"], json_schema=schema, max_new_tokens=40)
+    assert out.finish_reason == "eos"
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        ({"city": "string"}, "'city' but no keyword"),
+        ({"type": "boolean", "$id": 5}, "id must be text"),
+        ({"const": 12345678901234567890123}, r"2 \*\* 53"),
+        ({"type": "integer", "minimum": 2**53 + 1}, r"2 \*\* 53"),
+    ],
+)
+def test_schemas_that_would_mislead_are_refused(llama, schema, message):
+    with pytest.raises(ModelingError, match=message):
+        load(llama.folder).complete(["a"], json_schema=schema)

@@ -8,8 +8,10 @@ import torch
 
 from modeling import ModelingError
 from tests.support.agreement import assert_close
+from tests.support.families import CONFIGS
 from tests.support.setups import GPU_FLOAT32, INTERPRETED, TORCH, load
-from tests.support.tiny import Tiny, load_oracle, tokens
+from tests.support.stateful import CONFIGS as STATEFUL
+from tests.support.tiny import Tiny, load_oracle, save_tiny, tokens
 
 PAIR = (tokens(40, 0), tokens(3, 1))
 
@@ -81,6 +83,46 @@ def test_a_hook_that_steers_counts_exactly_while_it_is_there(llama, setup):
             assert lm.complete([PAIR[0]], max_new_tokens=6, ignore_eos=True)[0].token_ids == steered.greedy(PAIR[0], 6)
     assert_close(scored(lm), llama.logprobs(*PAIR))
     assert not lm.model.layers[0]._forward_hooks
+
+
+@pytest.mark.parametrize("setup", [TORCH, GPU_FLOAT32])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gemma2", "deepseek_v3"])
+def test_a_hook_on_a_sublayer_sees_and_changes_what_it_does_in_transformers(family, setup, tmp_path):
+    tiny = save_tiny(tmp_path, CONFIGS[family])
+    lm, seen = load(tmp_path, setup), []
+
+    def halve(_, inputs, output):
+        first = output[0] if isinstance(output, tuple) else output
+        seen.append([tensor.flatten().cpu().clone() for tensor in (first, *inputs[:1])])
+        first.mul_(0.5)
+
+    paths = ["input_layernorm", "self_attn", "self_attn.o_proj", "post_attention_layernorm", "mlp"]
+    for path in [*paths, "self_attn.q_norm"] if family == "qwen3_moe" else paths:
+        hooks = [m.layers[1].get_submodule(path).register_forward_hook(halve) for m in (tiny.oracle.model, lm.model)]
+        assert_close(lm(torch.tensor([PAIR[0]])).logits[0], tiny.logits(PAIR[0]))
+        for ours, theirs in zip(seen.pop(0), seen.pop(), strict=False):
+            assert_close(ours, theirs)
+        for hook in hooks:
+            hook.remove()
+
+
+def test_a_hook_that_would_never_run_is_refused_unless_all_modules_have_it(tmp_path):
+    tiny = save_tiny(tmp_path, CONFIGS["deepseek_v3"])
+    lm = load(tmp_path)
+    lm.model.layers[0].self_attn.kv_b_proj.register_forward_hook(lambda *_: None)
+    with pytest.raises(ModelingError, match=r"kv_b_proj is computed inside layers\.0\.self_attn"):
+        scored(lm)
+    for module in lm.model.modules():
+        module.register_forward_hook(lambda *_: None)
+    assert_close(scored(lm), tiny.logits(PAIR[0] + PAIR[1]).log_softmax(1)[range(39, 42), PAIR[1]])
+
+
+@pytest.mark.parametrize("family", sorted(STATEFUL))
+def test_a_hook_changes_no_familys_result(stateful, family):
+    lm = load(stateful(family).folder)
+    expected = scored(lm)
+    lm.model.register_forward_hook(lambda *_: None)
+    assert_close(scored(lm), expected)
 
 
 @pytest.mark.parametrize("copier", [pickle.dumps, copy.deepcopy])

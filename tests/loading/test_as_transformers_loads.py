@@ -27,7 +27,10 @@ def with_keys(folder, **keys):
 
 def test_arguments_without_effect(llama):
     idle = {"quantization_config": None, "use_cache": False, "use_safetensors": True, "weights_only": True}
-    lm = load(llama.folder, **idle, force_download=False, trust_remote_code=True)
+    idle |= {"load_in_8bit": False, "max_memory": None, "return_dict": True, "tie_word_embeddings": False}
+    with pytest.raises(ModelingError, match="load_in_8bit=True is not implemented"):
+        load(llama.folder, load_in_8bit=True)
+    lm = load(llama.folder, **idle, use_auth_token=False, force_download=False, trust_remote_code=True)
     assert_close(lm(IDS).logits[0], llama.logits(IDS[0]))
     assert torch.equal(lm.get_input_embeddings()(IDS[0]), llama.oracle.get_input_embeddings()(IDS[0]))
     assert torch.equal(lm.get_output_embeddings().weight, llama.oracle.lm_head.weight)

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeGuard
 
@@ -20,9 +21,12 @@ _ASSERTIONS = (
 )
 _KEYWORDS = {*_ONE, *_LISTED, *_NAMED, *_ASSERTIONS}
 _ANNOTATIONS = {"title", "description", "default", "examples", "example", "discriminator", "xml", "externalDocs"}
+_ROOT_KEYS = {"$schema", "$id", "$comment", "x-guidance"}
 _WRAPPED_IN = ("json_schema", "function", "schema", "parameters", "input_schema")
 _BESIDE_WRAPPED = {"type", "name", "description", "strict"}
 _NUDGE = 1e-9
+_EXACT_INTEGERS = 2**53
+"""llguidance holds numbers as float64."""
 
 
 def read_schema(value: Any) -> Any:
@@ -35,6 +39,12 @@ def read_schema(value: Any) -> Any:
     _check_depth(schema, schema, 0, {})
     for subschema in _walk(schema):
         _refuse_unenforced(subschema)
+    if (
+        isinstance(schema, dict)
+        and not schema.keys() & _KEYWORDS
+        and (keys := schema.keys() - _ANNOTATIONS - _ROOT_KEYS)
+    ):
+        raise ModelingError(f"json_schema has {min(keys)!r} but no keyword, so it allows any JSON. Use 'properties'.")
     return schema
 
 
@@ -53,10 +63,33 @@ def for_llguidance(schema: Any) -> Any:
     return schema
 
 
+def validator_for(schema: Any) -> Any:
+    """A `jsonschema` validator that fetches nothing: of the named draft, or the newest in which the schema is legal."""
+    from jsonschema import Draft4Validator, Draft7Validator, Draft202012Validator, validators
+    from referencing import Registry
+
+    named = isinstance(schema, dict) and validators.validator_for(schema, Draft202012Validator)
+    drafts = [draft for draft in (named, Draft202012Validator, Draft7Validator, Draft4Validator) if draft]
+    if not any(map(_depends_on_draft, _walk(schema))):
+        return drafts[0](schema, registry=Registry())
+    for draft in drafts:
+        if (problem := next(draft(draft.META_SCHEMA).iter_errors(schema), None)) is None:
+            return draft(schema, registry=Registry())
+    raise ModelingError(f"json_schema is legal in no draft of JSON Schema: {problem and problem.message:.200}.")
+
+
+def _depends_on_draft(schema: Mapping[str, Any]) -> bool:
+    """Checking a whole schema against its draft's is slow, so it is done only for these keys."""
+    older = {"items": list, "exclusiveMinimum": bool, "exclusiveMaximum": bool}
+    return any(isinstance(schema.get(key), kind) for key, kind in older.items())
+
+
 def violation(validator: Any, text: str) -> str | None:
     """Why `text` is not valid under the schema of a `jsonschema` validator, or None if it is."""
     try:
         error = next(validator.iter_errors(json.loads(text)), None)
+    except re.error:  # Python lacks this syntax, such as \p{L}. llguidance has enforced the pattern.
+        return None
     except (ValueError, OverflowError, RecursionError) as problem:
         return str(problem)
     return error and f"{error.message:.200}"
@@ -122,6 +155,14 @@ def _refuse_unenforced(schema: Mapping[str, Any]) -> None:
         looks_like_schema = isinstance(schema[key], dict) and schema[key].keys() & _KEYWORDS
         if looks_like_schema and not key.startswith(("x-", "$", "unevaluated", "content")):
             raise ModelingError(f"json_schema has a schema under {key!r}, which is no keyword. Put it in 'properties'.")
+    for key in ("$id", "$schema", "$anchor"):
+        if not isinstance(schema.get(key, ""), str):
+            raise ModelingError(f"json_schema's {key} must be text, not {schema[key]!r:.60}.")
+    listed = [schema.get("const"), *(schema["enum"] if isinstance(schema.get("enum"), list) else ())]
+    sizes = [abs(value) for value in listed if type(value) is int]
+    sizes += [sign * schema[key] for key, sign in (("minimum", 1), ("maximum", -1)) if type(schema.get(key)) is int]
+    if max(sizes, default=0) > _EXACT_INTEGERS:
+        raise ModelingError("json_schema cannot be enforced: it needs an integer beyond the limit of 2 ** 53.")
     free_keys = schema.get("patternProperties") or schema.get("additionalProperties") is not False
     least, required = schema.get("minProperties", 0), schema.get("required", [])
     if free_keys and isinstance(least, int) and isinstance(required, list) and least > len(required) + 1:

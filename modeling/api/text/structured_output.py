@@ -135,12 +135,5 @@ def _compile(name: str, value: Any, encoder: Prompts, ends: Sequence[int]) -> Co
     matcher.compute_bitmask()
     if problems := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
         raise ModelingError(f"{name} cannot be enforced: {'; '.join(problems):.400}")
-    check = None if schema is None else partial(json_schema.violation, _validator(schema))
+    check = None if schema is None else partial(json_schema.violation, json_schema.validator_for(schema))
     return CompiledGrammar(matcher, tokens, eos, [token for token in ends if token not in eos], check)
-
-
-def _validator(schema: Any) -> Any:
-    from jsonschema import Draft202012Validator, validators
-    from referencing import Registry
-
-    return validators.validator_for(schema, Draft202012Validator)(schema, registry=Registry())  # It fetches nothing.

@@ -11,9 +11,4 @@ def donate(residual: Tensor) -> Tensor:
 
 def take_donated(residual: Tensor) -> bool:
     """Whether `residual` may be overwritten. The promise holds once: the result in its place is not donated."""
-    return vars(residual).pop("donated", False) and "withheld" not in vars(residual)
-
-
-def withhold(tensor: Tensor) -> None:
-    """Someone else holds `tensor`, so no donation of it counts."""
-    tensor.withheld = True  # type: ignore[attr-defined]
+    return vars(residual).pop("donated", False)
