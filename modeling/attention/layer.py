@@ -54,8 +54,15 @@ class StatefulLayer(nn.Module, Generic[SpecT]):
         self.state = LayerState(0, {})
         self.host_batches: HostBatches | None = None
         """Checks the batches of a host engine. `attach_state` sets it."""
+        self.kv_quantiser: nn.Module | None = None
+        """Rounds keys and values on their way to the backend, where a quantised checkpoint declares that."""
 
     def run(self, inputs: Any, batch: ForwardBatch) -> torch.Tensor:
+        if self.kv_quantiser:
+            return self.kv_quantiser(self._run_backend, inputs, batch)
+        return self._run_backend(inputs, batch)
+
+    def _run_backend(self, inputs: Any, batch: ForwardBatch) -> torch.Tensor:
         if self.binding is None:
             raise ModelingError("This layer has no backend: load its model with from_pretrained or load_model.")
         if self.state.page_size not in (None, batch.table.page_size):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from modeling import checks
 from modeling.errors import ModelingError, unknown
 from modeling.kernels.reference.experts import Stacked, mix_experts
+from modeling.kernels.reference.rounding import Rounding
 from modeling.kernels.reference.routing import SCORES, Routes, Routing, route
 from modeling.layers.dispatch import KernelOp
 from modeling.layers.linear import Linear
@@ -48,9 +49,16 @@ class Router(nn.Module):
         self.weight = parameter(experts, hidden)
         self.bias = parameter(experts) if bias else None
         self.e_score_correction_bias = buffer(experts, dtype=torch.float32) if corrected else None
+        self.quantiser: nn.Module | None = None
+        """Rounds the inputs, where a checkpoint has quantised the router too."""
 
     def forward(self, x: Tensor, norm: Norm | None = None, ids: Tensor | None = None) -> tuple[Tensor, Routes]:
         """norm(x) and its routes. `ids` [tokens, top_k] are experts chosen in another way, which need only weights."""
+        if self.quantiser:
+            x = norm(x) if norm else x
+            return x, self.route(
+                self.quantiser(x), self.weight, self.bias, self.routing, self.e_score_correction_bias, ids
+            )[1]
         operands = norm.operands() if norm else None
         return self.route(x, self.weight, self.bias, self.routing, self.e_score_correction_bias, ids, operands)
 
@@ -83,9 +91,16 @@ class Experts(nn.Module):
         self.gate_up_proj_bias = parameter(count, len(self.segments) * width) if bias else None
         self.down_proj_bias = parameter(count, hidden) if bias else None
         self.activation = activation(function, gated=gated, limit=limit, shift=shift)
+        self.roundings: dict[str, Rounding] = {}
+        """The rounding of each weight's inputs that the checkpoint declares, by the weight's name."""
+
+    @property
+    def has_scales_by_expert(self) -> bool:
+        return any(len(rounding.calibrated) > 1 for rounding in self.roundings.values())
 
     def forward(self, x: Tensor, routes: Routes, residual: Tensor | None = None) -> Tensor:
-        gate_up, down = Stacked(self.gate_up_proj, self.gate_up_proj_bias), Stacked(self.down_proj, self.down_proj_bias)
+        gate_up = Stacked(self.gate_up_proj, self.gate_up_proj_bias, self.roundings.get("gate_up_proj"))
+        down = Stacked(self.down_proj, self.down_proj_bias, self.roundings.get("down_proj"))
         return self.mix(x, routes, gate_up, down, self.activation, residual)
 
     def pieces(self, path: str) -> Iterator[Piece]:

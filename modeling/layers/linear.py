@@ -4,11 +4,13 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Literal, TypeAlias
 
+import torch
 from torch import Tensor, nn
 
 from modeling.errors import ModelingError
-from modeling.kernels.reference.activation import Activation
-from modeling.kernels.reference.linear import linear
+from modeling.kernels.reference.activation import Activation, activate
+from modeling.kernels.reference.linear import linear, rounded_linear
+from modeling.kernels.reference.rounding import Rounding
 from modeling.layers.dispatch import KernelOp
 from modeling.layers.norm import Norm
 from modeling.layers.weights import Piece, parameter
@@ -40,6 +42,10 @@ class Linear(nn.Module):
     """
 
     linear = KernelOp(linear)
+    rounded_linear = KernelOp(rounded_linear)
+    activate = KernelOp(activate)
+    roundings: tuple[tuple[slice, Rounding | None], ...] = ()
+    """The rounding of the inputs that the checkpoint declares, for each run of outputs that share one."""
 
     def __init__(
         self, inputs: Size, outputs: Size | Mapping[str, Size], role: Role = "replicated", bias: bool = False
@@ -58,7 +64,17 @@ class Linear(nn.Module):
         self, x: Tensor, norm: Norm | None = None, activation: Activation | None = None, residual: Tensor | None = None
     ) -> Tensor:
         """residual + activation(linear(norm(x))). `residual` stays as it is on every device, unless it was donated."""
-        return self.linear(x, self.weight, self.bias, norm.operands() if norm else None, activation, residual)
+        operands = norm.operands() if norm else None
+        if not self.roundings:
+            return self.linear(x, self.weight, self.bias, operands, activation, residual)
+        if len(self.roundings) == 1 and (rounding := self.roundings[0][1]):
+            return self.rounded_linear(x, rounding, self.weight, self.bias, operands, activation, residual)
+        products = []
+        for rows, rounding in self.roundings:
+            layer = (self.weight[rows], None if self.bias is None else self.bias[rows], operands)
+            products.append(self.rounded_linear(x, rounding, *layer) if rounding else self.linear(x, *layer))
+        y = self.activate(torch.cat(products, -1), activation) if activation else torch.cat(products, -1)
+        return y if residual is None else y.add_(residual)
 
     def split(self, y: Tensor) -> tuple[Tensor, ...]:
         """Split an output of this layer into its segments."""

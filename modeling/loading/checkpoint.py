@@ -43,7 +43,7 @@ class Checkpoint:
     def __init__(self, model: CausalLM, files: Sequence[Path], origin: str) -> None:
         self.files, self._targets = files, Targets(model)
         form = format_of(model.config)
-        self._quantised = form and QuantisedFiles(files, form, self._targets)
+        self.quantised = form and QuantisedFiles(files, form, self._targets)
         self._filled = self._targets.check(self._headers())
         self.unused = self._targets.unused
         missing = self._targets.missing(self._filled)
@@ -57,7 +57,7 @@ class Checkpoint:
             raise ModelingError(f"{where} lacks tensors that the config calls for: {names}{remainder}.")
 
     def _read(self, file: Path, values: bool = True) -> Iterator[Stored]:
-        return self._quantised.read(file, values) if self._quantised else read_weight_file(file)
+        return self.quantised.read(file, values) if self.quantised else read_weight_file(file)
 
     def _headers(self) -> Iterator[Stored]:
         for file in self.files:

@@ -19,6 +19,7 @@ from modeling.layers.draft_head import DraftHead
 from modeling.loading.checkpoint import Checkpoint
 from modeling.loading.draft_networks import open_draft_network
 from modeling.loading.model_config import ModelConfig
+from modeling.loading.quantised.activations import add_quantisers
 from modeling.loading.quantised.packing import pack_weights
 from modeling.loading.remote_code import refuse_unknown_code
 from modeling.loading.weight_files import find_weight_files
@@ -125,6 +126,7 @@ def _plan(
     dtype, dtype_reason = choose_dtype(device, model, options.dtype, stored_dtype)
     resolution = registry.resolve(model.specs, device, options.replace(dtype=dtype))
     pack_weights(model, options.quantize, checkpoint.pieces() if checkpoint else None)
+    add_quantisers(model, checkpoint.quantised if checkpoint else None, options.kv_cache_dtype)
     context = resolution.context_length(model.context_length)
     return LoadPlan(options, model, checkpoint, device, dtype, dtype_reason, resolution, sharding, context)
 

@@ -49,7 +49,7 @@ class AdaptedExperts(nn.Module):
     def forward(self, x: Tensor, routes: Routes, residual: Tensor | None = None) -> Tensor:
         weights: dict[str, Tensor] = dict(self.base.named_parameters())
         changes, ids = self._changes, routes.ids.flatten()
-        if len(ids) < self.count and not self._invariant:
+        if len(ids) < self.count and not (self._invariant or self.has_scales_by_expert):
             weights = {name: plain(stacked).index_select(0, ids) for name, stacked in weights.items()}
             changes = {
                 name: ExpertFactors(*(f.index_select(0, ids) for f in factors)) for name, factors in changes.items()

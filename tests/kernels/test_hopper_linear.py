@@ -146,7 +146,7 @@ def test_grouped_by_expert(name, tokens):
     merit = torch.rand(tokens, count, device=DEVICE) + torch.linspace(1, 0, count, device=DEVICE)  # some stay idle
     x, routes = randn(tokens, hidden), Routes(merit.topk(2).indices.int(), torch.rand(tokens, 2, device=DEVICE))
     assert all(hopper_tiles.fits(layer.weight, x.dtype) for layer in layers)
-    wide = [Stacked(*(part.float() for part in layer)) for layer in layers]
+    wide = [Stacked(layer.weight.float(), layer.bias.float()) for layer in layers]
     exact = reference_experts.mix_experts(x.float(), routes, *wide, GATED, x.float())
     assert_near(experts.mix_experts(x, routes, *layers, GATED, x), exact.double())
 

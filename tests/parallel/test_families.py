@@ -10,6 +10,7 @@ from tests.support import families, stateful
 from tests.support.agreement import assert_close
 from tests.support.quantised import quantise
 from tests.support.ranks import Processes
+from tests.support.rounding import PROMPTS, assert_most_agree, rounded_oracle
 from tests.support.setups import load
 from tests.support.tiny import tokens
 from tests.support.workload import alone, assert_same, run_workload
@@ -66,7 +67,7 @@ def run_packed(rank, folder, **options):
         ("mixtral", "awq", "tensor_parallel"),
         ("mixtral", "awq", "expert_parallel"),
         ("llama", "gptq-act-order", "tensor_parallel"),
-        ("deepseek_v3", "fp8-block", "tensor_parallel"),
+        ("deepseek_v3", "fp8-block-weights", "tensor_parallel"),
         ("gpt_oss", "mxfp4", "tensor_parallel"),
         ("gpt_oss", "mxfp4", "expert_parallel"),
     ],
@@ -76,6 +77,18 @@ def test_quantised_checkpoints(name, form, option, family, two, tmp_path):
     for logits, report in two(run_packed, folder, **{option: 2}):
         assert_close(logits, plain.logits(tokens(20, 0)))
         assert "of the parameters as" in report
+
+
+def run_prompts(rank, folder, **options):
+    with load(folder, **options) as lm:
+        return lm(torch.tensor(PROMPTS)).logits
+
+
+@pytest.mark.parametrize("option", ["tensor_parallel", "expert_parallel"])
+def test_calibrated_input_scales_follow_their_shards(option, family, two, tmp_path):
+    folder, oracle = rounded_oracle(family("mixtral"), "fp8-static", tmp_path)
+    for logits in two(run_prompts, folder, **{option: 2}):
+        assert_most_agree(logits, map(oracle, PROMPTS))
 
 
 def test_each_rank_rounds_its_own_share(family, two):

@@ -14,6 +14,7 @@ from tests.support.setups import GPU_BFLOAT16, GPU_FLOAT32, INTERPRETED, TORCH, 
 from tests.support.stateful import save_stateful
 from tests.support.tiny import LLAMA, save_tiny, tokens
 
+pytestmark = pytest.mark.usefixtures("without_rounding")
 DENSE = ["fp8-block", "fp8-channel", "fp8-compressed-block", "fp8-tensor", "awq", "gptq", "gptq-whole-rows"]
 CASES = [("llama", name) for name in (*DENSE, "gptq-act-order")]
 CASES += [("qwen3_moe", "awq"), ("mixtral", "gptq-act-order"), ("deepseek_v3", "fp8-block"), ("gpt_oss", "mxfp4")]

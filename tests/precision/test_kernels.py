@@ -11,8 +11,9 @@ from modeling.kernels.reference.experts import Stacked
 from modeling.kernels.reference.norm import Normalisation, normalise
 from modeling.kernels.reference.packed import PackedWeight
 from modeling.kernels.reference.quantisation import Scheme
+from modeling.kernels.reference.rounding import Rounding, fake_quantise
 from modeling.kernels.reference.routing import Routes
-from modeling.kernels.triton import experts, fp8, invariant, linear
+from modeling.kernels.triton import experts, invariant, linear, rounding
 from modeling.kernels.triton.attention import rotary
 from modeling.kernels.triton.linear import dispatch, gemm
 from tests.support.setups import DEVICE, GPU, needs_hopper, needs_interpreter
@@ -108,9 +109,38 @@ def test_packed_experts(scheme, tokens, dtype):
         for shape in ((2 * width, hidden), (hidden, width))
     ]
     x, (weights, ids) = randn(tokens, hidden, dtype=dtype), torch.rand(tokens, count, device=DEVICE).topk(2)
-    routes, wide = Routes(ids.int(), weights), [Stacked(*(part.float() for part in layer)) for layer in layers]
+    routes, wide = Routes(ids.int(), weights), [Stacked(layer.weight.float(), layer.bias.float()) for layer in layers]
     exact = reference_experts.mix_experts(x.float(), routes, *wide, GATED)
     assert_near(experts.mix_experts(x, routes, *layers, GATED), exact.double())
+
+
+@dtypes
+@pytest.mark.parametrize("tokens", [1, 9, 400] if GPU else [1, 9])
+@pytest.mark.parametrize("by_expert", [False, True])
+def test_experts_round_their_inputs(by_expert, tokens, dtype):
+    """Steps this coarse make the rounding large against a 16-bit error, and most tokens meet no tie between them."""
+    count, hidden, width = (4, 256, 32) if GPU else (3, 96, 32)
+    scales = tuple((0.7 + 0.2 * expert * by_expert, 0.0) for expert in range(count if by_expert else 1))
+    coarse = Rounding("int8", dynamic=False, calibrated=scales)
+    layers = [
+        Stacked(packed(SCHEMES["fp8-block"], count, *shape, dtype=dtype), None, coarse)
+        for shape in ((2 * width, hidden), (hidden, width))
+    ]
+    x, (weights, ids) = randn(tokens, hidden, dtype=dtype), torch.rand(tokens, count, device=DEVICE).topk(2)
+    routes, wide = Routes(ids.int(), weights), [layer._replace(weight=layer.weight.float()) for layer in layers]
+    exact = reference_experts.mix_experts(x.float(), routes, *wide, GATED)
+    errors = (experts.mix_experts(x, routes, *layers, GATED) - exact).norm(dim=1) / exact.norm(dim=1)
+    assert errors.median() <= max(4 * torch.finfo(dtype).eps, 1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 16, 64, 65, 300, 3000])
+@pytest.mark.parametrize("declared", [Rounding("e4m3"), Rounding("e4m3", False, calibrated=((0.005, 0.0),))], ids=str)
+def test_declared_fp8_inputs_are_rounded_at_every_batch_size(declared, tokens):
+    weight = packed(Scheme("e4m3", rounds_inputs=True), 2064, 2040, dtype=torch.bfloat16)
+    x = randn(tokens, 2040, dtype=torch.bfloat16)
+    exact = fake_quantise(x.float().cpu(), declared).to(DEVICE).double() @ weight.double().T
+    assert (linear.rounded_linear(x, declared, weight, None, None) - exact).norm() <= 2**-8 * exact.norm()
 
 
 @pytest.mark.gpu
@@ -119,7 +149,10 @@ def test_packed_experts(scheme, tokens, dtype):
 def test_the_fp8_product_is_that_of_the_rounded_inputs(tokens):
     weight = packed(Scheme("e4m3", rounds_inputs=True), 2064, 2040, dtype=torch.bfloat16)
     x, norm = randn(tokens, 2040, dtype=torch.bfloat16), Normalisation(randn(2040, dtype=torch.bfloat16), 1e-5)
-    residual, (codes, scales) = randn(tokens, 2064, dtype=x.dtype), fp8.quantise_per_token(x, norm, 2040)
+    residual, (codes, scales) = (
+        randn(tokens, 2064, dtype=x.dtype),
+        rounding.quantise_to_fp8(x, Rounding("e4m3"), norm, 2040),
+    )
     rounded, normed = codes.double() * scales[:, None], normalise(x.float(), norm).double()
     assert (rounded - normed).norm() <= 2**-5 * normed.norm()
     product = rounded @ weight.double().T

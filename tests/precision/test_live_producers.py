@@ -1,6 +1,7 @@
-"""Whole tiny models that compressed-tensors and bitsandbytes quantise and save here, against their dequantisation."""
+"""Whole tiny models that compressed-tensors and bitsandbytes quantise and save here, against what those compute."""
 
 import copy
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -9,7 +10,9 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from modeling.kernels.reference.packed import PackedWeight
 from tests.support.agreement import assert_close
-from tests.support.setups import load
+from tests.support.families import CONFIGS
+from tests.support.rounding import assert_rounds_like
+from tests.support.setups import GPU_FLOAT32, TORCH, load
 from tests.support.tiny import LLAMA, save_tiny, tokens
 
 pytestmark = pytest.mark.slow
@@ -31,19 +34,20 @@ def assert_packed_and_equal(folder, oracle, **options):
         return lm.explain()
 
 
-def nvfp4_in_float32(layer, arguments):
-    """The producer's `decompress_model` would round it to bfloat16."""
-    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
-    from compressed_tensors.quantization.lifecycle import dequantize
+def calibrate(model):
+    """Scales for activations, keys and values under which a few saturate. In layer 0 no two are alike."""
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        spread = 1 + torch.rand(parameter.shape, generator=generator) * ("layers.0." in name)
+        if name.endswith("_zero_point"):
+            parameter.data.fill_(-9 if name.endswith("input_zero_point") and parameter.dtype == torch.int8 else 0)
+        elif name.endswith("_scale"):
+            parameter.data.copy_(spread * (300 if "global" in name else 0.03))
 
-    codes = unpack_fp4_from_uint8(layer.weight_packed, layer.out_features, layer.in_features, torch.float32)
-    return dequantize(codes, layer.weight_scale.float(), args=arguments, global_scale=layer.weight_global_scale)
 
-
-def compress(tiny, folder, preset, kv_cache=None, inputs=None, **weights):
-    """Rounds to the nearest code, as llm-compressor's QuantizationModifier does. Returns the dequantised model."""
+def fake_quantised(tiny, preset, kv_cache=None, inputs=None, **weights):
+    """Rounds to the nearest code, as llm-compressor's QuantizationModifier does."""
     from compressed_tensors import quantization as q
-    from compressed_tensors.compressors import ModelCompressor
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     model, scheme = copy.deepcopy(tiny.oracle), q.preset_name_to_scheme(preset, ["Linear"])
@@ -51,9 +55,7 @@ def compress(tiny, folder, preset, kv_cache=None, inputs=None, **weights):
     scheme.input_activations = q.QuantizationArgs(**inputs) if inputs else scheme.input_activations
     config = q.QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"], kv_cache_scheme=kv_cache)
     q.apply_quantization_config(model, config)
-    for name, parameter in model.named_parameters():
-        if name.endswith(("_scale", "_zero_point")):
-            parameter.data.fill_(3)
+    calibrate(model)
     linears = {name: layer for name, layer in model.named_modules() if hasattr(layer, "weight_scale")}
     for layer in linears.values():
         groups = layer.weight.view(*(*layer.weight_scale.shape, 1)[:2], -1)
@@ -63,36 +65,68 @@ def compress(tiny, folder, preset, kv_cache=None, inputs=None, **weights):
         scales, zeros = calculate_qparams(groups.amin(-1), groups.amax(-1), arguments, overall)
         layer.weight_scale.data.copy_(scales.view_as(layer.weight_scale))
         layer.weight_zero_point.data.copy_(zeros.view_as(layer.weight_zero_point))
+    return model
+
+
+def compress(tiny, folder, *arguments, **changes):
+    """Saves the quantised model. Returns a function from ids to the logits that its producer computes."""
+    from compressed_tensors.compressors import ModelCompressor
+
+    model, oracle = (fake_quantised(tiny, *arguments, **changes) for _ in range(2))
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
     model.save_pretrained(folder)
     compressor.update_config(folder)
-    if preset.startswith("NVFP4"):
-        weights = [nvfp4_in_float32(layer, arguments) for layer in linears.values()]
-    else:
-        compressor.decompress_model(model)
-        weights = [layer.weight for layer in linears.values()]
-    oracle = copy.deepcopy(tiny.oracle)
-    for name, weight in zip(linears, weights, strict=True):
-        oracle.get_submodule(name).weight.data.copy_(weight)
-    return oracle
+    return lambda ids: oracle(torch.tensor([ids]), use_cache=True).logits[0]
 
 
+FP8_CACHE = {"num_bits": 8, "type": "float"}
+ASYMMETRIC_INT8 = {"num_bits": 8, "symmetric": False}
+
+
+@pytest.mark.parametrize("setup", [TORCH, GPU_FLOAT32])
 @pytest.mark.parametrize(
-    ("preset", "changes", "unapplied"),
+    ("preset", "changes", "options", "rounded"),
     [
-        ("W8A8", {}, ["activations"]),
-        ("W8A8", {"inputs": {"num_bits": 8, "symmetric": False}, "strategy": "tensor"}, ["activations"]),
-        ("FP8", {"kv_cache": {"num_bits": 8, "type": "float"}}, ["activations", "KV cache"]),
-        ("FP8_DYNAMIC", {}, []),
-        ("NVFP4", {}, ["activations"]),
-        ("NVFP4A16", {}, []),
-        ("W4A16_ASYM", {"group_size": 32}, []),
+        ("W8A8", {"inputs": ASYMMETRIC_INT8 | {"dynamic": True, "strategy": "token"}}, {}, ["activations"]),
+        ("W8A8", {"inputs": ASYMMETRIC_INT8, "strategy": "tensor"}, {}, ["activations"]),
+        ("FP8", {"kv_cache": FP8_CACHE}, {}, ["activations", "values"]),
+        ("FP8_DYNAMIC", {}, {}, ["activations"]),
+        ("NVFP4", {}, {}, ["activations"]),
+        ("NVFP4A16", {"kv_cache": FP8_CACHE | {"strategy": "attn_head"}}, {}, ["values"]),
+        ("NVFP4A16", {"kv_cache": FP8_CACHE | {"strategy": "attn_head"}}, {"kv_cache_dtype": "fp8_e4m3"}, ["values"]),
+        ("W4A16_ASYM", {"group_size": 32}, {}, []),
     ],
 )
-def test_compressed_tensors(preset, changes, unapplied, tiny, tmp_path):
-    report = assert_packed_and_equal(tmp_path, compress(tiny, tmp_path, preset, **changes))
-    assert [name for name in ("activations", "KV cache") if f"{name} is not applied" in report] == unapplied
+def test_compressed_tensors(preset, changes, options, rounded, setup, tiny, tmp_path):
+    oracle = compress(tiny, tmp_path, preset, **changes)
+    with load(tmp_path, setup, **options) as lm:
+        assert all(isinstance(weight, PackedWeight) for weight in lm.model.layers.parameters() if weight.dim() == 2)
+        assert_rounds_like(lm, oracle)
+        assert [name for name in ("activations", "values") if f"{name} rounded to" in lm.explain()] == rounded
+
+
+@pytest.mark.parametrize("setup", [TORCH, GPU_FLOAT32])
+def test_each_layer_of_w8a8_equals_the_producers(setup, tiny, tmp_path):
+    """Its scale puts each token's peak on a tie, at 127.5, so the layers must be given the very same inputs."""
+    compress(tiny, tmp_path, "W8A8")
+    oracle = fake_quantised(tiny, "W8A8").model.layers[0]
+    with load(tmp_path, setup) as lm, torch.no_grad():
+        block = lm.model.layers[0]
+        pairs = {
+            block.self_attn.qkv_proj: [oracle.self_attn.q_proj, oracle.self_attn.k_proj, oracle.self_attn.v_proj],
+            block.mlp.down_proj: [oracle.mlp.down_proj],
+        }
+        for (layer, segments), num_tokens in itertools.product(pairs.items(), (1, 5, 70)):
+            x = torch.randn(1, num_tokens, segments[0].in_features)
+            assert_close(layer(x[0].to(setup["device"])), torch.cat([segment(x)[0] for segment in segments], -1))
+
+
+def test_a_quantised_kv_cache_of_mla(tmp_path):
+    tiny = save_tiny(tmp_path / "tiny", CONFIGS["deepseek_v3"] | {"first_k_dense_replace": 9})
+    oracle = compress(tiny, tmp_path / "fp8", "FP8", FP8_CACHE)
+    with load(tmp_path / "fp8") as lm:
+        assert_rounds_like(lm, oracle)
 
 
 def in_nf4(folder, **settings):

@@ -19,6 +19,7 @@ from tests.support.quantised import configure, save
 from tests.support.setups import GPU_FLOAT32, TORCH, load
 from tests.support.tiny import LLAMA, save_tiny, tokens
 
+pytestmark = pytest.mark.usefixtures("without_rounding")
 GOLDEN = Path(__file__).parents[1] / "golden" / "producers"
 LAYER = "model.layers.0.mlp.down_proj"
 

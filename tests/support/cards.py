@@ -23,7 +23,7 @@ TARGETS = {
 }
 """Triton's backend and architecture, the SMs, and the KB of shared memory that a program can have."""
 ONLY_SM90 = {"_attend_hopper", "attend_pipelined", "_hopper_gemm", "_skinny_gemm", "_permute"}
-WITH_TMA = {"_gated_gemm", "_tma_gemm", "_quantise_per_token"}
+WITH_TMA = {"_gated_gemm", "_tma_gemm"}
 
 
 def compile_instead_of_launching(target="sm90"):

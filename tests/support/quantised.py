@@ -109,9 +109,12 @@ GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False}
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [48, 48]}
 INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32, "symmetric": False}
 W4A16 = {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"0": {"weights": INT4}}}
+FP8_WEIGHTS = compressed_tensors(strategy="block", block_structure=[48, 48])
+FP8_WEIGHTS["config_groups"]["group_0"]["input_activations"] = None
 FORMATS = {
     "w4a16": (W4A16, w4a16),
     "fp8-block": (FP8, _with(fp8, block=(48, 48))),
+    "fp8-block-weights": (FP8_WEIGHTS, _with(fp8, block=(48, 48), ending="weight_scale")),
     "fp8-channel": (compressed_tensors(strategy="channel"), _with(fp8, ending="weight_scale")),
     "fp8-compressed-block": (
         compressed_tensors(strategy="block", block_structure=[32, 128]),

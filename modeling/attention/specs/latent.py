@@ -93,7 +93,10 @@ class LatentAttention(StatefulLayer[LatentSpec]):
         """As in `LatentInputs`, but the head axes may be flat. Returns [tokens, heads * value size]."""
         spec = self.spec
         q, expansion = q.reshape(-1, spec.heads, spec.head_dim), expansion.reshape(spec.heads, -1, spec.rank)
-        if self.binding and isinstance(self.binding.spec, AttentionSpec):
-            keys, values = expand(latent, rotary_key, expansion, spec.nope_dim)
-            return self.run(AttentionInputs(q, keys, values), batch).flatten(1)
         return self.run(LatentInputs(q, latent, rotary_key, expansion), batch).flatten(1)
+
+    def _run_backend(self, inputs: LatentInputs, batch: ForwardBatch) -> Tensor:
+        if self.binding and isinstance(self.binding.spec, AttentionSpec):
+            keys, values = expand(inputs.latent, inputs.rotary_key, inputs.expansion, self.spec.nope_dim)
+            return super()._run_backend(AttentionInputs(inputs.q, keys, values), batch)
+        return super()._run_backend(inputs, batch)

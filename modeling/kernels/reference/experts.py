@@ -7,6 +7,7 @@ from torch import Tensor
 
 from modeling.kernels.reference.activation import Activation, activate
 from modeling.kernels.reference.gemm import gemm
+from modeling.kernels.reference.rounding import Rounding, fake_quantise
 from modeling.kernels.reference.routing import Routes
 
 
@@ -15,6 +16,15 @@ class Stacked(NamedTuple):
 
     weight: Tensor
     bias: Tensor | None = None
+    rounding: Rounding | None = None
+    """Of the layer's inputs."""
+
+    def operands(self, rows: Tensor, expert: int) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The inputs, weight and bias of one expert's product."""
+        if rounding := self.rounding:
+            pair = rounding.calibrated[expert if len(rounding.calibrated) > 1 else 0]
+            rows = fake_quantise(rows, rounding._replace(calibrated=(pair,)))
+        return rows, self.weight[expert], None if self.bias is None else self.bias[expert]
 
 
 def mix_experts(
@@ -26,7 +36,7 @@ def mix_experts(
     """
 
     def apply(layer: Stacked, expert: int, rows: Tensor) -> Tensor:
-        return gemm(rows, layer.weight[expert], None if layer.bias is None else layer.bias[expert])
+        return gemm(*layer.operands(rows, expert))
 
     ids, order = routes.ids.flatten().sort(stable=True)
     experts, counts = (values.tolist() for values in ids.unique_consecutive(return_counts=True))

@@ -5,6 +5,7 @@ its shape, the tail of an array takes scalar code for functions such as exp, and
 """
 
 import functools
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,11 +20,12 @@ from modeling.kernels.reference.experts import Stacked
 from modeling.kernels.reference.norm import Normalisation, normalise
 from modeling.kernels.reference.packed import plain
 from modeling.kernels.reference.qkv_norm import qkv_norm
+from modeling.kernels.reference.rounding import Rounding, fake_quantise
 from modeling.kernels.reference.routing import Routes, Routing
 from modeling.kernels.reference.sampling import apply_bitmask, draw, warp
 
 __all__ = ["activate", "apply_bitmask", "draw", "linear", "mix_experts", "normalise", "route", "summarise", "warp"]
-__all__ += ["product", "qkv_norm", "scaled_residual_norm", "soft_cap"]
+__all__ += ["fake_quantise", "product", "qkv_norm", "rounded_linear", "scaled_residual_norm", "soft_cap"]
 
 BLOCK = 16
 
@@ -69,6 +71,12 @@ def linear(
     return y if residual is None else y.add_(residual)
 
 
+def rounded_linear(
+    x: Tensor, rounding: Rounding, weight: Tensor, bias: Tensor | None, norm: Normalisation | None, *epilogue: Any
+) -> Tensor:
+    return linear(fake_quantise(x, rounding, norm), weight, bias, None, *epilogue)
+
+
 def route(
     x: Tensor,
     weight: Tensor,
@@ -91,7 +99,7 @@ def mix_experts(
     x: Tensor, routes: Routes, gate_up: Stacked, down: Stacked, activation: Activation, residual: Tensor | None = None
 ) -> Tensor:
     def apply(layer: Stacked, expert: int, rows: Tensor) -> Tensor:
-        return _product(rows, layer.weight[expert], None if layer.bias is None else layer.bias[expert])
+        return _product(*layer.operands(rows, expert))
 
     out = torch.zeros_like(x, dtype=torch.float32) if residual is None else residual.to(torch.float32, copy=True)
     outputs = out.new_empty(*routes.ids.shape, x.shape[1])

@@ -1,6 +1,7 @@
 """A fused linear layer: the GEMM, the norm before it, and the activation and residual after it."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,7 @@ from modeling.kernels.reference.activation import Activation, activate
 from modeling.kernels.reference.gemm import gemm, gemv
 from modeling.kernels.reference.norm import Normalisation, normalise
 from modeling.kernels.reference.packed import PackedWeight
+from modeling.kernels.reference.rounding import Rounding, fake_quantise
 
 UNPACKED_VALUES = 1 << 20
 
@@ -62,3 +64,10 @@ def linear(
     if activation is not None:
         y = activate(y, activation)
     return y if residual is None else y.add_(residual)
+
+
+def rounded_linear(
+    x: Tensor, rounding: Rounding, weight: Tensor, bias: Tensor | None, norm: Normalisation | None, *epilogue: Any
+) -> Tensor:
+    """`linear` with norm(x) rounded before the product. The epilogue is the activation and the residual."""
+    return linear(fake_quantise(x, rounding, norm), weight, bias, None, *epilogue)

@@ -32,7 +32,7 @@ class Scheme(NamedTuple):
     scale_dtype: torch.dtype = torch.float32
     zeros: bool = False
     rounds_inputs: bool = False
-    """Whether a product of many tokens may round them to e4m3 too."""
+    """Whether many tokens may take the FP8 GEMM, which rounds them to e4m3 with one scale each."""
     interleaved: bool = False
     """Whether the nibbles lie as `interleave` leaves them."""
 
@@ -88,12 +88,12 @@ def interleave(codes: Tensor) -> Tensor:
     return pair_nibbles(values.unflatten(-1, (-1, 4, 8)).mT.flatten(-3))
 
 
-def _grouped(values: Tensor, scheme: Scheme) -> Tensor:
-    """[..., groups, group], with the last group filled up with zeros."""
-    if not scheme.group:
+def grouped(values: Tensor, group: int) -> Tensor:
+    """[..., groups, group], with the last group filled up with zeros. With 0, all values are one group."""
+    if not group:
         return values[..., None, :]
-    missing = -values.shape[-1] % scheme.group
-    return (F.pad(values, (0, missing)) if missing else values).unflatten(-1, (-1, scheme.group))
+    missing = -values.shape[-1] % group
+    return (F.pad(values, (0, missing)) if missing else values).unflatten(-1, (-1, group))
 
 
 def dequantise(parts: Parts, scheme: Scheme, inputs: int) -> Tensor:
@@ -104,7 +104,7 @@ def dequantise(parts: Parts, scheme: Scheme, inputs: int) -> Tensor:
         values = torch.tensor(_TABLES[scheme.code], device=codes.device)[codes.int()]
     else:
         values = (codes.view(torch.float8_e4m3fn) if scheme.code == "e4m3" else codes).float()
-    values, scales = _grouped(values, scheme), parts.scales.float()
+    values, scales = grouped(values, scheme.group), parts.scales.float()
     if scheme.middle:
         values -= scheme.middle if parts.zeros is None else parts.zeros[..., None]
     values *= ((scales - 127).exp2() if parts.scales.dtype == torch.uint8 else scales)[..., None]
@@ -129,7 +129,7 @@ def _quantise_by_table(values: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
 
 def quantise(weight: Tensor, scheme: Scheme) -> Parts:
     """Round to the nearest code. The scales span each group's range, zero included. Nothing is interleaved."""
-    values = _grouped(weight.float(), scheme)
+    values = grouped(weight.float(), scheme.group)
     top = (1 << scheme.bits) - 1
     if scheme.code in _TABLES:
         codes, scales = _quantise_by_table(values, scheme)

@@ -1,13 +1,9 @@
 """Casts to and from FP8, for the KV cache and for the activations of FP8 GEMMs."""
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from modeling.kernels.reference.norm import Normalisation
-from modeling.kernels.triton.launch import INTERPRETED, await_inputs, pdl, pow2, row_major
-from modeling.kernels.triton.norm import fused_norm_args
+from modeling.kernels.triton.launch import INTERPRETED
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
 """Triton's interpreter gets ties and subnormals wrong in FP8 casts, so there they are done with bit operations."""
@@ -65,35 +61,3 @@ def query_for_cache(query, cache):
         return tl.where(wide > 65504, 65504, tl.where(wide < -65504, -65504, wide)).to(tl.float16)
     else:
         return query
-
-
-@triton.jit
-def _quantise_per_token(
-    x, gain, out, scales, x_stride, eps,
-    SIZE: tl.constexpr, WIDTH: tl.constexpr, OFFSET: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
-    token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    await_inputs(PDL)
-    y, factor = tl.load(x + token * x_stride + channel, channel < SIZE, 0.0).to(tl.float32), 1.0
-    if gain is not None:
-        factor = tl.rsqrt(tl.sum(y * y) / SIZE + eps)
-        y *= tl.load(gain + channel, channel < SIZE, 0.0).to(tl.float32) + OFFSET
-    scale = tl.maximum(tl.max(tl.abs(y)), 1e-30) / 448
-    tl.store(scales + token, scale * factor)
-    tl.store(out + token * WIDTH + channel, narrow(y * (1 / scale), tl.float8e4nv), channel < WIDTH)
-
-
-def quantise_per_token(x: Tensor, norm: Normalisation | None, width: int) -> tuple[Tensor, Tensor]:
-    """The RMSNorm of `x` as e4m3, filled up with zeros to `width`, and each token's scale.
-
-    Spare rows follow the codes, so that TMA can read whole tiles: it is slow past the end of a tensor.
-    """
-    x, (tokens, size) = row_major(x), x.shape
-    out = x.new_empty(triton.cdiv(tokens, 128) * 128, width, dtype=torch.float8_e4m3fn)
-    scales = x.new_empty(tokens, dtype=torch.float32)
-    gain, eps, offset = fused_norm_args(norm)
-    _quantise_per_token[(tokens,)](
-        x, gain, out, scales, x.stride(0), eps, size, width, offset, pow2(width),
-        num_warps=8 if size > 4096 else 4, **pdl(x.device),
-    )  # fmt: skip
-    return out[:tokens], scales

@@ -1,12 +1,14 @@
 """Batch-invariant operations in Triton. The kernels that are only imported already work on each token by itself."""
 
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
 from modeling.kernels.reference.activation import Activation
 from modeling.kernels.reference.norm import Normalisation
 from modeling.kernels.reference.packed import PackedWeight
+from modeling.kernels.reference.rounding import Rounding
 from modeling.kernels.triton import experts, routing
 from modeling.kernels.triton.activation import activate
 from modeling.kernels.triton.elementwise import product, scaled_residual_norm, soft_cap
@@ -16,10 +18,11 @@ from modeling.kernels.triton.linear.gemm import Epilogue, Tile, gemm, supports_t
 from modeling.kernels.triton.logits import summarise
 from modeling.kernels.triton.norm import normalise
 from modeling.kernels.triton.qkv_norm import qkv_norm
+from modeling.kernels.triton.rounding import fake_quantise
 from modeling.kernels.triton.sampling import apply_bitmask, draw, warp
 
 __all__ = ["activate", "apply_bitmask", "draw", "linear", "mix_experts", "normalise", "route", "summarise", "warp"]
-__all__ += ["product", "qkv_norm", "scaled_residual_norm", "soft_cap"]
+__all__ += ["fake_quantise", "product", "qkv_norm", "rounded_linear", "scaled_residual_norm", "soft_cap"]
 
 PAIRS_PER_EXPERT = 16
 """Experts always run with the tile for this many pairs an expert, whatever the batch."""
@@ -44,3 +47,9 @@ def linear(
     tile = Tile(32, 64, 32, 4, 2) if x.itemsize > 2 or INTERPRETED else Tile(64, 64, 64, 4, 4)
     weight = weight if isinstance(weight, PackedWeight) else weight.contiguous()
     return gemm(in_code_order(x, weight), weight, epilogue, tile)
+
+
+def rounded_linear(
+    x: Tensor, rounding: Rounding, weight: Tensor, bias: Tensor | None, norm: Normalisation | None, *epilogue: Any
+) -> Tensor:
+    return linear(fake_quantise(x, rounding, norm), weight, bias, None, *epilogue)

@@ -6,11 +6,14 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from modeling.kernels.reference.quantisation import Scheme
+from modeling.kernels.reference.rounding import Rounding
 
 FP4 = Scheme("e2m1", 32, torch.uint8)
 NVFP4 = Scheme("e2m1", 16)
 """NVFP4's e4m3 scales are multiplied by the tensor's scale as they load."""
 NF4 = Scheme("nf4", 64)
+STATIC_FP8 = Rounding("e4m3", dynamic=False)
+NVFP4_INPUTS = Rounding("e2m1", group=NVFP4.group, scale_format="e4m3")
 
 
 class Format(NamedTuple):
@@ -27,15 +30,9 @@ class Format(NamedTuple):
     """The codes are divided by the stored scales."""
     zero_offset: Literal["none", "word", "nibble"] = "none"
     """GPTQ v1 stores zero points less one. GPTQModel subtracts from whole words, and others from each nibble."""
-    unused_scales: tuple[str, ...] = ()
-    """What the config would round besides the weights, and we keep more precise: keys of `UNUSED_SCALES`."""
-
-
-UNUSED_SCALES = {
-    "activations": (".input_scale", ".input_zero_point", ".input_global_scale", "activation_scale"),
-    "KV cache": (".k_scale", ".v_scale", ".kv_scale", ".q_scale"),
-}
-"""The endings of their tensors."""
+    inputs: Rounding | None = None
+    """Of the inputs of every quantised layer."""
+    kv_cache: Rounding | None = None
 
 
 def require(settings: Mapping[str, Any], **allowed: tuple[Any, ...]) -> None:
@@ -52,14 +49,11 @@ def size(key: str, value: Any) -> int:
     return value
 
 
-def fp8_blocks(key: str, block: Any, rounds_inputs: bool) -> Format:
+def fp8_blocks(key: str, block: Any, inputs: Rounding | None) -> Format:
+    """FP8 weights with a scale for each `block` of rows and columns, or with None, for each row or for all."""
     if block is not None and (not isinstance(block, list | tuple) or len(block) != 2):
         raise ValueError(f"{key} must be two sizes, not {block!r:.80}")
     rows, columns = (1, 0) if block is None else (size(key, side) for side in block)
-    scheme = Scheme("e4m3", columns, rounds_inputs=rounds_inputs and block is None)
-    return Format("fp8", scheme, scheme, rows)
-
-
-def without_scales(form: Format, activations: Any, kv_cache: Any) -> Format:
-    declared = zip(UNUSED_SCALES, (activations, kv_cache), strict=True)
-    return form._replace(unused_scales=tuple(name for name, rounded in declared if rounded))
+    fp8_gemm = inputs is not None and inputs.code == "e4m3" and not inputs.group and block is None
+    scheme = Scheme("e4m3", columns, rounds_inputs=fp8_gemm)
+    return Format("fp8", scheme, scheme, rows, inputs=inputs)

@@ -8,12 +8,26 @@ import torch
 
 from modeling.errors import ModelingError
 from modeling.kernels.reference.quantisation import Scheme
+from modeling.kernels.reference.rounding import Rounding
 from modeling.loading.quantised import compressed_tensors, keys
-from modeling.loading.quantised.declared import FP4, NF4, NVFP4, Format, fp8_blocks, require, size, without_scales
+from modeling.loading.quantised.compressed_tensors import kv_cache_rounding
+from modeling.loading.quantised.declared import (
+    FP4,
+    NF4,
+    NVFP4,
+    NVFP4_INPUTS,
+    STATIC_FP8,
+    Format,
+    fp8_blocks,
+    require,
+    size,
+)
 from modeling.loading.source import Source
 from modeling.loading.weight_files import find_weight_files, read_weight_file
 
 _INDEX = "model.safetensors.index.json"
+FBGEMM_MAX_PEAK = 1200.0
+"""transformers' default for `activation_scale_ub`."""
 
 
 def _require_uniform_layers(settings: Mapping[str, Any]) -> None:
@@ -31,14 +45,24 @@ def _fp8(settings: Mapping[str, Any]) -> Format:
     require(settings, weight_scale_method=(None, "tensor", "row", "block"), expert_dtype=(None, "fp8", "fp4"))
     _require_uniform_layers(settings)
     gptqmodel = bool(settings.get("weight_scale_semantics") or settings.get("weight_scale_method"))
-    found = fp8_blocks("weight_block_size", settings.get("weight_block_size"), rounds_inputs=not gptqmodel)
+    block = settings.get("weight_block_size")
+    scheme = fp8_blocks("weight_block_size", block, None).linears
+    assert scheme
+    inputs = Rounding("e4m3", group=scheme.group)
+    if str(settings.get("activation_scheme")).lower() == "static":
+        inputs = STATIC_FP8
+    elif str(settings.get("scale_fmt")).lower() == "ue8m0":
+        inputs = inputs._replace(scale_format="power of two")
+    found = fp8_blocks("weight_block_size", block, None if gptqmodel else inputs)
     found = found._replace(experts=FP4) if str(settings.get("expert_dtype")).lower() == "fp4" else found
-    static = str(settings.get("activation_scheme")).lower() == "static"
-    return without_scales(found._replace(inverse_scales=gptqmodel), static, settings.get("kv_cache_scheme"))
+    return found._replace(inverse_scales=gptqmodel, kv_cache=kv_cache_rounding(settings.get("kv_cache_scheme")))
 
 
 def _fbgemm(settings: Mapping[str, Any]) -> Format:
-    return fp8_blocks("", None, rounds_inputs=False)
+    bound = settings.get("activation_scale_ub", FBGEMM_MAX_PEAK)
+    if bound is not None and not (isinstance(bound, int | float) and bound > 0):
+        raise ValueError(f"activation_scale_ub must be a positive number, not {bound!r:.80}")
+    return fp8_blocks("", None, Rounding("e4m3", max_peak=bound and float(bound)))
 
 
 def _modelopt(settings: Mapping[str, Any]) -> Format:
@@ -51,12 +75,12 @@ def _modelopt(settings: Mapping[str, Any]) -> Format:
         if isinstance(weights := group.get("weights"), Mapping):
             keys.refuse_unknown(weights, keys.QUANTIZATION_ARGS)
     algorithm = settings["quant_algo"].lower()
-    form = fp8_blocks("", None, rounds_inputs=True)
+    form = fp8_blocks("", None, STATIC_FP8 if algorithm == "fp8" else Rounding("e4m3"))
     if "nvfp4" in algorithm:
         require(settings, group_size=(None, NVFP4.group), has_zero_point=(None, False), pre_quant_scale=(None, False))
-        form = Format("nvfp4", NVFP4, NVFP4)
+        form = Format("nvfp4", NVFP4, NVFP4, inputs=NVFP4_INPUTS if algorithm == "nvfp4" else None)
     kv_cache = settings.get("kv_cache_scheme") or settings.get("kv_cache_quant_algo")
-    return without_scales(form, algorithm in ("fp8", "nvfp4"), kv_cache)
+    return form._replace(kv_cache=kv_cache_rounding(kv_cache))
 
 
 def _bitsandbytes(settings: Mapping[str, Any]) -> Format:

@@ -73,5 +73,6 @@ def describe_packing(model: CausalLM) -> str | None:
         return None
     held = model.parameter_count - model.parameters_on_other_ranks
     shares = [f"{count / held:.0%} of the parameters as {kind}" for kind, count in values.items()]
-    unused = [f"its rounding of the {name} is not applied" for name in (form.unused_scales if form else ())]
-    return "; ".join([*(shares or ["no weight can stay packed, so all are unpacked"]), *unused])
+    roundings = {"activations": form.inputs, "keys and values": form.kv_cache} if form else {}
+    rounded = [f"{what} rounded to {rounding}" for what, rounding in roundings.items() if rounding]
+    return "; ".join([*(shares or ["no weight can stay packed, so all are unpacked"]), *rounded])

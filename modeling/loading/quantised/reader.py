@@ -1,6 +1,7 @@
 """Reads weight files so that each quantised weight appears as one tensor, under the name that a plain one has."""
 
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -8,12 +9,17 @@ import torch
 
 from modeling.errors import ModelingError
 from modeling.kernels.reference.packed import PackedWeight
-from modeling.loading.quantised.declared import UNUSED_SCALES, Format
+from modeling.kernels.reference.rounding import Rounding
+from modeling.loading.quantised.declared import Format
 from modeling.loading.quantised.layouts import DESCRIPTIVE, LAYOUTS, Layout
 from modeling.loading.targets import Targets
 from modeling.loading.weight_files import Stored, read_weight_file
 
 _CODES = (torch.float8_e4m3fn, torch.float4_e2m1fn_x2, torch.int8, torch.uint8, torch.int32)
+_INPUT_SCALES = (".input_scale", ".input_global_scale", ".activation_scale", "_activation_scale")
+_INPUT_ZERO = ".input_zero_point"
+_KV_SCALE = re.compile(r"(.*?)(?:\.[qkv]_proj)?\.(q|k|v|kv)_(scale|zero_point)$")
+"""Captures the attention module's name. Queries are not part of the KV cache, and its zero points are all 0."""
 
 
 class QuantisedFiles:
@@ -23,16 +29,23 @@ class QuantisedFiles:
         self._form, self._targets = form, targets
         self._file_of: dict[str, Path] = {}
         self._layouts: dict[str, Layout] = {}
+        self._calibrated: dict[str, torch.Tensor] = {}
+        """The scales and zero points of activations and of the KV cache."""
+        self._weights: dict[str, Stored] = {}
+        """What `read` has given, as meta tensors, if the format rounds anything besides the weights."""
         for file in files:
             for stored in read_weight_file(file):
                 if self._file_of.setdefault(stored.name, file) != file:
                     raise ModelingError(f"{stored.name} is in both {file} and {self._file_of[stored.name]}.")
+                if (form.inputs and stored.name.endswith((*_INPUT_SCALES, _INPUT_ZERO))) or (
+                    form.kv_cache and _KV_SCALE.match(stored.name)
+                ):
+                    self._calibrated[stored.name] = stored.tensor.to(torch.float32, copy=True)
                 for layout in LAYOUTS[form.layout]:
                     if stored.name.endswith(layout.codes) and stored.tensor.dtype in _CODES:
                         self._layouts[stored.name] = layout
         self._companions = {name for codes in self._layouts for name in self._companions_of(codes).values()}
-        unused = tuple(ending for name in form.unused_scales for ending in UNUSED_SCALES[name])
-        self._companions |= {name for name in self._file_of if name.endswith(unused)}
+        self._companions |= set(self._calibrated)
 
     def _companions_of(self, codes: str) -> dict[str, str]:
         layout = self._layouts[codes]
@@ -41,6 +54,12 @@ class QuantisedFiles:
 
     def read(self, file: Path, values: bool = True) -> Iterator[Stored]:
         """The weights whose codes lie in `file`. Without `values`, codes and scales are meta tensors."""
+        for stored in self._read(file, values):
+            if not values and (self._form.inputs or self._form.kv_cache):
+                self._weights[stored.name] = stored._replace(tensor=stored.tensor.to("meta"))
+            yield stored
+
+    def _read(self, file: Path, values: bool) -> Iterator[Stored]:
         opened = functools.cache(lambda path: {stored.name: stored for stored in read_weight_file(path)})
 
         def fetch(name: str) -> torch.Tensor:
@@ -61,6 +80,51 @@ class QuantisedFiles:
                 yield Stored(stored.origin, name.removesuffix(layout.codes) + layout.weight, weight, layout.upright)
             elif name not in self._companions and not self._is_filler(stored):
                 yield stored
+
+    def input_roundings(self) -> Iterator[tuple[str, Rounding]]:
+        """How the inputs of each quantised weight are rounded, by its name in the model. `read` must have seen it."""
+        assert self._form.inputs
+        for stored in self._weights.values():
+            if isinstance(stored.tensor, PackedWeight) and (names := self._targets.translate(stored)):
+                rounding = self._form.inputs
+                if rounding.needs_calibration:
+                    rounding = rounding._replace(calibrated=self._input_calibration(stored))
+                yield from ((name, rounding) for name in names)
+
+    def _input_calibration(self, weight: Stored) -> tuple[tuple[float, float], ...]:
+        stem = weight.name.removesuffix(".weight")
+        name = next((stem + ending for ending in _INPUT_SCALES if stem + ending in self._calibrated), None)
+        if name is None:
+            raise ModelingError(
+                f"{weight.origin}: {weight.name} lacks the scale of its inputs that the config declares."
+            )
+        scales = self._checked_scales(name, (1, weight.tensor.shape[:-2].numel()))
+        scales = scales.double().reciprocal() if name.endswith("global_scale") else scales
+        zeros = (
+            self._calibrated.get(stem + _INPUT_ZERO) if self._form.inputs and not self._form.inputs.symmetric else None
+        )
+        return tuple((scale, 0.0 if zeros is None else zeros.flatten()[0].item()) for scale in scales.tolist())
+
+    def _checked_scales(self, name: str, counts: Sequence[int | None]) -> torch.Tensor:
+        scales = self._calibrated[name].flatten()
+        if len(scales) not in counts or not (scales.isfinite() & (scales > 0)).all():
+            wanted = " or ".join(map(str, dict.fromkeys(filter(None, counts))))
+            raise ModelingError(f"{self._file_of[name]}: {name} must hold {wanted} positive number(s).")
+        return scales
+
+    def kv_scales(self) -> Iterator[tuple[str, str, torch.Tensor]]:
+        """For each scale of the KV cache: the model's name of a weight in its layer, "k" or "v", and its values."""
+        projections: dict[str, Stored] = {}
+        for name, stored in self._weights.items():
+            if name.endswith(".weight") and stored.tensor.dim() == 2:
+                projections[name.rsplit(".", 2)[0]] = stored
+        kv_heads = getattr(self._targets.model.config, "num_key_value_heads", None)
+        for name in self._calibrated:
+            if (match := _KV_SCALE.match(name)) and match[2] != "q" and match[3] == "scale":
+                if match[1] not in projections:
+                    raise ModelingError(f"{self._file_of[name]}: {name} belongs to no attention layer.")
+                for weight in self._targets.translate(projections[match[1]]):
+                    yield weight, match[2][0], self._checked_scales(name, (1, kv_heads))
 
     def _is_filler(self, stored: Stored) -> bool:
         """AutoGPTQ wrote a bias of zeros for layers that have none."""

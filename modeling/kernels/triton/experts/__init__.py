@@ -14,7 +14,7 @@ from modeling.kernels.reference.experts import Stacked
 from modeling.kernels.reference.packed import PackedWeight
 from modeling.kernels.reference.routing import Routes
 from modeling.kernels.triton.experts.gemv import moe_gemv
-from modeling.kernels.triton.experts.grouped_gemm import grouped_mlp, pairs_in_code_order
+from modeling.kernels.triton.experts.grouped_gemm import grouped_mlp, layer_inputs
 from modeling.kernels.triton.experts.sort import permute
 from modeling.kernels.triton.launch import await_inputs, pdl
 from modeling.kernels.triton.linear.gemm import Epilogue
@@ -43,14 +43,16 @@ def _on_hopper(x: Tensor, ids: Tensor, gate_up: Stacked, down: Stacked, activati
     from modeling.kernels.triton.linear.hopper_gemm import hopper_gemm
 
     tile = grouped_tile(ids.numel() / len(down.weight), bits)
-    rows, order, tiles = permute(x, ids, len(down.weight), tile.tokens)
+    rows, order, tiles = permute(layer_inputs(x, gate_up, ids), ids, len(down.weight), tile.tokens)
     inner = hopper_gemm(rows, gate_up.weight, Epilogue(gate_up.bias, activation), tile, tiles)
+    if down.rounding:
+        inner = layer_inputs(inner, down, ids.flatten()[order] if len(down.rounding.calibrated) > 1 else ids)
     return hopper_gemm(inner, down.weight, Epilogue(down.bias), tile, tiles, order)
 
 
 def _pair_by_pair(x: Tensor, ids: Tensor, gate_up: Stacked, down: Stacked, activation: Activation) -> Tensor:
-    for (weight, bias), function in ((gate_up, activation), (down, None)):
-        x = quantised_gemv(pairs_in_code_order(x, weight, ids), weight, None, Epilogue(bias, function), ids)
+    for layer, function in ((gate_up, activation), (down, None)):
+        x = quantised_gemv(layer_inputs(x, layer, ids), layer.weight, None, Epilogue(layer.bias, function), ids)
     return x
 
 
@@ -70,7 +72,7 @@ def mix_experts(
     pairs, experts = tokens * top_k, len(down.weight)
     quantised = [layer.weight for layer in (gate_up, down) if isinstance(layer.weight, PackedWeight)]
     few = load is None and (tokens == 1 or 2 * pairs <= experts)
-    if few and not quantised:
+    if few and not (quantised or gate_up.rounding or down.rounding):
         return moe_gemv(x, routes, gate_up, down, activation, residual)
 
     arguments = (x, routes.ids, gate_up, down, activation)

@@ -100,11 +100,11 @@ def moe_gemv(
     inner, out = x.new_empty(tokens * top_k, width), torch.empty_like(x)
     rows = GATE_UP.outputs * (1 if activation.gated else 2)
     _gate_up[tokens * top_k, triton.cdiv(width, rows)](
-        x, *gate_up, routes.ids, inner, width, size, top_k, *activation,
+        x, *gate_up[:2], routes.ids, inner, width, size, top_k, *activation,
         rows, GATE_UP.columns(size, 2), num_warps=GATE_UP.warps, **launch,
     )  # fmt: skip
     _down[tokens, triton.cdiv(size, DOWN.outputs)](
-        inner, *down, *routes, residual, out, width, size, top_k,
+        inner, *down[:2], *routes, residual, out, width, size, top_k,
         pow2(top_k), DOWN.outputs, DOWN.columns(width, pow2(top_k)), num_warps=DOWN.warps, **launch,
     )  # fmt: skip
     return out

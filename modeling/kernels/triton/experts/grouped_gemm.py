@@ -14,6 +14,7 @@ from modeling.kernels.triton.activation import NO_ACTIVATION, apply, apply_gated
 from modeling.kernels.triton.experts.sort import find_tile, max_tiles, sort_pairs
 from modeling.kernels.triton.launch import await_inputs, gpu_info, pdl, pow2
 from modeling.kernels.triton.linear.dequantise import load_tile, operands
+from modeling.kernels.triton.rounding import fake_quantise
 
 BAND = tl.constexpr(8)
 """This many tiles of pairs run side by side, and share the weights that they bring into the L2 cache."""
@@ -99,8 +100,11 @@ def _grouped_gemm(
     tl.store(out + pair[:, None] * width + column, y, live[:, None] & (column < width))
 
 
-def pairs_in_code_order(rows: Tensor, weight: Tensor, ids: Tensor) -> Tensor:
-    """`rows` in the act-order of each pair's expert, which takes a row for each pair."""
+def layer_inputs(rows: Tensor, layer: Stacked, ids: Tensor) -> Tensor:
+    """`rows` rounded for `layer`, and in its act-order. Where either differs by expert, each pair gets a row."""
+    weight = layer.weight
+    if layer.rounding:
+        rows = fake_quantise(rows, layer.rounding, None, ids)
     if not isinstance(weight, PackedWeight) or weight.order is None:
         return rows
     orders = weight.order.index_select(0, ids.flatten()).view(len(rows), -1)
@@ -114,7 +118,7 @@ def grouped_mlp(x: Tensor, ids: Tensor, gate_up: Stacked, down: Stacked, activat
     order, counts = sort_pairs(ids, experts)
     tiles = triton.cdiv(max_tiles(pairs, experts, tile.pairs), BAND.value) * BAND.value
     for layer, function in ((gate_up, activation), (down, None)):
-        rows = pairs_in_code_order(x, layer.weight, ids)
+        rows = layer_inputs(x, layer, ids)
         _, outputs, inputs = layer.weight.shape
         *parts, fmt = operands(layer.weight)
         x = x.new_empty(pairs, outputs // 2 if function and function.gated else outputs)

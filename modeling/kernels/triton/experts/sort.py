@@ -87,7 +87,7 @@ def permute(x: Tensor, ids: Tensor, experts: int, tile_size: int) -> tuple[Tenso
     order, counts = sort_pairs(ids, experts) if pairs > FEW_PAIRS else (ids.new_empty(pairs, dtype=torch.int32), None)
     rows, tiles = x.new_empty(pairs, size), order.new_empty(max_tiles(pairs, experts, tile_size), 3)
     _permute[(pairs,)](
-        x, ids, counts, rows, order, tiles, len(tiles), tile_size, experts, ids.shape[1], size,
+        x, ids, counts, rows, order, tiles, len(tiles), tile_size, experts, pairs // len(x), size,
         pow2(experts, 32), FEW_PAIRS, pow2(size), **pdl(x.device),
     )  # fmt: skip
     return rows, order, tiles

@@ -11,8 +11,8 @@ from modeling.kernels.reference.activation import Activation
 from modeling.kernels.reference.norm import Normalisation
 from modeling.kernels.reference.packed import PackedWeight
 from modeling.kernels.reference.residual import take_donated
+from modeling.kernels.reference.rounding import Rounding
 from modeling.kernels.triton.activation import activate
-from modeling.kernels.triton.fp8 import quantise_per_token
 from modeling.kernels.triton.launch import gpu_info
 from modeling.kernels.triton.linear import gemm, hopper_tiles
 from modeling.kernels.triton.linear.dequantise import dequantise, in_code_order
@@ -21,8 +21,10 @@ from modeling.kernels.triton.linear.gemm import Epilogue, is_aligned, supports_t
 from modeling.kernels.triton.linear.gemv import gemv
 from modeling.kernels.triton.linear.quantised_gemv import quantised_gemv
 from modeling.kernels.triton.norm import is_fusable, normalise
+from modeling.kernels.triton.rounding import fake_quantise, quantise_to_fp8
 
 PORTABLE_TOKENS = 256
+FP8_PER_TOKEN = Rounding("e4m3")
 
 Kernel = Callable[[Tensor, Any, Normalisation | None, Epilogue], Tensor]
 """Takes x in the order of the weight's codes, the weight, an RMSNorm to fuse if it can, and the epilogue."""
@@ -73,6 +75,14 @@ def linear(
     return kernel(in_code_order(x, weight), weight, norm, epilogue)
 
 
+def rounded_linear(
+    x: Tensor, rounding: Rounding, weight: Tensor, bias: Tensor | None, norm: Normalisation | None, *epilogue: Any
+) -> Tensor:
+    if choose_kernel(x, weight, norm, Epilogue(bias, *epilogue)) is _fp8:
+        return _fp8(x, weight, norm, Epilogue(bias, *epilogue), rounding)
+    return linear(fake_quantise(x, rounding, norm), weight, bias, None, *epilogue)
+
+
 def _sizes(x: Tensor, weight: Tensor) -> tuple[int, int, int, int]:
     """Tokens, outputs, inputs and the bits of a weight."""
     return len(x), len(weight), x.shape[1], weight.scheme.bits if isinstance(weight, PackedWeight) else 16
@@ -92,9 +102,11 @@ def _hopper(x: Tensor, weight: Tensor, _: object, epilogue: Epilogue) -> Tensor:
     return hopper_gemm(x, weight, epilogue, hopper_tiles.dense_tile(*_sizes(x, weight), gpu_info(x.device).sms))
 
 
-def _fp8(x: Tensor, weight: PackedWeight, norm: Normalisation | None, epilogue: Epilogue) -> Tensor:
+def _fp8(
+    x: Tensor, weight: Any, norm: Normalisation | None, epilogue: Epilogue, rounding: Rounding = FP8_PER_TOKEN
+) -> Tensor:
     codes = weight.parts.codes.view(torch.float8_e4m3fn)
-    x_codes, x_scales = quantise_per_token(x, norm, codes.shape[1])
+    x_codes, x_scales = quantise_to_fp8(x, rounding, norm, codes.shape[1])
     return gemm.tma_gemm(
         x_codes, codes, epilogue, gemm.tma_tile(len(x), codes), x.dtype, (x_scales, weight.parts.scales)
     )
