@@ -82,6 +82,16 @@ def test_a_draw_does_not_depend_on_the_batch():
     assert torch.equal(torch.cat(alone), draw(*arguments, True))
 
 
+@pytest.mark.parametrize("positions", [1, 3])
+def test_penalties(positions):
+    scores = torch.randn(2 * positions, VOCABULARY, device=DEVICE).half()
+    history = torch.randint(-20, 8, (4, VOCABULARY + 3), dtype=torch.int32, device=DEVICE).clamp(min=0)
+    penalties = torch.rand(len(scores), 3, device=DEVICE) + 0.5
+    rows, drafts = (torch.tensor(values, dtype=torch.int32, device=DEVICE) for values in ([3, 1], [[7, 7], [9, -1]]))
+    arguments = (scores, history, rows, penalties, drafts if positions > 1 else None)
+    torch.testing.assert_close(kernel(sampling.penalise)(*arguments), sampling.penalise(*arguments))
+
+
 def test_bitmask():
     scores = case("flat", torch.float16)[0][:3]
     bitmask = torch.randint(-(2**31), 2**31, (3, -(-VOCABULARY // 32)), dtype=torch.int32, device=DEVICE)

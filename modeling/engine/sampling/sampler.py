@@ -94,6 +94,7 @@ class Sampler:
     summarise = KernelOp(summarise)
     draw = KernelOp(draw)
     warp = KernelOp(warp)
+    penalise = KernelOp(penalise)
     apply_bitmask = KernelOp(apply_bitmask)
 
     def __init__(self, rows: int, vocabulary: int, device: torch.device, least: Needs | None = None) -> None:
@@ -106,16 +107,20 @@ class Sampler:
         self._settings = np.tile(_encode(GREEDY), (rows + 1, 1))
         # For each row and token: twice its count in the output, plus one if it is in the prompt. Made at first need.
         self._history: Tensor | None = None
+        # The distinct prompt tokens and the output of rows that `_history` does not have yet.
+        self._admitted: dict[int, tuple[Array, Array]] = {}
 
     def widen(self, vocabulary: int) -> bool:
         """Make room for an adapter's larger vocabulary. Returns whether CUDA graphs and running rows are stale."""
         if vocabulary <= self._vocabulary:
             return False
-        stale, self._vocabulary, self._history = self._history is not None, vocabulary, None
+        stale, self._vocabulary = self._history is not None, vocabulary
+        self.release()
         return stale
 
     def release(self) -> None:
         self._history = None
+        self._admitted.clear()
 
     def admit(self, row: int, request: Request) -> None:
         needs = Needs.of(request.sampling)
@@ -124,16 +129,29 @@ class Sampler:
         if needs.penalties:
             if self._history is None:
                 self._history = torch.zeros(len(self._needs), self._vocabulary, dtype=torch.int32, device=self._device)
-            history = 2 * np.bincount(request.output, minlength=self._vocabulary).astype(np.int32)
-            prompt = request.tokens[: request.prompt_length]
-            history[prompt[prompt < self._vocabulary]] |= 1  # An image's placeholder may have no logit.
-            upload(history, self._device, into=self._history[row])
+            prompt = request.tokens[: request.prompt_length]  # An image's placeholder may have no logit.
+            self._admitted[row] = np.unique(prompt[prompt < self._vocabulary]), np.array(request.output, np.int64)
+
+    def _write_histories(self) -> None:
+        """Write the histories of all newly admitted requests in one transfer, which holds only the tokens they have."""
+        assert self._history is not None
+        parts = [
+            np.stack([row * self._vocabulary + tokens.astype(np.int64), np.full(len(tokens), weight)])
+            for row, prompt_and_output in self._admitted.items()
+            for weight, tokens in enumerate(prompt_and_output, 1)
+        ]
+        cells, weights = upload(np.concatenate(parts, 1), self._device)
+        self._history.index_fill_(0, upload(np.array(list(self._admitted)), self._device), 0)
+        self._history.view(-1).index_add_(0, cells, weights.int())
+        self._admitted.clear()
 
     def needs(self, rows: Array) -> Needs:
         return Needs(*np.maximum(self._needs[rows].max(0), self._least).tolist())
 
     def inputs(self, rows: Array, positions: Array, needs: Needs) -> SamplingInputs[Array]:
         """`positions` [R * k] are those of the tokens to be sampled."""
+        if self._admitted:
+            self._write_histories()
         if not (needs.noise or needs.penalties or needs.processed_logprobs):
             return SamplingInputs(rows, None, None, None, None)
         logit_rows = rows.repeat(len(positions) // len(rows))
@@ -160,7 +178,8 @@ class Sampler:
         """
         shape = (len(inputs.rows), len(logits) // len(inputs.rows))
         if inputs.penalties is not None:
-            scores = self._penalised(scores.float(), inputs.rows, inputs.penalties, drafts)
+            assert self._history is not None
+            scores = self.penalise(scores, self._history, inputs.rows, inputs.penalties, drafts)
         total = None
         if inputs.settings is None or inputs.keys is None:
             tokens, total = self.summarise(scores)
@@ -196,12 +215,3 @@ class Sampler:
                 twice *= torch.arange(tokens.shape[1], device=tokens.device) < output.accepted[:, None]
             cells = rows[:, None] * self._vocabulary + tokens.clamp(min=0)
             self._history.view(-1).index_add_(0, cells.flatten(), twice.flatten())
-
-    def _penalised(self, scores: Tensor, rows: Tensor, penalties: Tensor, drafts: Tensor | None) -> Tensor:
-        assert self._history is not None
-        history = self._history[rows, : scores.shape[1]]
-        if drafts is not None:  # Each position has seen the drafts before it.
-            seen = history.new_zeros(len(rows), drafts.shape[1] + 1, scores.shape[1])
-            seen[:, 1:].scatter_(2, drafts.clamp(min=0).long()[..., None], 2)
-            history = (history[:, None] + seen.cumsum(1, dtype=torch.int32)).flatten(0, 1)
-        return penalise(scores, history > 0, history >> 1, *penalties.split(1, dim=1))

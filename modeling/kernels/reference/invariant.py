@@ -22,10 +22,10 @@ from modeling.kernels.reference.packed import plain
 from modeling.kernels.reference.qkv_norm import qkv_norm
 from modeling.kernels.reference.rounding import Rounding, fake_quantise
 from modeling.kernels.reference.routing import Routes, Routing
-from modeling.kernels.reference.sampling import apply_bitmask, draw, warp
+from modeling.kernels.reference.sampling import apply_bitmask, draw, penalise, warp
 
 __all__ = ["activate", "apply_bitmask", "draw", "linear", "mix_experts", "normalise", "route", "summarise", "warp"]
-__all__ += ["fake_quantise", "product", "qkv_norm", "rounded_linear", "scaled_residual_norm", "soft_cap"]
+__all__ += ["fake_quantise", "penalise", "product", "qkv_norm", "rounded_linear", "scaled_residual_norm", "soft_cap"]
 
 BLOCK = 16
 

@@ -9,12 +9,20 @@ SETTINGS = ("temperature", "top_k", "top_p", "min_p")
 COLDEST = 1e-20
 
 
-def penalise(
-    scores: Tensor, seen: Tensor, counts: Tensor, repetition: Tensor, presence: Tensor, frequency: Tensor
-) -> Tensor:
-    """`seen` marks the tokens of prompt and output; `counts` counts those of the output."""
-    scores = torch.where(seen, torch.where(scores > 0, scores / repetition, scores * repetition), scores)
-    return scores - frequency * counts - presence * (counts > 0)
+def penalise(scores: Tensor, history: Tensor, rows: Tensor, penalties: Tensor, drafts: Tensor | None) -> Tensor:
+    """`scores` [R * k, vocabulary] in float32, after the repetition, presence and frequency `penalties` [R * k, 3].
+
+    `history[rows]` holds, for each request and token, twice its count in the output, plus one if it is in the prompt.
+    Each of a request's k positions has also seen the `drafts` [R, k - 1] before it.
+    """
+    scores, history = scores.float(), history[rows, : scores.shape[1]]
+    if drafts is not None:
+        drafted = history.new_zeros(len(rows), drafts.shape[1] + 1, scores.shape[1])
+        drafted[:, 1:].scatter_(2, drafts.clamp(min=0).long()[..., None], 2)
+        history = (history[:, None] + drafted.cumsum(1, dtype=torch.int32)).flatten(0, 1)
+    repetition, presence, frequency = penalties.split(1, dim=1)
+    scores = torch.where(history > 0, torch.where(scores > 0, scores / repetition, scores * repetition), scores)
+    return scores - frequency * (history >> 1) - presence * (history > 1)
 
 
 def truncate(scores: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:

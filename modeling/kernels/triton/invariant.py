@@ -19,10 +19,10 @@ from modeling.kernels.triton.logits import summarise
 from modeling.kernels.triton.norm import normalise
 from modeling.kernels.triton.qkv_norm import qkv_norm
 from modeling.kernels.triton.rounding import fake_quantise
-from modeling.kernels.triton.sampling import apply_bitmask, draw, warp
+from modeling.kernels.triton.sampling import apply_bitmask, draw, penalise, warp
 
 __all__ = ["activate", "apply_bitmask", "draw", "linear", "mix_experts", "normalise", "route", "summarise", "warp"]
-__all__ += ["fake_quantise", "product", "qkv_norm", "rounded_linear", "scaled_residual_norm", "soft_cap"]
+__all__ += ["fake_quantise", "penalise", "product", "qkv_norm", "rounded_linear", "scaled_residual_norm", "soft_cap"]
 
 PAIRS_PER_EXPERT = 16
 """Experts always run with the tile for this many pairs an expert, whatever the batch."""

@@ -283,3 +283,31 @@ def apply_bitmask(scores: Tensor, bitmask: Tensor) -> Tensor:
         scores, bitmask, out, scores.stride(0), bitmask.stride(0), vocabulary, 2048
     )
     return out
+
+
+@triton.jit
+def _penalise(
+    scores, history, rows, penalties, drafts, out, stride, history_stride,
+    VOCABULARY: tl.constexpr, POSITIONS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    row, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    request, inside = row // POSITIONS, token < VOCABULARY
+    x = tl.load(scores + row * stride + token, inside).to(tl.float32)
+    seen = tl.load(history + tl.load(rows + request).to(tl.int64) * history_stride + token, inside)
+    for position in tl.static_range(POSITIONS - 1):
+        draft = tl.maximum(tl.load(drafts + request * (POSITIONS - 1) + position), 0)
+        seen += tl.where((token == draft) & (position < row % POSITIONS), 2, 0)
+    penalties += 3 * row
+    repetition, presence, frequency = tl.load(penalties), tl.load(penalties + 1), tl.load(penalties + 2)
+    x = tl.where(seen > 0, tl.where(x > 0, tl.div_rn(x, repetition), x * repetition), x)
+    tl.store(out + row * VOCABULARY + token, x - frequency * (seen >> 1) - tl.where(seen > 1, presence, 0.0), inside)
+
+
+def penalise(scores: Tensor, history: Tensor, rows: Tensor, penalties: Tensor, drafts: Tensor | None) -> Tensor:
+    scores, out = row_major(scores), scores.new_empty(scores.shape, dtype=torch.float32)
+    drafts, vocabulary = None if drafts is None else drafts.contiguous(), scores.shape[1]
+    _penalise[len(scores), triton.cdiv(vocabulary, 2048)](
+        scores, history, rows.contiguous(), penalties.contiguous(), drafts, out, scores.stride(0), history.stride(0),
+        vocabulary, len(scores) // len(rows), 2048,
+    )  # fmt: skip
+    return out
