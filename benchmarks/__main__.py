@@ -25,7 +25,7 @@ def main() -> None:
         "suites", nargs="*", metavar="SUITE", help=f"of {', '.join(names)}; default: {' '.join(DEFAULT)}"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object; the table then goes to stderr")
-    parser.add_argument("--models", nargs="+", choices=MODELS, help="for real_use and batch_sweep: only these")
+    parser.add_argument("--models", nargs="+", choices=MODELS, help="for the suites that load several: only these")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="for real_use: these, on each model")
     arguments = parser.parse_args()
     if strange := set(arguments.suites) - set(names):

@@ -11,10 +11,12 @@ import torch
 
 import modeling
 from modeling.engine import warmup
-from modeling.engine.runner.cuda_graphs import CudaGraphs
+from modeling.engine.runner.cuda_graphs import EAGER_STEPS, CudaGraphs
+from tests.support.agreement import assert_close
 from tests.support.families import CONFIGS
-from tests.support.setups import TORCH, assert_idle, load, needs_triton
+from tests.support.setups import GPU_FLOAT32, TORCH, assert_idle, load, needs_triton
 from tests.support.tiny import tokens
+from tests.support.workload import REPLAYED
 
 
 def use(lm):
@@ -37,6 +39,27 @@ def test_its_steps_change_no_result(family, llama, stateful, monkeypatch):
     assert_idle(lm)
     assert lm.stats.steps == 0
     assert lm.complete([prompt], max_new_tokens=4, logprobs=True) == before
+
+
+@pytest.mark.parametrize("setup", [REPLAYED, GPU_FLOAT32])
+def test_long_prefills_replay_its_graphs(setup, llama, monkeypatch):
+    monkeypatch.setattr(warmup, "TOY_PARAMETERS", 0)
+    monkeypatch.setattr(warmup, "PREFILL_TOKENS", (512,))
+    with load(llama.folder, setup, chunk_tokens=1024, max_cache_tokens=4096) as lm:
+        warmup.warm_up(lm._engine)
+        long = {key.shape.tokens for key in lm._engine.runner.graphs if key.shape.tokens > max(512, key.shape.requests)}
+        assert long == {640, 768, 1024}
+        for lengths in ([600], [300, 5, 420], [*range(20, 45)]):
+            prompts, captures = [tokens(length, sum(lengths) + length) for length in lengths], CudaGraphs.captures
+            first = [out.token_ids[0] for out in lm.complete(prompts, max_new_tokens=1, ignore_eos=True)]
+            assert first == [llama.greedy(prompt, 1)[0] for prompt in prompts]
+            assert CudaGraphs.captures == captures
+        for seed in range(EAGER_STEPS + 2):
+            prompts = [tokens(15, 100 * seed + index) for index in range(40)]
+            outputs = lm.complete(prompts, max_new_tokens=1, logprobs=True, ignore_eos=True)
+            for prompt, out in zip(prompts, outputs, strict=True):
+                assert_close(torch.tensor(out.logprobs), llama.logprobs(prompt, out.token_ids))
+            assert CudaGraphs.captures == captures + (seed >= EAGER_STEPS)
 
 
 @needs_triton

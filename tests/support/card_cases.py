@@ -15,6 +15,7 @@ from modeling.hip.kernels import attention, pruning
 from modeling.hip.offload import Bank
 from modeling.kernels.reference.lora import LoRAWeights
 from modeling.kernels.reference.quantisation import Scheme
+from modeling.kernels.reference.rounding import Rounding
 from modeling.kernels.reference.sampling import SETTINGS
 
 SMALL = {"vocab_size": 4096, "hidden_size": 512, "num_hidden_layers": 1, "max_position_embeddings": 8192}
@@ -70,7 +71,7 @@ def portable_gemm(target):
 
 def single_kernels(target):
     from modeling.kernels.reference.activation import Activation
-    from modeling.kernels.triton import elementwise, linear, logits, lora, rope_tables, sampling
+    from modeling.kernels.triton import elementwise, linear, logits, lora, rope_tables, rounding, sampling
 
     def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, device="meta")
@@ -81,6 +82,15 @@ def single_kernels(target):
     rope_tables.rotate_by_tables(empty(2, 32, 128), empty(2, 8, 128), empty(2, 128), empty(2, 128))
     logits.summarise(empty(2, 128256))
     sampling.apply_bitmask(empty(2, 128256), empty(2, 4008, dtype=torch.int32))
+    history, rows = empty(4, 128256, dtype=torch.int32), empty(2, dtype=torch.int32)
+    sampling.penalise(empty(4, 128256), history, rows, empty(4, 3, dtype=torch.float32), rows[:, None])
+    for declared in (
+        Rounding("int8", symmetric=False),
+        Rounding("e4m3", max_peak=1200.0),
+        Rounding("e4m3", group=128, scale_format="power of two"),
+        Rounding("e2m1", group=16, scale_format="e4m3", calibrated=((0.5, 0.0), (2.0, 0.0))),
+    ):
+        rounding.fake_quantise(empty(2, 14336), declared, None, rows)
     sampling.warp(empty(2, 128256), empty(2, len(SETTINGS), dtype=torch.float32), True)
 
 

@@ -18,6 +18,13 @@ from modeling.engine.step import ForwardMode, StepPlan
 DECODE_REQUESTS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
 PREFILL_TOKENS = (16, 32, 64, 128, 192, 256, 384, 512)
 PREFILL_REQUESTS = (1, 2, 8, 32)
+LONG_GRAPH_TOKENS = (640, 768, 1024, 1280, 1536, 2048, 2560, 3072, 4096, 5120, 6144)
+LONG_GRAPH_REQUESTS = (32, 160, 288, 544, 1056)
+"""The shapes of larger prefills. They are few, so that the warm-up can capture all those of up to 31 requests."""
+HOST_BOUND_KV_TOKENS = 300_000
+"""An H100 reads about this many tokens of a layer's KV cache in the time that the host takes to launch the layer."""
+EAGER_STEPS = 2
+"""How often a long prefill that the warm-up did not capture runs eagerly before it gets a graph."""
 BORROWED_STEPS = 16
 """How often a size replays a larger graph before it gets its own. A capture takes ten or twenty steps' time."""
 
@@ -54,10 +61,11 @@ def decode_shape(requests: int) -> GraphShape | None:
     return None if size is None else GraphShape(size, size)
 
 
-def graph_shape(plan: StepPlan, context: int) -> GraphShape | None:
+def graph_shape(plan: StepPlan, context: int, max_tokens: int = PREFILL_TOKENS[-1]) -> GraphShape | None:
     """The shape after padding, or None for a step that runs without a graph.
 
-    Each padding request has at least one token, and no more than the model has positions.
+    Each padding request has at least one token, and no more than the model has positions. Only a prefill may have
+    more tokens than `PREFILL_TOKENS` lists, up to `max_tokens`.
     """
     mode = plan.mode
     tokens = int(plan.counts.sum())
@@ -70,7 +78,18 @@ def graph_shape(plan: StepPlan, context: int) -> GraphShape | None:
         fits = total and total <= PREFILL_TOKENS[-1] and total - tokens <= context
         if total and fits and (size > requests or (size, total) == (requests, tokens)):
             return GraphShape(total, size)
-    return None
+    return None if verify else _long_shape(plan, context, max_tokens)
+
+
+def _long_shape(plan: StepPlan, context: int, max_tokens: int) -> GraphShape | None:
+    """A graph pays only while the GPU would wait for the host. With many requests, their KV caches count too."""
+    num_tokens, num_requests = int(plan.counts.sum()), len(plan.rows)
+    size = _round_up(num_requests + 1, LONG_GRAPH_REQUESTS)
+    total = size and _round_up(num_tokens + size - num_requests, LONG_GRAPH_TOKENS)
+    if not size or not total or total - num_tokens > context:
+        return None
+    attention_load = int(plan.first.sum()) / HOST_BOUND_KV_TOKENS if size > LONG_GRAPH_REQUESTS[0] else 0
+    return GraphShape(total, size) if total / max_tokens + attention_load <= 1 else None
 
 
 def pad(plan: StepPlan, shape: GraphShape) -> StepPlan:
@@ -137,6 +156,15 @@ class CudaGraphs(dict[GraphKey, _Graph[R]]):
             return key
         larger = (key._replace(shape=GraphShape(size, size)) for size in DECODE_REQUESTS if size > key.shape.requests)
         return next((other for other in larger if other in self), key)
+
+    def is_worthwhile(self, key: GraphKey) -> bool:
+        """Whether this step should run as a graph. A long prefill that comes up only once would lose by its capture."""
+        if key.mode is ForwardMode.DECODE or key.shape.tokens <= PREFILL_TOKENS[-1] or key in self:
+            return True
+        if key.logits and key.shape.requests > LONG_GRAPH_REQUESTS[0]:  # Each such graph would keep all its logits.
+            return False
+        self._sightings[key] += 1
+        return self._sightings[key] > EAGER_STEPS or not self._borrowing
 
     @contextmanager
     def without_borrowing(self) -> Iterator[None]:

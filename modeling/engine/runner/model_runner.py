@@ -17,7 +17,7 @@ from modeling.cache.layout import Layout
 from modeling.engine.feature import Feature, InputKind
 from modeling.engine.request import Request
 from modeling.engine.runner.batch_builder import BatchBuilder
-from modeling.engine.runner.cuda_graphs import CudaGraphs, GraphKey, GraphShape, graph_shape, pad
+from modeling.engine.runner.cuda_graphs import PREFILL_TOKENS, CudaGraphs, GraphKey, GraphShape, graph_shape, pad
 from modeling.engine.runner.hidden_states import read_hidden_states, with_every_layer
 from modeling.engine.runner.staging import Staged
 from modeling.engine.runner.step_inputs import NO_DRAFT, StepInputs, TokenBuffer
@@ -82,6 +82,8 @@ class ModelRunner:
         self.sampler = Sampler(layout.requests, model.vocab_size, device.torch, Needs(noise=fused, truncation=fused))
         bind_kernels(self.sampler, device.kernels, model.invariant)
         self.graphs = CudaGraphs[ForwardOutput](device)
+        self.max_graph_tokens = PREFILL_TOKENS[-1]
+        """The longest prefill that runs as a graph. The warm-up raises it."""
         self._builder = BatchBuilder(BlockTable(layout, plan.context), device.torch)
         self.rollback = Rollback(model, recurrent, self._builder, device)
         self._tokens = TokenBuffer(layout.requests + 1, device.torch)
@@ -170,9 +172,10 @@ class ModelRunner:
         key, recapture = None, False
         kinds = tuple(feature.input_kind(plan, running) for feature in self._features)
         if (shape := self._graph_shape(plan, every_layer)) and InputKind.DYNAMIC not in kinds:
-            key = GraphKey(shape, plan.mode, bool(plan.shared), active_adapter, needs, hooks, kinds)
-            key, recapture = self._graph_key(key)
-            plan = pad(plan, key.shape)
+            exact = GraphKey(shape, plan.mode, bool(plan.shared), active_adapter, needs, hooks, kinds)
+            if self.graphs.is_worthwhile(exact):
+                key, recapture = self._graph_key(exact)
+                plan = pad(plan, key.shape)
         added = [feature.step_inputs(plan, running) for feature in compress(self._features, kinds)]
         if plan.drafts is not None:
             drafts = self._tokens.put_drafts(plan.drafts)
@@ -218,7 +221,7 @@ class ModelRunner:
             or self.capture < (Capture.DECODE if plan.mode is ForwardMode.DECODE else Capture.ALWAYS)
         ):
             return None
-        return graph_shape(plan, self._context)
+        return graph_shape(plan, self._context, self.max_graph_tokens)
 
     def _graph_key(self, key: GraphKey) -> tuple[GraphKey, bool]:
         """The graph to use for a step of this key, and whether it must be captured anew."""
