@@ -25,6 +25,7 @@ from modeling.loading.tokenizers.tokenizer import load_tokenizer, tokenize_alike
 from modeling.loading.vision.processor import PROCESSOR_FILES, StoredProcessor, has_processor
 from modeling.lora.adapter import build_adapter, merged_bytes
 from modeling.lora.files import AdapterFiles, names_same_model, open_adapter
+from modeling.lora.folders import trained_files
 from modeling.lora.merge import merge_into
 from modeling.lora.tensors import place_adapter
 from modeling.options.loading import LoadOptions
@@ -162,6 +163,8 @@ class NamedAdapters:
         return given
 
     def load(self, adapter: Source | Mapping[str, Any], name: str, config: Any, merge: bool) -> None:
+        if isinstance(adapter, Source) and config is None:
+            adapter = trained_files(adapter, self.options.hub, base_is_named=True)
         files = open_adapter(adapter, config)
         self.add(files, name, merge)
         trained_on = files.config.base
@@ -182,6 +185,9 @@ class NamedAdapters:
                 processor = self.stored_processor(files.source) if own_tokenizer else None
                 tokenizer = self._adapter_tokenizer(files.source) if own_tokenizer and files.source else None
                 eos, recipe = (*self._entries[None].eos, *stored_eos(files.source)), _recipe(files.source)
+                if tensors.classifier is not None and files.source:  # TRL gives the model its tokenizer's padding.
+                    trained_with = load_tokenizer(files.source, engine.model.config)
+                    tensors.pad_token_id = getattr(trained_with, "pad_token_id", None)
                 size = merged_bytes(engine.model, tensors) if checks.flag("merge", merge) else 0
                 if size and size > engine.device.free_memory():
                     raise ModelingError(

@@ -33,6 +33,12 @@ def adapter_classifier(engine: Engine, slot: int) -> Tensor | None:
     return adapter.tensors.classifier if adapter else None
 
 
+def _pad_token_id(engine: Engine, slot: int) -> int | None:
+    adapter = engine.runner.adapters.loaded.get(slot)
+    trained_with = adapter.tensors.pad_token_id if adapter else None
+    return getattr(engine.model.config, "pad_token_id", None) if trained_with is None else trained_with
+
+
 def _head(engine: Engine, slot: int) -> tuple[int, Callable[[Tensor], Tensor]]:
     """The number of labels, and the function from hidden states to their logits."""
     if (weight := adapter_classifier(engine, slot)) is not None:
@@ -51,8 +57,8 @@ def classify(engine: Engine, encoders: Sequence[Prompts], inputs: Sequence[Any])
         raise ModelingError(
             f"The adapters of one call must have as many labels each, not {labels} and {other_counts[0]}."
         )
-    pad = getattr(engine.model.config, "pad_token_id", None)
-    encoded = [_up_to_pooled_token(encoders[i], given, f"input {i}", pad) for i, given in enumerate(inputs)]
+    pads = [_pad_token_id(engine, encoder.adapter) for encoder in encoders]
+    encoded = [_up_to_pooled_token(encoders[i], given, f"input {i}", pads[i]) for i, given in enumerate(inputs)]
     # Inputs with the same start go side by side, so that it is still cached when the next one needs it.
     order = np.array(sorted(range(len(inputs)), key=lambda i: (encoders[i].adapter, encoded[i].tobytes())), np.int64)
     requests = [

@@ -19,6 +19,7 @@ from modeling.loading.tokenizers.tokenizer import load_tokenizer
 from modeling.loading.weight_files import is_adapter
 from modeling.lora.base import Base, find_base
 from modeling.lora.files import AdapterFiles, open_adapter
+from modeling.lora.folders import trained_files
 from modeling.options.loading import EngineKeywords, LoadKeywords, LoadOptions
 from modeling.parallel.process_group import ALONE, Ranks
 from modeling.parallel.world import join, with_local_device
@@ -27,7 +28,7 @@ from modeling.parallel.world import join, with_local_device
 def from_pretrained(name: str | os.PathLike[str], **options: Unpack[LoadKeywords]) -> LanguageModel:
     """Load a model, or an adapter with its base, from a hub id or a folder."""
     checked = LoadOptions(**options)
-    source = Source.with_options(name, checked)
+    source = trained_files(Source.with_options(name, checked), checked.hub, checked.base is not None)
     if is_adapter(source):
         adapter = open_adapter(source)
         return load_base(find_base(source, checked), checked, adapter)
@@ -87,7 +88,7 @@ def load_model(name: str | os.PathLike[str], process_group: Any = None, **option
     for option in options.keys() & EngineKeywords.__annotations__:
         raise ModelingError(f"{option} is an option of our runtime, which load_model leaves out.")
     checked = LoadOptions(**options, tensor_parallel=ranks.size)
-    source = Source.with_options(name, checked)
+    source = trained_files(Source.with_options(name, checked), checked.hub)
     if is_adapter(source):
         raise ModelingError(f"{source} is an adapter, which needs our runtime. Merge it, or use from_pretrained.")
     return materialise(plan_load(ModelConfig.of_checkpoint(source), checked, ranks))

@@ -16,12 +16,13 @@ from modeling.attention import AttentionSpec
 from modeling.errors import ModelingError
 from modeling.fallback import stand_ins
 from modeling.fallback.interface import PROBE, RUN, Call, Handler, MaskRule, attending, select
-from modeling.fallback.network import Halves, with_buffers
+from modeling.fallback.network import Halves, build, with_buffers
 from modeling.layers.rotary import context_length
 
 TOKENS = 12
 TOLERANCE = 2e-4
 _LONGEST_RULE = 1 << 18
+_WIDEST_HIDDEN, _WIDEST_LAYER, _BUFFER_VALUES = 1 << 16, 1 << 21, 1 << 28
 _NO_INTERFACE = "it does not call transformers' attention interface"
 _UNDERSTOOD = {"scaling", "softcap", "s_aux", "sliding_window", "dropout", "is_causal"}
 _PASSED_THROUGH = {"position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep"}
@@ -67,8 +68,21 @@ def _probe(key: _ByContent) -> Findings:
         raise Refusal(f"its code fails without transformers' own masks and cache ({cause:.200})") from error
 
 
+def _check_size(config: Any) -> None:
+    """The probes hold a model's computed buffers and a few tokens' activations, before anyone knows that it fits."""
+    network = build(config, torch.float32)
+    if (width := network.get_input_embeddings().weight.shape[-1]) > _WIDEST_HIDDEN:
+        raise Refusal(f"its hidden size of {width:,} is above the limit of {_WIDEST_HIDDEN:,}")
+    linears = (module for module in network.modules() if isinstance(module, nn.Linear))
+    if (width := max((max(module.weight.shape) for module in linears), default=0)) > _WIDEST_LAYER:
+        raise Refusal(f"it has a layer of {width:,} channels, above the limit of {_WIDEST_LAYER:,}")
+    if (size := sum(buffer.numel() for buffer in network.buffers())) > _BUFFER_VALUES:
+        raise Refusal(f"its buffers hold {size:,} values, above the limit of {_BUFFER_VALUES:,}")
+
+
 class _Probe:
     def __init__(self, config: Any) -> None:
+        _check_size(config)
         self.network = with_buffers(config, torch.float32, experts_implementation="eager")
         self.text = config.get_text_config()
         # A multimodal wrapper's masks also describe image blocks, which ties them to the length of the input.
@@ -177,8 +191,10 @@ def _trained_lengths(config: Any) -> list[int]:
 
 def _window(rule: MaskRule, context: int) -> int | None:
     length = 2 * rule.size + 3 if rule.size else min(context, _LONGEST_RULE)
-    keys, zero = torch.arange(length), torch.tensor(0)
     queries = torch.tensor([0, 1, length // 2 - 1, length // 2, length // 2 + 1, length - 2, length - 1])[:, None]
+    # In a very wide window, the keys are those around its edges and a spread of the others.
+    edges = (torch.cat([queries, queries - (rule.size or 0)]) + torch.arange(-2, 3)).flatten().clamp(0, length - 1)
+    keys, zero = torch.cat([torch.arange(0, length, -(-length // _LONGEST_RULE)), edges]), torch.tensor(0)
     expected = (keys <= queries) & (keys > queries - (rule.size or length))
     if not (rule.allows(zero, zero, queries, keys) == expected).all():
         raise Refusal("its attention is neither causal nor a sliding window")

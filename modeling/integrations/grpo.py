@@ -3,11 +3,16 @@
 import math
 from collections.abc import Mapping, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, Self
 from weakref import WeakKeyDictionary
 
+import numpy as np
+
 from modeling import checks
+from modeling.api.completion import Completion, complete
+from modeling.api.language_model import LanguageModel, internals
 from modeling.api.text.chat_template import is_messages
+from modeling.arrays import Array
 from modeling.errors import ModelingError
 from modeling.integrations.live_model import LiveModel
 from modeling.loading.generation import token_ids
@@ -16,7 +21,14 @@ from modeling.options.sampling import CONSTRAINTS, SAMPLING, StopKeywords
 MEMORY_FRACTION = 0.2
 """At the first rollout, training has yet to take the memory for its activations and its optimiser."""
 _SAMPLING = ("max_new_tokens", *SAMPLING, *CONSTRAINTS, *StopKeywords.__annotations__)
-_OTHER_SETTINGS = ("do_sample", "eos_token_id", "pad_token_id", "bos_token_id", "cache_implementation")
+_OTHER_SETTINGS = (
+    "do_sample",
+    "eos_token_id",
+    "pad_token_id",
+    "bos_token_id",
+    "cache_implementation",
+    "suppress_tokens",
+)
 
 
 class Rollout:
@@ -36,7 +48,8 @@ class Rollout:
         options, encoded = _generation_options(trainer), _prompt_ids(prompts, trainer)
         samples = math.gcd(*(len(list(run)) for _, run in groupby(encoded)))
         with self._model.synced(trainer.model, trainer.processing_class) as lm:
-            outputs = lm.complete(encoded[::samples], n=samples, logprobs=True, logprobs_mode="processed", **options)
+            options |= {"n": samples, "logprobs": True, "logprobs_mode": "processed"}
+            outputs = _complete(lm, encoded[::samples], options, trainer.generation_kwargs.get("suppress_tokens"))
         return {
             "prompt_ids": encoded,
             "completion_ids": [output.token_ids for output in outputs],
@@ -56,6 +69,34 @@ def rollout_func(prompts: Sequence[Any], trainer: Any) -> dict[str, list[Any]]:
     return _ROLLOUTS.setdefault(trainer, Rollout())(prompts, trainer)
 
 
+class _Suppressed:
+    """The constraint that keeps some tokens from being sampled, as TRL keeps a vision model's image token."""
+
+    def __init__(self, tokens: Sequence[int], vocabulary: int) -> None:
+        allowed = np.arange(-(-vocabulary // 32) * 32) < vocabulary
+        allowed[[token for token in tokens if 0 <= token < vocabulary]] = False
+        self._mask = np.packbits(allowed, bitorder="little").view(np.int32)
+
+    @classmethod
+    def fill_masks(
+        cls, constraints: Sequence[Self], outputs: Any, masks: Array, places: Sequence[int]
+    ) -> None:
+        for constraint, place in zip(constraints, places, strict=True):
+            masks[place] = 0
+            masks[place, : len(constraint._mask)] = constraint._mask
+
+
+def _complete(lm: LanguageModel, prompts: Sequence[Any], options: dict[str, Any], suppressed: Any) -> list[Completion]:
+    if not suppressed or options.keys() & CONSTRAINTS:
+        return lm.complete(prompts, **options)
+    with internals(lm).hold() as held:
+        requests = held.requests([held.prompts.prompt(ids, f"prompt {i}") for i, ids in enumerate(prompts)], options)
+        constraint = _Suppressed(token_ids(suppressed, "suppress_tokens"), held.prompts.vocabulary)
+        for request in requests:
+            request.constraint = constraint
+        return complete(internals(lm).engine, [held.prompts], requests)
+
+
 def _generation_options(trainer: Any) -> dict[str, Any]:
     if trainer.args.use_vllm or trainer.tools or getattr(trainer, "environment_factories", None):
         raise ModelingError(
@@ -73,12 +114,11 @@ def _generation_options(trainer: Any) -> dict[str, Any]:
 
 
 def _prompt_ids(prompts: Sequence[Any], trainer: Any) -> list[list[int]]:
-    """The token ids that the trainer would make of `prompts`."""
-    tokenizer = trainer.processing_class
-    if not is_messages(prompts[0]):
-        return list(tokenizer(text=list(prompts))["input_ids"])
-    parts = (part for prompt in prompts for m in prompt if isinstance(m.get("content"), list) for part in m["content"])
+    """The trainer's own token ids for `prompts`. Its rules differ between releases."""
+    messages = (message for prompt in prompts if is_messages(prompt) for message in prompt)
+    parts = (part for message in messages if isinstance(message.get("content"), list) for part in message["content"])
     if any(part.get("type") != "text" for part in parts):
         raise ModelingError("This rollout_func takes prompts of text only.")
-    settings = {"chat_template": trainer.chat_template, "add_generation_prompt": True, **trainer.chat_template_kwargs}
-    return list(tokenizer.apply_chat_template(list(prompts), tokenize=True, return_dict=True, **settings)["input_ids"])
+    if not hasattr(trainer, "_tokenize_prompts"):
+        raise ModelingError("This rollout_func needs GRPOTrainer._tokenize_prompts, which TRL 1.20 and 1.21 have.")
+    return [list(map(int, ids)) for ids in trainer._tokenize_prompts(list(prompts))[0]]

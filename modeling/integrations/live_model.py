@@ -15,7 +15,7 @@ from modeling.errors import ModelingError
 from modeling.loading.quantised.formats import format_of
 from modeling.loading.source import Source
 from modeling.lora.base import as_base
-from modeling.lora.provenance import Provenance, sample, update_norm
+from modeling.lora.provenance import Provenance, quantisation_name, sample, update_norm
 from modeling.options.loading import LoadOptions
 
 _ADAPTER_NAME = re.compile(r"\.(?:lora_\w+|modules_to_save|trainable_tokens_\w+)\.([^.]+)")
@@ -134,13 +134,7 @@ def _take_frozen_weights(model: Any, lm: LanguageModel) -> None:
 
 
 def _quantisation(model: Any) -> str | None:
-    """The format in which the trainer holds the base, under our name for it if there is one."""
-    if (config := getattr(model.config, "quantization_config", None)) is None:
-        return None
-    config = config if isinstance(config, Mapping) else config.to_dict()
-    if config.get("load_in_4bit"):
-        return str(config.get("bnb_4bit_quant_type"))
-    return "int8" if config.get("load_in_8bit") else str(getattr(method := config.get("quant_method"), "value", method))
+    return quantisation_name(getattr(model.config, "quantization_config", None))
 
 
 def _packs_like_ours(model: Any) -> bool:

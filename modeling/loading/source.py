@@ -16,9 +16,14 @@ CONFIGS = ("adapter_config.json", "config.json", "tokenizer_config.json")
 
 
 def trainer_checkpoints(folder: Path) -> list[tuple[int, Path]]:
-    """The checkpoint-N folders of a Trainer's output folder, by step."""
-    found = ((re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in list_folder(folder))
-    return sorted((int(match[1]), path) for match, path in found if match and os.path.isdir(path))
+    """The checkpoints in a trainer's output folder, by step: transformers', or else verl's or torchtune's."""
+    folders = [path for path in list_folder(folder) if os.path.isdir(path)]
+    for prefix in ("checkpoint-", "global_step_", "step_", "epoch_"):
+        matches = ((re.fullmatch(rf"{prefix}(\d+)", path.name), path) for path in folders)
+        # epoch_0 is saved after one epoch.
+        if checkpoints := sorted((int(match[1]) + (prefix == "epoch_"), path) for match, path in matches if match):
+            return checkpoints
+    return []
 
 
 class Source:
@@ -65,6 +70,12 @@ class Source:
         if file not in self.files and self._unlisted and self._on_hub(file):
             self.files.add(file)
         return file in self.files
+
+    def subfolders_with(self, file: str) -> list[str]:
+        """The names of the folders directly below that hold `file`."""
+        paths = [PurePosixPath(path.parent.name, file) for path in self.folder.glob(f"*/{file}")]
+        paths += map(PurePosixPath, self._nested)
+        return sorted({path.parts[0] for path in paths if path.parts[1:] == (file,)})
 
     def lacks(self, message: str) -> ModelingError:
         """The error for something that is missing. It says so if only the cache could be searched."""

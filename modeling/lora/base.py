@@ -9,6 +9,7 @@ from modeling.loading.quantised.formats import parse_format
 from modeling.loading.source import Source
 from modeling.loading.weight_files import is_adapter
 from modeling.lora.files import open_adapter, read_config
+from modeling.lora.folders import View, full_weights, has_full_weights, trained_files
 from modeling.lora.provenance import Provenance, read_provenance
 from modeling.options.loading import LoadOptions
 
@@ -44,7 +45,7 @@ def real_path(source: Source) -> str:
 
 def as_base(source: Source, hub: Mapping[str, Any], depth: int = 0) -> Base:
     """A model as it is, or an adapter merged into its own base."""
-    if not is_adapter(source):
+    if not is_adapter(source := trained_files(source, hub)):
         return Base(source)
     if depth == MAX_STAGES:
         raise ModelingError(f"{source} leads through over {MAX_STAGES} adapters to its base. Do they name each other?")
@@ -62,7 +63,11 @@ def find_base(
     """`base=`, or the model that the adapter names, or if its trainer's record says so, one of the `candidates`."""
     provenance = provenance or read_provenance(adapter)
     if options.base is not None:
-        base = as_base(Source(options.base, **options.hub), options.hub, depth)
+        named = Source(options.base, **options.hub)
+        is_own_folder = real_path(named) == real_path(adapter) and has_full_weights(named)
+        base = Base(full_weights(named)) if is_own_folder else as_base(named, options.hub, depth)
+    elif isinstance(adapter, View) and adapter.base:
+        base = Base(adapter.base)
     else:
         base = _confirmed(adapter, provenance, _named_base(adapter, options, depth), candidates)
     return quantised_as_trained(adapter, provenance, base, options)

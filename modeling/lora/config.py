@@ -18,6 +18,7 @@ _IMPLEMENTED = {
 _HARMLESS = {
     *("auto_mapping", "peft_version", "inference_mode", "lora_dropout", "fan_in_fan_out", "runtime_config"),
     *("megatron_core", "qalora_group_size", "eva_config", "loftq_config", "modules_to_tie", "target_modules_to_tie"),
+    *("lora_dtype", "lorap_lr_ratio", "lorap_emb_lr", "unsloth_version", "unsloth_fixed"),
 }
 _INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")
 
@@ -39,6 +40,14 @@ class AdapterConfig:
         )
         self._rank = checks.integer(f"{origin}: r", raw.get("r"), least=1)
         self._alpha = checks.number(f"{origin}: lora_alpha", raw.get("lora_alpha"))
+        if self._alpha == 0 and not raw.get("alpha_pattern"):
+            raise ModelingError(
+                f"{origin} has lora_alpha=0, so the adapter would change nothing. verl's model_merger writes it so. "
+                "Set it to the value of the training."
+            )
+        version = re.match(r"(\d{1,9})\.(\d{1,9})", str(raw.get("peft_version")))
+        self.keeps_expert_axes = not version or (int(version[1]), int(version[2])) < (0, 19)
+        """Whether peft took the axes of stacked experts for [in, out] in every family, as it did before 0.19."""
         self._ranks = self._patterns("rank_pattern", checks.integer)
         self._alphas = self._patterns("alpha_pattern", checks.number)
         self._targets, self._excluded = self._selector("target_modules"), self._selector("exclude_modules")

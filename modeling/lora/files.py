@@ -1,4 +1,4 @@
-"""Finds an adapter's config and tensors, in a folder or in memory, and its base."""
+"""Finds an adapter's config and tensors, in a folder or in memory."""
 
 import os
 from collections.abc import Mapping
@@ -14,8 +14,11 @@ from modeling.loading.weight_files import (
     from_mapping,
     read_weight_file,
 )
+from modeling.lora import mlx
 from modeling.lora.config import AdapterConfig
 from modeling.user_files import read_json
+
+MLX_WEIGHTS = "adapters.safetensors"
 
 
 class AdapterFiles(NamedTuple):
@@ -25,7 +28,13 @@ class AdapterFiles(NamedTuple):
 
 
 def read_config(source: Source) -> AdapterConfig:
-    return AdapterConfig(source.json(ADAPTER_CONFIG), str(source.fetch(ADAPTER_CONFIG)))
+    content, path = source.json(ADAPTER_CONFIG), source.fetch(ADAPTER_CONFIG)
+    if "lora_parameters" in content:
+        content = mlx.peft_config(content, str(path))
+    # verl writes an alpha of 0. Its newer releases keep the right one beside the adapter's folder.
+    if content.get("lora_alpha") == 0 and (meta := path.parent.parent / "lora_train_meta.json").is_file():
+        content["lora_alpha"] = read_json(meta).get("lora_alpha")
+    return AdapterConfig(content, str(path))
 
 
 def open_adapter(adapter: Source | Mapping[str, Any], config: Any = None) -> AdapterFiles:
@@ -44,6 +53,8 @@ def open_adapter(adapter: Source | Mapping[str, Any], config: Any = None) -> Ada
             f"{adapter} has no {ADAPTER_CONFIG}. For full weights, call update_weights or from_pretrained."
         )
     config = config or read_config(adapter)
+    if MLX_WEIGHTS in adapter and not any(file in adapter for file in ADAPTER_WEIGHTS):
+        return AdapterFiles(config, mlx.peft_tensors(read_weight_file(adapter.fetch(MLX_WEIGHTS))), adapter)
     if (weights := next((file for file in ADAPTER_WEIGHTS if file in adapter), None)) is None:
         raise ModelingError(f"{adapter} holds neither {' nor '.join(ADAPTER_WEIGHTS)}.")
     return AdapterFiles(config, list(read_weight_file(adapter.fetch(weights))), adapter)

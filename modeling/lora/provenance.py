@@ -65,9 +65,9 @@ def update_norm(tensors: Iterable[tuple[str, Tensor]]) -> float:
 
 
 def read_provenance(source: Source) -> Provenance:
-    """The callback's record, if the folder has one that is its own."""
+    """The callback's record, if the folder has one that is its own. Otherwise, what other trainers' files say."""
     if PROVENANCE_FILE not in source:
-        return Provenance()
+        return _from_other_trainers(source)
     content = source.json(PROVENANCE_FILE)
     try:
         if content.pop("version") != VERSION:
@@ -82,6 +82,36 @@ def read_provenance(source: Source) -> Provenance:
         return provenance
     norm = update_norm((stored.name, stored.tensor) for stored in open_adapter(source).tensors)
     return provenance if abs(norm - recorded) <= 1e-4 * norm else Provenance()
+
+
+def _from_other_trainers(source: Source) -> Provenance:
+    """ms-swift saves its arguments with each checkpoint, and axolotl the loaded model's config above them."""
+    with suppress(ModelingError):
+        if "args.json" in source and "quant_bits" in (arguments := source.json("args.json")):
+            is_bnb = arguments.get("quant_method") == "bnb"
+            quantize = {4: arguments.get("bnb_4bit_quant_type") or "nf4", 8: "int8"}.get(
+                arguments.get("quant_bits") or 0
+            )
+            return Provenance(arguments.get("model_dir") or arguments.get("model"), quantize if is_bnb else None)
+        if ADAPTER_CONFIG not in source:  # torchtune names the base of its full weights.
+            has_id = "original_repo_id.json" in source
+            return Provenance(source.json("original_repo_id.json").get("repo_id") if has_id else None)
+        is_checkpoint = source.local and source.folder.name.startswith("checkpoint-")
+        folder = Source(source.folder.parent) if is_checkpoint and "config.json" not in source else source
+        if ADAPTER_CONFIG in folder and "config.json" in folder:
+            return Provenance(quantize=quantisation_name(folder.json("config.json").get("quantization_config")))
+    return Provenance()
+
+
+def quantisation_name(config: Any) -> str | None:
+    """Our name for the format of a `quantization_config`, or else its own."""
+    config = config.to_dict() if hasattr(config, "to_dict") else config
+    if not isinstance(config, Mapping):
+        return None
+    if config.get("load_in_4bit"):
+        return str(config.get("bnb_4bit_quant_type") or "fp4")
+    method = config.get("quant_method")
+    return "int8" if config.get("load_in_8bit") else str(getattr(method, "value", method))
 
 
 def continues(later: AdapterFiles, earlier: AdapterFiles) -> bool:

@@ -35,6 +35,8 @@ class AdapterTensors:
     vocabulary: int = 0
     classifier: Tensor | None = None
     """The adapter's classification head: float32 [labels, hidden]."""
+    pad_token_id: int | None = None
+    """What a classifier was trained to pass over, if its folder says."""
     tower: TowerAdapter | None = None
     unused: list[str] = field(default_factory=list)
     """Stored tensors for parts that logits never use, such as a value head or an audio tower."""
@@ -218,23 +220,32 @@ class _Placer:
         for key, name in self._targeted_stacks(module).items():
             target = self._target(name, any_tensor)
             (count, outputs, inputs), rank = self._shape(target), self.config.rank(key)
-            if (down.tensor.shape, up.tensor.shape) == ((count * rank, inputs), (outputs, rank * count)):
+            shapes = (down.tensor.shape, up.tensor.shape)
+            fits = shapes == ((count * rank, inputs), (outputs, rank * count))
+            may_be_swapped = self.config.keeps_expert_axes and not self._is_stored_transposed(key)
+            swapped = may_be_swapped and shapes == ((count * rank, outputs), (inputs, rank * count))
+            if fits or swapped:
                 break
         else:
             raise ModelingError(
                 f"{any_tensor.origin}: the factors of {module} have the shapes {list(down.tensor.shape)} and "
-                f"{list(up.tensor.shape)}, which fit none of its target_parameters. If an older peft saved them, merge "
-                "them with that version, and load the full weights."
+                f"{list(up.tensor.shape)}, which fit none of its target_parameters."
             )
         if name in self._covered:
             raise ModelingError(f"{any_tensor.origin} holds the factors of {key} twice.")
-        downs = self._copy(down, down.tensor).view(count, rank, inputs)
-        ups = self._copy(up, up.tensor).view(outputs, rank, count).permute(2, 0, 1)
+        downs = self._copy(down, down.tensor).view(count, rank, -1)
+        ups = self._copy(up, up.tensor).view(-1, rank, count).permute(2, 0, 1)
+        downs, ups = (ups.mT, downs.mT) if swapped else (downs, ups)
         ups = self.targets.translate(Stored(up.origin, key, ups), self._rules)[name]
         if target.shard:
             downs, ups = (downs, target.take(ups)) if target.shard.axis == 1 else (target.take(downs), ups)
         self.placed.factors.append(Factors(target, downs, ups, self.config.scale(key), None, None))
         self._covered.add(name)
+
+    def _is_stored_transposed(self, key: str) -> bool:
+        """Whether transformers holds the stacked weight `key` as [experts, in, out], as in gpt-oss."""
+        probe = Stored("", key, torch.empty(1, 2, 4, device="meta"))
+        return any(tensor.shape == (1, 4, 2) for tensor in self.targets.translate(probe).values())
 
     def _tokens(self, module: str, stored: Stored) -> None:
         rows = self.config.trained_tokens(module)

@@ -145,6 +145,15 @@ def test_an_early_adapter_is_not_rounded_away_in_bfloat16(name, made, tmp_path):
             torch.testing.assert_close(lm.model.get_submodule(path)(x).float(), update, rtol=2e-2, atol=1e-8)
 
 
+def test_sizes_that_no_probe_could_hold_are_refused_or_sampled():
+    config = tiny_config("ministral").to_dict()
+    with pytest.raises(ModelingError, match="hidden size of 1,048,576 is above the limit"):
+        modeling.from_config(config | {"hidden_size": 2**20}, implementation="transformers", device="cpu")
+    wide = config | {"sliding_window": 2**26, "layer_types": ["sliding_attention"] * config["num_hidden_layers"]}
+    lm = modeling.from_config(wide, implementation="transformers", device="cpu", max_cache_tokens=256)
+    assert {spec.window for spec in lm.model.specs} == {2**26}
+
+
 def test_weights_update_from_a_folder_and_from_a_state_dict(made, tmp_path):
     other = save_any(tmp_path, tiny_config("olmoe"))
     with torch.no_grad():

@@ -11,13 +11,14 @@ from modeling import ModelingError
 from modeling.integrations import Rollout, rollout_func
 from tests.support.adapters import live_adapter
 from tests.support.tiny import Tiny, load_oracle
+from tests.support.vision import load_oracle as vision_oracle
 
 trl, datasets = map(pytest.importorskip, ("trl", "datasets"))
 pytestmark = pytest.mark.filterwarnings("ignore:You are using 'rollout_func'")
 TEXTS = ["A long question, " * 4, "Another"]
 
 
-def make_trainer(folder, model, prompts, rollout, **settings):
+def make_trainer(folder, model, prompts, rollout, processor=None, **settings):
     sizes = {"num_generations": 3, "per_device_train_batch_size": 6, "max_completion_length": 8, "max_steps": 3}
     config = trl.GRPOConfig(folder, use_cpu=True, bf16=False, report_to="none", learning_rate=1e-2, **sizes, **settings)
     return trl.GRPOTrainer(
@@ -25,7 +26,7 @@ def make_trainer(folder, model, prompts, rollout, **settings):
         lambda completion_ids, **_: [float(ids[0]) for ids in completion_ids],
         config,
         datasets.Dataset.from_dict({"prompt": prompts}),
-        processing_class=AutoTokenizer.from_pretrained(model.config._name_or_path),
+        processing_class=processor or AutoTokenizer.from_pretrained(model.config._name_or_path),
         rollout_func=rollout,
     )
 
@@ -69,3 +70,24 @@ def test_the_example_runs_all_three_stages_on_a_tiny_model(llama, tmp_path, monk
     runpy.run_path(str(examples / "post_train.py"), run_name="__main__")
     assert capsys.readouterr().out.count("routing: name_alone") == 3
     assert str(tmp_path / "dpo") in (tmp_path / "grpo/sweep/report.html").read_text()
+
+
+def test_a_prompt_that_was_rendered_beforehand_is_tokenised_as_trl_does(llama, tmp_path):
+    prompts = ["<s><turn>user: Hi<turn>assistant:"] * 2
+    trainer = make_trainer(tmp_path, load_oracle(llama.folder), prompts, rollout := Rollout())
+    assert rollout(prompts, trainer)["prompt_ids"] == trainer._tokenize_prompts(prompts)[0]
+
+
+def test_a_vision_language_checkpoint_never_samples_its_image_token(vision, tmp_path):
+    tiny, prompts = vision("gemma3"), [[{"role": "user", "content": "Hi"}]] * 2
+    model, rollout = vision_oracle(tiny.folder), Rollout()
+    trainer = make_trainer(tmp_path, model, prompts, rollout, tiny.processor, top_k=1)
+    (suppressed,) = trainer.generation_kwargs["suppress_tokens"]
+    trainer.generation_kwargs["suppress_tokens"] = [
+        suppressed,
+        first := rollout(prompts, trainer)["completion_ids"][0][0],
+    ]
+    out = rollout(prompts, trainer)
+    ids = torch.tensor(out["prompt_ids"][:1])
+    expected = model.generate(ids, do_sample=False, max_new_tokens=8, suppress_tokens=[suppressed, first])
+    assert first not in out["completion_ids"][0] and out["completion_ids"][0] == expected[0, ids.shape[1] :].tolist()

@@ -12,9 +12,9 @@ from modeling import ModelingError
 from tests.lora.test_adapters_by_family import merged_by_hand
 from tests.support.adapters import save_adapter
 from tests.support.agreement import assert_close
-from tests.support.families import make
+from tests.support.families import CONFIGS, make
 from tests.support.setups import GPU_FLOAT32, INTERPRETED, load
-from tests.support.tiny import Tiny, load_oracle, tokens
+from tests.support.tiny import Tiny, load_oracle, save_tiny, tokens
 
 PROMPT = tokens(12, 0)
 BOTH = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
@@ -83,6 +83,25 @@ def test_unmerged_equals_merged_on_other_bases(options, tmp_path):
         lm.load_adapter(peft.folder, merge=merge)
         found.append(lm.complete([PROMPT], max_new_tokens=3, ignore_eos=True, logprobs=True)[0].logprobs)
     assert found[0] == pytest.approx(found[1], abs=1e-4)
+
+
+@pytest.mark.parametrize(("family", "size"), [("qwen3_moe", 32), ("qwen3_moe", 24), ("gpt_oss", 64)])
+def test_factors_of_peft_0_18_keep_its_axes(family, size, tmp_path):
+    """That release added B @ A to [experts, a, b] as a [b, a] product, also where a stack is square."""
+    sizes = {"moe_intermediate_size": size} if family == "qwen3_moe" else {"intermediate_size": size}
+    base = save_tiny(tmp_path / "base", CONFIGS[family] | sizes)
+    folder = save_adapter(base.folder, tmp_path / "lora", target_modules=[], target_parameters=BOTH).folder
+    config, tensors = folder / "adapter_config.json", {}
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"peft_version": "0.18.1"}))
+    for name, stack in base.oracle.named_parameters():
+        if name.endswith(tuple(BOTH)):
+            (count, rows, columns), (module, _, weight) = stack.shape, name.rpartition(".")
+            down, up = 0.2 * torch.randn(count * 4, rows), 0.2 * torch.randn(columns, 4 * count)
+            module = f"base_model.model.{module}" + ".base_layer" * (weight == "gate_up_proj")
+            tensors |= {f"{module}.lora_A.weight": down, f"{module}.lora_B.weight": up}
+            stack.data += 1.5 * torch.einsum("ore,eri->eio", up.view(columns, 4, count), down.view(count, 4, rows))
+    save_file(tensors, folder / "adapter_model.safetensors")
+    assert_close(load(folder)(torch.tensor([PROMPT])).logits[0], base.logits(PROMPT))
 
 
 def test_factors_that_are_missing_or_of_another_shape_are_refused(tmp_path):

@@ -13,6 +13,7 @@ from modeling.loading.source import Source, trainer_checkpoints
 from modeling.loading.weight_files import ADAPTER_CONFIG, find_weight_files
 from modeling.lora.base import Base, as_base, find_base, quantised_as_trained, real_path
 from modeling.lora.files import names_same_model, open_adapter, read_config
+from modeling.lora.folders import has_weights, trained_files
 from modeling.lora.provenance import Provenance, continues, read_provenance
 from modeling.options.loading import LoadOptions
 
@@ -29,6 +30,8 @@ class Checkpoint(NamedTuple):
     is_adapter: bool
     base: Base | None
     """The weights that are loaded for it. None for an adapter whose base is not known."""
+    problem: str | None = None
+    """Why its folder holds no one model, if that is so."""
 
     @classmethod
     def of_base(cls, name: str, base: Base) -> "Checkpoint":
@@ -37,28 +40,43 @@ class Checkpoint(NamedTuple):
 
 def fingerprint(source: Source) -> str:
     """Changes when a file that could affect results does. A hub folder is named after its commit."""
-    wanted = (source.folder / file for file in source.files if any(part in file for part in _READ_FILES))
+    wanted = (source.fetch(file) for file in source.files if any(part in file for part in _READ_FILES))
     return hashlib.sha256(ascii(file_stamps(wanted) if source.local else source.folder).encode()).hexdigest()
 
 
-def find_checkpoints(folder: Path) -> list[Checkpoint]:
-    """Every checkpoint-N by step, and then the final model if the folder itself holds one."""
-    if not os.path.isdir(folder):
-        raise ModelingError(f"There is no folder {folder}.")
-    checkpoints = [_checkpoint(path.name, step, Source(path)) for step, path in trainer_checkpoints(folder)]
-    if ADAPTER_CONFIG in (top := Source(folder)) or "config.json" in top:
-        step = _trainer_state(top).get("global_step")
-        checkpoints.append(
-            _checkpoint("final", step if isinstance(step, int) else checkpoints[-1].step if checkpoints else 1, top)
-        )
+def find_checkpoints(folder: Path, options: LoadOptions) -> list[Checkpoint]:
+    """Every checkpoint by step, and then the final model if the folder itself holds one."""
+    checkpoints = [_checkpoint(path.name, step, Source(path), options) for step, path in trainer_checkpoints(folder)]
+    step = _trainer_state(Source(folder)).get("global_step")
+    step = step if isinstance(step, int) else checkpoints[-1].step if checkpoints else 1
+    final = _checkpoint("final", step, Source(folder), options)
+    # axolotl writes the configs when training begins. A subfolder beside checkpoints may be any export.
+    is_above = real_path(final.source) == os.path.realpath(folder)
+    if has_weights(final.source) and (is_above or not checkpoints):
+        checkpoints.append(final)
     if not checkpoints:
         raise ModelingError(f"{folder} holds no checkpoint-N folder and no model. Name the Trainer's output_dir.")
     return checkpoints
 
 
-def _checkpoint(name: str, step: int, source: Source) -> Checkpoint:
+def find_run(folder: Path) -> Path:
+    """ms-swift makes a folder such as v0-20250101-120000 for each training in its output_dir."""
+    if not os.path.isdir(folder):
+        raise ModelingError(f"There is no folder {folder}.")
+    trainings = [] if trainer_checkpoints(folder) else sorted(folder.glob("v[0-9]*-[0-9]*-[0-9]*/"))
+    if len(trainings) > 1:
+        raise ModelingError(f"{folder} holds {len(trainings)} trainings. Name one, such as {trainings[-1]}.")
+    return trainings[0] if trainings else folder
+
+
+def _checkpoint(name: str, step: int, source: Source, options: LoadOptions) -> Checkpoint:
+    problem = None
+    try:
+        source = trained_files(source, options.hub, options.base is not None)
+    except ModelingError as error:
+        problem = str(error)
     is_adapter = ADAPTER_CONFIG in source
-    return Checkpoint(name, step, source, is_adapter, None if is_adapter else Base(source))
+    return Checkpoint(name, step, source, is_adapter, None if is_adapter else Base(source), problem)
 
 
 def _trainer_state(source: Source) -> dict[str, Any]:
@@ -91,7 +109,7 @@ def find_rows(
 
 
 def _baseline_source(name: str | os.PathLike[str], options: LoadOptions) -> Source:
-    source = Source(name, **options.hub)
+    source = trained_files(Source(name, **options.hub), options.hub)
     if ADAPTER_CONFIG not in source:
         if "config.json" not in source:
             steps = trainer_checkpoints(source.folder)
@@ -169,9 +187,12 @@ def _run_provenance(adapters: list[Checkpoint]) -> Provenance:
 
 
 def _base_of_full_weights(checkpoints: list[Checkpoint], options: LoadOptions) -> Base | None:
-    for checkpoint in checkpoints:
+    """The callback's record or the config may name it, or the config of an adapter that is merged into them."""
+    for source in (checkpoint.source for checkpoint in checkpoints):
         with suppress(ModelingError):
-            name = read_provenance(checkpoint.source).base or checkpoint.source.json("config.json").get("_name_or_path")
+            name = read_provenance(source).base or source.json("config.json").get("_name_or_path")
+            if source.local and ADAPTER_CONFIG in (whole := Source(source.folder)):
+                name = read_config(whole).base or name
             return as_base(Source(name or "", **options.hub), options.hub)
     return None
 

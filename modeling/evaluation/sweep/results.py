@@ -73,6 +73,8 @@ class TaskResults:
 
     def add(self, checkpoint: Checkpoint, label: str | None) -> None:
         with self._as_row(checkpoint.name):
+            if checkpoint.problem:
+                raise ModelingError(checkpoint.problem)
             records, notes = self._records(checkpoint, label)
             if self._run.drift and checkpoint is self._run.rows[0]:
                 records = spooled({**record, **NO_DRIFT} for record in records)

@@ -16,7 +16,7 @@ from modeling.evaluation.metrics.significance import ERROR_RATE
 from modeling.evaluation.outputs import RECORD_FORMATS, check_writable, write_text
 from modeling.evaluation.report.render import render
 from modeling.evaluation.store import Store
-from modeling.evaluation.sweep.checkpoints import find_checkpoints, find_rows
+from modeling.evaluation.sweep.checkpoints import find_checkpoints, find_rows, find_run
 from modeling.evaluation.sweep.comparison import Sweep, SweepRow, Sweeps
 from modeling.evaluation.sweep.results import NO_DRIFT, REFERENCES, Run, TaskResults
 from modeling.evaluation.sweep.shared_model import SharedModel
@@ -44,12 +44,12 @@ def sweep(
     For a file or a list of examples it returns a `Sweep`; for a list of files or a dict of data by name, `Sweeps`.
     Each example's record is stored when it is finished, and never computed again while its model and settings stay.
     """
-    folder = user_path(run_folder)
-    checkpoints = find_checkpoints(folder)
     for name in options.keys() - SweepKeywords.__annotations__:
         raise unknown("option", name, SweepKeywords.__annotations__)
     comparison = ComparisonOptions(**_pick(options, ComparisonKeywords))
     load_options = LoadOptions(**_pick(options, LoadKeywords))
+    folder = find_run(user_path(run_folder))
+    checkpoints = find_checkpoints(folder, load_options)
     tasks = read_tasks(data, _pick(options, EvaluationKeywords), load_options.hub)
     drift = (
         (comparison.baseline is not None or comparison.metric == "drift")

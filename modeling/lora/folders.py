@@ -1,0 +1,114 @@
+"""Which files in a trainer's folder are the model that was trained."""
+
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from modeling.errors import ModelingError
+from modeling.loading.source import Source
+from modeling.loading.tokenizers.tokenizer import has_tokenizer
+from modeling.loading.weight_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, FORMATS, find_weight_files, read_weight_file
+from modeling.lora.files import MLX_WEIGHTS, open_adapter, read_config
+from modeling.lora.provenance import Provenance, sample
+
+_ADAPTER_FILES = (ADAPTER_CONFIG, *ADAPTER_WEIGHTS, MLX_WEIGHTS)
+_FULL_FILES = tuple(file for single in FORMATS for file in (single, f"{single}.index.json"))
+_VALUE_HEAD = re.compile(r"(^|\.)(v_head|value_head)\.")
+_NOT_TRAINED = re.compile(r"ref|reference|pissa_init|checkpoint-\d+|(global_step|epoch|step)_\d+|\..*")
+"""Subfolders whose adapter is not the one that their parent stands for."""
+
+
+class View(Source):
+    """A folder without the files `hidden`, and with the adapter of the folder `adapter` in place of its own.
+
+    `base` is set where the folder's own full weights are those that the adapter goes on.
+    """
+
+    def __init__(self, folder: Source, hidden: Iterable[str], adapter: Source | None = None) -> None:
+        vars(self).update(vars(folder))
+        self._whole, self._adapter, self._hidden = folder, adapter, set(hidden)
+        self.files = (folder.files - self._hidden) | {file for file in _ADAPTER_FILES if adapter and file in adapter}
+        self.base: Source | None = None
+
+    def __contains__(self, file: str) -> bool:
+        return file in self.files or (file not in self._hidden and super().__contains__(file))
+
+    def below(self, folder: str) -> Any:
+        return self._whole.below(folder)
+
+    def fetch(self, file: str) -> Path:
+        return self._adapter.fetch(file) if self._adapter and file in _ADAPTER_FILES else super().fetch(file)
+
+
+def has_full_weights(source: Source) -> bool:
+    return any(file in source for file in _FULL_FILES)
+
+
+def has_weights(source: Source) -> bool:
+    return has_full_weights(source) or any(file in source for file in (*ADAPTER_WEIGHTS, MLX_WEIGHTS))
+
+
+def trained_files(source: Source, hub: Mapping[str, Any], base_is_named: bool = False) -> Source:
+    """`source` as one model or one adapter. With `base_is_named`, an adapter wins over full weights beside it."""
+    if ADAPTER_CONFIG in source:
+        return _one_of_both(source, hub, base_is_named) if has_full_weights(source) else source
+    if "lora_adapter" in source.subfolders_with(ADAPTER_CONFIG):  # verl, whose full weights are still the base's.
+        has_config = "huggingface" in source.subfolders_with("config.json")
+        return _adapter_view(source.below("huggingface") if has_config else source, source.below("lora_adapter"))
+    if has_weights(source):
+        return source
+    if source.local and (source.folder / "actor").is_dir():
+        return trained_files(source.below("actor"), hub, base_is_named)
+    if "huggingface" in source.subfolders_with("config.json") and has_weights(inner := source.below("huggingface")):
+        return inner
+    if any(file.startswith("model_world_size_") for file in source.files):
+        raise ModelingError(f"{source} holds verl's shards. Join them first: python -m verl.model_merger merge")
+    named = [name for name in source.subfolders_with(ADAPTER_CONFIG) if not _NOT_TRAINED.fullmatch(name)]
+    if len(named) > 1:
+        raise ModelingError(f"{source} holds the adapters {', '.join(named)}. Name the folder of one.")
+    if named:  # peft saves an adapter that is not called "default" in a subfolder, and the Trainer its tokenizer above.
+        return _adapter_view(source, source.below(named[0])) if has_tokenizer(source) else source.below(named[0])
+    return source
+
+
+def full_weights(source: Source) -> Source:
+    return View(source, _ADAPTER_FILES)
+
+
+def _adapter_view(folder: Source, adapter: Source | None = None, on_own_weights: bool = True) -> View:
+    view = View(folder, _FULL_FILES, adapter)
+    view.base = full_weights(folder) if on_own_weights and has_full_weights(folder) else None
+    return view
+
+
+def _one_of_both(source: Source, hub: Mapping[str, Any], base_is_named: bool) -> Source:
+    """Full weights beside an adapter may be a value head alone, the base, or the base with the adapter merged."""
+    if base_is_named:
+        return _adapter_view(source, on_own_weights=False)
+    samples, is_value_head = {}, True
+    for stored in (stored for file in find_weight_files(source) for stored in read_weight_file(file)):
+        is_value_head &= _VALUE_HEAD.search(stored.name) is not None
+        samples |= {stored.name: sample(stored.tensor)} if stored.tensor.dim() == 2 else {}
+    if is_value_head:  # As TRL's PPO saves it.
+        return _adapter_view(source, on_own_weights=False)
+    # torchtune's are always merged, so its base need not be downloaded to tell.
+    is_torchtune = "adapter_model.pt" in source or re.fullmatch(r"(epoch|step)_\d+", source.folder.name)
+    with suppress(ModelingError):
+        config, adapter = read_config(source), open_adapter(source)
+        base = Source(
+            config.base or "", config.revision, **({**hub, "local_files_only": True} if is_torchtune else hub)
+        )
+        if base.folder.resolve() != source.folder.resolve():
+            if Provenance(weights=samples).fits(base, []):
+                return _adapter_view(source)
+            if Provenance(weights=samples).fits(base, [adapter]):
+                return full_weights(source)
+    if is_torchtune:
+        return full_weights(source)
+    raise ModelingError(
+        f"{source} holds both full weights and an adapter, which may or may not be merged into them already, and the "
+        "adapter's base does not tell. Name the weights that the adapter goes on with base= (--base), which may be "
+        "this folder. If it is merged, move the adapter's files away."
+    )
