@@ -15,7 +15,7 @@ import torch
 from modeling import ModelingError, __version__
 from modeling.cli import commands
 from modeling.cli.flags import is_main_rank
-from modeling.cli.printing import printable
+from modeling.errors import printable
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,17 +1,13 @@
 """What the commands print alike."""
 
 import json
-import re
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from modeling.errors import printable
+
 JSON_VERSION = 1
-
-
-def printable(text: object) -> str:
-    """With control characters spelled out, so that text from a user's file cannot steer the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", str(text))
 
 
 def print_json(result: Mapping[str, Any]) -> None:

@@ -17,6 +17,7 @@ from modeling.evaluation.runner import in_trained_form, run_task
 from modeling.evaluation.store import Store, StoredRun, digest
 from modeling.evaluation.tasks import read_task
 from modeling.evaluation.tasks.task import Task
+from modeling.interrupts import interruptible
 from modeling.options.evaluation import EvaluationKeywords
 
 
@@ -42,6 +43,7 @@ def summarise(task: Task, records: Sequence[Record], notes: Sequence[str]) -> Ev
     return Evaluation(task.kind, metrics, records, [*task.notes, *notes, *task.doubts(records)])
 
 
+@interruptible
 def evaluate(
     lm: LanguageModel,
     data: Data,

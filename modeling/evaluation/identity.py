@@ -1,6 +1,7 @@
 """What a model's records depend on, as parts of the key under which they are stored."""
 
 import hashlib
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import is_dataclass
@@ -16,6 +17,7 @@ from modeling.api.language_model import Held, LanguageModel, internals
 from modeling.engine.multimodal.inputs import vision_tower
 from modeling.evaluation.store import digest
 from modeling.kernels.reference.packed import PackedWeight
+from modeling.layers.user_hooks import has_user_hooks
 from modeling.options.loading import PARALLEL, LoadOptions
 from modeling.parallel.world import with_local_device
 from modeling.registry import find_device
@@ -65,7 +67,10 @@ def cache_key(options: LoadOptions) -> str:
 
 
 def model_key(lm: LanguageModel, held: Held, with_images: bool) -> str:
-    """Goes by the weights as they are in memory, since they may have been updated or come from no file."""
+    """Goes by the weights as they are in memory, since they may have been updated or come from no file.
+
+    Nothing tells what a user's hook does, so with one the key is new each time.
+    """
     engine, adapters = internals(lm)[:2]
     tokenizer, adapter = held.prompts.tokenizer, engine.runner.adapters.loaded.get(held.prompts.adapter)
     weights: list[Any] = [engine.model.state_dict(keep_vars=True), adapter and [adapter.tensors, adapter.merge]]
@@ -81,6 +86,7 @@ def model_key(lm: LanguageModel, held: Held, with_images: bool) -> str:
         [config, str(lm.dtype), load_key(adapters.options)],
         [text_form, tokenizer.chat_template, tokenizer.special_tokens_map],
         [held.prompts.eos_ids, lm.generation_config.eos_token_id],
+        uuid.uuid4().hex if has_user_hooks(engine.model) else None,
     )
 
 

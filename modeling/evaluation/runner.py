@@ -49,6 +49,10 @@ def load_stored(
     return loaded if len(loaded) == len(task.examples) else None
 
 
+def stored_indices(task: Task, stored: StoredRun, everyone: Ranks) -> list[int]:
+    return [index for window in _windows(task) for index in sorted(_stored_records(task, window, stored, everyone))]
+
+
 def in_trained_form(lm: LanguageModel, task: Task) -> Task:
     """The task in the form, chat or raw, that `lm` was trained in. One whose form is settled stays as it is."""
     if not task.form_is_open:

@@ -61,14 +61,7 @@ class Store:
         if path is None:
             return
         try:
-            try:
-                self._open(path)
-            except sqlite3.DatabaseError as error:
-                if error.sqlite_errorname not in ("SQLITE_NOTADB", "SQLITE_CORRUPT"):
-                    raise
-                path.rename(aside := path.with_name(f"{path.name}.damaged-{time.time_ns()}"))
-                self.notes[f"{path} was damaged, so it was moved to {aside.name} and begun anew."] = None
-                self._open(path)
+            self._open(path)
         except (sqlite3.Error, OSError) as error:
             self._failed(error)
 
@@ -126,19 +119,30 @@ class Store:
                         with suppress(ValueError, TypeError):
                             rows[key] = json.loads(text)
         except sqlite3.Error as error:
-            self.notes[f"Stored results could not be read from {self.path}: {error}."] = None
+            self._failed(error)
         return rows
 
-    def _write(self, statement: str, rows: Iterable[Sequence[Any]]) -> None:
+    def _write(self, statement: str, rows: Iterable[Sequence[Any]], may_retry: bool = True) -> None:
+        rows = list(rows)
         try:
             if self._database:
                 with self._database:
                     self._database.executemany(statement, rows)
         except sqlite3.Error as error:
-            self._failed(error)
+            if self._failed(error) and may_retry:
+                self._write(statement, rows, may_retry=False)
 
-    def _failed(self, error: Exception) -> None:
+    def _failed(self, error: Exception) -> bool:
+        """Note the error. A damaged file is moved aside, and a new one begun. Returns whether that was done."""
+        if self.path and getattr(error, "sqlite_errorname", "").startswith(("SQLITE_NOTADB", "SQLITE_CORRUPT")):
+            self.close()
+            with suppress(sqlite3.Error, OSError):
+                self.path.rename(aside := self.path.with_name(f"{self.path.name}.damaged-{time.time_ns()}"))
+                self.notes[f"{self.path} was damaged, so it was moved to {aside.name} and begun anew."] = None
+                self._open(self.path)
+                return True
         self.notes[f"Results were not stored in {self.path}: {error}."] = None
+        return False
 
 
 def _encodable(text: str) -> str:

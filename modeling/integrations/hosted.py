@@ -18,6 +18,7 @@ from modeling.layers import CausalLM
 from modeling.loading.config import declared_dtype
 from modeling.loading.heads import is_classifier
 from modeling.loading.model_config import ModelConfig
+from modeling.loading.remote_code import refuse_unknown_code
 from modeling.loading.source import Source
 
 ARCHITECTURE = "ModelingForCausalLM"
@@ -84,12 +85,14 @@ def plain_config(model: CausalLM, host: str, latent: bool = False) -> dict[str, 
     }
 
 
-def read_config(host: str, source: Source) -> tuple[dict[str, Any], list[Spec]]:
+def read_config(host: str, source: Source, trust_remote_code: bool = False) -> tuple[dict[str, Any], list[Spec]]:
     """The fields of the host's config, with the family's own under `family_config`, and the model's specs."""
     raw = source.json("config.json")
-    if raw.get("quantization_config") or "hf_quant_config.json" in source:
+    if raw.get("quantization_config") or raw.get("compression_config") or "hf_quant_config.json" in source:
         raise ModelingError(f"{source} is quantised, which the {host} plug-in does not serve.")
     model = ModelConfig(raw, str(source)).build()
+    if trust_remote_code:  # The user expects the checkpoint's code to run.
+        refuse_unknown_code(raw, model, str(source))
     dtype = declared_dtype(raw)
     if model.overflows_float16 and dtype in (None, torch.float32):
         dtype = torch.bfloat16  # A host's "auto" takes 16 bits in any case, and SGLang's would take float16.

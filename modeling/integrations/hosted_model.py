@@ -45,7 +45,7 @@ def build(raw: Mapping[str, Any], attention: HostAttention, group: Any, kv_pool:
 
     `group` is the host's tensor-parallel group. Its own all-reduce is used, which its CUDA graphs can hold.
     """
-    defaults = {"device": torch.get_default_device(), "dtype": torch.get_default_dtype()}
+    defaults = {"device": torch.get_default_device(), "dtype": torch.get_default_dtype(), "trust_remote_code": False}
     options = LoadOptions(**defaults, attention=attention, kv_pool=kv_pool, tensor_parallel=group.world_size)
     ranks = HostRanks(group.rank_in_group, group.world_size, group.all_reduce)
     return materialise(plan_load(ModelConfig(raw), options, ranks))

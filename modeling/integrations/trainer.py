@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 
 from modeling import checks
-from modeling.errors import ModelingError
+from modeling.errors import ModelingError, printable
 from modeling.evaluation.data.rows import Data
 from modeling.evaluation.evaluate import evaluate_task
 from modeling.evaluation.metrics.metric import METRICS, metric_named
@@ -123,7 +123,7 @@ class EvaluationCallback(TrainerCallback):
             yield reasons
         except Exception as error:
             reasons.append(str(error) if isinstance(error, ModelingError) else f"{type(error).__name__}: {error}")
-            tqdm.write(f"step {step}: {what} failed, and training goes on. {reasons[0]}", sys.stderr)
+            tqdm.write(printable(f"step {step}: {what} failed, and training goes on. {reasons[0]}"), sys.stderr)
 
     def _leave_provenance(self, args: Any, state: Any, model: Any, subfolder: str) -> None:
         with self._reporting(state.global_step, f"writing {PROVENANCE_FILE}"):
@@ -185,7 +185,7 @@ class EvaluationCallback(TrainerCallback):
         with self._model.synced(context["model"], context.get("processing_class")) as lm:
             task, result = evaluate_task(lm, self._task, None, is_stored=False, label=None)
         for note in (note for note in result.notes if note not in self._notes):
-            tqdm.write(f"note: {note}")
+            tqdm.write(printable(f"note: {note}"))
         self._notes = result.notes
         shown = (f"{name} {metric_named(name, result.examples).show(value)}" for name, value in result.metrics.items())
         form = (" (chat template)" if task.chat else " (raw text)") if self._task.form_is_open else ""

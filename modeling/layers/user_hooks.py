@@ -26,6 +26,10 @@ def _users_hooks(module: nn.Module) -> list[int]:
     return [key for key, package in packages.items() if not package.startswith(_LIBRARIES)]
 
 
+def has_user_hooks(model: nn.Module) -> bool:
+    return any(map(_users_hooks, model.modules()))
+
+
 class _Guard:
     """Two hooks of one module: the first to run before it, and the last to run after it."""
 

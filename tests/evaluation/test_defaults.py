@@ -137,11 +137,27 @@ def test_a_scorer_gets_the_parts_that_it_names(tmp_path):
         ("18", "The answer is 18 dollars.", True, True),
         ("18", "She sells 9 eggs.\nEach costs 2.\nShe makes $18.", True, True),
         ("18", "She makes 18.\nNo, she makes 20.", False, False),
-        ("9 * 2 = 18\n#### 1,800", "#### Step 1\nShe makes 1800 in all", False, True),
+        ("9 * 2 = 18\n#### 1,800", "#### Step 1\nShe makes 1800 in all", True, True),
         ("9 * 2 = 18\n#### 18", "So it is 17\n#### 18", True, True),
         ("<think>5?</think><answer>Oslo</answer>", "Hm. <answer> Oslo </answer>", True, True),
         ("Oslo", "**Answer:** Oslo", True, True),
         ("Oslo", "Not Oslo", False, False),
+        *[
+            ("1000", rf"\boxed{{{text}}}", True, True)
+            for text in (r"1,\!000", "1{,}000", r"\$1,000", r"1000\%", "x=1000")
+        ],
+        ("18", r"\boxed{18 \text{ dollars}}", True, True),
+        ("18", r"\boxed{18x}", False, False),
+        ("18", r"\boxed{18 \pi}", False, False),
+        ("18", "The answer is 18.\n\nI used 2 steps.", True, True),
+        ("18", "The answer is 17. With 18 it fails.", False, False),
+        ("Oslo", "The final answer is Oslo. It is the capital.", True, True),
+        ("St. Louis", "The answer is St. Louis. It lies on a river.", True, True),
+        ("7", r"\boxed{7} Put it in \boxed{}.", True, True),
+        ("2", "The answer is 2 million", False, False),
+        (r"\boxed{5!}", r"\boxed{5}", False, False),
+        ("Answer: a\nand b", "Answer: a\nand c", False, False),
+        ("Answer: a\nand b", "Answer: a\nand b", True, True),
     ],
 )
 def test_final_answers_need_no_regex(answer, output, exact, loose):

@@ -158,3 +158,11 @@ def test_the_command_keeps_text_from_becoming_a_formula(llama, lm, tmp_path, cap
     with (tmp_path / "out.csv").open(encoding="utf-8-sig", newline="") as file:
         assert [row["prompt"] for row in csv.DictReader(file)] == [f"'{row['question']}" for row in ROWS]
     assert main([*command, str(data)]) == 1 and "would be overwritten" in capsys.readouterr().err
+
+
+def test_escape_sequences_in_data_never_reach_the_terminal(llama, tmp_path, capsys):
+    (data := tmp_path / "\x1b[2J.json").write_text(json.dumps(ROWS))
+    (images := tmp_path / "a.json").write_text(json.dumps([ROWS[0] | {"image": "\x1b[2J.png"}]))
+    assert [main(["eval", str(llama.folder), str(path), "--device=cpu"]) for path in (data, images)] == [0, 1]
+    out, err = capsys.readouterr()
+    assert "\x1b[2J" not in out + err and r"\x1b[2J.json" in out and r"\x1b[2J.png" in err

@@ -100,9 +100,21 @@ def test_another_model_or_setting_never_gets_stored_records_nor_overwrites_the_f
     assert not modeling.evaluate(lm, TEXTS[:3], output=output, window=2).notes and len(scored) == 11
 
 
+def test_records_are_not_shared_with_a_model_that_has_a_users_hook(llama, tmp_path):
+    lm, output = load(llama.folder), tmp_path / "out.jsonl"
+    plain = modeling.evaluate(lm, TEXTS[:2], output=output).metrics
+    with lm.model.layers[0].register_forward_hook(lambda module, inputs, hidden: hidden + 1):
+        assert (
+            modeling.evaluate(lm, TEXTS[:2], output=output).metrics == modeling.evaluate(lm, TEXTS[:2]).metrics != plain
+        )
+    assert modeling.evaluate(lm, TEXTS[:2], output=output).metrics == plain
+
+
 def test_a_smoke_test_or_another_file_costs_no_results_and_added_rows_only_themselves(run, scored):
     full = modeling.sweep(run, TEXTS[:8], **OPTIONS)
+    page = full.report.read_text()
     modeling.sweep(run, TEXTS[:8], limit=2, **OPTIONS)
+    assert [path.read_text() for path in full.report.parent.glob("report-*.html")] == [page]
     modeling.sweep(run, ["other"], **OPTIONS)
     assert modeling.sweep(run, TEXTS[:8], **OPTIONS) == full and len(scored) == 3 * 9
     modeling.sweep(run, ["first", *TEXTS[:8], "last"], **OPTIONS)
@@ -126,7 +138,9 @@ def test_a_removed_checkpoint_keeps_its_row_unless_it_is_of_an_earlier_training(
     shutil.rmtree(run / "checkpoint-1")
     after = modeling.sweep(run, TEXTS[:8], drift=True, **OPTIONS)
     assert after.rows == before.rows and after.removed == ["checkpoint-1"] and "removed" in str(after)
-    assert "lack some of these examples" in modeling.sweep(run, TEXTS[:9], **OPTIONS).notes[0]
+    base, removed = (f"{row.metrics['perplexity']:.3f}" for row in before.rows[:2])
+    (note,) = modeling.sweep(run, ["new", *TEXTS[:8]], **OPTIONS).notes
+    assert note.endswith(f"On the 8 that they have, its perplexity is {removed}, against {base}.")
     log(4.0)
     assert [row.step for row in modeling.sweep(run, TEXTS[:8], **OPTIONS).rows] == [0, 2]
 

@@ -95,10 +95,12 @@ def test_an_interrupted_sweep_resumes_and_a_changed_input_does_not(run, llama, c
     assert calls["run_task"] == 6
 
 
-def test_a_damaged_store_is_kept_and_begun_anew_and_any_file_of_a_model_counts(llama, tmp_path, calls):
+@pytest.mark.parametrize("intact", [0, 8192])
+def test_a_damaged_store_is_kept_and_begun_anew_and_any_file_of_a_model_counts(llama, tmp_path, calls, intact):
     folder = shutil.copytree(llama.folder, tmp_path / "checkpoint-1")
     first = modeling.sweep(tmp_path, TEXTS, **OPTIONS)
-    (tmp_path / "sweep" / "results.sqlite").write_bytes(b"not a database, " * 100)
+    content = (store := tmp_path / "sweep" / "results.sqlite").read_bytes()
+    store.write_bytes(content[:intact].ljust(len(content), b"\xff"))
     again = modeling.sweep(tmp_path, TEXTS, **OPTIONS)
     assert again.rows == first.rows and "was damaged" in again.notes[0] and calls["run_task"] == 2
     assert len(list((tmp_path / "sweep").glob("*.damaged-*"))) == 1

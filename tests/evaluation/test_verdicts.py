@@ -66,6 +66,10 @@ def test_right_and_wrong_are_judged_as_by_mcnemars_exact_test(gains, losses, cou
     assert -1 <= low < high <= 1 and low <= change <= high and (low <= 0 <= high) != significant
 
 
+def test_rounding_is_no_difference():
+    assert judged([0.1] * 30, [[0.1 + 1e-16] * 30])[0].word == "unclear"
+
+
 def test_the_interval_is_paired_and_as_wide_as_the_t_tests():
     generator = np.random.default_rng(0)
     base = generator.normal(0, 10, 2000)

@@ -126,3 +126,11 @@ def test_weights_from_a_hosts_loader(llama):
     assert not model.norm.weight.any()
     with pytest.raises(ModelingError, match="lacks tensors"):
         load_weights(model, part, whole=True)
+
+
+def test_a_checkpoints_own_code_is_refused_where_the_host_was_told_to_run_it(llama, tmp_path):
+    config = json.loads((llama.folder / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"auto_map": {"AutoModelForCausalLM": "mine.Mine"}}))
+    assert hosted.read_config("vLLM", Source(tmp_path))[0]["family_config"]["auto_map"]
+    with pytest.raises(ModelingError, match="model code of its own"):
+        hosted.read_config("vLLM", Source(tmp_path), trust_remote_code=True)

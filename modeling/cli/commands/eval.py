@@ -7,6 +7,7 @@ from pathlib import Path
 from modeling import ModelingError, from_pretrained
 from modeling.cli.flags import add_evaluation_flags, add_load_flags, given_flags, is_main_rank, load_options
 from modeling.cli.printing import print_json, print_notes
+from modeling.errors import printable
 from modeling.evaluation.evaluate import Evaluation, evaluate_task
 from modeling.evaluation.metrics.metric import metric_named
 from modeling.evaluation.metrics.scorers import ScorerError
@@ -54,6 +55,6 @@ def _print(arguments: argparse.Namespace, task: Task, result: Evaluation) -> Non
         names = {"model": arguments.model, "data": arguments.data, "task": result.task}
         print_json(names | {"examples": len(result.examples), "metrics": result.metrics, "notes": result.notes})
         return
-    print(f"{arguments.model}: {task.describe()}")
+    print(printable(f"{arguments.model}: {task.describe()}"))
     for name, value in result.metrics.items():
-        print(f"{name:<15}{metric_named(name, result.examples).show(value):>9}")
+        print(f"{printable(name):<15}{metric_named(name, result.examples).show(value):>9}")

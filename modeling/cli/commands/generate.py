@@ -11,6 +11,7 @@ from modeling.api.images.files import open_image, plain_source
 from modeling.api.text.structured_output import checked_grammar
 from modeling.cli.flags import add_flags, add_load_flags, flag_of, given_flags, load_options
 from modeling.cli.printing import print_json, print_notes
+from modeling.errors import printable
 from modeling.evaluation.data.text_files import decode_text
 from modeling.options.sampling import TRUNCATION, CompletionKeywords, CompletionOptions, ToolKeywords
 
@@ -40,7 +41,8 @@ def _print_stream(pieces: Generator[str, None, str | None]) -> str | None:
     """Returns the finish reason."""
     try:
         while True:
-            print(next(pieces), end="", flush=True)
+            piece = next(pieces)
+            print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
     except StopIteration as end:
         print()
         return end.value

@@ -5,6 +5,7 @@ import argparse
 from modeling import sweep
 from modeling.cli.flags import add_evaluation_flags, add_flags, add_load_flags, given_flags, load_options
 from modeling.cli.printing import print_json, print_notes
+from modeling.errors import printable
 from modeling.evaluation.tasks import by_name
 from modeling.options.evaluation import ComparisonKeywords, EvaluationKeywords
 
@@ -24,5 +25,5 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print_json(result.to_dict())
     else:
-        print(f"{result}\nReport: {result.report}")
+        print(printable(f"{result}\nReport: {result.report}"))
     return 1 if result.failures else 0

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-_QUOTED = r"'(?:[^'\\]|\\.)*'" r'|"(?:[^"\\]|\\.)*"'
+_QUOTED = r"'(?:[^'\\]|\\.)*+'?" r'|"(?:[^"\\]|\\.)*+"?'
+"""A string that is never closed matches too, or else each of its quotes would start another search."""
 _ARRAY = re.compile(rf",\s*dtype=(?:{_QUOTED}|\w+)(?=\))|({_QUOTED})|\barray(?=\()")
 _ITEM_END = re.compile(rf"({_QUOTED}|[])}}])(\s+(?=['\"{{[(]))?")
 _IMAGE_NAME = re.compile(

@@ -22,11 +22,16 @@ _MAX_FORMULA = 1000
 _GROUPED = re.compile(r"(?<![\d.,])[1-9]\d{0,2}([,' \u00a0\u2009\u202f])\d{3}(\1\d{3})*(?!\d|,\d)")
 _FORMULA = re.compile(r"[\w)] ?[+*/^] ?[\w(]")
 _NUMBER = re.compile(r"(?<![\w.])[-\u2212]?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:/\d+)?")
+_NUMBER_WITH_UNIT = re.compile(
+    rf"(?:[a-zA-Z] ?= ?)?[€£]?((?>{_NUMBER.pattern}))(?!.*(?:hundred|thousand|illion|dozen|\bor\b))"
+    r"(?: ?\\?%| ?\^\{?\\circ}?| ?\\(?:text|mathrm)\{[^\d{}]*}| [a-zA-Z]{2}[^\d\\]*)?"
+)
+_SENTENCE_END = re.compile(r"(?<!\b[A-Z][a-z])\. +(?=[A-Z])")
 _LATEX = re.compile(
     r"\\(?:boxed|fbox|[dt]?frac|sqrt|pi|cdot|times|left|text\w*|math\w+|infty|circ|log|ln|sin|cos|tan|begin)(?![a-z])"
     r"|\w\^[{\d]"
 )
-_BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{| +([^$\s]+))")
+_BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{(?!\s*})| +([^$\s{]+))")
 _ANNOUNCED = re.compile(r"^####(?= ?[^#\n]+\Z)|(?i:\banswer is\b:?|\banswer\** ?:)", re.MULTILINE)
 
 
@@ -41,7 +46,7 @@ def words(text: str) -> list[str]:
 
 
 def last_box(text: str) -> str | None:
-    r"""What the last \boxed{...} holds, if its braces close."""
+    r"""What the last \boxed{...} that is not empty holds, if its braces close."""
     if not (boxes := list(_BOX.finditer(text))):
         return None
     box, depth = boxes[-1], 1
@@ -53,8 +58,11 @@ def last_box(text: str) -> str | None:
     return None
 
 
-def marked_answer(text: str) -> str | None:
-    r"""The final answer of a worked solution: in <answer> tags, in \boxed{}, or last after #### or "answer is"."""
+def marked_answer(text: str, may_go_on: bool = False) -> str | None:
+    r"""The final answer of a worked solution: in <answer> tags, in \boxed{}, or after the last #### or "answer is".
+
+    Only with `may_go_on` does an announcement count that further lines follow.
+    """
     before, closed, _ = text.rpartition("</answer>")
     if closed and "<answer>" in before:
         inner = before.rpartition("<answer>")[2].strip()
@@ -62,9 +70,13 @@ def marked_answer(text: str) -> str | None:
     if (boxed := last_box(text)) is not None:
         return boxed
     if announced := list(_ANNOUNCED.finditer(text := text.strip())):
-        final = text[announced[-1].end() :].lstrip("* \n").removesuffix(" I hope it is correct.")
-        return None if "\n" in final else final.rstrip(".* ").strip("$") or None
+        line, goes_on, _ = text[announced[-1].end() :].lstrip("* \n").partition("\n")
+        return None if goes_on and not may_go_on else _bare(line) or None
     return None
+
+
+def _bare(text: str) -> str:
+    return text.rstrip(".* ").strip("$")
 
 
 def is_worked(text: str) -> bool:
@@ -95,26 +107,37 @@ def match(answers: Sequence[str], content: str, extract: str | None) -> dict[str
         finals = [_extracted(extract, solution) or solution for solution in solutions]
     else:
         finals = [marked_answer(solution) or solution for solution in solutions]
-        prediction = _prediction(content, finals, finals != solutions)
+        prediction = _prediction(content.strip(), finals, finals != solutions)
     if not answers:
         return {"prediction": prediction}
-    exact = prediction in finals
-    loose = exact or any(words(final) == words(prediction) != [] for final in finals)
-    if not loose and has_math_verify() and any(map(is_latex, (prediction, *solutions))):
+    exact, is_math = prediction in finals, any(map(is_latex, (prediction if extract else content, *solutions)))
+    # In mathematics, an exclamation mark is no punctuation.
+    alike = (final for final in finals if not is_math or final.count("!") == prediction.count("!"))
+    loose = exact or any(words(final) == words(prediction) != [] for final in alike)
+    if not loose and is_math and has_math_verify():
         loose = any(_same_value(final, prediction) for final in finals)
     return {"answer": " | ".join(finals), "prediction": prediction, "exact": exact, "loose": loose}
 
 
 def _prediction(content: str, finals: Sequence[str], solutions_are_worked: bool) -> str:
     """Where the answers are numbers and a worked output marks none, its last number counts, as in lm-eval's GSM8K."""
-    marked, content = marked_answer(content), content.strip()
-    prediction = marked or content
-    if not finals or not all(map(_NUMBER.fullmatch, finals)) or (marked and is_latex(marked)):
-        return prediction
-    numbers = _NUMBER.findall(prediction)
-    if marked:  # It may come with a unit.
-        return numbers[0] if len(numbers) == 1 and last_box(content) is None else marked
-    return numbers[-1] if numbers and (solutions_are_worked or is_worked(content)) else content
+    if content in finals:
+        return content
+    marked, are_numbers = marked_answer(content, may_go_on=True), finals and all(map(_NUMBER.fullmatch, finals))
+    if marked and marked not in finals and last_box(content) is None and "</answer>" not in content:
+        marked = _bare(_SENTENCE_END.split(marked)[0])
+    if not are_numbers:
+        return marked or content
+    if marked:
+        number = _NUMBER_WITH_UNIT.fullmatch(re.sub(r"\\[!, ]|\\?\$|\{(?=,})|(?<=\{,)}", "", marked))
+        return _grouped_as(number[1], finals) if number else marked
+    numbers = _NUMBER.findall(content) if solutions_are_worked or is_worked(content) else []
+    return _grouped_as(numbers[-1], finals) if numbers else content
+
+
+def _grouped_as(number: str, finals: Sequence[str]) -> str:
+    """A number that was taken out of a text, with commas where the answer has them."""
+    return next((final for final in finals if final.replace(",", "") == number.replace(",", "")), number)
 
 
 def _extracted(pattern: str, text: str) -> str:

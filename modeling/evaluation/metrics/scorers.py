@@ -50,8 +50,8 @@ class Scorer:
 
     def _call(self, example: Example, sample: Record) -> dict[str, float]:
         failure = f"{self._origin}, {example.place}: the scorer"
-        arguments = [copy.deepcopy(dict(example.row)), *[sample["output"]] * self._takes_output]
         try:
+            arguments = [copy.deepcopy(dict(example.row)), *[sample["output"]] * self._takes_output]
             result = self._function(*arguments, **{name: sample[name] for name in self._keywords})
         except Exception as error:
             raise ScorerError(f"{failure} raised {error!r:.200} on the output {sample['output']!r:.200}.") from error

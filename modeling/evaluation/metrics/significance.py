@@ -18,6 +18,8 @@ ERROR_RATE = 0.05
 _BLOCKS = 4096
 """More examples than this are swapped in so many blocks, which is as exact and bounds the cost."""
 _SUBSETS_AT_ONCE = 512
+_ROUNDING = 1e-12
+"""Values that differ by no more than this share are equal."""
 
 
 class Pair(NamedTuple):
@@ -34,6 +36,7 @@ class Pair(NamedTuple):
         """From the [examples, 2] numerators and denominators of a metric."""
         (base_total, other_total), count = (base[:, 1].sum(), other[:, 1].sum()), len(base)
         differences = other[:, 0] / other_total - base[:, 0] / base_total
+        differences[np.abs(differences) <= _ROUNDING * np.abs(base[:, 0] / base_total)] = 0
         weights = (base[:, 1] / base_total + other[:, 1] / other_total) / 2
         blocks = np.random.default_rng(0).permutation(count) % _BLOCKS
         bounded = all(((terms[:, 0] >= 0) & (terms[:, 0] <= 1) & (terms[:, 1] == 1)).all() for terms in (base, other))

@@ -98,13 +98,15 @@ def _section(sweep: Sweep, task: Task) -> tuple[Any, ...]:
     return sweep, _chart(sweep), direction, compared, _changed_most(sweep.rows[0], compared, metric, task)
 
 
-def render(result: Sweep | Sweeps, tasks: Sequence[Task]) -> str:
+def render(result: Sweep | Sweeps, tasks: Sequence[Task], key: str) -> str:
+    """`key` tells this comparison from others whose reports share the folder."""
     import jinja2
 
     source = resources.files(__package__).joinpath("report.html").read_text("utf-8")
     template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     sweeps, overview = ([result], None) if isinstance(result, Sweep) else (list(result.values()), result.table())
     return template.render(
+        key=key,
         run=sweeps[0].run,
         overview=overview,
         sections=list(map(_section, sweeps, tasks)),

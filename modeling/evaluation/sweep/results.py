@@ -11,9 +11,9 @@ from modeling.api.language_model import LanguageModel, internals
 from modeling.errors import ModelingError
 from modeling.evaluation.evaluate import Evaluation, summarise
 from modeling.evaluation.identity import cache_key, load_key
-from modeling.evaluation.metrics.metric import Record
+from modeling.evaluation.metrics.metric import Record, metric_named
 from modeling.evaluation.metrics.scorers import ScorerError
-from modeling.evaluation.runner import Reference, in_trained_form, load_stored, run_task
+from modeling.evaluation.runner import Reference, in_trained_form, load_stored, run_task, stored_indices
 from modeling.evaluation.spool import spooled
 from modeling.evaluation.store import Store, StoredRun, digest
 from modeling.evaluation.sweep import migration
@@ -98,7 +98,27 @@ class TaskResults:
                     self.removed.append(name)
                     self.failures.pop(name, None)
                 elif name not in self.failures:
-                    self._note(name, ["Its folder is gone, and its stored results lack some of these examples."])
+                    self._note(
+                        name,
+                        [
+                            "Its folder is gone, and its stored results lack some of these examples."
+                            + self._on_stored_examples(stored)
+                        ],
+                    )
+
+    def _on_stored_examples(self, stored: StoredRun) -> str:
+        """How a removed checkpoint compares with the first row, on the examples that it has."""
+        first, present = self.results.get(self._run.rows[0].name), stored_indices(self.task, stored, self._run.everyone)
+        if not (first and present):
+            return ""
+        subset = self.task.subset(present)
+        if not (records := load_stored(subset, stored, self._run.everyone)):
+            return ""
+        name, value = next(iter(summarise(subset, records, []).metrics.items()))
+        metric = metric_named(name, first.examples)
+        of_first = metric.value(spooled(first.examples[index] for index in present))
+        values = f"{metric.show(value)}, against {metric.show(of_first)}"
+        return f" On the {len(present):,} that they have, its {name} is {values}."
 
     @contextmanager
     def _as_row(self, name: str) -> Iterator[None]:

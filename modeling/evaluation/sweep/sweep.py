@@ -1,6 +1,7 @@
 """`sweep`: evaluates the base and every checkpoint of a run in one loaded model, and compares them."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -15,7 +16,7 @@ from modeling.evaluation.evaluate import Evaluation
 from modeling.evaluation.metrics.significance import ERROR_RATE
 from modeling.evaluation.outputs import RECORD_FORMATS, check_writable, write_text
 from modeling.evaluation.report.render import render
-from modeling.evaluation.store import Store
+from modeling.evaluation.store import Store, digest
 from modeling.evaluation.sweep.checkpoints import find_checkpoints, find_rows, find_run
 from modeling.evaluation.sweep.comparison import Sweep, SweepRow, Sweeps
 from modeling.evaluation.sweep.results import NO_DRIFT, REFERENCES, Run, TaskResults
@@ -23,6 +24,7 @@ from modeling.evaluation.sweep.shared_model import SharedModel
 from modeling.evaluation.sweep.verdicts import verdicts
 from modeling.evaluation.tasks import read_tasks
 from modeling.evaluation.tasks.task import Task
+from modeling.interrupts import interruptible
 from modeling.options.evaluation import ComparisonKeywords, ComparisonOptions, EvaluationKeywords, SweepKeywords
 from modeling.options.loading import LoadKeywords, LoadOptions
 from modeling.parallel.process_group import RankLost
@@ -32,6 +34,7 @@ from modeling.user_files import user_path
 STORE_FILE = "results.sqlite"
 
 
+@interruptible
 def sweep(
     run_folder: str | os.PathLike[str],
     data: Data | Sequence[os.PathLike[str]] | Mapping[str, Data],
@@ -98,12 +101,26 @@ def sweep(
     try:
         with everyone.together("sweep"):
             if everyone.rank == 0:
-                write_text(report, render(result, [results.task for results in by_task.values()]))
+                _write_report(result, [results.task for results in by_task.values()], run)
     except RankLost:
         raise
     except ModelingError as error:
         next(iter(sweeps.values())).failures["the report"] = str(error)
     return result
+
+
+def _write_report(result: Sweep | Sweeps, tasks: Sequence[Task], run: Run) -> None:
+    """It replaces an earlier report of the same comparison. Any other is kept, under a name with its key."""
+    compared = [os.path.relpath(run.folder, run.destination), run.rows[0].name, str(run.rows[0].source)]
+    key = digest(compared, [(task.settings, task.data_key) for task in tasks])[:8]
+
+    def keep_other_report(old: Path, _: Path) -> None:
+        with old.open("rb") as file:
+            marked = re.search(rb"<!-- comparison (\w{8}) -->", file.read(100))
+        if (old_key := marked[1].decode() if marked else "earlier") != key:
+            old.replace(old.with_name(f"report-{old_key}.html"))
+
+    write_text(result.report, render(result, tasks, key), keep_other_report)
 
 
 def _pick(options: Mapping[str, Any], keywords: type) -> dict[str, Any]:

@@ -145,7 +145,7 @@ class Generation(Task):
         }
         if reason == "length" and request.prompt_length + room <= encoder.prompts.context:
             sample["cut_by"] = "max_new_tokens" if room == self._token_limit else "cache"
-        return sample | ({"error": str(getattr(output, "error", ""))} if reason == "error" else {})
+        return sample | ({"error": output.error} if reason == "error" else {})
 
     def _scopes(self) -> set[str]:
         return super()._scopes() | {"generated answers"}

@@ -175,6 +175,11 @@ class Task(ABC):
             ]
         return task
 
+    def subset(self, indices: Sequence[int]) -> Self:
+        task = copy.copy(self)
+        task.examples, task._keys = spooled(self.examples[index] for index in indices), self._keys[indices]
+        return task
+
     def trial(self, chat: bool) -> Self:
         """The first examples in one form, to try a model on. They go without shots, which would teach it any form."""
         task = self.in_form(chat)

@@ -27,7 +27,7 @@ class Parser(ModelConfigParserBase):
     def parse(self, model: Any, trust_remote_code: bool, revision: str | None = None, **options: Any) -> Any:
         check_release("sglang", TRIED)
         refuse({"decrypted_config_file": options.get("_configuration_file")}, "SGLang")
-        fields, specs = read_config("SGLang", Source(model, revision))
+        fields, specs = read_config("SGLang", Source(model, revision), trust_remote_code)
         fields |= _window_fields([spec.traits.window for spec in specs])
         interface("sglang.srt.models.registry:ModelRegistry").register(
             f"{__package__}.models", overwrite=True, strict=True

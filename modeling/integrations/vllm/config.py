@@ -25,7 +25,7 @@ class Parser(ConfigParserBase):
     ) -> tuple[dict[str, Any], Any]:
         check_release("vllm", TRIED)
         refuse({"hf_overrides": options.get("hf_overrides")}, "vLLM")
-        fields, _ = read_config("vLLM", Source(model, revision, token=options.get("token")))
+        fields, _ = read_config("vLLM", Source(model, revision, token=options.get("token")), trust_remote_code)
         if (fields.get("kv_lora_rank"), fields.get("qk_rope_head_dim")) == MLA_SIZES:
             fields["model_type"] = "deepseek_v3"  # vLLM keeps a latent cache only for the types that it lists.
         elif "v_head_dim" in fields:
