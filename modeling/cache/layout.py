@@ -22,6 +22,8 @@ TYPICAL_LENGTH = 8192
 """Window pages are sized for requests of this length, or of the model's context if that is less."""
 WINDOW_SLACK = 2048
 """Tokens of window pages beyond those that requests hold, for the chunk that is being computed."""
+SHORT_WINDOW_SHARE = 0.05
+"""Short windows get pages for `MAX_REQUESTS` requests, as far as those cost this share of the other layers' bytes."""
 TOKENS_PER_ROW = 2048
 """A pool of a given size gets one row of recurrent state for so many tokens."""
 MIN_ROWS = 16
@@ -132,7 +134,7 @@ def plan_layout(
     host_budget = int(psutil.virtual_memory().available * host_fraction)
     empty = Layout(tuple(parts), dtype, page_size)
     window, recurrent, row_bytes = empty.window, empty.recurrent, empty.bytes(PerRequest)
-    token_bytes = empty.bytes(EveryToken, OnePer) / page_size
+    token_bytes, window_bytes = empty.bytes(EveryToken, OnePer) / page_size, empty.bytes(LastTokens) / page_size
 
     if image_bytes := empty.bytes(PerImage):
         max_images = MAX_REQUESTS if tokens is None else MAX_CROSS_IMAGES
@@ -140,8 +142,12 @@ def plan_layout(
 
     def holding(pages: int) -> Layout:
         length = pages * page_size
-        held = length * min(window / min(context, TYPICAL_LENGTH), 1) + window + WINDOW_SLACK
-        max_requests = LARGE_POOL_REQUESTS if length * token_bytes >= LARGE_POOL else MAX_REQUESTS
+        held = length * min(window / min(context, TYPICAL_LENGTH), 1)
+        affordable = window_bytes and SHORT_WINDOW_SHARE * length * token_bytes / window_bytes
+        if affordable >= MAX_REQUESTS // 4 * window:  # A smaller pool runs few requests at once anyway.
+            held = max(held, min(MAX_REQUESTS * (window + 2 * page_size), affordable))
+        is_large = length * token_bytes + held * window_bytes >= LARGE_POOL
+        max_requests = LARGE_POOL_REQUESTS if is_large else MAX_REQUESTS
         rows = max_requests * (1 + recurrent)
         if row_bytes:
             wanted = rows if tokens is None else max(length // TOKENS_PER_ROW, MIN_ROWS)
@@ -151,7 +157,7 @@ def plan_layout(
         return replace(
             empty,
             pages=pages,
-            window_pages=min(pages, ceil_div(int(held), page_size) + 2) if window else 0,
+            window_pages=min(pages, ceil_div(int(held) + window + WINDOW_SLACK, page_size) + 2) if window else 0,
             requests=min(rows - snapshots, max_requests),
             snapshots=snapshots,
         )

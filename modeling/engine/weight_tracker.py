@@ -87,15 +87,15 @@ class WeightTracker:
             raise
         self.half_written = left
 
-    def _parameters(self) -> list[nn.Parameter]:
+    def _all_parameters(self) -> list[nn.Parameter]:
         return [p for table in self._tables for p in table.values() if p is not None]
 
     def _track(self) -> None:
-        for parameter in self._parameters():
+        for parameter in self._all_parameters():
             if not (isinstance(parameter, PackedWeight) or hasattr(parameter, "tracks_data")):
                 parameter.__class__ = _with_tracked_data(type(parameter))
-        self._samples = [sample for parameter in self._parameters() for sample in _samples(parameter)]
+        self._samples = [sample for parameter in self._all_parameters() for sample in _samples(parameter)]
 
     def _look(self) -> tuple[list[int], list[int]]:
-        parameters = self._parameters()
+        parameters = self._all_parameters()
         return [p.data_ptr() for p in parameters], [0 if p.is_inference() else p._version for p in parameters]

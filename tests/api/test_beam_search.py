@@ -61,7 +61,7 @@ def test_beams_share_their_prefixes(family, prefix_cache, llama, stateful):
 def test_with_an_image(vision):
     from tests.support.vision import CONVERSATIONS
 
-    tiny = vision("qwen2_5_vl")
+    tiny = vision("llava")
     lm = load(tiny.folder)
     form = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
     inputs = {**lm.processor.apply_chat_template(CONVERSATIONS[2], **form), "num_beams": 2, "max_new_tokens": 5}

@@ -1,6 +1,7 @@
 import json
 import math
 import re
+from functools import partial
 
 import pytest
 from transformers import AutoConfig
@@ -61,15 +62,16 @@ def test_a_window_that_was_left_out(verify, tmp_path, monkeypatch):
 def test_a_layer_that_forgets_its_state(kind, forgets, verify, tmp_path, monkeypatch):
     save_tiny(tmp_path, CONFIGS["llama"])
 
-    def forget(attention, inputs):
+    def forgetting(attention, forward, *inputs, **named):
         if forgets(inputs[-1]):
             for part in attention.state.parts.values():
                 part.zero_()
+        return forward(*inputs, **named)
 
     def attention(self, config, index, right=llama.Model.attention):
         layer = right(self, config, index)
         if index == 1:
-            layer.attention.register_forward_pre_hook(forget)
+            layer.attention.forward = partial(forgetting, layer.attention, layer.attention.forward)
         return layer
 
     monkeypatch.setattr(llama.Model, "attention", attention)

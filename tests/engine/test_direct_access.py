@@ -9,7 +9,7 @@ import torch
 from modeling import ModelingError
 from tests.support.agreement import assert_close
 from tests.support.families import CONFIGS
-from tests.support.setups import GPU_FLOAT32, INTERPRETED, TORCH, load
+from tests.support.setups import GPU_FLOAT32, SLOWLY_INTERPRETED, TORCH, load
 from tests.support.stateful import CONFIGS as STATEFUL
 from tests.support.tiny import Tiny, load_oracle, save_tiny, tokens
 
@@ -49,7 +49,7 @@ def test_a_write_to_a_quantised_weight_is_noticed(llama):
     assert not torch.allclose(scored(lm), before)
 
 
-@pytest.mark.parametrize("setup", [TORCH, INTERPRETED, GPU_FLOAT32])
+@pytest.mark.parametrize("setup", [TORCH, SLOWLY_INTERPRETED, GPU_FLOAT32])
 @pytest.mark.parametrize("length", [5, 200])
 def test_a_hook_keeps_its_tensors(llama, setup, length):
     lm, kept = load(llama.folder, setup), []

@@ -21,7 +21,7 @@ from tests.support.tiny import tokens
 
 TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 NATIVE = set(TYPES) & registry.models.entries.keys()
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[2] / "docs" / "reference"
 
 
 def documented(heading):

@@ -107,6 +107,7 @@ def test_an_adapter_brings_its_end_of_turn(llama, tmp_path, file):
     }
     (save_adapter(llama.folder, tmp_path).folder / file).write_text(content[file])
     lm = load(llama.folder)
+    lm.tokenizer.chat_template = "{{ messages[0].content }}"
     for adapter, expected in (lm.load_adapter(tmp_path), [9, 3]), (None, [9, 3, 9]):
         script(lm, [9, 3, 9])
         assert lm.chat(HI, max_new_tokens=3, adapter=adapter).token_ids == expected
