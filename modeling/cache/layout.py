@@ -143,8 +143,8 @@ def plan_layout(
     def holding(pages: int) -> Layout:
         length = pages * page_size
         held = length * min(window / min(context, TYPICAL_LENGTH), 1)
-        affordable = window_bytes and SHORT_WINDOW_SHARE * length * token_bytes / window_bytes
-        if affordable >= MAX_REQUESTS // 4 * window:  # A smaller pool runs few requests at once anyway.
+        if window_bytes and length >= 1024 * MAX_REQUESTS:  # A smaller pool runs fewer requests at once anyway.
+            affordable = SHORT_WINDOW_SHARE * length * token_bytes / window_bytes
             held = max(held, min(MAX_REQUESTS * (window + 2 * page_size), affordable))
         is_large = length * token_bytes + held * window_bytes >= LARGE_POOL
         max_requests = LARGE_POOL_REQUESTS if is_large else MAX_REQUESTS
