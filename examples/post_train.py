@@ -84,7 +84,8 @@ def main() -> None:
             baseline=arguments.output / before if before else arguments.model,
             scorer=routing,
             samples=2,
-            max_new_tokens=NEW_TOKENS,
+            stop="\n",
+            max_new_tokens=4 * NEW_TOKENS,
             limit=arguments.limit,
         )
         print(f"\n{stage} against {before or 'the base'}\n\n{result}\nReport: {result.report}\n")

@@ -25,7 +25,7 @@ from modeling.loading.tokenizers.tokenizer import load_tokenizer, tokenize_alike
 from modeling.loading.vision.processor import PROCESSOR_FILES, StoredProcessor, has_processor
 from modeling.lora.adapter import build_adapter, merged_bytes
 from modeling.lora.files import AdapterFiles, names_same_model, open_adapter
-from modeling.lora.folders import trained_files
+from modeling.lora.folders import AS_ADAPTER, trained_files
 from modeling.lora.merge import merge_into
 from modeling.lora.tensors import place_adapter
 from modeling.options.loading import LoadOptions
@@ -164,7 +164,7 @@ class NamedAdapters:
 
     def load(self, adapter: Source | Mapping[str, Any], name: str, config: Any, merge: bool) -> None:
         if isinstance(adapter, Source) and config is None:
-            adapter = trained_files(adapter, self.options.hub, base_is_named=True)
+            adapter = trained_files(adapter, self.options.hub, AS_ADAPTER)
         files = open_adapter(adapter, config)
         self.add(files, name, merge)
         trained_on = files.config.base

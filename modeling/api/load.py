@@ -20,6 +20,7 @@ from modeling.loading.weight_files import is_adapter
 from modeling.lora.base import Base, find_base
 from modeling.lora.files import AdapterFiles, open_adapter
 from modeling.lora.folders import trained_files
+from modeling.lora.rounding import rounded_weights
 from modeling.options.loading import EngineKeywords, LoadKeywords, LoadOptions
 from modeling.parallel.process_group import ALONE, Ranks
 from modeling.parallel.world import join, with_local_device
@@ -28,7 +29,7 @@ from modeling.parallel.world import join, with_local_device
 def from_pretrained(name: str | os.PathLike[str], **options: Unpack[LoadKeywords]) -> LanguageModel:
     """Load a model, or an adapter with its base, from a hub id or a folder."""
     checked = LoadOptions(**options)
-    source = trained_files(Source.with_options(name, checked), checked.hub, checked.base is not None)
+    source = trained_files(Source.with_options(name, checked), checked.hub, checked.base)
     if is_adapter(source):
         adapter = open_adapter(source)
         return load_base(find_base(source, checked), checked, adapter)
@@ -45,7 +46,14 @@ def from_config(config: str | os.PathLike[str] | Mapping[str, Any], **options: U
 
 def load_base(base: Base, options: LoadOptions, adapter: AdapterFiles | None = None) -> LanguageModel:
     merged = [open_adapter(stage) for stage in base.merged]
-    return load(ModelConfig.of_checkpoint(base.weights), base.options(options), adapter, merged)
+    lm = load(ModelConfig.of_checkpoint(base.weights), base.options(options), adapter, merged)
+    try:
+        for weight in rounded_weights(base.weights, base.rounding, lm.device) if base.rounding else ():
+            lm.update_weights(weight)
+    except BaseException:
+        lm.close()
+        raise
+    return lm
 
 
 def load(

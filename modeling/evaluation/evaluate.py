@@ -13,7 +13,7 @@ from modeling.evaluation.identity import cache_key, model_key
 from modeling.evaluation.metrics.metric import Record, metric_named
 from modeling.evaluation.metrics.scorers import ScorerError
 from modeling.evaluation.outputs import RecordsFile
-from modeling.evaluation.runner import in_trained_form, run_task
+from modeling.evaluation.runner import run_task, trained_in_chat
 from modeling.evaluation.store import Store, StoredRun, digest
 from modeling.evaluation.tasks import read_task
 from modeling.evaluation.tasks.task import Task
@@ -78,7 +78,7 @@ def evaluate_task(
         if task.form_is_open:
             topic = digest("form", model, task.trial_key)
             known = internals(lm).engine.world.everyone.gather("evaluate", store.facts(topic))[0]
-            task = task.in_form(known["chat"]) if known else in_trained_form(lm, task)
+            task = task.in_form(known["chat"] if known else bool(trained_in_chat(lm, task)))
             store.remember(topic, {"chat": task.chat})
         stored = StoredRun(store, digest(model, task.settings), cache_key(internals(lm).adapters.options))
         records, notes = run_task(lm, task, label, stored)

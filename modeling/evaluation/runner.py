@@ -53,10 +53,8 @@ def stored_indices(task: Task, stored: StoredRun, everyone: Ranks) -> list[int]:
     return [index for window in _windows(task) for index in sorted(_stored_records(task, window, stored, everyone))]
 
 
-def in_trained_form(lm: LanguageModel, task: Task) -> Task:
-    """The task in the form, chat or raw, that `lm` was trained in. One whose form is settled stays as it is."""
-    if not task.form_is_open:
-        return task
+def trained_in_chat(lm: LanguageModel, task: Task) -> bool | None:
+    """Whether `lm` was trained to get such examples through its chat template. None if it does not show."""
     engine = internals(lm).engine
     with internals(lm).hold() as held:
         _Run(lm, held, task, NOT_STORED, None).check()
@@ -65,7 +63,7 @@ def in_trained_form(lm: LanguageModel, task: Task) -> Task:
                 chat = prefers_chat(lm, held, task)
             finally:
                 engine.meet("evaluate")
-    return task.in_form(engine.world.everyone.gather("evaluate", chat)[0])
+    return engine.world.everyone.gather("evaluate", chat)[0]
 
 
 def run_task(

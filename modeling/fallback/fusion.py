@@ -100,7 +100,7 @@ class Fusions(nn.Module):
         function = _FUNCTIONS.get(type(getattr(module, "act_fn", None)))
         if forward is nn.Linear.forward:
             return partial(self._linear, module)
-        if len(inspect.signature(forward).parameters) == 2 and not module._buffers:
+        if len(inspect.signature(forward).parameters) == 2 and not list(module.buffers(recurse=False)):
             parts = {*module._modules, *module._parameters}
             norm_like = parts == {"weight"} and module.weight is not None and module.weight.dim() == 1
             if norm_like and _computes_as(llama.LlamaRMSNorm, module, len(module.weight)):

@@ -30,7 +30,7 @@ class LiveModel:
         self.options = LoadOptions(**load_options)
         for name in self.options.parallel:
             raise ModelingError(f"Beside a trainer, each rank holds a whole model, so load_options cannot have {name}.")
-        self._base, self._sleeps = base, sleeps
+        self._base, self._sleeps = base or self.options.base, sleeps
         self._lm: LanguageModel | None = None
 
     @contextmanager
@@ -60,7 +60,7 @@ class LiveModel:
         samples = {name: sample(weight) for name, _, weight in frozen if weight.dim() == 2 and not weight.requires_grad}
         owners = ((_ADAPTER_NAME.search(name), name, weight) for name, weight in model.named_parameters())
         norm = update_norm((name, weight) for owner, name, weight in owners if owner and owner[1] == adapter)
-        return Provenance(base, quantize, samples, norm)
+        return Provenance(base, quantize, samples, norm, None if _packs_like_ours(model) else _rounding(model))
 
     def close(self) -> None:
         if self._lm:
@@ -135,6 +135,15 @@ def _take_frozen_weights(model: Any, lm: LanguageModel) -> None:
 
 def _quantisation(model: Any) -> str | None:
     return quantisation_name(getattr(model.config, "quantization_config", None))
+
+
+def _rounding(model: Any) -> dict[str, Any] | None:
+    """How bitsandbytes rounded the base to 4 bits, if it did."""
+    states = {
+        name: state for name, _, weight in _frozen_parameters(model) if (state := getattr(weight, "quant_state", None))
+    }
+    first = next(iter(states.values()), None)
+    return first and {"quant_type": first.quant_type, "nested": bool(first.nested), "weights": list(states)}
 
 
 def _packs_like_ours(model: Any) -> bool:

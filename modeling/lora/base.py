@@ -1,6 +1,7 @@
 """Finds the base that an adapter was trained on."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,8 @@ class Base(NamedTuple):
     weights: Source
     merged: tuple[Source, ...] = ()
     quantize: str | None = None
+    rounding: Mapping[str, Any] | None = None
+    """Set where the weights are only rounded as `quantize` says, and stay unpacked. See `Provenance.rounding`."""
 
     @property
     def folders(self) -> tuple[Source, ...]:
@@ -36,7 +39,7 @@ class Base(NamedTuple):
 
     def options(self, options: LoadOptions) -> LoadOptions:
         """The options that load it. The user's `quantize` wins."""
-        return options.replace(quantize=options.quantize or self.quantize)
+        return options.replace(quantize=options.quantize or (None if self.rounding else self.quantize))
 
 
 def real_path(source: Source) -> str:
@@ -66,6 +69,8 @@ def find_base(
         named = Source(options.base, **options.hub)
         is_own_folder = real_path(named) == real_path(adapter) and has_full_weights(named)
         base = Base(full_weights(named)) if is_own_folder else as_base(named, options.hub, depth)
+        if doubt := doubt_about(base, provenance):
+            warnings.warn(f"{adapter}: {doubt}", stacklevel=3)
     elif isinstance(adapter, View) and adapter.base:
         base = Base(adapter.base)
     else:
@@ -74,6 +79,7 @@ def find_base(
 
 
 def quantised_as_trained(adapter: Source, provenance: Provenance, base: Base, options: LoadOptions) -> Base:
+    plain = base._replace(quantize=None, rounding=None)
     config = base.weights.json("config.json") if "config.json" in base.weights else {}
     try:
         is_quantised = parse_format(config.get("quantization_config"), str(base.weights))
@@ -83,15 +89,24 @@ def quantised_as_trained(adapter: Source, provenance: Provenance, base: Base, op
             "quantised: name that one with base= (--base on the command line)."
         ) from error
     if is_quantised or options.quantize:
-        return base._replace(quantize=None)
+        return plain
+    if provenance.rounding and not base.merged:
+        return plain._replace(quantize=provenance.quantize, rounding=provenance.rounding)
     if provenance.quantize in (None, "nf4", "int8"):
-        return base._replace(quantize=provenance.quantize)
+        return plain._replace(quantize=provenance.quantize)
     if options.base is None:
         raise ModelingError(
             f"{adapter} was trained on {base} quantised as {provenance.quantize}, which is not implemented. Choose "
             "another format with quantize=, or name the plain weights with base=."
         )
-    return base._replace(quantize=None)
+    return plain
+
+
+def doubt_about(base: Base, provenance: Provenance) -> str | None:
+    """For a base that the user has named."""
+    if not provenance.weights or provenance.fits(base.weights, [open_adapter(stage) for stage in base.merged]):
+        return None
+    return f"The trainer's record shows other frozen weights than those of {base}, so this is not the trained model."
 
 
 def _named_base(adapter: Source, options: LoadOptions, depth: int) -> Base:
@@ -114,6 +129,7 @@ def _confirmed(adapter: Source, provenance: Provenance, named: Base, candidates:
     if provenance.weights:
         raise ModelingError(
             f"{adapter} names the base {named}, but was trained on other weights, as when an earlier adapter was "
-            "merged into them. Name that adapter or the merged model with base= (--base on the command line)."
+            "merged into them. Name that adapter with base= (--base on the command line). If that stage had such a "
+            "base too, save the merged model, and name that."
         )
     return named

@@ -1,6 +1,8 @@
 """Which files in a trainer's folder are the model that was trained."""
 
+import math
 import re
+import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -15,8 +17,12 @@ from modeling.lora.provenance import Provenance, sample
 
 _ADAPTER_FILES = (ADAPTER_CONFIG, *ADAPTER_WEIGHTS, MLX_WEIGHTS)
 _FULL_FILES = tuple(file for single in FORMATS for file in (single, f"{single}.index.json"))
+AS_ADAPTER = object()
+"""For a caller that asks for a folder's adapter, whatever lies beside it."""
 _VALUE_HEAD = re.compile(r"(^|\.)(v_head|value_head)\.")
-_NOT_TRAINED = re.compile(r"ref|reference|pissa_init|checkpoint-\d+|(global_step|epoch|step)_\d+|\..*")
+_NOT_TRAINED = re.compile(
+    r"ref|reference|pissa_init|(last-)?checkpoint(-\d+)?|last|best|(global_step|epoch|step)_\d+|\..*"
+)
 """Subfolders whose adapter is not the one that their parent stands for."""
 
 
@@ -50,27 +56,37 @@ def has_weights(source: Source) -> bool:
     return has_full_weights(source) or any(file in source for file in (*ADAPTER_WEIGHTS, MLX_WEIGHTS))
 
 
-def trained_files(source: Source, hub: Mapping[str, Any], base_is_named: bool = False) -> Source:
-    """`source` as one model or one adapter. With `base_is_named`, an adapter wins over full weights beside it."""
+def trained_files(source: Source, hub: Mapping[str, Any], base: Any = None) -> Source:
+    """`source` as one model or one adapter. `base` is the option of that name, or `AS_ADAPTER`."""
     if ADAPTER_CONFIG in source:
-        return _one_of_both(source, hub, base_is_named) if has_full_weights(source) else source
+        if "pissa_converted" in source.subfolders_with(ADAPTER_CONFIG):  # LLaMA-Factory's plain form of the adapter.
+            return _adapter_view(source, source.below("pissa_converted"))
+        if others := _named_adapters(source):
+            warnings.warn(
+                f'{source} stands for its adapter "default", not for {", ".join(others)} below it.', stacklevel=3
+            )
+        return _one_of_both(source, hub, base) if has_full_weights(source) else source
     if "lora_adapter" in source.subfolders_with(ADAPTER_CONFIG):  # verl, whose full weights are still the base's.
         has_config = "huggingface" in source.subfolders_with("config.json")
         return _adapter_view(source.below("huggingface") if has_config else source, source.below("lora_adapter"))
     if has_weights(source):
         return source
     if source.local and (source.folder / "actor").is_dir():
-        return trained_files(source.below("actor"), hub, base_is_named)
+        return trained_files(source.below("actor"), hub, base)
     if "huggingface" in source.subfolders_with("config.json") and has_weights(inner := source.below("huggingface")):
         return inner
     if any(file.startswith("model_world_size_") for file in source.files):
         raise ModelingError(f"{source} holds verl's shards. Join them first: python -m verl.model_merger merge")
-    named = [name for name in source.subfolders_with(ADAPTER_CONFIG) if not _NOT_TRAINED.fullmatch(name)]
+    named = _named_adapters(source)
     if len(named) > 1:
         raise ModelingError(f"{source} holds the adapters {', '.join(named)}. Name the folder of one.")
     if named:  # peft saves an adapter that is not called "default" in a subfolder, and the Trainer its tokenizer above.
         return _adapter_view(source, source.below(named[0])) if has_tokenizer(source) else source.below(named[0])
     return source
+
+
+def _named_adapters(source: Source) -> list[str]:
+    return [name for name in source.subfolders_with(ADAPTER_CONFIG) if not _NOT_TRAINED.fullmatch(name)]
 
 
 def full_weights(source: Source) -> Source:
@@ -83,32 +99,36 @@ def _adapter_view(folder: Source, adapter: Source | None = None, on_own_weights:
     return view
 
 
-def _one_of_both(source: Source, hub: Mapping[str, Any], base_is_named: bool) -> Source:
-    """Full weights beside an adapter may be a value head alone, the base, or the base with the adapter merged."""
-    if base_is_named:
-        return _adapter_view(source, on_own_weights=False)
-    samples, is_value_head = {}, True
+def _one_of_both(source: Source, hub: Mapping[str, Any], named_base: Any) -> Source:
+    """Full weights beside an adapter may be a value head alone, the base, or the base with the adapter merged.
+
+    With a named base, the adapter is what is loaded, unless the full weights turn out to be another model.
+    """
+    adapter_alone = _adapter_view(source, on_own_weights=False)
+    if named_base is AS_ADAPTER:
+        return adapter_alone
+    samples, is_value_head = dict[str, Any](), True
     for stored in (stored for file in find_weight_files(source) for stored in read_weight_file(file)):
         is_value_head &= _VALUE_HEAD.search(stored.name) is not None
         samples |= {stored.name: sample(stored.tensor)} if stored.tensor.dim() == 2 else {}
-    if is_value_head:  # As TRL's PPO saves it.
-        return _adapter_view(source, on_own_weights=False)
     # torchtune's are always merged, so its base need not be downloaded to tell.
     is_torchtune = "adapter_model.pt" in source or re.fullmatch(r"(epoch|step)_\d+", source.folder.name)
+    if is_value_head or (named_base and is_torchtune):  # TRL's PPO saves the value head so.
+        return adapter_alone
+    as_base = as_merged = math.inf
     with suppress(ModelingError):
-        config, adapter = read_config(source), open_adapter(source)
-        base = Source(
-            config.base or "", config.revision, **({**hub, "local_files_only": True} if is_torchtune else hub)
-        )
+        config, hub = read_config(source), {**hub, "local_files_only": True} if is_torchtune else hub
+        base = Source(named_base, **hub) if named_base else Source(config.base or "", config.revision, **hub)
+        if named_base and (ADAPTER_CONFIG in base or not has_full_weights(base)):
+            return adapter_alone
         if base.folder.resolve() != source.folder.resolve():
-            if Provenance(weights=samples).fits(base, []):
-                return _adapter_view(source)
-            if Provenance(weights=samples).fits(base, [adapter]):
-                return full_weights(source)
+            as_base, as_merged = (Provenance(weights=samples).distance(base, a) for a in ([], [open_adapter(source)]))
+    if min(as_base, as_merged) < math.inf:
+        return adapter_alone if named_base else _adapter_view(source) if as_base <= as_merged else full_weights(source)
     if is_torchtune:
         return full_weights(source)
     raise ModelingError(
-        f"{source} holds both full weights and an adapter, which may or may not be merged into them already, and the "
-        "adapter's base does not tell. Name the weights that the adapter goes on with base= (--base), which may be "
-        "this folder. If it is merged, move the adapter's files away."
+        f"{source} holds both full weights and an adapter, and the weights are not known to be the adapter's base, "
+        "with or without it. Name the weights that the adapter goes on with base= (--base), which may be this "
+        "folder. If the full weights are the model, move the adapter's files away."
     )

@@ -3,6 +3,7 @@
 `EvaluationCallback` leaves a record with each checkpoint. It holds a few values of every frozen matrix.
 """
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from modeling.lora.names import role_of, unwrapped, weight_name
 
 PROVENANCE_FILE, VERSION = "modeling_base.json", 1
 _ROWS, _COLUMNS = 2, 8
+_CLEARLY_SMALLER = 0.75
 _ROUNDING = 2**-7
 """The trainer may have held the weights in bfloat16, and rounded them again as it merged."""
 
@@ -32,26 +34,42 @@ class Provenance(NamedTuple):
     """By name, the `sample` of each frozen matrix. Empty if that is not known."""
     adapter_norm: float | None = None
     """Ties the record to one adapter, since a later training may reuse the folder."""
+    rounding: Mapping[str, Any] | None = None
+    """For a 4-bit base that `quantize=` cannot hold: bitsandbytes' `quant_type` and `nested`, and the `weights`."""
 
     def to_json(self) -> dict[str, Any]:
         return {"version": VERSION, **self._asdict()}
 
     def fits(self, weights: Source, merged: Sequence[AdapterFiles]) -> bool:
         """Whether the samples are those of `weights` with these adapters merged into them."""
-        stages, compared = [(files.config, _by_module(files.tensors)) for files in merged], 0
+        return self.distance(weights, merged) < math.inf
+
+    def distance(self, weights: Source, merged: Sequence[AdapterFiles]) -> float:
+        """The summed error of the samples, or infinity if one is beyond rounding."""
+        samples, errors = {short_name(name): values for name, values in self.weights.items()}, []
+        stages = [(files.config, _by_module(files.tensors)) for files in merged]
+        modules_by_weight = [{short_name(f"{module}.weight"): module for module in modules} for _, modules in stages]
         for stored in (stored for file in find_weight_files(weights) for stored in read_weight_file(file)):
-            if stored.name not in self.weights or stored.tensor.dim() != 2:
+            is_matrix = stored.tensor.dim() == 2 and stored.tensor.is_floating_point() and stored.tensor.itemsize > 1
+            if (name := short_name(stored.name)) not in samples or not is_matrix:
                 continue
             rows = before = stored.tensor[:_ROWS].float()
-            for config, modules in stages:
-                module = stored.name.removesuffix(".weight")
-                rows = _merged_rows(rows, modules.get(module, {}), config.scale(module))
-            expected, seen = rows[:, :_COLUMNS], torch.tensor(self.weights[stored.name])
+            for (config, modules), by_weight in zip(stages, modules_by_weight, strict=True):
+                if module := by_weight.get(name):
+                    rows = _merged_rows(rows, modules[module], config.scale(module))
+            expected, seen = rows[:, :_COLUMNS], torch.tensor(samples[name])
             bound = _ROUNDING * (expected.abs() + before[:, :_COLUMNS].abs()) + 1e-7
             if seen.shape != expected.shape or ((seen - expected).abs() > bound).any():
-                return False
-            compared += 1
-        return compared > 0 or not merged
+                return math.inf
+            errors.append(float((seen - expected).abs().sum()))
+        return sum(errors) if errors else math.inf
+
+
+def short_name(name: str) -> str:
+    """A weight's name without the wrappers that differ between a checkpoint and the model that transformers loads."""
+    return ".".join(
+        part for part in name.split(".") if part not in ("model", "transformer", "language_model", "vision_model")
+    )
 
 
 def sample(matrix: Tensor) -> list[list[float]]:
@@ -75,6 +93,8 @@ def read_provenance(source: Source) -> Provenance:
         provenance = Provenance(**content)
         for values in provenance.weights.values():
             torch.tensor(values, dtype=torch.float32)
+        if provenance.rounding is not None and provenance.rounding.keys() != {"quant_type", "nested", "weights"}:
+            raise ValueError("its rounding is incomplete")
         recorded = float(provenance.adapter_norm or 0)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ModelingError(f"{source.fetch(PROVENANCE_FILE)} cannot be read: {error}.") from error
@@ -115,21 +135,23 @@ def quantisation_name(config: Any) -> str | None:
 
 
 def continues(later: AdapterFiles, earlier: AdapterFiles) -> bool:
-    """Whether training went on from the factors of `earlier`. A fresh adapter may share their seed, but not lora_B."""
-    overlap, later_squares, squares = (dict.fromkeys(("down", "up"), 0.0) for _ in range(3))
-    later_modules = _by_module(later.tensors)
+    """Whether it is clear that training went on from the factors of `earlier`, and not from a fresh lora_B of zero.
+
+    A fresh adapter with the same seed and similar data resembles `earlier` too. But Adam moves no value further than
+    the sum of its learning rates, so the largest move is smaller from the true start than from the other.
+    """
+    later_modules, overlap, squares = _by_module(later.tensors), 0.0, 0.0
+    from_earlier = from_zero = 0.0
     for module, roles in _by_module(earlier.tensors).items():
-        for role in roles.keys() & overlap.keys():
-            before, after = roles[role].float(), later_modules.get(module, {}).get(role)
+        if "up" in roles:
+            before, after = roles["up"].float(), later_modules.get(module, {}).get("up")
             if after is None or after.shape != before.shape:
                 return False
-            overlap[role] += float((before * after).sum())
-            later_squares[role] += float(after.float().square().sum())
-            squares[role] += float(before.square().sum())
-    with suppress(ZeroDivisionError):
-        cosine = overlap["down"] / (squares["down"] * later_squares["down"]) ** 0.5
-        return cosine > 0.5 and overlap["up"] / squares["up"] > 0.6
-    return True  # `earlier` changes nothing, so it does not matter.
+            overlap += float((before * after).sum())
+            squares += float(before.square().sum())
+            from_earlier += float((after - before).abs().max())
+            from_zero += float(after.abs().max())
+    return not squares or (overlap > 0.6 * squares and from_earlier < _CLEARLY_SMALLER * from_zero)
 
 
 def _by_module(tensors: Iterable[Stored]) -> dict[str, dict[str, Tensor]]:

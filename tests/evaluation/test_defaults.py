@@ -1,6 +1,8 @@
 """No default decides a verdict: not a token limit, not the form of the prompt, and not the spelling of an answer."""
 
+import shutil
 import string
+import sys
 
 import numpy as np
 import pytest
@@ -40,6 +42,13 @@ def test_a_verdict_that_the_users_limit_decides_says_so(run, tmp_path, scorer):
     assert (result.rows[1].change, result.rows[1].verdict) == (-1, "cut off") and "token limit" in result.headline()
 
 
+def test_a_limit_that_cuts_both_models_can_decide_a_verdict_too(tmp_path):
+    base = save_reciting_model(tmp_path / "base", "?a4bcdef</s>")
+    save_reciting_model(tmp_path / "checkpoint-1", "?abcdef4</s>")
+    options = {"scorer": lambda row, content: "4" in content, "max_new_tokens": 4, "chat": False}
+    assert modeling.sweep(tmp_path, ROWS, base=base, **options, **OPTIONS).rows[1].verdict == "cut off"
+
+
 def test_a_limit_that_cuts_nothing_leaves_the_verdict(run, tmp_path):
     save_reciting_model(tmp_path / "checkpoint-1", "\n5<|im_end|>")
     result = modeling.sweep(tmp_path, ROWS, base=run[1], max_new_tokens=64, chat=True, **OPTIONS)
@@ -72,6 +81,24 @@ def test_the_form_is_found_without_answers_and_for_alpaca_rows(run):
     assert modeling.evaluate(lm, prompts, scorer=lambda _, output: output == "4").metrics == {"score": 1}
     rows = [{"instruction": "Add?", "input": "", "output": "4"}]
     assert modeling.evaluate(lm, rows).metrics == modeling.evaluate(lm, rows, chat=True).metrics
+
+
+def test_where_both_forms_give_whole_outputs_the_scorer_tells(tmp_path):
+    lm = load(save_reciting_model(tmp_path, "\nHi<|im_end|>", "? 4</s>"))
+    for wanted in ("4", "Hi"):
+        rows = [{"prompt": "Well?", "wanted": wanted}]
+        assert modeling.evaluate(lm, rows, scorer=lambda row, content: content.strip() == row["wanted"]).metrics[
+            "score"
+        ]
+    with pytest.raises(ScorerError, match="SystemExit"):
+        modeling.evaluate(lm, rows, scorer=lambda *_: sys.exit())
+
+
+def test_a_checkpoint_that_has_diverged_does_not_choose_the_form(run, tmp_path):
+    shutil.copytree(run[1], tmp_path / "checkpoint-1")
+    save_reciting_model(tmp_path / "checkpoint-2")
+    result = modeling.sweep(tmp_path, ROWS[:1], max_new_tokens=2, **OPTIONS)
+    assert result.form == "chat" and result.rows[0].metrics["exact_match"] == 1
 
 
 def test_an_exact_loop_ends_early_unless_the_answer_is_one(tmp_path):

@@ -215,9 +215,11 @@ SHAREGPT = json.dumps({"conversations": [{"from": "human", "value": "Hi"}, {"fro
     [
         ("a.jsonl", f"{SHAREGPT}\n" * 2 + "damaged\0"),
         ("a.json", f"[{SHAREGPT}, {SHAREGPT}, damaged"),
+        ("a.json", '{"version": 1.0, "data": [' + f"{SHAREGPT}, " * 30_000 + "\0"),
         ("a.csv", "question,answer\n" + "q,a\n" * 3000 + "\0"),
         ("a.txt", "text\n" * 3000 + "\0"),
     ],
+    ids=["lines", "list", "wrapped", "table", "text"],
 )
 def test_a_limit_leaves_the_rest_of_a_file_unread_and_no_limit_checks_it_all(name, content, tmp_path):
     (path := tmp_path / name).write_text(content)

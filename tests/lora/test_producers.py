@@ -84,6 +84,11 @@ def verl_merger(run, base, adapter, merged):
     return run
 
 
+def llama_factory_pissa(run, base, adapter, merged):
+    put(put(run, adapter, init_lora_weights="pissa") / "pissa_converted", adapter)
+    return run
+
+
 def axolotl_in_progress(run, base, adapter, merged):
     (put(run, adapter) / "adapter_model.safetensors").unlink()
     shutil.copy(base / "config.json", run)
@@ -110,7 +115,7 @@ def mlx_lm(run, base, adapter, merged):
     "layout",
     [
         *(ppo, torchtune, unmerged_beside_its_base, merged_beside_its_adapter, named_adapter),
-        *(verl_lora, verl_full, verl_merger, axolotl_in_progress, ms_swift, mlx_lm),
+        *(verl_lora, verl_full, verl_merger, axolotl_in_progress, ms_swift, mlx_lm, llama_factory_pissa),
     ],
 )
 def test_a_folder_loads_and_sweeps_as_the_model_that_was_trained(layout, llama, trained, tmp_path):
@@ -134,6 +139,15 @@ def test_where_the_base_is_out_of_reach_torchtune_is_known_and_others_are_asked(
         load(other)
     for lm in (load(epoch), load(epoch, base=llama.folder), load(other, base=other)):
         assert_close(lm(torch.tensor([IDS])).logits[0], adapter.logits(IDS))
+
+
+def test_an_adapter_that_may_not_be_the_trained_one_is_never_taken_in_silence(llama, trained, tmp_path):
+    stale = put(tmp_path / "stale", save_tiny(tmp_path / "other", LLAMA, 7).folder, trained[0].folder)
+    with pytest.raises(ModelingError, match="both full weights"):
+        modeling.sweep(stale, ["text"], base=llama.folder, device="cpu")
+    put(put(tmp_path / "two", trained[0].folder) / "stage2", trained[0].folder)
+    with pytest.warns(UserWarning, match="not for stage2 below it"):
+        load(tmp_path / "two")
 
 
 def test_what_verl_leaves_unfinished_is_refused_with_the_next_step(llama, trained, tmp_path):

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from modeling.errors import ModelingError
@@ -11,6 +12,10 @@ from modeling.evaluation.data.text_files import MAX_CHARACTERS, too_long
 from modeling.user_files import unambiguous_object
 
 _SPACE = re.compile(r"[\s\ufeff]*")
+_WRAPPER = re.compile(
+    r'\{\s*(?:"[^"\\]*"\s*:\s*(?:"[^"\\]*"|[\w.+-]+)\s*,\s*)*"(?:data|examples|rows|items)"\s*:\s*\[(?=\s*\{)'
+)
+_LONG = 1 << 20
 
 
 def json_rows(origin: str, pieces: Iterator[str]) -> Iterator[tuple[str, Any]]:
@@ -18,6 +23,10 @@ def json_rows(origin: str, pieces: Iterator[str]) -> Iterator[tuple[str, Any]]:
     scanner = _Scanner(origin, pieces)
     if scanner.skip("["):
         yield from _list_items(scanner)
+        if scanner.peek():
+            raise scanner.error("an example must be an object or a text, but a list ends before this")
+    elif scanner.skip_long_wrapper():
+        yield from ((f"item {number}", row) for number, (_, row) in enumerate(_list_items(scanner), 1))
     elif scanner.peek():
         first = scanner.value()
         if not scanner.peek() and (rows := _rows_within(first[1])) is not None:
@@ -35,8 +44,6 @@ def _list_items(scanner: "_Scanner") -> Iterator[tuple[str, Any]]:
             break
     if not scanner.skip("]"):
         raise scanner.error("this is not valid JSON: a comma or the list's closing ] is missing")
-    if scanner.peek():
-        raise scanner.error("an example must be an object or a text, but a list ends before this")
 
 
 def _rows_within(whole: Any) -> Sequence[Any] | None:
@@ -75,6 +82,18 @@ class _Scanner:
         if present := self.peek() == character:
             self._offset += 1
         return present
+
+    def skip_long_wrapper(self) -> bool:
+        """Enter the list of rows in an object that is too long to be a row. What follows the list is not read."""
+        while self._text.startswith("{", self._offset) and len(self._text) - self._offset < _LONG:
+            with suppress(ValueError, RecursionError):
+                self._decoder.raw_decode(self._text, self._offset)
+                return False
+            if not self._read_on():
+                return False
+        if wrapper := _WRAPPER.match(self._text, self._offset):
+            self._advance(wrapper.end())
+        return wrapper is not None
 
     def value(self) -> tuple[str, Any]:
         """The value that starts at the character which `peek` gave, with its place."""

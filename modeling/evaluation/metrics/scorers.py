@@ -53,7 +53,7 @@ class Scorer:
         try:
             arguments = [copy.deepcopy(dict(example.row)), *[sample["output"]] * self._takes_output]
             result = self._function(*arguments, **{name: sample[name] for name in self._keywords})
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # Generated code that a scorer runs may call exit().
             raise ScorerError(f"{failure} raised {error!r:.200} on the output {sample['output']!r:.200}.") from error
         name = getattr(self._function, "__name__", "")
         named = result if isinstance(result, Mapping) else {name if name.isidentifier() else "score": result}

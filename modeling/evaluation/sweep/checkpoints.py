@@ -11,7 +11,7 @@ from modeling.evaluation.identity import file_stamps
 from modeling.evaluation.store import digest
 from modeling.loading.source import Source, trainer_checkpoints
 from modeling.loading.weight_files import ADAPTER_CONFIG, find_weight_files
-from modeling.lora.base import Base, as_base, find_base, quantised_as_trained, real_path
+from modeling.lora.base import Base, as_base, doubt_about, find_base, quantised_as_trained, real_path
 from modeling.lora.files import names_same_model, open_adapter, read_config
 from modeling.lora.folders import has_weights, trained_files
 from modeling.lora.provenance import Provenance, continues, read_provenance
@@ -72,7 +72,7 @@ def find_run(folder: Path) -> Path:
 def _checkpoint(name: str, step: int, source: Source, options: LoadOptions) -> Checkpoint:
     problem = None
     try:
-        source = trained_files(source, options.hub, options.base is not None)
+        source = trained_files(source, options.hub, options.base)
     except ModelingError as error:
         problem = str(error)
     is_adapter = ADAPTER_CONFIG in source
@@ -106,6 +106,13 @@ def find_rows(
         return base, [Checkpoint.of_base("base", base), *checkpoints] if base else checkpoints
     others = [checkpoint for checkpoint in checkpoints if real_path(checkpoint.source) != real_path(source)]
     return base, [_baseline_row(source, base, adapters, options), *others]
+
+
+def notes_on_base(base: Base | None, rows: list[Checkpoint], options: LoadOptions) -> list[str]:
+    adapters = [row for row in rows if row.is_adapter and row.name != "baseline"]
+    doubt = base and options.base is not None and doubt_about(base, _run_provenance(adapters))
+    quantised = base and base.quantize and f"The base was quantised as {base.quantize}, as it was in training."
+    return [str(note) for note in (doubt, quantised) if note]
 
 
 def _baseline_source(name: str | os.PathLike[str], options: LoadOptions) -> Source:
@@ -167,13 +174,15 @@ def _find_run_base(
 
 
 def _is_continued(baseline: Source, adapters: list[Checkpoint]) -> bool:
-    """A checkpoint of the run itself counts too."""
+    """A checkpoint of the run itself counts too. TRL saves where a continued adapter began, as `ref`."""
     if any(real_path(checkpoint.source) == real_path(baseline) for checkpoint in adapters):
         return True
     earlier = open_adapter(baseline)
     for checkpoint in adapters:
         with suppress(ModelingError):
-            return continues(open_adapter(checkpoint.source), earlier)
+            has_ref = "ref" in checkpoint.source.subfolders_with(ADAPTER_CONFIG)
+            starts = [checkpoint.source, *([checkpoint.source.below("ref")] if has_ref else [])]
+            return any(continues(open_adapter(start), earlier) for start in starts)
     return False
 
 

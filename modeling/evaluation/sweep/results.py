@@ -13,7 +13,7 @@ from modeling.evaluation.evaluate import Evaluation, summarise
 from modeling.evaluation.identity import cache_key, load_key
 from modeling.evaluation.metrics.metric import Record, metric_named
 from modeling.evaluation.metrics.scorers import ScorerError
-from modeling.evaluation.runner import Reference, in_trained_form, load_stored, run_task, stored_indices
+from modeling.evaluation.runner import Reference, load_stored, run_task, stored_indices, trained_in_chat
 from modeling.evaluation.spool import spooled
 from modeling.evaluation.store import Store, StoredRun, digest
 from modeling.evaluation.sweep import migration
@@ -146,37 +146,46 @@ class TaskResults:
         return RunTokenizers(self._run.base, [*self._run.checkpoints, Source(self._run.folder)], chat)
 
     def _in_trained_form(self, task: Task) -> Task:
-        """The last checkpoint that loads shows the form for all rows, since it has been trained the most."""
+        """The last checkpoint shows the form for all rows. If it has diverged, the middle one does, or the first."""
         run, tokenizers = self._run, self._run_tokenizers(chat=True)
-        for checkpoint in reversed(run.rows):
-            try:
-                with run.everyone.together(checkpoint.name):
-                    topic = digest(
-                        "form", self._context, task.trial_key, self._fingerprints(checkpoint, tokenizers, task)
-                    )
-                    has_template = getattr(tokenizers.of(checkpoint.source)[0], "chat_template", None)
-                if not has_template:
-                    break
-                if known := run.everyone.gather("sweep", run.store.facts(topic))[0]:
-                    return task.in_form(known["chat"])
-                task = in_trained_form(self._load(checkpoint, tokenizers, task), task)
-                run.store.remember(topic, {"chat": task.chat})
-                return task
-            except RankLost:
-                raise
-            except ModelingError:  # Its own row will say why.
-                continue
+        untried = [row for row in run.rows if row.name not in REFERENCES]
+        for share in (1, 0.5, 0):
+            while untried:
+                checkpoint = untried.pop(round(share * (len(untried) - 1)))
+                try:
+                    chat = self._trained_in_chat(checkpoint, tokenizers, task)
+                except RankLost:
+                    raise
+                except ModelingError:  # Its own row will say why.
+                    continue
+                if chat is not None:
+                    return task.in_form(chat)
+                break
         return task.in_form(False)
 
-    def _load(self, checkpoint: Checkpoint, tokenizers: RunTokenizers, task: Task) -> LanguageModel:
+    def _trained_in_chat(self, checkpoint: Checkpoint, tokenizers: RunTokenizers, task: Task) -> bool | None:
+        run = self._run
+        with run.everyone.together(checkpoint.name):
+            fingerprints = self._fingerprints(checkpoint, tokenizers, task)
+            topic = digest("form", self._context, task.trial_key, checkpoint.name, fingerprints)
+            has_template = getattr(tokenizers.of(checkpoint.source)[0], "chat_template", None)
+        if not has_template:
+            return False
+        if not (known := run.everyone.gather("sweep", run.store.facts(topic))[0]):
+            known = {"chat": trained_in_chat(self._load(checkpoint, tokenizers, task)[0], task)}
+            run.store.remember(topic, known)
+        return known["chat"]
+
+    def _load(self, checkpoint: Checkpoint, tokenizers: RunTokenizers, task: Task) -> tuple[LanguageModel, list[str]]:
+        """The model with `checkpoint` in it, and notes on a tokenizer that it took from the run."""
         with self._run.everyone.together(checkpoint.name):
-            tokenizer, _ = tokenizers.of(checkpoint.source)
+            tokenizer, notes = tokenizers.of(checkpoint.source)
         with self._run.everyone.together(checkpoint.name):
             lm = self._run.model.load_checkpoint(checkpoint, tokenizer)
             if task.has_images:
                 adapters = internals(lm).adapters
                 adapters.set_processor(adapters.stored_processor(tokenizers.processor_of(checkpoint.source)))
-        return lm
+        return lm, notes
 
     def _records(self, checkpoint: Checkpoint, label: str | None) -> tuple[Sequence[Record], list[str]]:
         run, task = self._run, self.task
@@ -198,11 +207,11 @@ class TaskResults:
             self._migrate(checkpoint, stored, drift_key)
         if records := load_stored(task, stored, run.everyone, drift_key):
             return records, run.everyone.gather("sweep", stored.notes)[0]
-        lm = self._load(checkpoint, self._tokenizers, task)
-        stored.add_notes(borrowed := self._tokenizers.of(checkpoint.source)[1])
+        lm, tokenizer_notes = self._load(checkpoint, self._tokenizers, task)
+        stored.add_notes(tokenizer_notes)
         reference = self._reference(checkpoint, drift_key) if drift_key else None
         records, notes = run_task(lm, task, label, stored, reference)
-        return records, list(dict.fromkeys([*borrowed, *notes]))
+        return records, list(dict.fromkeys([*tokenizer_notes, *notes]))
 
     def _fingerprints(self, checkpoint: Checkpoint, tokenizers: RunTokenizers, task: Task) -> list[Any]:
         """What changes when a file of `checkpoint` does. For a plain model, they are as version 2 had them."""

@@ -72,7 +72,12 @@ class SharedModel:
 
     def _with_weights(self, base: Base, tokenizer: Any) -> LanguageModel:
         held, self._weights = self._weights, None
-        if self._lm and held and not (base.merged or held.merged) and base.quantize == held.quantize:
+        if (
+            self._lm
+            and held
+            and not (base.merged or held.merged or base.rounding or held.rounding)
+            and base.quantize == held.quantize
+        ):
             # This fails for another shape, such as a grown vocabulary. For a damaged file, loading says so again.
             with suppress(ModelingError):
                 config = config_of(base.weights)

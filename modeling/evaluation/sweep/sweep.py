@@ -17,7 +17,7 @@ from modeling.evaluation.metrics.significance import ERROR_RATE
 from modeling.evaluation.outputs import RECORD_FORMATS, check_writable, write_text
 from modeling.evaluation.report.render import render
 from modeling.evaluation.store import Store, digest
-from modeling.evaluation.sweep.checkpoints import find_checkpoints, find_rows, find_run
+from modeling.evaluation.sweep.checkpoints import find_checkpoints, find_rows, find_run, notes_on_base
 from modeling.evaluation.sweep.comparison import Sweep, SweepRow, Sweeps
 from modeling.evaluation.sweep.results import NO_DRIFT, REFERENCES, Run, TaskResults
 from modeling.evaluation.sweep.shared_model import SharedModel
@@ -157,8 +157,7 @@ def _compared(run: Run, task_results: TaskResults, metric: str | None, error_rat
         notes.append(f"The run does not name its base, so {first} stands in for it. Pass --base to include it.")
     elif first != run.rows[0].name:
         notes.append(f"The base could not be evaluated, so {first} stands in for it.")
-    if run.base and run.base.quantize:
-        notes.append(f"The base was quantised as {run.base.quantize}, as it was in training.")
+    notes += notes_on_base(run.base, run.rows, run.options)
     notes += task_results.notes
     if "bits_per_byte" in shared and len({sum(r["tokens"] for r in row.examples) for row in results.values()}) > 1:
         notes.append("The models split the text into different tokens, so only bits_per_byte compares them fairly.")

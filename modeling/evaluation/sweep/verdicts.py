@@ -60,7 +60,7 @@ def _hangs_on_a_limit(
     """Whether the verdict would be another if the loser's outputs that were cut off had gone on to be right."""
     if metric.is_loss or "finish_reason" not in samples_of(loser[0])[0]:
         return False
-    cut: Array = np.fromiter(map(_share_cut_off, loser, winner, [bool(metric.within)] * len(loser)), float)
+    cut: Array = np.fromiter(map(_share_cut_off, loser), float)
     if not cut.any():
         return False
     winner_terms, hoped = metric.terms(winner), metric.terms(loser)
@@ -71,13 +71,6 @@ def _hangs_on_a_limit(
     return not (test.rejects(rate) and test.pair.differences.sum() > 0)
 
 
-def _share_cut_off(loser: Record, winner: Record, by_scorer: bool) -> float:
-    """A scorer's view of two answers that the same limit has cut is a fair one, unless one has not even begun."""
-    both_cut = by_scorer and all("cut_by" in sample for sample in samples_of(winner))
-    samples = samples_of(loser)
-    return sum("cut_by" in sample and not (both_cut and _has_begun(sample)) for sample in samples) / len(samples)
-
-
-def _has_begun(sample: Record) -> bool:
-    """Special tokens and unfinished characters make an output empty, but reasoning does not."""
-    return bool(sample["content"] or not sample["output"].strip())
+def _share_cut_off(record: Record) -> float:
+    samples = samples_of(record)
+    return sum("cut_by" in sample for sample in samples) / len(samples)

@@ -10,12 +10,15 @@ from modeling.api.language_model import Held, LanguageModel
 from modeling.arrays import Array
 from modeling.errors import ModelingError
 from modeling.evaluation.metrics.metric import Record
+from modeling.evaluation.metrics.scorers import Scorer, ScorerError
 from modeling.evaluation.tasks.encoding import Encoder, Span
 from modeling.evaluation.tasks.task import Encoded, Task, as_continuation
 
 FLUENT = math.log(0.25)
 """A mean log-probability a token above this shows that the model writes such text in that form."""
 FAMILIAR, CONFIDENT = math.log(0.025), math.log(0.5)
+_CLEAR_LEAD = 1 / 3
+"""The share of the examples by which one form must do better than the other."""
 _OPENING_TOKENS = 24
 
 
@@ -35,6 +38,9 @@ class _Likelihood(NamedTuple):
 class _Outputs(NamedTuple):
     """What the model generates for some examples in one form."""
 
+    records: list[Record]
+    ended: float
+    """The share that says something and ends, with EOS or at a stop."""
     right: float
     """The share that matches the answer."""
     whole: float
@@ -43,10 +49,10 @@ class _Outputs(NamedTuple):
     """The mean log-probability of their first tokens."""
 
 
-def prefers_chat(lm: LanguageModel, held: Held, task: Task) -> bool:
+def prefers_chat(lm: LanguageModel, held: Held, task: Task) -> bool | None:
     """Decides by the first examples: by the likelihood of their answers, and where that is unclear by generating.
 
-    A model that shows no sign of knowing its chat template gets raw text.
+    None for a model that shows no sign of knowing either form.
     """
     if not getattr(held.prompts.tokenizer, "chat_template", None):
         return False
@@ -68,11 +74,30 @@ def prefers_chat(lm: LanguageModel, held: Held, task: Task) -> bool:
         return bool(likelihoods and chat_leads and as_chat.ended.sum() / as_chat.tokens > FAMILIAR)
     # A model that reasons or explains first finds the bare answer unlikely in any form.
     in_raw, in_chat = _outputs(raw, raw_batch), _outputs(chat, chat_batch)
-    if abs(in_chat.right - in_raw.right) > 1 / 3:
+    if abs(in_chat.right - in_raw.right) > _CLEAR_LEAD:
         return in_chat.right > in_raw.right
+    knows_chat = chat_fits or in_chat.whole > 0.5 or in_chat.confidence > CONFIDENT
+    if task.options.scorer and knows_chat and in_raw.ended > 0.5 and (lead := _scorers_lead(task, in_raw, in_chat)):
+        return lead > 0
     if not task.has_answers:
         raw_fits = in_raw.whole > 0.5 and (in_raw.whole, in_raw.confidence - 0.1) > (in_chat.whole, in_chat.confidence)
-    return not raw_fits and (chat_fits or in_chat.whole > 0.5 or in_chat.confidence > CONFIDENT)
+    return False if raw_fits else knows_chat or None
+
+
+def _scorers_lead(task: Task, in_raw: _Outputs, in_chat: _Outputs) -> int:
+    """1 if the user's scorer clearly prefers the outputs in chat, -1 if those on raw text, or else 0."""
+    try:
+        scorer = Scorer(task.options.scorer, task.origin)
+        raw, chat = (
+            np.array(
+                [next(iter(scored["scores"].values())) for scored in map(scorer.scored, task.examples, outputs.records)]
+            )
+            for outputs in (in_raw, in_chat)
+        )
+    except ScorerError:  # It will fail again, once the outputs are safe.
+        return 0
+    lead = np.sign(chat - raw).mean()
+    return int(np.sign(lead)) if abs(lead) > _CLEAR_LEAD else 0
 
 
 def _likelihoods(raw: Encoder, chat: Encoder) -> tuple[_Likelihood, _Likelihood] | None:
@@ -117,6 +142,8 @@ def _outputs(encoder: Encoder, batch: Sequence[Encoded]) -> _Outputs:
     openings = [Span(span.context, span.continuation[:_OPENING_TOKENS]) for span in spans]
     whole = [bool(r["reasoning"] or (r["content"].strip() and r["finish_reason"] == "eos")) for r in records]
     return _Outputs(
+        records=records,
+        ended=float(np.mean([bool(r["content"].strip()) and r["finish_reason"] != "length" for r in records])),
         right=float(np.mean([record.get("loose", False) for record in records])),
         whole=float(np.mean(whole)),
         confidence=sum(encoder.score(openings)) / sum(len(span.continuation) for span in openings),
