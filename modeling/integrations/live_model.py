@@ -121,7 +121,7 @@ def _frozen_parameters(model: Any) -> Iterator[tuple[str, nn.Module, nn.Paramete
 
 
 def _take_frozen_weights(model: Any, lm: LanguageModel) -> None:
-    """They may differ from the files: an earlier stage may be merged into them, and they may be quantised."""
+    """Frozen weights may differ from the files: an earlier stage may be merged into them, and they may be quantised."""
     from peft.utils.integrations import dequantize_module_weight
 
     plain = {}

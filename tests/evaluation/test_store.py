@@ -100,6 +100,19 @@ def test_another_model_or_setting_never_gets_stored_records_nor_overwrites_the_f
     assert not modeling.evaluate(lm, TEXTS[:3], output=output, window=2).notes and len(scored) == 11
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"quantize": "int4"}, {"implementation": "transformers"}, {"device": "queued_cpu"}, {"speculate": "suffix"}],
+    ids=lambda options: next(iter(options)),
+)
+def test_a_second_call_computes_nothing_however_the_model_runs(options, llama, tmp_path):
+    lm, rows = load(llama.folder, **options), [{"question": text, "answer": "a"} for text in TEXTS[:3]]
+    settings = {"chat": False, "max_new_tokens": 9, "stop": [], "output": tmp_path / "out.csv"}
+    first, work = modeling.evaluate(lm, rows, **settings), lm.stats.computed_tokens
+    assert modeling.evaluate(lm, rows, **settings) == first and lm.stats.computed_tokens == work
+    assert [record["output"] for record in first.examples] == [c.text for c in lm.complete(TEXTS[:3], max_new_tokens=9)]
+
+
 def test_records_are_not_shared_with_a_model_that_has_a_users_hook(llama, tmp_path):
     lm, output = load(llama.folder), tmp_path / "out.jsonl"
     plain = modeling.evaluate(lm, TEXTS[:2], output=output).metrics

@@ -87,7 +87,7 @@ def test_unmerged_equals_merged_on_other_bases(options, tmp_path):
 
 @pytest.mark.parametrize(("family", "size"), [("qwen3_moe", 32), ("qwen3_moe", 24), ("gpt_oss", 64)])
 def test_factors_of_peft_0_18_keep_its_axes(family, size, tmp_path):
-    """That release added B @ A to [experts, a, b] as a [b, a] product, also where a stack is square."""
+    """peft 0.18 added B @ A to [experts, a, b] as a [b, a] product, also where a stack is square."""
     sizes = {"moe_intermediate_size": size} if family == "qwen3_moe" else {"intermediate_size": size}
     base = save_tiny(tmp_path / "base", CONFIGS[family] | sizes)
     folder = save_adapter(base.folder, tmp_path / "lora", target_modules=[], target_parameters=BOTH).folder

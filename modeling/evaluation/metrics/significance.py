@@ -14,7 +14,7 @@ import numpy as np
 from modeling.arrays import Array
 
 ERROR_RATE = 0.05
-"""Of a whole sweep, for "better" and "worse" together."""
+"""The chance of a false verdict in a whole sweep, for "better" and "worse" together."""
 _BLOCKS = 4096
 """More examples than this are swapped in so many blocks, which is as exact and bounds the cost."""
 _SUBSETS_AT_ONCE = 512

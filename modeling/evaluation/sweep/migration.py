@@ -61,7 +61,7 @@ class OldResult(NamedTuple):
         return on_this_machine and key[1] in _shown_options(options, version) and key[0] in self._task_keys(task)
 
     def fingerprints(self, task: Task) -> list[Any]:
-        """Of version 2: what stands for the files of the row, and then for those of the row that drift is from."""
+        """In a key of version 2, the fingerprints of the row's files, and then of the row that drift is from."""
         return self.key[6 + bool(task.options.turns == "all" and importlib.util.find_spec("trl")) :]
 
     def _task_keys(self, task: Task) -> Iterator[str]:

@@ -110,7 +110,7 @@ def sweep(
 
 
 def _write_report(result: Sweep | Sweeps, tasks: Sequence[Task], run: Run) -> None:
-    """It replaces an earlier report of the same comparison. Any other is kept, under a name with its key."""
+    """The report replaces an earlier one of the same comparison. Any other is kept, under a name with its key."""
     compared = [os.path.relpath(run.folder, run.destination), run.rows[0].name, str(run.rows[0].source)]
     key = digest(compared, [(task.settings, task.data_key) for task in tasks])[:8]
 
