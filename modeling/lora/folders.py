@@ -127,8 +127,10 @@ def _one_of_both(source: Source, hub: Mapping[str, Any], named_base: Any) -> Sou
         return adapter_alone if named_base else _adapter_view(source) if as_base <= as_merged else full_weights(source)
     if is_torchtune:
         return full_weights(source)
+    advice = (
+        "" if named_base else " Name the weights that the adapter goes on with base= (--base): any, or this folder."
+    )
     raise ModelingError(
         f"{source} holds both full weights and an adapter, and the weights are not known to be the adapter's base, "
-        "with or without it. Name the weights that the adapter goes on with base= (--base), which may be this "
-        "folder. If the full weights are the model, move the adapter's files away."
+        f"with or without it.{advice} If one of the two is stale, move its files away."
     )

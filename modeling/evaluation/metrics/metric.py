@@ -41,7 +41,7 @@ class Metric(NamedTuple):
     def change(self, base: Any, other: Any) -> Any:
         return other / base if self.by_ratio else other - base
 
-    def changed(self, base: float, change: float) -> float:
+    def apply_change(self, base: float, change: float) -> float:
         return base * change if self.by_ratio else base + change
 
     def show_change(self, change: float) -> str:

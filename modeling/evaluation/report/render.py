@@ -10,7 +10,7 @@ from modeling.evaluation.data.examples import Example
 from modeling.evaluation.data.images import pictures
 from modeling.evaluation.metrics.metric import Metric, Record, samples_of
 from modeling.evaluation.metrics.significance import ERROR_RATE
-from modeling.evaluation.sweep.comparison import Sweep, SweepRow, Sweeps, measure
+from modeling.evaluation.sweep.comparison import Sweep, SweepRow, Sweeps, metric_of
 from modeling.evaluation.tasks.task import Task
 
 SHOWN_EXAMPLES = 8
@@ -23,7 +23,7 @@ class _Axis(NamedTuple):
     end: float
     scale: Callable[[float], float] = float
 
-    def place(self, value: float) -> float:
+    def to_pixel(self, value: float) -> float:
         low, high = self.scale(self.ticks[0]), self.scale(self.ticks[-1])
         share = (self.scale(value) - low) / (high - low)
         return round(self.start + share * (self.end - self.start), 1)
@@ -39,9 +39,9 @@ def _ticks(values: list[float], least_step: float) -> list[float]:
 
 
 def _chart(sweep: Sweep) -> dict[str, Any]:
-    metric, base = measure(sweep), sweep.rows[0].metrics[sweep.metric]
+    metric, base = metric_of(sweep), sweep.rows[0].metrics[sweep.metric]
     # The interval is of the change, so it is drawn from the base's value.
-    spans = [[metric.changed(base, end) for end in row.interval or () if row.is_bounded] for row in sweep.rows]
+    spans = [[metric.apply_change(base, end) for end in row.interval or () if row.is_bounded] for row in sweep.rows]
     lowest, highest = 0 if metric.is_share or metric.is_loss else -math.inf, 1 if metric.is_share else math.inf
     spans = [[min(max(end, lowest), highest) for end in span] for span in spans]
     values = [row.metrics[sweep.metric] for row in sweep.rows]
@@ -54,18 +54,18 @@ def _chart(sweep: Sweep) -> dict[str, Any]:
     points = [
         {
             "row": row,
-            "x": x.place(row.step),
-            "y": y.place(value),
-            "span": [*map(y.place, span)],
+            "x": x.to_pixel(row.step),
+            "y": y.to_pixel(value),
+            "span": [*map(y.to_pixel, span)],
             "value": metric.show(value),
         }
         for row, value, span in zip(sweep.rows, values, spans, strict=True)
     ]
     return {
         "points": points,
-        "x_ticks": [(x.place(tick), f"{tick:,.0f}") for tick in x.ticks],
-        "y_ticks": [(y.place(tick), f"{100 * tick:g}%" if metric.is_share else f"{tick:g}") for tick in y.ticks],
-        "base": y.place(base),
+        "x_ticks": [(x.to_pixel(tick), f"{tick:,.0f}") for tick in x.ticks],
+        "y_ticks": [(y.to_pixel(tick), f"{100 * tick:g}%" if metric.is_share else f"{tick:g}") for tick in y.ticks],
+        "base": y.to_pixel(base),
     }
 
 
@@ -93,7 +93,7 @@ def _changed_most(base: SweepRow, other: SweepRow, metric: Metric, task: Task) -
 
 
 def _section(sweep: Sweep, task: Task) -> tuple[Any, ...]:
-    compared, metric = sweep.rows[-1] if sweep.best is sweep.rows[0] else sweep.best, measure(sweep)
+    compared, metric = sweep.rows[-1] if sweep.best is sweep.rows[0] else sweep.best, metric_of(sweep)
     direction = "lower" if metric.is_loss else "higher"
     return sweep, _chart(sweep), direction, compared, _changed_most(sweep.rows[0], compared, metric, task)
 

@@ -167,8 +167,8 @@ def _find_run_base(
         on_this_base = not candidates or base.equals(candidates[0]._replace(merged=candidates[0].merged[:-1]))
         if on_this_base and not _is_continued(baseline, adapters):
             raise ModelingError(
-                f"The run does not continue the baseline {baseline}, so it may have been trained on {base} with or "
-                f"without that adapter merged into it. Say which with base= (--base): {baseline} or {base.weights}."
+                f"As far as its weights show, the run does not continue the baseline {baseline}. Was that adapter "
+                f"merged into the base before training? If so, pass base= (--base) {baseline}, or else {base.weights}."
             )
     return base
 

@@ -53,7 +53,7 @@ class Sweep:
     @property
     def best(self) -> SweepRow:
         """The earliest among equals, so a checkpoint that only matches the base does not count as better."""
-        return (min if measure(self).is_loss else max)(self.rows, key=lambda row: row.metrics[self.metric])
+        return (min if metric_of(self).is_loss else max)(self.rows, key=lambda row: row.metrics[self.metric])
 
     @property
     def asked(self) -> str:
@@ -61,7 +61,7 @@ class Sweep:
         return self.task + ", raw text" * (self.form == "raw")
 
     def headline(self) -> str:
-        best, base, show = self.best, self.rows[0], measure(self).show
+        best, base, show = self.best, self.rows[0], metric_of(self).show
         reference = f"the {base.name}" if base.name in ("base", "baseline") else base.name
         cut_off = ", ".join(row.name for row in self.rows if row.verdict == CUT_OFF)
         limit = f" A token limit cut off enough outputs to decide the verdict on {cut_off}." if cut_off else ""
@@ -74,7 +74,7 @@ class Sweep:
 
     def table(self) -> list[list[str]]:
         """The cells as text, with the header first."""
-        show, best = measure(self).show_change, self.best
+        show, best = metric_of(self).show_change, self.best
         names = sorted(self.rows[0].metrics, key=lambda name: name != self.metric)
         cells = [["checkpoint", "step", *names, "change", f"{1 - ERROR_RATE:.0%} interval", "verdict"]]
         for row in self.rows:
@@ -106,7 +106,7 @@ class Sweep:
         return "\n".join([self.asked, "", *_aligned(self.table()), "", self.headline(), *failures])
 
 
-def measure(sweep: Sweep) -> Metric:
+def metric_of(sweep: Sweep) -> Metric:
     """The metric that a sweep compares."""
     return metric_named(sweep.metric, sweep.rows[0].examples)
 
