@@ -21,12 +21,12 @@ from modeling.lora.base import Base, find_base
 from modeling.lora.files import AdapterFiles, open_adapter
 from modeling.lora.folders import trained_files
 from modeling.lora.rounding import rounded_weights
-from modeling.options.loading import EngineKeywords, LoadKeywords, LoadOptions
+from modeling.options.loading import EngineKeywords, LoadKeywords, LoadOptions, PretrainedKeywords
 from modeling.parallel.process_group import ALONE, Ranks
 from modeling.parallel.world import join, with_local_device
 
 
-def from_pretrained(name: str | os.PathLike[str], **options: Unpack[LoadKeywords]) -> LanguageModel:
+def from_pretrained(name: str | os.PathLike[str], **options: Unpack[PretrainedKeywords]) -> LanguageModel:
     """Load a model, or an adapter with its base, from a hub id or a folder."""
     checked = LoadOptions(**options)
     source = trained_files(Source.with_options(name, checked), checked.hub, checked.base)
@@ -85,7 +85,9 @@ def load(
     return lm
 
 
-def load_model(name: str | os.PathLike[str], process_group: Any = None, **options: Unpack[LoadKeywords]) -> CausalLM:
+def load_model(
+    name: str | os.PathLike[str], process_group: Any = None, **options: Unpack[PretrainedKeywords]
+) -> CausalLM:
     """The bare module with its `.specs`, for an engine that owns the KV cache. It takes no option of our engine.
 
     With a `process_group` of torch.distributed, this rank gets its shard, and the layers all-reduce over that group.

@@ -18,7 +18,9 @@ class BlockTable:
     def __init__(self, layout: Layout, context: int) -> None:
         self.page_size = layout.page_size
         longest = ceil_div(min(context, layout.tokens) + 1, self.page_size)
-        self.entries = PADDING + max(min(layout.requests * longest, MAX_TOKENS // self.page_size), longest)
+        # A request with no token limit reserves a whole context. Beside a large pool, a larger table costs little.
+        max_tokens = min(max(MAX_TOKENS, layout.bytes() // 256), 4 * MAX_TOKENS)
+        self.entries = PADDING + max(min(layout.requests * longest, max_tokens // self.page_size), longest)
         self.window_offset = self.entries if layout.window else 0
         self.pages = np.zeros(self.entries + self.window_offset, np.int32)
         self.tokens = np.zeros(self.entries * self.page_size, np.int32)

@@ -1,11 +1,13 @@
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 
 import modeling
 from modeling.cli import main
+from tests.support.adapters import save_adapter
 from tests.support.families import CONFIGS, GOLDEN
 
 PUBLISHED = Path(__file__).parents[3] / "shared" / "configs"
@@ -76,3 +78,13 @@ def test_text(capsys):
 def test_bad_memory(memory, capsys):
     assert main(["plan", str(GOLDEN / "grok1"), "--memory", memory]) == 1
     assert "--memory" in capsys.readouterr().err
+
+
+def test_a_trainers_folder_is_sized_as_what_it_loads(llama, tmp_path, capsys):
+    shutil.copytree(llama.folder, tmp_path / "verl" / "actor" / "huggingface")
+    sizes = []
+    for folder in (llama.folder, tmp_path / "verl", save_adapter(llama.folder, tmp_path / "lora").folder):
+        assert main(["plan", str(folder), "--device=cpu", "--memory=1GB", "--json"]) == 0
+        sizes.append(json.loads(capsys.readouterr().out))
+    assert sizes[0] == sizes[1] == sizes[2]
+    assert main(["verify", str(tmp_path / "verl"), "--device=cpu", "--tokens=16"]) == 0
