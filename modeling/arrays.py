@@ -13,15 +13,15 @@ def ceil_div(a: Any, b: Any) -> Any:
     return (a + b - 1) // b
 
 
-def running_total(counts: Array) -> Array:
+def cumsum_from_zero(counts: Array) -> Array:
     """[0, counts[0], counts[0] + counts[1], ...]"""
     totals = np.zeros(len(counts) + 1, np.int64)
     totals[1:] = counts.cumsum()
     return totals
 
 
-def spread(counts: Array) -> tuple[Array, Array]:
-    """For runs of `counts` items laid end to end: the run of each item, and its place in that run."""
+def segment_indices(counts: Array) -> tuple[Array, Array]:
+    """For runs of `counts` items laid end to end: the run of each item, and its offset in that run."""
     run = np.arange(len(counts)).repeat(counts)
     return run, np.arange(len(run)) - (counts.cumsum() - counts)[run]
 

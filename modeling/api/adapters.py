@@ -12,7 +12,7 @@ import torch
 
 from modeling import checks
 from modeling.api.change_gate import ChangeGate
-from modeling.api.text.prompts import Prompts
+from modeling.api.text.prompts import PromptEncoder
 from modeling.cache.layout import format_bytes
 from modeling.engine.engine import Engine
 from modeling.engine.multimodal.inputs import image_encoder, vision_tower
@@ -127,15 +127,15 @@ class NamedAdapters:
     def set_base_eos(self, eos: tuple[int, ...]) -> None:
         self._entries[None].eos = eos
 
-    def one(self, adapter: AdapterChoice = ACTIVE) -> Prompts:
+    def one(self, adapter: AdapterChoice = ACTIVE) -> PromptEncoder:
         if isinstance(adapter, list | tuple):
             return self.each(adapter, 1)[0]
         entry = self._entry(name := cast(str | None, self.active if adapter is ACTIVE else adapter))
         tokenizer = self._entries[None].tokenizer if entry.tokenizer is None else entry.tokenizer
         images = (image_encoder(self._engine), partial(self._need_processor, name))
-        return Prompts(tokenizer, entry.vocabulary, self._engine.context, entry.slot, entry.eos, *images)
+        return PromptEncoder(tokenizer, entry.vocabulary, self._engine.context, entry.slot, entry.eos, *images)
 
-    def each(self, adapter: AdapterChoice, count: int) -> list[Prompts]:
+    def each(self, adapter: AdapterChoice, count: int) -> list[PromptEncoder]:
         """The prompt encoders of `count` requests. Requests with the same adapter get the same object."""
         if not isinstance(adapter, list | tuple):
             return [self.one(adapter)] * count
@@ -180,7 +180,7 @@ class NamedAdapters:
         engine = self._engine
         with self.gate.change(), engine.exclusive(), torch.inference_mode(False):
             engine.notice_weights()
-            with engine.together("load_adapter"):
+            with engine.fail_together("load_adapter"):
                 tensors = place_adapter(engine.model, files.config, files.tensors, vision_tower(engine))
                 processor = self.stored_processor(files.source) if own_tokenizer else None
                 tokenizer = self._adapter_tokenizer(files.source) if own_tokenizer and files.source else None
@@ -215,13 +215,13 @@ class NamedAdapters:
         assert files.source
         engine, base, tower = self._engine, self._entries[None], vision_tower(self._engine)
         with engine.exclusive(), torch.inference_mode(False):
-            with engine.together("load_adapter"):
+            with engine.fail_together("load_adapter"):
                 tensors = place_adapter(engine.model, files.config, files.tensors, tower)
                 base.tokenizer = self._adapter_tokenizer(files.source) or base.tokenizer
                 base.processor = self.stored_processor(files.source) or base.processor
                 base.eos, base.vocabulary = (*base.eos, *stored_eos(files.source)), tensors.vocabulary
             merge_into(engine.model, tower, tensors, str(files.source))
-            if engine.runner.sampler.widen(tensors.vocabulary):
+            if engine.runner.sampler.grow_vocabulary(tensors.vocabulary):
                 engine.runner.forget_graphs(None)
             engine.notice_weights(changed=True)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from modeling.api.text.chat_template import is_messages
 from modeling.api.text.message_keys import followed
-from modeling.api.text.prompts import Prompts
+from modeling.api.text.prompts import PromptEncoder
 from modeling.arrays import Array, upload
 from modeling.engine.engine import Engine
 from modeling.engine.multimodal.prompt import find_images
@@ -20,7 +20,7 @@ from modeling.errors import ModelingError
 from modeling.loading.heads import is_classifier
 
 
-def _up_to_pooled_token(encoder: Prompts, given: Any, what: str, pad: int | None) -> Array:
+def _up_to_pooled_token(encoder: PromptEncoder, given: Any, what: str, pad: int | None) -> Array:
     """The input up to the token that is pooled: as in transformers, the last that is not padding, or else the first."""
     given = followed(encoder.need_tokenizer("Chat"), given, {}, what) if is_messages(given) else given
     tokens = encoder.fitting(encoder.messages(given, what), what) if is_messages(given) else encoder.prompt(given, what)
@@ -50,7 +50,7 @@ def _head(engine: Engine, slot: int) -> tuple[int, Callable[[Tensor], Tensor]]:
     return engine.model.config.num_labels, lambda hidden: engine.model.get_submodule("score")(hidden).float()
 
 
-def classify(engine: Engine, encoders: Sequence[Prompts], inputs: Sequence[Any]) -> Tensor:
+def classify(engine: Engine, encoders: Sequence[PromptEncoder], inputs: Sequence[Any]) -> Tensor:
     heads = {encoder.adapter: _head(engine, encoder.adapter) for encoder in encoders}
     labels, *other_counts = {count for count, _ in heads.values()} or {engine.model.config.num_labels}
     if other_counts:
@@ -64,7 +64,7 @@ def classify(engine: Engine, encoders: Sequence[Prompts], inputs: Sequence[Any])
     requests = [
         Request(
             tokens,
-            wanted=np.array([len(tokens) - 1]),
+            output_positions=np.array([len(tokens) - 1]),
             adapter=encoder.adapter,
             images=find_images(tokens, encoder.images),
         )
@@ -72,10 +72,10 @@ def classify(engine: Engine, encoders: Sequence[Prompts], inputs: Sequence[Any])
     ]
     logits = torch.empty(len(inputs), labels, dtype=torch.float32, device=engine.device.torch)
 
-    def reader(hidden: Tensor, numbers: Array) -> None:  # Each call is for one adapter.
-        logits[upload(order[numbers], logits.device)] = heads[requests[numbers[0]].adapter][1](hidden)
+    def on_hidden_states(hidden: Tensor, output_indices: Array) -> None:  # Each call is for one adapter.
+        logits[upload(order[output_indices], logits.device)] = heads[requests[output_indices[0]].adapter][1](hidden)
 
-    engine.run(Job(requests, reader))
+    engine.run(Job(requests, on_hidden_states))
     if not logits.isfinite().all():
         raise not_finite()
     return logits

@@ -10,12 +10,12 @@ from typing import Any
 
 from modeling.api.text.detokenizer import Continuation, Detokenizer
 from modeling.api.text.grammar_mask import GrammarMask
-from modeling.api.text.prompts import Prompts, checked_ids
+from modeling.api.text.prompts import PromptEncoder, checked_ids
 from modeling.api.text.reasoning import reasoning_format
 from modeling.api.text.structured_output import constraints
 from modeling.arrays import Array
 from modeling.engine.engine import Engine
-from modeling.engine.limits import check_fits, check_room
+from modeling.engine.limits import check_fits, check_free_memory
 from modeling.engine.multimodal.prompt import find_images
 from modeling.engine.request import Job, Request
 from modeling.engine.sampling.sampler import fresh_seeds
@@ -61,7 +61,7 @@ def _per_prompt(name: str, value: int | Sequence[int], count: int) -> Sequence[i
     return value
 
 
-def _stop_ids(encoder: Prompts, stop_token_ids: Any, stop: Sequence[str]) -> list[int]:
+def _stop_ids(encoder: PromptEncoder, stop_token_ids: Any, stop: Sequence[str]) -> list[int]:
     """`stop_token_ids`, plus the special tokens among the stop strings, which the text would never show."""
     listed = [stop_token_ids] if isinstance(stop_token_ids, int) else list(stop_token_ids)
     ids = checked_ids(listed, encoder.vocabulary, "stop_token_ids").tolist()
@@ -85,7 +85,7 @@ def _sample_seed(seed: int, sample: int) -> int:
 
 def make_requests(
     engine: Engine,
-    encoders: Sequence[Prompts],
+    encoders: Sequence[PromptEncoder],
     encoded: Sequence[Array],
     eos: Sequence[int],
     options: Mapping[str, Any],
@@ -112,7 +112,7 @@ def make_requests(
     if stream and (samples > 1 or sampling.logprobs or sampling.top_logprobs):
         raise ModelingError("stream yields only text, of one sample. For n or logprobs, use complete or chat.")
     total = count * samples
-    check_room(engine.device, total * _REQUEST_BYTES, f"{total:,} requests", "Ask for fewer at a time.")
+    check_free_memory(engine.device, total * _REQUEST_BYTES, f"{total:,} requests", "Ask for fewer at a time.")
     images = [find_images(tokens, encoder.images) for encoder, tokens in zip(encoders, encoded, strict=True)]
     encoded = [
         prompt_images.token_ids if prompt_images else tokens
@@ -145,7 +145,7 @@ def make_requests(
     return requests
 
 
-def complete(engine: Engine, encoders: Sequence[Prompts], requests: Sequence[Request]) -> list[Completion]:
+def complete(engine: Engine, encoders: Sequence[PromptEncoder], requests: Sequence[Request]) -> list[Completion]:
     engine.run(Job(requests))
     tokenizers = (encoders[i * len(encoders) // len(requests)].tokenizer for i in range(len(requests)))
     completions = list(map(completion_of, tokenizers, requests))

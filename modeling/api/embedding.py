@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modeling.api.text.prompts import Prompt, Prompts
+from modeling.api.text.prompts import Prompt, PromptEncoder
 from modeling.arrays import Array, upload
 from modeling.engine.engine import Engine
 from modeling.engine.request import Job, Request
@@ -25,16 +25,16 @@ def chosen_prompt(recipe: EmbeddingRecipe, prompt: str | None, prompt_name: str 
 
 
 def embed(
-    engine: Engine, encoders: Sequence[Prompts], texts: Sequence[Prompt], recipe: EmbeddingRecipe, prompt: str
+    engine: Engine, encoders: Sequence[PromptEncoder], texts: Sequence[Prompt], recipe: EmbeddingRecipe, prompt: str
 ) -> Tensor:
     requests = []
     positions = getattr(engine.model.config, "max_position_embeddings", None) or engine.context
     for index, (encoder, text) in enumerate(zip(encoders, texts, strict=True)):
         tokens, start = _encode(encoder, text, f"text {index}", recipe, prompt, positions)
         start = len(tokens) - 1 if set(recipe.pooling) == {"lasttoken"} else min(start, len(tokens) - 1)
-        requests.append(Request(tokens, wanted=np.arange(start, len(tokens)), adapter=encoder.adapter))
+        requests.append(Request(tokens, output_positions=np.arange(start, len(tokens)), adapter=encoder.adapter))
     if requests:
-        pooling = _Pooling(recipe.pooling, [request.wanted for request in requests])
+        pooling = _Pooling(recipe.pooling, [request.output_positions for request in requests])
         engine.run(Job(requests, pooling.read))
         vectors = pooling.vectors()
     else:
@@ -52,7 +52,7 @@ def embed(
 
 
 def _encode(
-    encoder: Prompts, text: Prompt, what: str, recipe: EmbeddingRecipe, prompt: str, positions: int
+    encoder: PromptEncoder, text: Prompt, what: str, recipe: EmbeddingRecipe, prompt: str, positions: int
 ) -> tuple[Array, int]:
     """A text's tokens, and the position of the first that is pooled. Token ids are taken as they are."""
     if not isinstance(text, str):
@@ -83,7 +83,7 @@ def _encode(
             head, tail = tokenizer.num_special_tokens_to_add() - encoder.appended, encoder.appended
         kept = head if left else limit - tail
         ids = np.concatenate([ids[:kept], ids[len(ids) - (limit - kept) :]])
-    if prompt and not recipe.pools_prompt and not recipe.message_format:
+    if prompt and not recipe.include_prompt and not recipe.message_format:
         start = len(alone := tokens("")) - (int(alone[-1]) in tokenizer.all_special_ids)
     return encoder.fitting(ids, what), start
 
@@ -100,21 +100,25 @@ def _token_weights(mode: str, positions: Array) -> Array:
 class _Pooling:
     """Pools each run of a text's states as it comes, so that no text's states are ever held whole."""
 
-    def __init__(self, modes: Sequence[str], wanted: Sequence[Array]) -> None:
+    def __init__(self, modes: Sequence[str], output_positions: Sequence[Array]) -> None:
         self._reductions = ["max" if mode == "max" else "sum" for mode in modes]
-        self._weights = np.array([np.concatenate([_token_weights(m, w) for w in wanted]) for m in modes], np.float32)
-        self._texts = np.arange(len(wanted)).repeat([len(positions) for positions in wanted])
+        self._weights = np.array(
+            [np.concatenate([_token_weights(m, w) for w in output_positions]) for m in modes], np.float32
+        )
+        self._texts = np.arange(len(output_positions)).repeat([len(positions) for positions in output_positions])
         self._pooled: list[Tensor] = []
         self._runs: dict[int, tuple[int, int]] = {}
         """By a run's first state: its length and its row of `_pooled`. A run that is read again replaces the old."""
 
-    def read(self, hidden: Tensor, numbers: Array) -> None:
-        starts = np.flatnonzero(np.diff(self._texts[numbers], prepend=-1))
-        lengths = np.diff(starts, append=len(numbers))
-        weighted = hidden.float() * upload(self._weights[:, numbers, None].copy(), hidden.device)
+    def read(self, hidden: Tensor, output_indices: Array) -> None:
+        starts = np.flatnonzero(np.diff(self._texts[output_indices], prepend=-1))
+        lengths = np.diff(starts, append=len(output_indices))
+        weighted = hidden.float() * upload(self._weights[:, output_indices, None].copy(), hidden.device)
         first_row = sum(pooled.shape[1] for pooled in self._pooled)
         self._pooled.append(self._reduce(weighted, lengths))
-        for row, (start, length) in enumerate(zip(numbers[starts].tolist(), lengths.tolist(), strict=True), first_row):
+        for row, (start, length) in enumerate(
+            zip(output_indices[starts].tolist(), lengths.tolist(), strict=True), first_row
+        ):
             self._runs[start] = length, row
 
     def vectors(self) -> Tensor:

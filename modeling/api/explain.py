@@ -57,5 +57,5 @@ def _speculation_lines(plan: LoadPlan, engine: Engine) -> Iterator[str]:
     count = plan.options.draft_tokens or "as many as pay"
     overlapped = "overlapped" if overlaps_verification(plan) else "not overlapped"
     yield f"speculation: {drafter}; drafts a step: {count}; verifications are {overlapped}"
-    if plan.drafter and (speculator := engine.feature(NetworkSpeculator)):
+    if plan.drafter and (speculator := engine.extension(NetworkSpeculator)):
         yield f"  weights {format_bytes(plan.drafter.weight_bytes)}; cache {speculator.layout.describe()}"

@@ -28,7 +28,7 @@ from modeling.api.scoring import Score
 from modeling.api.text.boundary import encode_pairs
 from modeling.api.text.chat_template import Messages, is_messages, take_template_variables
 from modeling.api.text.message_keys import followed
-from modeling.api.text.prompts import Prompt, Prompts, as_list
+from modeling.api.text.prompts import Prompt, PromptEncoder, as_list
 from modeling.arrays import Array
 from modeling.engine.engine import Engine
 from modeling.engine.limits import check_fits
@@ -48,11 +48,11 @@ from modeling.loading.update import Update
 from modeling.options.sampling import ChatKeywords, CompletionKeywords
 
 
-class Held(NamedTuple):
+class LockedModel(NamedTuple):
     """A model that no other thread can change. Calls name `adapter`, since the active one may still be switched."""
 
     adapter: str | None
-    prompts: Prompts
+    prompts: PromptEncoder
     check_cache: Callable[[Array, int], None]
     """Refuses a prompt that, with so many new tokens, does not fit in the KV cache."""
     check_unchanged: Callable[[], None]
@@ -69,7 +69,7 @@ class Internals(NamedTuple):
     lm: "LanguageModel"
 
     @contextmanager
-    def hold(self) -> Iterator[Held]:
+    def hold(self) -> Iterator[LockedModel]:
         """Meanwhile, a thread that would change the weights, the loaded adapters or the tokenizer waits."""
 
         def check_cache(prompt: Array, new_tokens: int) -> None:
@@ -90,7 +90,7 @@ class Internals(NamedTuple):
         with self.adapters.gate.hold():
             name, version = self.adapters.active, weights_version()
             prompts = self.adapters.one(name)
-            yield Held(name, prompts, check_cache, check_unchanged, requests)
+            yield LockedModel(name, prompts, check_cache, check_unchanged, requests)
 
 
 def internals(lm: "LanguageModel") -> Internals:
@@ -98,7 +98,7 @@ def internals(lm: "LanguageModel") -> Internals:
     return Internals(lm._engine_with_head, lm._adapters, lm)
 
 
-def _chat_prompt(encoder: Prompts, messages: Messages, variables: Mapping[str, Any], what: str) -> Array:
+def _chat_prompt(encoder: PromptEncoder, messages: Messages, variables: Mapping[str, Any], what: str) -> Array:
     return encoder.conversation(followed(encoder.need_tokenizer("Chat"), messages, variables, what), variables, what)
 
 
@@ -373,7 +373,7 @@ class LanguageModel(ModuleMethods):
         """Overwrite the base weights, all or nothing. A mapping may be partial. Loaded adapters stay on top."""
         engine = self._engine
         with self._adapters.gate.change(), engine.exclusive():
-            with engine.together("update_weights"):
+            with engine.fail_together("update_weights"):
                 engine.memory.check_awake()
                 if not isinstance(folder_or_mapping, str | os.PathLike | Mapping):
                     raise ModelingError(
@@ -405,14 +405,14 @@ class LanguageModel(ModuleMethods):
         engine = self._engine_even_asleep
         if not checks.flag("keep_weights", keep_weights) and format_of(self.config):
             raise ModelingError("update_weights cannot refill a quantised checkpoint, so sleep must keep its weights.")
-        with self._adapters.gate.change(), engine.exclusive(), engine.together("sleep"):
+        with self._adapters.gate.change(), engine.exclusive(), engine.fail_together("sleep"):
             engine.sleep(keep_weights)
 
     @interruptible
     def wake(self) -> None:
         """Take the memory again. No kernel is compiled; CUDA graphs are captured anew as they are needed."""
         engine = self._engine_even_asleep
-        with engine.exclusive(), engine.together("wake"):
+        with engine.exclusive(), engine.fail_together("wake"):
             engine.memory.restore()
 
     @interruptible
@@ -433,7 +433,7 @@ class LanguageModel(ModuleMethods):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _encoders(self, adapter: AdapterChoice, count: int) -> list[Prompts]:
+    def _encoders(self, adapter: AdapterChoice, count: int) -> list[PromptEncoder]:
         """The prompt encoders of `count` requests that need the logits of tokens."""
         encoders = self._adapters.each(adapter, count)
         if any(adapter_classifier(self._engine, encoder.adapter) is not None for encoder in set(encoders)):
@@ -445,7 +445,11 @@ class LanguageModel(ModuleMethods):
         return unpad(self._engine, self._encoders(adapter, len(ids)), ids, attention_mask, images)
 
     def _requests(
-        self, encoders: Sequence[Prompts], encoded: Sequence[Any], options: Mapping[str, Any], stream: bool = False
+        self,
+        encoders: Sequence[PromptEncoder],
+        encoded: Sequence[Any],
+        options: Mapping[str, Any],
+        stream: bool = False,
     ) -> list[Request]:
         eos = token_ids(config_values(self.generation_config).get("eos_token_id"), "eos_token_id")
         return completion.make_requests(self._engine_with_head, encoders, encoded, eos, options, stream)

@@ -10,8 +10,8 @@ from modeling import checks
 from modeling.api.scoring import Scored, token_logprobs
 from modeling.api.text.boundary import encode_text
 from modeling.api.text.detokenizer import Continuation
-from modeling.api.text.prompts import Prompt, Prompts
-from modeling.arrays import running_total
+from modeling.api.text.prompts import Prompt, PromptEncoder
+from modeling.arrays import cumsum_from_zero
 from modeling.engine.engine import Engine
 from modeling.errors import ModelingError
 
@@ -52,7 +52,7 @@ def windows(sequence: Scored, window: int, stride: int) -> Iterator[Scored]:
         done = end
 
 
-def _encode(encoder: Prompts, text: Prompt, what: str) -> tuple[Scored, int]:
+def _encode(encoder: PromptEncoder, text: Prompt, what: str) -> tuple[Scored, int]:
     """The sequence, and the bytes that its scored tokens stand for."""
     if isinstance(text, str):
         return encode_text(encoder, text, what), len(text.encode())
@@ -63,7 +63,7 @@ def _encode(encoder: Prompts, text: Prompt, what: str) -> tuple[Scored, int]:
 
 
 def perplexity(
-    engine: Engine, encoders: Sequence[Prompts], texts: Sequence[Prompt], window: int | None, stride: int | None
+    engine: Engine, encoders: Sequence[PromptEncoder], texts: Sequence[Prompt], window: int | None, stride: int | None
 ) -> Perplexity:
     if not texts:
         raise ModelingError("Perplexity needs at least one text.")
@@ -74,7 +74,7 @@ def perplexity(
     ]
     logprobs, _ = token_logprobs(engine, [part for whole, _ in encoded for part in windows(whole, window, stride)])
     counts = np.array([len(whole.tokens) - whole.start for whole, _ in encoded])
-    sums = np.add.reduceat(logprobs.astype(np.float64), running_total(counts)[:-1])
+    sums = np.add.reduceat(logprobs.astype(np.float64), cumsum_from_zero(counts)[:-1])
     loss = -float(sums.sum())
     size = sum(size for _, size in encoded)
     bits = loss / math.log(2) / size if size else None

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modeling.arrays import Array, common_prefix, ranges, running_total, upload
+from modeling.arrays import Array, common_prefix, cumsum_from_zero, ranges, upload
 from modeling.engine.engine import Engine
 from modeling.engine.multimodal.prompt import NO_KEYS, Image, find_images
 from modeling.engine.request import Job, Request
@@ -64,9 +64,9 @@ def token_logprobs(
 ) -> tuple[Array, Array]:
     """The float32 log-probabilities of all scored tokens, end to end, and which tokens were the likeliest."""
     sequence_images = [find_images(sequence.tokens, images) for sequence in sequences]
-    switches = engine.model.rope_switches(engine.context)
+    thresholds = engine.model.longrope_thresholds(engine.context)
     cache_salts = [
-        (sequence.adapter, bisect_left(switches, len(sequence.tokens)), placed.salt if placed else ())
+        (sequence.adapter, bisect_left(thresholds, len(sequence.tokens)), placed.salt if placed else ())
         for sequence, placed in zip(sequences, sequence_images, strict=True)
     ]
     order, owners, positions = _share_positions(sequences, cache_salts)
@@ -77,29 +77,35 @@ def token_logprobs(
     by_read = np.argsort(keys, kind="stable")
     reads, first, counts = np.unique(keys[by_read], return_index=True, return_counts=True)
     ranks, bounds = np.unique(reads >> 32, return_index=True)
-    wanted = np.split(reads & 0xFFFFFFFF, bounds[1:])
+    output_positions = np.split(reads & 0xFFFFFFFF, bounds[1:])
     chosen = ((sequences[order[rank]], sequence_images[order[rank]]) for rank in ranks)
     requests = [
-        Request(tokens[: at[-1] + 1], wanted=at, adapter=adapter, omitted=len(tokens) - at[-1] - 1, images=placed)
-        for ((tokens, _, adapter), placed), at in zip(chosen, wanted, strict=True)
+        Request(
+            tokens[: at[-1] + 1],
+            output_positions=at,
+            adapter=adapter,
+            num_skipped_tokens=len(tokens) - at[-1] - 1,
+            images=placed,
+        )
+        for ((tokens, _, adapter), placed), at in zip(chosen, output_positions, strict=True)
     ]
 
     device, size = engine.device.torch, head_rows(engine)
     logprobs = torch.empty(len(targets), dtype=torch.float32, device=device)
     likeliest = torch.empty(len(targets), dtype=torch.int32, device=device)
 
-    def reader(hidden: Tensor, numbers: Array) -> None:
-        for start in range(0, len(numbers), size):
-            chunk = numbers[start : start + size]
+    def on_hidden_states(hidden: Tensor, output_indices: Array) -> None:
+        for start in range(0, len(output_indices), size):
+            chunk = output_indices[start : start + size]
             scored = by_read[ranges(first[chunk], counts[chunk])]
-            row, target, place = upload(
+            row, target, offset = upload(
                 np.stack([np.repeat(np.arange(len(chunk)), counts[chunk]), targets[scored], scored]), device
             )
             logits = engine.model.logits(hidden[start : start + size])
             best, total = engine.runner.sampler.summarise(logits)
-            logprobs[place], likeliest[place] = logits[row, target].float() - total[row], best[row]
+            logprobs[offset], likeliest[offset] = logits[row, target].float() - total[row], best[row]
 
-    engine.run(Job(requests, reader))
+    engine.run(Job(requests, on_hidden_states))
     best = likeliest.cpu().numpy()
     if (best < 0).any():
         raise not_finite()
@@ -111,7 +117,7 @@ def score(engine: Engine, sequences: Sequence[Scored], images: Mapping[int, Imag
         engine.run(Job([]))  # Other ranks may need this one's experts.
         return []
     logprobs, greedy = token_logprobs(engine, sequences, images)
-    cuts = running_total(np.array([len(tokens) - start for tokens, start, _ in sequences]))[1:-1]
+    cuts = cumsum_from_zero(np.array([len(tokens) - start for tokens, start, _ in sequences]))[1:-1]
     return [
         Score(float(values.sum(dtype=np.float64)), values.tolist(), bool(hits.all()))
         for values, hits in zip(np.split(logprobs, cuts), np.split(greedy, cuts), strict=True)

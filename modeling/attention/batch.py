@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 import torch
 
-from modeling.arrays import Array, ranges, running_total, upload
+from modeling.arrays import Array, cumsum_from_zero, ranges, upload
 from modeling.attention.images import NO_IMAGES, ImageBatch
 from modeling.attention.state import LastTokens, Lifetime
 from modeling.errors import ModelingError
@@ -105,7 +105,7 @@ class ForwardBatch:
     def splice(self, embeddings: torch.Tensor) -> torch.Tensor:
         """[T, hidden], with the vision tower's features written over the embeddings of image tokens."""
         features = self.images.features
-        return embeddings if features is None else embeddings.index_copy_(0, features.places, features.levels[0])
+        return embeddings if features is None else embeddings.index_copy_(0, features.token_indices, features.levels[0])
 
     def last_visible(self) -> Array:
         """[T]: the position of the last key that each token sees, in a layer with bidirectional blocks."""
@@ -202,12 +202,12 @@ class ForwardBatch:
         def on_device(values: Array) -> torch.Tensor:
             return upload(values.astype(np.int32), pages.device)
 
-        def table_of(numbers: torch.Tensor) -> PageTable:
-            numbers = numbers.to(pages.device, torch.int32).contiguous().view(-1)
-            on_host = numbers.cpu().numpy()
+        def table_of(ids: torch.Tensor) -> PageTable:
+            ids = ids.to(pages.device, torch.int32).contiguous().view(-1)
+            on_host = ids.cpu().numpy()
             return PageTable(
                 page_size=page_size,
-                pages=numbers,
+                pages=ids,
                 starts=on_device(starts),
                 slots=on_device(locate(on_host, np.repeat(starts, q_lens), positions, page_size)),
                 pages_host=on_host,
@@ -218,7 +218,7 @@ class ForwardBatch:
         table = table_of(pages)
         return cls(
             positions=on_device(positions),
-            q_starts=on_device(running_total(q_lens)),
+            q_starts=on_device(cumsum_from_zero(q_lens)),
             kv_lens=on_device(kv_lens),
             rows=on_device(state_rows),
             q_lens_host=q_lens,

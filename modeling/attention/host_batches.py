@@ -11,8 +11,8 @@ from modeling.attention.state import EveryToken, Fixed, LastTokens, OnePer, PerR
 from modeling.errors import ModelingError
 
 
-def _check_range(numbers: Array, count: int, what: str, advice: str = "") -> None:
-    if len(outside := numbers[(numbers < 0) | (numbers >= count)]):
+def _check_range(ids: Array, count: int, what: str, advice: str = "") -> None:
+    if len(outside := ids[(ids < 0) | (ids >= count)]):
         raise ModelingError(f"The batch names {what} {outside[0]}, but only {count} were attached{advice}.")
 
 
@@ -33,7 +33,7 @@ class HostBatches:
         self._pages, self._window_pages = smallest(EveryToken, OnePer), smallest(LastTokens)
         self._rows = smallest(PerRequest)
         self._window = max((lifetime.count for lifetime, _ in sized if isinstance(lifetime, LastTokens)), default=0)
-        self._holders: dict[int, tuple[int, int]] = {}
+        self._row_fingerprints: dict[int, tuple[int, int]] = {}
         """By row: the length of the request that last had it, and the slot of its last token."""
         self._checked: ForwardBatch | None = None
 
@@ -57,18 +57,20 @@ class HostBatches:
     def _check_rows(self, batch: ForwardBatch, count: int) -> None:
         rows, ends, requests = batch.rows_host, batch.kv_lens_host, np.arange(len(batch.rows_host))
         _check_range(rows, count, "row", ". Row 0 is for padding")
-        if len(set(real := rows[rows > 0].tolist())) < len(real):
+        if len(set(not_padding := rows[rows > 0].tolist())) < len(not_padding):
             raise ModelingError(f"Two requests of the batch have the same row: {rows.tolist()}.")
         firsts = ends - batch.q_lens_host
         before, after = (batch.table.slots_host(requests, np.maximum(x - 1, 0)).tolist() for x in (firsts, ends))
         for request in np.flatnonzero(firsts).tolist() if batch.default_rows else ():
-            mark, row = (int(firsts[request]), before[request]), int(rows[request])
-            if [holder for holder, held in self._holders.items() if held == mark] != [row]:
+            fingerprint, row = (int(firsts[request]), before[request]), int(rows[request])
+            if [other_row for other_row, other in self._row_fingerprints.items() if other == fingerprint] != [row]:
                 raise ModelingError(
                     f"This model keeps state for each request, and row {row} is not known to hold that of request "
                     f"{request} of the batch. Pass rows= to give each request one row for as long as it runs."
                 )
-        marks = list(zip(ends.tolist(), after, strict=True))
-        taken = set(marks)  # An old request's pages may have gone to one of these.
-        self._holders = {row: mark for row, mark in self._holders.items() if mark not in taken}
-        self._holders |= dict(zip(rows.tolist(), marks, strict=True))
+        fingerprints = list(zip(ends.tolist(), after, strict=True))
+        taken = set(fingerprints)  # An old request's pages may have gone to one of these.
+        self._row_fingerprints = {
+            row: fingerprint for row, fingerprint in self._row_fingerprints.items() if fingerprint not in taken
+        }
+        self._row_fingerprints |= dict(zip(rows.tolist(), fingerprints, strict=True))

@@ -10,9 +10,9 @@ from modeling.arrays import Array
 
 @dataclass(frozen=True)
 class ImageFeatures:
-    """The vision tower's outputs for the step's tokens at `places`."""
+    """The vision tower's outputs for the step's tokens at `token_indices`."""
 
-    places: Tensor
+    token_indices: Tensor
     """[N], int64"""
     levels: Tensor
     """[levels, N, hidden]. The first replaces the tokens' embeddings. Any others are the model's to use."""

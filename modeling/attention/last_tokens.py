@@ -11,14 +11,14 @@ from modeling.attention.batch import ForwardBatch, PageTable
 
 def last_tokens(batch: ForwardBatch) -> tuple[Tensor, ForwardBatch]:
     """The places of each request's last new token, and the batch in which the requests add only those."""
-    places = batch.q_starts[1:].long() - 1
+    indices = batch.q_starts[1:].long() - 1
     count = len(batch.q_lens_host)
 
     def narrowed(table: PageTable) -> PageTable:
-        return replace(table, slots=table.slots[places])
+        return replace(table, slots=table.slots[indices])
 
-    return places, ForwardBatch(
-        positions=batch.positions[places],
+    return indices, ForwardBatch(
+        positions=batch.positions[indices],
         q_starts=torch.arange(count + 1, dtype=torch.int32, device=batch.device),
         kv_lens=batch.kv_lens,
         rows=batch.rows,

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modeling.arrays import Array, ceil_div, ranges, running_total, spread, upload
+from modeling.arrays import Array, ceil_div, cumsum_from_zero, ranges, segment_indices, upload
 from modeling.attention.batch import ForwardBatch, PageTable
 from modeling.attention.spec import Spec
 from modeling.attention.state import LastTokens
@@ -49,7 +49,7 @@ class _PagedRows:
     @cached_property
     def paged_kv_indptr(self) -> Tensor:
         """The running count of pages, from 0."""
-        return self._on_device(running_total(self._counts))
+        return self._on_device(cumsum_from_zero(self._counts))
 
     @cached_property
     def paged_kv_indices(self) -> Tensor:
@@ -65,7 +65,7 @@ class _PagedRows:
     def block_table(self) -> Tensor:
         """[rows, most pages], padded with 0."""
         table = np.zeros((len(self._counts), self._counts.max()), np.int32)
-        table[spread(self._counts)] = self._pages
+        table[segment_indices(self._counts)] = self._pages
         return self._on_device(table)
 
 
@@ -108,7 +108,9 @@ class ExpandedDecode:
         """Each token has its request's whole row."""
         if not self.enabled:
             return None
-        return self._view.block_table.index_select(0, self._view._on_device(spread(self._view._batch.q_lens_host)[0]))
+        return self._view.block_table.index_select(
+            0, self._view._on_device(segment_indices(self._view._batch.q_lens_host)[0])
+        )
 
     @property
     def paged_attention_tiling_data(self) -> None:
@@ -141,9 +143,11 @@ class MetadataView(_PagedRows):
         if not windows:
             return cls(batch)
         view, table = cls(batch, batch.window_table), batch.window_table
-        gone = np.maximum(batch.kv_lens_host - batch.q_lens_host - max(windows) + 1, 0) // table.page_size
+        released = np.maximum(batch.kv_lens_host - batch.q_lens_host - max(windows) + 1, 0) // table.page_size
         del vars(view)["kv_seq_lens"]
-        vars(view).update(_starts=table.starts_host + gone, _lengths=batch.kv_lens_host - gone * table.page_size)
+        vars(view).update(
+            _starts=table.starts_host + released, _lengths=batch.kv_lens_host - released * table.page_size
+        )
         return view
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -164,7 +168,7 @@ class MetadataView(_PagedRows):
     @cached_property
     def kv_cu_seq_lens(self) -> Tensor:
         """The running count of KV tokens, from 0."""
-        return self._on_device(running_total(self._lengths))
+        return self._on_device(cumsum_from_zero(self._lengths))
 
     @cached_property
     def q_seq_lens(self) -> Tensor:

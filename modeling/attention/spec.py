@@ -18,7 +18,7 @@ class RotarySpec:
     """RoPE: rotates channel pair i of a head by position * frequencies[i].
 
     The pairs lie in the `width` channels from `offset` on: (2i, 2i + 1) if `adjacent`, else (i, i + width / 2).
-    Cosine and sine are multiplied by `amplitude`. The frequencies hold for sequences of up to `max_length` tokens.
+    Cosine and sine are multiplied by `mscale`. The frequencies hold for sequences of up to `max_length` tokens.
     With LongRoPE, every token of a longer sequence takes the `long_frequencies`, on a backend that implements that.
 
     With M-RoPE, pair i takes its position from axis `axes[i]` of `ImageBatch.rope_positions`, where a step has those.
@@ -27,7 +27,7 @@ class RotarySpec:
     frequencies: tuple[float, ...] = field(repr=False)
     adjacent: bool = False
     offset: int = 0
-    amplitude: float = 1.0
+    mscale: float = 1.0
     max_length: int | None = None
     long_frequencies: tuple[float, ...] | None = field(default=None, repr=False)
     axes: tuple[int, ...] | None = field(default=None, repr=False)
@@ -39,7 +39,7 @@ class RotarySpec:
     def apply(self, x: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         """x [tokens, heads, size] rotated, in plain torch, for a backend that has no RoPE kernel of its own."""
         frequencies = torch.tensor(self.frequencies, dtype=torch.float32, device=x.device)
-        return apply_rope(x, cos_sin(positions, frequencies, self.amplitude, self.adjacent, self.offset))
+        return apply_rope(x, cos_sin(positions, frequencies, self.mscale, self.adjacent, self.offset))
 
 
 class Traits(NamedTuple):

@@ -26,6 +26,6 @@ class Allocator:
         self._touched += len(fresh)
         return np.concatenate([self._returned[self._returned_count : self._returned_count + reused], fresh])
 
-    def give_back(self, numbers: Array) -> None:
-        self._returned[self._returned_count : self._returned_count + len(numbers)] = numbers
-        self._returned_count += len(numbers)
+    def give_back(self, ids: Array) -> None:
+        self._returned[self._returned_count : self._returned_count + len(ids)] = ids
+        self._returned_count += len(ids)

@@ -53,7 +53,7 @@ class Layout:
     window_pages: int = 0
     requests: int = 0
     snapshots: int = 0
-    approximate: bool = False
+    depends_on_chunking: bool = False
     """Whether a backend `approximates`."""
     bidirectional: bool = False
     """Whether an image's tokens attend both ways, so that they are computed in one step or not at all."""
@@ -168,14 +168,17 @@ def plan_layout(
     elif empty.host_bytes:
         high = ceil_div(context, page_size)
     smallest = holding(low)
-    for taken, room, where in ((smallest.bytes(), budget, ""), (smallest.host_bytes, host_budget, " on the host")):
-        if taken > room:
+    for needed, available, where in (
+        (smallest.bytes(), budget, ""),
+        (smallest.host_bytes, host_budget, " on the host"),
+    ):
+        if needed > available:
             raise ModelingError(
-                f"A cache of {smallest.tokens:,} tokens takes {format_bytes(taken)}{where}, but its budget is "
-                f"{format_bytes(room)}. Raise memory_fraction, lower max_cache_tokens or free some memory."
+                f"A cache of {smallest.tokens:,} tokens takes {format_bytes(needed)}{where}, but its budget is "
+                f"{format_bytes(available)}. Raise memory_fraction, lower max_cache_tokens or free some memory."
             )
     while low < high:
         middle = (low + high + 1) // 2
-        fits = (trial := holding(middle)).bytes() <= budget and trial.host_bytes <= host_budget
+        fits = (candidate := holding(middle)).bytes() <= budget and candidate.host_bytes <= host_budget
         low, high = (middle, high) if fits else (low, middle - 1)
     return holding(low)

@@ -26,10 +26,10 @@ class Match(NamedTuple):
 
 
 class CacheManager:
-    """A request opens a row on a match, grows it step by step, publishes what it computes, and closes it.
+    """A request opens a row on a prefix match, allocates slots step by step, caches its full pages, and closes the row.
 
-    Pages of given tokens may be published as soon as the step that writes them is scheduled, since whoever reads them
-    runs no earlier. Those of drafts must wait until they are accepted.
+    Pages of given tokens may enter the prefix cache as soon as the step that writes them is scheduled, since whoever
+    reads them runs no earlier. Those of drafts must wait until they are accepted.
 
     `copy_row(source, target)` copies recurrent state on the device, after all work that is already queued.
     """
@@ -43,11 +43,11 @@ class CacheManager:
         self.windows = WindowPages(layout.window_pages, layout.pages) if self.window else None
         self.snapshots = Snapshots(layout.requests + 1, layout.snapshots)
         self._keys: dict[int, Array] = {}
-        self._copy_row, self._sharing = copy_row, np.zeros(layout.requests + 1, bool)
+        self._copy_row, self._uses_prefix_cache = copy_row, np.zeros(layout.requests + 1, bool)
         self._nodes: dict[int, Node] = {}
         self._duplicates: dict[int, list[tuple[Array, Array]]] = {}
         # For each row, in pages: how many it has, how many of those the tree owns, and the first with a window page.
-        self._held, self._published, self._window_start = np.zeros((3, layout.requests + 1), np.int64)
+        self._num_pages, self._num_cached_pages, self._window_start = np.zeros((3, layout.requests + 1), np.int64)
 
     @property
     def available(self) -> int:
@@ -76,17 +76,17 @@ class CacheManager:
     ) -> int | None:
         """A row that starts with the matched prefix and may reach `limit` tokens, or None while none is free.
 
-        Without `sharing` it publishes nothing. `keys` are what the tree knows its tokens by, if not by their ids.
+        Without `sharing` it caches nothing. `keys` are what the tree knows its tokens by, if not by their ids.
         """
         if (row := self.table.open(tokens, limit)) is None:
             return None
-        self._sharing[row] = sharing
+        self._uses_prefix_cache[row] = sharing
         if keys is not None and keys is not tokens:
             self._keys[row] = tokens = keys
         count = len(match.pages)
         first = int(self._first_visible(match.length))
         self._nodes[row], _ = self.tree.extend(self.tree.lock_root(cache_salt), tokens[: match.length], match.pages)
-        self._held[row], self._published[row], self._window_start[row] = count, count, first
+        self._num_pages[row], self._num_cached_pages[row], self._window_start[row] = count, count, first
         entries = self.table.start[row] + np.arange(count)
         self.table.write(entries, match.pages)
         if self.windows:
@@ -98,115 +98,119 @@ class CacheManager:
     def restore(self, row: int, match: Match) -> None:
         """Give a row that was just opened, and that is going to run, the recurrent state of its match."""
         if match.snapshot:
-            self.snapshots.want(match.snapshot)
+            self.snapshots.mark_branch(match.snapshot)
             self._copy_row(match.snapshot.snapshot, row)
 
-    def could_hold(self, rows: Array, lengths: Array, spare: int = 0) -> bool:
-        """Whether `rows` could reach `lengths` chunk by chunk, and leave `spare` pages."""
-        needed = ceil_div(lengths, self.page_size) - self._held[rows]
+    def can_allocate(self, rows: Array, lengths: Array, extra_pages: int = 0) -> bool:
+        """Whether `rows` could reach `lengths` chunk by chunk, and leave `extra_pages` pages."""
+        needed = ceil_div(lengths, self.page_size) - self._num_pages[rows]
         if (
             self.windows
-            and np.minimum(needed, self.window // self.page_size + 2).sum() + spare > self.windows.available
+            and np.minimum(needed, self.window // self.page_size + 2).sum() + extra_pages > self.windows.available
         ):
             return False
-        return int(needed.sum()) + spare <= self.available
+        return int(needed.sum()) + extra_pages <= self.available
 
-    def reach(self, row: int) -> int:
+    def max_allocatable_len(self, row: int) -> int:
         """The length that `row` could grow to now."""
-        return (int(self._held[row]) + self._room()) * self.page_size
+        return (int(self._num_pages[row]) + self._free_pages()) * self.page_size
 
-    def grow(self, rows: Array, lengths: Array) -> bool:
+    def allocate_slots(self, rows: Array, lengths: Array) -> bool:
         """Give `rows` the pages for `lengths` tokens, evicting as needed. If they do not all fit, nothing changes."""
-        needed = np.maximum(ceil_div(lengths, self.page_size) - self._held[rows], 0)
-        if (total := int(needed.sum())) > self._room():
+        needed = np.maximum(ceil_div(lengths, self.page_size) - self._num_pages[rows], 0)
+        if (total := int(needed.sum())) > self._free_pages():
             return False
         if not total:
             return True
         while self.allocator.free < total:
             self._evict()
-        entries = ranges(self.table.start[rows] + self._held[rows], needed)
+        entries = ranges(self.table.start[rows] + self._num_pages[rows], needed)
         pages = self.allocator.take(total)
         self.table.write(entries, pages)
         if self.windows:
             self.table.write(entries + self.table.window_offset, self.windows.take(pages))
-        self._held[rows] += needed
+        self._num_pages[rows] += needed
         return True
 
     def truncate(self, rows: Array, lengths: Array) -> None:
-        """Take back the pages that `rows` have beyond `lengths` tokens, none of which they have published."""
+        """Take back the pages that `rows` have beyond `lengths` tokens, none of which they have cached."""
         kept = ceil_div(lengths, self.page_size)
-        if not (spare := self._held[rows] - kept).any():
+        if not (extra_pages := self._num_pages[rows] - kept).any():
             return
-        entries = ranges(self.table.start[rows] + kept, spare)
+        entries = ranges(self.table.start[rows] + kept, extra_pages)
         if self.windows:
             self.windows.release(self.table.pages[entries + self.table.window_offset])
         self._free(self.table.pages[entries])
-        self._held[rows] = kept
+        self._num_pages[rows] = kept
 
-    def publish(self, row: int, length: int) -> None:
+    def cache_full_pages(self, row: int, length: int) -> None:
         """Offer the whole pages among the first `length` tokens of `row` to other requests."""
-        first = int(self._published[row])
+        first = int(self._num_cached_pages[row])
         end = length // self.page_size
-        if self._sharing[row] and end > first:
+        if self._uses_prefix_cache[row] and end > first:
             tokens = self.table.tokens_of(row, first * self.page_size, end * self.page_size)
             if row in self._keys:
                 keys = self._keys[row][first * self.page_size : end * self.page_size]
                 tokens = np.concatenate([keys, tokens[len(keys) :]])
-            self._nodes[row], known = self.tree.extend(self._nodes[row], tokens, self.table.pages_of(row, first, end))
-            self._published[row] = end
-            if len(known):
-                entries = self.table.start[row] + first + np.arange(len(known))
-                self._duplicates.setdefault(row, []).append((entries, known))
+            self._nodes[row], cached_pages = self.tree.extend(
+                self._nodes[row], tokens, self.table.pages_of(row, first, end)
+            )
+            self._num_cached_pages[row] = end
+            if len(cached_pages):
+                entries = self.table.start[row] + first + np.arange(len(cached_pages))
+                self._duplicates.setdefault(row, []).append((entries, cached_pages))
 
-    def settle(self, rows: Array, lengths: Array) -> None:
+    def free_unneeded_pages(self, rows: Array, lengths: Array) -> None:
         """After a step is queued: let go of pages that the tree had already, and of those that left the window."""
         for row in list(self._duplicates):
             self._drop_duplicates(row)
         if self.windows:
             self._release_window(rows, self._first_visible(lengths))
 
-    def snapshot(self, row: int, length: int, wanted: bool) -> None:
-        """Keep the recurrent state of `row`, which must stand exactly after its `length` published tokens."""
+    def snapshot(self, row: int, length: int, at_branch: bool) -> None:
+        """Keep the recurrent state of `row`, which must stand exactly after its `length` cached tokens."""
         node = self._nodes[row]
-        if not self.recurrent or not length or length != self._published[row] * self.page_size:
+        if not self.recurrent or not length or length != self._num_cached_pages[row] * self.page_size:
             return
         if node.snapshot:
-            if wanted:
-                self.snapshots.want(node)
-        elif self.snapshots.add(node, wanted):
+            if at_branch:
+                self.snapshots.mark_branch(node)
+        elif self.snapshots.add(node, at_branch):
             self._copy_row(row, node.snapshot)
 
     def close(self, row: int) -> None:
-        """Return everything of `row` that it has not published."""
+        """Return everything of `row` that is not in the prefix cache."""
         self._drop_duplicates(row)
         if self.windows:
-            self._release_window(np.array([row]), self._held[[row]])
-        self._free(self.table.pages_of(row, int(self._published[row]), int(self._held[row])))
+            self._release_window(np.array([row]), self._num_pages[[row]])
+        self._free(self.table.pages_of(row, int(self._num_cached_pages[row]), int(self._num_pages[row])))
         self.tree.unlock(self._nodes.pop(row))
         self.table.close(row)
         self._keys.pop(row, None)
 
-    def forget(self, obsolete: Callable[[Hashable], bool]) -> None:
+    def forget(self, is_obsolete: Callable[[Hashable], bool]) -> None:
         """Free the cached prefixes of salts that no request will have again, so that their pages are used first."""
-        for node in self.tree.unlocked_under(obsolete):
+        for node in self.tree.unlocked_under(is_obsolete):
             self._evict(node)
 
     def check(self) -> None:
         """Assert that every page, row and lock is accounted for."""
         rows = np.array(list(self._nodes), np.int64)
-        private = int((self._held - self._published)[rows].sum())
+        private = int((self._num_pages - self._num_cached_pages)[rows].sum())
         assert self.allocator.free + self.tree.pages + private == self.layout.pages
         assert self.table.rows_in_use == len(rows)
         assert len(set(self.snapshots.rows) - {0}) == len(self.snapshots.rows) == self.layout.snapshots
         assert len(rows) or self.tree.unlocked_pages == self.tree.pages
         if self.windows:
-            entries = ranges(self.table.start[rows] + self._window_start[rows], (self._held - self._window_start)[rows])
+            entries = ranges(
+                self.table.start[rows] + self._window_start[rows], (self._num_pages - self._window_start)[rows]
+            )
             held = np.unique(self.table.pages[entries + self.table.window_offset])
             assert len(held) == self.windows.held
             in_use = np.count_nonzero(np.union1d(held, self.windows.of))
             assert in_use + self.windows.allocator.free == self.layout.window_pages
 
-    def _room(self) -> int:
+    def _free_pages(self) -> int:
         return min(self.available, self.windows.available) if self.windows else self.available
 
     def _first_visible(self, lengths: Array | int) -> Array:
@@ -222,11 +226,11 @@ class CacheManager:
 
     def _drop_duplicates(self, row: int) -> None:
         """Not before its step is queued, or that step would write to pages that others are reading."""
-        for entries, known in self._duplicates.pop(row, ()):
+        for entries, cached_pages in self._duplicates.pop(row, ()):
             if self.windows:
-                self.windows.transfer(self.table.pages[entries], known)
+                self.windows.transfer(self.table.pages[entries], cached_pages)
             self._free(self.table.pages[entries])
-            self.table.write(entries, known)
+            self.table.write(entries, cached_pages)
 
     def _free(self, pages: Array) -> None:
         self.allocator.give_back(pages)

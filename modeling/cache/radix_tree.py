@@ -67,14 +67,14 @@ class RadixTree:
         for child, shared in list(self._walk(node, tokens)):
             node = self._lock(child if shared == len(child.pages) else self._split(child, shared))
             found.append(node.pages)
-        known = np.concatenate(found)
-        if len(known) < len(pages):
-            new_tokens = tokens[len(known) * self.page_size :].copy()
-            leaf = Node(node, self._key(new_tokens), new_tokens, pages[len(known) :].copy(), locks=1)
+        cached_pages = np.concatenate(found)
+        if len(cached_pages) < len(pages):
+            new_tokens = tokens[len(cached_pages) * self.page_size :].copy()
+            leaf = Node(node, self._key(new_tokens), new_tokens, pages[len(cached_pages) :].copy(), locks=1)
             node.children[leaf.key] = leaf
             self.pages += len(leaf.pages)
             node = leaf
-        return node, known
+        return node, cached_pages
 
     def unlock(self, node: Node) -> None:
         while node.parent is not None:
@@ -84,9 +84,9 @@ class RadixTree:
                 self.unlocked_pages += len(node.pages)
             node = node.parent
 
-    def unlocked_under(self, wanted: Callable[[Hashable], bool]) -> list[Node]:
-        """The unlocked nodes of the salts that are `wanted`, each before its parent."""
-        nodes = [root for cache_salt, root in self._top.children.items() if wanted(cache_salt)]
+    def unlocked_under(self, matches: Callable[[Hashable], bool]) -> list[Node]:
+        """The unlocked nodes of the salts that are `matches`, each before its parent."""
+        nodes = [root for cache_salt, root in self._top.children.items() if matches(cache_salt)]
         for node in nodes:
             nodes.extend(node.children.values())
         return [node for node in reversed(nodes) if not node.locks]

@@ -58,9 +58,9 @@ class WindowPages:
         self.of[owners], self._owner[pages] = 0, 0
         self.allocator.give_back(pages[self._holders[pages] == 0])
 
-    def transfer(self, owners: Array, heirs: Array) -> None:
+    def transfer(self, owners: Array, new_owners: Array) -> None:
         """Pass window pages on to other pages of the same tokens that have none."""
-        passed = (self.of[heirs] == 0) & (self.of[owners] != 0)
-        owners, heirs = owners[passed], heirs[passed]
-        self.of[heirs], self._owner[self.of[owners]] = self.of[owners], heirs
+        passed = (self.of[new_owners] == 0) & (self.of[owners] != 0)
+        owners, new_owners = owners[passed], new_owners[passed]
+        self.of[new_owners], self._owner[self.of[owners]] = self.of[owners], new_owners
         self.of[owners] = 0

@@ -6,42 +6,44 @@ from modeling.cache.radix_tree import Node
 
 
 class Snapshots:
-    """A snapshot is wanted if requests were seen to branch or resume there. Otherwise it is a guess, that one may.
+    """A snapshot is at a branch if requests were seen to branch or resume there. Otherwise it is speculative.
 
-    Every request that ends makes a guess, so guesses push out wanted snapshots only until they hold half the rows.
+    Every request that ends leaves a speculative one, so those evict the others only until they hold half the rows.
     """
 
     def __init__(self, first_row: int, count: int) -> None:
-        self.safe = count - count // 2
-        """No guess pushes out any of the last so many wanted snapshots."""
-        self._spare = list(range(first_row + count - 1, first_row - 1, -1))
+        self.num_protected = count - count // 2
+        """No speculative snapshot evicts any of the last so many at a branch."""
+        self._free_rows = list(range(first_row + count - 1, first_row - 1, -1))
         # Least recently used first.
-        self._wanted: OrderedDict[Node, None] = OrderedDict()
-        self._guesses: OrderedDict[Node, None] = OrderedDict()
+        self._at_branch: OrderedDict[Node, None] = OrderedDict()
+        self._speculative: OrderedDict[Node, None] = OrderedDict()
 
     @property
     def rows(self) -> list[int]:
-        return [*self._spare, *(node.snapshot for node in (*self._wanted, *self._guesses))]
+        return [*self._free_rows, *(node.snapshot for node in (*self._at_branch, *self._speculative))]
 
-    def add(self, node: Node, wanted: bool) -> bool:
-        """Give `node` a row. False if it is a guess that there is no room for."""
-        if not self._spare:
-            losers = self._wanted if not wanted and len(self._wanted) > self.safe else self._guesses
-            if not losers and not wanted:
+    def add(self, node: Node, at_branch: bool) -> bool:
+        """Give `node` a row. False if it is speculative and there is no room."""
+        if not self._free_rows:
+            evictable = (
+                self._at_branch if not at_branch and len(self._at_branch) > self.num_protected else self._speculative
+            )
+            if not evictable and not at_branch:
                 return False
-            self.drop(next(iter(losers or self._wanted)))
-        node.snapshot = self._spare.pop()
-        (self._wanted if wanted else self._guesses)[node] = None
+            self.drop(next(iter(evictable or self._at_branch)))
+        node.snapshot = self._free_rows.pop()
+        (self._at_branch if at_branch else self._speculative)[node] = None
         return True
 
-    def want(self, node: Node) -> None:
+    def mark_branch(self, node: Node) -> None:
         self._forget(node)
-        self._wanted[node] = None
+        self._at_branch[node] = None
 
     def drop(self, node: Node) -> None:
         self._forget(node)
-        self._spare.append(node.snapshot)
+        self._free_rows.append(node.snapshot)
         node.snapshot = 0
 
     def _forget(self, node: Node) -> None:
-        del (self._wanted if node in self._wanted else self._guesses)[node]
+        del (self._at_branch if node in self._at_branch else self._speculative)[node]

@@ -17,7 +17,7 @@ _SCALARS: dict[type, dict[str, Any]] = {
     float: {"type": float, "metavar": "X"},
     str: {},
 }
-_TEXT_FORMS: dict[str, dict[str, Any]] = {
+_TEXT_ARGUMENTS: dict[str, dict[str, Any]] = {
     "attention_options": {"type": values.json_object, "metavar": "JSON"},
     "chat_template_kwargs": {"type": values.json_object, "metavar": "JSON"},
     "tools": {"type": values.json_list, "metavar": "JSON"},
@@ -39,22 +39,24 @@ def flag_of(name: str) -> str:
     return "--column" if name == "columns" else f"--{name.replace('_', '-')}"
 
 
-def _scalar_forms(annotation: Any) -> Iterator[dict[str, Any]]:
+def _scalar_arguments(annotation: Any) -> Iterator[dict[str, Any]]:
     if get_origin(annotation) is Literal:
         yield {"choices": get_args(annotation)}
     elif isinstance(annotation, type) and annotation in _SCALARS:
         yield _SCALARS[annotation]
     for inner in get_args(annotation):
-        yield from _scalar_forms(inner)
+        yield from _scalar_arguments(inner)
 
 
 def add_flags(parser: argparse.ArgumentParser, title: str, keywords: type) -> None:
     """A flag for each option of the set `keywords`."""
     group = parser.add_argument_group(title)
     for name, field in model_of(keywords).model_fields.items():
-        form = _TEXT_FORMS.get(name) or next(_scalar_forms(field.annotation), {})
+        argument = _TEXT_ARGUMENTS.get(name) or next(_scalar_arguments(field.annotation), {})
         default = f" (default: {field.default})" if field.default else ""
-        group.add_argument(flag_of(name), dest=name, help=f"{field.description}{default}".replace("%", "%%"), **form)
+        group.add_argument(
+            flag_of(name), dest=name, help=f"{field.description}{default}".replace("%", "%%"), **argument
+        )
         if name == "enable_thinking":
             group.add_argument("--no-enable-thinking", dest=name, action="store_const", const=False)
 

@@ -11,7 +11,7 @@ from modeling.devices.base import Device
 _CGROUP = Path("/sys/fs/cgroup")
 
 
-def _container_room() -> float:
+def _cgroup_free_bytes() -> float:
     """The bytes left under this process's control group, not counting file cache."""
     for folder, limit, used in ((_CGROUP, "memory.max", "anon"), (_CGROUP / "memory", "memory.limit_in_bytes", "rss")):
         with suppress(OSError, ValueError, KeyError):
@@ -20,7 +20,7 @@ def _container_room() -> float:
     return float("inf")
 
 
-def _ulimit_room() -> float:
+def _ulimit_free_bytes() -> float:
     """The bytes left under `ulimit -v` and `-d`, which count the KV pool from the start, filled or not."""
     if not hasattr(process := psutil.Process(), "rlimit"):
         return float("inf")
@@ -41,7 +41,7 @@ class Cpu(Device):
         return None
 
     def free_memory(self) -> int:
-        return int(min(psutil.virtual_memory().available, _container_room(), _ulimit_room()))
+        return int(min(psutil.virtual_memory().available, _cgroup_free_bytes(), _ulimit_free_bytes()))
 
     def choose_dtype(self, asked: torch.dtype | None, stored: torch.dtype) -> tuple[torch.dtype, str]:
         return (torch.float32, "the default on the CPU") if asked is None else (asked, "as asked")

@@ -10,7 +10,7 @@ from modeling.cache.layout import Layout
 from modeling.engine.distributed.expert_parallel import ExpertParallelEngine, ExpertParallelRunner
 from modeling.engine.distributed.tensor_parallel import TensorParallelEngine, TensorParallelRunner
 from modeling.engine.engine import Engine
-from modeling.engine.feature import Feature
+from modeling.engine.extension import EngineExtension
 from modeling.engine.limits import chunk_tokens
 from modeling.engine.longrope import LongRope
 from modeling.engine.multimodal.encoder import ImageEncoder
@@ -37,7 +37,7 @@ def build_engine(plan: LoadPlan, world: World) -> Engine:
     model, device, options = plan.model, plan.device, plan.options
     check_alike(world.model, f"{model.parameter_count:,} parameters in {plan.dtype} with graphs={options.graphs}")
     check_balance(world.tp_group, device)
-    with world.model.together("loading"):
+    with world.model.fail_together("loading"):
         materialise(plan)
         if plan.drafter and isinstance(network := materialise(plan.drafter), DraftHead):
             network.borrow_from(model)
@@ -50,16 +50,16 @@ def build_engine(plan: LoadPlan, world: World) -> Engine:
         stats = Stats()
         adapters = Adapters(model, device.kernels)
         verified = LastVerification(layout.requests + 1, device.torch)
-        features: list[Feature] = []
-        if switches := model.rope_switches(plan.context):
-            features.append(LongRope(switches))
+        extensions: list[EngineExtension] = []
+        if thresholds := model.longrope_thresholds(plan.context):
+            extensions.append(LongRope(thresholds))
         if model.vision:
-            features.append(_images(plan, layout, adapters, stats))
+            extensions.append(_images(plan, layout, adapters, stats))
         if options.speculate is not None:
-            features.extend(_speculation(plan, layout, free_bytes, capture, adapters, verified, world))
+            extensions.extend(_speculation(plan, layout, free_bytes, capture, adapters, verified, world))
         followed = verified if options.speculate is not None and overlaps_verification(plan) else None
-        runner = runner_class(plan, layout, recurrent, capture, adapters, followed, features, world.model)
-        engine = engine_class(plan, layout, recurrent, runner, features, stats, world)
+        runner = runner_class(plan, layout, recurrent, capture, adapters, followed, extensions, world.model)
+        engine = engine_class(plan, layout, recurrent, runner, extensions, stats, world)
     if device.asynchronous and device.kernels != "reference" and model.lm_head is not None:
         warm_up(engine)
     return engine
@@ -111,7 +111,7 @@ def _speculation(
     adapters: Adapters,
     verified: LastVerification,
     world: World,
-) -> list[Feature]:
+) -> list[EngineExtension]:
     def vocabulary() -> int:
         return min([plan.model.vocab_size, *(adapter.tensors.vocabulary for adapter in adapters.loaded.values())])
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from modeling.cache.layout import Layout
 from modeling.cache.manager import CacheManager
-from modeling.engine.feature import Feature, RequestsFailed
+from modeling.engine.extension import EngineExtension, RequestsFailed
 from modeling.engine.limits import check_fits, chunk_tokens
 from modeling.engine.lock import EngineLock
 from modeling.engine.request import Job
@@ -25,7 +25,7 @@ from modeling.lora.adapter import Adapter, build_adapter
 from modeling.lora.manager import MIXED
 from modeling.parallel.world import World
 
-F = TypeVar("F", bound=Feature)
+F = TypeVar("F", bound=EngineExtension)
 
 
 def _unloaded() -> ModelingError:
@@ -48,7 +48,7 @@ class Engine:
         layout: Layout,
         recurrent: Sequence[Tensor],
         runner: ModelRunner,
-        features: Sequence[Feature],
+        extensions: Sequence[EngineExtension],
         stats: Stats,
         world: World,
     ) -> None:
@@ -61,11 +61,11 @@ class Engine:
         self.prefix_cache: bool = plan.options.prefix_cache
         self.weights_version = 0
         """Rises with each change of the base weights that is noticed."""
-        scratch = [tensor for feature in features for tensor in feature.scratch]
+        scratch = [tensor for extension in extensions for tensor in extension.scratch]
         self.memory = Memory(self.device, [*kv_cache(self.model, layout), *scratch])
         self._recurrent = recurrent
-        self._features = features
-        self._speculator = self.feature(Speculator)
+        self._extensions = extensions
+        self._speculator = self.extension(Speculator)
         self._jobs: dict[Job, None] = {}
         self._lock = EngineLock(self.device)
         self._in_flight: list[Launched] = []
@@ -75,8 +75,8 @@ class Engine:
         self._weights = WeightTracker(self.model)
         self.scheduler = self._new_scheduler()
 
-    def feature(self, kind: type[F]) -> F | None:
-        return next((feature for feature in self._features if isinstance(feature, kind)), None)
+    def extension(self, kind: type[F]) -> F | None:
+        return next((extension for extension in self._extensions if isinstance(extension, kind)), None)
 
     def run(self, job: Job) -> None:
         with closing(self.steps(job)) as steps:
@@ -98,7 +98,7 @@ class Engine:
             job.cancelled = True
             # The collector may close a generator at any moment, even in mid-step. Then the next step tidies up.
             if not (self._lock.reentered or self._closed):
-                self._lock.run(self._tidy)
+                self._lock.run(self._clean_up)
 
     def resume(self, job: Job) -> None:
         """Ask again the logits processors that have paused requests of `job`."""
@@ -108,20 +108,20 @@ class Engine:
     def exclusive(self) -> Iterator[None]:
         """Hold the engine between steps, with cancelled jobs gone and any earlier fault repaired."""
         with self._lock.hold():
-            self._tidy()
+            self._clean_up()
             yield
 
-    def together(self, topic: str) -> AbstractContextManager[None]:
+    def fail_together(self, label: str) -> AbstractContextManager[None]:
         """A block that all ranks of this model run at once, and that fails on all or none. Use it under `exclusive`."""
         return nullcontext()
 
-    def meet(self, topic: str) -> None:
+    def barrier(self, label: str) -> None:
         """Wait until this model's other ranks come here too, and serve their expert calls meanwhile."""
 
     def flush(self) -> None:
         """Forget every cached prefix. Running requests start again from their tokens. Call it under `exclusive`."""
         self._consistent = False
-        self._tidy()
+        self._clean_up()
 
     def notice_weights(self, changed: bool = False) -> None:
         """If the weights have changed, renew all that was computed from them. Call it under `exclusive`."""
@@ -157,7 +157,7 @@ class Engine:
         """`write` overwrites the tensors with these names, or with None all of them. Call it under `exclusive`."""
 
         def write_together() -> None:  # Otherwise the other ranks would go on using this one's half-written share.
-            with self.together("writing weights"):
+            with self.fail_together("writing weights"):
                 write()
 
         try:
@@ -170,7 +170,7 @@ class Engine:
 
     def add_adapter(self, adapter: Adapter) -> int:
         """Returns the adapter's slot. Call it under `exclusive`."""
-        if stale := self.runner.sampler.widen(adapter.tensors.vocabulary):
+        if stale := self.runner.sampler.grow_vocabulary(adapter.tensors.vocabulary):
             self.flush()
         self.runner.forget_graphs(None if stale else {MIXED})
         return self.runner.adapters.put(adapter)
@@ -178,7 +178,7 @@ class Engine:
     def remove_adapter(self, slot: int) -> None:
         """Jobs that still use the adapter fail. Call it under `exclusive`."""
         self._fail_jobs_using({slot}, _unloaded)
-        self._tidy()
+        self._clean_up()
         self._consistent = False
         self.scheduler.cache.forget(lambda cache_salt: isinstance(cache_salt, tuple) and cache_salt[:1] == (slot,))
         self._consistent = True
@@ -196,7 +196,7 @@ class Engine:
         self._forget_derived()
         adapters = self.runner.adapters.loaded.values()
         kept: list[Tensor] = [weight for adapter in adapters for weight in adapter.parameters.values()]
-        kept += [weight for feature in self._features for weight in feature.weights()]
+        kept += [weight for extension in self._extensions for weight in extension.weights()]
         self.memory.release(self.model, keep_weights, kept)
 
     def close(self) -> None:
@@ -204,7 +204,7 @@ class Engine:
             self.device.synchronize()
             self._closed = True
             del self.runner, self.scheduler, self.model, self._recurrent, self._in_flight, self._weights
-            self.memory, self._features, self._speculator = Memory(self.device, ()), (), None
+            self.memory, self._extensions, self._speculator = Memory(self.device, ()), (), None
 
     def _new_scheduler(self) -> Scheduler:
         def copy_row(source: int, target: int) -> None:
@@ -213,15 +213,15 @@ class Engine:
 
         cache = CacheManager(self.layout, self.context, copy_row)
         return Scheduler(
-            cache, self.chunk_tokens, self.prefix_cache, self.stats, self.runner, self._features, self._speculator
+            cache, self.chunk_tokens, self.prefix_cache, self.stats, self.runner, self._extensions, self._speculator
         )
 
     def _watch_closely(self) -> None:
-        self._tidy()
+        self._clean_up()
         self._weights.watch_closely()
 
     def _submit(self, job: Job) -> None:
-        self._tidy()
+        self._clean_up()
         self.memory.check_ready()
         if self._weights.half_written:
             raise _half_written()
@@ -231,13 +231,13 @@ class Engine:
             self.runner.ran_with_hooks = False
         if {request.adapter for request in job.requests} - {0, *self.runner.adapters.loaded}:
             raise _unloaded()
-        for feature in self._features:
-            feature.prepare(job.requests)
+        for extension in self._extensions:
+            extension.prepare(job.requests)
         self._jobs[job] = None
         self.scheduler.waiting.extend(job.requests)
 
     def _step(self) -> None:
-        self._tidy()
+        self._clean_up()
         self.memory.check_ready()
         try:
             self._advance()
@@ -247,15 +247,15 @@ class Engine:
                     job.error = error
 
     def _forget_derived(self, adapter: int | None = None) -> None:
-        for feature in self._features:
-            feature.forget(adapter)
+        for extension in self._extensions:
+            extension.forget(adapter)
 
     def _fail_jobs_using(self, slots: Collection[int], error: Callable[[], ModelingError]) -> None:
         for job in self._jobs:
             if any(request.adapter in slots and not request.finish_reason for request in job.requests):
                 job.error = error()
 
-    def _tidy(self) -> None:
+    def _clean_up(self) -> None:
         """Repair the state after a fault, and drop the jobs that were cancelled or have failed."""
         if self._closed:
             raise ModelingError("This model has been closed.")
@@ -282,8 +282,8 @@ class Engine:
         for row in self.scheduler.running.requests:
             self.scheduler.running.save(row)
         self._in_flight, scheduler = [], self._new_scheduler()
-        for feature in self._features:
-            feature.reset()
+        for extension in self._extensions:
+            extension.reset()
         self._jobs = {job: None for job in self._jobs if not job.cancelled}
         for job in self._jobs:
             for request in job.requests:
@@ -302,7 +302,7 @@ class Engine:
         if (plan := self._schedule()) is None:
             self._commit()
         else:
-            launched = self.runner.run(plan, running, any(job.every_layer for job in self._jobs))
+            launched = self.runner.run(plan, running, any(job.all_hidden_states for job in self._jobs))
             scheduler.launched(plan)
             self._commit()
             self._in_flight = [self.runner.sample(part, running) for part in launched]
@@ -318,7 +318,7 @@ class Engine:
         """Drafts continue the tokens that the host has, so a step in flight is committed first, unless both verify."""
         if self._speculator:
             drafting = self._speculator.begin_step(self.scheduler.running, self.runner.can_verify)
-            verifying = next((part.plan for part in self._in_flight if part.plan.width > 1), None)
+            verifying = next((part.plan for part in self._in_flight if part.plan.verify_width > 1), None)
             if drafting and verifying and (plan := self.scheduler.schedule_ahead(verifying)):
                 return plan
             if drafting or verifying:
@@ -327,7 +327,7 @@ class Engine:
 
     @torch.inference_mode()
     def _resume(self, job: Job) -> None:
-        self._tidy()
+        self._clean_up()
         self.memory.check_ready()
         self._consistent = False
         self._commit()

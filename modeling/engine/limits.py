@@ -34,7 +34,7 @@ def check_fits(request: Request, layout: Layout) -> None:
         request.images.check_fits(layout)
 
 
-def check_room(device: Device, size: int, what: str, advice: str) -> None:
+def check_free_memory(device: Device, size: int, what: str, advice: str) -> None:
     """Refuse a result of `size` bytes that the host would grant and then kill the process for."""
     if device.type == "cpu" and size > (free := device.free_memory()):
         raise ModelingError(f"{what} take {format_bytes(size)}, but only {format_bytes(free)} is free. {advice}")

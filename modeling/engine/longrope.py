@@ -6,23 +6,23 @@ So sequences on two sides of a switch share no prefix, and a request that grows 
 from bisect import bisect_left
 from collections.abc import Hashable, Sequence
 
-from modeling.engine.feature import Feature
+from modeling.engine.extension import EngineExtension
 from modeling.engine.request import Request
 from modeling.engine.scheduling.running_batch import RunningBatch
 
 
-class LongRope(Feature):
-    def __init__(self, switches: Sequence[int]) -> None:
-        self._switches = switches
+class LongRope(EngineExtension):
+    def __init__(self, thresholds: Sequence[int]) -> None:
+        self._thresholds = thresholds
 
     def cache_salt(self, request: Request, salt: Hashable) -> Hashable:
-        passed = bisect_left(self._switches, request.sequence_length)
+        passed = bisect_left(self._thresholds, request.sequence_length)
         return (request.adapter, salt, passed) if passed else salt
 
     def admit(self, row: int, request: Request, running: RunningBatch) -> None:
         """Backends choose frequencies by a prompt's length, so all that is prefilled past a switch counts as prompt."""
-        passed = bisect_left(self._switches, request.sequence_length)
+        passed = bisect_left(self._thresholds, request.sequence_length)
         if passed:
-            running.prompt[row] = max(running.prompt[row], self._switches[passed - 1] + 1)
-        if passed < len(self._switches):
-            running.limit[row] = min(running.limit[row], self._switches[passed] + 1)
+            running.prompt_lens[row] = max(running.prompt_lens[row], self._thresholds[passed - 1] + 1)
+        if passed < len(self._thresholds):
+            running.max_lens[row] = min(running.max_lens[row], self._thresholds[passed] + 1)

@@ -28,9 +28,9 @@ class Constraint(Protocol):
 
     @classmethod
     def fill_masks(
-        cls, constraints: Sequence[Self], outputs: Sequence[Array], masks: Array, places: Sequence[int]
+        cls, constraints: Sequence[Self], outputs: Sequence[Array], masks: Array, indices: Sequence[int]
     ) -> None:
-        """Write the int32 bitmask of constraint i to `masks[places[i]]`. One that has failed allows only an EOS.
+        """Write the int32 bitmask of constraint i to `masks[indices[i]]`. One that has failed allows only an EOS.
 
         Each output is one that earlier masks allow. It may end with drafts, so the next one need not extend it.
         """
@@ -38,7 +38,10 @@ class Constraint(Protocol):
 
 @dataclass(eq=False)
 class Request:
-    """A sequence to compute. It generates up to `max_new_tokens`, or has its hidden states read at `wanted`."""
+    """A sequence to compute.
+
+    It generates up to `max_new_tokens`, or has its hidden states returned at `output_positions`.
+    """
 
     tokens: Array
     """int32. The prompt, followed by the output once the request has left its row."""
@@ -49,15 +52,15 @@ class Request:
     stop_condition: StopCondition | None = None
     logits_processor: LogitsProcessor | None = None
     constraint: Constraint | None = None
-    wanted: Array = field(default_factory=lambda: np.zeros(0, np.int64))
-    """Rising positions whose hidden states go to the job's reader."""
+    output_positions: Array = field(default_factory=lambda: np.zeros(0, np.int64))
+    """Rising positions whose hidden states go to the job's `on_hidden_states`."""
     cache_salt: Hashable = None
     """Only requests with equal salts share a prefix. With an adapter, its slot is made part of this."""
     has_siblings: bool = False
     """The request is one of several samples of a prompt, which share its KV cache even with the prefix cache off."""
     adapter: int = 0
     """The slot of the adapter that computes it, or 0 for the base."""
-    omitted: int = 0
+    num_skipped_tokens: int = 0
     """How many more tokens its sequence has, which need not be computed."""
     images: PromptImages | None = None
     """With images, `tokens` are given with image keys in place of placeholders, and become token ids here."""
@@ -70,15 +73,15 @@ class Request:
     started: bool = field(init=False, default=False)
     paused_logits: Tensor | None = field(init=False, default=None)
     """The logits of the next token, while the logits processor has paused the request."""
-    read: int = field(init=False, default=0)
-    """How many of `wanted` have been delivered."""
-    first_read: int = field(init=False, default=0)
-    """The number of `wanted[0]` among all the wanted positions of the job."""
+    num_outputs_done: int = field(init=False, default=0)
+    """How many of `output_positions` have been delivered."""
+    output_offset: int = field(init=False, default=0)
+    """The number of `output_positions[0]` among all the output positions of the job."""
 
     def __post_init__(self) -> None:
         if images := self.images:
             _, end = images.cut_at(len(self.tokens)) or (0, len(self.tokens))
-            self.tokens, self.omitted = images.token_ids[:end], max(self.sequence_length - end, 0)
+            self.tokens, self.num_skipped_tokens = images.token_ids[:end], max(self.sequence_length - end, 0)
             self.cache_salt = (images.salt, self.cache_salt) if images.salt else self.cache_salt
         self.prompt_length = len(self.tokens)
         if self.adapter:
@@ -90,25 +93,27 @@ class Request:
 
     @property
     def sequence_length(self) -> int:
-        return len(self.tokens) + self.omitted
+        return len(self.tokens) + self.num_skipped_tokens
 
     @property
-    def keys(self) -> Array:
-        """What the prefix cache knows the tokens by."""
+    def cache_keys(self) -> Array:
+        """The prefix cache's keys: token ids, with a hash of each image in place of its placeholders."""
         if not self.images:
             return self.tokens
         prompt = self.images.keys[: self.prompt_length]
         return np.concatenate([prompt, self.output]) if len(self.output) else prompt
 
     @property
-    def reusable(self) -> Array:
+    def reusable_keys(self) -> Array:
         """The keys that may come from the prefix cache: those before the first whose hidden state is needed."""
-        return self.keys[: self.wanted[self.read] if self.read < len(self.wanted) else -1]
+        return self.cache_keys[
+            : self.output_positions[self.num_outputs_done] if self.num_outputs_done < len(self.output_positions) else -1
+        ]
 
     def check_finished(self, output: Array) -> str | None:
         """The finish reason, if the request ends with the last token of `output`."""
         if not self.max_new_tokens:
-            return "length" if self.read == len(self.wanted) else None
+            return "length" if self.num_outputs_done == len(self.output_positions) else None
         if len(output) and output[-1] in self.eos:
             return "eos"
         if len(output) and self.stop_condition and self.stop_condition(output):
@@ -119,29 +124,30 @@ class Request:
 class Job:
     """The requests of one call.
 
-    `reader(hidden, numbers)` gets wanted hidden states a step at a time, with their numbers among the wanted positions
-    of all the requests in order. It must not keep `hidden`, and may see a number again after a fault. The states of
-    one call all come from one adapter, which is in the model meanwhile, so that the reader can apply the head. With
-    `every_layer` they are [states, layers + 1, hidden].
+    `on_hidden_states(hidden, indices)` gets hidden states a step at a time, with their indices among the output
+    positions of all the requests in order.
+    It must not keep `hidden`, and may see an index again after a fault. The states of
+    one call all come from one adapter, which is in the model meanwhile, so that the callback can apply the head. With
+    `all_hidden_states` they are [states, layers + 1, hidden].
     """
 
     def __init__(
         self,
         requests: Sequence[Request],
-        reader: Callable[[Tensor, Array], None] | None = None,
-        every_layer: bool = False,
+        on_hidden_states: Callable[[Tensor, Array], None] | None = None,
+        all_hidden_states: bool = False,
     ) -> None:
-        self.requests, self.reader, self.every_layer = requests, reader, every_layer
+        self.requests, self.on_hidden_states, self.all_hidden_states = requests, on_hidden_states, all_hidden_states
         self.unfinished = len(requests)
         self.error: Exception | None = None
         self.cancelled = False
-        wanted = 0
+        num_outputs = 0
         for request in requests:
-            request.job, request.first_read = self, wanted
-            wanted += len(request.wanted)
+            request.job, request.output_offset = self, num_outputs
+            num_outputs += len(request.output_positions)
 
     def read_again(self) -> None:
-        """Have an unfinished job's reader see every state anew, so that its result comes from one set of weights."""
-        if self.reader and self.unfinished:
+        """Have an unfinished job's callback see every state anew, so that its result comes from one set of weights."""
+        if self.on_hidden_states and self.unfinished:
             for request in self.requests:
-                request.read, request.finish_reason = 0, None
+                request.num_outputs_done, request.finish_reason = 0, None

@@ -31,9 +31,9 @@ class _Released(NamedTuple):
 
 def kv_cache(model: nn.Module, layout: Layout) -> Iterator[Tensor]:
     """The model's state tensors that may hold anything while no request and no prefix is in them."""
-    lasting = {part.name for part in layout.parts if part.on_host or isinstance(part.lifetime, Fixed)}
+    preserved = {part.name for part in layout.parts if part.on_host or isinstance(part.lifetime, Fixed)}
     for layer in stateful_layers(model):
-        yield from (tensor for name, tensor in layer.state.parts.items() if name not in lasting)
+        yield from (tensor for name, tensor in layer.state.parts.items() if name not in preserved)
 
 
 def _storages(tensors: Iterable[Tensor]) -> Iterator[UntypedStorage]:

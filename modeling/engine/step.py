@@ -23,40 +23,42 @@ class ForwardMode(Enum):
 
 
 class StepPlan(NamedTuple):
-    """The request on `rows[i]` computes its tokens [first[i], first[i] + counts[i])."""
+    """The request on `rows[i]` computes its tokens from num_computed[i] on, query_lens[i] of them."""
 
     rows: Array
     serials: Array
     """The rows' serial numbers. By the time that the step is committed, a row may belong to another request."""
-    first: Array
-    counts: Array
-    decoding: int
+    num_computed: Array
+    query_lens: Array
+    num_decodes: int
     """The first so many requests are decoding.
 
     Their input is the token last sampled, which the host may not have yet.
     """
-    sampling: Array
-    """The places in `rows` of the requests that sample."""
-    shared: SharedPrefixes | None = None
-    width: int = 1
+    sample_indices: Array
+    """The indices into `rows` of the requests that sample."""
+    shared_prefixes: SharedPrefixes | None = None
+    verify_width: int = 1
     """k: the most tokens that the step can yield for one request."""
     drafts: Array | Tensor | None = None
-    """int32 [requests, k - 1], of which request i has counts[i] - 1. They may be on the host or on the device."""
+    """int32 [requests, k - 1], of which request i has query_lens[i] - 1. They may be on the host or on the device."""
     ahead: bool = False
-    """The step follows a verification that is still in flight, and `first` assumes that no draft was accepted."""
+    """The step follows a verification that is still in flight. `num_computed` assumes that no draft was accepted."""
 
     @property
     def mode(self) -> ForwardMode:
-        if self.width > 1:
+        if self.verify_width > 1:
             return ForwardMode.VERIFY
-        return ForwardMode.DECODE if self.decoding == len(self.rows) else ForwardMode.PREFILL
+        return ForwardMode.DECODE if self.num_decodes == len(self.rows) else ForwardMode.PREFILL
 
-    def select(self, places: Array) -> Self:
-        """The part of a step without drafts that is for the requests at the rising `places`."""
-        rows, serials, first, counts = (column[places] for column in (self.rows, self.serials, self.first, self.counts))
-        decoding = int((places < self.decoding).sum())
-        sampling = np.flatnonzero(np.isin(places, self.sampling))
-        return type(self)(rows, serials, first, counts, decoding, sampling)
+    def select(self, indices: Array) -> Self:
+        """The part of a step without drafts that is for the requests at the rising `indices`."""
+        rows, serials, computed, lens = (
+            column[indices] for column in (self.rows, self.serials, self.num_computed, self.query_lens)
+        )
+        num_decodes = int((indices < self.num_decodes).sum())
+        sample_indices = np.flatnonzero(np.isin(indices, self.sample_indices))
+        return type(self)(rows, serials, computed, lens, num_decodes, sample_indices)
 
 
 class StepOutput(NamedTuple):
@@ -65,7 +67,10 @@ class StepOutput(NamedTuple):
     tokens: Array
     """[requests, k]"""
     accepted: Array
-    """[requests]: how many of the tokens count. That is one more than the drafts that were right, or 0 if paused."""
+    """[requests]: how many of the tokens count. That is one more than the drafts that were right, or 0 if paused.
+
+    A request is paused while it waits for its logits processor.
+    """
     logprobs: Array | None = None
     """[requests, k]"""
     top_tokens: Array | None = None

@@ -19,7 +19,7 @@ from modeling.errors import ModelingError
 from modeling.layers import Router
 from modeling.options.sampling import SamplingParams
 
-TOY_PARAMETERS = 10_000_000
+MIN_PARAMETERS_FOR_WARMUP = 10_000_000
 """A smaller model is there for a test, which would wait longer for all kernels than for the few that it uses."""
 LONG_PREFILL_TOKENS = (16384, 8192, 4095, 2048, 1023, 640, 513)
 """Triton compiles a kernel anew for an integer that is, or is not, a multiple of 16."""
@@ -31,39 +31,39 @@ EVERY_DECODE_SIZE = 64
 
 def warm_up(engine: Engine) -> None:
     """Find the kernels and CUDA graphs by running the model, so that no list of them is kept."""
-    if engine.model.parameter_count >= TOY_PARAMETERS:
+    if engine.model.parameter_count >= MIN_PARAMETERS_FOR_WARMUP:
         with engine.exclusive(), engine.runner.graphs.without_borrowing(), torch.inference_mode():
             engine.runner.max_graph_tokens = PREFILL_TOKENS[-1]
-            _rehearse(engine, list(_steps(engine)))
+            _dummy_runs(engine, list(_steps(engine)))
             if sizes := _long_graph_sizes(engine):
                 engine.runner.max_graph_tokens = sizes[-1]
-                spare = LONG_GRAPH_REQUESTS[0]
-                _rehearse(engine, [_padding_step(size - spare, spare - 1) for size in reversed(sizes)])
+                num_requests = LONG_GRAPH_REQUESTS[0]
+                _dummy_runs(engine, [_padding_step(size - num_requests, num_requests - 1) for size in reversed(sizes)])
     _run_requests(engine)
 
 
-def _rehearse(engine: Engine, steps: list[StepPlan]) -> None:
+def _dummy_runs(engine: Engine, steps: list[StepPlan]) -> None:
     quiet = engine.world.model.rank > 0 or None
     with tqdm(total=len(steps), desc="compiling kernels", unit="shape", delay=2, leave=False, disable=quiet) as bar:
         if engine.device.kernels == "triton" and engine.device.type != "cpu" and engine.world.model.size == 1:
             _compile_in_parallel(engine, steps, bar)
         else:  # A rank that left a step half-way would miss the others' collectives.
             for step in steps:
-                engine.runner.rehearse(step, engine.scheduler.running)
+                engine.runner.dummy_run(step, engine.scheduler.running)
                 bar.update()
 
 
 def _long_graph_sizes(engine: Engine) -> list[int]:
     """The sizes of long prefills that the GPU computes faster than the host can launch them."""
-    model, spare = engine.model, LONG_GRAPH_REQUESTS[0]
-    if engine.runner.capture < Capture.ALWAYS or engine.layout.requests < spare:
+    model, num_requests = engine.model, LONG_GRAPH_REQUESTS[0]
+    if engine.runner.capture < Capture.ALWAYS or engine.layout.requests < num_requests:
         return []
     router = next((module for module in model.modules() if isinstance(module, Router)), None)
     expert_share = router.routing.top_k / len(router.weight) if router else 1
     matrices = [weight for weight in model.parameters() if weight.dim() > 1 and len(weight) != model.vocab_size]
     active = sum(weight.numel() * (expert_share if weight.dim() == 3 else 1) for weight in matrices)
     host_bound = LAUNCH_COST * len(model.specs) / max(active, 1)
-    most = min(host_bound, engine.chunk_tokens, engine.layout.tokens, engine.context * (spare - 1))
+    most = min(host_bound, engine.chunk_tokens, engine.layout.tokens, engine.context * (num_requests - 1))
     return [size for size in LONG_GRAPH_TOKENS if size <= most]
 
 
@@ -104,7 +104,7 @@ def _compile_in_parallel(engine: Engine, steps: list[StepPlan], bar: tqdm) -> No
             for step in steps:
                 try:
                     with suppress(torch.OutOfMemoryError):  # The user's steps may all be smaller.
-                        engine.runner.rehearse(step, engine.scheduler.running)
+                        engine.runner.dummy_run(step, engine.scheduler.running)
                     bar.update()
                 except Compiling as pause:
                     waiting.setdefault(pause.kernel, []).append(step)

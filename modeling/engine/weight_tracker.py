@@ -29,7 +29,7 @@ def _samples(parameter: Tensor) -> Iterator[Tensor]:
             yield from (content[:_SAMPLE_BYTES], content[len(content) // 2 :][:_SAMPLE_BYTES], content[-_SAMPLE_BYTES:])
 
 
-def _forms(model: nn.Module) -> dict[str, str]:
+def _dtypes_and_devices(model: nn.Module) -> dict[str, str]:
     return {name: f"{parameter.dtype} on {parameter.device}" for name, parameter in model.named_parameters()}
 
 
@@ -40,9 +40,9 @@ class WeightTracker:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, self._forms = model, _forms(model)
+        self._model, self._dtypes_and_devices = model, _dtypes_and_devices(model)
         self._tables = [module._parameters for module in model.modules() if module._parameters]
-        self._addresses, self._versions = self._look()
+        self._addresses, self._versions = self._addresses_and_versions()
         self.changed = self.moved = False
         self.half_written: set[str] = set()
         """The tensors of updates that were begun and not finished."""
@@ -57,14 +57,15 @@ class WeightTracker:
         self._fingerprint, self.watched_closely = torch.cat(self._samples), True
 
     def poll(self) -> None:
-        addresses, versions = self._look()
+        addresses, versions = self._addresses_and_versions()
         self.moved |= addresses != self._addresses
         self.changed |= self.moved or versions != self._versions
         self._addresses, self._versions = addresses, versions
-        for name, form in _forms(self._model).items() if self.moved else ():
-            if form != self._forms.get(name, form):
+        for name, found in _dtypes_and_devices(self._model).items() if self.moved else ():
+            if found != self._dtypes_and_devices.get(name, found):
                 raise ModelingError(
-                    f"{name} was loaded as {self._forms[name]}, and is now {form}. The cache and the kernels cannot "
+                    f"{name} was loaded as {self._dtypes_and_devices[name]}, and is now {found}. The cache and the "
+                    "kernels cannot "
                     "follow: pass dtype= and device= to from_pretrained."
                 )
         if self.watched_closely:
@@ -96,6 +97,6 @@ class WeightTracker:
                 parameter.__class__ = _with_tracked_data(type(parameter))
         self._samples = [sample for parameter in self._all_parameters() for sample in _samples(parameter)]
 
-    def _look(self) -> tuple[list[int], list[int]]:
+    def _addresses_and_versions(self) -> tuple[list[int], list[int]]:
         parameters = self._all_parameters()
         return [p.data_ptr() for p in parameters], [0 if p.is_inference() else p._version for p in parameters]

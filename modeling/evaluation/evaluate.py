@@ -58,8 +58,8 @@ def evaluate(
     call goes on where the first stopped.
     """
     engine, adapters = internals(lm)[:2]
-    is_first_rank = engine.world.everyone.rank == 0
-    with engine.world.everyone.together("evaluate"):
+    is_first_rank = engine.world.all_ranks.rank == 0
+    with engine.world.all_ranks.fail_together("evaluate"):
         file = RecordsFile(output, [data, options.get("shots_from")]) if output is not None and is_first_rank else None
     task = read_task(data, options, adapters.options.hub)
     _, result = evaluate_task(lm, task, file, output is not None, "evaluating" if progress else None)
@@ -73,11 +73,11 @@ def evaluate_task(
 ) -> tuple[Task, Evaluation]:
     """The task in the form that was used, and its result. Of several ranks, only the first has the `file`."""
     store_path: Path | None = file.store_path if file else None
-    with closing(Store(store_path)) as store, internals(lm).hold() as held:
-        model = model_key(lm, held, task.has_images) if is_stored else ""
+    with closing(Store(store_path)) as store, internals(lm).hold() as locked:
+        model = model_key(lm, locked, task.has_images) if is_stored else ""
         if task.form_is_open:
             topic = digest("form", model, task.trial_key)
-            known = internals(lm).engine.world.everyone.gather("evaluate", store.facts(topic))[0]
+            known = internals(lm).engine.world.all_ranks.gather("evaluate", store.facts(topic))[0]
             task = task.in_form(known["chat"] if known else bool(trained_in_chat(lm, task)))
             store.remember(topic, {"chat": task.chat})
         stored = StoredRun(store, digest(model, task.settings), cache_key(internals(lm).adapters.options))

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from modeling.api.language_model import Held, LanguageModel, internals
+from modeling.api.language_model import LanguageModel, LockedModel, internals
 from modeling.engine.multimodal.inputs import vision_tower
 from modeling.evaluation.store import digest
 from modeling.kernels.reference.packed import PackedWeight
@@ -32,7 +32,7 @@ _WITHOUT_EFFECT = (
 """Load options that change no result beyond rounding, or that count by the device and files which they lead to."""
 
 
-def file_stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
+def file_fingerprints(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
     """What changes when one of the files does. Whatever is not a file, or is gone by now, has no stamp."""
     stamps = []
     for path in paths:
@@ -46,7 +46,7 @@ def file_stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
 def option_files(options: LoadOptions) -> list[tuple[str, int, int]]:
     """The stamps of the files that the backend's options name, such as a channel file."""
     values = options.attention_options.values()
-    return file_stamps(user_path(value) for value in values if isinstance(value, str | PathLike))
+    return file_fingerprints(user_path(value) for value in values if isinstance(value, str | PathLike))
 
 
 def machine(options: LoadOptions) -> list[str]:
@@ -66,7 +66,7 @@ def cache_key(options: LoadOptions) -> str:
     return digest([getattr(options, name) for name in _CACHE_OPTIONS])
 
 
-def model_key(lm: LanguageModel, held: Held, with_images: bool) -> str:
+def model_key(lm: LanguageModel, held: LockedModel, with_images: bool) -> str:
     """Goes by the weights as they are in memory, since they may have been updated or come from no file.
 
     Nothing tells what a user's hook does, so with one the key is new each time.
@@ -82,7 +82,7 @@ def model_key(lm: LanguageModel, held: Held, with_images: bool) -> str:
     text_form = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
     config = {name: value for name, value in lm.config.to_dict().items() if name != "_name_or_path"}
     return digest(
-        engine.world.everyone.gather("evaluate", checksums.hexdigest())[: adapters.options.ranks_per_copy],
+        engine.world.all_ranks.gather("evaluate", checksums.hexdigest())[: adapters.options.ranks_per_copy],
         [config, str(lm.dtype), load_key(adapters.options)],
         [text_form, tokenizer.chat_template, tokenizer.special_tokens_map],
         [held.prompts.eos_ids, lm.generation_config.eos_token_id],

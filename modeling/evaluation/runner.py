@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from tqdm.auto import tqdm
 
-from modeling.api.language_model import Held, LanguageModel, internals
+from modeling.api.language_model import LanguageModel, LockedModel, internals
 from modeling.errors import ModelingError
 from modeling.evaluation.data.examples import Example
-from modeling.evaluation.data.images import pictures
+from modeling.evaluation.data.images import images_of
 from modeling.evaluation.metrics.metric import Record
 from modeling.evaluation.splitting import share_out
 from modeling.evaluation.spool import spooled
@@ -34,13 +34,13 @@ class Reference(NamedTuple):
 
 
 def load_stored(
-    task: Task, stored: StoredRun, everyone: Ranks, drift_key: str | None = None
+    task: Task, stored: StoredRun, all_ranks: Ranks, drift_key: str | None = None
 ) -> Sequence[Record] | None:
     """The task's records, if all of them are stored, each with its drift under `drift_key` if one is given."""
 
     def records() -> Iterator[Record]:
         for window in _windows(task):
-            known = _stored_records(task, window, stored, everyone)
+            known = _stored_records(task, window, stored, all_ranks)
             if any(_lacks(known.get(index), drift_key) for index in window):
                 return
             yield from (_shown(task, task.examples[index], known[index], drift_key) for index in window)
@@ -49,21 +49,21 @@ def load_stored(
     return loaded if len(loaded) == len(task.examples) else None
 
 
-def stored_indices(task: Task, stored: StoredRun, everyone: Ranks) -> list[int]:
-    return [index for window in _windows(task) for index in sorted(_stored_records(task, window, stored, everyone))]
+def stored_indices(task: Task, stored: StoredRun, all_ranks: Ranks) -> list[int]:
+    return [index for window in _windows(task) for index in sorted(_stored_records(task, window, stored, all_ranks))]
 
 
 def trained_in_chat(lm: LanguageModel, task: Task) -> bool | None:
     """Whether `lm` was trained to get such examples through its chat template. None if it does not show."""
     engine = internals(lm).engine
-    with internals(lm).hold() as held:
-        _Run(lm, held, task, NOT_STORED, None).check()
-        with engine.world.everyone.together("evaluate"):
+    with internals(lm).hold() as locked:
+        _Run(lm, locked, task, NOT_STORED, None).check()
+        with engine.world.all_ranks.fail_together("evaluate"):
             try:
-                chat = prefers_chat(lm, held, task)
+                chat = prefers_chat(lm, locked, task)
             finally:
-                engine.meet("evaluate")
-    return engine.world.everyone.gather("evaluate", chat)[0]
+                engine.barrier("evaluate")
+    return engine.world.all_ranks.gather("evaluate", chat)[0]
 
 
 def run_task(
@@ -77,12 +77,12 @@ def run_task(
 
     With a `label` there is a progress bar. Several ranks share out the examples, and each gets all the records.
     """
-    quiet = label is None or internals(lm).engine.world.everyone.rank > 0
+    quiet = label is None or internals(lm).engine.world.all_ranks.rank > 0
     with (
-        internals(lm).hold() as held,
+        internals(lm).hold() as locked,
         tqdm(total=len(task.examples), desc=label, unit="example", leave=False, disable=quiet) as bar,
     ):
-        run = _Run(lm, held, task, stored, reference)
+        run = _Run(lm, locked, task, stored, reference)
         notes = run.check()
         return spooled(record for window in _windows(task) for record in run.records(window, bar)), notes
 
@@ -91,10 +91,10 @@ def _windows(task: Task) -> Iterator[range]:
     return (range(len(task.examples))[start : start + WINDOW] for start in range(0, len(task.examples), WINDOW))
 
 
-def _stored_records(task: Task, window: range, stored: StoredRun, everyone: Ranks) -> dict[int, Record]:
+def _stored_records(task: Task, window: range, stored: StoredRun, all_ranks: Ranks) -> dict[int, Record]:
     """What the first rank's store has, by index."""
     indices = {task.key(index): index for index in window} if stored.store.path else {}
-    return everyone.gather("evaluate", {indices[key]: record for key, record in stored.get(list(indices)).items()})[0]
+    return all_ranks.gather("evaluate", {indices[key]: record for key, record in stored.get(list(indices)).items()})[0]
 
 
 def _lacks(stored: Record | None, drift_key: str | None) -> bool:
@@ -104,23 +104,23 @@ def _lacks(stored: Record | None, drift_key: str | None) -> bool:
 def _shown(task: Task, example: Example, stored: Record, drift_key: str | None) -> Record:
     """A stored record as users get it."""
     record = task.record(example, {name: value for name, value in stored.items() if name != "drift"})
-    images = {"images": [picture.name for picture in pictures(example)]} if task.has_images else {}
+    images = {"images": [picture.name for picture in images_of(example)]} if task.has_images else {}
     return {"place": example.place, **record, **(stored["drift"][drift_key] if drift_key else {}), **images}
 
 
 class _Run:
     def __init__(
-        self, lm: LanguageModel, held: Held, task: Task, stored: StoredRun, reference: Reference | None
+        self, lm: LanguageModel, locked: LockedModel, task: Task, stored: StoredRun, reference: Reference | None
     ) -> None:
-        self._held, self._task, self._stored, self._reference = held, task, stored, reference
+        self._locked, self._task, self._stored, self._reference = locked, task, stored, reference
         self._drift_key = reference.key if reference else None
         self._engine = internals(lm).engine
-        self._everyone = everyone = self._engine.world.everyone
+        self._all_ranks = all_ranks = self._engine.world.all_ranks
         self._copy, self._copies = self._engine.world.dp_rank_and_size
-        if everyone.size > 1 and len(set(everyone.gather("evaluate", digest(task.settings, task.data_key)))) > 1:
+        if all_ranks.size > 1 and len(set(all_ranks.gather("evaluate", digest(task.settings, task.data_key)))) > 1:
             raise ModelingError(f"The ranks read different examples or options for {task.origin}. All need the same.")
-        with everyone.together("evaluate"):
-            self._encoder = Encoder(task, lm, held)
+        with all_ranks.fail_together("evaluate"):
+            self._encoder = Encoder(task, lm, locked)
         self._checked: dict[int, Encoded] = {}
         """What `check` encoded of the first window that has work."""
 
@@ -128,10 +128,10 @@ class _Run:
         """Encode every example that is left to do, so that none is refused after work has begun. Returns notes."""
         for window in _windows(self._task):
             examples, _, shares = self._work(window)
-            with self._everyone.together("evaluate"):
+            with self._all_ranks.fail_together("evaluate"):
                 encoded = list(self._encoder.encode((index, examples[index]) for index in shares[self._copy]))
             self._checked = self._checked or {item.index: item for item in encoded}
-        of_ranks = self._everyone.gather("evaluate", [*self._stored.notes, *self._encoder.notes])
+        of_ranks = self._all_ranks.gather("evaluate", [*self._stored.notes, *self._encoder.notes])
         notes = list(dict.fromkeys(note for of_rank in of_ranks for note in of_rank))
         self._stored.add_notes(notes)
         return notes
@@ -143,13 +143,13 @@ class _Run:
         size = min(size, _BATCH_ON_SEVERAL_COPIES) if self._copies > 1 else size
         for start in range(0, max(map(len, shares)), size):
             indices = shares[self._copy][start : start + size]
-            with self._everyone.together("evaluate"):
+            with self._all_ranks.fail_together("evaluate"):
                 try:
                     computed = self._compute(self._encoded(indices, examples), records, bar)
                 finally:
-                    self._engine.meet("evaluate")
+                    self._engine.barrier("evaluate")
                 self._check_unchanged(indices)
-            for of_rank in self._everyone.gather("evaluate", computed):
+            for of_rank in self._all_ranks.gather("evaluate", computed):
                 if of_others := {index: record for index, record in of_rank.items() if index not in computed}:
                     computed |= of_others
                     self._keep(of_others, records)
@@ -159,10 +159,10 @@ class _Run:
     def _work(self, window: range) -> tuple[dict[int, Example], dict[int, Record], list[list[int]]]:
         """A window's examples, its stored records, and the indices that each copy of the model has left to do."""
         examples = dict(zip(window, self._task.examples[window.start : window.stop], strict=True))
-        records = _stored_records(self._task, window, self._stored, self._everyone)
+        records = _stored_records(self._task, window, self._stored, self._all_ranks)
         left = [index for index in window if _lacks(records.get(index), self._drift_key)]
         shares = share_out([examples[index] for index in left], self._copies)
-        return examples, records, [[left[place] for place in share] for share in shares]
+        return examples, records, [[left[idx] for idx in share] for share in shares]
 
     def _encoded(self, indices: Sequence[int], examples: Mapping[int, Example]) -> list[Encoded]:
         unchecked = ((index, examples[index]) for index in indices if index not in self._checked)
@@ -179,7 +179,7 @@ class _Run:
                     self._keep(finished, records)
                     bar.update(len(finished))
         if self._reference and batch:
-            prompts, spans = self._held.prompts, [task.spans(item, records[item.index]) for item in batch]
+            prompts, spans = self._locked.prompts, [task.spans(item, records[item.index]) for item in batch]
             drifts = drift(LoadedModel(self._engine, prompts.adapter), self._reference.model, spans, prompts.images)
             with_drift: dict[int, Record] = {}
             for item, kl in zip(batch, drifts, strict=True):
@@ -194,7 +194,7 @@ class _Run:
 
     def _check_unchanged(self, indices: Sequence[int]) -> None:
         try:
-            self._held.check_unchanged()
+            self._locked.check_unchanged()
         except ModelingError:
             self._stored.discard([self._task.key(index) for index in indices])
             raise

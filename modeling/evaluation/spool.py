@@ -54,7 +54,7 @@ class Spool(Sequence[T]):
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(chosen := range(self._length)[index], range):
-            return [self[place] for place in chosen]
+            return [self[idx] for idx in chosen]
         return self._block(chosen // _BLOCK)[chosen % _BLOCK]
 
     def __iter__(self) -> Iterator[T]:

@@ -164,9 +164,9 @@ class _Probe:
     def _is_tokenwise(self, halves: Halves, context: int) -> bool:
         """Whether tokens keep their logits when reordered and put beside a distant one, with attention within each."""
         subset = torch.tensor([7, 2, 11, 0, 5, 6, 9])
-        together = self._flat_logits(halves, _within_tokens, self.ids, self.positions)
+        batched = self._flat_logits(halves, _within_tokens, self.ids, self.positions)
         ids, positions = torch.cat([self.ids[:1], self.ids[subset]]), torch.cat([torch.tensor([context - 1]), subset])
-        return _close(self._flat_logits(halves, _within_tokens, ids, positions)[1:], together[subset])
+        return _close(self._flat_logits(halves, _within_tokens, ids, positions)[1:], batched[subset])
 
     def _equals_eager(self, halves: Halves, specs: list[AttentionSpec]) -> bool:
         remaining = iter(specs)

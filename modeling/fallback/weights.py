@@ -130,7 +130,7 @@ def _hold_as_parameters(network: Any) -> None:
         setattr(network.get_submodule(path), attribute, replacements[held])
 
 
-def _upright(network: nn.Module) -> Iterator[Transpose]:
+def _transposes(network: nn.Module) -> Iterator[Transpose]:
     """GPT-2's Conv1D is a linear layer stored as [in, out]. Adapters need the usual form."""
     for path, module in list(network.named_modules()):
         if isinstance(module, Conv1D):
@@ -140,7 +140,7 @@ def _upright(network: nn.Module) -> Iterator[Transpose]:
 
 def prepare(network: Any) -> Rules:
     """Change `network`, which was built in bfloat16 with no storage. Returns its weight rules."""
-    transposes = list(_upright(network))
+    transposes = list(_transposes(network))
     names = _Names(network)
     _hold_as_parameters(network)
     _mark_stacks(network, names)

@@ -82,16 +82,16 @@ def prune(
             kept, span = stored, size
 
 
-def attended(blocks: Tensor, masks: Tensor, config: Config, places: Tensor) -> tuple[Tensor, Tensor]:
-    """The position of the token at each of `places` among those that a block attends to, and whether there is one.
+def attended(blocks: Tensor, masks: Tensor, config: Config, indices: Tensor) -> tuple[Tensor, Tensor]:
+    """The position of the token at each of `indices` among those that a block attends to, and whether there is one.
 
     Both are [blocks, places]. Where there is none, the position is that of the block's last query.
     """
     _, count, position, _, row, middle, _ = blocks.T[:, :, None]
     (size, keep, _), last = config.stages[-1], position + count - 1
-    kept, within = middle.clamp(max=keep), places - config.sink_tokens
+    kept, within = middle.clamp(max=keep), indices - config.sink_tokens
     selected = masks[row, config.mask_offsets[-2] + within.clamp(0, keep - 1) // size] + within % size
-    positions = torch.where(within < 0, places, selected.where(within < kept, places + middle - kept))
+    positions = torch.where(within < 0, indices, selected.where(within < kept, indices + middle - kept))
     return positions.minimum(last), positions <= last
 
 
@@ -109,16 +109,16 @@ def attend(
     """One softmax over the sink tokens, the chunks that the last stage kept, and the window."""
     for index, (token, count, position, start, _, middle, _) in enumerate(blocks.tolist()):
         total = position + count - max(middle - config.stages[-1].keep, 0)
-        places = torch.arange(total, device=q.device)
-        positions = attended(blocks[index : index + 1], masks, config, places)[0][0]
+        indices = torch.arange(total, device=q.device)
+        positions = attended(blocks[index : index + 1], masks, config, indices)[0][0]
         keys, values = (_read(name, cache, bank, cache.slots(start, positions)) for name in ("keys", "values"))
         block_q = q[token : token + count].float()
         if rope := scoring.rope:
             block_q = rope.apply(block_q, slice(total - count, total))
             keys = rope.apply(keys.transpose(0, 1), slice(total)).transpose(0, 1)
         scores = _scores(block_q, keys, position, positions, scoring)
-        scores[..., -count:].masked_fill_(places[:count] > places[:count, None], -torch.inf)
+        scores[..., -count:].masked_fill_(indices[:count] > indices[:count, None], -torch.inf)
         if scoring.sinks is not None:
             scores = torch.cat([scores, scoring.sinks.float().view(len(keys), -1, 1, 1).expand(-1, -1, count, 1)], -1)
-        mixed = scores.softmax(-1)[..., :total].flatten(1, 2) @ values
-        out[token : token + count] = mixed.view(-1, count, mixed.shape[-1]).transpose(0, 1)
+        attn_output = scores.softmax(-1)[..., :total].flatten(1, 2) @ values
+        out[token : token + count] = attn_output.view(-1, count, attn_output.shape[-1]).transpose(0, 1)

@@ -42,20 +42,20 @@ class Bank(NamedTuple):
 
     def admit(self, cache: Cache, slots: Tensor, counted: Tensor, fetch: Fetch) -> None:
         """Bring `slots`, which may repeat, into the least recently used rows. What does not fit stays on the host."""
-        spare = len(self.keys)
+        scratch_row = len(self.keys)
         rows, hit = self.find(slots)
         self.counts.add_(torch.stack([counted.new_ones((), dtype=torch.int64), counted.sum(), (hit & counted).sum()]))
         now = self.counts[0].int().expand(len(slots))
-        self.used.scatter_(0, rows.where(hit, spare).long(), now)
+        self.used.scatter_(0, rows.where(hit, scratch_row).long(), now)
 
-        # Of the entries that miss the same slot, the one whose ticket stays in the table fetches it.
-        tickets = torch.arange(-len(slots), 0, dtype=torch.int32, device=slots.device)
-        self.table.scatter_(0, slots, rows.where(hit, tickets))
-        missing = self.table[slots] == tickets
+        # Of the entries that miss the same slot, the one whose stamp stays in the table fetches it.
+        stamps = torch.arange(-len(slots), 0, dtype=torch.int32, device=slots.device)
+        self.table.scatter_(0, slots, rows.where(hit, stamps))
+        missing = self.table[slots] == stamps
         order = missing.cumsum(0) - 1
-        oldest = self.used[:spare].argsort(stable=True)[order.clamp(0, spare - 1)]
-        taken = missing & (order < spare) & (self.used[oldest] < now)
-        targets, rows = oldest.where(taken, spare), oldest.where(taken, -1).int()
+        oldest = self.used[:scratch_row].argsort(stable=True)[order.clamp(0, scratch_row - 1)]
+        admitted = missing & (order < scratch_row) & (self.used[oldest] < now)
+        targets, rows = oldest.where(admitted, scratch_row), oldest.where(admitted, -1).int()
         self.owners.scatter_(0, targets, slots.int())
         self.used.scatter_(0, targets, now)
         self.table.scatter_reduce_(0, slots, rows, "amax")

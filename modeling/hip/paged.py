@@ -48,8 +48,8 @@ def attend(
         longest = min(len(cache.keys), len(cache.pages)) * cache.keys.shape[1]
         kernels.prune(probing, cache, bank, listed, masks, config, scoring, 1, longest)
         if bank:
-            places = torch.arange(min(config.most_attended, longest), device=q.device)
-            positions, real = definition.attended(listed, masks, config, places)
-            bank.admit(cache, cache.slots(listed[:, 3:4], positions).flatten(), real.flatten(), kernels.fetch)
+            indices = torch.arange(min(config.most_attended, longest), device=q.device)
+            positions, not_padding = definition.attended(listed, masks, config, indices)
+            bank.admit(cache, cache.slots(listed[:, 3:4], positions).flatten(), not_padding.flatten(), kernels.fetch)
         kernels.attend(q, cache, bank, listed, masks, config, scoring, 1, out)
     return out

@@ -78,8 +78,8 @@ class _Suppressed:
         self._mask = np.packbits(allowed, bitorder="little").view(np.int32)
 
     @classmethod
-    def fill_masks(cls, constraints: Sequence[Self], outputs: Any, masks: Array, places: Sequence[int]) -> None:
-        for constraint, place in zip(constraints, places, strict=True):
+    def fill_masks(cls, constraints: Sequence[Self], outputs: Any, masks: Array, indices: Sequence[int]) -> None:
+        for constraint, place in zip(constraints, indices, strict=True):
             masks[place] = 0
             masks[place, : len(constraint._mask)] = constraint._mask
 

@@ -25,7 +25,7 @@ from modeling.api.scoring import Score, Scored
 from modeling.api.text.boundary import encode_pair
 from modeling.api.text.chat_template import render, take_template_variables
 from modeling.api.text.detokenizer import checked_stops, decode
-from modeling.api.text.prompts import Prompts
+from modeling.api.text.prompts import PromptEncoder
 from modeling.errors import ModelingError
 from modeling.loading.generation import token_ids
 from modeling.loading.source import Source
@@ -47,10 +47,10 @@ _BEYOND_GENERATE = {*SAMPLING, *CONSTRAINTS, *StopKeywords.__annotations__} - DE
 _log = logging.getLogger("lm_eval.modeling")
 
 
-class _HarnessPrompts(Prompts):
+class _HarnessPrompts(PromptEncoder):
     """Encodes with the special tokens that the harness asks for."""
 
-    def __init__(self, base: Prompts, add_bos_token: bool | None, prefix_token_id: int | None) -> None:
+    def __init__(self, base: PromptEncoder, add_bos_token: bool | None, prefix_token_id: int | None) -> None:
         super().__init__(base.tokenizer, base.vocabulary, base.context, base.adapter)
         self._special = add_bos_token is not False
         self._prefix = (
@@ -111,8 +111,8 @@ class ModelingLM(TemplateLM):
             self.lm = pretrained.to(device) if device else pretrained
         else:
             # The harness's command line says cuda:0 unless it is told otherwise, even with no GPU.
-            unsaid = device is None or (device == "cuda:0" and not torch.cuda.is_available())
-            self.lm = from_pretrained(pretrained, device="auto" if unsaid else str(device), **options)
+            device_is_default = device is None or (device == "cuda:0" and not torch.cuda.is_available())
+            self.lm = from_pretrained(pretrained, device="auto" if device_is_default else str(device), **options)
         if peft:
             self.lm.load_adapter(peft)
         if isinstance(tokenizer, str | os.PathLike):
@@ -198,7 +198,7 @@ class ModelingLM(TemplateLM):
             until = options["stop"]
             if self._think_end is not None:  # Stop strings are for the answer, not for the reasoning before it.
                 options["stop"] = [text for text in until if text in self.tokenizer.all_special_tokens]
-            if (room := self.max_length - options["max_new_tokens"]) < 1:
+            if (tokens_left := self.max_length - options["max_new_tokens"]) < 1:
                 raise ModelingError(
                     f"max_gen_toks={options['max_new_tokens']} leaves no room in {self.max_length} tokens."
                 )
@@ -206,9 +206,9 @@ class ModelingLM(TemplateLM):
                 prompts = self._prompts()
                 prompts.prepare(requests[index].args[0] for index in batch)
                 encoded = [prompts.encode(requests[index].args[0], _name(requests[index])) for index in batch]
-                _warn_if_cut(sum(len(ids) > room for ids in encoded), room)
+                _warn_if_cut(sum(len(ids) > tokens_left for ids in encoded), tokens_left)
                 outputs = self.lm.complete(
-                    [ids[-room:] if len(ids) else prompts.opening("") for ids in encoded], **options
+                    [ids[-tokens_left:] if len(ids) else prompts.opening("") for ids in encoded], **options
                 )
                 for index, output in zip(batch, outputs, strict=True):
                     results[index] = self._answer(output, until)
@@ -219,11 +219,11 @@ class ModelingLM(TemplateLM):
         """As the `hf` model makes it: the output is decoded apart from its prompt, and cut after its reasoning."""
         ids, end = output.token_ids[: -1 if output.finish_reason == "eos" else None], self._think_end
         if isinstance(end, int):
-            last = max((place for place, token in enumerate(ids) if token == end), default=-1)
+            last = max((idx for idx, token in enumerate(ids) if token == end), default=-1)
             return postprocess_generated_text(decode(self.tokenizer, np.array(ids[last + 1 :])).lstrip(), until, None)
         return postprocess_generated_text(decode(self.tokenizer, np.array(ids)), until, end)
 
-    def _prompts(self) -> Prompts:
+    def _prompts(self) -> PromptEncoder:
         return _HarnessPrompts(internals(self.lm).adapters.one(), *self._special_tokens)
 
     def _score(self, sequences: Sequence[Scored]) -> list[Score]:
@@ -256,9 +256,9 @@ def _name(request: Any) -> str:
     return f"document {request.doc_id} of {request.task_name}"
 
 
-def _warn_if_cut(count: int, room: int) -> None:
+def _warn_if_cut(count: int, tokens_left: int) -> None:
     if count:
-        _log.warning("%d request(s) are longer than %d tokens, and lose their start.", count, room)
+        _log.warning("%d request(s) are longer than %d tokens, and lose their start.", count, tokens_left)
 
 
 def _batches(items: Sequence[Any], quiet: bool) -> Iterator[Sequence[Any]]:

@@ -26,10 +26,12 @@ def aux_loss_free_router(config: Any, experts: int | None = None) -> Router:
     routing = Routing(
         config.num_experts_per_tok,
         "sigmoid",
-        norm=1 if config.norm_topk_prob else None,
+        norm_order=1 if config.norm_topk_prob else None,
         scale=config.routed_scaling_factor,
         groups=config.n_group,
         top_groups=config.topk_group,
-        group_best=2,
+        top_k_per_group=2,
     )
-    return Router(config.hidden_size, config.n_routed_experts if experts is None else experts, routing, corrected=True)
+    return Router(
+        config.hidden_size, config.n_routed_experts if experts is None else experts, routing, correction_bias=True
+    )

@@ -13,7 +13,7 @@ from modeling.layers.model import CausalLM
 class DraftHead(CausalLM):
     """Maps a token and the features of the position before it to the features of its own, and those to logits."""
 
-    taps: tuple[int, ...] = ()
+    aux_layer_ids: tuple[int, ...] = ()
     """The target's blocks whose inputs the head reads. The number of blocks stands for the output of the last."""
 
     def __init__(self, config: Any) -> None:
@@ -32,8 +32,8 @@ class DraftHead(CausalLM):
         if "lm_head" not in self._modules:
             self.lm_head = target.lm_head
 
-    def features(self, taps: Sequence[Tensor], hidden: Tensor) -> Tensor:
-        """The head's input features, from the target's `taps` and its `hidden` states after the final norm."""
+    def features(self, aux_layer_ids: Sequence[Tensor], hidden: Tensor) -> Tensor:
+        """The head's input features, from the target's `aux_layer_ids` and its `hidden` states after the final norm."""
         return hidden
 
     def forward(self, input_ids: Tensor, batch: ForwardBatch, features: Tensor) -> Tensor:  # type: ignore[override]

@@ -59,9 +59,9 @@ class DSA(nn.Module):
         heads, rank = spec.latent.heads, spec.latent.rank
         q_latent, kv, index_key, index_weights = self.qkv_a_proj.split(self.qkv_a_proj(x, norm))
         q, index_q = self.queries.split(self.queries(q_latent, self.q_a_layernorm))
-        expansion = self.kv_b_proj.weight.unflatten(0, (heads, -1))
+        kv_b_weight = self.kv_b_proj.weight.unflatten(0, (heads, -1))
         inputs = IndexedInputs(
-            LatentInputs(q.unflatten(1, (heads, -1)), self.kv_a_layernorm(kv[:, :rank]), kv[:, rank:], expansion),
+            LatentInputs(q.unflatten(1, (heads, -1)), self.kv_a_layernorm(kv[:, :rank]), kv[:, rank:], kv_b_weight),
             IndexQueries(index_q.unflatten(1, (spec.indexer.heads, -1)), index_weights),
             self.indexer["k_norm"](index_key),
             self.selection,
@@ -74,9 +74,11 @@ class _OnSelection(StatefulLayer[ReusedIndexSpec]):
         super().__init__(spec)
         self.selection = selection
 
-    def forward(self, q: Tensor, latent: Tensor, rotary_key: Tensor, expansion: Tensor, batch: ForwardBatch) -> Tensor:
+    def forward(
+        self, q: Tensor, latent: Tensor, rotary_key: Tensor, kv_b_weight: Tensor, batch: ForwardBatch
+    ) -> Tensor:
         heads = (self.spec.latent.heads, -1)
-        inputs = LatentInputs(q.unflatten(1, heads), latent, rotary_key, expansion.unflatten(0, heads))
+        inputs = LatentInputs(q.unflatten(1, heads), latent, rotary_key, kv_b_weight.unflatten(0, heads))
         return self.run(ReusedIndexInputs(inputs, self.selection), batch).flatten(1)
 
 

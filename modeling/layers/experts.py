@@ -20,35 +20,35 @@ __all__ = ["Experts", "MixtureOfExperts", "Router", "Routes", "Routing"]
 
 
 def _check(routing: Routing, experts: int) -> None:
-    if routing.scores not in SCORES:
-        raise unknown("router score", routing.scores, SCORES)
+    if routing.scoring_func not in SCORES:
+        raise unknown("router score", routing.scoring_func, SCORES)
     checks.integer("The number of experts for a token", routing.top_k, least=1)
     checks.integer("The number of expert groups", routing.groups, least=1)
     checks.integer("The number of expert groups for a token", routing.top_groups, least=1)
     checks.positive("The scale of the experts' weights", routing.scale)
-    if routing.norm is not None:
-        checks.positive("The order of the norm of the experts' weights", routing.norm)
+    if routing.norm_order is not None:
+        checks.positive("The order of the norm of the experts' weights", routing.norm_order)
     size, remainder = divmod(experts, routing.groups)
-    if remainder or routing.top_groups > routing.groups or routing.group_best > size:
+    if remainder or routing.top_groups > routing.groups or routing.top_k_per_group > size:
         raise ModelingError(f"{experts} experts cannot form {routing.groups} groups to keep {routing.top_groups} of.")
     if routing.top_k > size * routing.top_groups:
         raise ModelingError(f"A token cannot choose {routing.top_k} experts out of {size * routing.top_groups}.")
 
 
 class Router(nn.Module):
-    """Chooses and weights each token's experts. With `corrected`, a stored bias sways only the choice."""
+    """Chooses and weights each token's experts. With `correction_bias`, a stored bias sways only the choice."""
 
     route = KernelOp(route)
 
     def __init__(
-        self, hidden: int, experts: int, routing: Routing, bias: bool = False, corrected: bool = False
+        self, hidden: int, experts: int, routing: Routing, bias: bool = False, correction_bias: bool = False
     ) -> None:
         super().__init__()
         _check(routing, experts)
         self.routing = routing
         self.weight = parameter(experts, hidden)
         self.bias = parameter(experts) if bias else None
-        self.e_score_correction_bias = buffer(experts, dtype=torch.float32) if corrected else None
+        self.e_score_correction_bias = buffer(experts, dtype=torch.float32) if correction_bias else None
         self.quantiser: nn.Module | None = None
         """Rounds the inputs, where a checkpoint has quantised the router too."""
 

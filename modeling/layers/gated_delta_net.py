@@ -24,7 +24,7 @@ class GatedDeltaNet(nn.Module):
         heads = spec.value_heads
         self.widths = [spec.channels, heads * spec.value_dim, heads, heads]
         self.in_proj = Linear(hidden, segments, "column")
-        self.filters = parameter(spec.channels, 1, spec.conv_kernel)
+        self.conv_weight = parameter(spec.channels, 1, spec.conv_kernel)
         self.dt_bias = parameter(heads, dtype=torch.float32)
         self.A_log = parameter(heads, dtype=torch.float32)
         self.recurrence = StatefulLayer(spec)
@@ -34,7 +34,9 @@ class GatedDeltaNet(nn.Module):
     def forward(
         self, x: Tensor, batch: ForwardBatch, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        mixed, z, b, a = self.in_proj(x, norm).split_with_sizes(self.widths, -1)
-        y = self.recurrence.run(GatedDeltaInputs(mixed, self.filters[:, 0], b, a, self.dt_bias, self.A_log), batch)
+        conv_input, z, b, a = self.in_proj(x, norm).split_with_sizes(self.widths, -1)
+        y = self.recurrence.run(
+            GatedDeltaInputs(conv_input, self.conv_weight[:, 0], b, a, self.dt_bias, self.A_log), batch
+        )
         y = self.gated_norm(y, z.view(y.shape), self.norm.weight, self.norm.eps)
         return self.out_proj(y.flatten(1), residual=residual)

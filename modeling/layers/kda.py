@@ -26,7 +26,7 @@ class KimiDeltaAttention(nn.Module):
         segments |= {"f_a_proj": Whole(size), "g_a_proj": Whole(size), "b_proj": (heads, 1)}
         self.in_proj = Linear(hidden, segments, "column")
         self.f_b_proj, self.g_b_proj = (Linear(size, (heads, size), "column") for _ in "fg")
-        self.filters = parameter(spec.channels, 1, conv_kernel)
+        self.conv_weight = parameter(spec.channels, 1, conv_kernel)
         self.width = heads * size
         self.dt_bias = parameter(heads * size, dtype=torch.float32)
         self.A_log = parameter(1, 1, heads, 1, dtype=torch.float32)
@@ -37,12 +37,16 @@ class KimiDeltaAttention(nn.Module):
     def forward(
         self, x: Tensor, batch: ForwardBatch, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        mixed, f, g, b = self.in_proj(x, norm).split_with_sizes([len(self.filters), *self.in_proj.widths[3:]], -1)
-        inputs = GatedDeltaInputs(mixed, self.filters[:, 0], b, self.f_b_proj(f), self.dt_bias, self.A_log.flatten())
+        conv_input, f, g, b = self.in_proj(x, norm).split_with_sizes(
+            [len(self.conv_weight), *self.in_proj.widths[3:]], -1
+        )
+        inputs = GatedDeltaInputs(
+            conv_input, self.conv_weight[:, 0], b, self.f_b_proj(f), self.dt_bias, self.A_log.flatten()
+        )
         y = self.o_norm(self.recurrence.run(inputs, batch))
         return self.o_proj(self.sigmoid_gate(y, self.g_b_proj(g).view(y.shape)).flatten(1), residual=residual)
 
     def pieces(self, path: str) -> Iterator[Piece]:
         for index, name in enumerate("qkv"):
             rows = slice(index * self.width, (index + 1) * self.width)
-            yield Piece(f"{path}.{name}_conv1d.weight", "filters", (rows,))
+            yield Piece(f"{path}.{name}_conv1d.weight", "conv_weight", (rows,))

@@ -14,7 +14,7 @@ from modeling.layers.linear import Linear
 from modeling.layers.norm import Norm, RMSNorm
 from modeling.layers.weights import parameter, renames
 
-MAMBA2_RULES = renames({"conv1d.weight": "filters", "conv1d.bias": "filter_bias"})
+MAMBA2_RULES = renames({"conv1d.weight": "conv_weight", "conv1d.bias": "conv_bias"})
 
 
 def dt_limit(config: Any) -> tuple[float, ...]:
@@ -52,8 +52,8 @@ class Mamba2Mixer(nn.Module):
         super().__init__()
         inner, channels = spec.widths[0], sum(spec.widths)
         self.in_proj = Linear(hidden, inner + channels + spec.heads, "column", bias)
-        self.filters = parameter(channels, 1, spec.conv_kernel)
-        self.filter_bias = parameter(channels) if conv_bias else None
+        self.conv_weight = parameter(channels, 1, spec.conv_kernel)
+        self.conv_bias = parameter(channels) if conv_bias else None
         self.dt_bias, self.A_log, self.D = (parameter(spec.heads, dtype=torch.float32) for _ in range(3))
         self.ssm = StatefulLayer(spec)
         self.norm = RMSNorm(inner, norm.eps) if norm else None
@@ -67,8 +67,10 @@ class Mamba2Mixer(nn.Module):
         self, x: Tensor, batch: ForwardBatch, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
         spec = self.ssm.spec
-        z, mixed, dt = self.project(x, norm).split_with_sizes([spec.widths[0], len(self.filters), spec.heads], -1)
-        inputs = Mamba2Inputs(mixed, self.filters[:, 0], self.filter_bias, dt, self.dt_bias, self.A_log, self.D)
+        z, conv_input, dt = self.project(x, norm).split_with_sizes(
+            [spec.widths[0], len(self.conv_weight), spec.heads], -1
+        )
+        inputs = Mamba2Inputs(conv_input, self.conv_weight[:, 0], self.conv_bias, dt, self.dt_bias, self.A_log, self.D)
         weight, eps = (self.norm.weight, self.norm.eps) if self.norm else (None, 0.0)
         y = self.gate_and_norm(self.ssm.run(inputs, batch).flatten(1), z, weight, self.norm_size, eps, self.gate_first)
         return self.out_proj(y, residual=residual)

@@ -8,7 +8,7 @@ from modeling.attention import ForwardBatch
 from modeling.attention.specs.latent import LatentAttention, LatentSpec
 from modeling.layers.linear import Linear
 from modeling.layers.norm import Norm, RMSNorm
-from modeling.layers.rotary import rotary_from_config, yarn_gain
+from modeling.layers.rotary import rotary_from_config, yarn_mscale
 
 LATENT_EPS = 1e-6
 """The norms of the latents do not follow `rms_norm_eps`."""
@@ -19,7 +19,7 @@ def latent_spec(config: Any, adjacent: bool = True) -> LatentSpec:
     scaling = config.rope_parameters
     scale = (config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5
     if scaling["rope_type"] != "default" and scaling.get("mscale_all_dim"):
-        scale *= yarn_gain(scaling["factor"], scaling["mscale_all_dim"]) ** 2
+        scale *= yarn_mscale(scaling["factor"], scaling["mscale_all_dim"]) ** 2
     heads = config.num_attention_heads
     return LatentSpec(heads, config.kv_lora_rank, config.qk_nope_head_dim, config.v_head_dim, rotary, scale)
 

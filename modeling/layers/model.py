@@ -19,7 +19,7 @@ from modeling.layers.weights import Buffer, Rules, check_rules
 def without_image_ids(input_ids: Tensor, batch: ForwardBatch, stand_in: int) -> Tensor:
     """`input_ids` with `stand_in` for image tokens, whose ids may lie outside the embedding table."""
     features = batch.images.features
-    return input_ids if features is None else input_ids.index_fill(0, features.places, stand_in)
+    return input_ids if features is None else input_ids.index_fill(0, features.token_indices, stand_in)
 
 
 class CausalLM(nn.Module):
@@ -101,7 +101,7 @@ class CausalLM(nn.Module):
         self._modules["lm_head"] = None
         return head
 
-    def rope_switches(self, context: int) -> list[int]:
+    def longrope_thresholds(self, context: int) -> list[int]:
         """The rising lengths below `context` past which LongRoPE gives a whole sequence other frequencies."""
         rotaries = [spec.traits.rotary for spec in self.specs]
         lengths = {rotary.max_length for rotary in rotaries if rotary and rotary.long_frequencies}
@@ -119,8 +119,8 @@ class CausalLM(nn.Module):
     @property
     def parameter_count(self) -> int:
         """As publishers count: tied weights once, and no buffers."""
-        held = sum(parameter.numel() for parameter in self.parameters() if not isinstance(parameter, Buffer))
-        return held + self.parameters_on_other_ranks
+        local_count = sum(parameter.numel() for parameter in self.parameters() if not isinstance(parameter, Buffer))
+        return local_count + self.parameters_on_other_ranks
 
     @property
     def context_length(self) -> int:

@@ -15,7 +15,7 @@ from modeling.errors import ModelingError, unknown
 
 class _Scaled(NamedTuple):
     frequencies: Tensor
-    amplitude: float = 1.0
+    mscale: float = 1.0
     max_length: int | None = None
     long_frequencies: Tensor | None = None
 
@@ -41,7 +41,7 @@ def _llama3(base: Tensor, settings: _Settings) -> _Scaled:
     return _Scaled(kept * base + (1 - kept) * base / settings.number("factor"))
 
 
-def yarn_gain(factor: float, mscale: float = 1.0) -> float:
+def yarn_mscale(factor: float, mscale: float = 1.0) -> float:
     return 1 + 0.1 * mscale * math.log(factor) if factor > 1 else 1.0
 
 
@@ -59,10 +59,10 @@ def _yarn(base: Tensor, settings: _Settings) -> _Scaled:
         fast, slow = math.floor(fast), math.ceil(slow)
     fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)
     stretched = ((torch.arange(pairs, device="cpu") - fast) / (slow - fast or 1e-3)).clamp(0, 1)
-    amplitude = yarn_gain(factor)
+    mscale = yarn_mscale(factor)
     if settings.get("mscale") and settings.get("mscale_all_dim"):
-        amplitude = yarn_gain(factor, settings.number("mscale")) / yarn_gain(factor, settings.number("mscale_all_dim"))
-    return _Scaled(base / factor * stretched + base * (1 - stretched), settings.number("attention_factor", amplitude))
+        mscale = yarn_mscale(factor, settings.number("mscale")) / yarn_mscale(factor, settings.number("mscale_all_dim"))
+    return _Scaled(base / factor * stretched + base * (1 - stretched), settings.number("attention_factor", mscale))
 
 
 def _longrope(base: Tensor, settings: _Settings) -> _Scaled:
@@ -71,9 +71,9 @@ def _longrope(base: Tensor, settings: _Settings) -> _Scaled:
             raise ModelingError(f"Rotary scaling 'longrope' needs a {key!r} of {len(base)} numbers.")
         return base / base.new_tensor([checks.positive(f"A rotary {key!r}", factor) for factor in factors])
 
-    amplitude = math.sqrt(1 + math.log(max(settings.stretch, 1), settings.trained_length))
+    mscale = math.sqrt(1 + math.log(max(settings.stretch, 1), settings.trained_length))
     short, long = scaled("short_factor"), scaled("long_factor") if "long_factor" in settings else None
-    return _Scaled(short, settings.number("attention_factor", amplitude), int(settings.trained_length), long)
+    return _Scaled(short, settings.number("attention_factor", mscale), int(settings.trained_length), long)
 
 
 def _proportional(base: Tensor, settings: _Settings) -> _Scaled:
@@ -111,11 +111,11 @@ def rotary_from_config(
         raise unknown("rotary scaling (rope_type)", kind, _SCALINGS)
     # float32, as the models were trained: at long positions the angles show the last bit of a frequency.
     exponents = torch.arange(0, width, 2, dtype=torch.float32, device="cpu") / width
-    frequencies, amplitude, max_length, long = _SCALINGS[kind](1 / settings.number("rope_theta") ** exponents, settings)
+    frequencies, mscale, max_length, long = _SCALINGS[kind](1 / settings.number("rope_theta") ** exponents, settings)
     if not frequencies.isfinite().all():
         raise ModelingError(f"The rotary settings {dict(settings)} give frequencies that are not finite.")
     long_frequencies = None if long is None else tuple(long.tolist())
-    return RotarySpec(tuple(frequencies.tolist()), adjacent, offset, amplitude, max_length, long_frequencies)
+    return RotarySpec(tuple(frequencies.tolist()), adjacent, offset, mscale, max_length, long_frequencies)
 
 
 def with_mrope(rotary: RotarySpec, sections: Sequence[int], interleaved: bool) -> RotarySpec:

@@ -16,13 +16,13 @@ class ShortConv(nn.Module):
         super().__init__()
         self.in_proj = Linear(hidden, dict.fromkeys(("B", "C", "x"), hidden), "column", bias)
         self.convolution = StatefulLayer(ConvSpec(hidden, conv_kernel))
-        self.filters = parameter(hidden, 1, conv_kernel)
-        self.filter_bias = parameter(hidden) if bias else None
+        self.conv_weight = parameter(hidden, 1, conv_kernel)
+        self.conv_bias = parameter(hidden) if bias else None
         self.out_proj = Linear(hidden, hidden, "row", bias)
 
     def forward(
         self, x: Tensor, batch: ForwardBatch, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
         b, c, x = self.in_proj.split(self.in_proj(x, norm))
-        y = self.convolution.run(ConvInputs(x, b, c, self.filters[:, 0], self.filter_bias), batch)
+        y = self.convolution.run(ConvInputs(x, b, c, self.conv_weight[:, 0], self.conv_bias), batch)
         return self.out_proj(y, residual=residual)

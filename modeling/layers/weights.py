@@ -105,8 +105,8 @@ class Regroup(Rule):
     def order(self, outputs: int, config: Any) -> Tensor:
         """For each output of the model, its place in the checkpoint."""
         shares = list(self.shares(config) or [outputs])
-        places = torch.arange(outputs, device="cpu").view(-1, sum(shares))
-        return torch.cat([segment.flatten() for segment in places.split(shares, 1)])
+        indices = torch.arange(outputs, device="cpu").view(-1, sum(shares))
+        return torch.cat([segment.flatten() for segment in indices.split(shares, 1)])
 
     def apply(self, name: str, tensor: Tensor, config: Any) -> Mapping[str, Tensor]:
         axis = -1 if name.endswith("bias") else -2

@@ -42,8 +42,8 @@ class Checkpoint:
 
     def __init__(self, model: CausalLM, files: Sequence[Path], origin: str) -> None:
         self.files, self._targets = files, Targets(model)
-        form = format_of(model.config)
-        self.quantised = form and QuantisedFiles(files, form, self._targets)
+        quant_format = format_of(model.config)
+        self.quantised = quant_format and QuantisedFiles(files, quant_format, self._targets)
         self._filled = self._targets.check(self._headers())
         self.unused = self._targets.unused
         missing = self._targets.missing(self._filled)

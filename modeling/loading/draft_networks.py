@@ -109,11 +109,9 @@ def _eagle3_config(raw: Mapping[str, Any], origin: str, target: CausalLM) -> Any
         setattr(config, name, checks.flag(f"{origin}: {name}", raw.get(name, eagle.get(name, default))))
     config.draft_vocab_size = checks.integer("draft_vocab_size", raw.get("draft_vocab_size") or config.vocab_size, 1)
     config.target_hidden_size = raw.get("target_hidden_size") or config.hidden_size
-    config.taps = _taps(raw, eagle, origin, target.config.num_hidden_layers)
-    head_sizes, target_sizes = (
-        (config.target_hidden_size, config.vocab_size),
-        (target.config.hidden_size, target.vocab_size),
-    )
+    config.aux_layer_ids = _aux_layer_ids(raw, eagle, origin, target.config.num_hidden_layers)
+    head_sizes = (config.target_hidden_size, config.vocab_size)
+    target_sizes = (target.config.hidden_size, target.vocab_size)
     if head_sizes != target_sizes:
         raise ModelingError(
             f"{origin} is for a model with hidden size {head_sizes[0]} and a vocabulary of {head_sizes[1]}, "
@@ -122,13 +120,15 @@ def _eagle3_config(raw: Mapping[str, Any], origin: str, target: CausalLM) -> Any
     return config
 
 
-def _taps(raw: Mapping[str, Any], eagle: Mapping[str, Any], origin: str, layers: int) -> list[int]:
+def _aux_layer_ids(raw: Mapping[str, Any], eagle: Mapping[str, Any], origin: str, layers: int) -> list[int]:
     """The target's layers whose inputs the head reads. SpecForge's `eagle_config` names layers by their outputs."""
     key = "eagle_aux_hidden_state_layer_ids"
     given, after = (raw[key], 0) if raw.get(key) else (eagle.get(key), 1)
     if not isinstance(given, list | None):
         raise ModelingError(f"{origin}: {key} must be a list, not {given!r}.")
-    taps = [checks.integer(key, index) + after for index in given] if given else [2, layers // 2, layers - 3]
-    if not all(0 <= tap <= layers for tap in taps):
-        raise ModelingError(f"{origin} reads the inputs of the layers {taps}, but the model has {layers} layers.")
-    return taps
+    aux_layer_ids = [checks.integer(key, index) + after for index in given] if given else [2, layers // 2, layers - 3]
+    if not all(0 <= tap <= layers for tap in aux_layer_ids):
+        raise ModelingError(
+            f"{origin} reads the inputs of the layers {aux_layer_ids}, but the model has {layers} layers."
+        )
+    return aux_layer_ids

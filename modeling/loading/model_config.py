@@ -77,9 +77,9 @@ class ModelConfig:
                 raise ModelingError(
                     "This model has RoPE settings for each kind of layer. Pass them as rope_parameters."
                 )
-            lasting = {key: stored.get(key, text.get(key)) for key in ("rope_theta", "partial_rotary_factor")}
+            preserved = {key: stored.get(key, text.get(key)) for key in ("rope_theta", "partial_rotary_factor")}
             rope = {**changes.pop("rope_scaling", {}), **changes.pop("rope_parameters", {})} or stored
-            rope = {key: value for key, value in lasting.items() if value is not None} | rope
+            rope = {key: value for key, value in preserved.items() if value is not None} | rope
             rope |= {"rope_theta": changes.pop("rope_theta")} if "rope_theta" in changes else {}
             changes |= {"rope_parameters": rope, "rope_scaling": None, "rope_theta": rope.get("rope_theta")}
         return replace(self, raw=raw | changes if text is raw else raw | {"text_config": text | changes})

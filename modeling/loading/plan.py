@@ -66,7 +66,7 @@ class LoadPlan:
         sizes = (self.resolution.page_size, self.context, budget, options.max_cache_tokens, options.memory_fraction)
         bidirectional = any(spec.traits.bidirectional for spec in self.model.specs)
         layout = plan_layout(parts, self.dtype, *sizes)
-        return replace(layout, approximate=self.resolution.approximate, bidirectional=bidirectional)
+        return replace(layout, depends_on_chunking=self.resolution.approximate, bidirectional=bidirectional)
 
     def drafter_cache_layout(self, free_bytes: int) -> Layout:
         assert self.drafter
@@ -146,7 +146,7 @@ def _plan_drafter(target: LoadPlan, config: ModelConfig, ranks: Ranks) -> LoadPl
     # A head's config often keeps the length that it was trained at, but it drafts well beyond it.
     trained = target.context if isinstance(network, DraftHead) else min(network.context_length, target.context)
     context = plan.resolution.context_length(trained)
-    return replace(plan, context=min([context, *network.rope_switches(context)]))
+    return replace(plan, context=min([context, *network.longrope_thresholds(context)]))
 
 
 def _refuse_approximate_backends(plan: LoadPlan) -> None:

@@ -42,7 +42,7 @@ class EmbeddingRecipe:
     """The defaults are for a folder with no modules.json."""
 
     pooling: Sequence[str] = ("lasttoken",)
-    pools_prompt: bool = True
+    include_prompt: bool = True
     steps: Sequence[Step] = (F.normalize,)
     """What is applied to the pooled vectors, in order."""
     dimensions: int | None = None
@@ -70,11 +70,11 @@ def read_recipe(source: Source) -> EmbeddingRecipe | ModelingError:
 def _recipe(source: Source) -> EmbeddingRecipe:
     modules = read_json_value(source.fetch(MODULES))
     kinds = [module["type"].rpartition(".")[2] for module in modules]
-    for place, (module, kind) in enumerate(zip(modules, kinds, strict=True)):
-        allowed = ("Transformer", "Pooling")[place : place + 1] or ("Dense", "LayerNorm", "Normalize", "Dropout")
+    for idx, (module, kind) in enumerate(zip(modules, kinds, strict=True)):
+        allowed = ("Transformer", "Pooling")[idx : idx + 1] or ("Dense", "LayerNorm", "Normalize", "Dropout")
         if kind not in allowed or not module["type"].startswith("sentence_transformers."):
             raise ModelingError(
-                f"{MODULES} of {source} has {module['type']} as module {place}, where embed implements only "
+                f"{MODULES} of {source} has {module['type']} as module {idx}, where embed implements only "
                 f"sentence-transformers' {' or '.join(allowed)}."
             )
     if len(modules) < 2 or modules[0]["path"]:
@@ -92,7 +92,7 @@ def _recipe(source: Source) -> EmbeddingRecipe:
     later = zip(modules[2:], kinds[2:], strict=True)
     return EmbeddingRecipe(
         pooling=modes,
-        pools_prompt=pooling.get("include_prompt", True),
+        include_prompt=pooling.get("include_prompt", True),
         steps=[_step(source, module["path"], kind) for module, kind in later if kind != "Dropout"],
         dimensions=model.get("truncate_dim"),
         prompts={name: prompt or "" for name, prompt in (model.get("prompts") or {}).items()},

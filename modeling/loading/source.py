@@ -40,7 +40,7 @@ class Source:
         self._nested: list[str] = []
         self._unlisted = False
         """The hub serves files but does not list them, so each is asked for by name."""
-        self._outage = ""
+        self._hub_error = ""
         local = user_path(name)
         self.local = os.path.exists(local)
         if self.local:
@@ -79,11 +79,13 @@ class Source:
 
     def lacks(self, message: str) -> ModelingError:
         """The error for something that is missing. It says so if only the cache could be searched."""
-        return ModelingError(f"{message} Only the cache was searched: {self._outage}" if self._outage else message)
+        return ModelingError(
+            f"{message} Only the cache was searched: {self._hub_error}" if self._hub_error else message
+        )
 
     def warn_if_uncached(self, what: str) -> None:
         """Warn of an optional file that is missing, if only the cache could be searched."""
-        if self._outage:
+        if self._hub_error:
             warnings.warn(str(self.lacks(f"{self} has no {what}.")), stacklevel=2)
 
     def fetch(self, file: str) -> Path:
@@ -153,10 +155,8 @@ class Source:
         info = api.model_info(self.name, revision=self._hub["revision"], timeout=constants.HF_HUB_ETAG_TIMEOUT)
         paths = [PurePosixPath(file.rfilename) for file in info.siblings or ()]
         inside = [str(path.relative_to(self.subfolder)) for path in paths if path.is_relative_to(self.subfolder)]
-        self.files, self._nested = (
-            {file for file in inside if "/" not in file},
-            [file for file in inside if "/" in file],
-        )
+        self.files = {file for file in inside if "/" not in file}
+        self._nested = [file for file in inside if "/" in file]
 
     def _metadata(self, file: str) -> None:
         """Raises unless the hub would serve the file."""
@@ -180,7 +180,7 @@ class Source:
         """Go on with the cached files. Without a config among them, `cause` is the error."""
         from huggingface_hub import try_to_load_from_cache
 
-        self._nested, self._unlisted, self._outage = [], False, _line(cause)
+        self._nested, self._unlisted, self._hub_error = [], False, _line(cause)
         for config in CONFIGS:
             file = str(PurePosixPath(self.subfolder, config))
             found = try_to_load_from_cache(self.name, file, self._hub.get("cache_dir"), self._hub["revision"])

@@ -33,7 +33,7 @@ def describe_unused(names: Sequence[str]) -> str:
     for name in names:
         groups.setdefault(re.sub(r"(?<=\.)\d+(?=\.)", "*", name), []).append(name)
     return "unused tensors: " + ", ".join(
-        f"{form} ({len(group)})" if group[1:] else group[0] for form, group in groups.items()
+        f"{pattern} ({len(group)})" if group[1:] else group[0] for pattern, group in groups.items()
     )
 
 
@@ -85,7 +85,7 @@ class Targets:
         """What the model's rules, or `rules` in their place, make of a stored tensor."""
         tensors = {stored.name: stored.tensor}
         for rule in (*COMMON_RULES, *(self.model.weight_rules if rules is None else rules)):
-            if stored.upright and isinstance(rule, Transpose):
+            if stored.stored_out_in and isinstance(rule, Transpose):
                 continue
             for name in [name for name in tensors if rule.matches(name)]:
                 try:
@@ -97,9 +97,9 @@ class Targets:
                     ) from error
                 except (TypeError, AttributeError, re.error) as error:
                     raise ModelingError(f"The weight rule {rule!r} fails on {stored.name}: {error}") from error
-        return {name: tensor for name, tensor in tensors.items() if name in self.by_name or not self._is_spare(name)}
+        return {name: tensor for name, tensor in tensors.items() if name in self.by_name or not self._is_ignored(name)}
 
-    def _is_spare(self, name: str) -> bool:
+    def _is_ignored(self, name: str) -> bool:
         """A classifier's head is what that model is for, so leaving it out would give results that mean nothing."""
         if name == "lm_head.weight" and is_classifier(self.model.config):
             return True
@@ -132,9 +132,10 @@ class Targets:
                 self.unused.append(stored.name)
             for name in names:
                 for piece in self.pieces.get(name, [name]):
-                    if rival := filled.get(piece):
+                    if duplicate := filled.get(piece):
                         raise ModelingError(
-                            f"{stored.name} in {stored.origin} and {rival.name} in {rival.origin} are the same weight."
+                            f"{stored.name} in {stored.origin} and {duplicate.name} in {duplicate.origin} are the "
+                            "same weight."
                         )
                     filled[piece] = stored
         return filled
@@ -146,7 +147,7 @@ class Targets:
         return [piece for piece in wanted if piece not in done]
 
 
-def _converts(stored: torch.dtype, held: torch.dtype) -> bool:
-    if held in _PLAIN_FLOATS:
+def _converts(stored: torch.dtype, model_dtype: torch.dtype) -> bool:
+    if model_dtype in _PLAIN_FLOATS:
         return stored in _PLAIN_FLOATS
-    return stored == held or {stored, held} == {torch.int32, torch.int64}
+    return stored == model_dtype or {stored, model_dtype} == {torch.int32, torch.int64}

@@ -54,9 +54,15 @@ def _check_same_config(model: CausalLM, source: Source) -> None:
             )
 
 
-def _check_values(stored: Stored, tensor: Tensor, held: torch.dtype) -> None:
-    if held.is_floating_point and tensor.numel() and not torch.stack(tensor.aminmax()).to(held).isfinite().all():
-        raise ModelingError(f"{stored.origin}: the tensor {stored.name} holds values that are not finite in {held}.")
+def _check_values(stored: Stored, tensor: Tensor, model_dtype: torch.dtype) -> None:
+    if (
+        model_dtype.is_floating_point
+        and tensor.numel()
+        and not torch.stack(tensor.aminmax()).to(model_dtype).isfinite().all()
+    ):
+        raise ModelingError(
+            f"{stored.origin}: the tensor {stored.name} holds values that are not finite in {model_dtype}."
+        )
 
 
 class Update:
@@ -65,9 +71,9 @@ class Update:
     def __init__(self, model: CausalLM, weights: Source | Mapping[str, Any], tower: Tower | None = None) -> None:
         self._model, self._targets = model, Targets(model)
         self._write_tower: Callable[[], None] = lambda: None
-        if form := format_of(model.config):
+        if quant_format := format_of(model.config):
             raise ModelingError(
-                f"update_weights is not implemented for a checkpoint quantised as {form.layout}. "
+                f"update_weights is not implemented for a checkpoint quantised as {quant_format.layout}. "
                 "Load a plain one with quantize=, which rounds each update as it arrives."
             )
         self._read: Callable[[], Iterable[Stored]]

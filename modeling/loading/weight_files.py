@@ -26,7 +26,7 @@ class Stored(NamedTuple):
     origin: str
     name: str
     tensor: torch.Tensor
-    upright: bool = False
+    stored_out_in: bool = False
     """The tensor's format stores it as [out, in], so a family's `Transpose` rules do not apply."""
 
 

@@ -54,20 +54,20 @@ def build_adapter(model: CausalLM, tensors: AdapterTensors, merge: bool) -> Adap
     changes, experts = {}, dict[str, dict[str, ExpertFactors]]()
     for name, group in by_parameter.items():
         path, _, attribute = name.rpartition(".")
-        module, flipped = model.get_submodule(path), is_embedding(model, name)
+        module, transposed = model.get_submodule(path), is_embedding(model, name)
         called = attribute == "weight" and takes_unmerged(module) and not path.endswith(NEVER_CALLED)
         biased = any(factors.bias is not None for factors in group)
         if biased and not called:
             raise ModelingError(f"lora_bias on {path} is not implemented.")
         if called and (biased or not merge):
             bias = None if getattr(module, "bias", None) is None else current(f"{path}.bias")
-            changes[path] = _pack(current(name).T if flipped else current(name), bias, group)
+            changes[path] = _pack(current(name).T if transposed else current(name), bias, group)
         elif is_stacked(model, name) and not merge and all(factors.magnitude is None for factors in group):
             experts.setdefault(path, {})[attribute] = stack_factors(current(name), group)
         else:
             replaced[name] = merged = current(name).clone()
             for factors in group:
-                part = merged.T if flipped else merged[factors.target.where]
+                part = merged.T if transposed else merged[factors.target.where]
                 part.copy_(factors.merged(part)[0])
     parameters = {name: nn.Parameter(tensor, requires_grad=False) for name, tensor in replaced.items()}
     return Adapter(tensors, merge, changes, parameters, experts)
@@ -97,18 +97,20 @@ def _pack(weight: Tensor, bias: Tensor | None, group: list[Factors]) -> LoRAWeig
     rank = sum(len(factors.down) for factors in group)
     rank += -rank % RANK_MULTIPLE
     down, up = weight.new_zeros(rank, weight.shape[1]), weight.new_zeros(len(weight), rank)
-    gain = shift = None
+    dora_scale = shift = None
     if any(factors.magnitude is not None or factors.bias is not None for factors in group):
-        gain, shift = (weight.new_full((len(weight),), value, dtype=torch.float32) for value in (1, 0))
+        dora_scale, shift = (weight.new_full((len(weight),), value, dtype=torch.float32) for value in (1, 0))
     start = 0
     for factors in group:
         rows, end = factors.target.where, start + len(factors.down)
         down[start:end], up[rows][:, start:end] = factors.down, factors.up.float() * factors.scale
-        if gain is not None and factors.magnitude is not None:
-            gain[rows] = factors.merged(weight[rows])[1]  # type: ignore[assignment]
+        if dora_scale is not None and factors.magnitude is not None:
+            dora_scale[rows] = factors.merged(weight[rows])[1]  # type: ignore[assignment]
         if shift is not None and factors.bias is not None:
             shift[rows] = factors.bias.float() * factors.scale
         start = end
-    if gain is not None and shift is not None and bias is not None:
-        shift += (1 - gain) * bias  # DoRA rescales the weight, but not the bias that is already in the base's output.
-    return LoRAWeights(down, up, gain, shift)
+    if dora_scale is not None and shift is not None and bias is not None:
+        shift += (
+            1 - dora_scale
+        ) * bias  # DoRA rescales the weight, but not the bias that is already in the base's output.
+    return LoRAWeights(down, up, dora_scale, shift)

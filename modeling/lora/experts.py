@@ -22,14 +22,14 @@ class ExpertFactors(NamedTuple):
 
 def stack_factors(weight: Tensor, group: Sequence[Factors]) -> ExpertFactors:
     """One update from the factors of all experts, or of single experts' projections. Gate and up share no rank."""
-    (count, outputs, inputs), places = weight.shape, []
+    (count, outputs, inputs), indices = weight.shape, []
     used = np.zeros(count, np.int64)
     for factors in group:
         start = int(used[experts := factors.target.where[:1]].max())
         used[experts] = end = start + factors.down.shape[-2]
-        places.append(slice(start, end))
+        indices.append(slice(start, end))
     down, up = weight.new_zeros(count, int(used.max()), inputs), weight.new_zeros(count, outputs, int(used.max()))
-    for factors, ranks in zip(group, places, strict=True):
+    for factors, ranks in zip(group, indices, strict=True):
         down[factors.target.where[:1]][..., ranks, :] = factors.down
         up[factors.target.where][..., ranks] = factors.up.float() * factors.scale
     return ExpertFactors(down, up)

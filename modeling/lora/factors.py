@@ -34,5 +34,5 @@ class Factors(NamedTuple):
         lengths, shard = merged.norm(dim=1), self.target and self.target.shard
         if shard and shard.axis == 1:
             lengths = shard.ranks.all_reduce(lengths.square()).sqrt()
-        gain = self.magnitude.float() / lengths.clamp(min=1e-30)
-        return merged.mul_(gain[:, None]), gain
+        dora_scale = self.magnitude.float() / lengths.clamp(min=1e-30)
+        return merged.mul_(dora_scale[:, None]), dora_scale

@@ -22,14 +22,14 @@ class Mixture:
     def __init__(self) -> None:
         self.start(torch.empty(0))
 
-    def start(self, places: Tensor) -> None:
-        self.places = places
+    def start(self, indices: Tensor) -> None:
+        self.adapter_indices = indices
         self._masks: dict[tuple[int, ...], Tensor] = {}
 
     def foreign(self, ranks: tuple[int, ...], owners: Tensor) -> Tensor:
         """[tokens, rank]: the columns of other adapters than the token's. Layers with equal ranks share it."""
         if ranks not in self._masks:
-            self._masks[ranks] = self.places[:, None] != owners
+            self._masks[ranks] = self.adapter_indices[:, None] != owners
         return self._masks[ranks]
 
 
@@ -67,12 +67,12 @@ class Adapted(nn.Module):
         return y if residual is None else y.add_(residual)
 
     def _rescale(self, y: Tensor) -> Tensor:
-        _, _, gain, shift = self.change
-        if gain is None or shift is None:
+        _, _, dora_scale, shift = self.change
+        if dora_scale is None or shift is None:
             return y
         if self._mixture:
-            gain, shift = (table.index_select(0, self._mixture.places) for table in (gain, shift))
-        return torch.addcmul(shift, y, gain, out=y)
+            dora_scale, shift = (table.index_select(0, self._mixture.adapter_indices) for table in (dora_scale, shift))
+        return torch.addcmul(shift, y, dora_scale, out=y)
 
 
 class AdaptedLinear(Adapted):
@@ -104,13 +104,13 @@ class Invariant(Adapted):
     def forward(
         self, x: Tensor, norm: Norm | None = None, activation: Activation | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        (down, up, gain, shift), x = self.change, norm(x) if norm else x
+        (down, up, dora_scale, shift), x = self.change, norm(x) if norm else x
         if isinstance(self.base, Embedding):
             y = self.linear(down.T.index_select(0, x), up, residual=donate(self.base(x)))
         else:
             y = self.base(x, residual=donate(self.linear(self.linear(x, down), up)))
-        if gain is not None and shift is not None:
-            y = (y * gain + shift).to(y.dtype)
+        if dora_scale is not None and shift is not None:
+            y = (y * dora_scale + shift).to(y.dtype)
         return self._epilogue(y, activation, residual)
 
 
@@ -121,12 +121,12 @@ class AdaptedTorchLayer(Adapted):
         """Some families multiply with a layer's weight themselves. They get it merged."""
         if name not in ("weight", "bias"):
             return super().__getattr__(name)
-        (down, up, gain, shift), held = self.change, getattr(self.base, name)
+        (down, up, dora_scale, shift), held = self.change, getattr(self.base, name)
         if name == "bias":
-            return held if shift is None else (shift if held is None else held * gain + shift).to(up.dtype)
+            return held if shift is None else (shift if held is None else held * dora_scale + shift).to(up.dtype)
         transposed = isinstance(self.base, nn.Embedding)
         merged = torch.addmm(held.T if transposed else held, up, down)
-        merged = merged if gain is None else (merged * gain[:, None]).to(held.dtype)
+        merged = merged if dora_scale is None else (merged * dora_scale[:, None]).to(held.dtype)
         return merged.T if transposed else merged
 
     def forward(self, x: Tensor) -> Tensor:
@@ -154,11 +154,11 @@ def adapt(base: nn.Module, changes: Sequence[LoRAWeights | None], mixture: Mixtu
 def _stacked(changes: Sequence[LoRAWeights | None], present: list[LoRAWeights]) -> LoRAWeights:
     """Factors side by side, so that the number of kernels does not grow with the number of adapters."""
     stack = LoRAWeights(torch.cat([change.down for change in present]), torch.cat([change.up for change in present], 1))
-    if all(change.gain is None for change in present):
+    if all(change.dora_scale is None for change in present):
         return stack
-    gain = stack.up.new_ones(len(changes) + 1, len(stack.up), dtype=torch.float32)
-    shift = torch.zeros_like(gain)
-    for place, change in enumerate(changes, 1):
-        if change and change.gain is not None and change.shift is not None:
-            gain[place], shift[place] = change.gain, change.shift
-    return stack._replace(gain=gain, shift=shift)
+    dora_scale = stack.up.new_ones(len(changes) + 1, len(stack.up), dtype=torch.float32)
+    shift = torch.zeros_like(dora_scale)
+    for idx, change in enumerate(changes, 1):
+        if change and change.dora_scale is not None and change.shift is not None:
+            dora_scale[idx], shift[idx] = change.dora_scale, change.shift
+    return stack._replace(dora_scale=dora_scale, shift=shift)

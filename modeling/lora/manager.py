@@ -60,16 +60,16 @@ class Adapters:
         """The active adapter of a pass over requests with these slots."""
         return BASE if not self.loaded else int(slots[0]) if (slots == slots[0]).all() else MIXED
 
-    def places(self, slots: Array) -> Array:
+    def adapter_indices(self, slots: Array) -> Array:
         """What `applied` takes for each token of a mixed pass."""
         return np.searchsorted(self._sharing, slots)
 
     @contextmanager
-    def applied(self, active_adapter: int, places: Tensor | None = None) -> Iterator[None]:
+    def applied(self, active_adapter: int, indices: Tensor | None = None) -> Iterator[None]:
         if active_adapter not in self._swaps:
             self._swaps[active_adapter] = self._plan(active_adapter)
-        if places is not None:
-            self._mixture.start(places)
+        if indices is not None:
+            self._mixture.start(indices)
         self._displaced = displaced = [(table, name, table[name]) for table, name, _ in self._swaps[active_adapter]]
         try:
             _put(self._swaps[active_adapter])

@@ -60,19 +60,19 @@ def _held_factors(roles: dict[str, Tensor], shard: Shard) -> dict[str, Tensor]:
 
 
 def _add_once(roles: dict[str, Stored], role: str, stored: Stored) -> None:
-    if (rival := roles.setdefault(role, stored)) is not stored:
-        raise ModelingError(f"{stored.origin}: {stored.name} and {rival.name} are the same weight.")
+    if (duplicate := roles.setdefault(role, stored)) is not stored:
+        raise ModelingError(f"{stored.origin}: {stored.name} and {duplicate.name} are the same weight.")
 
 
 def place_adapter(
     model: CausalLM, config: AdapterConfig, tensors: list[Stored], tower: Tower | None = None
 ) -> AdapterTensors:
-    placer = _Placer(model, config)
-    placer.placed.tower, text_tensors = split_off_tower(tower, config, tensors)
-    return placer.place(text_tensors)
+    matcher = _TensorMatcher(model, config)
+    matcher.placed.tower, text_tensors = split_off_tower(tower, config, tensors)
+    return matcher.place(text_tensors)
 
 
-class _Placer:
+class _TensorMatcher:
     def __init__(self, model: CausalLM, config: AdapterConfig) -> None:
         self.model, self.config, self.targets = model, config, Targets(model)
         self.placed = AdapterTensors(vocabulary=model.vocab_size)
@@ -333,9 +333,13 @@ class _Placer:
     def _check_complete(self, modules: list[str], whole: list[str]) -> None:
         """Look for what the config calls for and the file lacks, among the siblings of the modules that it has."""
         layers = range(getattr(self.model.config, "num_hidden_layers", 0))
-        forms = {re.sub(r"\.\d+\.", ".{}.", module, count=1) for module in modules}
-        forms |= {f"{form.rpartition('.')[0]}.{name}" for form in forms for name in self.config.target_names}
-        for module in sorted({form.replace("{}", str(layer)) for form in forms for layer in layers} - set(modules)):
+        patterns = {re.sub(r"\.\d+\.", ".{}.", module, count=1) for module in modules}
+        patterns |= {
+            f"{pattern.rpartition('.')[0]}.{name}" for pattern in patterns for name in self.config.target_names
+        }
+        for module in sorted(
+            {pattern.replace("{}", str(layer)) for pattern in patterns for layer in layers} - set(modules)
+        ):
             names = self._names(module) if self.config.targets(module) else []
             if any(name in self.targets.by_name and name not in self._covered for name in names):
                 raise ModelingError(

@@ -124,12 +124,10 @@ def _factors(tower: Tower, config: AdapterConfig, name: str, roles: dict[str, St
 
 def _check_complete(tower: Tower, config: AdapterConfig, modules: list[str]) -> None:
     """Look for what the config calls for and the file lacks, in the other layers of the tower."""
-    paths, forms = (
-        dict(tower.network.named_modules()),
-        {re.sub(r"\.\d+\.", ".{}.", module, count=1) for module in modules},
-    )
-    for form in sorted(form for form in forms if "{}" in form):
-        for layer in range(len(paths[str(tower.name_of(form.partition(".{}")[0]))])):
-            module = form.format(layer)
+    paths = dict(tower.network.named_modules())
+    patterns = {re.sub(r"\.\d+\.", ".{}.", module, count=1) for module in modules}
+    for pattern in sorted(pattern for pattern in patterns if "{}" in pattern):
+        for layer in range(len(paths[str(tower.name_of(pattern.partition(".{}")[0]))])):
+            module = pattern.format(layer)
             if module not in modules and tower.name_of(module) in paths and config.targets(module):
                 raise ModelingError(f"{config.origin} targets {module}, but the adapter holds no tensors for it.")

@@ -27,7 +27,7 @@ def normalised_head(weight: Tensor, config: Any) -> Tensor:
 class Model(llama.Model):
     weight_rules = (*renames({"model": "", "W_pack": "qkv_proj"}), Convert(r"^lm_head\.weight$", normalised_head))
     config_defaults = llama.DEFAULTS | {"max_position_embeddings": None, "model_max_length": 4096}
-    implemented = {"rope_parameters": (llama.PLAIN_ROTARY,), "tie_word_embeddings": (False,)}
+    implemented = {"rope_parameters": (llama.DEFAULT_ROPE_PARAMETERS,), "tie_word_embeddings": (False,)}
 
     def attention(self, config: Any, index: int) -> nn.Module:
         if uses_alibi(config):

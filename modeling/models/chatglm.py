@@ -51,7 +51,7 @@ class Model(llama.Model):
         "pre_seq_len": (),
         "position_encoding_2d": (),
         "fp32_residual_connection": (False,),
-        "rope_parameters": (llama.PLAIN_ROTARY,),
+        "rope_parameters": (llama.DEFAULT_ROPE_PARAMETERS,),
     }
 
     def block(self, config: Any, index: int) -> nn.Module:

@@ -47,6 +47,6 @@ class Model(llama.Model):
     def feed_forward(self, config: Any, index: int) -> nn.Module:
         ffn, hidden = config.ffn_config, config.d_model
         return MixtureOfExperts(
-            Router(hidden, ffn.moe_num_experts, Routing(ffn.moe_top_k, norm=ffn.moe_normalize_expert_weights)),
+            Router(hidden, ffn.moe_num_experts, Routing(ffn.moe_top_k, norm_order=ffn.moe_normalize_expert_weights)),
             Experts(ffn.moe_num_experts, hidden, ffn.ffn_hidden_size, ffn.ffn_act_fn.get("name", "silu")),
         )

@@ -23,5 +23,5 @@ class Model(llama.Model):
         if not is_moe_layer(config, index):
             return super().feed_forward(config, index)
         top_k = config.num_experts_per_tok
-        routing = Routing(top_k, norm=1 if config.norm_topk_prob and top_k > 1 else None)
+        routing = Routing(top_k, norm_order=1 if config.norm_topk_prob and top_k > 1 else None)
         return deepseek_moe(config, Router(config.hidden_size, config.n_routed_experts, routing))

@@ -21,7 +21,7 @@ class Model(llama.Model):
             return super().feed_forward(config, index)
         routing = Routing(config.num_experts_per_tok, scale=config.routed_scaling_factor)
         if config.norm_topk_prob and routing.top_k > 1:
-            routing = routing._replace(norm=1, scale=1.0)
+            routing = routing._replace(norm_order=1, scale=1.0)
         if config.topk_method == "group_limited_greedy":
             routing = routing._replace(groups=config.n_group, top_groups=config.topk_group)
         return deepseek_moe(config, Router(config.hidden_size, config.n_routed_experts, routing))

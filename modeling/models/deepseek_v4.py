@@ -120,7 +120,7 @@ def mixture(config: Any, hashed: bool) -> MixtureOfExperts:
     hidden, width, count = config.hidden_size, config.moe_intermediate_size, config.n_routed_experts
     routing = Routing(config.num_experts_per_tok, SCORES[config.scoring_func], 1, config.routed_scaling_factor)
     return MixtureOfExperts(
-        Router(hidden, count, routing, corrected=not hashed),
+        Router(hidden, count, routing, correction_bias=not hashed),
         Experts(count, hidden, width, config.hidden_act, limit=config.swiglu_limit),
         GatedMLP(hidden, width, config.hidden_act, config.mlp_bias, config.swiglu_limit),
     )

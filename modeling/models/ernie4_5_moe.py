@@ -27,7 +27,7 @@ class Model(llama.Model):
         hidden, count, width = config.hidden_size, config.moe_num_experts, config.moe_intermediate_size
         shared = config.moe_num_shared_experts
         return MixtureOfExperts(
-            Router(hidden, count, Routing(config.moe_k, norm=1), corrected=True),
+            Router(hidden, count, Routing(config.moe_k, norm_order=1), correction_bias=True),
             Experts(count, hidden, width, config.hidden_act),
             GatedMLP(hidden, shared * width, config.hidden_act) if shared else None,
         )

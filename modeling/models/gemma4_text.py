@@ -81,7 +81,7 @@ class ExpertRouter(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.norm = new_norm(config)
-        self.proj = Router(config.hidden_size, config.num_experts, Routing(config.top_k_experts, norm=1))
+        self.proj = Router(config.hidden_size, config.num_experts, Routing(config.top_k_experts, norm_order=1))
         self.per_expert_scale = parameter(config.num_experts)
 
     def forward(self, x: Tensor) -> Routes:
@@ -177,14 +177,19 @@ class Model(CausalLM):
         input_ids = without_image_ids(input_ids, batch, self.config.pad_token_id)
         x = batch.splice(self.embed(input_ids))
         layer_inputs = self.per_layer_inputs(input_ids, x)
-        last_places = None
+        last_token_indices = None
         for index, layer in enumerate(self.layers):
             if index == first_shared_layer(self.config) and batch.only_last_read:  # Later layers store nothing.
-                last_places, batch = last_tokens(batch)
-                x, layer_inputs = x[last_places], None if layer_inputs is None else layer_inputs[last_places]
+                last_token_indices, batch = last_tokens(batch)
+                x = x[last_token_indices]
+                layer_inputs = None if layer_inputs is None else layer_inputs[last_token_indices]
             x = layer(x, batch, None if layer_inputs is None else layer_inputs[:, index])
         x = self.norm(x)
-        return x if last_places is None else x.new_zeros(len(input_ids), x.shape[1]).index_copy_(0, last_places, x)
+        return (
+            x
+            if last_token_indices is None
+            else x.new_zeros(len(input_ids), x.shape[1]).index_copy_(0, last_token_indices, x)
+        )
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.soft_cap(self.lm_head(hidden))

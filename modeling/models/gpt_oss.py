@@ -25,6 +25,6 @@ class Model(llama.Model):
         hidden, count, limit = config.hidden_size, config.num_local_experts, getattr(config, "swiglu_limit", 7.0)
         return MixtureOfExperts(
             # A softmax over the chosen logits equals the softmax over all of them, renormalised.
-            Router(hidden, count, Routing(config.num_experts_per_tok, norm=1), bias=True),
+            Router(hidden, count, Routing(config.num_experts_per_tok, norm_order=1), bias=True),
             Experts(count, hidden, config.intermediate_size, "quick_gelu", bias=True, limit=limit, shift=1.0),
         )

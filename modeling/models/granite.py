@@ -45,7 +45,7 @@ class MoEModel(Model):
     def feed_forward(self, config: Any, index: int) -> nn.Module:
         hidden, count = config.hidden_size, config.num_local_experts
         return MixtureOfExperts(
-            Router(hidden, count, Routing(config.num_experts_per_tok, norm=1)),
+            Router(hidden, count, Routing(config.num_experts_per_tok, norm_order=1)),
             Experts(count, hidden, config.intermediate_size, config.hidden_act),
         )
 
@@ -80,5 +80,5 @@ class HybridModel(Model):
         shared = GatedMLP(hidden, config.shared_intermediate_size)
         if not count:
             return shared
-        router = Router(hidden, count, Routing(config.num_experts_per_tok, norm=1))
+        router = Router(hidden, count, Routing(config.num_experts_per_tok, norm_order=1))
         return MixtureOfExperts(router, Experts(count, hidden, config.intermediate_size), shared)

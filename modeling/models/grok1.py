@@ -25,7 +25,7 @@ class Model(llama.Model):
         "tie_word_embeddings": True,
     }
     config_aliases = {"num_experts": "num_local_experts"}
-    implemented = {"rope_parameters": (llama.PLAIN_ROTARY,), "sliding_window": ()}
+    implemented = {"rope_parameters": (llama.DEFAULT_ROPE_PARAMETERS,), "sliding_window": ()}
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)

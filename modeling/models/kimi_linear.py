@@ -16,7 +16,7 @@ from modeling.models import llama
 
 class Model(llama.Model):
     weight_rules = (
-        *renames({"model": "", "forget_gate": "", "conv1d.weight": "filters", "block_sparse_moe": "mlp"}),
+        *renames({"model": "", "forget_gate": "", "conv1d.weight": "conv_weight", "block_sparse_moe": "mlp"}),
         *renames({"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}),
     )
     implemented = {"hidden_act": ("silu", "swish"), "mla_use_nope": (True,), "moe_router_activation_func": ("sigmoid",)}

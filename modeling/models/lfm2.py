@@ -13,7 +13,7 @@ from modeling.models import llama
 class Model(llama.Model):
     weight_rules = (
         *renames({"model": "", "embedding_norm": "norm", "self_attn.out_proj": "self_attn.o_proj"}),
-        *renames({"conv.weight": "filters", "conv.bias": "filter_bias", "conv": "self_attn"}),
+        *renames({"conv.weight": "conv_weight", "conv.bias": "conv_bias", "conv": "self_attn"}),
         *renames({"operator_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"}),
         *renames({"feed_forward": "mlp", "w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}),
         *renames({"expert_bias": "gate.e_score_correction_bias", "q_layernorm": "q_norm", "k_layernorm": "k_norm"}),
@@ -49,5 +49,5 @@ class MoEModel(Model):
             return GatedMLP(hidden, config.intermediate_size)
         norm = 1 if config.norm_topk_prob else None
         routing = Routing(config.num_experts_per_tok, "sigmoid", norm, config.routed_scaling_factor)
-        router = Router(hidden, count, routing, corrected=config.use_expert_bias)
+        router = Router(hidden, count, routing, correction_bias=config.use_expert_bias)
         return MixtureOfExperts(router, Experts(count, hidden, config.moe_intermediate_size))

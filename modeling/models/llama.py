@@ -78,7 +78,7 @@ DEFAULTS: dict[str, Any] = {
     "tie_word_embeddings": False,
 }
 """The `config_defaults` that families with Llama's keys start from."""
-PLAIN_ROTARY = {"rope_type": "default", "rope_theta": 10000}
+DEFAULT_ROPE_PARAMETERS = {"rope_type": "default", "rope_theta": 10000}
 """The `rope_parameters` of a config that says nothing about them."""
 
 

@@ -25,7 +25,7 @@ class Attention(SelfAttention):
         elif kind != "full_attention":
             raise unknown("layer type", kind, ("full_attention", "chunked_attention"))
         self.qk_norm = QKVNorm(spec.head_dim, config.rms_norm_eps) if has_rope and config.use_qk_norm else None
-        if self.qk_norm and spec.rotary and spec.rotary.amplitude != 1:  # Else the norm commutes with RoPE.
+        if self.qk_norm and spec.rotary and spec.rotary.mscale != 1:  # Else the norm commutes with RoPE.
             raise ModelingError("use_qk_norm is not implemented with a RoPE scaling that changes the amplitude.")
         self.beta = config.attn_scale if config.attn_temperature_tuning and not has_rope else 0
         if (period := config.floor_scale) < 1:
@@ -39,8 +39,8 @@ class Attention(SelfAttention):
         if self.qk_norm:
             q, k = self.qk_norm(q, k)
         if self.beta:
-            gain = 1 + self.beta * ((batch.positions + 1) // self.period).float().log1p()
-            q = (q * gain[:, None]).to(q.dtype)
+            attn_scale = 1 + self.beta * ((batch.positions + 1) // self.period).float().log1p()
+            q = (q * attn_scale[:, None]).to(q.dtype)
         return self.o_proj(self.attention(q, k, v, batch), residual=residual)
 
 

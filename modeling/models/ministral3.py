@@ -24,8 +24,8 @@ class Attention(SelfAttention):
         self, x: Tensor, batch: ForwardBatch, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
         q, k, v = self.project(x, norm)
-        gain = 1 + self.beta * (batch.positions // self.trained_length).float().log1p()
-        return self.o_proj(self.attention((q * gain[:, None]).to(q.dtype), k, v, batch), residual=residual)
+        attn_scale = 1 + self.beta * (batch.positions // self.trained_length).float().log1p()
+        return self.o_proj(self.attention((q * attn_scale[:, None]).to(q.dtype), k, v, batch), residual=residual)
 
 
 class Model(llama.Model):

@@ -19,6 +19,6 @@ class Model(llama.Model):
     def feed_forward(self, config: Any, index: int) -> nn.Module:
         hidden, count = config.hidden_size, config.num_local_experts
         return MixtureOfExperts(
-            Router(hidden, count, Routing(config.num_experts_per_tok, norm=1)),
+            Router(hidden, count, Routing(config.num_experts_per_tok, norm_order=1)),
             Experts(count, hidden, config.intermediate_size, config.hidden_act),
         )

@@ -21,7 +21,7 @@ class Model(llama.Model):
     weight_rules: Rules = (
         Drop(r"^(mtp|(model\.)?visual)\."),
         Rename(r"^(model\.)?(language_model\.)?", ""),
-        *renames({"linear_attn": "self_attn", "conv1d.weight": "filters", "shared_expert": "shared_experts"}),
+        *renames({"linear_attn": "self_attn", "conv1d.weight": "conv_weight", "shared_expert": "shared_experts"}),
     )
     vision_class = Grids
     implemented = {"hidden_act": ("silu", "swish"), "attn_output_gate": (True,)}
@@ -57,7 +57,7 @@ class Model(llama.Model):
 def mixture(config: Any, normalised: bool) -> MixtureOfExperts:
     hidden, count = config.hidden_size, config.num_experts
     return MixtureOfExperts(
-        Router(hidden, count, Routing(config.num_experts_per_tok, norm=1 if normalised else None)),
+        Router(hidden, count, Routing(config.num_experts_per_tok, norm_order=1 if normalised else None)),
         Experts(count, hidden, config.moe_intermediate_size, config.hidden_act),
         GatedMLP(hidden, config.shared_expert_intermediate_size, config.hidden_act),
         gated=True,

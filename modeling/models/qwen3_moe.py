@@ -19,6 +19,6 @@ class Model(llama.Model):
         if not count or index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
             return super().feed_forward(config, index)
         return MixtureOfExperts(
-            Router(hidden, count, Routing(config.num_experts_per_tok, norm=1 if config.norm_topk_prob else None)),
+            Router(hidden, count, Routing(config.num_experts_per_tok, norm_order=1 if config.norm_topk_prob else None)),
             Experts(count, hidden, config.moe_intermediate_size, config.hidden_act),
         )

@@ -27,5 +27,5 @@ class Model(llama.Model):
         for level, layer in enumerate(self.layers, 1):
             x = layer(x, batch)
             if features and level < len(features.levels):
-                x.index_add_(0, features.places, features.levels[level])
+                x.index_add_(0, features.token_indices, features.levels[level])
         return self.norm(x)

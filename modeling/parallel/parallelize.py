@@ -16,7 +16,7 @@ def parallelize(model: CausalLM, options: LoadOptions, ranks: Ranks) -> list[str
     name = "tensor" if options.tensor_parallel > 1 else "expert"
     total = model.parameter_count
     details = (apply_tensor_parallel if name == "tensor" else apply_expert_parallel)(model, ranks)
-    held = model.parameter_count
-    model.parameters_on_other_ranks = total - held
-    lines.append(f"{name}_parallel={ranks.size}: rank {ranks.rank} holds {held:,} parameters")
+    local_count = model.parameter_count
+    model.parameters_on_other_ranks = total - local_count
+    lines.append(f"{name}_parallel={ranks.size}: rank {ranks.rank} holds {local_count:,} parameters")
     return lines + [f"  {line}" for line in [*details, "all else, with embeddings and head: whole on every rank"]]

@@ -49,40 +49,41 @@ class Ranks:
         group = self._groups.get("devices")
         return group is None or device.type == "cpu" or dist.get_backend(group) != "gloo"
 
-    def exchange(self, topic: str, *numbers: int) -> list[list[int]]:
+    def exchange(self, label: str, *numbers: int) -> list[list[int]]:
         """The `numbers` of each rank."""
         if self.size == 1:
             return [list(numbers)]
         message = torch.tensor(
-            [zlib.crc32(topic.encode()), *numbers, *[0] * (MESSAGE_NUMBERS - len(numbers))], device="cpu"
+            [zlib.crc32(label.encode()), *numbers, *[0] * (MESSAGE_NUMBERS - len(numbers))], device="cpu"
         )
         received = [torch.empty_like(message) for _ in range(self.size)]
         self._call(dist.all_gather, "hosts", received, message)
         messages = [tensor.tolist() for tensor in received]
-        if astray := [rank for rank, (checksum, *_) in enumerate(messages) if checksum != messages[self.rank][0]]:
+        if out_of_step := [rank for rank, (checksum, *_) in enumerate(messages) if checksum != messages[self.rank][0]]:
             raise ModelingError(
-                f"Rank {self.rank} is at {topic}, but rank {astray[0]} is not. Every rank must make the same calls."
+                f"Rank {self.rank} is at {label}, but rank {out_of_step[0]} is not. Every rank must make the same "
+                "calls."
             )
         return [values[: len(numbers)] for _, *values in messages]
 
-    def gather(self, topic: str, value: T) -> list[T]:
+    def gather(self, label: str, value: T) -> list[T]:
         """The `value` of each rank. It is pickled."""
         values = [value] * self.size
         if self.size > 1:
-            self.exchange(topic)
+            self.exchange(label)
             self._call(dist.all_gather_object, "hosts", values, value)
         return values
 
     @contextmanager
-    def together(self, topic: str) -> Iterator[None]:
+    def fail_together(self, label: str) -> Iterator[None]:
         """A block that fails on every rank if it fails on one."""
         try:
             yield
         except Exception as error:
             with suppress(ModelingError):
-                self.gather(topic, str(error))
+                self.gather(label, str(error))
             raise
-        for rank, problem in enumerate(self.gather(topic, None)):
+        for rank, problem in enumerate(self.gather(label, None)):
             if problem is not None:
                 raise ModelingError(f"On rank {rank}: {problem}")
 

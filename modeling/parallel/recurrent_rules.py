@@ -20,10 +20,10 @@ def shard_gated_delta(block: Block) -> str:
     value, gate = (spec.value_heads * spec.value_dim, scaled(values, spec.value_dim)), (spec.value_heads, values)
     block.shard_outputs(net.in_proj, *end_to_end([key, key, value, value, gate, gate]))
     block.shard_inputs(value[1])
-    block.shard(net, "filters", 0, *end_to_end([key, key, value]))
+    block.shard(net, "conv_weight", 0, *end_to_end([key, key, value]))
     for name in ("dt_bias", "A_log"):
         block.shard(net, name, 0, values)
-    net.widths = [len(net.filters), len(value[1]), len(values), len(values)]
+    net.widths = [len(net.conv_weight), len(value[1]), len(values), len(values)]
     net.recurrence.spec = replace(spec, key_heads=len(keys), value_heads=len(values))
     return f"{len(values)} of {spec.value_heads} value heads, on {len(keys)} of {spec.key_heads} key heads"
 
@@ -34,7 +34,7 @@ def shard_kda(block: Block) -> str:
     spec = net.recurrence.spec
     heads = block.own(spec.value_heads, "heads")
     channels = block.shard_linears({spec.value_heads: heads})
-    block.shard(net, "filters", 0, *end_to_end([(net.width, channels)] * 3))
+    block.shard(net, "conv_weight", 0, *end_to_end([(net.width, channels)] * 3))
     block.shard(net, "dt_bias", 0, channels)
     block.shard(net, "A_log", 2, heads)
     net.recurrence.spec = replace(spec, key_heads=len(heads), value_heads=len(heads))
@@ -47,14 +47,12 @@ def shard_mamba2(block: Block) -> str:
     spec = mixer.ssm.spec
     if mixer.norm and spec.widths[0] % (mixer.norm_size * block.ranks.size):
         raise CannotShard("its gated norm spans the heads of several ranks")
-    heads, groups = (
-        block.own(spec.heads, "Mamba-2 heads"),
-        block.own(spec.groups, "Mamba-2 groups", repeatable=True),
-    )
+    heads = block.own(spec.heads, "Mamba-2 heads")
+    groups = block.own(spec.groups, "Mamba-2 groups", repeatable=True)
     inner, state = (spec.widths[0], scaled(heads, spec.head_dim)), (spec.widths[1], scaled(groups, spec.state_size))
     block.shard_outputs(mixer.in_proj, *end_to_end([inner, inner, state, state, (spec.heads, heads)]))
     block.shard_inputs(inner[1])
-    for name in ("filters", "filter_bias"):
+    for name in ("conv_weight", "conv_bias"):
         block.shard(mixer, name, 0, *end_to_end([inner, state, state]))
     for name in ("dt_bias", "A_log", "D"):
         block.shard(mixer, name, 0, heads)
@@ -69,7 +67,7 @@ def shard_conv(block: Block) -> str:
         raise CannotShard("it is not in a ShortConv")
     spec = conv.convolution.spec
     channels = block.shard_linears()
-    for name in ("filters", "filter_bias"):
+    for name in ("conv_weight", "conv_bias"):
         block.shard(conv, name, 0, channels)
     conv.convolution.spec = replace(spec, channels=len(channels))
     return f"{len(channels)} of {spec.channels} channels"

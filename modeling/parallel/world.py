@@ -24,7 +24,7 @@ LATE_RANK = timedelta(hours=6)
 
 
 class World(NamedTuple):
-    everyone: Ranks = ALONE
+    all_ranks: Ranks = ALONE
     model: Ranks = ALONE
     """The neighbouring ranks that hold one copy of the weights between them."""
     tensor_parallel: bool = False
@@ -33,7 +33,7 @@ class World(NamedTuple):
     @property
     def dp_rank_and_size(self) -> tuple[int, int]:
         """This rank's data-parallel rank, and the number of engines that take separate requests."""
-        return self.everyone.rank // self.tp_group.size, self.everyone.size // self.tp_group.size
+        return self.all_ranks.rank // self.tp_group.size, self.all_ranks.size // self.tp_group.size
 
     @property
     def tp_group(self) -> Ranks:
@@ -80,8 +80,8 @@ def join(options: LoadOptions) -> World:
     with device.active():
         if not dist.is_initialized():
             _start(device)
-        everyone, model = _split(dist.group.WORLD, size, None), _split(dist.group.WORLD, width, device.torch)
-    return World(everyone, model, options.tensor_parallel > 1)
+        all_ranks, model = _split(dist.group.WORLD, size, None), _split(dist.group.WORLD, width, device.torch)
+    return World(all_ranks, model, options.tensor_parallel > 1)
 
 
 def _start(device: Device) -> None:

@@ -72,10 +72,10 @@ class Cases(ABC, Generic[SpecT]):
         """What `Backend.run` gets: a tuple of tensors from `draw`, of None, and of such tuples."""
 
     @abstractmethod
-    def define(self, spec: SpecT, inputs: Any, at: Tensor) -> Tensor:
-        """The outputs at the positions `at`, given one whole sequence in float64. It shares no code with a backend."""
+    def define(self, spec: SpecT, inputs: Any, positions: Tensor) -> Tensor:
+        """The outputs at `positions`, given one whole sequence in float64. It shares no code with a backend."""
 
-    def slack(self, spec: SpecT) -> float:
+    def tolerance_factor(self, spec: SpecT) -> float:
         """How many times the rounding error of plain attention a right backend may have."""
         return 1.0
 

@@ -14,7 +14,7 @@ def rotated(x: Tensor, rotary: RotarySpec, positions: Tensor | None = None) -> T
     positions = torch.arange(len(x)) if positions is None else positions
     by_pair = positions[:, None] if positions.dim() == 1 else positions[list(rotary.axes or ())].T
     angles = by_pair[:, None] * torch.tensor(rotary.frequencies)  # float32, as the models have them
-    turned = torch.complex(x[..., a], x[..., b]) * rotary.amplitude * torch.exp(1j * angles.double())
+    turned = torch.complex(x[..., a], x[..., b]) * rotary.mscale * torch.exp(1j * angles.double())
     x[..., a], x[..., b] = turned.real, turned.imag
     return x
 
@@ -31,15 +31,15 @@ def softmax(scores: Tensor, visible: Tensor, sinks: Tensor | None = None) -> Ten
 
 
 def attention(
-    spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None, at: Tensor | None = None
+    spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None, positions: Tensor | None = None
 ) -> Tensor:
-    """q, k, v and the result are [tokens, heads, size]. With `at`, the result has only those tokens."""
-    at = torch.arange(len(q)) if at is None else at
-    q, k, v = q[at].double(), k.double(), v.double()
+    """q, k, v and the result are [tokens, heads, size]. With `positions`, the result has only those tokens."""
+    positions = torch.arange(len(q)) if positions is None else positions
+    q, k, v = q[positions].double(), k.double(), v.double()
     if spec.rotary:
-        q, k = rotated(q, spec.rotary, at), rotated(k, spec.rotary)
+        q, k = rotated(q, spec.rotary, positions), rotated(k, spec.rotary)
     k, v = (cached(x, spec.cache_dtype).repeat_interleave(spec.heads // spec.kv_heads, 1) for x in (k, v))
-    distance = at[:, None] - torch.arange(len(k))
+    distance = positions[:, None] - torch.arange(len(k))
     scores = torch.einsum("qhd,khd->hqk", q, k) * spec.scale
     if spec.soft_cap:
         scores = spec.soft_cap * (scores / spec.soft_cap).tanh()
@@ -49,8 +49,8 @@ def attention(
     return torch.einsum("hqk,khd->qhd", softmax(scores, visible, sinks), v)
 
 
-def convolution(x: Tensor, filters: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Causal and depthwise. x is [tokens, channels] and `filters` [channels, taps]."""
-    taps = filters.shape[1]
-    mixed = (torch.cat([x.new_zeros(taps - 1, x.shape[1]), x]).unfold(0, taps, 1) * filters).sum(-1)
-    return mixed if bias is None else mixed + bias
+def convolution(x: Tensor, conv_weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Causal and depthwise. x is [tokens, channels] and `conv_weight` [channels, taps]."""
+    kernel_size = conv_weight.shape[1]
+    output = (torch.cat([x.new_zeros(kernel_size - 1, x.shape[1]), x]).unfold(0, kernel_size, 1) * conv_weight).sum(-1)
+    return output if bias is None else output + bias

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modeling.arrays import Array, ceil_div, running_total
+from modeling.arrays import Array, ceil_div, cumsum_from_zero
 from modeling.attention import AttentionInputs, AttentionSpec, Backend, Capture, ForwardBatch, LayerState, Spec
 from modeling.attention.images import EncoderBatch, ImageBatch
 from modeling.attention.specs.cross import CrossAttentionInputs, CrossAttentionSpec
@@ -48,7 +48,7 @@ def _tensors(batch: ForwardBatch) -> list[Tensor]:
     return [tensor for tensor in tensors if isinstance(tensor, Tensor)]
 
 
-class _Player:
+class _ImageSteps:
     """Plays STEPS on one layer, whose storage starts full of NaN."""
 
     def __init__(self, backend: Backend, spec: Spec, device: torch.device, dtype: torch.dtype) -> None:
@@ -68,10 +68,12 @@ class _Player:
         return torch.randn(shape, generator=self._generator).to(self.dtype)
 
     def play(self, step_of: Callable[[_Step], tuple[ImageBatch, Any]], exact: Tensor) -> float:
-        done, worst, captured, plan = np.zeros(3, np.int64), 0.0, None, None
+        num_computed, worst, captured, plan = np.zeros(3, np.int64), 0.0, None, None
         for number, counts in enumerate(map(np.array, STEPS)):
-            images, inputs = step_of(step := _Step(done, counts))
-            batch = ForwardBatch.from_block_table(self._table, counts, done := done + counts, self._page)
+            images, inputs = step_of(step := _Step(num_computed, counts))
+            batch = ForwardBatch.from_block_table(
+                self._table, counts, num_computed := num_computed + counts, self._page
+            )
             static = number >= len(STEPS) - 2 and self.backend.capture(self.spec) >= Capture.DECODE
             batch = replace(batch, images=images, static=static)
             if captured:
@@ -105,37 +107,42 @@ def _attended(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, visible: Ten
     return torch.einsum("hqk,khd->qhd", weights.nan_to_num(), v)
 
 
-def _dense(player: _Player, spec: AttentionSpec) -> float:
+def _dense(steps: _ImageSteps, spec: AttentionSpec) -> float:
     assert spec.rotary
-    q, k, v = (player.draw(3, LENGTH, heads, spec.head_dim) for heads in (spec.heads, spec.kv_heads, spec.kv_heads))
+    q, k, v = (steps.draw(3, LENGTH, heads, spec.head_dim) for heads in (spec.heads, spec.kv_heads, spec.kv_heads))
     positions = torch.stack([*map(_mrope_positions, BLOCKS)])
     order, exact = torch.arange(LENGTH), []
     for i, blocks in enumerate(BLOCKS):
-        visible, at = order <= order[:, None], positions[i].T if spec.rotary.axes else None
+        visible, query_positions = order <= order[:, None], positions[i].T if spec.rotary.axes else None
         for first, end in blocks if spec.bidirectional else ():
             visible[first:end, first:end] = True
         visible &= order > order[:, None] - (spec.window or LENGTH)
-        queries, keys = (definition.rotated(x[i].double(), spec.rotary, at) for x in (q, k))
+        queries, keys = (definition.rotated(x[i].double(), spec.rotary, query_positions) for x in (q, k))
         exact.append(_attended(spec, queries, keys, v[i], visible))
 
     def step_of(step: _Step) -> tuple[ImageBatch, AttentionInputs]:
-        by_sequence = zip(BLOCKS, step.first, step.counts, running_total(step.counts)[:-1], strict=True)
-        blocks = [np.add(b, at - first) for spans, first, n, at in by_sequence for b in spans if 0 <= b[0] - first < n]
-        rope = step.take(positions).T.contiguous().int().to(player.device) if spec.rotary and spec.rotary.axes else None
+        by_sequence = zip(BLOCKS, step.first, step.counts, cumsum_from_zero(step.counts)[:-1], strict=True)
+        blocks = [
+            np.add(b, query_positions - first)
+            for spans, first, n, query_positions in by_sequence
+            for b in spans
+            if 0 <= b[0] - first < n
+        ]
+        rope = step.take(positions).T.contiguous().int().to(steps.device) if spec.rotary and spec.rotary.axes else None
         bidirectional = np.array(blocks) if blocks and spec.bidirectional else None
         images = ImageBatch(rope_positions=rope, blocks_host=bidirectional)
-        queries, keys, values = (step.take(x).to(player.device) for x in (q, k, v))
+        queries, keys, values = (step.take(x).to(steps.device) for x in (q, k, v))
         return images, AttentionInputs(queries, keys, values)
 
-    return player.play(step_of, torch.stack(exact))
+    return steps.play(step_of, torch.stack(exact))
 
 
-def _cross(player: _Player, spec: CrossAttentionSpec) -> float:
+def _cross(steps: _ImageSteps, spec: CrossAttentionSpec) -> float:
     """The first sequence has two images, of which the third shares one. The second has none."""
-    dense, device = spec.dense, player.device
+    dense, device = spec.dense, steps.device
     lists = torch.tensor([[6, 7, 2, 3], [0, 0, 0, 0], [2, 3, 0, 0]])
-    q = player.draw(3, LENGTH, dense.heads, dense.head_dim)
-    k, v = (player.draw(8, spec.tile_tokens, dense.kv_heads, dense.head_dim) for _ in "kv")
+    q = steps.draw(3, LENGTH, dense.heads, dense.head_dim)
+    k, v = (steps.draw(8, spec.tile_tokens, dense.kv_heads, dense.head_dim) for _ in "kv")
     first, counts = torch.zeros(2, 3, LENGTH, dtype=torch.int64)
     counts[0, :3], counts[0, 3:50], first[0, 50:], counts[0, 50:], counts[2, :43], counts[2, 43:] = 4, 2, 2, 1, 2, 1
     first[2, 44:] = 1
@@ -152,14 +159,14 @@ def _cross(player: _Player, spec: CrossAttentionSpec) -> float:
         images = ImageBatch(encoder=replace(encoder, new_pages=lists[0].to(device)))
         return images, CrossAttentionInputs(step.take(q).to(device), keys, values)
 
-    return player.play(step_of, torch.stack(exact))
+    return steps.play(step_of, torch.stack(exact))
 
 
 @torch.inference_mode()
 def check_images(backend: Backend, spec: Spec, device: torch.device, dtype: torch.dtype) -> float:
     """Check `backend` on one of FEATURES. Returns the largest error."""
-    player = _Player(backend, spec, device, dtype)
+    steps = _ImageSteps(backend, spec, device, dtype)
     if isinstance(spec, CrossAttentionSpec):
-        return _cross(player, spec)
+        return _cross(steps, spec)
     assert isinstance(spec, AttentionSpec)
-    return _dense(player, spec)
+    return _dense(steps, spec)

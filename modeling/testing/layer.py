@@ -65,15 +65,19 @@ class Layer:
         map_tensors(tensors.append, self._inputs)
         return [x for x in tensors if not any(x is per_token for per_token in self._draw.per_token)]
 
-    def define(self, sequence: Array, places: Array) -> None:
-        """Put the outputs for the tokens of `sequence` at `places` of `exact`."""
-        tokens, at = torch.from_numpy(sequence.copy()), torch.arange(len(sequence))
-        at = at if len(at) <= ALL_UP_TO else at[(at % 61 == 0) | (at >= len(at) - 40)]
+    def define(self, sequence: Array, indices: Array) -> None:
+        """Put the outputs for the tokens of `sequence` at `indices` of `exact`."""
+        tokens, positions = torch.from_numpy(sequence.copy()), torch.arange(len(sequence))
+        positions = (
+            positions
+            if len(positions) <= ALL_UP_TO
+            else positions[(positions % 61 == 0) | (positions >= len(positions) - 40)]
+        )
         inputs = map_tensors(lambda x: in_float64(self._take(x, tokens)), self._inputs)
-        outputs = self.cases.define(self.spec, inputs, at)
+        outputs = self.cases.define(self.spec, inputs, positions)
         if self.exact is None:
             self.exact = outputs.new_full((len(self._draw.per_token[0]), *outputs.shape[1:]), torch.nan)
-        self.exact[torch.from_numpy(places)[at]] = outputs
+        self.exact[torch.from_numpy(indices)[positions]] = outputs
 
     def inputs(self, tokens: Array) -> tuple[object, list[Tensor]]:
         """What the backend gets for these tokens, and the tensors among it."""
@@ -85,21 +89,21 @@ class Layer:
             views |= {id(x): piece.unflatten(1, x.shape[1:]) for x, piece in zip(group, pieces, strict=False)}
         tensors: list[Tensor] = []
 
-        def give(x: Tensor) -> Tensor:
+        def to_device(x: Tensor) -> Tensor:
             tensors.append(views[id(x)] if id(x) in views else self._take(x, chosen).to(self._device, copy=True))
             return tensors[-1]
 
-        return map_tensors(give, self._inputs), tensors
+        return map_tensors(to_device, self._inputs), tensors
 
     def recurrent(self) -> list[Tensor]:
         return [self.state[part.name] for part in self._parts if part.recurrent]
 
-    def spoil(self, window_pages: Sequence[int] | Array) -> None:
+    def poison(self, window_pages: Sequence[int] | Array) -> None:
         for part in self._filled_parts():
             for page in window_pages if isinstance(part.lifetime, LastTokens) else ():
                 self.state[part.name][page].fill_(self._filling)
 
-    def misuse(self, finished: bool) -> str | None:
+    def storage_problem(self, finished: bool) -> str | None:
         """What is wrong with the pages and rows that the backend has written, if anything is."""
         written = False
         for part in self._filled_parts():
@@ -108,9 +112,9 @@ class Layer:
             changed = np.flatnonzero((values != STALE if self._odd else ~values.isnan()).any(1))
             what = "row" if isinstance(part.lifetime, PerRequest) else "page"
             owned = self._pages.rows if what == "row" else [*self._pages.window_owned] if window else self._pages.owned
-            if len(stray := np.setdiff1d(changed, [0, *owned])):
+            if len(unowned := np.setdiff1d(changed, [0, *owned])):
                 hint = ". Window layers have their own pages, in `batch.window_table`" * window
-                return f"{what} {stray[0]} of {part.name} was written, which belongs to no request{hint}"
+                return f"{what} {unowned[0]} of {part.name} was written, which belongs to no request{hint}"
             written |= bool(len(changed))
         stored_nothing = finished and not written and self._filled_parts()
         return "nothing was stored in the layer's state" if stored_nothing else None

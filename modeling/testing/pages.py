@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modeling.arrays import Array, ceil_div, ranges, running_total, spread
+from modeling.arrays import Array, ceil_div, cumsum_from_zero, ranges, segment_indices
 from modeling.attention import ForwardBatch, PageTable
 from modeling.attention.batch import locate
 
@@ -45,11 +45,11 @@ class Pages:
         self.page_size, self._window = page_size, window
         random = np.random.default_rng(0)
         counts = ceil_div(lengths, page_size)
-        self._sequence, self._index = spread(counts)
-        total, self._first = len(self._index), running_total(counts)[:-1]
-        numbers = first_page + random.permutation(total * (2 if window else 1) + SPARE)
-        self.count = first_page + len(numbers)
-        self.owned, self._free = numbers[:total], list(numbers[total:-SPARE])
+        self._sequence, self._index = segment_indices(counts)
+        total, self._first = len(self._index), cumsum_from_zero(counts)[:-1]
+        ids = first_page + random.permutation(total * (2 if window else 1) + SPARE)
+        self.count = first_page + len(ids)
+        self.owned, self._free = ids[:total], list(ids[total:-SPARE])
         common = (self._sequence < sharing) & (self._index < shared // page_size)
         self.owned[common] = self.owned[self._index[common]]
         self._window_page = np.zeros(self.count, np.int64)
@@ -62,26 +62,26 @@ class Pages:
         self._host = np.zeros(2 * self._window_offset, np.int32)
         self._on_device = torch.zeros(len(self._host), dtype=torch.int32, device=device)
 
-    def _in_window(self, done: Array) -> Array:
-        return (self._index + 1) * self.page_size > done[self._sequence] - self._window + 1
+    def _in_window(self, num_computed: Array) -> Array:
+        return (self._index + 1) * self.page_size > num_computed[self._sequence] - self._window + 1
 
-    def reserve(self, done: Array, ends: Array) -> None:
-        """On the host, the pages for each sequence to go from `done` to `ends`."""
+    def reserve(self, num_computed: Array, ends: Array) -> None:
+        """On the host, the pages for each sequence to go from `num_computed` to `ends`."""
         entries = self._starts[self._sequence] + self._index
         needed = self._index * self.page_size < ends[self._sequence]
         self._host[entries[needed]] = self.owned[needed]
         if self._window:
-            needed &= self._in_window(done)
+            needed &= self._in_window(num_computed)
             for page in np.unique(self.owned[needed & (self._window_page[self.owned] == 0)]):
                 self._window_page[page] = self._free.pop()
                 self.window_owned.add(int(self._window_page[page]))
             self._host[self._window_offset + entries[needed]] = self._window_page[self.owned[needed]]
         self._reserved = self._host.copy()
 
-    def release(self, done: Array) -> Array:
+    def release(self, num_computed: Array) -> Array:
         """Let go of the window pages that no sequence can see any more, and return them."""
-        gone = np.setdiff1d(np.flatnonzero(self._window_page), self.owned[self._in_window(done)])
-        pages, self._window_page[gone] = self._window_page[gone], 0
+        released = np.setdiff1d(np.flatnonzero(self._window_page), self.owned[self._in_window(num_computed)])
+        pages, self._window_page[released] = self._window_page[released], 0
         self._free += list(pages)
         return pages
 
@@ -95,7 +95,11 @@ class Pages:
     def arrays(self, step: Step) -> dict[str, Array]:
         """What the device needs of a step."""
         positions, starts = ranges(step.first, step.counts), self._starts[step.sequences]
-        arrays = {"positions": positions, "q_starts": running_total(step.counts), "kv_lens": step.first + step.counts}
+        arrays = {
+            "positions": positions,
+            "q_starts": cumsum_from_zero(step.counts),
+            "kv_lens": step.first + step.counts,
+        }
         for name, page_starts in (("main", starts), ("window", starts + self._window_offset)):
             slots = locate(self._host, page_starts.repeat(step.counts), positions, self.page_size)
             arrays |= {f"{name}_starts": page_starts, f"{name}_slots": slots}
@@ -126,9 +130,11 @@ class Pages:
         )
 
 
-def step_of(done: Array, counts: Array, padding: Sequence[int], backwards: bool) -> Step:
+def step_of(num_computed: Array, counts: Array, padding: Sequence[int], backwards: bool) -> Step:
     live = np.flatnonzero(counts)[:: -1 if backwards else 1]
     none = np.zeros(len(padding), np.int64)
     return Step(
-        np.append(live, none - 1), np.append(done[live], none), np.append(counts[live], none + padding).astype(int)
+        np.append(live, none - 1),
+        np.append(num_computed[live], none),
+        np.append(counts[live], none + padding).astype(int),
     )

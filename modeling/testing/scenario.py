@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modeling.arrays import Array, ranges, running_total
+from modeling.arrays import Array, cumsum_from_zero, ranges
 from modeling.attention import Backend, Capture, ForwardBatch, LastTokens, LayerState, Plan, Spec
 from modeling.testing.layer import Layer
 from modeling.testing.pages import Pages, Step, step_of
@@ -66,7 +66,7 @@ class Scenario:
     ) -> None:
         specs = [specs] if isinstance(specs, Spec) else list(specs)
         self.backend, self.device, self.dtype, self._shared = backend, device, dtype, shared
-        self.done, self.worst = np.zeros(len(lengths), np.int64), 0.0
+        self.num_computed, self.worst = np.zeros(len(lengths), np.int64), 0.0
         self.outputs: dict[int, Tensor] = {}
         """The last layer's outputs by token, if it is batch-invariant."""
         self._specs = list(dict.fromkeys(specs))
@@ -76,7 +76,7 @@ class Scenario:
         lifetimes = [part.lifetime for spec in specs for part in backend.state(spec)]
         window = max((lifetime.count for lifetime in lifetimes if isinstance(lifetime, LastTokens)), default=0)
         sharing = sharing or len(lengths)
-        self._bounds = running_total(np.array(lengths))
+        self._bounds = cumsum_from_zero(np.array(lengths))
         self._pages = Pages(np.array(lengths), page_size, window, shared, sharing, first_page, device)
         self._tokens = np.arange(self._bounds[-1])
         """All sequences end to end, as indices into each layer's inputs."""
@@ -115,33 +115,33 @@ class Scenario:
         return self.verifies and not self.recurrent and all(map(self.backend.follows_positions, self._specs))
 
     def _define(self, sequence: int) -> None:
-        places = np.arange(*self._bounds[sequence : sequence + 2])
+        indices = np.arange(*self._bounds[sequence : sequence + 2])
         for layer in self.layers:
-            layer.define(self._tokens[places], places)
+            layer.define(self._tokens[indices], indices)
 
     def resume(self, *sequences: int) -> None:
         """Start `sequences` from the prefix cache, with a snapshot of the first sequence's recurrent state."""
         for sequence in sequences:
-            self.done[sequence] = self._shared
+            self.num_computed[sequence] = self._shared
             for part in self.recurrent:
                 part[self._pages.rows[sequence]] = part[self._pages.rows[0]]
 
     def replace(self, sequence: int) -> None:
         """Another request takes over the row and the pages of `sequence`."""
         tokens = slice(*self._bounds[sequence : sequence + 2])
-        self._tokens[tokens], self.done[sequence] = self._tokens[tokens][::-1].copy(), 0
+        self._tokens[tokens], self.num_computed[sequence] = self._tokens[tokens][::-1].copy(), 0
         self._define(sequence)
 
     def verify(self, counts: Sequence[int], accepted: Sequence[int], **options: Any) -> Any:
         """A step whose tokens past the `accepted` ones are wrong drafts. Recurrent state is then rolled back."""
-        before, saved = self.done, [part.clone() for part in self.recurrent]
+        before, saved = self.num_computed, [part.clone() for part in self.recurrent]
         plan = self.step(counts, accepted=accepted, verify=True, decode=False, **options)
         again = np.where(np.less(accepted, counts), accepted, 0)
         if saved and again.any():
             rows = self._pages.rows[np.flatnonzero(again)].tolist()
             for part, old in zip(self.recurrent, saved, strict=True):
                 part[rows] = old[rows]
-            self.done = np.where(again > 0, before, self.done)
+            self.num_computed = np.where(again > 0, before, self.num_computed)
             self.step(again.tolist(), padding=[2, 1], decode=False)
         return plan
 
@@ -163,43 +163,43 @@ class Scenario:
         """
         new = np.array(counts)
         kept = new if accepted is None else np.array(accepted)
-        step = step_of(self.done, new, padding, backwards)
-        known = step if behind is None else step_of(self.done - behind, new, padding, backwards)
+        step = step_of(self.num_computed, new, padding, backwards)
+        host_step = step if behind is None else step_of(self.num_computed - behind, new, padding, backwards)
         fields = {"decode": bool((step.counts == 1).all()), **fields}
-        sorts = [name for name in ("decode", "verify", "shared", "static") if fields.get(name)] or ["prefill"]
+        modes = [name for name in ("decode", "verify", "shared", "static") if fields.get(name)] or ["prefill"]
         lengths = (str(x[:8].tolist())[:-1] + (", ...]" if len(x) > 8 else "]") for x in (step.counts, step.first))
-        where = "in a {} step of {} tokens after {}".format(", ".join(sorts), *lengths)
+        where = "in a {} step of {} tokens after {}".format(", ".join(modes), *lengths)
 
-        self._pages.reserve(self.done, self.done + new)
-        batch, graph = self._plan(step, known, into, fields)
-        real = ranges(0 * step.counts, step.counts) < np.append(kept, 0)[step.sequences].repeat(step.counts)
-        places = np.where(real, ranges(self._bounds[step.sequences] + step.first, step.counts), 0)
-        tokens = np.where(real, self._tokens[places], np.arange(len(places)) % len(self._tokens))
+        self._pages.reserve(self.num_computed, self.num_computed + new)
+        batch, graph = self._plan(step, host_step, into, fields)
+        not_padding = ranges(0 * step.counts, step.counts) < np.append(kept, 0)[step.sequences].repeat(step.counts)
+        indices = np.where(not_padding, ranges(self._bounds[step.sequences] + step.first, step.counts), 0)
+        tokens = np.where(not_padding, self._tokens[indices], np.arange(len(indices)) % len(self._tokens))
         for layer in self.layers:
             location = f"in layer {layer.state.layer}, {where}"
-            self._run(layer, graph.captured[layer.spec], tokens, real, places[real], location)
+            self._run(layer, graph.captured[layer.spec], tokens, not_padding, indices[not_padding], location)
         arrays = self._pages.arrays(step)
-        if _host_arrays(batch) != _host_arrays(self._pages.batch(known, graph.tensors, **fields)) or any(
+        if _host_arrays(batch) != _host_arrays(self._pages.batch(host_step, graph.tensors, **fields)) or any(
             not np.array_equal(tensor.cpu(), arrays[name]) for name, tensor in graph.tensors.items()
         ):
             raise Mismatch(f"the batch was overwritten {where}")
         if self._pages.overwritten():
             raise Mismatch(f"the block table was overwritten {where}")
 
-        self.done = self.done + kept
-        gone = self._pages.release(self.done)
+        self.num_computed = self.num_computed + kept
+        released = self._pages.release(self.num_computed)
         for layer in self.layers:
-            layer.spoil(gone)
+            layer.poison(released)
         plan = graph.plans[self._specs[0]]
         if batch.static and into is None:
             self._graphs[id(plan)] = graph._replace(captured={spec: _captured(p) for spec, p in graph.plans.items()})
         return plan
 
-    def _plan(self, step: Step, known: Step, into: Any, fields: dict[str, Any]) -> tuple[ForwardBatch, _Graph]:
+    def _plan(self, step: Step, host_step: Step, into: Any, fields: dict[str, Any]) -> tuple[ForwardBatch, _Graph]:
         if into is None:
             self._pages.upload()
             tensors = {name: torch.from_numpy(x).to(self.device) for name, x in self._pages.arrays(step).items()}
-            batch = self._pages.batch(known, tensors, **fields)
+            batch = self._pages.batch(host_step, tensors, **fields)
             plans = {spec: self.backend.plan(spec, batch) for spec in self._specs}
             return batch, _Graph(tensors, plans, plans)
 
@@ -210,8 +210,8 @@ class Scenario:
                 graph.tensors[name].copy_(torch.from_numpy(x))
 
         graph = self._graphs[id(into)]
-        refill(known)
-        batch = self._pages.batch(known, graph.tensors, **fields)
+        refill(host_step)
+        batch = self._pages.batch(host_step, graph.tensors, **fields)
         for spec, plan in graph.plans.items():
             if self.backend.plan(spec, batch, into=plan) is not plan:
                 raise Mismatch("plan did not return the plan that it was to refill")
@@ -222,7 +222,7 @@ class Scenario:
         refill(step)
         return batch, graph if self.capture else graph._replace(captured=graph.plans)
 
-    def _run(self, layer: Layer, plan: Any, tokens: Array, real: Array, places: Array, where: str) -> None:
+    def _run(self, layer: Layer, plan: Any, tokens: Array, not_padding: Array, indices: Array, where: str) -> None:
         assert layer.exact is not None
         inputs, input_tensors = layer.inputs(tokens)
         before = [x.clone() for x in input_tensors]
@@ -231,7 +231,7 @@ class Scenario:
         if (out.shape, out.dtype, out.device) != (shape, self.dtype, input_tensors[0].device):
             actual = f"{out.dtype} {list(out.shape)} on {out.device}"
             raise Mismatch(f"the output is {actual}, not {self.dtype} {list(shape)} on {input_tensors[0].device}")
-        out, exact = out.cpu()[real].flatten(1), layer.exact[places].flatten(1)
+        out, exact = out.cpu()[not_padding].flatten(1), layer.exact[indices].flatten(1)
         if not all(map(torch.equal, input_tensors, before)):
             raise Mismatch(f"the inputs were overwritten {where}")
         for x in input_tensors:  # The runtime uses their memory again.
@@ -239,13 +239,13 @@ class Scenario:
         defined = ~exact[:, 0].isnan()
         errors = (out - exact).norm(dim=1) / exact.norm(dim=1).clamp(min=1e-30)
         error = float(torch.where(defined, errors, 0 * out.double().sum(1)).max())
-        if not error <= TOLERANCE[self.dtype] * layer.cases.slack(layer.spec):
+        if not error <= TOLERANCE[self.dtype] * layer.cases.tolerance_factor(layer.spec):
             raise Mismatch(f"error {error:.1e} {where}")
         self.worst = max(self.worst, error)
         if layer.spec.traits.invariant:
-            self.outputs |= dict(zip(places.tolist(), out, strict=True))
+            self.outputs |= dict(zip(indices.tolist(), out, strict=True))
 
     def check_storage(self) -> None:
         for layer in self.layers:
-            if problem := layer.misuse(finished=bool(self.done.any())):
+            if problem := layer.storage_problem(finished=bool(self.num_computed.any())):
                 raise Mismatch(problem)

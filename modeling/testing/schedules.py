@@ -101,7 +101,7 @@ def shared_prefix(harness: Harness) -> None:
         if scenario.recurrent:
             scenario.step([shared, 0, 0])
         scenario.resume(1, 2)
-        scenario.step([shared + 3 - int(scenario.done[0]), 1, 7], backwards=backwards)
+        scenario.step([shared + 3 - int(scenario.num_computed[0]), 1, 7], backwards=backwards)
         scenario.step([1, 1, 1], shared=_prefixes(1, 2, shared))
         scenario.step([1, 1, 1], shared=_prefixes(0, 3, shared))
 
@@ -201,9 +201,9 @@ def prefill_graph(harness: Harness) -> None:
 
 def batch_invariance(harness: Harness) -> None:
     """`deterministic=True`: a token's output has the same bits in any batch and chunk."""
-    together, apart = harness.start([70, 20]), harness.start([70, 20])
-    together.step([70, 20])
+    batched, apart = harness.start([70, 20]), harness.start([70, 20])
+    batched.step([70, 20])
     for counts in ([33, 0], [0, 18], [36, 1], [1, 1]):
         apart.step(counts)
-    if not all(torch.equal(out, apart.outputs[token]) for token, out in together.outputs.items()):
+    if not all(torch.equal(out, apart.outputs[token]) for token, out in batched.outputs.items()):
         raise Mismatch("a token's output depends on its batch")

@@ -25,9 +25,9 @@ def start(cache, tokens, identity=None):
     match = cache.match(identity, ids(tokens[:-1]))
     rows = np.array([cache.open(identity, ids(tokens), len(tokens), match)])
     cache.restore(rows[0], match)
-    assert cache.grow(rows, np.array([len(tokens)]))
-    cache.publish(rows[0], len(tokens))
-    cache.settle(rows, np.array([len(tokens)]))
+    assert cache.allocate_slots(rows, np.array([len(tokens)]))
+    cache.cache_full_pages(rows[0], len(tokens))
+    cache.free_unneeded_pages(rows, np.array([len(tokens)]))
     cache.check()
     return int(rows[0])
 
@@ -79,10 +79,10 @@ def test_carried_state_resumes_only_at_a_snapshot():
     cache = manager((*DENSE, StatePart("state", (3,), PerRequest())), copies=copies, snapshots=1)
     row = start(cache, [1, 2, 3])
     assert cache.match(None, ids([1, 2, 3]))[:2] == (0, 3)
-    cache.snapshot(row, 3, wanted=True)
+    cache.snapshot(row, 3, at_branch=True)
     other = start(cache, [1, 2, 3, 4, 5])
     assert copies == [(row, 5), (5, other)] and cached(cache, [1, 2, 9]) == 0
-    cache.snapshot(other, 5, wanted=True)
+    cache.snapshot(other, 5, at_branch=True)
     assert cached(cache, [1, 2, 3, 4]) == 0 and cached(cache, [1, 2, 3, 4, 5]) == 5
 
 
@@ -90,7 +90,7 @@ def test_guesses_push_out_wanted_snapshots_only_until_they_hold_half_the_rows():
     cache = manager((*DENSE, StatePart("state", (3,), PerRequest())), copies=[], snapshots=4, pages=40)
     for token in range(10):
         row = start(cache, [token] * 2)
-        cache.snapshot(row, 2, wanted=token < 4)
+        cache.snapshot(row, 2, at_branch=token < 4)
         cache.close(row)
     assert [token for token in range(10) if cached(cache, [token] * 2)] == [2, 3, 8, 9]
 
@@ -99,9 +99,9 @@ def test_a_scheduled_chunk_keeps_its_own_pages_when_another_row_closes():
     cache = manager()
     start(cache, [1, 2, 3])
     row, other = (cache.open(None, ids([1, 2, 3]), 3, cache.match(None, ids([]))) for _ in range(2))
-    cache.grow(np.array([row]), np.array([3]))
+    cache.allocate_slots(np.array([row]), np.array([3]))
     before = cache.table.pages_of(row, 0, 3).tolist()
-    cache.publish(row, 3)
+    cache.cache_full_pages(row, 3)
     cache.close(other)
     assert cache.table.pages_of(row, 0, 3).tolist() == before
 

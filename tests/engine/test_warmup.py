@@ -28,7 +28,7 @@ def use(lm):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_next", "deepseek_v4"])
 def test_its_steps_change_no_result(family, llama, stateful, monkeypatch):
-    monkeypatch.setattr(warmup, "TOY_PARAMETERS", 0)
+    monkeypatch.setattr(warmup, "MIN_PARAMETERS_FOR_WARMUP", 0)
     tiny = llama if family == "llama" else stateful(family)
     lm, prompt = (
         load(tiny.folder, TORCH.values[0], max_cache_tokens=256, chunk_tokens=32),
@@ -43,7 +43,7 @@ def test_its_steps_change_no_result(family, llama, stateful, monkeypatch):
 
 @pytest.mark.parametrize("setup", [REPLAYED, GPU_FLOAT32])
 def test_long_prefills_replay_its_graphs(setup, llama, monkeypatch):
-    monkeypatch.setattr(warmup, "TOY_PARAMETERS", 0)
+    monkeypatch.setattr(warmup, "MIN_PARAMETERS_FOR_WARMUP", 0)
     monkeypatch.setattr(warmup, "PREFILL_TOKENS", (512,))
     with load(llama.folder, setup, chunk_tokens=1024, max_cache_tokens=4096) as lm:
         warmup.warm_up(lm._engine)
@@ -98,7 +98,7 @@ print(sorted(kernel.cache_key for kernel in kernels[:: int(sys.argv[1])]))
 def test_a_first_call_compiles_and_captures_nothing(family, monkeypatch):
     import triton
 
-    monkeypatch.setattr(warmup, "TOY_PARAMETERS", 0)
+    monkeypatch.setattr(warmup, "MIN_PARAMETERS_FOR_WARMUP", 0)
     lm, compiled = modeling.from_config(CONFIGS[family], dtype=torch.bfloat16, max_cache_tokens=16384), []
     monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", lambda fn, **_: compiled.append(fn.name))
     captures = CudaGraphs.captures

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import modeling
 from modeling import ModelingError
 from modeling.api.images.files import open_image
-from modeling.evaluation.data.images import pictures
+from modeling.evaluation.data.images import images_of
 from modeling.evaluation.tasks import read_task
 from modeling.integrations.trainer import EvaluationCallback
 from tests.support.chat import published_template
@@ -159,7 +159,7 @@ def test_a_bad_row_is_named_before_a_model_is_loaded(folder, change, message):
 
 def read_images(data):
     return [
-        (example.prompt, *(open_image(p["image"]).size for p in pictures(example)))
+        (example.prompt, *(open_image(p["image"]).size for p in images_of(example)))
         for example in read_task(data, {}).examples
     ]
 

@@ -14,7 +14,7 @@ from tests.support.setups import DEVICE, GPU, needs_hopper, needs_triton
 SPECS = {
     "grouped": AttentionSpec(8, 2, 128, rotary=rotary(128)),
     "size 64": AttentionSpec(9, 3, 64, rotary=rotary(64)),
-    "odd sizes": AttentionSpec(6, 2, 24, value_dim=40, rotary=rotary(12, adjacent=True, offset=4, amplitude=1.2)),
+    "odd sizes": AttentionSpec(6, 2, 24, value_dim=40, rotary=rotary(12, adjacent=True, offset=4, mscale=1.2)),
     "size 256, window, cap": AttentionSpec(2, 1, 256, window=70, soft_cap=2.0, rotary=rotary(64)),
     "size 512": AttentionSpec(8, 1, 512, rotary=rotary(512)),
     "sinks, short window": AttentionSpec(4, 1, 64, window=5, sinks=True, scale=0.3),
@@ -77,7 +77,7 @@ def test_head_major_storage(backend):
 def test_shared_prefix_is_read_in_the_step_that_writes_it_and_once_in_decode(name, backend):
     shared = 1200 if GPU else 80
     case = start(backend, SPECS[name], torch.float16, [shared + 9] * 5, page=16, shared=shared)
-    case.done[1:] = shared
+    case.num_computed[1:] = shared
     case.step([shared + 3, 1, 2, 7, 4])
     groups = SharedPrefixes(np.array([0, 3]), np.array([2, 2]), np.array([shared, 48]))
     plan = case.step([1] * 5, shared=groups, static=True)

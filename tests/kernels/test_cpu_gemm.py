@@ -13,10 +13,10 @@ from modeling.kernels.reference.norm import Normalisation
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
 
 
-@pytest.mark.parametrize("maker", gemm.FORMS)
+@pytest.mark.parametrize("maker", gemm.VARIANTS)
 @pytest.mark.parametrize("outputs", [512, 331])
 def test_every_form_gives_the_product(maker, outputs, monkeypatch):
-    monkeypatch.setattr(gemm, "_forms_here", lambda: gemm.FORMS[maker])
+    monkeypatch.setattr(gemm, "_variants_for_this_cpu", lambda: gemm.VARIANTS[maker])
     torch.manual_seed(0)
     weight, bias = torch.randn(outputs, 400), torch.randn(outputs)
     for tokens in (0, 1, 2, 3, 7, 17, 48, 49, 131):
@@ -27,10 +27,10 @@ def test_every_form_gives_the_product(maker, outputs, monkeypatch):
             torch.testing.assert_close(found.double(), x.double() @ weight.double().T + bias, atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("maker", [*gemm.FORMS, "another"])
+@pytest.mark.parametrize("maker", [*gemm.VARIANTS, "another"])
 @torch.inference_mode()
 def test_a_lone_token_gets_what_it_would_among_others(maker, monkeypatch):
-    monkeypatch.setattr(gemm, "_forms_here", lambda: gemm.FORMS.get(maker, {}))
+    monkeypatch.setattr(gemm, "_variants_for_this_cpu", lambda: gemm.VARIANTS.get(maker, {}))
     torch.manual_seed(0)
     weight, gain, x = torch.randn(512, 400) / 20, torch.randn(400), 3 * torch.randn(2, 800)[:, ::2]
     norms = [None, Normalisation(gain, 0.5), Normalisation(gain, 0.5, gain, True), Normalisation(gain, 0.5, offset=1)]

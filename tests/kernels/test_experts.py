@@ -14,9 +14,9 @@ TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.2e-2}
 DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 ROUTINGS = {
     "softmax": Routing(3),
-    "2-norm": Routing(2, norm=2.0),
+    "2-norm": Routing(2, norm_order=2.0),
     "best of groups": Routing(3, scale=1.5, groups=3, top_groups=2),
-    "best two of groups": Routing(5, "sigmoid", 1, 2.5, groups=6, top_groups=3, group_best=2),
+    "best two of groups": Routing(5, "sigmoid", 1, 2.5, groups=6, top_groups=3, top_k_per_group=2),
     "softplus": Routing(4, "sqrt_softplus", 1),
 }
 

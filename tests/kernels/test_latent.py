@@ -15,7 +15,7 @@ from tests.support.setups import DEVICE, needs_triton
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 BACKENDS = ["torch", pytest.param("triton", marks=needs_triton)]
-SMALL = LatentSpec(3, 40, 16, 24, RotarySpec((1.0, 0.3, 0.01), adjacent=True, amplitude=1.1), 0.2)
+SMALL = LatentSpec(3, 40, 16, 24, RotarySpec((1.0, 0.3, 0.01), adjacent=True, mscale=1.1), 0.2)
 FULL = LatentSpec(16, 512, 128, 128, RotarySpec(tuple(0.75**i for i in range(32)), adjacent=True), 0.1)
 
 
@@ -23,12 +23,12 @@ def turn(x, rotary):
     frequencies = torch.tensor(rotary.frequencies, device=DEVICE)
     angles = (torch.arange(len(x), device=DEVICE)[:, None, None] * frequencies).double()
     a, b = (x[..., ::2], x[..., 1::2]) if rotary.adjacent else x.chunk(2, -1)
-    return torch.cat([a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin()], -1) * rotary.amplitude
+    return torch.cat([a * angles.cos() - b * angles.sin(), b * angles.cos() + a * angles.sin()], -1) * rotary.mscale
 
 
-def definition(spec, q, latent, key, expansion, new):
-    q, latent, key, expansion = q.double(), latent.double(), key.double(), expansion.double()
-    keys, values = torch.einsum("kr,hdr->khd", latent, expansion).split([spec.nope_dim, spec.value_dim], -1)
+def definition(spec, q, latent, key, kv_b_weight, new):
+    q, latent, key, kv_b_weight = q.double(), latent.double(), key.double(), kv_b_weight.double()
+    keys, values = torch.einsum("kr,hdr->khd", latent, kv_b_weight).split([spec.nope_dim, spec.value_dim], -1)
     scores = torch.einsum("qhd,khd->hqk", q[-new:, :, : spec.nope_dim], keys)
     turned = turn(q[..., spec.nope_dim :], spec.rotary)[-new:], turn(key[:, None], spec.rotary)[:, 0]
     scores += torch.einsum("qhd,kd->hqk", *turned)
@@ -52,7 +52,7 @@ def check(name, spec, dtype, requests, page=1, shared=0):
     latent[:, :shared], key[:, :shared], table[:, : shared // page] = (
         latent[0, :shared].clone(), key[0, :shared].clone(), table[0, : shared // page].clone(),
     )  # fmt: skip
-    expansion = (torch.randn(spec.heads, spec.nope_dim + spec.value_dim, spec.rank) * spec.rank**-0.5).to(q)
+    kv_b_weight = (torch.randn(spec.heads, spec.nope_dim + spec.value_dim, spec.rank) * spec.rank**-0.5).to(q)
     state = LayerState(0, {"latents": q.new_full((table.numel() + 1, page, *spec.state()[0].shape), torch.nan)})
 
     for starts, ends in ((0 * new, lengths - new), (lengths - new, lengths)):
@@ -62,9 +62,9 @@ def check(name, spec, dtype, requests, page=1, shared=0):
             batch = replace(batch, shared=SharedPrefixes(*np.array([[0], [len(new)], [shared]])), static=True)
         inputs = (torch.cat([x[i, starts[i] : ends[i]] for i in active]) for x in (q, latent, key))
         plan = backend.plan(spec, batch)
-        found = backend.run(spec, LatentInputs(*inputs, expansion), state, plan)
+        found = backend.run(spec, LatentInputs(*inputs, kv_b_weight), state, plan)
     exact = torch.cat(
-        [definition(spec, q[i, :n], latent[i, :n], key[i, :n], expansion, new[i]) for i, n in enumerate(lengths)]
+        [definition(spec, q[i, :n], latent[i, :n], key[i, :n], kv_b_weight, new[i]) for i, n in enumerate(lengths)]
     )
     assert ((found - exact).flatten(1).norm(dim=1) / exact.flatten(1).norm(dim=1)).max() < TOLERANCE[dtype]
     return plan

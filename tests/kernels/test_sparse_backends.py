@@ -21,7 +21,7 @@ SPECS = {
     "one KV head a head": AttentionSpec(2, 2, 256),
 }
 FEATURED = AttentionSpec(6, 2, 24, 20, soft_cap=3.0, sinks=True, alibi=(0.02, 0.01, 0.0, 0.03, 0.005, 0.01))
-TURNED = AttentionSpec(4, 2, 32, rotary=rotary(16, adjacent=True, offset=8, amplitude=1.1))
+TURNED = AttentionSpec(4, 2, 32, rotary=rotary(16, adjacent=True, offset=8, mscale=1.1))
 SMALL_HIP = {
     "sink_tokens": 3,
     "window": 9,

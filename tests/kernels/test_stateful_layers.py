@@ -27,7 +27,7 @@ gpu = pytest.mark.gpu
 
 
 def rotary(width, offset=0, adjacent=True):
-    return RotarySpec(tuple(0.7**i for i in range(width // 2)), adjacent, offset, amplitude=1.1)
+    return RotarySpec(tuple(0.7**i for i in range(width // 2)), adjacent, offset, mscale=1.1)
 
 
 def assert_near(found, exact, dtype):
@@ -65,9 +65,9 @@ def make_inputs(spec, count, dtype, seed):
         return Mamba2Inputs(mixed, draw(channels, spec.conv_kernel), draw(channels), dt, *by_head)
     if isinstance(spec, IndexedSpec):
         mla = spec.latent
-        expansion = draw(mla.heads, mla.nope_dim + mla.value_dim, mla.rank, scale=mla.rank**-0.5)
+        kv_b_weight = draw(mla.heads, mla.nope_dim + mla.value_dim, mla.rank, scale=mla.rank**-0.5)
         q, key = draw(count, mla.heads, mla.head_dim), draw(count, mla.rotary.width)
-        latent = LatentInputs(q, draw(count, mla.rank), key, expansion)
+        latent = LatentInputs(q, draw(count, mla.rank), key, kv_b_weight)
         return IndexedInputs(latent, queries(spec.indexer), draw(count, spec.indexer.size))
     return CompressedInputs(
         draw(count, spec.heads, spec.size),

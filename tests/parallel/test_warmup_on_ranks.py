@@ -10,7 +10,7 @@ PROMPT = tokens(7, 0)
 
 def warmed(rank, folder, **options):
     with pytest.MonkeyPatch.context() as patch, load(folder, max_cache_tokens=256, **options) as lm:
-        patch.setattr(warmup, "TOY_PARAMETERS", 0)
+        patch.setattr(warmup, "MIN_PARAMETERS_FOR_WARMUP", 0)
         patch.setattr(warmup, "DECODE_REQUESTS", (1, 2))
         patch.setattr(warmup, "PREFILL_TOKENS", (16,))
         warmup.warm_up(lm._engine)

@@ -95,6 +95,6 @@ def test_interleaving_keeps_the_values_whether_codes_are_copied_or_rounded(input
     )
     plain.copy_(values)
     for weight in (copied.copy_(plain), rounded.copy_(values)):
-        assert not torch.equal(weight.parts.codes, plain.parts.codes)
+        assert not torch.equal(weight.parts.qweight, plain.parts.qweight)
         assert torch.equal(weight.unpacked(), plain.unpacked())
         assert torch.equal(weight[1, 2:5, 8:24], plain.unpacked()[1, 2:5, 8:24])

@@ -149,11 +149,11 @@ def test_declared_fp8_inputs_are_rounded_at_every_batch_size(declared, tokens):
 def test_the_fp8_product_is_that_of_the_rounded_inputs(tokens):
     weight = packed(Scheme("e4m3", rounds_inputs=True), 2064, 2040, dtype=torch.bfloat16)
     x, norm = randn(tokens, 2040, dtype=torch.bfloat16), Normalisation(randn(2040, dtype=torch.bfloat16), 1e-5)
-    residual, (codes, scales) = (
+    residual, (qweight, scales) = (
         randn(tokens, 2064, dtype=x.dtype),
         rounding.quantise_to_fp8(x, Rounding("e4m3"), norm, 2040),
     )
-    rounded, normed = codes.double() * scales[:, None], normalise(x.float(), norm).double()
+    rounded, normed = qweight.double() * scales[:, None], normalise(x.float(), norm).double()
     assert (rounded - normed).norm() <= 2**-5 * normed.norm()
     product = rounded @ weight.double().T
     assert_near(linear.linear(x, weight, None, norm, GATED), activate(product, GATED))

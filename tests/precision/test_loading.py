@@ -94,9 +94,9 @@ def test_scales_in_another_shard_and_filler_biases(llama, tmp_path):
     [
         ("fp8-block", "weight_scale_inv", None, "one tensor of scales"),
         ("fp8-block", "weight_scale_inv", lambda scales: scales[:1], r"weight_scale_inv is \[1, 2\]"),
-        ("fp8-block", "weight", lambda codes: torch.full_like(codes, torch.nan), "NaN"),
-        ("fp8-block", "weight", lambda codes: codes.to(torch.float8_e5m2), "e5m2|no place"),
-        ("fp8-block", "weight", lambda codes: codes.to(torch.int8), "weight_scale_inv is"),
+        ("fp8-block", "weight", lambda qweight: torch.full_like(qweight, torch.nan), "NaN"),
+        ("fp8-block", "weight", lambda qweight: qweight.to(torch.float8_e5m2), "e5m2|no place"),
+        ("fp8-block", "weight", lambda qweight: qweight.to(torch.int8), "weight_scale_inv is"),
         ("awq", "qzeros", None, "lacks its model.layers.0.mlp.up_proj.qzeros"),
         ("awq", "scales", lambda scales: scales.T, "scales is"),
         ("awq", "qweight", lambda words: words.flatten(), "cannot be read"),

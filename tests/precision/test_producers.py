@@ -85,7 +85,7 @@ def test_deepseek_v4_may_name_its_expert_dtype_in_either_place():
     settings = {"quant_method": "fp8", "weight_block_size": [128, 128], "scale_fmt": "ue8m0"}
     beside = format_of(transformers.DeepseekV4Config(quantization_config=settings, expert_dtype="fp4"))
     assert beside == parse_format(settings | {"expert_dtype": "fp4"}, "The config")
-    assert beside.experts.code == "e2m1" and beside.linears.code == "e4m3"
+    assert beside.experts.quant_type == "e2m1" and beside.linears.quant_type == "e4m3"
     with pytest.raises(ModelingError, match="expert_dtype"):
         parse_format(settings | {"expert_dtype": "int2"}, "The config")
 

@@ -48,7 +48,7 @@ def model(config, target, steps=STEPS, context=0, **options):
             requests = min(requests, engine.layout.requests)
             zeros, counts = np.zeros(requests, np.int64), (tokens + np.arange(requests)) // requests
             plan = StepPlan(zeros, zeros, zeros + context, counts, requests * (tokens == requests), np.arange(requests))
-            engine.runner.rehearse(plan, engine.scheduler.running)
+            engine.runner.dummy_run(plan, engine.scheduler.running)
             engine.runner._tokens.put_sampled(torch.tensor([0]), torch.zeros(1, dtype=torch.int32))
 
 

@@ -49,13 +49,15 @@ class Eagle3:
             n: t.double() if t.is_floating_point() else t for n, t in load_file(folder / "model.safetensors").items()
         }
 
-    def fuse(self, taps):
-        w, taps = self.w, taps.double()
+    def fuse(self, aux_layer_ids):
+        w, aux_layer_ids = self.w, aux_layer_ids.double()
         if self.config["norm_before_fc"]:
-            taps = rms_norm(taps, w["input_norm.weight"])
+            aux_layer_ids = rms_norm(aux_layer_ids, w["input_norm.weight"])
         if self.config["fc_norm"]:
-            taps = torch.cat([rms_norm(x, w[f"fc_norm.{i}.weight"]) for i, x in enumerate(taps.split(32, -1))], -1)
-        return taps @ w["fc.weight"].T
+            aux_layer_ids = torch.cat(
+                [rms_norm(x, w[f"fc_norm.{i}.weight"]) for i, x in enumerate(aux_layer_ids.split(32, -1))], -1
+            )
+        return aux_layer_ids @ w["fc.weight"].T
 
     @torch.no_grad()
     def features(self, ids):

@@ -39,7 +39,7 @@ def speculating(folder, setup=None, draft_tokens=16, **options):
 
 def with_script(lm, prompts=(), outputs=(), least=0, most=5, wrong=0.25):
     """With no prompts, it stops drafting."""
-    drafter = lm._engine.feature(Speculator).drafter
+    drafter = lm._engine.extension(Speculator).drafter
     drafter.__init__([[*p, *out.token_ids] for p, out in zip(prompts, outputs, strict=True)], least, most, wrong)
     return lm
 

@@ -45,7 +45,7 @@ def main():
         seen.add((self, str(specialisation), str(launch)))
 
     engine = SimpleNamespace(context=8192, chunk_tokens=8192, layout=SimpleNamespace(tokens=1 << 20, requests=1024))
-    warm_up_tokens = {int(step.counts.sum()) for step in warmup._steps(engine)}
+    warm_up_tokens = {int(step.query_lens.sum()) for step in warmup._steps(engine)}
     JITFunction.run = record
     for scheme in schemes:
         shapes = ((1024, 1024), (6144, 4096), (28672, 4096), (4096, 14336))

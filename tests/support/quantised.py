@@ -30,23 +30,23 @@ def fp8(stem, weight, block=None, ending="weight_scale_inv", exponents=False):
     scales = peaks / 448 * (1 + torch.rand(peaks.shape))
     scales = scales.log2().ceil().exp2() if exponents else scales
     each = scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[: weight.shape[0], : weight.shape[1]]
-    codes = (weight / each).to(torch.float8_e4m3fn)
+    qweight = (weight / each).to(torch.float8_e4m3fn)
     scales = scales.to(torch.float8_e8m0fnu) if exponents else scales
-    return {f"{stem}.weight": codes, f"{stem}.{ending}": scales}, codes.float() * each
+    return {f"{stem}.weight": qweight, f"{stem}.{ending}": scales}, qweight.float() * each
 
 
 def _four_bits(inputs, outputs, groups, lowest_zero=0):
     """Random codes of [in, out], with scales that keep the size of a tiny model's weights."""
     count = int(groups.max()) + 1
-    codes, zeros = torch.randint(16, (inputs, outputs)), torch.randint(lowest_zero, 16, (count, outputs))
+    qweight, zeros = torch.randint(16, (inputs, outputs)), torch.randint(lowest_zero, 16, (count, outputs))
     scales = (0.02 + 0.03 * torch.rand(count, outputs)).half()
-    return codes, zeros, scales, ((codes - zeros[groups]) * scales.float()[groups]).T.contiguous()
+    return qweight, zeros, scales, ((qweight - zeros[groups]) * scales.float()[groups]).T.contiguous()
 
 
 def awq(stem, weight, group=32):
     (outputs, inputs), order = weight.shape, (0, 2, 4, 6, 1, 3, 5, 7)
-    codes, zeros, scales, values = _four_bits(inputs, outputs, torch.arange(inputs) // group)
-    tensors = {"qweight": words(codes, order), "qzeros": words(zeros, order), "scales": scales}
+    qweight, zeros, scales, values = _four_bits(inputs, outputs, torch.arange(inputs) // group)
+    tensors = {"qweight": words(qweight, order), "qzeros": words(zeros, order), "scales": scales}
     return {f"{stem}.{name}": tensor for name, tensor in tensors.items()}, values
 
 
@@ -56,27 +56,27 @@ def gptq(stem, weight, group=32, shuffle=None):
     groups = torch.arange(inputs) // (inputs if group == -1 else group)
     if shuffle:
         groups = groups[torch.randperm(inputs, generator=torch.Generator().manual_seed(shuffle(stem)))]
-    codes, zeros, scales, values = _four_bits(inputs, outputs, groups, lowest_zero=1)
-    tensors = {"qweight": words(codes.T).T, "qzeros": words(zeros - 1), "scales": scales, "g_idx": groups.int()}
+    qweight, zeros, scales, values = _four_bits(inputs, outputs, groups, lowest_zero=1)
+    tensors = {"qweight": words(qweight.T).T, "qzeros": words(zeros - 1), "scales": scales, "g_idx": groups.int()}
     return {f"{stem}.{name}": tensor for name, tensor in tensors.items()}, values
 
 
 def w4a16(stem, weight):
     outputs, inputs = weight.shape
-    codes, zeros, scales, values = _four_bits(inputs, outputs, torch.arange(inputs) // 32)
-    tensors = {"packed": words(codes.T), "zero_point": words(zeros).T, "scale": scales.T}
+    qweight, zeros, scales, values = _four_bits(inputs, outputs, torch.arange(inputs) // 32)
+    tensors = {"packed": words(qweight.T), "zero_point": words(zeros).T, "scale": scales.T}
     return {f"{stem}.weight_{name}": tensor for name, tensor in tensors.items()}, values
 
 
 def _fp4(*rows, inputs):
-    codes = torch.randint(256, (*rows, inputs // 2), dtype=torch.uint8)
-    return codes, torch.randint(122, 125, (*rows, inputs // 32), dtype=torch.uint8)
+    qweight = torch.randint(256, (*rows, inputs // 2), dtype=torch.uint8)
+    return qweight, torch.randint(122, 125, (*rows, inputs // 32), dtype=torch.uint8)
 
 
 def mxfp4(stem, weight):
     experts, inputs, outputs = weight.shape
-    codes, scales = _fp4(experts, outputs, inputs=inputs)
-    blocks = codes.unflatten(-1, (-1, 16))
+    qweight, scales = _fp4(experts, outputs, inputs=inputs)
+    blocks = qweight.unflatten(-1, (-1, 16))
     values = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).float()
     return {f"{stem}_blocks": blocks, f"{stem}_scales": scales}, values
 
@@ -84,10 +84,10 @@ def mxfp4(stem, weight):
 def deepseek_v4(stem, weight):
     if ".experts." not in stem:
         return fp8(stem, weight, (32, 32), "scale", exponents=True)
-    codes, scales = _fp4(len(weight), inputs=weight.shape[1])
-    codes, scales = codes.view(torch.int8), scales.view(torch.float8_e8m0fnu)
-    values = Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32)
-    return {f"{stem}.weight": codes, f"{stem}.scale": scales}, values
+    qweight, scales = _fp4(len(weight), inputs=weight.shape[1])
+    qweight, scales = qweight.view(torch.int8), scales.view(torch.float8_e8m0fnu)
+    values = Fp8Dequantize(None)._dequantize_one(qweight, scales, torch.float32)
+    return {f"{stem}.weight": qweight, f"{stem}.scale": scales}, values
 
 
 def by_input(stem):

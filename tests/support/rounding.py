@@ -39,8 +39,10 @@ def by_transformers(x, group=None, scale_fmt="float"):
     group = group or x.shape[1]
     config = SimpleNamespace(weight_block_size=(1, group), scale_fmt=scale_fmt)
     filled = F.pad(x.float().cpu(), (0, -x.shape[1] % group))
-    codes, scales = Fp8Quantize(SimpleNamespace(quantization_config=config))._quantize_one("x.weight", filled).values()
-    return (codes.float() * scales.float().repeat_interleave(group, 1))[:, : x.shape[1]]
+    qweight, scales = (
+        Fp8Quantize(SimpleNamespace(quantization_config=config))._quantize_one("x.weight", filled).values()
+    )
+    return (qweight.float() * scales.float().repeat_interleave(group, 1))[:, : x.shape[1]]
 
 
 class RoundedInputs(TorchFunctionMode):

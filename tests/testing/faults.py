@@ -322,13 +322,13 @@ FAULTS = {
     "short convolution, no bias": {"needs a bias": after(lambda inputs, *_: inputs.bias.float())},
     "Mamba-2": {
         "drops the time step's limit": misreads(dt_limit=lambda _: (0.0, np.inf)),
-        "keeps each layer's first rates": keeps_for_each_layer("log_rate"),
+        "keeps each layer's first rates": keeps_for_each_layer("A_log"),
     },
     "one KV head, own scale": {"takes the default scale": misreads(scale=lambda _: 0.0)},
     "partial, adjacent rotary": {
         "pairs the halves": rotary(adjacent=False),
         "drops the offset": rotary(offset=0),
-        "drops the amplitude": rotary(amplitude=1.0),
+        "drops the amplitude": rotary(mscale=1.0),
     },
     "large scores": {
         "takes exp without its maximum": Planted(

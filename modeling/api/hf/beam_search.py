@@ -17,7 +17,7 @@ from modeling.api.hf.logits_processors import apply_processors, logits_processor
 from modeling.api.hf.padding import Padded
 from modeling.api.hf.unimplemented import NoCache
 from modeling.engine.engine import Engine
-from modeling.engine.limits import check_fits, check_room
+from modeling.engine.limits import check_fits, check_free_memory
 from modeling.engine.multimodal.prompt import PromptImages
 from modeling.engine.request import Job, Request
 from modeling.errors import ModelingError
@@ -68,7 +68,7 @@ def beam_search(engine: Engine, batch: Padded, settings: GenerateSettings, token
         raise ModelingError("Beam search is not implemented with expert_parallel.")
     if kept > batch.vocabulary * width or width > batch.vocabulary:
         raise ModelingError(f"num_beams={width} is too many for a vocabulary of {batch.vocabulary}.")
-    check_room(
+    check_free_memory(
         engine.device, 16 * rows * width * batch.vocabulary, f"The scores of {rows * width:,} beams", "Use fewer."
     )
     check_fits(Request(max(batch.rows, key=len), count), engine.layout)
@@ -114,18 +114,18 @@ def _padded(rows: Sequence[tuple[int, ...]], pad: int) -> Tensor:
 def _next_logits(engine: Engine, batch: Padded, beams: Sequence[_Beam], salt: Hashable) -> Tensor:
     logits = torch.empty(len(beams), batch.vocabulary, dtype=torch.float32, device=engine.device.torch)
 
-    def keep(place: int, _: Any, row_logits: Tensor) -> Tensor:
-        logits[place] = row_logits
+    def keep(idx: int, _: Any, row_logits: Tensor) -> Tensor:
+        logits[idx] = row_logits
         return row_logits
 
     requests = []
-    for place, beam in enumerate(beams):
-        row = place * len(batch.rows) // len(beams)
+    for idx, beam in enumerate(beams):
+        row = idx * len(batch.rows) // len(beams)
         tokens, images = np.concatenate([batch.rows[row], np.array(beam.tokens, np.int32)]), batch.images[row]
         request = Request(
             tokens,
             max_new_tokens=1,
-            logits_processor=partial(keep, place),
+            logits_processor=partial(keep, idx),
             cache_salt=salt,
             has_siblings=True,
             adapter=batch.adapters[row],

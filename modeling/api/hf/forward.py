@@ -14,7 +14,7 @@ from modeling.api.hf.unimplemented import NoCache
 from modeling.api.scoring import head_rows
 from modeling.arrays import Array, upload
 from modeling.engine.engine import Engine
-from modeling.engine.limits import check_room
+from modeling.engine.limits import check_free_memory
 from modeling.engine.request import Job, Request
 from modeling.engine.runner.hidden_states import blocks_of
 from modeling.engine.scheduling.scheduler import not_finite
@@ -27,17 +27,17 @@ _OPTIONS = ("position_ids", "logits_to_keep", "output_hidden_states", "use_cache
 def _targets(batch: Padded, labels: Any) -> tuple[Array, Array]:
     """The flat places whose logits predict a label, and those labels. Padding neither predicts nor is predicted."""
     flat = integer_matrix("labels", labels, batch.ids.shape).cpu().numpy().reshape(-1)
-    places = np.flatnonzero(batch.mask)
-    same_row = places[1:] // batch.mask.shape[1] == places[:-1] // batch.mask.shape[1]
-    scored = same_row & (flat[places[1:]] != IGNORED_LABEL)
-    targets = flat[places[1:]][scored]
+    indices = np.flatnonzero(batch.mask)
+    same_row = indices[1:] // batch.mask.shape[1] == indices[:-1] // batch.mask.shape[1]
+    scored = same_row & (flat[indices[1:]] != IGNORED_LABEL)
+    targets = flat[indices[1:]][scored]
     if not len(targets):
         raise ModelingError("labels leave nothing to predict: every label after a row's first token is -100 or masked.")
     if (outside := (targets < 0) | (targets >= batch.vocabulary)).any():
         raise ModelingError(
             f"labels hold {targets[outside][0]}, which is neither -100 nor in the vocabulary of {batch.vocabulary}."
         )
-    return places[:-1][scored], targets
+    return indices[:-1][scored], targets
 
 
 def _check_positions(batch: Padded, position_ids: Any) -> None:
@@ -74,7 +74,7 @@ def forward(engine: Engine, batch: Padded, labels: Any, dtype: torch.dtype, opti
     given = {name: value for name, value in options.items() if value is not None}
     if "position_ids" in given:
         _check_positions(batch, given["position_ids"])
-    every_layer = checks.flag("output_hidden_states", given.get("output_hidden_states", False))
+    all_hidden_states = checks.flag("output_hidden_states", given.get("output_hidden_states", False))
     use_cache, return_dict = (checks.flag(name, given.get(name, True)) for name in ("use_cache", "return_dict"))
     kept = _kept_columns(batch.mask.shape[1], given.get("logits_to_keep", 0))
     if labels is not None and not np.array_equal(kept, np.arange(batch.mask.shape[1])):
@@ -85,13 +85,13 @@ def forward(engine: Engine, batch: Padded, labels: Any, dtype: torch.dtype, opti
     positions = len(batch.rows) * len(columns)
     advice = "Pass fewer rows or logits_to_keep, or call score."
     size = positions * batch.vocabulary * dtype.itemsize
-    check_room(engine.device, size, f"The logits of {positions:,} positions", advice)
-    logits, states = _run(engine, batch, columns, every_layer, dtype)
+    check_free_memory(engine.device, size, f"The logits of {positions:,} positions", advice)
+    logits, states = _run(engine, batch, columns, all_hidden_states, dtype)
     loss: Any = None
     if scored:
         parts = zip(*(upload(array, logits.device).split(head_rows(engine)) for array in scored), strict=True)
         flat = logits.flatten(0, 1)
-        loss = sum(F.cross_entropy(flat[places].float(), targets, reduction="sum") for places, targets in parts)
+        loss = sum(F.cross_entropy(flat[indices].float(), targets, reduction="sum") for indices, targets in parts)
         loss = loss / len(scored[0])
     output = CausalLMOutputWithPast(
         loss=loss,
@@ -103,39 +103,41 @@ def forward(engine: Engine, batch: Padded, labels: Any, dtype: torch.dtype, opti
 
 
 def _run(
-    engine: Engine, batch: Padded, columns: Array, every_layer: bool, dtype: torch.dtype
+    engine: Engine, batch: Padded, columns: Array, all_hidden_states: bool, dtype: torch.dtype
 ) -> tuple[Tensor, tuple[Tensor, ...] | None]:
-    """The logits of `columns`, and with `every_layer` the hidden states, both padded like the batch."""
+    """The logits of `columns`, and with `all_hidden_states` the hidden states, both padded like the batch."""
     model, device, size = engine.model, engine.device.torch, head_rows(engine)
     count, width = batch.mask.shape
-    logit_place = np.full((count, width), -1)
-    logit_place[:, columns] = np.arange(count * len(columns)).reshape(count, -1)
-    read = batch.mask & ((logit_place >= 0) | every_layer)
-    places = np.flatnonzero(read)
-    logit_places = logit_place[read]
+    logits_index = np.full((count, width), -1)
+    logits_index[:, columns] = np.arange(count * len(columns)).reshape(count, -1)
+    read = batch.mask & ((logits_index >= 0) | all_hidden_states)
+    indices = np.flatnonzero(read)
+    logits_indices = logits_index[read]
 
     logits = torch.zeros(count * len(columns), batch.vocabulary, dtype=dtype, device=device)
-    layers = len(blocks_of(model)) + 1 if every_layer else 0
+    layers = len(blocks_of(model)) + 1 if all_hidden_states else 0
     states = logits.new_zeros(layers, count * width, model.config.hidden_size if layers else 0)
     finite = torch.ones((), dtype=torch.bool, device=device)
 
-    def reader(hidden: Tensor, numbers: Array) -> None:
-        if every_layer:
-            states[:, upload(places[numbers], device)] = hidden.transpose(0, 1).to(dtype)
-            with_logits = np.flatnonzero(logit_places[numbers] >= 0)
-            hidden, numbers = hidden[upload(with_logits, device), -1], numbers[with_logits]
-        for start in range(0, len(numbers), size):
+    def on_hidden_states(hidden: Tensor, output_indices: Array) -> None:
+        if all_hidden_states:
+            states[:, upload(indices[output_indices], device)] = hidden.transpose(0, 1).to(dtype)
+            with_logits = np.flatnonzero(logits_indices[output_indices] >= 0)
+            hidden, output_indices = hidden[upload(with_logits, device), -1], output_indices[with_logits]
+        for start in range(0, len(output_indices), size):
             values = model.logits(hidden[start : start + size]).to(dtype)
-            logits[upload(logit_places[numbers[start : start + size]], device)] = values
+            logits[upload(logits_indices[output_indices[start : start + size]], device)] = values
             finite.logical_and_(values.isfinite().all())
 
-    wanted = [np.flatnonzero(row_read[kept]) for row_read, kept in zip(read, batch.mask, strict=True)]
+    output_positions = [np.flatnonzero(row_read[kept]) for row_read, kept in zip(read, batch.mask, strict=True)]
     requests = [
-        Request(row[: positions[-1] + 1], wanted=positions, adapter=adapter, images=images)
-        for row, positions, adapter, images in zip(batch.rows, wanted, batch.adapters, batch.images, strict=True)
+        Request(row[: positions[-1] + 1], output_positions=positions, adapter=adapter, images=images)
+        for row, positions, adapter, images in zip(
+            batch.rows, output_positions, batch.adapters, batch.images, strict=True
+        )
         if len(positions)
     ]
-    engine.run(Job(requests, reader, every_layer))
+    engine.run(Job(requests, on_hidden_states, all_hidden_states))
     if not finite:
         raise not_finite()
     return logits.view(count, len(columns), -1), states.unflatten(1, (count, width)).unbind() if layers else None

@@ -20,7 +20,7 @@ from modeling.api.hf.padding import Padded
 from modeling.api.hf.unimplemented import NoCache
 from modeling.arrays import Array
 from modeling.engine.engine import Engine
-from modeling.engine.limits import check_fits, check_room
+from modeling.engine.limits import check_fits, check_free_memory
 from modeling.engine.request import Job, Request
 from modeling.engine.sampling.sampler import fresh_seeds
 from modeling.errors import ModelingError
@@ -149,15 +149,15 @@ def _columns(
 def generate(engine: Engine, batch: Padded, settings: GenerateSettings, tokenizer: Any) -> Any:
     count = settings.new_tokens(batch.ids.shape[1])
     longest = max(map(len, batch.rows))
-    room = engine.context + 1 - longest
-    if count > room and settings["max_new_tokens"] is not None:
+    tokens_left = engine.context + 1 - longest
+    if count > tokens_left and settings["max_new_tokens"] is not None:
         raise ModelingError(
             f"{longest} prompt tokens and {count} new ones exceed the context length of {engine.context}."
         )
-    count = min(count, room)
+    count = min(count, tokens_left)
     rows = len(batch.rows) * settings.copies
     size = rows * (batch.ids.shape[1] + count) * 8
-    check_room(engine.device, size, f"{rows:,} sequences", "Ask for fewer at a time.")
+    check_free_memory(engine.device, size, f"{rows:,} sequences", "Ask for fewer at a time.")
     if settings["num_beams"] > 1:
         return beam_search(engine, batch, settings, tokenizer, count)
     batch = batch.repeated(settings.copies)

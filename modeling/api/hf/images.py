@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from modeling.api.images.reader import as_image
-from modeling.arrays import Array, running_total
+from modeling.arrays import Array, cumsum_from_zero
 from modeling.engine.engine import Engine
 from modeling.engine.multimodal.encoder import usable
 from modeling.engine.multimodal.inputs import image_encoder
@@ -59,10 +59,8 @@ def images_by_row(engine: Engine, inputs: Mapping[str, Tensor], ids: Array, mask
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
         digested = zip(pixels, threads.map(digest_of, pixels), strict=True)
         images = [as_image(encoder, part, digest, partial(dict, part.inputs)) for part, digest in digested]
-    image_ends, row_ends = (
-        running_total(np.array([image.tokens for image in images], np.int64)),
-        running_total(placeholders.sum(1)),
-    )
+    image_ends = cumsum_from_zero(np.array([image.tokens for image in images], np.int64))
+    row_ends = cumsum_from_zero(placeholders.sum(1))
     if (wrong := ~np.isin(row_ends[1:], image_ends)).any() or row_ends[-1] != image_ends[-1]:
         row = int(wrong.argmax()) if wrong.any() else len(ids) - 1
         raise ModelingError(
@@ -98,12 +96,12 @@ def _check_cross_attention(given: Array, rows: Sequence[Sequence[Image]], placeh
         raise ModelingError(f"cross_attention_mask must be [batch, length, images, tiles], not {list(given.shape)}.")
     for row, images in enumerate(rows):
         row_mask = given[row][mask[row]]
-        places = np.flatnonzero(placeholders[row][mask[row]])
+        indices = np.flatnonzero(placeholders[row][mask[row]])
         expected = np.zeros_like(row_mask)
-        runs = first_of_run(places)
+        runs = first_of_run(indices)
         for number, image in enumerate(images):
-            end = places[runs > runs[number]].min(initial=len(row_mask))
-            expected[places[number] : end, number, : image.tiles] = True
+            end = indices[runs > runs[number]].min(initial=len(row_mask))
+            expected[indices[number] : end, number, : image.tiles] = True
         if (row_mask != expected).any():
             raise ModelingError(
                 f"row {row} of cross_attention_mask is not the processor's. Others are not implemented."

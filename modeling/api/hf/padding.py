@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from modeling.api.hf.images import images_by_row
-from modeling.api.text.prompts import Prompts
+from modeling.api.text.prompts import PromptEncoder
 from modeling.arrays import Array
 from modeling.engine.engine import Engine
 from modeling.engine.multimodal.prompt import PromptImages, find_images
@@ -50,7 +50,7 @@ def integer_matrix(name: str, value: Any, shape: torch.Size | None = None) -> to
 
 def unpad(
     engine: Engine,
-    encoders: Sequence[Prompts],
+    encoders: Sequence[PromptEncoder],
     ids: torch.Tensor,
     attention_mask: Any,
     image_inputs: Mapping[str, torch.Tensor],

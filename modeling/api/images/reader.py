@@ -151,13 +151,13 @@ def ids_with_placeholders(tokenizer: Any, text: str, token_id: int) -> Array:
 
 def with_keys(ids: Array, images: Sequence[Image], what: str) -> Array:
     """`ids` with each image's key in place of its placeholder tokens."""
-    places = np.flatnonzero(ids == images[0].token_id)
+    indices = np.flatnonzero(ids == images[0].token_id)
     counts = [image.tokens for image in images]
-    if len(places) != sum(counts):
+    if len(indices) != sum(counts):
         raise ModelingError(
-            f"{what} has {len(places)} image placeholders, but the vision tower makes {sum(counts)} tokens of its "
+            f"{what} has {len(indices)} image placeholders, but the vision tower makes {sum(counts)} tokens of its "
             "images. The processor's settings must be those of the model."
         )
     keyed = ids.astype(np.int32)
-    keyed[places] = np.repeat([image.key for image in images], counts)
+    keyed[indices] = np.repeat([image.key for image in images], counts)
     return keyed

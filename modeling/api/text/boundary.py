@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 
 from modeling.api.scoring import Scored
-from modeling.api.text.prompts import Prompts
+from modeling.api.text.prompts import PromptEncoder
 from modeling.arrays import Array, common_prefix
 from modeling.errors import ModelingError, unknown
 
 
-def _joint(encoder: Prompts, context: str, continuation: str, what: str) -> tuple[Array, int]:
+def _joint(encoder: PromptEncoder, context: str, continuation: str, what: str) -> tuple[Array, int]:
     """The text is encoded whole. A token that spans the join is scored, so all of the continuation is."""
     head, tokens = encoder.unclosed(context, f"the context of {what}"), encoder.unclosed(context + continuation, what)
     return tokens, common_prefix(head, tokens) if continuation else len(tokens)
 
 
-def _lm_eval(encoder: Prompts, context: str, continuation: str, what: str) -> tuple[Array, int]:
+def _lm_eval(encoder: PromptEncoder, context: str, continuation: str, what: str) -> tuple[Array, int]:
     """The context without its trailing whitespace is encoded alone, and whatever lies past its length is scored."""
     if not context.strip():
         tokens = encoder.encode(context + continuation, what, special_tokens=False)
@@ -31,10 +31,10 @@ def _lm_eval(encoder: Prompts, context: str, continuation: str, what: str) -> tu
     return np.concatenate([head, tail]), len(head)
 
 
-RULES: dict[str, Callable[[Prompts, str, str, str], tuple[Array, int]]] = {"joint": _joint, "lm-eval": _lm_eval}
+RULES: dict[str, Callable[[PromptEncoder, str, str, str], tuple[Array, int]]] = {"joint": _joint, "lm-eval": _lm_eval}
 
 
-def encode_pair(encoder: Prompts, context: Any, continuation: Any, what: str, boundary: str = "joint") -> Scored:
+def encode_pair(encoder: PromptEncoder, context: Any, continuation: Any, what: str, boundary: str = "joint") -> Scored:
     """The tokens of a context and its continuation, with no check of their length."""
     if isinstance(context, str) and isinstance(continuation, str):
         tokens, start = RULES[boundary](encoder, context, continuation, what)
@@ -50,7 +50,7 @@ def encode_pair(encoder: Prompts, context: Any, continuation: Any, what: str, bo
     return _opened(encoder, tokens, start, what)
 
 
-def encode_text(encoder: Prompts, text: str, what: str) -> Scored:
+def encode_text(encoder: PromptEncoder, text: str, what: str) -> Scored:
     """A whole text, with all that follows the tokenizer's opening tokens scored: an EOS too, if it appends one."""
     tokens = encoder.encode(text, what)
     if not text or (start := common_prefix(encoder.unclosed("", what), tokens)) == len(tokens):
@@ -58,7 +58,7 @@ def encode_text(encoder: Prompts, text: str, what: str) -> Scored:
     return _opened(encoder, tokens, start, what)
 
 
-def _opened(encoder: Prompts, tokens: Array, start: int, what: str) -> Scored:
+def _opened(encoder: PromptEncoder, tokens: Array, start: int, what: str) -> Scored:
     """Text with no token before the first scored one is opened with BOS, or failing that EOS."""
     if start == 0:
         opening, start = encoder.opening(what), 1
@@ -67,10 +67,10 @@ def _opened(encoder: Prompts, tokens: Array, start: int, what: str) -> Scored:
     return Scored(tokens, start, encoder.adapter)
 
 
-def encode_pairs(encoders: Sequence[Prompts], pairs: Sequence[Any], boundary: str) -> list[Scored]:
+def encode_pairs(encoders: Sequence[PromptEncoder], pairs: Sequence[Any], boundary: str) -> list[Scored]:
     if not isinstance(boundary, str) or boundary not in RULES:
         raise unknown("boundary", boundary, RULES)
-    texts: dict[Prompts, list[str]] = {}
+    texts: dict[PromptEncoder, list[str]] = {}
     for index, (encoder, pair) in enumerate(zip(encoders, pairs, strict=True)):
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             raise ModelingError(f"pair {index} must be (context, continuation), not {pair!r:.60}.")

@@ -13,7 +13,7 @@ import numpy as np
 
 from modeling.api.images.files import is_image_part
 from modeling.api.text.reasoning import declared_format, reasoning_format
-from modeling.arrays import Array, running_total
+from modeling.arrays import Array, cumsum_from_zero
 from modeling.errors import ModelingError
 from modeling.options.sampling import TemplateOptions
 
@@ -131,7 +131,7 @@ def marked_tokens(tokenizer: Any, text: str) -> tuple[Array, Array]:
     """The ids of a text from `render_marked`, and a mask of the tokens that reach between a pair of marks."""
     pieces = text.split(_MARK)
     found = tokenizer("".join(pieces), add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    inside = running_total((np.arange(len(pieces)) % 2).repeat([len(piece) for piece in pieces]))
+    inside = cumsum_from_zero((np.arange(len(pieces)) % 2).repeat([len(piece) for piece in pieces]))
     starts, ends = np.array(found["offset_mapping"]).T
     return np.array(found["input_ids"]), inside[ends] > inside[starts]
 

@@ -88,14 +88,14 @@ class Detokenizer:
     def __call__(self, output: Array) -> bool:
         searched = max(len(self._settled) - self._longest_stop, 0)
         if self._switch and isinstance(self._continuation, Continuation):
-            place, spelling = self._switch(output)
-            if place is not None:
-                before = self._settled + self._continuation.text(output[self._done : place])
-                self._settled, self._done, self._continuation = before, max(place, self._done), spelling
+            idx, spelling = self._switch(output)
+            if idx is not None:
+                before = self._settled + self._continuation.text(output[self._done : idx])
+                self._settled, self._done, self._continuation = before, max(idx, self._done), spelling
         pending = output[self._done :]
         new = self._continuation.text(pending)
         text = self._settled + new
-        self._end = min((place for stop in self._stop if (place := text.find(stop, searched)) >= 0), default=self._end)
+        self._end = min((idx for stop in self._stop if (idx := text.find(stop, searched)) >= 0), default=self._end)
         if self._is_final(pending, new):
             after = self._continuation.after(pending)
             self._settled, self._done, self._continuation, self._unsettled = text, len(output), after, ""

@@ -25,13 +25,13 @@ class Preamble(NamedTuple):
 
     @classmethod
     def after(cls, tokenizer: Any, prompt: Array) -> Self | None:
-        form, opening = reasoning_format(tokenizer), []
-        if not form.opened_by(tokenizer, prompt):
-            if declared_format(tokenizer) is None or form.closed_by(tokenizer, prompt):
+        markers, opening = reasoning_format(tokenizer), []
+        if not markers.opened_by(tokenizer, prompt):
+            if declared_format(tokenizer) is None or markers.closed_by(tokenizer, prompt):
                 return None
             # With channels, the answer's own header starts as the reasoning's does.
-            opening = tokenizer.encode(form.start, add_special_tokens=False)[: 1 if form.answer else None]
-        preamble = cls(tokenizer, opening, form.answer or form.end)
+            opening = tokenizer.encode(markers.start, add_special_tokens=False)[: 1 if markers.answer else None]
+        preamble = cls(tokenizer, opening, markers.answer or markers.end)
         return preamble._replace(breaks=preamble.single_tokens("\n", "\n\n"))
 
     def tail(self, output: Array) -> str:
@@ -84,7 +84,7 @@ class GrammarMask:
 
     @classmethod
     def fill_masks(
-        cls, constraints: Sequence[Self], outputs: Sequence[Array], masks: Array, places: Sequence[int]
+        cls, constraints: Sequence[Self], outputs: Sequence[Array], masks: Array, indices: Sequence[int]
     ) -> None:
         from llguidance.numpy import fill_next_token_bitmask_par
 
@@ -98,15 +98,13 @@ class GrammarMask:
             grammar_masks = np.empty((len(chosen), words), np.int32)
             matchers = [(constraints[index]._matcher, row) for row, index in enumerate(chosen)]
             fill_next_token_bitmask_par(_threads(), matchers, grammar_masks)
-            masks[[places[index] for index in chosen]] = grammar_masks[:, : masks.shape[1]]
-        for constraint, rule, place in zip(constraints, rules, places, strict=True):
-            mask, matcher, grammar = masks[place].view(np.uint32), constraint._matcher, constraint.grammar
+            masks[[indices[index] for index in chosen]] = grammar_masks[:, : masks.shape[1]]
+        for constraint, rule, idx in zip(constraints, rules, indices, strict=True):
+            mask, matcher, grammar = masks[idx].view(np.uint32), constraint._matcher, constraint.grammar
             if rule.grammar and matcher.is_error():  # The request ends, and `outcome` says why.
-                rule, constraint._consumed, constraint._error = (
-                    _Rule(False, allowed=grammar.eos),
-                    None,
-                    matcher.get_error(),
-                )
+                rule = _Rule(False, allowed=grammar.eos)
+                constraint._consumed = None
+                constraint._error = matcher.get_error()
             elif rule.grammar and grammar.stop_tokens and matcher.is_accepting():
                 rule = rule._replace(allowed=[*rule.allowed, *grammar.stop_tokens])
             if not rule.grammar:

@@ -71,14 +71,14 @@ def checked_ids(values: Any, vocabulary: int, what: str, or_text: bool = False) 
             f"{what} must be {'text or ' * or_text}a flat list of integer token ids, not {values!r:.60}."
         )
     if (outside := (ids < 0) | (ids >= vocabulary)).any():
-        place = int(outside.argmax())
+        idx = int(outside.argmax())
         raise ModelingError(
-            f"{what} has the token id {ids[place]} at position {place}, outside the vocabulary of {vocabulary}."
+            f"{what} has the token id {ids[idx]} at position {idx}, outside the vocabulary of {vocabulary}."
         )
     return ids.astype(np.int32)
 
 
-class Prompts:
+class PromptEncoder:
     """The prompt encoder of one call, for the base or for one adapter. `what` names the argument in errors."""
 
     def __init__(

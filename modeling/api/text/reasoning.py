@@ -50,12 +50,12 @@ class ReasoningFormat:
         else:
             return None, text
 
-        def in_text(place: int) -> int:
+        def in_text(idx: int) -> int:
             """`text` lacks the special tokens, so a place is translated by the number of tokens before it."""
             count = bisect_left(
-                range(len(output)), True, key=lambda n: decode(tokenizer, output[:n], True).startswith(marked[:place])
+                range(len(output)), True, key=lambda n: decode(tokenizer, output[:n], True).startswith(marked[:idx])
             )
-            past = len(decode(tokenizer, output[:count], True)) - place
+            past = len(decode(tokenizer, output[:count], True)) - idx
             return max(len(Continuation(tokenizer, prompt).text(output[:count])) - past, 0)
 
         if end < 0:

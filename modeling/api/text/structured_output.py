@@ -8,7 +8,7 @@ from typing import Any
 
 from modeling.api.text import json_schema
 from modeling.api.text.grammar_mask import CompiledGrammar, GrammarMask, Preamble
-from modeling.api.text.prompts import SURROGATE, Prompts
+from modeling.api.text.prompts import SURROGATE, PromptEncoder
 from modeling.api.text.token_bytes import token_bytes
 from modeling.arrays import Array
 from modeling.errors import ModelingError
@@ -26,15 +26,15 @@ _ANY_TOKENS = '\n%llguidance {"no_forcing": true}'
 
 
 def constraints(
-    encoders: Sequence[Prompts],
+    encoders: Sequence[PromptEncoder],
     encoded: Sequence[Array],
-    ends: Mapping[Prompts, Sequence[int]],
+    ends: Mapping[PromptEncoder, Sequence[int]],
     options: Mapping[str, Any],
 ) -> list[Callable[[], GrammarMask] | None]:
     """A factory of constraints for each prompt, or None. `ends` are the ids that end an output."""
     given = {name: _per_prompt(name, options[name], len(encoders)) for name in CONSTRAINTS if name in options}
     factories: list[Callable[[], GrammarMask] | None] = []
-    compiled: dict[tuple[Prompts, str, int], CompiledGrammar] = {}
+    compiled: dict[tuple[PromptEncoder, str, int], CompiledGrammar] = {}
     for index, (encoder, prompt) in enumerate(zip(encoders, encoded, strict=True)):
         chosen = {name: values[index] for name, values in given.items() if values[index] is not None}
         if len(chosen) > 1:
@@ -116,7 +116,7 @@ def _as_lark(grammar: str) -> str:
     return inner.get("lark_grammar") or f"start: %json {json.dumps(inner['json_schema'])}"
 
 
-def _compile(name: str, value: Any, encoder: Prompts, ends: Sequence[int]) -> CompiledGrammar:
+def _compile(name: str, value: Any, encoder: PromptEncoder, ends: Sequence[int]) -> CompiledGrammar:
     grammar, schema = _read(name, value)
     tokenizer, llguidance = encoder.need_tokenizer(name), _llguidance()
     if not ends:

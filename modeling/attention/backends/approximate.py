@@ -93,7 +93,7 @@ class Approximate(Backend):
         rope = None
         if rotary:
             frequencies = self.constant(rotary.frequencies, inputs.q.device)
-            rope = (frequencies, rotary.amplitude, rotary.adjacent, rotary.offset)
+            rope = (frequencies, rotary.mscale, rotary.adjacent, rotary.offset)
         if not self._triton:
             tables = rope and cos_sin(write.positions, *rope)
             return apply_rope_and_store(inputs, state, write.slots.long(), tables)[0]

@@ -37,7 +37,7 @@ def _tokens(name: str, value: object, default: int) -> int:
 def _tables(rotary: RotarySpec, size: int, positions: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """The cosines, sines and partner channels of `hip.RopeTables`."""
     frequencies, channel = torch.tensor(rotary.frequencies), torch.arange(rotary.width)
-    rope = cos_sin(torch.arange(positions), frequencies, rotary.amplitude, rotary.adjacent, rotary.offset)
+    rope = cos_sin(torch.arange(positions), frequencies, rotary.mscale, rotary.adjacent, rotary.offset)
     cos, sin, partner = torch.ones(positions, size), torch.zeros(positions, size), torch.arange(size)
     rotated = slice(rotary.offset, rotary.offset + rotary.width)
     cos[:, rotated], sin[:, rotated] = rope.cos[:, 0], rope.sin[:, 0]

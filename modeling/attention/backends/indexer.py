@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modeling.arrays import Array, running_total
+from modeling.arrays import Array, cumsum_from_zero
 from modeling.attention import Backend, ForwardBatch, Plan, RotarySpec, copied, matched
 from modeling.attention.backend import SpecT
 from modeling.attention.specs.indexed import IndexerSpec, IndexQueries
@@ -40,7 +40,7 @@ def plan_visible(batch: ForwardBatch, ratio: int, indexer: IndexerSpec | None) -
     if batch.static:
         longest = indexer.context if indexer else NO_LIMIT
     if indexer:
-        cuts = np.union1d(running_total(batch.q_lens_host), np.arange(0, len(batch.positions), RUN))
+        cuts = np.union1d(cumsum_from_zero(batch.q_lens_host), np.arange(0, len(batch.positions), RUN))
         runs = int32(np.stack([cuts[:-1], np.diff(cuts)], 1))
     starts = batch.table.starts if batch.decode else int32(np.repeat(batch.table.starts_host, batch.q_lens_host))
     return VisiblePlan(batch.table.pages, starts, batch.positions, ratio, longest // ratio, runs)
@@ -58,7 +58,7 @@ class IndexerBackend(Backend[SpecT]):
 
     def rope_params(self, rotary: RotarySpec, device: torch.device, inverse: bool = False) -> RopeParams:
         frequencies = tuple(-f for f in rotary.frequencies) if inverse else rotary.frequencies
-        return RopeParams(self.constant(frequencies, device), rotary.amplitude, rotary.adjacent, rotary.offset)
+        return RopeParams(self.constant(frequencies, device), rotary.mscale, rotary.adjacent, rotary.offset)
 
     def entries(
         self,

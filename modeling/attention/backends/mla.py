@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modeling.arrays import Array, ranges, running_total, spread, upload
+from modeling.arrays import Array, cumsum_from_zero, ranges, segment_indices, upload
 from modeling.attention import AttentionSpec, Backend, ForwardBatch, LayerState, PageTable, Plan, copied, rebound
 from modeling.attention.specs.latent import LatentInputs, LatentSpec, expand
 from modeling.kernels.reference.attention import gather
@@ -51,10 +51,10 @@ def _sub_batch(batch: ForwardBatch, requests: Array, table: PageTable, page_star
     q_lens, kv_lens = batch.q_lens_host[requests], batch.kv_lens_host[requests]
     positions = ranges(kv_lens - q_lens, q_lens)
     table = replace(table, starts=on_device(page_starts), starts_host=page_starts)
-    table = replace(table, slots=on_device(table.slots_host(spread(q_lens)[0], positions)))
+    table = replace(table, slots=on_device(table.slots_host(segment_indices(q_lens)[0], positions)))
     return ForwardBatch(
         positions=on_device(positions),
-        q_starts=on_device(running_total(q_lens)),
+        q_starts=on_device(cumsum_from_zero(q_lens)),
         kv_lens=on_device(kv_lens),
         rows=batch.rows.index_select(0, on_device(requests)),
         rows_host=batch.rows_host[requests],
@@ -82,7 +82,7 @@ class LatentBackend(Backend[LatentSpec]):
 
     @abstractmethod
     def absorbed(
-        self, spec: LatentSpec, q_nope: Tensor, q_rope: Tensor, expansion: Tensor, latents: Tensor, plan: Any
+        self, spec: LatentSpec, q_nope: Tensor, q_rope: Tensor, kv_b_weight: Tensor, latents: Tensor, plan: Any
     ) -> Tensor:
         """The output for queries of [nope | rope]."""
 
@@ -106,39 +106,39 @@ class LatentBackend(Backend[LatentSpec]):
 
     def _plan_expanded(self, spec: LatentSpec, batch: ForwardBatch, chosen: Array) -> Expanded:
         requests, device = np.flatnonzero(chosen), batch.device
-        owner, position = spread(batch.kv_lens_host[requests])
-        room = max(EXPANDED_VALUES // (len(owner) * (spec.head_dim + spec.value_dim)), 1)
-        heads = max(count for count in range(1, min(room, spec.heads) + 1) if spec.heads % count == 0)
+        owner, position = segment_indices(batch.kv_lens_host[requests])
+        capacity = max(EXPANDED_VALUES // (len(owner) * (spec.head_dim + spec.value_dim)), 1)
+        heads = max(count for count in range(1, min(capacity, spec.heads) + 1) if spec.heads % count == 0)
         dense = AttentionSpec(heads, heads, spec.head_dim, spec.value_dim, spec.scale)
 
         pages = np.arange(len(owner), dtype=np.int32)
         in_order = replace(batch.table, page_size=1, pages=upload(pages, device), pages_host=pages)
-        sub_batch = _sub_batch(batch, requests, in_order, running_total(batch.kv_lens_host[requests])[:-1])
+        sub_batch = _sub_batch(batch, requests, in_order, cumsum_from_zero(batch.kv_lens_host[requests])[:-1])
         is_chosen = np.repeat(chosen, batch.q_lens_host)
         tokens, absorbed_tokens = (upload(np.flatnonzero(mask), device) for mask in (is_chosen, ~is_chosen))
         slots = upload(batch.table.slots_host(requests[owner], position), device)
         return Expanded(tokens, absorbed_tokens, slots, dense, self.plan_dense(dense, sub_batch))
 
     def run(self, spec: LatentSpec, inputs: LatentInputs, state: LayerState, plan: LatentPlan) -> Tensor:
-        latents, expansion, expanded = state["latents"], inputs.expansion, plan.expanded
+        latents, kv_b_weight, expanded = state["latents"], inputs.kv_b_weight, plan.expanded
         q_nope = inputs.q[..., : spec.nope_dim]
         q_rope = self.write(spec, inputs, latents, plan.write)
         if expanded is None:
-            return self.absorbed(spec, q_nope, q_rope, expansion, latents, plan.absorbed)
+            return self.absorbed(spec, q_nope, q_rope, kv_b_weight, latents, plan.absorbed)
         if plan.absorbed is None:
-            return self._expanded(spec, q_nope, q_rope, expansion, latents, expanded)
+            return self._expanded(spec, q_nope, q_rope, kv_b_weight, latents, expanded)
         out = q_nope.new_empty(*q_nope.shape[:2], spec.value_dim)
         long, short = expanded.tokens, expanded.absorbed_tokens
-        out[long] = self._expanded(spec, q_nope[long], q_rope[long], expansion, latents, expanded)
-        out[short] = self.absorbed(spec, q_nope[short], q_rope[short], expansion, latents, plan.absorbed)
+        out[long] = self._expanded(spec, q_nope[long], q_rope[long], kv_b_weight, latents, expanded)
+        out[short] = self.absorbed(spec, q_nope[short], q_rope[short], kv_b_weight, latents, plan.absorbed)
         return out
 
     def _expanded(
-        self, spec: LatentSpec, q_nope: Tensor, q_rope: Tensor, expansion: Tensor, latents: Tensor, plan: Expanded
+        self, spec: LatentSpec, q_nope: Tensor, q_rope: Tensor, kv_b_weight: Tensor, latents: Tensor, plan: Expanded
     ) -> Tensor:
         stored = gather(latents, plan.slots, q_nope.dtype)
         heads, outputs = plan.spec.heads, []
-        for q, weight in zip(torch.cat([q_nope, q_rope], -1).split(heads, 1), expansion.split(heads), strict=True):
+        for q, weight in zip(torch.cat([q_nope, q_rope], -1).split(heads, 1), kv_b_weight.split(heads), strict=True):
             keys, values = expand(stored[:, : spec.rank], stored[:, spec.rank :], weight, spec.nope_dim)
             outputs.append(self.dense(plan.spec, q, keys[:, None], values[:, None], plan.plan))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)

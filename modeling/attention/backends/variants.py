@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modeling.arrays import padded, ranges, running_total, spread, upload
+from modeling.arrays import cumsum_from_zero, padded, ranges, segment_indices, upload
 from modeling.attention import AttentionInputs, Backend, Capture, ForwardBatch, LayerState, Spec
 from modeling.attention.specs.variants import ChunkedSpec, DenseVariant, SharedKVInputs, SharedKVSpec
 from modeling.errors import ModelingError
@@ -58,7 +58,7 @@ def chunks_as_requests(batch: ForwardBatch, chunk: int) -> ForwardBatch:
     if chunk % table.page_size:
         raise ModelingError(f"Attention chunks of {chunk} tokens do not fit pages of {table.page_size}.")
     firsts = ends - batch.q_lens_host
-    request, index = spread((ends - 1) // chunk - firsts // chunk + 1)
+    request, index = segment_indices((ends - 1) // chunk - firsts // chunk + 1)
     start = (firsts[request] // chunk + index) * chunk
     kv_lens = np.minimum(ends[request] - start, chunk)
     q_lens = kv_lens - np.maximum(firsts[request] - start, 0)
@@ -66,7 +66,7 @@ def chunks_as_requests(batch: ForwardBatch, chunk: int) -> ForwardBatch:
     if batch.static and not batch.decode:  # Empty requests keep their number a function of the batch's shape.
         columns = [padded(column, 2 * len(ends) + len(batch.positions) // chunk) for column in columns]
     q_lens, kv_lens, starts, rows = columns
-    arrays = [ranges(kv_lens - q_lens, q_lens), running_total(q_lens), kv_lens, starts, rows]
+    arrays = [ranges(kv_lens - q_lens, q_lens), cumsum_from_zero(q_lens), kv_lens, starts, rows]
     on_device = upload(np.concatenate(arrays).astype(np.int32), batch.device).split([len(array) for array in arrays])
     table = replace(table, starts=on_device[3], starts_host=starts)
     return ForwardBatch(

@@ -36,6 +36,6 @@ class ConvInputs(NamedTuple):
     x: Tensor
     input_gate: Tensor
     output_gate: Tensor
-    filters: Tensor
+    conv_weight: Tensor
     """[channels, conv_kernel], the oldest token's tap first."""
     bias: Tensor | None

@@ -15,7 +15,7 @@ from modeling.errors import ModelingError
 class GatedDeltaSpec(Spec):
     """The gated delta rule, behind a causal convolution of `conv_kernel` tokens. It uses no positions.
 
-        q, k, v = silu(convolution(mixed))        q and k of unit length; q is divided by sqrt(key_dim)
+        q, k, v = silu(convolution(conv_input))        q and k of unit length; q is divided by sqrt(key_dim)
         S = S * exp(log_decay)                    S is [key_dim, value_dim] for each value head, and starts at zero
         S = S + outer(k, beta * (v - k S))
         output = q S
@@ -61,7 +61,7 @@ class GatedDeltaSpec(Spec):
 class KDASpec(GatedDeltaSpec):
     """Kimi Delta Attention (KDA): the gated delta rule, in which each row of S has a `log_decay` of its own.
 
-    Of its `GatedDeltaInputs`, `a` is [tokens, value heads * key_dim] and `a_bias` is [value heads * key_dim].
+    Of its `GatedDeltaInputs`, `a` is [tokens, value heads * key_dim] and `dt_bias` is [value heads * key_dim].
     """
 
     kind: ClassVar[str] = "channel_decay"
@@ -73,18 +73,18 @@ class KDASpec(GatedDeltaSpec):
 class GatedDeltaInputs(NamedTuple):
     """What a backend gets for a `GatedDeltaSpec`. It returns [tokens, value heads, value size].
 
-    beta = sigmoid(b) and log_decay = -exp(log_rate) * softplus(a + a_bias).
+    beta = sigmoid(b) and log_decay = -exp(A_log) * softplus(a + dt_bias).
     """
 
-    mixed: torch.Tensor
+    conv_input: torch.Tensor
     """[tokens, channels], before the convolution."""
-    filters: torch.Tensor
+    conv_weight: torch.Tensor
     """[channels, conv_kernel], the oldest token's tap first."""
     b: torch.Tensor
     """[tokens, value heads]"""
     a: torch.Tensor
     """[tokens, value heads]"""
-    a_bias: torch.Tensor
+    dt_bias: torch.Tensor
     """[value heads]"""
-    log_rate: torch.Tensor
+    A_log: torch.Tensor
     """[value heads]"""

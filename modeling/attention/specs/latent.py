@@ -75,28 +75,30 @@ class LatentInputs(NamedTuple):
     """[tokens, rank]"""
     rotary_key: Tensor
     """[tokens, rope]"""
-    expansion: Tensor
+    kv_b_weight: Tensor
     """[heads, nope | value, rank]: the weight that makes each head's key and value from a latent."""
 
 
-def expand(latent: Tensor, rotary_key: Tensor, expansion: Tensor, nope_dim: int) -> tuple[Tensor, Tensor]:
-    """The keys and values of the heads of `expansion`, as [tokens, heads, size]."""
-    expanded = (latent @ expansion.flatten(0, 1).T).unflatten(1, expansion.shape[:2])
-    keys = torch.cat([expanded[..., :nope_dim], rotary_key[:, None].expand(-1, len(expansion), -1)], -1)
+def expand(latent: Tensor, rotary_key: Tensor, kv_b_weight: Tensor, nope_dim: int) -> tuple[Tensor, Tensor]:
+    """The keys and values of the heads of `kv_b_weight`, as [tokens, heads, size]."""
+    expanded = (latent @ kv_b_weight.flatten(0, 1).T).unflatten(1, kv_b_weight.shape[:2])
+    keys = torch.cat([expanded[..., :nope_dim], rotary_key[:, None].expand(-1, len(kv_b_weight), -1)], -1)
     return keys, expanded[..., nope_dim:]
 
 
 class LatentAttention(StatefulLayer[LatentSpec]):
     """The sibling of `RadixAttention` for a `LatentSpec`. On a pool of keys and values it is ordinary attention."""
 
-    def forward(self, q: Tensor, latent: Tensor, rotary_key: Tensor, expansion: Tensor, batch: ForwardBatch) -> Tensor:
+    def forward(
+        self, q: Tensor, latent: Tensor, rotary_key: Tensor, kv_b_weight: Tensor, batch: ForwardBatch
+    ) -> Tensor:
         """As in `LatentInputs`, but the head axes may be flat. Returns [tokens, heads * value size]."""
         spec = self.spec
-        q, expansion = q.reshape(-1, spec.heads, spec.head_dim), expansion.reshape(spec.heads, -1, spec.rank)
-        return self.run(LatentInputs(q, latent, rotary_key, expansion), batch).flatten(1)
+        q, kv_b_weight = q.reshape(-1, spec.heads, spec.head_dim), kv_b_weight.reshape(spec.heads, -1, spec.rank)
+        return self.run(LatentInputs(q, latent, rotary_key, kv_b_weight), batch).flatten(1)
 
     def _run_backend(self, inputs: LatentInputs, batch: ForwardBatch) -> Tensor:
         if self.binding and isinstance(self.binding.spec, AttentionSpec):
-            keys, values = expand(inputs.latent, inputs.rotary_key, inputs.expansion, self.spec.nope_dim)
+            keys, values = expand(inputs.latent, inputs.rotary_key, inputs.kv_b_weight, self.spec.nope_dim)
             return super()._run_backend(AttentionInputs(inputs.q, keys, values), batch)
         return super()._run_backend(inputs, batch)

@@ -17,9 +17,9 @@ from modeling.errors import ModelingError
 class Mamba2Spec(Spec):
     """An SSM behind a causal convolution of `conv_kernel` tokens. It uses no positions.
 
-        x, B, C = silu(convolution(mixed) + bias)
+        x, B, C = silu(convolution(conv_input) + bias)
         dt = softplus(dt + dt_bias), kept within `dt_limit`
-        S = S * exp(-exp(log_rate) * dt) + dt * outer(x, B)      S is [head_dim, state_size] a head, and starts at zero
+        S = S * exp(-exp(A_log) * dt) + dt * outer(x, B)      S is [head_dim, state_size] a head, and starts at zero
         output = S C + skip * x
 
     Head h reads B and C of group h // (heads / groups). The part "memory" is S, and "history" the convolution state.
@@ -64,14 +64,14 @@ class Mamba2Spec(Spec):
 class Mamba2Inputs(NamedTuple):
     """What a backend gets for a `Mamba2Spec`. It returns [tokens, heads, head size]."""
 
-    mixed: Tensor
+    conv_input: Tensor
     """[tokens, channels], before the convolution."""
-    filters: Tensor
+    conv_weight: Tensor
     """[channels, conv_kernel], the oldest token's tap first."""
     bias: Tensor | None
     dt: Tensor
     """[tokens, heads]"""
     dt_bias: Tensor
     """[heads], as are the next two."""
-    log_rate: Tensor
+    A_log: Tensor
     skip: Tensor

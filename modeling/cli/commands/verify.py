@@ -127,7 +127,7 @@ def _windows(model: CausalLM) -> set[int]:
 def _default_count(model: CausalLM) -> int:
     """Enough to go well past each window, and to leave a whole page in the prefix cache."""
     reaches = [*_windows(model), *(spec.page_size for spec in model.specs)]
-    reaches += model.rope_switches(model.context_length)
+    reaches += model.longrope_thresholds(model.context_length)
     counts = [reach + max(TAIL, reach // 8) + 2 * TAIL for reach in reaches]
     return min(max([64, *(count for count in counts if count <= MAX_DEFAULT_TOKENS)]), model.context_length)
 
@@ -203,8 +203,8 @@ def verify(name: str, count: int | None, tolerance: float, load_keywords: dict[s
     load_keywords = {"max_cache_tokens": 2 * count + 256, **load_keywords, "graphs": False, "dtype": dtype}
     tokens = torch.randint(empty.vocab_size, (count,), generator=torch.Generator().manual_seed(0)).tolist()
     # With LongRoPE, the shortest pass must lie on the same side of the trained length as the whole input.
-    room = [(count - length - 1) // 2 for length in empty.rope_switches(count)]
-    tail = min(TAIL, count // 4, *room)
+    capacity = [(count - length - 1) // 2 for length in empty.longrope_thresholds(count)]
+    tail = min(TAIL, count // 4, *capacity)
     passes = dict[str, Trace]()
     if tail > 1:
         chunk = min((count - 2 * tail) // 3 + 1, load_keywords.get("chunk_tokens") or count)

@@ -33,41 +33,41 @@ class ExpertParallelRunner(ModelRunner):
     _decoding: tuple[bool, ...]
     _capturable: bool
 
-    def stand_by(self, running: RunningBatch, topic: str | None) -> None:
-        """Lend this rank's experts until no rank has work; with a `topic`, until all ranks have come for that."""
-        state = FINISHED if topic is None else zlib.crc32(topic.encode())
+    def run_idle_steps(self, running: RunningBatch, label: str | None) -> None:
+        """Lend this rank's experts until no rank has work; with a `label`, until all ranks have come for that."""
+        state = FINISHED if label is None else zlib.crc32(label.encode())
         while True:
-            states = self._announce(state, IDLE, False)
+            states = self._exchange_state(state, IDLE, False)
             if WORKING in states:
-                self._take_part(IDLE, running, False)
-            elif topic is None or states == {state}:
+                self._forward_with_all_ranks(IDLE, running, False)
+            elif label is None or states == {state}:
                 return
             elif FINISHED not in states:
                 raise ModelingError(
-                    f"Rank {self.ranks.rank} is at {topic}, which all ranks must reach, but one is not."
+                    f"Rank {self.ranks.rank} is at {label}, which all ranks must reach, but one is not."
                 )
 
-    def _forward(self, plan: StepPlan, running: RunningBatch, every_layer: bool) -> ForwardOutput:
-        self._announce(WORKING, plan, every_layer)
-        return self._take_part(plan, running, every_layer)
+    def _forward(self, plan: StepPlan, running: RunningBatch, all_hidden_states: bool) -> ForwardOutput:
+        self._exchange_state(WORKING, plan, all_hidden_states)
+        return self._forward_with_all_ranks(plan, running, all_hidden_states)
 
-    def _announce(self, state: int, plan: StepPlan, every_layer: bool) -> set[int]:
-        capturable = self.capture >= Capture.DECODE and not every_layer
+    def _exchange_state(self, state: int, plan: StepPlan, all_hidden_states: bool) -> set[int]:
+        capturable = self.capture >= Capture.DECODE and not all_hidden_states
         views = self.ranks.exchange(
-            "a step", state, int(plan.counts.sum()), plan.mode is ForwardMode.DECODE, capturable
+            "a step", state, int(plan.query_lens.sum()), plan.mode is ForwardMode.DECODE, capturable
         )
         states, self._counts, decoding, capturables = zip(*views, strict=True)
         self._decoding, self._capturable = tuple(map(bool, decoding)), all(capturables)
         return set(states)
 
-    def _take_part(self, plan: StepPlan, running: RunningBatch, every_layer: bool) -> ForwardOutput:
+    def _forward_with_all_ranks(self, plan: StepPlan, running: RunningBatch, all_hidden_states: bool) -> ForwardOutput:
         try:
-            return super()._forward(plan, running, every_layer)
+            return super()._forward(plan, running, all_hidden_states)
         except BaseException:
             self.ranks.leave()
             raise
 
-    def _graph_shape(self, plan: StepPlan, every_layer: bool) -> GraphShape | None:
+    def _graph_shape(self, plan: StepPlan, all_hidden_states: bool) -> GraphShape | None:
         """The shape follows from what all ranks have announced, so that all capture or replay together."""
         return decode_shape(max(self._counts)) if self._capturable and all(self._decoding) else None
 
@@ -100,24 +100,24 @@ class ExpertParallelEngine(Engine):
             self._open_calls -= 1
             if not (self._open_calls or self._closed or self.world.model.lost or self._lock.reentered):
                 with self.exclusive():
-                    self._stand_by(None)
+                    self._run_idle_steps(None)
 
     @contextmanager
-    def together(self, topic: str) -> Iterator[None]:
-        self._stand_by(topic)
-        with self.world.model.together(topic):
+    def fail_together(self, label: str) -> Iterator[None]:
+        self._run_idle_steps(label)
+        with self.world.model.fail_together(label):
             yield
 
-    def meet(self, topic: str) -> None:
+    def barrier(self, label: str) -> None:
         with self.exclusive():
-            self._stand_by(topic)
+            self._run_idle_steps(label)
 
     def close(self) -> None:
         if sys.exception() is None:  # The others may be waiting for something that this rank will now never do.
             with suppress(ModelingError):
-                self.meet("close")
+                self.barrier("close")
         super().close()
 
     @torch.inference_mode()
-    def _stand_by(self, topic: str | None) -> None:
-        self.runner.stand_by(self.scheduler.running, topic)
+    def _run_idle_steps(self, label: str | None) -> None:
+        self.runner.run_idle_steps(self.scheduler.running, label)

@@ -28,7 +28,9 @@ def _digest(job: Job) -> int:
             not (request.logits_processor or request.constraint),
             request.images and request.images.content,
         )
-        digest = zlib.crc32(request.tokens.tobytes() + request.wanted.tobytes() + repr(settings).encode(), digest)
+        digest = zlib.crc32(
+            request.tokens.tobytes() + request.output_positions.tobytes() + repr(settings).encode(), digest
+        )
     return digest
 
 
@@ -36,18 +38,20 @@ class TensorParallelRunner(ModelRunner):
     jobs = 0
     """A digest of the jobs that are running."""
 
-    def run(self, plan: StepPlan, running: RunningBatch, every_layer: bool = False) -> list[Launched]:
+    def run(self, plan: StepPlan, running: RunningBatch, all_hidden_states: bool = False) -> list[Launched]:
         """Ranks with different tokens of the same count would sum their outputs without noticing, so they compare."""
-        digest = zlib.crc32(np.concatenate([plan.rows, plan.first, plan.counts, plan.sampling]).tobytes())
+        digest = zlib.crc32(
+            np.concatenate([plan.rows, plan.num_computed, plan.query_lens, plan.sample_indices]).tobytes()
+        )
         eager = bool(self.capture) and self.model.has_user_hooks()
-        views = self.ranks.exchange("a step", self.jobs, digest, every_layer, eager)
+        views = self.ranks.exchange("a step", self.jobs, digest, all_hidden_states, eager)
         if differing := [rank for rank, view in enumerate(views) if view != views[0]]:
             raise ModelingError(
                 f"Ranks 0 and {differing[0]} were given different work. With tensor_parallel, every rank must make the "
                 "same calls with the same arguments and hooks, in the same order."
             )
         try:
-            return super().run(plan, running, every_layer)
+            return super().run(plan, running, all_hidden_states)
         except BaseException as error:
             if not isinstance(error, ModelingError):  # Those come on all ranks alike.
                 self.ranks.leave()
@@ -73,8 +77,8 @@ class TensorParallelEngine(Engine):
         finally:
             del self._digests[job]
 
-    def together(self, topic: str) -> AbstractContextManager[None]:
-        return self.world.model.together(topic)
+    def fail_together(self, label: str) -> AbstractContextManager[None]:
+        return self.world.model.fail_together(label)
 
     def _advance(self) -> None:
         self.runner.jobs = sum(self._digests.get(job, 0) for job in self._jobs)

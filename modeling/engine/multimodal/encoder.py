@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from modeling.arrays import upload
-from modeling.engine.feature import RequestsFailed
+from modeling.engine.extension import RequestsFailed
 from modeling.engine.multimodal.prompt import Image, new_keys
 from modeling.engine.request import Request
 from modeling.errors import ModelingError
@@ -55,11 +55,11 @@ class ImageEncoder:
             undo()
         self._undo.clear()
 
-    def features(self, wanted: Sequence[tuple[int, Image]]) -> tuple[list[Tensor], int]:
+    def features(self, requested: Sequence[tuple[int, Image]]) -> tuple[list[Tensor], int]:
         """[levels, tokens, hidden] for each (adapter slot, image), and how many the tower had to compute."""
         loaded = self._adapters.loaded
-        keys = [(slot if slot and loaded[slot].tensors.tower else 0, image.key) for slot, image in wanted]
-        missing = {key: image for key, (_, image) in zip(keys, wanted, strict=True) if key not in self._cached}
+        keys = [(slot if slot and loaded[slot].tensors.tower else 0, image.key) for slot, image in requested]
+        missing = {key: image for key, (_, image) in zip(keys, requested, strict=True) if key not in self._cached}
         for slot in sorted({slot for slot, _ in missing}):
             if slot and (adapter := loaded[slot].tensors.tower):
                 adapter.apply(self.tower.network, self._undo)

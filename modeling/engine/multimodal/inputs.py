@@ -1,4 +1,4 @@
-"""Images as a `Feature`: from the images of a step's requests to its `ImageBatch`.
+"""Images as a `EngineExtension`: from the images of a step's requests to its `ImageBatch`.
 
 A step that only decodes does no work per request.
 """
@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modeling.arrays import Array, ranges, running_total
+from modeling.arrays import Array, cumsum_from_zero, ranges
 from modeling.attention import ForwardBatch
 from modeling.attention.images import EncoderBatch, ImageBatch, ImageFeatures
 from modeling.cache.layout import MAX_CROSS_IMAGES, Layout
 from modeling.engine.engine import Engine
-from modeling.engine.feature import Feature, FeatureInputs, InputKind
+from modeling.engine.extension import EngineExtension, ExtensionInputs, InputKind
 from modeling.engine.multimodal.encoder import ImageEncoder, usable
 from modeling.engine.multimodal.pool import ImagePool
 from modeling.engine.multimodal.prompt import Image, PromptImages, first_of_run
@@ -32,7 +32,7 @@ T = TypeVar("T", Array, Tensor)
 class ImageInputs(NamedTuple, Generic[T]):
     """The tensors of an `ImageBatch` that are staged with the step."""
 
-    places: T | None = None
+    token_indices: T | None = None
     rope_positions: T | None = None
     encoder_pages: T | None = None
     after_image: T | None = None
@@ -54,8 +54,8 @@ class ImageStep(NamedTuple):
             encoder = EncoderBatch(staged.encoder_pages, first, counts, staged.after_image, states, staged.new_pages)
             return replace(batch, images=ImageBatch(encoder=encoder))
         features = None
-        if staged.places is not None and self.features is not None:
-            features = ImageFeatures(staged.places, self.features)
+        if staged.token_indices is not None and self.features is not None:
+            features = ImageFeatures(staged.token_indices, self.features)
         return replace(batch, images=ImageBatch(features, staged.rope_positions, self.blocks))
 
 
@@ -70,7 +70,7 @@ class _Chunk(NamedTuple):
     start: int
 
 
-class Images(Feature):
+class Images(EngineExtension):
     """Images whose features take the place of tokens' embeddings, as in LLaVA, Qwen-VL and Gemma."""
 
     def __init__(self, encoder: ImageEncoder, layout: Layout, stats: Stats) -> None:
@@ -110,38 +110,38 @@ class Images(Feature):
             return InputKind.DYNAMIC
         return InputKind.STATIC if self._mrope else InputKind.NONE
 
-    def step_inputs(self, plan: StepPlan, running: RunningBatch) -> FeatureInputs:
+    def step_inputs(self, plan: StepPlan, running: RunningBatch) -> ExtensionInputs:
         step = self._step(plan, running)
-        return FeatureInputs(step.inputs, step.add_to)
+        return ExtensionInputs(step.inputs, step.add_to)
 
     def _step(self, plan: StepPlan, running: RunningBatch) -> ImageStep:
         chunks, rope = self._chunks(plan, running), None
         if self._mrope:
-            rope = np.tile(self._shifts[plan.rows].repeat(plan.counts), (3, 1))
+            rope = np.tile(self._shifts[plan.rows].repeat(plan.query_lens), (3, 1))
             for _, _, images, first, end, start in chunks:
                 rope[:, start : start + end - first] = images.rope_offsets(first, end)
-            rope += ranges(plan.first, plan.counts).astype(np.int32)
+            rope += ranges(plan.num_computed, plan.query_lens).astype(np.int32)
         parts = [(chunk, *part) for chunk in chunks for part in chunk.images.within(chunk.first, chunk.end)]
         if not parts:
             return ImageStep(ImageInputs(rope_positions=rope))
         whole = self._features([(chunk.request.adapter, image) for chunk, image, _, _ in parts])
         features = torch.cat([image[:, tokens] for image, (_, _, tokens, _) in zip(whole, parts, strict=True)], 1)
-        places = [positions + chunk.start - chunk.first for chunk, _, _, positions in parts]
-        blocks = np.array([(span[0], span[-1] + 1) for span in places]) if self._bidirectional else None
-        return ImageStep(ImageInputs(np.concatenate(places), rope), features, blocks)
+        indices = [positions + chunk.start - chunk.first for chunk, _, _, positions in parts]
+        blocks = np.array([(span[0], span[-1] + 1) for span in indices]) if self._bidirectional else None
+        return ImageStep(ImageInputs(np.concatenate(indices), rope), features, blocks)
 
-    def _features(self, wanted: Sequence[tuple[int, Image]]) -> list[Tensor]:
-        features, computed = self.encoder.features(wanted)
+    def _features(self, requested: Sequence[tuple[int, Image]]) -> list[Tensor]:
+        features, computed = self.encoder.features(requested)
         self._stats.computed_images += computed
         return features
 
     def _chunks(self, plan: StepPlan, running: RunningBatch) -> list[_Chunk]:
         """The step's chunks that start before the end of their request's last image."""
-        if not len(places := np.flatnonzero(plan.first < self._ends[plan.rows])):
+        if not len(indices := np.flatnonzero(plan.num_computed < self._ends[plan.rows])):
             return []
-        columns = (plan.rows, plan.first, plan.first + plan.counts, running_total(plan.counts))
+        columns = (plan.rows, plan.num_computed, plan.num_computed + plan.query_lens, cumsum_from_zero(plan.query_lens))
         chunks = []
-        for row, first, end, start in zip(*(column[places].tolist() for column in columns), strict=True):
+        for row, first, end, start in zip(*(column[indices].tolist() for column in columns), strict=True):
             request = running.requests[row]
             assert request.images
             chunks.append(_Chunk(row, request, request.images, first, end, start))
@@ -150,7 +150,7 @@ class Images(Feature):
 
 def image_encoder(engine: Engine) -> ImageEncoder | None:
     """None for a model that takes only text."""
-    return images.encoder if (images := engine.feature(Images)) else None
+    return images.encoder if (images := engine.extension(Images)) else None
 
 
 def vision_tower(engine: Engine) -> Tower | None:
@@ -189,8 +189,8 @@ class CrossAttentionImages(Images):
         if images := request.images:
             self._pool.hold(row, [(request.adapter, key) for key in images.salt])
             pages = np.array(self._pool.slots[row])[:, None] * self._tiles + np.arange(self._tiles)
-            real = np.arange(self._tiles) < np.array([[image.tiles] for image, _ in images.placed])
-            self._pages[row, : pages.size] = np.concatenate([pages[real], pages[~real]])
+            not_padding = np.arange(self._tiles) < np.array([[image.tiles] for image, _ in images.placed])
+            self._pages[row, : pages.size] = np.concatenate([pages[not_padding], pages[~not_padding]])
             self._last_seen[:, row] = self._seen(images, self._ends[[row]])[:, 0]
 
     def input_kind(self, plan: StepPlan, running: RunningBatch) -> InputKind:
@@ -199,13 +199,13 @@ class CrossAttentionImages(Images):
         return InputKind.STATIC if self._ends[plan.rows].any() else InputKind.NONE
 
     def _step(self, plan: StepPlan, running: RunningBatch) -> ImageStep:
-        visible = self._last_seen[:, plan.rows].repeat(plan.counts, 1)
+        visible = self._last_seen[:, plan.rows].repeat(plan.query_lens, 1)
         after_image = (visible[1] > 0).astype(np.int32)
         for _, _, images, first, end, start in self._chunks(plan, running):
             tokens = slice(start, start + end - first)
             positions = np.arange(first, end)
             visible[:, tokens], after_image[tokens] = self._seen(images, positions), positions >= images.placed[0][1][0]
-        visible[0] += (np.arange(len(plan.rows)) * self._pages.shape[1]).repeat(plan.counts)
+        visible[0] += (np.arange(len(plan.rows)) * self._pages.shape[1]).repeat(plan.query_lens)
         inputs = ImageInputs(encoder_pages=self._pages[plan.rows].ravel(), after_image=after_image)
         if not (new := self._unwritten(plan, running)):
             return ImageStep(inputs, visible=visible)
@@ -217,16 +217,16 @@ class CrossAttentionImages(Images):
     def _seen(self, images: PromptImages, positions: Array) -> Array:
         """[2, positions]: the first entry and the length of each one's stretch."""
         tiles = [image.tiles for image, _ in images.placed]
-        places = np.concatenate([at for _, at in images.placed])
-        before = running_total(np.array(tiles))
-        reached = places.searchsorted(positions, "right")
-        first = before[first_of_run(places)[reached - 1]]
-        return np.where(reached > 0, [first, before[reached] - first], [[0], [len(places) * self._tiles]])
+        indices = np.concatenate([token_positions for _, token_positions in images.placed])
+        before = cumsum_from_zero(np.array(tiles))
+        reached = indices.searchsorted(positions, "right")
+        first = before[first_of_run(indices)[reached - 1]]
+        return np.where(reached > 0, [first, before[reached] - first], [[0], [len(indices) * self._tiles]])
 
     def _unwritten(self, plan: StepPlan, running: RunningBatch) -> dict[int, tuple[int, Image]]:
         """The step's images that are not in their slots yet, each with its adapter."""
         pool, found = self._pool, dict[int, tuple[int, Image]]()
-        for row in plan.rows[plan.decoding :].tolist() if pool.unwritten else ():
+        for row in plan.rows[plan.num_decodes :].tolist() if pool.unwritten else ():
             if row in pool.slots and (images := (request := running.requests[row]).images):
                 slots = zip(pool.slots[row], images.placed, strict=True)
                 found |= {slot: (request.adapter, image) for slot, (image, _) in slots if slot in pool.unwritten}

@@ -19,8 +19,8 @@ class ImagePool:
     def fits(self, keys: Sequence[Hashable]) -> bool:
         return len(set(keys) - self._by_key.keys()) <= len(self._free) + len(self._evictable(keys))
 
-    def _evictable(self, wanted: Sequence[Hashable]) -> list[Hashable]:
-        return [key for key, slot in self._by_key.items() if not self._holders[slot] and key not in wanted]
+    def _evictable(self, requested: Sequence[Hashable]) -> list[Hashable]:
+        return [key for key, slot in self._by_key.items() if not self._holders[slot] and key not in requested]
 
     def hold(self, row: int, keys: Sequence[Hashable]) -> None:
         evictable = self._evictable(keys)

@@ -85,11 +85,11 @@ class PromptImages:
                 f"A request has {count} images, but the cache holds {layout.images}. Raise memory_fraction."
             )
         largest = max(image.tokens for image, _ in self.placed)
-        room = layout.window_pages * layout.page_size - layout.window - 2 * layout.page_size
-        if layout.bidirectional and 0 < layout.window_pages < layout.pages and largest > room:
+        tokens_left = layout.window_pages * layout.page_size - layout.window - 2 * layout.page_size
+        if layout.bidirectional and 0 < layout.window_pages < layout.pages and largest > tokens_left:
             raise ModelingError(
                 f"An image of {largest:,} tokens is computed in one step, but the sliding-window layers have room for "
-                f"{room:,}. Raise max_cache_tokens or memory_fraction."
+                f"{tokens_left:,}. Raise max_cache_tokens or memory_fraction."
             )
 
     def within(self, first: int, end: int) -> list[tuple[Image, slice, Array]]:
@@ -102,7 +102,14 @@ class PromptImages:
 
     def cut_at(self, length: int) -> tuple[int, int] | None:
         """The first and the end position of the image, if there is one, that a prefix of `length` tokens cuts."""
-        return next(((int(at[0]), int(at[-1]) + 1) for _, at in self.placed if at[0] < length <= at[-1]), None)
+        return next(
+            (
+                (int(token_positions[0]), int(token_positions[-1]) + 1)
+                for _, token_positions in self.placed
+                if token_positions[0] < length <= token_positions[-1]
+            ),
+            None,
+        )
 
     def rope_offsets(self, first: int, end: int) -> Array:
         """[3, end - first]: M-RoPE's positions less the cache's. An image moves them on by its longer side."""
@@ -123,6 +130,6 @@ def find_images(keyed: Array, images: Mapping[int, Image]) -> PromptImages | Non
     return PromptImages(keyed, images) if images and keyed.min() < 0 else None
 
 
-def first_of_run(places: Array) -> Array:
-    """For each of the rising `places`, the index of the first in its run of adjacent ones."""
-    return np.maximum.accumulate(np.arange(len(places)) * (np.diff(places, prepend=-2) > 1))
+def first_of_run(indices: Array) -> Array:
+    """For each of the rising `indices`, the index of the first in its run of adjacent ones."""
+    return np.maximum.accumulate(np.arange(len(indices)) * (np.diff(indices, prepend=-2) > 1))

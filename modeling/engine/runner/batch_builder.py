@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modeling.arrays import Array, padded, running_total, spread
+from modeling.arrays import Array, cumsum_from_zero, padded, segment_indices
 from modeling.attention import ForwardBatch, PageTable
 from modeling.attention.batch import locate
 from modeling.cache.block_table import BlockTable
@@ -22,7 +22,7 @@ class PageInputs(NamedTuple, Generic[T]):
     slots: T
 
 
-class TableChanges(NamedTuple, Generic[T]):
+class BlockTableUpdates(NamedTuple, Generic[T]):
     """The entries of the block table that the host has written since the last step."""
 
     entries: T
@@ -47,7 +47,7 @@ class BatchInputs(NamedTuple, Generic[T]):
     rows: T
     pages: PageInputs[T]
     window_pages: PageInputs[T] | None
-    changes: TableChanges[T]
+    changes: BlockTableUpdates[T]
     advance: Advance[T] | None
 
 
@@ -62,8 +62,8 @@ class BatchBuilder:
         self, plan: StepPlan, table: BlockTable, static: bool, follows: Array | None = None
     ) -> BatchInputs[Array]:
         """The host arrays of a step. With `static`, their shapes depend only on the numbers of tokens and requests."""
-        request, place = spread(plan.counts)
-        positions = plan.first[request] + place
+        request, offset_in_run = segment_indices(plan.query_lens)
+        positions = plan.num_computed[request] + offset_in_run
         starts = table.start[plan.rows]
 
         def pages(offset: int) -> PageInputs[Array]:
@@ -72,19 +72,19 @@ class BatchBuilder:
 
         changed = table.take_changes()
         if static:
-            room = len(positions) * (2 if table.window_offset else 1)
-            if len(changed) > room:
-                self._write(Staged(TableChanges(changed, table.pages[changed]), self._pages.device).tensors)
+            capacity = len(positions) * (2 if table.window_offset else 1)
+            if len(changed) > capacity:
+                self._write(Staged(BlockTableUpdates(changed, table.pages[changed]), self._pages.device).tensors)
                 changed = changed[:0]
-            changed = padded(changed, room)
+            changed = padded(changed, capacity)
         return BatchInputs(
             positions=positions.astype(np.int32),
-            q_starts=running_total(plan.counts).astype(np.int32),
-            kv_lens=(plan.first + plan.counts).astype(np.int32),
+            q_starts=cumsum_from_zero(plan.query_lens).astype(np.int32),
+            kv_lens=(plan.num_computed + plan.query_lens).astype(np.int32),
             rows=plan.rows.astype(np.int32),
             pages=pages(0),
             window_pages=pages(table.window_offset) if table.window_offset else None,
-            changes=TableChanges(changed, table.pages[changed]),
+            changes=BlockTableUpdates(changed, table.pages[changed]),
             advance=None if follows is None else Advance(request, follows),
         )
 
@@ -104,7 +104,7 @@ class BatchBuilder:
                 pages = self._pages[table.starts[request] + (positions // size if size > 1 else positions)]
                 table.slots.copy_(pages * size + positions % size if size > 1 else pages)
 
-    def _write(self, changes: TableChanges[Tensor]) -> None:
+    def _write(self, changes: BlockTableUpdates[Tensor]) -> None:
         self._pages.index_copy_(0, changes.entries, changes.pages)
 
     def batch(
@@ -126,8 +126,8 @@ class BatchBuilder:
             q_starts=inputs.q_starts,
             kv_lens=inputs.kv_lens,
             rows=inputs.rows,
-            q_lens_host=plan.counts,
-            kv_lens_host=plan.first + plan.counts,
+            q_lens_host=plan.query_lens,
+            kv_lens_host=plan.num_computed + plan.query_lens,
             rows_host=plan.rows,
             prompt_lens_host=prompt_lens,
             table=main,
@@ -135,5 +135,5 @@ class BatchBuilder:
             decode=mode is ForwardMode.DECODE,
             verify=mode is ForwardMode.VERIFY,
             static=static,
-            shared=plan.shared,
+            shared=plan.shared_prefixes,
         )

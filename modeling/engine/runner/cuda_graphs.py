@@ -12,7 +12,7 @@ from modeling.arrays import padded
 from modeling.attention import ForwardBatch
 from modeling.devices import Device
 from modeling.engine.runner.staging import Staged
-from modeling.engine.sampling.sampler import Needs
+from modeling.engine.sampling.sampler import SamplingNeeds
 from modeling.engine.step import ForwardMode, StepPlan
 
 DECODE_REQUESTS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
@@ -44,11 +44,11 @@ class GraphKey(NamedTuple):
     shared_prefixes: bool = False
     active_adapter: int = 0
     """The slot of the adapter that all tokens use, or `MIXED`."""
-    needs: Needs | None = None
+    needs: SamplingNeeds | None = None
     """None if nothing is sampled in the graph."""
     logits: bool = False
     """Whether the graph ends with the logits, for logits processors or constraints."""
-    feature_inputs: tuple[int, ...] = ()
+    extension_inputs: tuple[int, ...] = ()
     """The `InputKind` of each of the engine's features."""
 
 
@@ -68,13 +68,13 @@ def graph_shape(plan: StepPlan, context: int, max_tokens: int = PREFILL_TOKENS[-
     more tokens than `PREFILL_TOKENS` lists, up to `max_tokens`.
     """
     mode = plan.mode
-    tokens = int(plan.counts.sum())
+    tokens = int(plan.query_lens.sum())
     requests = len(plan.rows)
     if mode is ForwardMode.DECODE:
         return decode_shape(requests)
     verify = mode is ForwardMode.VERIFY
     for size in DECODE_REQUESTS if verify else PREFILL_REQUESTS:
-        total = size * plan.width if verify else _round_up(tokens + size - requests, PREFILL_TOKENS)
+        total = size * plan.verify_width if verify else _round_up(tokens + size - requests, PREFILL_TOKENS)
         fits = total and total <= PREFILL_TOKENS[-1] and total - tokens <= context
         if total and fits and (size > requests or (size, total) == (requests, tokens)):
             return GraphShape(total, size)
@@ -83,12 +83,12 @@ def graph_shape(plan: StepPlan, context: int, max_tokens: int = PREFILL_TOKENS[-
 
 def _long_shape(plan: StepPlan, context: int, max_tokens: int) -> GraphShape | None:
     """A graph pays only while the GPU would wait for the host. With many requests, their KV caches count too."""
-    num_tokens, num_requests = int(plan.counts.sum()), len(plan.rows)
+    num_tokens, num_requests = int(plan.query_lens.sum()), len(plan.rows)
     size = _round_up(num_requests + 1, LONG_GRAPH_REQUESTS)
     total = size and _round_up(num_tokens + size - num_requests, LONG_GRAPH_TOKENS)
     if not size or not total or total - num_tokens > context:
         return None
-    attention_load = int(plan.first.sum()) / HOST_BOUND_KV_TOKENS if size > LONG_GRAPH_REQUESTS[0] else 0
+    attention_load = int(plan.num_computed.sum()) / HOST_BOUND_KV_TOKENS if size > LONG_GRAPH_REQUESTS[0] else 0
     return GraphShape(total, size) if total / max_tokens + attention_load <= 1 else None
 
 
@@ -96,11 +96,11 @@ def pad(plan: StepPlan, shape: GraphShape) -> StepPlan:
     """`plan` filled up to `shape` with padding requests on row 0."""
     if shape.requests == len(plan.rows):
         return plan
-    counts = np.concatenate([plan.counts, np.ones(shape.requests - len(plan.rows), np.int64)])
+    counts = np.concatenate([plan.query_lens, np.ones(shape.requests - len(plan.rows), np.int64)])
     counts[-1] += shape.tokens - counts.sum()
-    rows, first = padded(plan.rows, shape.requests), padded(plan.first, shape.requests)
-    decoding = shape.requests if plan.mode is ForwardMode.DECODE else plan.decoding
-    return plan._replace(rows=rows, first=first, counts=counts, decoding=decoding)
+    rows, first = padded(plan.rows, shape.requests), padded(plan.num_computed, shape.requests)
+    decoding = shape.requests if plan.mode is ForwardMode.DECODE else plan.num_decodes
+    return plan._replace(rows=rows, num_computed=first, query_lens=counts, num_decodes=decoding)
 
 
 class _Graph(NamedTuple, Generic[R]):
@@ -121,7 +121,7 @@ class CudaGraphs(dict[GraphKey, _Graph[R]]):
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._sightings: Counter[GraphKey] = Counter()
+        self._times_seen: Counter[GraphKey] = Counter()
         self._borrowing = True
 
     def run(
@@ -151,8 +151,8 @@ class CudaGraphs(dict[GraphKey, _Graph[R]]):
         """A larger decode graph that exists, until `key` has come up often enough to be worth its own."""
         if key.mode is not ForwardMode.DECODE or key in self or not self._borrowing:
             return key
-        self._sightings[key] += 1
-        if self._sightings[key] > BORROWED_STEPS:
+        self._times_seen[key] += 1
+        if self._times_seen[key] > BORROWED_STEPS:
             return key
         larger = (key._replace(shape=GraphShape(size, size)) for size in DECODE_REQUESTS if size > key.shape.requests)
         return next((other for other in larger if other in self), key)
@@ -163,8 +163,8 @@ class CudaGraphs(dict[GraphKey, _Graph[R]]):
             return True
         if key.logits and key.shape.requests > LONG_GRAPH_REQUESTS[0]:  # Each such graph would keep all its logits.
             return False
-        self._sightings[key] += 1
-        return self._sightings[key] > EAGER_STEPS or not self._borrowing
+        self._times_seen[key] += 1
+        return self._times_seen[key] > EAGER_STEPS or not self._borrowing
 
     @contextmanager
     def without_borrowing(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Hidden states for scoring and embedding: their way to a job's reader, and those between a model's blocks."""
+"""Passes a step's hidden states to the scoring or embedding call that asked for them, and collects each block's."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from modeling.arrays import Array, running_total, upload
+from modeling.arrays import Array, cumsum_from_zero, upload
 from modeling.engine.request import Job
 from modeling.engine.scheduling.running_batch import RunningBatch
 from modeling.engine.step import StepPlan
@@ -17,23 +17,25 @@ from modeling.lora.manager import Adapters
 
 
 def read_hidden_states(plan: StepPlan, running: RunningBatch, hidden: Tensor, adapters: Adapters) -> None:
-    """Hand the wanted ones among a step's `hidden` states to their readers."""
-    if plan.decoding == len(plan.rows):
+    """Pass the hidden states at each request's `output_positions` to its `Job`, which is one API call."""
+    if plan.num_decodes == len(plan.rows):
         return
-    starts = running_total(plan.counts)
-    reads = dict[tuple[Job, int], list[tuple[Array, Array]]]()
-    for place in range(plan.decoding, len(plan.rows)):
-        request, first = running.requests[int(plan.rows[place])], plan.first[place]
-        start, end = request.wanted.searchsorted([first, first + plan.counts[place]])
-        if request.job and len(numbers := np.arange(max(start, request.read), end)):
-            tokens = starts[place] - first + request.wanted[numbers]
-            reads.setdefault((request.job, request.adapter), []).append((tokens, request.first_read + numbers))
-    for (job, slot), parts in reads.items():
-        tokens, numbers = (np.concatenate(column) for column in zip(*parts, strict=True))
-        assert job.reader
-        states = hidden if hidden.dim() == 2 or job.every_layer else hidden[:, -1]
+    starts = cumsum_from_zero(plan.query_lens)
+    gathers = dict[tuple[Job, int], list[tuple[Array, Array]]]()
+    for idx in range(plan.num_decodes, len(plan.rows)):
+        request, num_computed = running.requests[int(plan.rows[idx])], plan.num_computed[idx]
+        start, end = request.output_positions.searchsorted([num_computed, num_computed + plan.query_lens[idx]])
+        if request.job and len(output_indices := np.arange(max(start, request.num_outputs_done), end)):
+            tokens = starts[idx] - num_computed + request.output_positions[output_indices]
+            gathers.setdefault((request.job, request.adapter), []).append(
+                (tokens, request.output_offset + output_indices)
+            )
+    for (job, slot), parts in gathers.items():
+        tokens, output_indices = (np.concatenate(column) for column in zip(*parts, strict=True))
+        assert job.on_hidden_states
+        states = hidden if hidden.dim() == 2 or job.all_hidden_states else hidden[:, -1]
         with adapters.applied(slot):
-            job.reader(states.index_select(0, upload(tokens, hidden.device)), numbers)
+            job.on_hidden_states(states.index_select(0, upload(tokens, hidden.device)), output_indices)
 
 
 def blocks_of(model: CausalLM) -> nn.ModuleList:
@@ -45,26 +47,31 @@ def blocks_of(model: CausalLM) -> nn.ModuleList:
 
 
 def with_block_inputs(
-    model: CausalLM, forward: Callable[[], Tensor], taps: Sequence[int]
+    model: CausalLM, forward: Callable[[], Tensor], aux_layer_ids: Sequence[int]
 ) -> tuple[Tensor, list[Tensor]]:
-    """What `forward` returns, and the inputs of the blocks `taps`. One past the last block stands for its output."""
-    blocks = blocks_of(model) if taps else nn.ModuleList()
+    """What `forward` returns, and the inputs of the blocks `aux_layer_ids`.
+
+    One past the last block stands for its output.
+    """
+    blocks = blocks_of(model) if aux_layer_ids else nn.ModuleList()
     states = dict[int, Tensor]()
 
-    def hook(tap: int) -> RemovableHandle:
-        if tap == len(blocks):
-            return blocks[-1].register_forward_hook(lambda _, __, output: states.update({tap: output.clone()}))
-        return blocks[tap].register_forward_pre_hook(lambda _, inputs: states.update({tap: inputs[0].clone()}))
+    def hook(layer_id: int) -> RemovableHandle:
+        if layer_id == len(blocks):
+            return blocks[-1].register_forward_hook(lambda _, __, output: states.update({layer_id: output.clone()}))
+        return blocks[layer_id].register_forward_pre_hook(
+            lambda _, inputs: states.update({layer_id: inputs[0].clone()})
+        )
 
-    hooks = [hook(tap) for tap in taps]
+    hooks = [hook(layer_id) for layer_id in aux_layer_ids]
     try:
-        return forward(), [states[tap] for tap in taps if tap in states]
+        return forward(), [states[layer_id] for layer_id in aux_layer_ids if layer_id in states]
     finally:
         for handle in hooks:
             handle.remove()
 
 
-def with_every_layer(model: CausalLM, forward: Callable[[], Tensor]) -> Tensor:
+def with_all_hidden_states(model: CausalLM, forward: Callable[[], Tensor]) -> Tensor:
     """[tokens, layers + 1, hidden]: the input of each block, and then what `forward` returns."""
     final, states = with_block_inputs(model, forward, range(len(blocks_of(model))))
     if not states or any(state.shape != final.shape for state in states):

@@ -14,15 +14,15 @@ from modeling.arrays import Array, padded, upload
 from modeling.attention import Capture, ForwardBatch, StatefulLayer
 from modeling.cache.block_table import BlockTable
 from modeling.cache.layout import Layout
-from modeling.engine.feature import Feature, InputKind
+from modeling.engine.extension import EngineExtension, InputKind
 from modeling.engine.request import Request
 from modeling.engine.runner.batch_builder import BatchBuilder
 from modeling.engine.runner.cuda_graphs import PREFILL_TOKENS, CudaGraphs, GraphKey, GraphShape, graph_shape, pad
-from modeling.engine.runner.hidden_states import read_hidden_states, with_every_layer
+from modeling.engine.runner.hidden_states import read_hidden_states, with_all_hidden_states
 from modeling.engine.runner.staging import Staged
 from modeling.engine.runner.step_inputs import NO_DRAFT, StepInputs, TokenBuffer
 from modeling.engine.sampling.hooks import apply_hooks
-from modeling.engine.sampling.sampler import Needs, Sampler, SamplerOutput, SamplingInputs
+from modeling.engine.sampling.sampler import Sampler, SamplerOutput, SamplingInputs, SamplingNeeds
 from modeling.engine.scheduling.running_batch import RunningBatch
 from modeling.engine.speculation.rollback import Rollback, Verified
 from modeling.engine.speculation.verification import LastVerification, followed_rows
@@ -65,7 +65,7 @@ class ModelRunner:
         capture: Capture,
         adapters: Adapters,
         verified: LastVerification | None,
-        features: Sequence[Feature],
+        extensions: Sequence[EngineExtension],
         ranks: Ranks,
     ) -> None:
         self.model = model = plan.model
@@ -75,11 +75,13 @@ class ModelRunner:
         self.verified = verified
         self.ranks = ranks
         self._context = plan.context
-        self._features = features
+        self._extensions = extensions
         self.ran_with_hooks = False
         """Whether a step has run with a user's hook on a module. The engine clears it."""
         fused = device.kernels == "triton"  # Its kernels skip the work that a row does not ask for.
-        self.sampler = Sampler(layout.requests, model.vocab_size, device.torch, Needs(noise=fused, truncation=fused))
+        self.sampler = Sampler(
+            layout.requests, model.vocab_size, device.torch, SamplingNeeds(noise=fused, truncation=fused)
+        )
         bind_kernels(self.sampler, device.kernels, model.invariant)
         self.graphs = CudaGraphs[ForwardOutput](device)
         self.max_graph_tokens = PREFILL_TOKENS[-1]
@@ -93,7 +95,7 @@ class ModelRunner:
         self.sampler.admit(row, request)
 
     def roll_back(self, kept: Array, running: RunningBatch) -> None:
-        self.rollback.restore(kept, running.table, running.prompt)
+        self.rollback.restore(kept, running.table, running.prompt_lens)
 
     def can_verify(self, running: RunningBatch) -> bool:
         """Whether the running requests fit in one step with drafts."""
@@ -101,39 +103,39 @@ class ModelRunner:
             return False
         return not (self.adapters.loaded and np.ptp(self.adapters.passes(running.adapter[list(running.requests)])))
 
-    def run(self, plan: StepPlan, running: RunningBatch, every_layer: bool = False) -> list[Launched]:
+    def run(self, plan: StepPlan, running: RunningBatch, all_hidden_states: bool = False) -> list[Launched]:
         """Queue a step. Adapters that cannot share a forward pass get one each; they share no pages either.
 
-        With `every_layer` there is no CUDA graph, and readers get hidden states of [tokens, layers + 1, hidden].
+        With `all_hidden_states` there is no CUDA graph, and readers get hidden states of [tokens, layers + 1, hidden].
         """
         parts = [plan]
         if self.adapters.loaded and np.ptp(passes := self.adapters.passes(running.adapter[plan.rows])):
             parts = [plan.select(np.flatnonzero(passes == number)) for number in np.unique(passes)]
         launched = []
         for part in parts:
-            hidden, logits, sampled, _ = self._forward(part, running, every_layer)
-            output = StepOutput.empty if sampled is None else self._download(sampled, np.ones_like(part.sampling))
+            hidden, logits, sampled, _ = self._forward(part, running, all_hidden_states)
+            output = StepOutput.empty if sampled is None else self._download(sampled, np.ones_like(part.sample_indices))
             launched.append(Launched(part, logits.clone() if logits is not None and parts[1:] else logits, output))
             read_hidden_states(part, running, hidden, self.adapters)
         return launched
 
-    def rehearse(self, plan: StepPlan, running: RunningBatch) -> None:
+    def dummy_run(self, plan: StepPlan, running: RunningBatch) -> None:
         """Queue a step of padding requests, for the kernels that it compiles and the CUDA graph that it leaves."""
         if sampled := self._forward(plan, running, False).sampled:
-            self._download(sampled, plan.counts)
+            self._download(sampled, plan.query_lens)
 
     def sample(self, launched: Launched, running: RunningBatch) -> Launched:
         """If the step has hooks, run them and then the sampler. Earlier steps must be committed."""
         if launched.logits is None:
             return launched
         plan, device = launched.plan, self.device.torch
-        rows = plan.rows[plan.sampling]
-        drafts = np.zeros((len(plan.sampling), 0), np.int32)
-        if plan.width > 1 and self._drafts_on_host:
-            offered = np.arange(1, plan.width) < plan.counts[:, None]
-            drafts = np.where(offered, self._drafts_on_host().numpy(), NO_DRAFT)
-        current = running.serial[rows] == plan.serials[plan.sampling]
-        logits = launched.logits[: len(rows) * plan.width]
+        rows = plan.rows[plan.sample_indices]
+        drafts = np.zeros((len(plan.sample_indices), 0), np.int32)
+        if plan.verify_width > 1 and self._drafts_on_host:
+            has_draft = np.arange(1, plan.verify_width) < plan.query_lens[:, None]
+            drafts = np.where(has_draft, self._drafts_on_host().numpy(), NO_DRAFT)
+        current = running.serial[rows] == plan.serials[plan.sample_indices]
+        logits = launched.logits[: len(rows) * plan.verify_width]
         requests = [running.requests[row] if live else None for row, live in zip(rows.tolist(), current, strict=True)]
         tokens = [running.tokens(row) for row in rows]
         drafted = [row[row >= 0] for row in drafts]
@@ -141,9 +143,9 @@ class ModelRunner:
         if not sampled.any():
             return Launched(plan, None, partial(StepOutput.empty, len(rows)))
         needs = self.sampler.needs(rows)
-        positions = running.known[rows, None] + np.arange(plan.width)
+        positions = running.host_lens[rows, None] + np.arange(plan.verify_width)
         inputs = Staged(self.sampler.inputs(rows * sampled, positions.ravel(), needs), device).tensors
-        output = self._sample(logits, scores, inputs, needs, upload(drafts, device) if plan.width > 1 else None)
+        output = self._sample(logits, scores, inputs, needs, upload(drafts, device) if plan.verify_width > 1 else None)
         return Launched(plan, None, self._download(output, sampled))
 
     def forget_graphs(self, adapters: Collection[int] | None = None) -> None:
@@ -152,7 +154,7 @@ class ModelRunner:
         every: list[CudaGraphs[Any]] = [
             self.graphs,
             self.rollback.graphs,
-            *(graphs for feature in self._features for graphs in feature.graphs),
+            *(graphs for extension in self._extensions for graphs in extension.graphs),
         ]
         dropped = [graphs.forget(adapters) for graphs in every]
         if any(dropped) and not any(every):
@@ -164,19 +166,19 @@ class ModelRunner:
         self.rollback.release()
         self.sampler.release()
 
-    def _forward(self, plan: StepPlan, running: RunningBatch, every_layer: bool) -> ForwardOutput:
+    def _forward(self, plan: StepPlan, running: RunningBatch, all_hidden_states: bool) -> ForwardOutput:
         active_adapter = self.adapters.active_adapter(running.adapter[plan.rows])
-        sampling = plan.rows[plan.sampling]
+        sampling = plan.rows[plan.sample_indices]
         hooks = bool(running.has_hook[sampling].any())
         needs = self.sampler.needs(sampling) if len(sampling) and not hooks else None
         key, recapture = None, False
-        kinds = tuple(feature.input_kind(plan, running) for feature in self._features)
-        if (shape := self._graph_shape(plan, every_layer)) and InputKind.DYNAMIC not in kinds:
-            exact = GraphKey(shape, plan.mode, bool(plan.shared), active_adapter, needs, hooks, kinds)
+        kinds = tuple(extension.input_kind(plan, running) for extension in self._extensions)
+        if (shape := self._graph_shape(plan, all_hidden_states)) and InputKind.DYNAMIC not in kinds:
+            exact = GraphKey(shape, plan.mode, bool(plan.shared_prefixes), active_adapter, needs, hooks, kinds)
             if self.graphs.is_worthwhile(exact):
                 key, recapture = self._graph_key(exact)
                 plan = pad(plan, key.shape)
-        added = [feature.step_inputs(plan, running) for feature in compress(self._features, kinds)]
+        added = [extension.step_inputs(plan, running) for extension in compress(self._extensions, kinds)]
         if plan.drafts is not None:
             drafts = self._tokens.put_drafts(plan.drafts)
             self._agree_on(drafts)
@@ -188,9 +190,9 @@ class ModelRunner:
                 self.rollback.save(batch)
             with self.adapters.applied(active_adapter, inputs.adapters):
                 forward = partial(self.model, self._tokens.input_ids(inputs), batch)
-                for feature in self._features:
-                    forward = partial(feature.around_forward, forward, batch)
-                hidden = with_every_layer(self.model, forward) if every_layer else forward()
+                for extension in self._extensions:
+                    forward = partial(extension.around_forward, forward, batch)
+                hidden = with_all_hidden_states(self.model, forward) if all_hidden_states else forward()
             logits = self._logits(hidden, inputs, active_adapter) if hooks or needs is not None else None
             if logits is None or needs is None or inputs.sampling is None:
                 return ForwardOutput(hidden, logits, None, dict(batch.kept_inputs))
@@ -200,23 +202,23 @@ class ModelRunner:
 
         def make_batch(staged: StepInputs[Tensor]) -> ForwardBatch:
             batch = self._batch(plan, running, staged, static)
-            for inputs, tensors in zip(added, staged.features, strict=True):
+            for inputs, tensors in zip(added, staged.extensions, strict=True):
                 batch = inputs.add_to(batch, tensors)
             return batch
 
         replayed = key if key in self.graphs else None
         static = key is not None
         inputs = self._inputs(plan, running, active_adapter, needs, static)
-        inputs = inputs._replace(features=tuple(feature.arrays for feature in added)) if added else inputs
+        inputs = inputs._replace(extensions=tuple(extension.arrays for extension in added)) if added else inputs
         output = self.graphs.run(key, inputs, make_batch, work, recapture)
         if plan.drafts is not None:
             self.rollback.last = Verified(plan, output.layer_inputs, replayed)
         return output
 
-    def _graph_shape(self, plan: StepPlan, every_layer: bool) -> GraphShape | None:
+    def _graph_shape(self, plan: StepPlan, all_hidden_states: bool) -> GraphShape | None:
         self.ran_with_hooks |= (hooked := self.model.has_user_hooks())  # A CUDA graph would skip them.
         if (
-            every_layer
+            all_hidden_states
             or hooked
             or self.capture < (Capture.DECODE if plan.mode is ForwardMode.DECODE else Capture.ALWAYS)
         ):
@@ -228,26 +230,28 @@ class ModelRunner:
         return self.graphs.or_larger(key), False
 
     def _inputs(
-        self, plan: StepPlan, running: RunningBatch, active_adapter: int, needs: Needs | None, static: bool
+        self, plan: StepPlan, running: RunningBatch, active_adapter: int, needs: SamplingNeeds | None, static: bool
     ) -> StepInputs[Array]:
-        table, width = running.table, plan.width
+        table, width = running.table, plan.verify_width
         follows = followed_rows(plan.rows, plan.ahead) if width > 1 and self.verified else None
         batch = self._builder.inputs(plan, table, static, follows)
-        ids = adapters = places = drafts = sampling = None
-        size = len(plan.rows) if static else len(plan.sampling)
+        ids = adapters = indices = drafts = sampling = None
+        size = len(plan.rows) if static else len(plan.sample_indices)
         if active_adapter == MIXED:
-            adapters = self.adapters.places(running.adapter[plan.rows]).repeat(plan.counts).astype(np.int32)
+            adapters = (
+                self.adapters.adapter_indices(running.adapter[plan.rows]).repeat(plan.query_lens).astype(np.int32)
+            )
         if plan.mode is ForwardMode.PREFILL:
             ids = self._tokens.prefill_ids(plan, table, batch.positions)
-            places = padded(batch.q_starts[plan.sampling + 1] - 1, size) if len(plan.sampling) else None
+            indices = padded(batch.q_starts[plan.sample_indices + 1] - 1, size) if len(plan.sample_indices) else None
         elif plan.mode is ForwardMode.VERIFY:
-            ids, places, drafts = self._tokens.verification(plan)
+            ids, indices, drafts = self._tokens.verification(plan)
         if needs is not None:
-            positions = (batch.positions if places is None else batch.positions[places]) + 1
+            positions = (batch.positions if indices is None else batch.positions[indices]) + 1
             if follows is not None:  # For every position that the device may arrive at.
-                positions = (plan.first[:, None] + np.arange(1, width + MAX_DRAFTS + 1)).ravel()
-            sampling = self.sampler.inputs(padded(plan.rows[plan.sampling], size), positions, needs)
-        return StepInputs(batch, ids, adapters, places, drafts, sampling)
+                positions = (plan.num_computed[:, None] + np.arange(1, width + MAX_DRAFTS + 1)).ravel()
+            sampling = self.sampler.inputs(padded(plan.rows[plan.sample_indices], size), positions, needs)
+        return StepInputs(batch, ids, adapters, indices, drafts, sampling)
 
     def _at_true_positions(
         self, sampling: SamplingInputs[Tensor], inputs: StepInputs[Tensor]
@@ -256,29 +260,34 @@ class ModelRunner:
         if self.verified is None or inputs.batch.advance is None or inputs.drafts is None:
             return sampling
         rows, width = sampling.rows, inputs.drafts.shape[1] + 1
-        places = torch.arange(len(rows) * (width + MAX_DRAFTS), device=rows.device).view(len(rows), -1)[:, :width]
-        places = (places + self.verified.drafts_accepted[inputs.batch.advance.follows, None]).flatten()
-        return SamplingInputs(rows, *(None if values is None else values[places] for values in sampling[1:]))
+        indices = torch.arange(len(rows) * (width + MAX_DRAFTS), device=rows.device).view(len(rows), -1)[:, :width]
+        indices = (indices + self.verified.drafts_accepted[inputs.batch.advance.follows, None]).flatten()
+        return SamplingInputs(rows, *(None if values is None else values[indices] for values in sampling[1:]))
 
     def _batch(self, plan: StepPlan, running: RunningBatch, inputs: StepInputs[Tensor], static: bool) -> ForwardBatch:
-        batch = self._builder.batch(plan, running.table, running.prompt[plan.rows], inputs.batch, static)
+        batch = self._builder.batch(plan, running.table, running.prompt_lens[plan.rows], inputs.batch, static)
         if inputs.adapters is not None:
             return replace(batch, adapters=inputs.adapters)
-        if static or plan.mode is not ForwardMode.PREFILL or any(f.reads_every_token for f in self._features):
+        if static or plan.mode is not ForwardMode.PREFILL or any(f.reads_every_token for f in self._extensions):
             return batch
-        prompts = (running.requests.get(row) for row in plan.rows[plan.decoding :].tolist())
-        return replace(batch, only_last_read=all(request and not len(request.wanted) for request in prompts))
+        prompts = (running.requests.get(row) for row in plan.rows[plan.num_decodes :].tolist())
+        return replace(batch, only_last_read=all(request and not len(request.output_positions) for request in prompts))
 
     def _logits(self, hidden: Tensor, inputs: StepInputs[Tensor], active_adapter: int) -> Tensor:
         hidden, adapters = hidden if hidden.dim() == 2 else hidden[:, -1], inputs.adapters
-        if inputs.logit_places is not None:
-            hidden = hidden.index_select(0, inputs.logit_places)
-            adapters = None if adapters is None else adapters.index_select(0, inputs.logit_places)
+        if inputs.logits_indices is not None:
+            hidden = hidden.index_select(0, inputs.logits_indices)
+            adapters = None if adapters is None else adapters.index_select(0, inputs.logits_indices)
         with self.adapters.applied(active_adapter, adapters):
             return self.model.logits(hidden)
 
     def _sample(
-        self, logits: Tensor, scores: Tensor, inputs: SamplingInputs[Tensor], needs: Needs, drafts: Tensor | None = None
+        self,
+        logits: Tensor,
+        scores: Tensor,
+        inputs: SamplingInputs[Tensor],
+        needs: SamplingNeeds,
+        drafts: Tensor | None = None,
     ) -> SamplerOutput:
         output = self.sampler.sample(logits, scores, inputs, needs, drafts)
         self._agree_on(*(tensor for tensor in output if tensor is not None))

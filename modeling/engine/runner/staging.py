@@ -23,8 +23,10 @@ class Staged:
         arrays = list(_arrays(inputs))
         self._sizes = [array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays]
         self._buffer = upload(self._pack(inputs), device)
-        rooms = zip(arrays, self._buffer.split(self._sizes), strict=True)
-        self.tensors = _filled(inputs, (room[: a.nbytes].view(_TORCH[a.dtype]).view(a.shape) for a, room in rooms))
+        buffers = zip(arrays, self._buffer.split(self._sizes), strict=True)
+        self.tensors = _filled(
+            inputs, (capacity[: a.nbytes].view(_TORCH[a.dtype]).view(a.shape) for a, capacity in buffers)
+        )
 
     def refill(self, inputs: tuple[Any, ...]) -> None:
         upload(self._pack(inputs), self._buffer.device, into=self._buffer)

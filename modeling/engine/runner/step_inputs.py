@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modeling.arrays import Array, spread, upload
+from modeling.arrays import Array, segment_indices, upload
 from modeling.cache.block_table import BlockTable
 from modeling.engine.runner.batch_builder import BatchInputs
 from modeling.engine.sampling.sampler import SamplingInputs
@@ -16,7 +16,7 @@ from modeling.speculation import MAX_DRAFTS
 
 T = TypeVar("T", Array, Tensor)
 NO_DRAFT = -2
-"""Fills the places past a request's drafts. No sampled token equals it."""
+"""Pads the row past a request's drafts. No sampled token equals it."""
 
 
 class StepInputs(NamedTuple, Generic[T]):
@@ -24,16 +24,16 @@ class StepInputs(NamedTuple, Generic[T]):
 
     batch: BatchInputs[T]
     ids: T | None
-    """[tokens], or None for decode. An id that the host may lack is minus its place in the `TokenBuffer`."""
+    """[tokens], or None for decode. An id that the host may lack is minus its index in the `TokenBuffer`."""
     adapters: T | None
     """[tokens], where the step mixes adapters."""
-    logit_places: T | None
+    logits_indices: T | None
     """[R * k]: the tokens whose logits are needed. None for decode, where all are."""
     drafts: T | None
-    """[R, k - 1]: places in the `TokenBuffer`."""
+    """[R, k - 1]: indices into the `TokenBuffer`."""
     sampling: SamplingInputs[T] | None
-    features: tuple[Any, ...] = ()
-    """The `FeatureInputs.arrays` of each feature that has any."""
+    extensions: tuple[Any, ...] = ()
+    """The `ExtensionInputs.arrays` of each extension that has any."""
 
 
 class TokenBuffer:
@@ -45,17 +45,17 @@ class TokenBuffer:
         self._tokens[-1] = NO_DRAFT
 
     def prefill_ids(self, plan: StepPlan, table: BlockTable, positions: Array) -> Array:
-        ids = table.tokens[table.token_index(plan.rows.repeat(plan.counts), positions)]
-        ids[: plan.decoding] = -plan.rows[: plan.decoding]
+        ids = table.tokens[table.token_index(plan.rows.repeat(plan.query_lens), positions)]
+        ids[: plan.num_decodes] = -plan.rows[: plan.num_decodes]
         return ids
 
     def verification(self, plan: StepPlan) -> tuple[Array, Array, Array]:
-        """The `ids`, `logit_places` and `drafts` of a step with drafts."""
-        return _verification(tuple(plan.rows.tolist()), tuple(plan.counts.tolist()), plan.width, self._rows)
+        """The `ids`, `logits_indices` and `drafts` of a step with drafts."""
+        return _verification(tuple(plan.rows.tolist()), tuple(plan.query_lens.tolist()), plan.verify_width, self._rows)
 
     def put_drafts(self, drafts: Array | Tensor) -> Tensor:
-        room = self._tokens[self._rows :][: drafts.shape[0] * drafts.shape[1]].view(drafts.shape)
-        return upload(drafts, room.device, into=room)
+        buffer = self._tokens[self._rows :][: drafts.shape[0] * drafts.shape[1]].view(drafts.shape)
+        return upload(drafts, buffer.device, into=buffer)
 
     def put_sampled(self, rows: Tensor, tokens: Tensor) -> None:
         self._tokens.index_copy_(0, rows, tokens.clamp(min=0))
@@ -73,8 +73,8 @@ class TokenBuffer:
 def _verification(
     rows: tuple[int, ...], counts: tuple[int, ...], width: int, first_draft: int
 ) -> tuple[Array, Array, Array]:
-    (request, place), lengths, columns = spread(np.array(counts)), np.array(counts)[:, None], np.arange(width)
+    (request, offset), lengths, columns = segment_indices(np.array(counts)), np.array(counts)[:, None], np.arange(width)
     row = np.array(rows)[request]
-    ids = -np.where(place == 0, row, (first_draft + request * (width - 1) + place - 1) * (row > 0))
-    places = lengths.cumsum(0) - lengths + np.minimum(columns, lengths - 1)
-    return ids.astype(np.int32), places.ravel(), np.where(columns < lengths, -ids[places], -1)[:, 1:]
+    ids = -np.where(offset == 0, row, (first_draft + request * (width - 1) + offset - 1) * (row > 0))
+    indices = lengths.cumsum(0) - lengths + np.minimum(columns, lengths - 1)
+    return ids.astype(np.int32), indices.ravel(), np.where(columns < lengths, -ids[indices], -1)[:, 1:]

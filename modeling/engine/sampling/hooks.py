@@ -26,30 +26,30 @@ def apply_hooks(
     The others have finished meanwhile (None), or are paused by their logits processor.
     """
     scores, sampled = logits, np.array([request is not None for request in requests])
-    for place, request in enumerate(requests):
+    for idx, request in enumerate(requests):
         if request and request.logits_processor:
             scores = logits.to(torch.float32, copy=True) if scores is logits else scores
-            row = scores[place].clone()
-            processed = request.logits_processor(tokens[place], row)
-            request.paused_logits, sampled[place] = row if processed is None else None, processed is not None
+            row = scores[idx].clone()
+            processed = request.logits_processor(tokens[idx], row)
+            request.paused_logits, sampled[idx] = row if processed is None else None, processed is not None
             if processed is not None:
-                scores[place] = processed
-    constrained = {place: request for place, request in enumerate(requests) if request and request.constraint}
+                scores[idx] = processed
+    constrained = {idx: request for idx, request in enumerate(requests) if request and request.constraint}
     if not constrained:
         return scores, sampled
     width = len(logits) // len(requests)
     masks = np.full((len(logits), ceil_div(logits.shape[1], 32)), -1, np.int32)
-    outputs = {place: tokens[place][request.prompt_length :] for place, request in constrained.items()}
+    outputs = {idx: tokens[idx][request.prompt_length :] for idx, request in constrained.items()}
     for column in range(width):  # The next token, and the one after each draft that could be accepted.
-        places = list(outputs)
-        batch: list[Any] = [constrained[place].constraint for place in places]
-        batch[0].fill_masks(batch, list(outputs.values()), masks, [place * width + column for place in places])
+        indices = list(outputs)
+        batch: list[Any] = [constrained[idx].constraint for idx in indices]
+        batch[0].fill_masks(batch, list(outputs.values()), masks, [idx * width + column for idx in indices])
         outputs = {
-            place: np.append(outputs[place], drafts[place][column])
-            for place in places
-            if column < len(drafts[place])
-            and sampled[place]
-            and _may_go_on(constrained[place], int(drafts[place][column]), masks[place * width + column])
+            idx: np.append(outputs[idx], drafts[idx][column])
+            for idx in indices
+            if column < len(drafts[idx])
+            and sampled[idx]
+            and _may_go_on(constrained[idx], int(drafts[idx][column]), masks[idx * width + column])
         }
         if not outputs:
             break

@@ -17,7 +17,7 @@ T = TypeVar("T", Array, Tensor)
 _ANY_TOKEN = 1 << 24
 
 
-class Needs(NamedTuple):
+class SamplingNeeds(NamedTuple):
     """The work beyond an argmax. A step needs the most that any of its requests does, and has a CUDA graph for that."""
 
     noise: bool = False
@@ -28,7 +28,7 @@ class Needs(NamedTuple):
     top_logprobs: int = 0
 
     @classmethod
-    def of(cls, params: SamplingParams) -> "Needs":
+    def of(cls, params: SamplingParams) -> "SamplingNeeds":
         def any_set(names: tuple[str, ...]) -> bool:
             return any(getattr(params, name) != getattr(GREEDY, name) for name in names)
 
@@ -37,7 +37,7 @@ class Needs(NamedTuple):
         return cls(noise, truncation, any_set(PENALTIES), params.logprobs, processed, params.top_logprobs)
 
 
-_PROCESSED = Needs._fields.index("processed_logprobs")
+_PROCESSED = SamplingNeeds._fields.index("processed_logprobs")
 
 
 class SamplingInputs(NamedTuple, Generic[T]):
@@ -71,7 +71,7 @@ def fresh_seeds(count: int) -> list[int]:
     return torch.randint(2**62, (count,), device="cpu").tolist()
 
 
-def _scramble(x: Array) -> Array:
+def _mix_bits(x: Array) -> Array:
     """The SplitMix64 finaliser."""
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -97,12 +97,12 @@ class Sampler:
     penalise = KernelOp(penalise)
     apply_bitmask = KernelOp(apply_bitmask)
 
-    def __init__(self, rows: int, vocabulary: int, device: torch.device, least: Needs | None = None) -> None:
-        """Every step does at least the work `least`. Where that costs nothing, it saves CUDA graphs."""
+    def __init__(self, rows: int, vocabulary: int, device: torch.device, minimum: SamplingNeeds | None = None) -> None:
+        """Every step does at least the work `minimum`. Where that costs nothing, it saves CUDA graphs."""
         self._vocabulary = vocabulary
         self._device = device
-        self._least = np.array(least or Needs(), np.int32)
-        self._needs = np.zeros((rows + 1, len(Needs._fields)), np.int32)
+        self._minimum = np.array(minimum or SamplingNeeds(), np.int32)
+        self._needs = np.zeros((rows + 1, len(SamplingNeeds._fields)), np.int32)
         self._seeds = np.zeros(rows + 1, np.uint64)
         self._settings = np.tile(_encode(GREEDY), (rows + 1, 1))
         # For each row and token: twice its count in the output, plus one if it is in the prompt. Made at first need.
@@ -110,7 +110,7 @@ class Sampler:
         # The distinct prompt tokens and the output of rows that `_history` does not have yet.
         self._admitted: dict[int, tuple[Array, Array]] = {}
 
-    def widen(self, vocabulary: int) -> bool:
+    def grow_vocabulary(self, vocabulary: int) -> bool:
         """Make room for an adapter's larger vocabulary. Returns whether CUDA graphs and running rows are stale."""
         if vocabulary <= self._vocabulary:
             return False
@@ -123,9 +123,9 @@ class Sampler:
         self._admitted.clear()
 
     def admit(self, row: int, request: Request) -> None:
-        needs = Needs.of(request.sampling)
+        needs = SamplingNeeds.of(request.sampling)
         self._needs[row], self._settings[row] = needs, _encode(request.sampling)
-        self._seeds[row] = _scramble(np.array([request.seed % 2**64], np.uint64))[0]
+        self._seeds[row] = _mix_bits(np.array([request.seed % 2**64], np.uint64))[0]
         if needs.penalties:
             if self._history is None:
                 self._history = torch.zeros(len(self._needs), self._vocabulary, dtype=torch.int32, device=self._device)
@@ -140,15 +140,15 @@ class Sampler:
             for row, prompt_and_output in self._admitted.items()
             for weight, tokens in enumerate(prompt_and_output, 1)
         ]
-        cells, weights = upload(np.concatenate(parts, 1), self._device)
+        flat_indices, weights = upload(np.concatenate(parts, 1), self._device)
         self._history.index_fill_(0, upload(np.array(list(self._admitted)), self._device), 0)
-        self._history.view(-1).index_add_(0, cells, weights.int())
+        self._history.view(-1).index_add_(0, flat_indices, weights.int())
         self._admitted.clear()
 
-    def needs(self, rows: Array) -> Needs:
-        return Needs(*np.maximum(self._needs[rows].max(0), self._least).tolist())
+    def needs(self, rows: Array) -> SamplingNeeds:
+        return SamplingNeeds(*np.maximum(self._needs[rows].max(0), self._minimum).tolist())
 
-    def inputs(self, rows: Array, positions: Array, needs: Needs) -> SamplingInputs[Array]:
+    def inputs(self, rows: Array, positions: Array, needs: SamplingNeeds) -> SamplingInputs[Array]:
         """`positions` [R * k] are those of the tokens to be sampled."""
         if self._admitted:
             self._write_histories()
@@ -159,7 +159,7 @@ class Sampler:
         if needs.noise:
             seeds = self._seeds[logit_rows]
             if np.count_nonzero(settings[:, 0]):  # Rows of temperature 0 take any key.
-                seeds = _scramble(seeds + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15))
+                seeds = _mix_bits(seeds + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15))
             keys = seeds.view(np.int32).reshape(-1, 2)
         return SamplingInputs(
             rows,
@@ -170,7 +170,12 @@ class Sampler:
         )
 
     def sample(
-        self, logits: Tensor, scores: Tensor, inputs: SamplingInputs[Tensor], needs: Needs, drafts: Tensor | None = None
+        self,
+        logits: Tensor,
+        scores: Tensor,
+        inputs: SamplingInputs[Tensor],
+        needs: SamplingNeeds,
+        drafts: Tensor | None = None,
     ) -> SamplerOutput:
         """Sample from `scores` [R * k, vocabulary], which are the `logits` unless a hook has changed them.
 
@@ -180,38 +185,40 @@ class Sampler:
         if inputs.penalties is not None:
             assert self._history is not None
             scores = self.penalise(scores, self._history, inputs.rows, inputs.penalties, drafts)
-        total = None
+        logsumexp = None
         if inputs.settings is None or inputs.keys is None:
-            tokens, total = self.summarise(scores)
+            tokens, logsumexp = self.summarise(scores)
         else:
             tokens = self.draw(scores, inputs.settings, inputs.keys, needs.truncation)
         if scores is not logits:  # A mask may have hidden a NaN.
-            best, total = self.summarise(logits)
+            best, logsumexp = self.summarise(logits)
             tokens = torch.where(best < 0, best, tokens)
         if inputs.processed is not None:
-            warped = scores if inputs.settings is None else self.warp(scores, inputs.settings, needs.truncation)
-            logits, total = torch.where(inputs.processed > 0, warped, logits), None
+            processed_logits = (
+                scores if inputs.settings is None else self.warp(scores, inputs.settings, needs.truncation)
+            )
+            logits, logsumexp = torch.where(inputs.processed > 0, processed_logits, logits), None
         output = SamplerOutput(tokens.view(shape), None, None, None, None)
         if drafts is not None:
             right = output.tokens[:, :-1] == drafts
             output = output._replace(accepted=right.cumprod(1).sum(1, dtype=torch.int32) + 1)
         if not (needs.logprobs or needs.top_logprobs):
             return output
-        total = self.summarise(logits)[1] if total is None else total
+        logsumexp = self.summarise(logits)[1] if logsumexp is None else logsumexp
         if needs.logprobs:
             chosen = logits.gather(1, tokens.clamp(min=0).long()[:, None])[:, 0]
-            output = output._replace(logprobs=(chosen.float() - total).view(shape))
+            output = output._replace(logprobs=(chosen.float() - logsumexp).view(shape))
         if needs.top_logprobs:
             top, ids = logits.topk(min(needs.top_logprobs, logits.shape[1]))
-            top = top.float() - total[:, None]
+            top = top.float() - logsumexp[:, None]
             output = output._replace(top_tokens=ids.unflatten(0, shape), top_logprobs=top.unflatten(0, shape))
         return output
 
-    def record(self, rows: Tensor, output: SamplerOutput, needs: Needs) -> None:
+    def record(self, rows: Tensor, output: SamplerOutput, needs: SamplingNeeds) -> None:
         """Count the accepted tokens, for the penalties."""
         if self._history is not None and needs.penalties:
             tokens, twice = output.tokens, torch.full_like(output.tokens, 2)
             if output.accepted is not None:
                 twice *= torch.arange(tokens.shape[1], device=tokens.device) < output.accepted[:, None]
-            cells = rows[:, None] * self._vocabulary + tokens.clamp(min=0)
-            self._history.view(-1).index_add_(0, cells.flatten(), twice.flatten())
+            flat_indices = rows[:, None] * self._vocabulary + tokens.clamp(min=0)
+            self._history.view(-1).index_add_(0, flat_indices.flatten(), twice.flatten())

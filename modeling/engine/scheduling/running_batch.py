@@ -18,43 +18,44 @@ class RunningBatch:
         self.table = table
         self.requests: dict[int, Request] = {}
         count = len(table.start)
-        self.computed = np.zeros(count, np.int64)
+        self.num_computed = np.zeros(count, np.int64)
         """Tokens whose computation has been scheduled."""
-        self.length = np.zeros(count, np.int64)
+        self.seq_lens = np.zeros(count, np.int64)
         """Tokens, counting the one that the device has yet to sample."""
-        self.known = np.zeros(count, np.int64)
+        self.host_lens = np.zeros(count, np.int64)
         """Tokens that the host has."""
-        self.prompt = np.zeros(count, np.int64)
+        self.prompt_lens = np.zeros(count, np.int64)
         """Tokens that were given, not generated."""
-        self.limit = np.zeros(count, np.int64)
-        self.decoding = np.zeros(count, bool)
+        self.max_lens = np.zeros(count, np.int64)
+        self.is_decoding = np.zeros(count, bool)
         self.adapter = np.zeros(count, np.int32)
         self.has_processor = np.zeros(count, bool)
         self.has_hook = np.zeros(count, bool)
         """A logits processor or a constraint."""
         self.serial = np.zeros(count, np.int64)
         """Changes whenever a row changes hands, which tells a late result from a current one."""
-        self._one_by_one = np.zeros(count, bool)
+        self._needs_python = np.zeros(count, bool)
         """Each of its tokens needs Python: for a stop condition, or for top logprobs."""
-        self._ends = np.full((count, 1), NOT_FINITE, np.int64)
+        self._eos_ids = np.full((count, 1), NOT_FINITE, np.int64)
         """The EOS ids, and NOT_FINITE at least once."""
         self._logprobs = np.zeros(len(table.tokens), np.float32)
 
     def tokens(self, row: int) -> Array:
         """A view of the prompt and of the output that the host has."""
-        return self.table.tokens_of(row, 0, int(self.known[row]))
+        return self.table.tokens_of(row, 0, int(self.host_lens[row]))
 
-    def enter(self, row: int, request: Request, computed: int) -> None:
-        self.computed[row] = computed
-        self.length[row] = self.known[row] = len(request.tokens)
-        self.prompt[row], self.limit[row] = request.prompt_length, request.prompt_length + request.max_new_tokens
+    def add_request(self, row: int, request: Request, computed: int) -> None:
+        self.num_computed[row] = computed
+        self.seq_lens[row] = self.host_lens[row] = len(request.tokens)
+        self.prompt_lens[row] = request.prompt_length
+        self.max_lens[row] = request.prompt_length + request.max_new_tokens
         self.adapter[row], self.has_processor[row] = request.adapter, request.logits_processor is not None
         self.has_hook[row] = bool(request.logits_processor or request.constraint)
-        self._one_by_one[row] = bool(request.stop_condition or request.sampling.top_logprobs)
-        if (short := len(request.eos) + 1 - self._ends.shape[1]) > 0:
-            self._ends = np.pad(self._ends, ((0, 0), (0, short)), constant_values=NOT_FINITE)
-        self._ends[row] = NOT_FINITE
-        self._ends[row, : len(request.eos)] = request.eos
+        self._needs_python[row] = bool(request.stop_condition or request.sampling.top_logprobs)
+        if (short := len(request.eos) + 1 - self._eos_ids.shape[1]) > 0:
+            self._eos_ids = np.pad(self._eos_ids, ((0, 0), (0, short)), constant_values=NOT_FINITE)
+        self._eos_ids[row] = NOT_FINITE
+        self._eos_ids[row, : len(request.eos)] = request.eos
         self.requests[row] = request
 
     def save(self, row: int) -> None:
@@ -62,14 +63,14 @@ class RunningBatch:
         request = self.requests[row]
         start = int(self.table.start[row]) * self.table.page_size
         if request.sampling.logprobs:
-            new = self._logprobs[start + request.prompt_length + len(request.logprobs) : start + self.known[row]]
+            new = self._logprobs[start + request.prompt_length + len(request.logprobs) : start + self.host_lens[row]]
             request.logprobs = np.concatenate([request.logprobs, new])
         request.tokens = self.tokens(row).copy()
 
-    def leave(self, row: int) -> Request:
+    def remove_request(self, row: int) -> Request:
         self.save(row)
         self.serial[row] += 1
-        self.decoding[row] = False
+        self.is_decoding[row] = False
         return self.requests.pop(row)
 
     def append(self, rows: Array, output: StepOutput) -> tuple[Array, dict[int, str]]:
@@ -78,33 +79,35 @@ class RunningBatch:
         Returns how many each took, and the finish reason of the rows that have one.
         """
         tokens = output.tokens
-        taken = output.accepted.copy()
-        known = self.known[rows]
+        num_appended = output.accepted.copy()
+        known = self.host_lens[rows]
         columns = np.arange(tokens.shape[1])
-        valid = columns < taken[:, None]
+        valid = columns < num_appended[:, None]
         index = (self.table.token_index(rows, known)[:, None] + columns)[valid]
         self.table.tokens[index] = tokens[valid]
         if output.logprobs is not None:
             self._logprobs[index] = output.logprobs[valid]
-        may_end = (tokens[:, :, None] == self._ends[rows, None]).any((1, 2)) | (known + taken >= self.limit[rows])
-        one_by_one = may_end | self._one_by_one[rows]
+        may_end = (tokens[:, :, None] == self._eos_ids[rows, None]).any((1, 2)) | (
+            known + num_appended >= self.max_lens[rows]
+        )
+        needs_python = may_end | self._needs_python[rows]
         finished = dict[int, str]()
-        self.known[rows] = known + taken * ~one_by_one
-        for place in one_by_one.nonzero()[0].tolist():
-            for column in range(taken[place]):
-                if reason := self._take(row := int(rows[place]), output, place, column):
-                    taken[place], finished[row] = column + 1, reason
+        self.host_lens[rows] = known + num_appended * ~needs_python
+        for idx in needs_python.nonzero()[0].tolist():
+            for column in range(num_appended[idx]):
+                if reason := self._append_token(row := int(rows[idx]), output, idx, column):
+                    num_appended[idx], finished[row] = column + 1, reason
                     break
-        return taken, finished
+        return num_appended, finished
 
-    def _take(self, row: int, output: StepOutput, place: int, column: int) -> str | None:
+    def _append_token(self, row: int, output: StepOutput, idx: int, column: int) -> str | None:
         request = self.requests[row]
-        if output.tokens[place, column] == NOT_FINITE:
+        if output.tokens[idx, column] == NOT_FINITE:
             return FAILED
         if (count := request.sampling.top_logprobs) and output.top_tokens is not None:
             assert output.top_logprobs is not None
-            ids, values = (top[place, column, :count].tolist() for top in (output.top_tokens, output.top_logprobs))
+            ids, values = (top[idx, column, :count].tolist() for top in (output.top_tokens, output.top_logprobs))
             possible = {token: value for token, value in zip(ids, values, strict=True) if value > -np.inf}
-            request.top_logprobs[self.known[row] - request.prompt_length :] = [possible]
-        self.known[row] += 1
+            request.top_logprobs[self.host_lens[row] - request.prompt_length :] = [possible]
+        self.host_lens[row] += 1
         return request.check_finished(self.tokens(row)[request.prompt_length :])

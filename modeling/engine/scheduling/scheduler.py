@@ -12,7 +12,7 @@ from modeling.arrays import Array, ceil_div
 from modeling.attention.batch import SharedPrefixes
 from modeling.cache.manager import CacheManager, Match
 from modeling.cache.shared_prefixes import group_by_prefix
-from modeling.engine.feature import Feature
+from modeling.engine.extension import EngineExtension
 from modeling.engine.request import Job, Request
 from modeling.engine.scheduling.running_batch import FAILED, RunningBatch
 from modeling.engine.scheduling.snapshot_planner import LOOKAHEAD, SnapshotPlanner
@@ -60,7 +60,8 @@ class Scheduler:
     """Every step advances all decoding requests, and fills what is left of `chunk_tokens` with prefill, oldest first.
 
     When the KV pool is full the newest request is preempted, and later resumes from whatever is still cached. For each
-    step the engine calls `schedule`, `launched` and `commit`.
+    step the engine calls `schedule`, `launched` and `commit`. A request is paused while its logits processor, which
+    runs in the caller's thread, has not answered. A snapshot is a copy of recurrent state for the prefix cache.
     """
 
     def __init__(
@@ -70,7 +71,7 @@ class Scheduler:
         prefix_cache: bool,
         stats: Stats,
         device_rows: DeviceRows,
-        features: Sequence[Feature],
+        extensions: Sequence[EngineExtension],
         speculator: Speculator | None,
     ) -> None:
         self.cache = cache
@@ -80,21 +81,21 @@ class Scheduler:
         self._prefix_cache = prefix_cache
         self._stats = stats
         self._device_rows = device_rows
-        self._features = features
+        self._extensions = extensions
         self._speculator = speculator
         self._newest: StepPlan | None = None
         self._prefilling: list[int] = []
-        self._snapshots = SnapshotPlanner(cache.page_size, cache.snapshots.safe, self._atomic_span)
-        self._decoders: tuple[bytes, Array, SharedPrefixes | None] | None = None
+        self._snapshots = SnapshotPlanner(cache.page_size, cache.snapshots.num_protected, self._atomic_span)
+        self._decode_cache: tuple[bytes, Array, SharedPrefixes | None] | None = None
 
     def schedule(self, in_flight: bool) -> StepPlan | None:
         """The next step, or None if there is nothing to do until a commit or a `resume`. It reserves the KV cache."""
         running, may_admit = self.running, True
         while True:
-            decoders, shared = self._decoding_rows()
-            if self.cache.grow(decoders, running.length[decoders]):
-                chunks = self._prefill(len(decoders), may_admit)
-                if chunks or len(decoders):
+            decode_rows, shared = self._decoding_rows()
+            if self.cache.allocate_slots(decode_rows, running.seq_lens[decode_rows]):
+                chunks = self._prefill(len(decode_rows), may_admit)
+                if chunks or len(decode_rows):
                     break
             if in_flight or not running.requests:
                 return None
@@ -104,76 +105,81 @@ class Scheduler:
             self._preempt(paused[-1] if paused else None)
             may_admit = bool(paused) or not running.requests
 
-        prompts, first = np.array(chunks, np.int64).reshape(-1, 2).T
-        chosen, first = np.concatenate([decoders, prompts]), np.concatenate([running.computed[decoders], first])
-        running.computed[decoders] += 1
-        ends = running.computed[chosen]
-        sampling = np.flatnonzero((ends == running.length[chosen]) & (ends < running.limit[chosen]))
-        plan = StepPlan(chosen, running.serial[chosen], first, ends - first, len(decoders), sampling)
+        prefill_rows, num_computed = np.array(chunks, np.int64).reshape(-1, 2).T
+        rows = np.concatenate([decode_rows, prefill_rows])
+        num_computed = np.concatenate([running.num_computed[decode_rows], num_computed])
+        running.num_computed[decode_rows] += 1
+        ends = running.num_computed[rows]
+        sampling = np.flatnonzero((ends == running.seq_lens[rows]) & (ends < running.max_lens[rows]))
+        plan = StepPlan(rows, running.serial[rows], num_computed, ends - num_computed, len(decode_rows), sampling)
         if not chunks:
-            plan = (not in_flight and self._with_drafts(plan)) or plan._replace(shared=shared)
-        running.length[chosen[sampling]] += 1
-        running.decoding[chosen[sampling]] = True
+            plan = (not in_flight and self._with_drafts(plan)) or plan._replace(shared_prefixes=shared)
+        running.seq_lens[rows[sampling]] += 1
+        running.is_decoding[rows[sampling]] = True
         self._stats.steps += 1
-        self._stats.computed_tokens += int(plan.counts.sum())
+        self._stats.computed_tokens += int(plan.query_lens.sum())
         return plan
 
     def schedule_ahead(self, last: StepPlan) -> StepPlan | None:
         """A verification to follow `last`, one that is in flight. None if the next step depends on its outcome."""
         running = self.running
-        live = running.serial[last.rows] == last.serials
-        rows, pending = last.rows[live], last.counts[live]
+        alive = running.serial[last.rows] == last.serials
+        rows, pending = last.rows[alive], last.query_lens[alive]
         if not (self._speculator and len(rows) == len(running.requests) > 0) or self.waiting:
             return None
-        longest = running.known[rows] + pending
-        if (limits := np.minimum(running.limit[rows] - longest, self._chunk_tokens // len(rows)) - 1).min() < 0:
+        longest = running.host_lens[rows] + pending
+        if (limits := np.minimum(running.max_lens[rows] - longest, self._chunk_tokens // len(rows)) - 1).min() < 0:
             return None
         drafts = self._speculator.propose(running, rows, limits, pending)
-        if not drafts or not self.cache.grow(rows, longest + drafts.counts):
+        if not drafts or not self.cache.allocate_slots(rows, longest + drafts.counts):
             return None
         plan = StepPlan(
-            rows, running.serial[rows], running.known[rows], drafts.counts + 1, len(rows), np.arange(len(rows))
+            rows, running.serial[rows], running.host_lens[rows], drafts.counts + 1, len(rows), np.arange(len(rows))
         )
         self._stats.steps += 1
-        self._stats.computed_tokens += int(plan.counts.sum())
-        return plan._replace(width=drafts.tokens.shape[1] + 1, drafts=drafts.tokens, ahead=True)
+        self._stats.computed_tokens += int(plan.query_lens.sum())
+        return plan._replace(verify_width=drafts.tokens.shape[1] + 1, drafts=drafts.tokens, ahead=True)
 
     def launched(self, plan: StepPlan) -> None:
         """Cache work that must follow the step in the device's queue, and so cannot wait for its output."""
-        self._newest, ends = plan, plan.first + (plan.counts if plan.drafts is None else 1)
-        self.cache.settle(plan.rows, ends)
-        for row, end in zip(plan.rows[plan.decoding :].tolist(), ends[plan.decoding :].tolist(), strict=True):
+        self._newest, ends = plan, plan.num_computed + (plan.query_lens if plan.drafts is None else 1)
+        self.cache.free_unneeded_pages(plan.rows, ends)
+        for row, end in zip(plan.rows[plan.num_decodes :].tolist(), ends[plan.num_decodes :].tolist(), strict=True):
             if point := self._snapshots.reached(self.running.requests[row], end):
-                self.cache.snapshot(row, end, point.wanted)
+                self.cache.snapshot(row, end, point.at_branch)
 
     def can_run_ahead(self, plan: StepPlan) -> bool:
         """Whether to try to schedule the next step before this one is committed."""
-        if plan.width > 1:
+        if plan.verify_width > 1:
             return bool(self._speculator and self._speculator.overlaps)
-        sampling = plan.rows[plan.sampling]
+        sampling = plan.rows[plan.sample_indices]
         return bool(len(sampling)) and not self.running.has_processor[sampling].any()
 
     def commit(self, plan: StepPlan, output: StepOutput) -> None:
         """Record a step's outcome: append accepted tokens, cut every kind of state to them, and finish requests."""
         running, current = self.running, self.running.serial[plan.rows] == plan.serials
-        rows, live = plan.rows[plan.sampling], current[plan.sampling]
-        taken, finished = running.append(rows, output._replace(accepted=output.accepted * live))
-        self._stats.generated_tokens += int(taken.sum())
-        if len(paused := rows[live & (taken == 0)]):
-            running.decoding[paused], running.length[paused] = False, running.known[paused]
-        if plan.width > 1 and live.any():
-            self._keep_accepted(plan, rows[live], plan.counts[live] - 1, output.accepted[live] - 1, taken[live])
-        for place in range(plan.decoding, len(plan.rows)):
-            row = int(plan.rows[place])
-            if current[place] and not (request := running.requests[row]).max_new_tokens:
-                end = plan.first[place] + plan.counts[place]
-                request.read = max(request.read, int(request.wanted.searchsorted(end)))
-                if end == running.limit[row]:
+        rows, alive = plan.rows[plan.sample_indices], current[plan.sample_indices]
+        num_appended, finished = running.append(rows, output._replace(accepted=output.accepted * alive))
+        self._stats.generated_tokens += int(num_appended.sum())
+        if len(paused := rows[alive & (num_appended == 0)]):
+            running.is_decoding[paused], running.seq_lens[paused] = False, running.host_lens[paused]
+        if plan.verify_width > 1 and alive.any():
+            self._keep_accepted(
+                plan, rows[alive], plan.query_lens[alive] - 1, output.accepted[alive] - 1, num_appended[alive]
+            )
+        for idx in range(plan.num_decodes, len(plan.rows)):
+            row = int(plan.rows[idx])
+            if current[idx] and not (request := running.requests[row]).max_new_tokens:
+                end = plan.num_computed[idx] + plan.query_lens[idx]
+                request.num_outputs_done = max(
+                    request.num_outputs_done, int(request.output_positions.searchsorted(end))
+                )
+                if end == running.max_lens[row]:
                     finished[row] = "length"
         for row, reason in finished.items():
             self._finish(row, reason)
-        if self._features:  # One may have lowered a row's limit. The request is then prefilled anew.
-            for row in rows[live & (running.known[rows] == running.limit[rows])].tolist():
+        if self._extensions:  # One may have lowered a row's limit. The request is then prefilled anew.
+            for row in rows[alive & (running.host_lens[rows] == running.max_lens[rows])].tolist():
                 if row not in finished:
                     self._preempt(row)
 
@@ -187,9 +193,11 @@ class Scheduler:
                 request.paused_logits = None
                 self.waiting.append(request)
         rows = np.array([placed[request] for request in paused if request in placed], np.int64)
-        running.length[rows] += 1
-        running.decoding[rows] = True
-        return StepPlan(rows, running.serial[rows], running.computed[rows], 0 * rows, len(rows), np.arange(len(rows)))
+        running.seq_lens[rows] += 1
+        running.is_decoding[rows] = True
+        return StepPlan(
+            rows, running.serial[rows], running.num_computed[rows], 0 * rows, len(rows), np.arange(len(rows))
+        )
 
     def abort(self, jobs: list[Job]) -> None:
         """Drop the requests of `jobs`. No step may be in flight."""
@@ -197,20 +205,22 @@ class Scheduler:
             self._release(row)
         self.waiting = deque(request for request in self.waiting if request.job not in jobs)
 
-    def _keep_accepted(self, plan: StepPlan, rows: Array, offered: Array, correct: Array, taken: Array) -> None:
+    def _keep_accepted(
+        self, plan: StepPlan, rows: Array, num_drafts: Array, correct: Array, num_appended: Array
+    ) -> None:
         running = self.running
-        self._stats.drafted_tokens += int(offered.sum())
-        self._stats.accepted_tokens += int(np.minimum(taken, correct).clip(min=0).sum())
+        self._stats.drafted_tokens += int(num_drafts.sum())
+        self._stats.accepted_tokens += int(np.minimum(num_appended, correct).clip(min=0).sum())
         if self._speculator:
-            self._speculator.verified(offered, correct)
-        self._device_rows.roll_back(taken, running)
-        running.computed[rows], running.length[rows] = running.known[rows] - 1, running.known[rows]
+            self._speculator.verified(num_drafts, correct)
+        self._device_rows.roll_back(num_appended, running)
+        running.num_computed[rows], running.seq_lens[rows] = running.host_lens[rows] - 1, running.host_lens[rows]
         if plan is self._newest:  # Otherwise the step after it is using the spare pages.
-            self.cache.truncate(rows, running.computed[rows])
+            self.cache.truncate(rows, running.num_computed[rows])
 
     def _finish(self, row: int, reason: str) -> None:
         if reason in ("eos", "stop"):  # A step queued ahead may have computed the last token, which nobody asked for.
-            self._stats.computed_tokens -= int(self.running.computed[row] == self.running.known[row])
+            self._stats.computed_tokens -= int(self.running.num_computed[row] == self.running.host_lens[row])
         request = self._release(row)
         assert request.job
         if reason == FAILED:  # First, since the job's own thread may be looking.
@@ -220,41 +230,48 @@ class Scheduler:
 
     def _release(self, row: int) -> Request:
         """Take a request off its row. What it has computed stays in the prefix cache."""
-        computed = int(self.running.computed[row])
-        if computed <= self.running.known[row]:
-            self._publish(row, computed)
-            if self.running.decoding[row]:
-                self.cache.snapshot(row, computed, wanted=False)
+        computed = int(self.running.num_computed[row])
+        if computed <= self.running.host_lens[row]:
+            self._cache_full_pages(row, computed)
+            if self.running.is_decoding[row]:
+                self.cache.snapshot(row, computed, at_branch=False)
         if row in self._prefilling:
             self._prefilling.remove(row)
-        request, self._decoders = self.running.leave(row), None
+        request, self._decode_cache = self.running.remove_request(row), None
         self._snapshots.forget(request)
-        for feature in self._features:
-            feature.release(row, request)
+        for extension in self._extensions:
+            extension.release(row, request)
         self.cache.close(row)
         return request
 
-    def _publish(self, row: int, length: int) -> None:
-        self.cache.publish(row, min(length, int(self.running.prompt[row])) if self.cache.layout.approximate else length)
+    def _cache_full_pages(self, row: int, length: int) -> None:
+        self.cache.cache_full_pages(
+            row, min(length, int(self.running.prompt_lens[row])) if self.cache.layout.depends_on_chunking else length
+        )
 
     def _decoding_rows(self) -> tuple[Array, SharedPrefixes | None]:
-        ready = self.running.decoding & (self.running.length < self.running.limit)
-        if self._decoders is None or self._decoders[0] != ready.tobytes():
+        ready = self.running.is_decoding & (self.running.seq_lens < self.running.max_lens)
+        if self._decode_cache is None or self._decode_cache[0] != ready.tobytes():
             rows = np.flatnonzero(ready)
-            self._decoders = (ready.tobytes(), *group_by_prefix(self.cache.table, rows, self.running.computed[rows]))
-        return self._decoders[1:]
+            self._decode_cache = (
+                ready.tobytes(),
+                *group_by_prefix(self.cache.table, rows, self.running.num_computed[rows]),
+            )
+        return self._decode_cache[1:]
 
     def _with_drafts(self, plan: StepPlan) -> StepPlan | None:
         """The decode step `plan` with drafts, if there are any and they fit without a preemption."""
         running, rows = self.running, plan.rows
         if not self._speculator or running.has_processor[rows].any():
             return None
-        limits = np.minimum(running.limit[rows] - running.length[rows], self._chunk_tokens // len(rows)) - 1
+        limits = np.minimum(running.max_lens[rows] - running.seq_lens[rows], self._chunk_tokens // len(rows)) - 1
         drafts = self._speculator.propose(running, rows, limits)
-        if not drafts or not self.cache.grow(rows, running.length[rows] + drafts.counts):
+        if not drafts or not self.cache.allocate_slots(rows, running.seq_lens[rows] + drafts.counts):
             return None
-        running.computed[rows] += drafts.counts
-        return plan._replace(counts=drafts.counts + 1, width=drafts.tokens.shape[1] + 1, drafts=drafts.tokens)
+        running.num_computed[rows] += drafts.counts
+        return plan._replace(
+            query_lens=drafts.counts + 1, verify_width=drafts.tokens.shape[1] + 1, drafts=drafts.tokens
+        )
 
     def _preempt(self, row: int | None = None) -> None:
         """Preempt the request on `row`, or the newest. A paused one joins the queue when it is resumed."""
@@ -263,63 +280,69 @@ class Scheduler:
             self.waiting.appendleft(request)
         self._stats.preemptions += 1
 
-    def _prefill(self, decoders: int, may_admit: bool) -> list[tuple[int, int]]:
+    def _prefill(self, num_decodes: int, may_admit: bool) -> list[tuple[int, int]]:
         """Chunked prefill. Returns the row and first position of each chunk."""
-        budget = max(self._chunk_tokens - decoders, (self._chunk_tokens + 1) // 2)
+        budget = max(self._chunk_tokens - num_decodes, (self._chunk_tokens + 1) // 2)
         chunks, pending = [], deque(self._prefilling)
         deferred: list[Request] = []
         while budget > 0:
             row = pending.popleft() if pending else self._admit_next(deferred) if may_admit else None
             if row is None:
                 break
-            first = int(self.running.computed[row])
-            if count := self._reserve_chunk(row, first, budget):
-                chunks.append((row, first))
+            start = int(self.running.num_computed[row])
+            if count := self._reserve_chunk(row, start, budget):
+                chunks.append((row, start))
                 budget -= count
         self.waiting.extendleft(reversed(deferred))
         return chunks
 
-    def _reserve_chunk(self, row: int, first: int, budget: int) -> int:
+    def _reserve_chunk(self, row: int, start: int, budget: int) -> int:
         """Reserve pages for a chunk of prefill, and return its length.
 
-        They are published at once, so that requests of this very step can share them.
+        They enter the prefix cache at once, so that requests of this very step can share them.
         """
-        length = int(self.running.length[row])
-        latest_end = first + budget
-        if self.cache.layout.approximate:  # Results depend on the steps, so a preempted request repeats its own.
-            prompt, page = int(self.running.prompt[row]), self.cache.page_size
-            latest_end = min(ceil_div(latest_end, page) * page, prompt) if first < prompt else first + 1
-        end = min(self._snapshots.next_point(self.running.requests[row]) or length, latest_end, self.cache.reach(row))
-        if block := self._atomic_span(
+        length = int(self.running.seq_lens[row])
+        latest_end = start + budget
+        if (
+            self.cache.layout.depends_on_chunking
+        ):  # Results depend on the steps, so a preempted request repeats its own.
+            prompt, page = int(self.running.prompt_lens[row]), self.cache.page_size
+            latest_end = min(ceil_div(latest_end, page) * page, prompt) if start < prompt else start + 1
+        end = min(
+            self._snapshots.next_point(self.running.requests[row]) or length,
+            latest_end,
+            self.cache.max_allocatable_len(row),
+        )
+        if span := self._atomic_span(
             self.running.requests[row], end
         ):  # One that starts the chunk may exceed the budget.
-            end = block[1] if block[0] == first and block[1] <= self.cache.reach(row) else block[0]
-        if end <= first:
+            end = span[1] if span[0] == start and span[1] <= self.cache.max_allocatable_len(row) else span[0]
+        if end <= start:
             return 0
-        self.cache.grow(np.array([row]), np.array([end]))
-        self._publish(row, end)
-        self.running.computed[row] = end
+        self.cache.allocate_slots(np.array([row]), np.array([end]))
+        self._cache_full_pages(row, end)
+        self.running.num_computed[row] = end
         if end == length:
             self._prefilling.remove(row)
-        return end - first
+        return end - start
 
     def _atomic_span(self, request: Request, length: int) -> tuple[int, int] | None:
         """The tokens, if there are any, that must be computed together and that a chunk of `length` would cut."""
-        return next(filter(None, (feature.atomic_span(request, length) for feature in self._features)), None)
+        return next(filter(None, (extension.atomic_span(request, length) for extension in self._extensions)), None)
 
     def _cache_salt(self, request: Request) -> Hashable:
-        return reduce(lambda salt, feature: feature.cache_salt(request, salt), self._features, request.cache_salt)
+        return reduce(lambda salt, extension: extension.cache_salt(request, salt), self._extensions, request.cache_salt)
 
     def _admit_next(self, deferred: list[Request]) -> int | None:
         """Give a row to the first waiting request that need not wait for another's snapshot."""
         while self.waiting and len(deferred) < LOOKAHEAD and len(self.running.requests) < self.cache.layout.requests:
             request = self.waiting[0]
-            given = request.prompt_length if self.cache.layout.approximate else None
+            max_match_len = request.prompt_length if self.cache.layout.depends_on_chunking else None
             salt = self._cache_salt(request)
-            match = self.cache.match(salt, request.reusable[:given])
-            while block := self._atomic_span(request, match.length):
-                match = self.cache.match(salt, request.reusable[: block[0]])
-            if not self._snapshots.worth_waiting(request, match):
+            match = self.cache.match(salt, request.reusable_keys[:max_match_len])
+            while span := self._atomic_span(request, match.length):
+                match = self.cache.match(salt, request.reusable_keys[: span[0]])
+            if not self._snapshots.should_wait_for_snapshot(request, match):
                 return self._admit(request, match)
             deferred.append(self.waiting.popleft())
         return None
@@ -327,23 +350,23 @@ class Scheduler:
     def _admit(self, request: Request, match: Match) -> int | None:
         limit = request.prompt_length + request.max_new_tokens
         sharing = self._prefix_cache or request.has_siblings
-        row = self.cache.open(self._cache_salt(request), request.tokens, limit, match, sharing, request.keys)
+        row = self.cache.open(self._cache_salt(request), request.tokens, limit, match, sharing, request.cache_keys)
         if row is None:
             return None
         prompts = np.array([*self._prefilling, row])
-        self.running.length[row] = len(request.tokens)
-        spare = int(self.running.decoding.sum())
-        fits = not self.running.requests or self.cache.could_hold(prompts, self.running.length[prompts], spare)
-        fits = fits and all(feature.can_admit(request) for feature in self._features)
+        self.running.seq_lens[row] = len(request.tokens)
+        reserved = int(self.running.is_decoding.sum())
+        fits = not self.running.requests or self.cache.can_allocate(prompts, self.running.seq_lens[prompts], reserved)
+        fits = fits and all(extension.can_admit(request) for extension in self._extensions)
         if fits and self.cache.recurrent and sharing:
-            fits = self._snapshots.promise(request, match, self.waiting)
+            fits = self._snapshots.reserve(request, match, self.waiting)
         if not fits:
             self.cache.close(row)
             return None
         self.waiting.popleft()
-        self.running.enter(row, request, match.length)
-        for feature in self._features:
-            feature.admit(row, request, self.running)
+        self.running.add_request(row, request, match.length)
+        for extension in self._extensions:
+            extension.admit(row, request, self.running)
         self._prefilling.append(row)
         self.cache.restore(row, match)
         if not request.started:

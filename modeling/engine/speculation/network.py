@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modeling.arrays import Array, ceil_div, spread, upload
+from modeling.arrays import Array, ceil_div, segment_indices, upload
 from modeling.attention import Capture, ForwardBatch
 from modeling.cache.layout import Layout
 from modeling.cache.manager import CacheManager
@@ -44,14 +44,14 @@ class Network(NamedTuple):
 class _Inputs(NamedTuple, Generic[T]):
     batch: BatchInputs[T]
     ids: T
-    """[tokens]. One that is on the device is minus its place among the drafts, and after them the verified tokens."""
-    sources: T | None
+    """[tokens]. One that is on the device is minus its index among the drafts, and after them the verified tokens."""
+    hidden_slots: T | None
     """[tokens]: for a head, the slots of the hidden states that it reads."""
     last: T
-    """[requests]: the place of the token that each one's draft follows."""
-    last_follows: T
-    """[requests]: the target's rows, if that place moves on by their accepted drafts."""
-    cells: T | None
+    """[requests]: the index of the token that each one's draft follows."""
+    target_rows: T
+    """[requests]: the target's rows, if that index moves on by their accepted drafts."""
+    draft_slots: T | None
     """[requests]: where their drafts go, as row * MAX_DRAFTS + number. None in a prefill."""
 
 
@@ -80,11 +80,11 @@ class ModelDrafter(Drafter):
         self._rows: dict[int, int] = {}
         # By its own rows: the request's key, the true tokens that are computed, and the pages that it may come to need.
         self._keys, self._computed, self._reserved = np.zeros((3, layout.requests + 1), np.int64)
-        self._in_step: set[int] = set()
+        self._up_to_date: set[int] = set()
         """The keys that the last call drafted for. They have computed whatever was accepted before its drafts."""
 
     def release(self, key: int, output: Array) -> None:
-        self._in_step.discard(key)
+        self._up_to_date.discard(key)
         if row := self._rows.pop(key, 0):
             self._cache.close(row)
             self._reserved[row] = 0
@@ -95,18 +95,18 @@ class ModelDrafter(Drafter):
     def propose_ahead(self, requests: Sequence[DraftRequest], pending: Array) -> Drafts:
         """Draft after a verification in flight: compute all that it samples, and go on from the last accepted token."""
         rows = [
-            self._rows[request.key] if request.key in self._in_step and self._has_room(request, count) else 0
+            self._rows[request.key] if request.key in self._up_to_date and self._fits_in_cache(request, count) else 0
             for request, count in zip(requests, pending.tolist(), strict=True)
         ]
         return self._draft(requests, np.array(rows), pending)
 
-    def _has_room(self, request: DraftRequest, pending: int = 0) -> bool:
+    def _fits_in_cache(self, request: DraftRequest, pending: int = 0) -> bool:
         return 0 < request.limit <= self.network.context - len(request.tokens) - pending
 
     def _row(self, request: DraftRequest) -> int:
         """The request's row here, with its tokens brought up to date, or 0."""
         cache, tokens = self._cache, request.tokens[self.shift :]
-        if not self._has_room(request):
+        if not self._fits_in_cache(request):
             return 0
         if request.key not in self._rows:
             length = min(request.max_length - 1, self.network.context)
@@ -130,14 +130,14 @@ class ModelDrafter(Drafter):
 
     def _draft(self, requests: Sequence[DraftRequest], every_row: Array, pending: Array | None) -> Drafts:
         counts = np.array([request.limit for request in requests]) * (every_row > 0)
-        places = np.flatnonzero(counts)
-        rows, ends = every_row[places], np.array([len(request.tokens) - self.shift for request in requests])[places]
-        self._in_step = set(self._keys[rows].tolist())
+        indices = np.flatnonzero(counts)
+        rows, ends = every_row[indices], np.array([len(request.tokens) - self.shift for request in requests])[indices]
+        self._up_to_date = set(self._keys[rows].tolist())
         if len(rows):
             if pending is None:
-                done = self._catch_up(rows, ends, counts.max() + 1) and self._decode(rows, ends, counts[places], None)
+                done = self._catch_up(rows, ends, counts.max() + 1) and self._decode(rows, ends, counts[indices], None)
             else:
-                done = self._follow(rows, ends, pending[places], counts[places])
+                done = self._draft_after_verification(rows, ends, pending[indices], counts[indices])
             if not done:  # Its window layers have run out of pages.
                 self.reset()
                 counts[:] = 0
@@ -145,13 +145,15 @@ class ModelDrafter(Drafter):
 
     def _catch_up(self, rows: Array, ends: Array, max_backlog: int) -> bool:
         """Compute the tokens up to `ends`: `max_backlog` with the first draft, and any more as chunked prefill."""
-        while (late := (backlog := ends - self._computed[rows]) > max_backlog).any():
-            counts = np.diff(((backlog - 1) * late).cumsum().clip(max=self.network.chunk_tokens), prepend=0)
+        while (too_far_behind := (backlog := ends - self._computed[rows]) > max_backlog).any():
+            counts = np.diff(((backlog - 1) * too_far_behind).cumsum().clip(max=self.network.chunk_tokens), prepend=0)
             chunk_rows, counts = rows[counts > 0], counts[counts > 0]
             if self._cache.windows:
                 chunk_rows, counts = (
                     chunk_rows[:1],
-                    np.minimum(counts[:1], self._cache.reach(chunk_rows[0]) - self._computed[chunk_rows[0]]),
+                    np.minimum(
+                        counts[:1], self._cache.max_allocatable_len(chunk_rows[0]) - self._computed[chunk_rows[0]]
+                    ),
                 )
             if not (
                 counts[0]
@@ -161,47 +163,47 @@ class ModelDrafter(Drafter):
             ):
                 return False
             self._computed_up_to(chunk_rows, self._computed[chunk_rows] + counts)
-        if not self._run(_few_tokens(rows, ends - backlog, backlog), 0):
+        if not self._run(_decode_plan(rows, ends - backlog, backlog), 0):
             return False
         self._computed_up_to(rows, ends)
         return True
 
-    def _follow(self, rows: Array, ends: Array, pending: Array, counts: Array) -> bool:
+    def _draft_after_verification(self, rows: Array, ends: Array, pending: Array, counts: Array) -> bool:
         self._computed_up_to(rows, ends)
-        if not self._cache.grow(rows, ends + pending + counts - 1):
+        if not self._cache.allocate_slots(rows, ends + pending + counts - 1):
             return False
-        first = _few_tokens(rows, ends, pending)._replace(ahead=True)
+        first = _decode_plan(rows, ends, pending)._replace(ahead=True)
         return self._run(first, 0) and self._decode(rows, ends + 1, counts, pending)
 
     def _computed_up_to(self, rows: Array, ends: Array) -> None:
         self._computed[rows] = ends
-        self._cache.settle(rows, ends)
+        self._cache.free_unneeded_pages(rows, ends)
 
     def _decode(self, rows: Array, ends: Array, counts: Array, pending: Array | None) -> bool:
         """Each draft after the first, from the one before it. Recurrent state is put back afterwards."""
         recurrent = self.network.recurrent if counts.max() > 1 else ()
         index = upload(rows, self._drafts.device) if recurrent else None
         saved = [part[index] for part in recurrent]
-        for number in range(1, counts.max()):
-            active = counts > number
-            plan = _few_tokens(rows[active], ends[active] + number - 1, np.ones_like(rows[active]))
-            if not self._run(plan._replace(ahead=pending is not None), number):
+        for draft_index in range(1, counts.max()):
+            active = counts > draft_index
+            plan = _decode_plan(rows[active], ends[active] + draft_index - 1, np.ones_like(rows[active]))
+            if not self._run(plan._replace(ahead=pending is not None), draft_index):
                 return False
         for part, before in zip(recurrent, saved, strict=True):
             part[index] = before
         return True
 
-    def _run(self, plan: StepPlan, number: int | None) -> bool:
+    def _run(self, plan: StepPlan, draft_index: int | None) -> bool:
         """One forward pass, which ends with each request's draft of this number, if there is one."""
         table, key = self._cache.table, None
-        if not self._cache.grow(plan.rows, plan.first + plan.counts):
+        if not self._cache.allocate_slots(plan.rows, plan.num_computed + plan.query_lens):
             return False
         needed = Capture.DECODE if plan.mode is ForwardMode.DECODE else Capture.ALWAYS
-        capturable = number is not None and self.network.capture >= needed
+        capturable = draft_index is not None and self.network.capture >= needed
         if capturable and (shape := graph_shape(plan, self.network.context)):
             key = self.graphs.or_larger(GraphKey(shape, plan.mode))
             plan = pad(plan, key.shape)
-        inputs = self._inputs(plan, number, static=key is not None)
+        inputs = self._inputs(plan, draft_index, static=key is not None)
 
         def make_batch(staged: _Inputs[Tensor]) -> ForwardBatch:
             return self._builder.batch(plan, table, None, staged.batch, key is not None)
@@ -209,51 +211,51 @@ class ModelDrafter(Drafter):
         self.graphs.run(key, inputs, make_batch, self._work)
         return True
 
-    def _inputs(self, plan: StepPlan, number: int | None, static: bool) -> _Inputs[Array]:
+    def _inputs(self, plan: StepPlan, draft_index: int | None, static: bool) -> _Inputs[Array]:
         table = self._cache.table
         keys = self._keys[plan.rows]
-        verified = plan.ahead and not number
+        verified = plan.ahead and not draft_index
         moves = self.network.verified is not None and plan.mode is ForwardMode.DECODE
         follows = followed_rows(keys, plan.ahead and not verified) if moves else None
         batch = self._builder.inputs(plan, table, static, follows)
-        rows = plan.rows.repeat(plan.counts)
-        cells = None if number is None else plan.rows * MAX_DRAFTS + number
-        if number and cells is not None:
-            ids = 1 - cells
+        rows = plan.rows.repeat(plan.query_lens)
+        draft_slots = None if draft_index is None else plan.rows * MAX_DRAFTS + draft_index
+        if draft_index and draft_slots is not None:
+            ids = 1 - draft_slots
         elif verified:
-            request, place = spread(plan.counts)
-            ids = -(self._drafts.numel() + keys[request] * (MAX_DRAFTS + 1) + place.clip(max=MAX_DRAFTS))
+            request, offset = segment_indices(plan.query_lens)
+            ids = -(self._drafts.numel() + keys[request] * (MAX_DRAFTS + 1) + offset.clip(max=MAX_DRAFTS))
         else:
             ids = table.tokens[table.token_index(rows, batch.positions)]
         last = batch.q_starts[:-1] if verified else batch.q_starts[1:] - 1
-        sources = self._sources(rows, batch.positions, bool(number))
-        return _Inputs(batch, ids.astype(np.int32), sources, last, followed_rows(keys, verified), cells)
+        hidden_slots = self._hidden_slots(rows, batch.positions, bool(draft_index))
+        return _Inputs(batch, ids.astype(np.int32), hidden_slots, last, followed_rows(keys, verified), draft_slots)
 
     def _work(self, inputs: _Inputs[Tensor], batch: ForwardBatch) -> None:
         verified, drafts, last = self.network.verified, self._drafts.view(-1), inputs.last
         self._builder.update(inputs.batch, verified)
         known = torch.cat([drafts, verified.tokens.view(-1)]) if verified else drafts
         ids = torch.where(inputs.ids < 0, known[(-inputs.ids).clamp(min=0)], inputs.ids)
-        hidden = self._forward(ids.clamp(0, self._vocabulary - 1), batch, inputs.sources)
-        if inputs.cells is not None:
+        hidden = self._forward(ids.clamp(0, self._vocabulary - 1), batch, inputs.hidden_slots)
+        if inputs.draft_slots is not None:
             if not batch.decode:
                 hidden = hidden.index_select(
-                    0, last + verified.drafts_accepted[inputs.last_follows] if verified else last
+                    0, last + verified.drafts_accepted[inputs.target_rows] if verified else last
                 )
-            drafts.index_copy_(0, inputs.cells, self._next_tokens(hidden, batch))
+            drafts.index_copy_(0, inputs.draft_slots, self._next_tokens(hidden, batch))
 
-    def _sources(self, rows: Array, positions: Array, drafted: bool) -> Array | None:
+    def _hidden_slots(self, rows: Array, positions: Array, drafted: bool) -> Array | None:
         return None
 
-    def _forward(self, ids: Tensor, batch: ForwardBatch, sources: Tensor | None) -> Tensor:
+    def _forward(self, ids: Tensor, batch: ForwardBatch, hidden_slots: Tensor | None) -> Tensor:
         return self.network.model(ids, batch)
 
     def _next_tokens(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
         return self.summarise(self.network.model.logits(hidden))[0].clamp(min=0)
 
 
-def _few_tokens(rows: Array, first: Array, counts: Array) -> StepPlan:
-    return StepPlan(rows, rows, first, counts, len(rows), rows[:0], width=int(counts.max()))
+def _decode_plan(rows: Array, first: Array, counts: Array) -> StepPlan:
+    return StepPlan(rows, rows, first, counts, len(rows), rows[:0], verify_width=int(counts.max()))
 
 
 class HeadDrafter(ModelDrafter):
@@ -272,17 +274,17 @@ class HeadDrafter(ModelDrafter):
     def _vocabulary(self) -> int:
         return len(self._head.embed_tokens.weight)
 
-    def _sources(self, rows: Array, positions: Array, drafted: bool) -> Array:
+    def _hidden_slots(self, rows: Array, positions: Array, drafted: bool) -> Array:
         if drafted:
-            return self._states.spare + rows
+            return self._states.first_draft_slot + rows
         return self._states.slots(self._keys[rows], positions)
 
-    def _forward(self, ids: Tensor, batch: ForwardBatch, sources: Tensor | None) -> Tensor:
-        assert sources is not None
-        return self._head(ids, batch, self._states.stored.index_select(0, sources))
+    def _forward(self, ids: Tensor, batch: ForwardBatch, hidden_slots: Tensor | None) -> Tensor:
+        assert hidden_slots is not None
+        return self._head(ids, batch, self._states.stored.index_select(0, hidden_slots))
 
     def _next_tokens(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
-        self._states.stored.index_copy_(0, batch.rows.long() + self._states.spare, hidden)
+        self._states.stored.index_copy_(0, batch.rows.long() + self._states.first_draft_slot, hidden)
         return self._head.target_ids(super()._next_tokens(hidden, batch))
 
 

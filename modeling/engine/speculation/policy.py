@@ -28,31 +28,36 @@ class DraftPolicy:
     def __init__(self) -> None:
         self._times: dict[object, dict[int, deque[tuple[int, float]]]] = defaultdict(dict)
         self._steps = 0
-        self._first, self._later = np.array([1.2, 2.0]), np.zeros(2)  # Hits and trials. A new drafter gets a chance.
+        self._first_draft_stats, self._later_draft_stats = (
+            np.array([1.2, 2.0]),
+            np.zeros(2),
+        )  # Hits and trials. A new drafter gets a chance.
 
     def choose(self, requests: int) -> int:
         self._steps += 1
-        first = self._first[0] / self._first[1]
-        if first < MARGIN - 1 or 0 not in (costs := self._costs(requests)):
+        first_rate = self._first_draft_stats[0] / self._first_draft_stats[1]
+        if first_rate < MARGIN - 1 or 0 not in (costs := self._costs(requests)):
             return 0
         tried = max(costs)
-        later = min((self._later[0] + 2 * first) / (self._later[1] + 2), 0.99)
+        later_rate = min((self._later_draft_stats[0] + 2 * first_rate) / (self._later_draft_stats[1] + 2), 0.99)
         drafts = CHOICES[: CHOICES.searchsorted(2 * tried + 1, "right")]
         seconds = np.interp(drafts, list(costs), list(costs.values())) * (1 + UNTRIED_COST * (drafts - tried).clip(0))
-        rates = (1 + first * (1 - later**drafts) / (1 - later)) / seconds
+        rates = (1 + first_rate * (1 - later_rate**drafts) / (1 - later_rate)) / seconds
         rates[0] *= MARGIN
         return int(drafts[rates.argmax()])
 
     def record_time(self, requests: int, drafts: int, seconds: float) -> None:
         self._times[decode_shape(requests)].setdefault(drafts, deque(maxlen=5)).append((self._steps, seconds))
 
-    def record_acceptance(self, offered: Array, accepted: Array, steps: int = 1) -> None:
+    def record_acceptance(self, num_drafts: Array, accepted: Array, steps: int = 1) -> None:
         """The drafts of each request, and how many were right. The last evidence came so many `steps` ago."""
         hit = accepted > 0
         kept = DECAY**steps
-        self._first = kept * self._first + (hit.mean(), 1)
-        trials = np.minimum(accepted, offered - 1)[hit].sum()
-        self._later = kept * self._later + np.array([(accepted[hit] - 1).sum(), trials]) / len(hit)
+        self._first_draft_stats = kept * self._first_draft_stats + (hit.mean(), 1)
+        trials = np.minimum(accepted, num_drafts - 1)[hit].sum()
+        self._later_draft_stats = kept * self._later_draft_stats + np.array([(accepted[hit] - 1).sum(), trials]) / len(
+            hit
+        )
 
     def _costs(self, requests: int) -> dict[int, float]:
         """Seconds a step, by rising number of drafts."""

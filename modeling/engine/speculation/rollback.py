@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from modeling.arrays import Array, padded, running_total, spread
+from modeling.arrays import Array, cumsum_from_zero, padded, segment_indices
 from modeling.attention import ForwardBatch, StatefulLayer
 from modeling.attention.layer import stateful_layers
 from modeling.cache.block_table import BlockTable
@@ -74,7 +74,7 @@ class Rollback:
             return
         assert self.last
         plan, _, key = self.last
-        kept = padded(kept * (kept < plan.counts[: len(kept)]), len(plan.rows))
+        kept = padded(kept * (kept < plan.query_lens[: len(kept)]), len(plan.rows))
         if kept.any():
             again = _accepted_only(plan, kept, 2 * len(plan.rows) if key else 0)
             static = key is not None
@@ -100,10 +100,10 @@ def _accepted_only(plan: StepPlan, kept: Array, requests: int) -> StepPlan:
 
     The padding is cut up further until there are `requests` in all.
     """
-    request, place = spread(plan.counts)
-    real = place < kept[request]
-    opens = (place == 0) | (place == kept[request])
-    opens[np.flatnonzero(~opens & ~real)[: max(requests - opens.sum(), 0)]] = True
+    request, offset = segment_indices(plan.query_lens)
+    not_padding = offset < kept[request]
+    opens = (offset == 0) | (offset == kept[request])
+    opens[np.flatnonzero(~opens & ~not_padding)[: max(requests - opens.sum(), 0)]] = True
     starts = np.flatnonzero(opens)
-    rows, first = (column[request[starts]] * real[starts] for column in (plan.rows, plan.first))
-    return StepPlan(rows, rows, first, np.diff(starts, append=running_total(plan.counts)[-1]), 0, rows[:0])
+    rows, first = (column[request[starts]] * not_padding[starts] for column in (plan.rows, plan.num_computed))
+    return StepPlan(rows, rows, first, np.diff(starts, append=cumsum_from_zero(plan.query_lens)[-1]), 0, rows[:0])

@@ -9,7 +9,7 @@ import torch
 
 from modeling.arrays import Array, upload
 from modeling.devices import Device
-from modeling.engine.feature import Feature
+from modeling.engine.extension import EngineExtension
 from modeling.engine.request import Request
 from modeling.engine.runner.cuda_graphs import CudaGraphs
 from modeling.engine.scheduling.running_batch import RunningBatch
@@ -41,8 +41,8 @@ def guess_ahead(
     if not counts.any():
         return Drafts(counts, guesses[:, :0])
     skipped = verified.drafts_accepted[upload(np.array([request.key for request in requests]), device), None]
-    places = (skipped + torch.arange(1, counts.max() + 1, device=device)).clamp(max=guesses.shape[1] - 1)
-    return Drafts(counts, upload(guesses, device).gather(1, places))
+    indices = (skipped + torch.arange(1, counts.max() + 1, device=device)).clamp(max=guesses.shape[1] - 1)
+    return Drafts(counts, upload(guesses, device).gather(1, indices))
 
 
 def _checked(drafter: Drafter, drafts: Drafts, requests: Sequence[DraftRequest]) -> Drafts:
@@ -67,7 +67,7 @@ class _Probe(NamedTuple):
     """The plain steps since acceptance was last observed."""
 
 
-class Speculator(Feature):
+class Speculator(EngineExtension):
     """Asks the drafter for each step's drafts. With `draft_tokens=None` their number adapts, down to none.
 
     Then steps overlap as they do without a drafter. Now and then it is probed: asked for one token, which is not
@@ -109,7 +109,7 @@ class Speculator(Feature):
         if self._fixed is None:
             if self._outcome:
                 self._policy.record_acceptance(*self._outcome)
-            choice = self._policy.choose(int(running.decoding.sum())), self._plain_steps >= self._pause
+            choice = self._policy.choose(int(running.is_decoding.sum())), self._plain_steps >= self._pause
             self._next, self._outcome = self._agreed(choice), None
 
     def propose(self, running: RunningBatch, rows: Array, limits: Array, pending: Array | None = None) -> Drafts | None:
@@ -123,8 +123,8 @@ class Speculator(Feature):
             self.verified(drafts.counts, drafts.counts)
         return None
 
-    def verified(self, offered: Array, accepted: Array) -> None:
-        self._outcome, self._plain_steps = (offered, accepted), 0
+    def verified(self, num_drafts: Array, accepted: Array) -> None:
+        self._outcome, self._plain_steps = (num_drafts, accepted), 0
 
     def end_step(self, plan: StepPlan, running: RunningBatch) -> None:
         if self._fixed is not None:
@@ -133,7 +133,7 @@ class Speculator(Feature):
         if self._count and mode is ForwardMode.DECODE:  # It could not overlap, so its time tells of neither kind.
             mode = ForwardMode.PREFILL
         if mode is self._last_mode is not ForwardMode.PREFILL and self._captures == CudaGraphs.captures:
-            self._policy.record_time(len(plan.rows), plan.width - 1, seconds)
+            self._policy.record_time(len(plan.rows), plan.verify_width - 1, seconds)
         self._last_mode = mode
         self._judge_probe(running)
         if mode is ForwardMode.DECODE:
@@ -142,8 +142,8 @@ class Speculator(Feature):
             if (
                 self._probe_due
                 and not self._next[0]
-                and running.decoding[row]
-                and running.known[row] < running.limit[row] - 1
+                and running.is_decoding[row]
+                and running.host_lens[row] < running.max_lens[row] - 1
             ):
                 self._start_probe(running, row, seconds)
 
@@ -155,7 +155,7 @@ class Speculator(Feature):
         self.drafter.reset()
 
     def _ask(self, running: RunningBatch, rows: Array, limits: Array, pending: Array | None = None) -> Drafts:
-        columns = zip(rows.tolist(), limits.tolist(), running.limit[rows].tolist(), strict=True)
+        columns = zip(rows.tolist(), limits.tolist(), running.max_lens[rows].tolist(), strict=True)
         requests = [DraftRequest(row, running.tokens(row), *bounds) for row, *bounds in columns]
         if self._ahead and pending is not None:
             counts, tokens = self._ahead(requests, pending)
@@ -168,7 +168,7 @@ class Speculator(Feature):
         counts, tokens = self._ask(running, np.array([row]), np.ones(1, np.int64))
         if counts[0]:
             draft = self._device.download(torch.as_tensor(tokens))
-            self._probe = _Probe(row, int(running.serial[row]), int(running.known[row]), draft, self._plain_steps)
+            self._probe = _Probe(row, int(running.serial[row]), int(running.host_lens[row]), draft, self._plain_steps)
         else:
             self._policy.record_acceptance(counts, counts, self._plain_steps)
         self._plain_steps, self._next = 0, (self._next[0], False)
@@ -176,7 +176,7 @@ class Speculator(Feature):
         self._pause = min(pause, 2 * self._pause + 2, LONGEST_PAUSE)  # One slow probe may have been a hiccup.
 
     def _judge_probe(self, running: RunningBatch) -> None:
-        if (probe := self._probe) and running.known[probe.row] > probe.position:
+        if (probe := self._probe) and running.host_lens[probe.row] > probe.position:
             if running.serial[probe.row] == probe.serial:
                 right = int(running.tokens(probe.row)[probe.position] == probe.draft().item())
                 self._policy.record_acceptance(np.ones(1, np.int64), np.array([right]), probe.steps)

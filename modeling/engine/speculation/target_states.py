@@ -9,7 +9,7 @@ from modeling.arrays import Array
 from modeling.attention import ForwardBatch
 from modeling.attention.batch import locate
 from modeling.cache.layout import Layout
-from modeling.engine.feature import Feature
+from modeling.engine.extension import EngineExtension
 from modeling.engine.request import Request
 from modeling.engine.runner.hidden_states import with_block_inputs
 from modeling.engine.scheduling.running_batch import RunningBatch
@@ -17,18 +17,18 @@ from modeling.layers import CausalLM
 from modeling.layers.draft_head import DraftHead
 
 
-class TargetStates(Feature):
+class TargetStates(EngineExtension):
     """The states of every token, in the target's KV cache slots, so they follow its prefix cache and preemptions.
 
-    The slots from `spare` on hold the head's own last state, one for each of its `rows`.
+    The slots from `first_draft_slot` on hold the head's own last state, one for each of its `rows`.
     """
 
     reads_every_token = True
 
     def __init__(self, head: DraftHead, target: CausalLM, layout: Layout, rows: int, device: torch.device) -> None:
         self.head, self._target = head, target
-        self.spare = (layout.pages + 1) * layout.page_size
-        self.stored = torch.empty(self.spare + rows, *head.feature_shape, dtype=layout.dtype, device=device)
+        self.first_draft_slot = (layout.pages + 1) * layout.page_size
+        self.stored = torch.empty(self.first_draft_slot + rows, *head.feature_shape, dtype=layout.dtype, device=device)
         self.scratch = [self.stored]
 
     def admit(self, row: int, request: Request, running: RunningBatch) -> None:
@@ -39,6 +39,6 @@ class TargetStates(Feature):
         return locate(self._table.pages, self._table.start[rows], positions, self._table.page_size)
 
     def around_forward(self, forward: Callable[[], Tensor], batch: ForwardBatch) -> Tensor:
-        hidden, taps = with_block_inputs(self._target, forward, self.head.taps)
-        self.stored.index_copy_(0, batch.table.slots.long(), self.head.features(taps, hidden))
+        hidden, aux_layer_ids = with_block_inputs(self._target, forward, self.head.aux_layer_ids)
+        self.stored.index_copy_(0, batch.table.slots.long(), self.head.features(aux_layer_ids, hidden))
         return hidden

@@ -22,7 +22,7 @@ TAG = "<image>"
 THUMBNAIL = 160
 
 
-class Picture(dict[str, Any]):
+class DataImage(dict[str, Any]):
     """An image part of a message. Once checked, it is known by its content, which is what `repr` shows."""
 
     def __init__(self, cell: Any, folder: Path) -> None:
@@ -87,7 +87,7 @@ def with_pictures(messages: Turns, column: Sequence[Any] | None, folder: Path) -
         raise ModelingError(f"it has {len(images)} image(s) for {bare} image placeholder(s)")
 
     def filled(part: Any) -> Any:
-        return Picture(images.pop(0) if (source := source_of(part)) is None else source, folder)
+        return DataImage(images.pop(0) if (source := source_of(part)) is None else source, folder)
 
     for message in turns:
         if isinstance(message.get("content"), list):
@@ -95,8 +95,8 @@ def with_pictures(messages: Turns, column: Sequence[Any] | None, folder: Path) -
     return tuple(turns)
 
 
-def pictures(example: Example) -> list[Picture]:
-    return [part for part in _parts(example.all_messages) if isinstance(part, Picture)]
+def images_of(example: Example) -> list[DataImage]:
+    return [part for part in _parts(example.all_messages) if isinstance(part, DataImage)]
 
 
 def has_images(example: Example) -> bool:
@@ -122,11 +122,11 @@ def with_images(examples: Iterable[Example], origin: str) -> Iterator[Example]:
             try:
                 for example in batch:
                     placed.append(_placed(example))
-                    for picture in pictures(placed[-1]):
+                    for picture in images_of(placed[-1]):
                         if (key := identity(picture["image"])) not in opened:
                             opened[key] = threads.submit(picture.check)
                 for example in placed:
-                    for picture in pictures(example):
+                    for picture in images_of(example):
                         picture.digest = opened[identity(picture["image"])].result()
             except ModelingError as error:
                 threads.shutdown(cancel_futures=True)

@@ -108,9 +108,9 @@ class _Scanner:
                 raise self.error(f"the value that starts here is not valid JSON: {error.msg} (line {line})") from error
             except (ValueError, RecursionError) as error:
                 raise self.error(f"the value that starts here is not valid JSON: {error}") from error
-        place = f"line {self._line}"
+        idx = f"line {self._line}"
         self._advance(end)
-        return place, value
+        return idx, value
 
     def _advance(self, offset: int) -> None:
         self._line += self._text.count("\n", self._offset, offset)

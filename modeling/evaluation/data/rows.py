@@ -43,15 +43,15 @@ class Row(NamedTuple):
     """Where the paths of its images start."""
 
 
-def make_row(origin: str, place: str, value: Any) -> Row:
+def make_row(origin: str, idx: str, value: Any) -> Row:
     if isinstance(value, str):
-        return Row(place, {"text": value}, {"text": value})
+        return Row(idx, {"text": value}, {"text": value})
     if not isinstance(value, Mapping):
-        raise ModelingError(f"{origin}, {place}: an example must be an object or a text, not {value!r:.60}.")
+        raise ModelingError(f"{origin}, {idx}: an example must be an object or a text, not {value!r:.60}.")
     cells = {column_key(name): cell.tolist() if hasattr(cell, "tolist") else cell for name, cell in value.items()}
     if len(cells) < len(value):
-        raise ModelingError(f"{origin}, {place}: two of the names {', '.join(map(str, value))} mean the same column.")
-    return Row(place, cells, dict(zip(value, cells.values(), strict=True)))
+        raise ModelingError(f"{origin}, {idx}: two of the names {', '.join(map(str, value))} mean the same column.")
+    return Row(idx, cells, dict(zip(value, cells.values(), strict=True)))
 
 
 def read_rows(

@@ -64,8 +64,8 @@ class Test(NamedTuple):
 
     def interval(self, error_rate: float) -> tuple[float, float]:
         """The changes that are not rejected. It leaves out zero exactly if the test `rejects`."""
-        place = self._allowed(error_rate) - self.empty_subsets
-        low, high = (self.subset_means[place], self.subset_means[-1 - place]) if place >= 0 else (-math.inf, math.inf)
+        idx = self._allowed(error_rate) - self.empty_subsets
+        low, high = (self.subset_means[idx], self.subset_means[-1 - idx]) if idx >= 0 else (-math.inf, math.inf)
         if self.pair.bounded:
             # Where all examples agree, the means have no spread. Yet so large a share of others may have been missed.
             unseen = 1 - (error_rate / 2) ** (1 / self.pair.examples)

@@ -7,7 +7,7 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 from modeling.evaluation.data.examples import Example
-from modeling.evaluation.data.images import pictures
+from modeling.evaluation.data.images import images_of
 from modeling.evaluation.metrics.metric import Metric, Record, samples_of
 from modeling.evaluation.metrics.significance import ERROR_RATE
 from modeling.evaluation.sweep.comparison import Sweep, SweepRow, Sweeps, metric_of
@@ -69,9 +69,9 @@ def _chart(sweep: Sweep) -> dict[str, Any]:
     }
 
 
-def _merit(task: Task, record: Record, metric: Metric) -> tuple[float, str]:
+def _rank_key(task: Task, record: Record, metric: Metric) -> tuple[float, str]:
     if "scores" not in record and "samples" not in record:
-        return task.merit(record)
+        return task.rank_key(record)
     value, first = metric.value([record]), " first" * ("samples" in record)
     words = f"{metric.numerator} {metric.show(value)}\nwrote{first} “{samples_of(record)[0]['output'].strip()}”"
     return -value if metric.is_loss else value, words
@@ -79,9 +79,9 @@ def _merit(task: Task, record: Record, metric: Metric) -> tuple[float, str]:
 
 def _changed_most(base: SweepRow, other: SweepRow, metric: Metric, task: Task) -> dict[str, list[dict[str, Any]]]:
     def change(example: Example, before: Record, after: Record) -> dict[str, Any]:
-        (old, old_words), (new, new_words) = _merit(task, before, metric), _merit(task, after, metric)
+        (old, old_words), (new, new_words) = _rank_key(task, before, metric), _rank_key(task, after, metric)
         words = {"before": old_words, "after": new_words}
-        return {"gain": new - old, "example": after, "pictures": pictures(example), **words}
+        return {"gain": new - old, "example": after, "pictures": images_of(example), **words}
 
     def largest(sign: int) -> list[dict[str, Any]]:
         changes = (

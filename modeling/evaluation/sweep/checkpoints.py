@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from modeling.errors import ModelingError
-from modeling.evaluation.identity import file_stamps
+from modeling.evaluation.identity import file_fingerprints
 from modeling.evaluation.store import digest
 from modeling.loading.source import Source, trainer_checkpoints
 from modeling.loading.weight_files import ADAPTER_CONFIG, find_weight_files
@@ -41,7 +41,7 @@ class Checkpoint(NamedTuple):
 def fingerprint(source: Source) -> str:
     """Changes when a file that could affect results does. A hub folder is named after its commit."""
     wanted = (source.fetch(file) for file in source.files if any(part in file for part in _READ_FILES))
-    return hashlib.sha256(ascii(file_stamps(wanted) if source.local else source.folder).encode()).hexdigest()
+    return hashlib.sha256(ascii(file_fingerprints(wanted) if source.local else source.folder).encode()).hexdigest()
 
 
 def find_checkpoints(folder: Path, options: LoadOptions) -> list[Checkpoint]:

@@ -41,7 +41,7 @@ class Run(NamedTuple):
     base: Base | None
     checkpoints: list[Source]
     options: LoadOptions
-    everyone: Ranks
+    all_ranks: Ranks
     drift: bool
     """Whether each row gets its KL divergence from the first."""
     model: SharedModel
@@ -84,15 +84,15 @@ class TaskResults:
         """The checkpoints that the Trainer has deleted since their results were stored."""
         run, drift_key = self._run, self._drift_key(None)
         self._migrate_removed()
-        for name, seen in run.everyone.gather("sweep", run.store.facts(self._topic))[0].items():
+        for name, seen in run.all_ranks.gather("sweep", run.store.facts(self._topic))[0].items():
             if name in self.results or (run.folder / name).exists() or name == "final":
                 continue
             if seen["history"] and history_key(run.checkpoints[-1], seen["step"]) not in (None, seen["history"]):
                 continue  # It belongs to an earlier training in this folder.
             stored = StoredRun(run.store, seen["key"], cache_key(run.options))
             with self._as_row(name):
-                records = load_stored(self.task, stored, run.everyone, drift_key) if drift_key else None
-                if records := records or load_stored(self.task, stored, run.everyone):
+                records = load_stored(self.task, stored, run.all_ranks, drift_key) if drift_key else None
+                if records := records or load_stored(self.task, stored, run.all_ranks):
                     self._summarise(name, records, ["Its folder is gone, so these are its stored results."])
                     self.steps[name] = seen["step"]
                     self.removed.append(name)
@@ -108,11 +108,12 @@ class TaskResults:
 
     def _on_stored_examples(self, stored: StoredRun) -> str:
         """How a removed checkpoint compares with the first row, on the examples that it has."""
-        first, present = self.results.get(self._run.rows[0].name), stored_indices(self.task, stored, self._run.everyone)
+        first = self.results.get(self._run.rows[0].name)
+        present = stored_indices(self.task, stored, self._run.all_ranks)
         if not (first and present):
             return ""
         subset = self.task.subset(present)
-        if not (records := load_stored(subset, stored, self._run.everyone)):
+        if not (records := load_stored(subset, stored, self._run.all_ranks)):
             return ""
         name, value = next(iter(summarise(subset, records, []).metrics.items()))
         metric = metric_named(name, first.examples)
@@ -165,22 +166,22 @@ class TaskResults:
 
     def _trained_in_chat(self, checkpoint: Checkpoint, tokenizers: RunTokenizers, task: Task) -> bool | None:
         run = self._run
-        with run.everyone.together(checkpoint.name):
+        with run.all_ranks.fail_together(checkpoint.name):
             fingerprints = self._fingerprints(checkpoint, tokenizers, task)
             topic = digest("form", self._context, task.trial_key, checkpoint.name, fingerprints)
             has_template = getattr(tokenizers.of(checkpoint.source)[0], "chat_template", None)
         if not has_template:
             return False
-        if not (known := run.everyone.gather("sweep", run.store.facts(topic))[0]):
+        if not (known := run.all_ranks.gather("sweep", run.store.facts(topic))[0]):
             known = {"chat": trained_in_chat(self._load(checkpoint, tokenizers, task)[0], task)}
             run.store.remember(topic, known)
         return known["chat"]
 
     def _load(self, checkpoint: Checkpoint, tokenizers: RunTokenizers, task: Task) -> tuple[LanguageModel, list[str]]:
         """The model with `checkpoint` in it, and notes on a tokenizer that it took from the run."""
-        with self._run.everyone.together(checkpoint.name):
+        with self._run.all_ranks.fail_together(checkpoint.name):
             tokenizer, notes = tokenizers.of(checkpoint.source)
-        with self._run.everyone.together(checkpoint.name):
+        with self._run.all_ranks.fail_together(checkpoint.name):
             lm = self._run.model.load_checkpoint(checkpoint, tokenizer)
             if task.has_images:
                 adapters = internals(lm).adapters
@@ -189,11 +190,9 @@ class TaskResults:
 
     def _records(self, checkpoint: Checkpoint, label: str | None) -> tuple[Sequence[Record], list[str]]:
         run, task = self._run, self.task
-        with run.everyone.together(checkpoint.name):
-            fingerprints, drift_key = (
-                self._fingerprints(checkpoint, self._tokenizers, task),
-                self._drift_key(checkpoint),
-            )
+        with run.all_ranks.fail_together(checkpoint.name):
+            fingerprints = self._fingerprints(checkpoint, self._tokenizers, task)
+            drift_key = self._drift_key(checkpoint)
             stored = StoredRun(
                 run.store, digest(self._context, task.settings, checkpoint.name, fingerprints), cache_key(run.options)
             )
@@ -205,8 +204,8 @@ class TaskResults:
                 }
                 run.store.remember(self._topic, {checkpoint.name: seen})
             self._migrate(checkpoint, stored, drift_key)
-        if records := load_stored(task, stored, run.everyone, drift_key):
-            return records, run.everyone.gather("sweep", stored.notes)[0]
+        if records := load_stored(task, stored, run.all_ranks, drift_key):
+            return records, run.all_ranks.gather("sweep", stored.notes)[0]
         lm, tokenizer_notes = self._load(checkpoint, self._tokenizers, task)
         stored.add_notes(tokenizer_notes)
         reference = self._reference(checkpoint, drift_key) if drift_key else None
@@ -244,7 +243,7 @@ class TaskResults:
     def _reference(self, checkpoint: Checkpoint, key: str) -> Reference | None:
         first = self._run.rows[0]
         try:
-            with self._run.everyone.together(checkpoint.name):
+            with self._run.all_ranks.fail_together(checkpoint.name):
                 return Reference(key, self._run.model.load_reference(first, self._tokenizers.of(first.source)[0]))
         except RankLost:
             raise
@@ -259,21 +258,17 @@ class TaskResults:
     def _migrate(self, checkpoint: Checkpoint, stored: StoredRun, drift_key: str | None) -> None:
         if not (old := self._old_result(checkpoint.name)):
             return
-        task, first, fingerprints = (
-            self.task,
-            self._run.rows[0],
-            self._fingerprints(checkpoint, self._tokenizers, self.task),
-        )
+        task = self.task
+        first = self._run.rows[0]
+        fingerprints = self._fingerprints(checkpoint, self._tokenizers, self.task)
         if old.version == 1:
             base = self._run.base.weights if self._run.base else first.source
             holds = len(fingerprints) == 3 and migration.holds_for(old, task, checkpoint, base, self._tokenizers)
         else:
             of_first = self._fingerprints(first, self._tokenizers, task)
-            row_prints, drift_prints = (
-                old.fingerprints(task)[: len(fingerprints)],
-                old.fingerprints(task)[len(fingerprints) :],
-            )
-            holds, drift_key = row_prints == fingerprints, drift_key if drift_prints == of_first else None
+            row_prints = old.fingerprints(task)[: len(fingerprints)]
+            drift_fingerprints = old.fingerprints(task)[len(fingerprints) :]
+            holds, drift_key = row_prints == fingerprints, drift_key if drift_fingerprints == of_first else None
         records = migration.stored_records(old, task, drift_key) if holds else {}
         present = stored.get([task.key(index) for index in range(len(old.records))])
         stored.put({key: record for key, record in records.items() if key not in present})

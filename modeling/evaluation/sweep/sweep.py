@@ -66,30 +66,28 @@ def sweep(
     destination = folder / "sweep" if comparison.output is None else user_path(comparison.output)
     if destination.suffix.lower() in (".html", *RECORD_FORMATS):
         raise ModelingError(f"output names the folder for the report and the results, not a file like {destination}.")
-    everyone, report = join(load_options).everyone, destination / "report.html"
-    with everyone.together("sweep"):
-        if everyone.rank == 0:
+    all_ranks, report = join(load_options).all_ranks, destination / "report.html"
+    with all_ranks.fail_together("sweep"):
+        if all_ranks.rank == 0:
             check_writable(report)
             check_writable(destination / STORE_FILE)
-    seen = everyone.gather("sweep", {row.name for row in checkpoints})  # Training may add one while the ranks look.
+    seen = all_ranks.gather("sweep", {row.name for row in checkpoints})  # Training may add one while the ranks look.
     if not (checkpoints := [row for row in checkpoints if all(row.name in names for names in seen)]):
         raise ModelingError(f"No checkpoint of {folder} is there on every rank's machine.")
-    sources, (base, checkpoints) = (
-        [row.source for row in checkpoints],
-        find_rows(checkpoints, comparison.baseline, load_options),
-    )
+    sources = [row.source for row in checkpoints]
+    (base, checkpoints) = find_rows(checkpoints, comparison.baseline, load_options)
 
     with (
-        closing(Store(destination / STORE_FILE if everyone.rank == 0 else None)) as store,
+        closing(Store(destination / STORE_FILE if all_ranks.rank == 0 else None)) as store,
         closing(SharedModel(load_options)) as model,
     ):
-        run = Run(folder, checkpoints, base, sources, load_options, everyone, drift, model, destination, store)
+        run = Run(folder, checkpoints, base, sources, load_options, all_ranks, drift, model, destination, store)
         by_task = {
             name: TaskResults(run, task, destination / "results" / quote(name, safe="")) for name, task in tasks.items()
         }
         # Full weights overwrite the base's, so they come after all the adapters.
         ordered = sorted(checkpoints, key=lambda row: (row.name not in REFERENCES, not row.is_adapter))
-        for row in tqdm(ordered, desc="sweep", unit="checkpoint", disable=not progress or everyone.rank > 0):
+        for row in tqdm(ordered, desc="sweep", unit="checkpoint", disable=not progress or all_ranks.rank > 0):
             for results in by_task.values():
                 results.add(row, row.name if progress else None)
         for results in by_task.values():
@@ -99,8 +97,8 @@ def sweep(
     sweeps = {name: _compared(run, results, comparison.metric, error_rate, report) for name, results in by_task.items()}
     result = sweeps[""] if "" in sweeps else Sweeps(sweeps, report)
     try:
-        with everyone.together("sweep"):
-            if everyone.rank == 0:
+        with all_ranks.fail_together("sweep"):
+            if all_ranks.rank == 0:
                 _write_report(result, [results.task for results in by_task.values()], run)
     except RankLost:
         raise

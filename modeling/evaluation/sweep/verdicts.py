@@ -36,7 +36,7 @@ def verdicts(
             is_better = (interval[0] > metric.change(1, 1)) != metric.is_loss
             winner, loser = (other, base) if is_better else (base, other)
             word = "better" if is_better else "worse"
-            word = CUT_OFF if _hangs_on_a_limit(metric, winner, loser, rate, smallest_rate) else word
+            word = CUT_OFF if _depends_on_token_limit(metric, winner, loser, rate, smallest_rate) else word
         judged.append(Verdict(change, interval, word))
     return judged
 
@@ -54,7 +54,7 @@ def _interval(metric: Metric, base_ratio: float, test: Test, rate: float) -> tup
     return ends
 
 
-def _hangs_on_a_limit(
+def _depends_on_token_limit(
     metric: Metric, winner: Sequence[Record], loser: Sequence[Record], rate: float, smallest_rate: float
 ) -> bool:
     """Whether the verdict would be another if the loser's outputs that were cut off had gone on to be right."""
@@ -63,11 +63,11 @@ def _hangs_on_a_limit(
     cut: Array = np.fromiter(map(_share_cut_off, loser), float)
     if not cut.any():
         return False
-    winner_terms, hoped = metric.terms(winner), metric.terms(loser)
-    best, worst = max(winner_terms[:, 0].max(), hoped[:, 0].max()), hoped[:, 0].min()
+    winner_terms, best_case = metric.terms(winner), metric.terms(loser)
+    best, worst = max(winner_terms[:, 0].max(), best_case[:, 0].max()), best_case[:, 0].min()
     is_vote = metric.numerator.startswith(("pass@", "majority")) and metric.numerator != "pass@1"
-    hoped[:, 0] = np.minimum(hoped[:, 0] + (np.ceil(cut) if is_vote else cut) * (best - worst), best)
-    (test,) = paired_tests([Pair.of(hoped, winner_terms)], smallest_rate)
+    best_case[:, 0] = np.minimum(best_case[:, 0] + (np.ceil(cut) if is_vote else cut) * (best - worst), best)
+    (test,) = paired_tests([Pair.of(best_case, winner_terms)], smallest_rate)
     return not (test.rejects(rate) and test.pair.differences.sum() > 0)
 
 

@@ -46,17 +46,17 @@ def drift(
 
 def _groups(examples: Sequence[Sequence[Span]], images: Mapping[int, Image], size: int) -> Iterator[list[_Piece]]:
     """Groups of at most `size` positions. The reference's distributions at a whole group are held at once."""
-    group, room = list[_Piece](), size
+    group, tokens_left = list[_Piece](), size
     for index, spans in enumerate(examples):
         for span in spans:
             tokens = np.concatenate([span.context, span.continuation]).astype(np.int32)
             positions = len(span.context) - 1 + np.arange(len(span.continuation))[span.mask]
             while len(positions):
-                taken, positions = positions[:room], positions[room:]
+                taken, positions = positions[:tokens_left], positions[tokens_left:]
                 group.append(_Piece(index, tokens[: taken[-1] + 1], taken, find_images(tokens, images)))
-                if not (room := room - len(taken)):
+                if not (tokens_left := tokens_left - len(taken)):
                     yield group
-                    group, room = [], size
+                    group, tokens_left = [], size
     if group:
         yield group
 
@@ -66,13 +66,13 @@ def _divergences(model: LoadedModel, reference: LoadedModel, group: Sequence[_Pi
     held: dict[str, Tensor] = {}
     result = torch.empty(count, dtype=torch.float32, device=device)
 
-    def keep(logprobs: Tensor, places: Tensor) -> None:
+    def keep(logprobs: Tensor, indices: Tensor) -> None:
         if not held:  # An adapter may have widened the vocabulary.
             held["reference"] = logprobs.new_empty(count, logprobs.shape[1])
-        held["reference"][places] = logprobs
+        held["reference"][indices] = logprobs
 
-    def compare(logprobs: Tensor, places: Tensor) -> None:
-        result[places] = (logprobs - held["reference"][places]).mul_(logprobs.exp()).sum(1)
+    def compare(logprobs: Tensor, indices: Tensor) -> None:
+        result[indices] = (logprobs - held["reference"][indices]).mul_(logprobs.exp()).sum(1)
 
     _read_logprobs(reference, group, keep)
     _read_logprobs(model, group, compare)
@@ -82,9 +82,12 @@ def _divergences(model: LoadedModel, reference: LoadedModel, group: Sequence[_Pi
 
 
 def _read_logprobs(model: LoadedModel, group: Sequence[_Piece], use: Callable[[Tensor, Tensor], None]) -> None:
-    def reader(hidden: Tensor, numbers: Array) -> None:
-        use(model.engine.model.logits(hidden).float().log_softmax(1), upload(numbers, hidden.device))
+    def on_hidden_states(hidden: Tensor, output_indices: Array) -> None:
+        use(model.engine.model.logits(hidden).float().log_softmax(1), upload(output_indices, hidden.device))
 
     model.engine.run(
-        Job([Request(p.tokens, wanted=p.positions, adapter=model.adapter, images=p.images) for p in group], reader)
+        Job(
+            [Request(p.tokens, output_positions=p.positions, adapter=model.adapter, images=p.images) for p in group],
+            on_hidden_states,
+        )
     )

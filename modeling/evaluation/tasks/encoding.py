@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from modeling.api.language_model import Held, LanguageModel, internals
+from modeling.api.language_model import LanguageModel, LockedModel, internals
 from modeling.api.perplexity import checked_windows, windows
 from modeling.api.scoring import Scored
 from modeling.api.text import chat_template
@@ -23,7 +23,7 @@ from modeling.engine.multimodal.encoder import usable
 from modeling.errors import ModelingError
 from modeling.evaluation.data.conversations import Turns
 from modeling.evaluation.data.examples import Example
-from modeling.evaluation.data.images import as_parts, pictures
+from modeling.evaluation.data.images import as_parts, images_of
 from modeling.evaluation.spool import batched
 from modeling.evaluation.tasks.task import Encoded, Task
 
@@ -66,13 +66,13 @@ def _trl_template(template: str) -> str | None:
 class Encoder:
     """Encodes the examples of one task for one model, and scores what it has encoded."""
 
-    def __init__(self, task: Task, lm: LanguageModel, held: Held) -> None:
-        self.lm, self.adapter, self.prompts = lm, held.adapter, held.prompts
-        self.engine, self.requests = internals(lm).engine, held.requests
-        self.tokenizer = held.prompts.need_tokenizer("Evaluation")
-        self.task, self._check_cache = task, held.check_cache
+    def __init__(self, task: Task, lm: LanguageModel, locked: LockedModel) -> None:
+        self.lm, self.adapter, self.prompts = lm, locked.adapter, locked.prompts
+        self.engine, self.requests = internals(lm).engine, locked.requests
+        self.tokenizer = locked.prompts.need_tokenizer("Evaluation")
+        self.task, self._check_cache = task, locked.check_cache
         self.notes: dict[str, None] = {}
-        if with_image := task.has_images and next(filter(pictures, chain(task.examples, task.shots))):
+        if with_image := task.has_images and next(filter(images_of, chain(task.examples, task.shots))):
             with self.naming(with_image):
                 usable(self.prompts.image_encoder, WHAT)
         if task.chat and not self.tokenizer.chat_template:

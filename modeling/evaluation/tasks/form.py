@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from modeling.api.language_model import Held, LanguageModel
+from modeling.api.language_model import LanguageModel, LockedModel
 from modeling.arrays import Array
 from modeling.errors import ModelingError
 from modeling.evaluation.metrics.metric import Record
@@ -49,17 +49,17 @@ class _Outputs(NamedTuple):
     """The mean log-probability of their first tokens."""
 
 
-def prefers_chat(lm: LanguageModel, held: Held, task: Task) -> bool | None:
+def prefers_chat(lm: LanguageModel, locked: LockedModel, task: Task) -> bool | None:
     """Decides by the first examples: by the likelihood of their answers, and where that is unclear by generating.
 
     None for a model that shows no sign of knowing either form.
     """
-    if not getattr(held.prompts.tokenizer, "chat_template", None):
+    if not getattr(locked.prompts.tokenizer, "chat_template", None):
         return False
-    raw = Encoder(task.trial(chat=False), lm, held)
+    raw = Encoder(task.trial(chat=False), lm, locked)
     raw_batch = list(raw.encode(enumerate(raw.task.examples)))
     try:
-        chat = Encoder(task.trial(chat=True), lm, held)
+        chat = Encoder(task.trial(chat=True), lm, locked)
         chat_batch = list(chat.encode(enumerate(chat.task.examples)))
     except ModelingError:  # The template rejects these messages, or they do not fit with it.
         return False

@@ -40,14 +40,14 @@ class Generation(Task):
 
     def run(self, encoder: Encoder, batch: Sequence[Encoded]) -> Iterator[dict[int, Record]]:
         count, requests = self._completion_options["n"], self._requests(encoder, batch)
-        running = {place: requests[place * count : (place + 1) * count] for place in range(len(batch))}
+        running = {idx: requests[idx * count : (idx + 1) * count] for idx in range(len(batch))}
         job, unfinished = Job(requests), len(requests)
         with closing(encoder.engine.steps(job)) as steps:
             for _ in chain(steps, [None]):  # Another thread may have made the last step.
                 if job.unfinished < unfinished and not job.error:
                     unfinished = job.unfinished
-                    ended = [place for place, group in running.items() if all(r.finish_reason for r in group)]
-                    yield {batch[place].index: self._stored(encoder, running.pop(place)) for place in ended}
+                    ended = [idx for idx, group in running.items() if all(r.finish_reason for r in group)]
+                    yield {batch[idx].index: self._stored(encoder, running.pop(idx)) for idx in ended}
 
     def spans(self, encoded: Encoded, stored: Record) -> list[Span]:
         return [Span(encoded.tokens, np.array(sample["token_ids"])) for sample in stored["samples"]]
@@ -80,7 +80,7 @@ class Generation(Task):
     def doubts(self, records: Sequence[Record]) -> list[str]:
         return doubts(records, self.options)
 
-    def merit(self, record: Record) -> tuple[float, str]:
+    def rank_key(self, record: Record) -> tuple[float, str]:
         return record["exact"] + record["loose"], f"wrote “{record['output'].strip()}”"
 
     def trial(self, chat: bool) -> Self:
@@ -118,10 +118,10 @@ class Generation(Task):
         requests = encoder.requests([item.tokens for item in batch], options)
         special = encoder.tokenizer.all_special_tokens  # These are among the EOS ids now.
         stops = [stop for stop in self.stops if stop not in special]
-        for place, request in enumerate(requests):
+        for idx, request in enumerate(requests):
             request.max_new_tokens = min(request.max_new_tokens, encoder.engine.layout.tokens + 1 - len(request.tokens))
             # An answer may itself repeat, as a grid of zeros does.
-            longest = max((len(answer.encode()) for answer in batch[place // options["n"]].example.answers), default=0)
+            longest = max((len(answer.encode()) for answer in batch[idx // options["n"]].example.answers), default=0)
             loop_tokens = None if self._token_limit else max(LOOP_TOKENS, 2 * longest)
             if stops or loop_tokens:
                 request.stop_condition = Ending(encoder.tokenizer, request.tokens, stops, loop_tokens)
@@ -132,7 +132,7 @@ class Generation(Task):
         return {"samples": samples, "filled_cache": any(sample.get("cut_by") == "cache" for sample in samples)}
 
     def _sample(self, encoder: Encoder, request: Request) -> dict[str, Any]:
-        output, room = completion_of(encoder.tokenizer, request), request.max_new_tokens
+        output, tokens_left = completion_of(encoder.tokenizer, request), request.max_new_tokens
         content = min((output.content.partition(stop)[0] for stop in self.stops), key=len, default=output.content)
         reason = "stop" if content != output.content else output.finish_reason
         sample = {
@@ -140,11 +140,11 @@ class Generation(Task):
             "finish_reason": "loop" if getattr(request.stop_condition, "looped", False) else reason,
             "reasoning": output.reasoning or "",
             "content": content,
-            "room": room,
+            "room": tokens_left,
             "token_ids": output.token_ids,
         }
-        if reason == "length" and request.prompt_length + room <= encoder.prompts.context:
-            sample["cut_by"] = "max_new_tokens" if room == self._token_limit else "cache"
+        if reason == "length" and request.prompt_length + tokens_left <= encoder.prompts.context:
+            sample["cut_by"] = "max_new_tokens" if tokens_left == self._token_limit else "cache"
         return sample | ({"error": output.error} if reason == "error" else {})
 
     def _scopes(self) -> set[str]:

@@ -67,7 +67,7 @@ class AnswerPerplexity(Likelihood):
         size = len((encoder.decode(tokens) if self.chat else answer).encode())
         return self._shown(example) | {"logprob": float(logprobs[0]), "tokens": len(tokens), "bytes": size or 1}
 
-    def merit(self, record: Record) -> tuple[float, str]:
+    def rank_key(self, record: Record) -> tuple[float, str]:
         bits = -record["logprob"] / math.log(2) / record["bytes"]
         return -bits, f"{bits:.2f} bits per byte"
 
@@ -110,7 +110,7 @@ class Choice(Likelihood):
             "logprobs": logprobs.tolist(),
         }
 
-    def merit(self, record: Record) -> tuple[float, str]:
+    def rank_key(self, record: Record) -> tuple[float, str]:
         probability = record["answer_probability"]
         return probability, f"chose “{record['prediction']}”\nP(answer) = {probability:.0%}"
 
@@ -128,5 +128,5 @@ class Preference(Likelihood):
         shown = {"prompt": example.shown_prompt, "chosen": chosen, "rejected": rejected}
         return shown | {"correct": margin > 0, "margin": margin, "logprobs": logprobs.tolist()}
 
-    def merit(self, record: Record) -> tuple[float, str]:
+    def rank_key(self, record: Record) -> tuple[float, str]:
         return record["margin"], f"margin {record['margin']:+.2f}"

@@ -21,7 +21,7 @@ from modeling.errors import ModelingError
 from modeling.evaluation.data.columns import CHAT_PARTS
 from modeling.evaluation.data.conversations import Turns
 from modeling.evaluation.data.examples import Example, Examples
-from modeling.evaluation.data.images import has_images, pictures, with_images
+from modeling.evaluation.data.images import has_images, images_of, with_images
 from modeling.evaluation.metrics.metric import Record
 from modeling.evaluation.spool import spooled
 from modeling.evaluation.store import digest
@@ -104,7 +104,7 @@ class Task(ABC):
         self.shots = list(self._prepared(shots.items, shots.origin, any(map(has_images, shots.items))))
         self.has_images = any(map(has_images, read.items))
         self.examples = spooled(self._prepared(islice(examples, self.options.limit), self.origin, self.has_images))
-        self.has_images = any(map(pictures, chain(self.shots, self.examples if self.has_images else ())))
+        self.has_images = any(map(images_of, chain(self.shots, self.examples if self.has_images else ())))
         self._keys = _keys_of(self.examples)
         shown = {shot.content for shot in self.shots}
         if shown and (leaked := sum(example.content in shown for example in self.examples)):
@@ -124,7 +124,7 @@ class Task(ABC):
         """The tokens that were scored or generated, which is where drift is measured."""
 
     @abstractmethod
-    def merit(self, record: Record) -> tuple[float, str]:
+    def rank_key(self, record: Record) -> tuple[float, str]:
         """How well one example went, for the report: as a number that rises with it, and in words."""
 
     def has_spans(self, stored: Record) -> bool:
@@ -191,10 +191,10 @@ class Task(ABC):
         return digest(self.trial(False).settings, self._keys[:TRIAL_EXAMPLES].tolist(), self.options.extract)
 
     def describe(self) -> str:
-        manner = f", {len(self.shots)}-shot" * bool(self.shots) + ", chat template" * self.chat
-        manner += ", every assistant turn" * (self.options.turns == "all")
-        manner += f", {self.options.samples} samples each" * (self.options.samples > 1)
-        return f"{self.title} on {len(self.examples):,} example(s) of {self.origin}{manner}"
+        description = f", {len(self.shots)}-shot" * bool(self.shots) + ", chat template" * self.chat
+        description += ", every assistant turn" * (self.options.turns == "all")
+        description += f", {self.options.samples} samples each" * (self.options.samples > 1)
+        return f"{self.title} on {len(self.examples):,} example(s) of {self.origin}{description}"
 
     def context(self, example: Example) -> str:
         """The plain text before the example's answer."""

@@ -52,10 +52,10 @@ def _attend_pruned(
         crossed = (query * q_sin - other * q_cos).to(query.dtype)
         query = (query * q_cos + other * q_sin).to(query.dtype)
     acc = tl.zeros((ROWS, V_WIDTH), tl.float32)
-    peak, mass = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
+    running_max, exp_sum = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
     if sinks is not None:
-        logit = tl.maximum(tl.load(sinks + head).to(tl.float32) * LOG2E, peak)
-        peak, mass = tl.where(split == 0, logit, peak), tl.where(split == 0, 1.0, mass)
+        logit = tl.maximum(tl.load(sinks + head).to(tl.float32) * LOG2E, running_max)
+        running_max, exp_sum = tl.where(split == 0, logit, running_max), tl.where(split == 0, 1.0, exp_sum)
 
     for first in range(split * STEP, tl.minimum(split * STEP + STEP, total), KEYS):
         index = first + tl.arange(0, KEYS)
@@ -64,8 +64,8 @@ def _attend_pruned(
         selected = (stored >= SINK) & (stored < SINK + kept)
         position = tl.load(masks + within // CHUNK, selected, 0) + (within % CHUNK).to(tl.int32)
         position = tl.where(selected, position, tl.where(stored < SINK, stored, stored + middle - kept))
-        page, place, banked = locate(pages, position, table, owners, PAGE)
-        k = read(keys, bank_keys, page, place, banked, kv_head, K_STRIDES, KV_HEADS, SIZE, WIDTH).to(query.dtype)
+        page, offs, banked = locate(pages, position, table, owners, PAGE)
+        k = read(keys, bank_keys, page, offs, banked, kv_head, K_STRIDES, KV_HEADS, SIZE, WIDTH).to(query.dtype)
         if cos is None:
             scores = tl.dot(query, tl.trans(k), input_precision="ieee")
         else:
@@ -78,18 +78,18 @@ def _attend_pruned(
             distance = position[None, :] - (first_position + number)[:, None]
             scores += (tl.load(slopes + head) * LOG2E)[:, None] * distance
         scores = tl.where(index[None, :] <= q_index[:, None], scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        v = read(values, bank_values, page, place, banked, kv_head, V_STRIDES, KV_HEADS, V_SIZE, V_WIDTH)
-        acc = tl.dot(weights.to(query.dtype), v.to(query.dtype), acc * shrink[:, None], input_precision="ieee")
-        peak, mass = new_peak, mass * shrink + tl.sum(weights, 1)
+        new_max = tl.maximum(running_max, tl.max(scores, 1))
+        weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(running_max - new_max)
+        v = read(values, bank_values, page, offs, banked, kv_head, V_STRIDES, KV_HEADS, V_SIZE, V_WIDTH)
+        acc = tl.dot(weights.to(query.dtype), v.to(query.dtype), acc * rescale[:, None], input_precision="ieee")
+        running_max, exp_sum = new_max, exp_sum * rescale + tl.sum(weights, 1)
 
-    live, v_channel, mass = row < count * GROUP, tl.arange(0, V_WIDTH)[None, :], tl.maximum(mass, 1e-30)
+    valid, v_channel, exp_sum = row < count * GROUP, tl.arange(0, V_WIDTH)[None, :], tl.maximum(exp_sum, 1e-30)
     if lse is not None:
         out_row = (tl.program_id(0).to(tl.int64) // PARTS * (KV_HEADS * GROUP) + head) * tl.num_programs(2) + split
-        tl.store(lse + out_row, peak + tl.log2(mass), live)
-    written = live[:, None] & (v_channel < V_SIZE)
-    tl.store(out + out_row[:, None] * V_SIZE + v_channel, acc * (1 / mass)[:, None], written)
+        tl.store(lse + out_row, running_max + tl.log2(exp_sum), valid)
+    written = valid[:, None] & (v_channel < V_SIZE)
+    tl.store(out + out_row[:, None] * V_SIZE + v_channel, acc * (1 / exp_sum)[:, None], written)
 
 
 @triton.jit

@@ -65,8 +65,8 @@ def _probe(
         best = tl.full((CHUNKS,), float("-inf"), tl.float32)
         for level in range(LEVELS):
             probe = reached + (STAGE[1] >> level) % STAGE[1]
-            page, place, row = locate(pages, probe, table, owners, PAGE)
-            k = read(keys, bank_keys, page, place, row, kv_head, STRIDES, KV_HEADS, SIZE, WIDTH).to(q.dtype.element_ty)
+            page, offs, row = locate(pages, probe, table, owners, PAGE)
+            k = read(keys, bank_keys, page, offs, row, kv_head, STRIDES, KV_HEADS, SIZE, WIDTH).to(q.dtype.element_ty)
             score = tl.full((CHUNKS,), float("-inf"), tl.float32)
             for part in range(PARTS):
                 rows = part * ROWS + tl.arange(0, ROWS)

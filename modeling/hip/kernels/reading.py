@@ -36,23 +36,23 @@ def bank_arguments(bank: Bank | None) -> tuple[Any, ...]:
 @triton.jit
 def locate(pages, position, table, owners, PAGE: tl.constexpr):
     """The page and place of each position, and its row in the bank, which is negative if it has none."""
-    page, place = tl.load(pages + position.to(tl.uint32) // PAGE), (position.to(tl.uint32) % PAGE).to(tl.int32)
-    row = place
+    page, offs = tl.load(pages + position.to(tl.uint32) // PAGE), (position.to(tl.uint32) % PAGE).to(tl.int32)
+    row = offs
     if table is not None:
-        slot = page * PAGE + place
+        slot = page * PAGE + offs
         row = tl.load(table + slot)
         row = tl.where(tl.load(owners + tl.maximum(row, 0)) == slot, row, -1)
-    return page, place, row
+    return page, offs, row
 
 
 @triton.jit
 def read(
-    cache, banked, page, place, row, kv_head,
+    cache, banked, page, offs, row, kv_head,
     STRIDES: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """[tokens, WIDTH] of one KV head."""
     head, channel = kv_head.to(tl.int64), tl.arange(0, WIDTH)[None, :]
-    first = cache + (page.to(tl.int64) * STRIDES[0] + place.to(tl.int64) * STRIDES[1] + head * STRIDES[2])
+    first = cache + (page.to(tl.int64) * STRIDES[0] + offs.to(tl.int64) * STRIDES[1] + head * STRIDES[2])
     if banked is not None:  # AMD's compiler cannot choose between pointers into two tensors, only between integers.
         bank_row = banked + (row.to(tl.int64) * KV_HEADS + head) * SIZE
         if is_cuda():

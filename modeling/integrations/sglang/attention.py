@@ -58,10 +58,10 @@ class SglangAttention(HostAttention):
     def _absorbed(self, layer: nn.Module, spec: LatentSpec, inputs: LatentInputs, plan: Any) -> Tensor:
         """MQA over the latents, with the expansion folded into the queries and the output."""
         (q_nope, q_rope, key), latent = rotated_latent(spec, inputs, plan), inputs.latent[:, None]
-        to_keys, to_values = inputs.expansion.split([spec.nope_dim, spec.value_dim], 1)
+        to_keys, to_values = inputs.kv_b_weight.split([spec.nope_dim, spec.value_dim], 1)
         q = torch.einsum("thn,hnr->thr", q_nope, to_keys)
         if (self._decode if self.step.forward_mode.is_decode() else self._prefill) in ROPE_APART:
-            mixed = layer(q.contiguous(), latent, latent, self.step, q_rope=q_rope, k_rope=key)
+            attn_output = layer(q.contiguous(), latent, latent, self.step, q_rope=q_rope, k_rope=key)
         else:
-            mixed = layer(torch.cat([q, q_rope], -1), torch.cat([latent, key], -1), latent, self.step)
-        return torch.einsum("thr,hvr->thv", mixed.view(q.shape), to_values)
+            attn_output = layer(torch.cat([q, q_rope], -1), torch.cat([latent, key], -1), latent, self.step)
+        return torch.einsum("thr,hvr->thv", attn_output.view(q.shape), to_values)

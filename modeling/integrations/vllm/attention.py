@@ -46,8 +46,8 @@ def _latent(spec: LatentSpec, block: Any, cache_config: Any, prefix: str) -> nn.
     if not hasattr(block, "kv_b_proj"):
         raise ModelingError("vLLM's MLA needs the expansion in a linear layer `kv_b_proj`. Set VLLM_MLA_DISABLE=1.")
     weight = block.kv_b_proj.weight
-    expansion = interface(f"{_LAYERS}.linear:ReplicatedLinear")(spec.rank, len(weight), bias=False)
-    expansion.weight = weight
+    kv_b_weight = interface(f"{_LAYERS}.linear:ReplicatedLinear")(spec.rank, len(weight), bias=False)
+    kv_b_weight.weight = weight
     options = {
         "num_heads": spec.heads,
         "scale": spec.scale,
@@ -56,7 +56,7 @@ def _latent(spec: LatentSpec, block: Any, cache_config: Any, prefix: str) -> nn.
         "v_head_dim": spec.value_dim,
         "q_lora_rank": None,
         "kv_lora_rank": spec.rank,
-        "kv_b_proj": expansion,
+        "kv_b_proj": kv_b_weight,
         "cache_config": cache_config,
         "prefix": prefix,
     }

@@ -6,7 +6,7 @@ from torch import Tensor
 ITEM_FIELDS = ("request", "token", "count", "position", "entry", "resumes", "closes", "unused")
 """The int32 columns of a work list. An item adds `count` tokens, the first at `position`, to one entry of a request.
 
-It `resumes` if earlier steps added to that entry, and `closes` it if no later step will.
+It `has_initial_state` if earlier steps added to that entry, and `closes` it if no later step will.
 """
 
 
@@ -20,23 +20,25 @@ def softmax_pool(
     """
     ratio = len(bias)
     _, span, _, size = unfinished.shape
-    request, token, count, position, entry, resumes, closes, _ = items.long().unbind(1)
+    request, token, count, position, entry, has_initial_state, closes, _ = items.long().unbind(1)
     row = rows[request]
-    place = torch.arange(min(longest, span * ratio), device=items.device)
-    real, place = place < count[:, None], torch.minimum(place, count[:, None] - 1)
-    token, position = token[:, None] + place, position[:, None] + place
+    offset = torch.arange(min(longest, span * ratio), device=items.device)
+    not_padding, offset = offset < count[:, None], torch.minimum(offset, count[:, None] - 1)
+    token, position = token[:, None] + offset, position[:, None] + offset
     channel_set = position // ratio - entry[:, None] + span - 1
 
     empty = unfinished.new_zeros(3, size)
     empty[0] = -torch.inf
-    peak, mass, total = unfinished[row, entry % span].where(resumes[:, None, None] != 0, empty).unbind(1)
+    running_max, exp_sum, total = (
+        unfinished[row, entry % span].where(has_initial_state[:, None, None] != 0, empty).unbind(1)
+    )
     logits = gates.unflatten(1, (span, size))[token, channel_set].float()
     logits = logits + bias.view(ratio, span, size)[position % ratio, channel_set]
-    new_peak = torch.maximum(peak, logits.amax(1))
-    weights, shrink = (logits - new_peak[:, None]).exp() * real[..., None], (peak - new_peak).exp()
-    mass = mass * shrink + weights.sum(1)
-    total = total * shrink + (weights * values.unflatten(1, (span, size))[token, channel_set]).sum(1)
+    new_max = torch.maximum(running_max, logits.amax(1))
+    weights, rescale = (logits - new_max[:, None]).exp() * not_padding[..., None], (running_max - new_max).exp()
+    exp_sum = exp_sum * rescale + weights.sum(1)
+    total = total * rescale + (weights * values.unflatten(1, (span, size))[token, channel_set]).sum(1)
 
     kept = closes == 0
-    unfinished[row[kept], entry[kept] % span] = torch.stack([new_peak, mass, total], 1)[kept]
-    return total / mass
+    unfinished[row[kept], entry[kept] % span] = torch.stack([new_max, exp_sum, total], 1)[kept]
+    return total / exp_sum

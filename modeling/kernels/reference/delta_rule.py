@@ -46,10 +46,12 @@ def channel_delta_rule(
     for queries, keys, values, betas, log_decays in blocks:
         total = log_decays.cumsum(2)
         since_start = total.exp()
-        faded = keys[:, :, None] * (total[:, :, :, None] - total[:, :, None]).clamp(max=0).exp()  # [reader, writer, K]
-        overlaps, reads = ((faded @ x[..., None])[..., 0].tril() for x in (keys, queries))
+        decayed = (
+            keys[:, :, None] * (total[:, :, :, None] - total[:, :, None]).clamp(max=0).exp()
+        )  # [reader, writer, K]
+        overlaps, reads = ((decayed @ x[..., None])[..., 0].tril() for x in (keys, queries))
         errors = betas * (values - (keys * since_start) @ state)
         writes = torch.linalg.solve_triangular(betas * overlaps, errors, upper=False, unitriangular=True)
         outputs.append((queries * since_start) @ state + reads @ writes)
-        state = since_start[:, :, -1:].mT * state + faded[:, :, -1].mT @ writes
+        state = since_start[:, :, -1:].mT * state + decayed[:, :, -1].mT @ writes
     return torch.cat(outputs, 2), state

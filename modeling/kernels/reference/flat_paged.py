@@ -77,10 +77,12 @@ def attend_blocks(
 
     # Padding requests have no block, and padding blocks no request: both get a peak of 0 and stay finite.
     block_peaks = torch.where(block_mapping[:, :, None] > 0, scores.amax(-1)[:, None], -torch.inf)
-    peaks = block_peaks.amax(0).nan_to_num(neginf=0)
-    weights = torch.exp(scores - (block_mapping @ peaks)[:, :, None])
-    mass = block_mapping.T @ weights.sum(-1)
+    maxima = block_peaks.amax(0).nan_to_num(neginf=0)
+    weights = torch.exp(scores - (block_mapping @ maxima)[:, :, None])
+    exp_sum = block_mapping.T @ weights.sum(-1)
     if sinks is not None:
-        mass = mass + torch.exp(sinks.float() - peaks)
-    mixed = torch.einsum("ngrp,npgd->ngrd", weights.view(blocks, kv_heads, -1, page), v)
-    return ((block_mapping.T @ mixed.flatten(1)).view(len(q), heads, -1) / mass.clamp(min=1)[:, :, None]).to(q.dtype)
+        exp_sum = exp_sum + torch.exp(sinks.float() - maxima)
+    attn_output = torch.einsum("ngrp,npgd->ngrd", weights.view(blocks, kv_heads, -1, page), v)
+    return ((block_mapping.T @ attn_output.flatten(1)).view(len(q), heads, -1) / exp_sum.clamp(min=1)[:, :, None]).to(
+        q.dtype
+    )

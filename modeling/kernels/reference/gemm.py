@@ -45,8 +45,8 @@ def with_onednn(x: Tensor, weight: Tensor) -> Tensor:
     return y[: len(x)]
 
 
-Form = Callable[[Tensor, Tensor], Tensor]
-FORMS: dict[str, dict[range, Form]] = {
+GemmVariant = Callable[[Tensor, Tensor], Tensor]
+VARIANTS: dict[str, dict[range, GemmVariant]] = {
     "GenuineIntel": {range(1, 2): as_vector, range(7, 49): transposed},
     "AuthenticAMD": {range(1, 3): in_blocks, range(3, sys.maxsize): with_onednn},
 }
@@ -54,26 +54,26 @@ FORMS: dict[str, dict[range, Form]] = {
 
 
 @functools.cache
-def _forms_here() -> dict[range, Form]:
+def _variants_for_this_cpu() -> dict[range, GemmVariant]:
     if not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
         return {}
     listing = Path("/proc/cpuinfo")
     description = listing.read_text() if listing.exists() else platform.processor()
-    return next((forms for maker, forms in FORMS.items() if maker in description), {})
+    return next((variants for maker, variants in VARIANTS.items() if maker in description), {})
 
 
 def gemm(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     large = x.is_cpu and x.dtype == torch.float32 and x.dim() == 2 and weight.numel() >= LARGE_WEIGHT
     if large and weight.is_contiguous() and not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
-        for tokens, form in _forms_here().items():
+        for tokens, variant in _variants_for_this_cpu().items():
             if x.shape[0] in tokens:
-                return form(x, weight) if bias is None else form(x, weight).add_(bias)
+                return variant(x, weight) if bias is None else variant(x, weight).add_(bias)
     return F.linear(x, weight, bias)
 
 
 def gemv(x: Tensor, weight: Tensor, added: Tensor | None, scale: float) -> Tensor:
     """added + scale * weight @ x, for float32 vectors on the CPU. Where MKL's GEMV is the form, that is one call."""
-    if _forms_here() is FORMS["GenuineIntel"]:
+    if _variants_for_this_cpu() is VARIANTS["GenuineIntel"]:
         return torch.addmv(_UNREAD if added is None else added, weight, x, beta=int(added is not None), alpha=scale)
     y = gemm(x[None], weight, None).view(-1)
     if added is not None:

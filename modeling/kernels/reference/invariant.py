@@ -82,14 +82,14 @@ def route(
     weight: Tensor,
     bias: Tensor | None,
     routing: Routing,
-    preference: Tensor | None = None,
+    correction_bias: Tensor | None = None,
     ids: Tensor | None = None,
     norm: Normalisation | None = None,
 ) -> tuple[Tensor, Routes]:
     x = x if norm is None else normalise(x, norm)
     token_ids = [None] * len(x) if ids is None else ids.split(1)
     routes = [
-        routers.route(row.clone(), weight, bias, routing, preference, row_ids)[1]
+        routers.route(row.clone(), weight, bias, routing, correction_bias, row_ids)[1]
         for row, row_ids in zip(x.split(1), token_ids, strict=True)
     ]
     return x, Routes(*map(torch.cat, zip(*routes, strict=True)))
@@ -104,8 +104,8 @@ def mix_experts(
     out = torch.zeros_like(x, dtype=torch.float32) if residual is None else residual.to(torch.float32, copy=True)
     outputs = out.new_empty(*routes.ids.shape, x.shape[1])
     for expert in routes.ids.unique().tolist():
-        tokens, places = (routes.ids == expert).nonzero(as_tuple=True)
-        outputs[tokens, places] = apply(down, expert, activate(apply(gate_up, expert, x[tokens]), activation)).float()
+        tokens, indices = (routes.ids == expert).nonzero(as_tuple=True)
+        outputs[tokens, indices] = apply(down, expert, activate(apply(gate_up, expert, x[tokens]), activation)).float()
     for weighted in (outputs * routes.weights[..., None]).unbind(1):
         out += weighted
     return out.to(x.dtype)

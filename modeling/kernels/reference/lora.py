@@ -16,7 +16,7 @@ class LoRAWeights(NamedTuple):
     """[rank, in]"""
     up: Tensor
     """[out, rank]"""
-    gain: Tensor | None = None
+    dora_scale: Tensor | None = None
     """[out], float32. Given together with `shift`, or not at all."""
     shift: Tensor | None = None
 
@@ -31,8 +31,8 @@ def add_lora(
 ) -> Tensor:
     """residual + activation(y after `change`) for one token, where y has just been computed from norm(x)."""
     y = y.addmm(F.linear(x if norm is None else normalise(x, norm), change.down), change.up.T)
-    if change.gain is not None and change.shift is not None:
-        y = (y * change.gain + change.shift).to(y.dtype)
+    if change.dora_scale is not None and change.shift is not None:
+        y = (y * change.dora_scale + change.shift).to(y.dtype)
     if activation is not None:
         y = activate(y, activation)
     return y if residual is None else y.add_(residual)

@@ -12,7 +12,7 @@ class RopeParams(NamedTuple):
     """The fields of a `RotarySpec`. Negative frequencies give the inverse RoPE."""
 
     frequencies: Tensor
-    amplitude: float
+    mscale: float
     adjacent: bool
     offset: int
 
@@ -29,14 +29,14 @@ def norm_rope(
     positions: Tensor,
     rope: RopeParams,
     eps: float | None = None,
-    gain: Tensor | None = None,
+    norm_weight: Tensor | None = None,
     to: Scatter | None = None,
 ) -> Tensor:
     """Apply RoPE to x [rows, heads, size], after an RMSNorm if there is an `eps`. With `to` there is one head.
 
     Returns the result, or `to.cache`.
     """
-    y = x.float() if eps is None else normalise(x.float(), Normalisation(gain, eps))
+    y = x.float() if eps is None else normalise(x.float(), Normalisation(norm_weight, eps))
     y = apply_rope(y, cos_sin(positions, *rope))
     if to is None:
         return y.to(x.dtype)

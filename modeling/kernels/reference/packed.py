@@ -36,8 +36,8 @@ class PackedWeight(Tensor):
     def __new__(
         cls, parts: Parts, scheme: Scheme, inputs: int, dtype: torch.dtype = torch.float32, order: Tensor | None = None
     ) -> "PackedWeight":
-        extent = (*parts.codes.shape[:-1], inputs)
-        self = Tensor._make_wrapper_subclass(cls, extent, dtype=dtype, device=parts.codes.device)
+        extent = (*parts.qweight.shape[:-1], inputs)
+        self = Tensor._make_wrapper_subclass(cls, extent, dtype=dtype, device=parts.qweight.device)
         self.parts, self.scheme, self.order, self.extent = parts, scheme, order, extent
         return self
 
@@ -70,17 +70,17 @@ class PackedWeight(Tensor):
 
     def _columns(self, start: int, stop: int) -> Tensor:
         scheme = self.scheme
-        codes, scales, zeros = self.parts
+        qweight, scales, zeros = self.parts
         if (start, stop) == (0, self.extent[-1]):
             return self
         if self.order is not None or scheme.interleaved or start % 8:
             return self.unpacked()[..., start:stop]
         if scheme.group:  # A cut within a group makes smaller groups that repeat its scale.
             scheme = scheme._replace(group=math.gcd(scheme.group, start))
-            kept = torch.arange(start, stop, scheme.group, device=codes.device) // self.scheme.group
+            kept = torch.arange(start, stop, scheme.group, device=qweight.device) // self.scheme.group
             scales, zeros = scales[..., kept], None if zeros is None else zeros[..., kept]
-        codes = codes[..., scheme.row_bytes(start) : scheme.row_bytes(stop)]
-        return PackedWeight(Parts(codes, scales, zeros), scheme, stop - start, self.dtype)
+        qweight = qweight[..., scheme.row_bytes(start) : scheme.row_bytes(stop)]
+        return PackedWeight(Parts(qweight, scales, zeros), scheme, stop - start, self.dtype)
 
     def __getitem__(self, index: Any) -> Tensor:
         index = index if isinstance(index, tuple) else (index,)
@@ -122,7 +122,7 @@ class PackedWeight(Tensor):
         return self.unpacked().to(*arguments, **options)
 
     def data_ptr(self) -> int:
-        return self.parts.codes.data_ptr()
+        return self.parts.qweight.data_ptr()
 
     @property
     def packed_bytes(self) -> int:
@@ -130,7 +130,7 @@ class PackedWeight(Tensor):
 
     def copy_(self, source: Tensor, non_blocking: bool = False) -> Tensor:
         """Take over codes of the same scheme as they are, or round plain values to this one's."""
-        device = self.parts.codes.device
+        device = self.parts.qweight.device
         rows = max(PIECE_VALUES // math.prod(self.extent[1:]), 1)
         ordered = self.order is not None
         schemes = (self.scheme, self.scheme._replace(interleaved=False))
@@ -149,7 +149,7 @@ class PackedWeight(Tensor):
 
     def _fill(self, parts: Parts, interleaved: bool = False) -> None:
         if self.scheme.interleaved and not interleaved:
-            parts = parts._replace(codes=interleave(parts.codes.to(self.parts.codes.device)))
+            parts = parts._replace(qweight=interleave(parts.qweight.to(self.parts.qweight.device)))
         for target, new in zip(self.parts, parts, strict=True):
             if target is not None and new is not None:
                 width = min(target.shape[-1], new.shape[-1])

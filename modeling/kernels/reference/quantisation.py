@@ -27,7 +27,7 @@ class Scheme(NamedTuple):
     An integer code without `zeros` counts from the middle of its range. A uint8 scale is 2 ** (byte - 127).
     """
 
-    code: str
+    quant_type: str
     group: int = 0
     scale_dtype: torch.dtype = torch.float32
     zeros: bool = False
@@ -38,18 +38,20 @@ class Scheme(NamedTuple):
 
     @property
     def bits(self) -> int:
-        return BITS[self.code]
+        return BITS[self.quant_type]
 
     @property
-    def middle(self) -> int:
-        return 1 << (self.bits - 1) if self.code.startswith("uint") else 0
+    def zero_point(self) -> int:
+        return 1 << (self.bits - 1) if self.quant_type.startswith("uint") else 0
 
     def held_on(self, device: torch.device) -> "Scheme":
         """This scheme in the layout that the device's kernels read."""
         return self.for_hopper() if runs_hopper_kernels(device) else self._replace(interleaved=False)
 
     def for_hopper(self) -> "Scheme":
-        return self._replace(interleaved=self.bits == 4 and self.group % (32 if self.code == "uint4" else 16) == 0)
+        return self._replace(
+            interleaved=self.bits == 4 and self.group % (32 if self.quant_type == "uint4" else 16) == 0
+        )
 
     def groups(self, inputs: int) -> int:
         return -(-inputs // self.group) if self.group else 1
@@ -58,11 +60,12 @@ class Scheme(NamedTuple):
         return -(-inputs * self.bits // 8)
 
     def __str__(self) -> str:
-        return f"{self.code.removeprefix('u')} with a scale for each {f'{self.group} inputs' if self.group else 'row'}"
+        scope = f"{self.group} inputs" if self.group else "row"
+        return f"{self.quant_type.removeprefix('u')} with a scale for each {scope}"
 
 
 class Parts(NamedTuple):
-    codes: Tensor
+    qweight: Tensor
     """uint8 [..., out, bytes], low nibble first. Rows may have padding at their end."""
     scales: Tensor
     """[..., out, groups]"""
@@ -70,8 +73,8 @@ class Parts(NamedTuple):
     """uint8 [..., out, groups]"""
 
 
-def nibbles(codes: Tensor) -> Tensor:
-    return torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
+def nibbles(qweight: Tensor) -> Tensor:
+    return torch.stack([qweight & 15, qweight >> 4], -1).flatten(-2)
 
 
 def pair_nibbles(values: Tensor) -> Tensor:
@@ -79,12 +82,12 @@ def pair_nibbles(values: Tensor) -> Tensor:
     return values[..., 0::2] | values[..., 1::2] << 4
 
 
-def interleave(codes: Tensor) -> Tensor:
+def interleave(qweight: Tensor) -> Tensor:
     """Reorder the nibbles of every 16 bytes for the tensor cores, which want inputs 2t and 2t + 1 of 8 from thread t.
 
     Input 8j + 2t + h becomes nibble j + 4h of word t, so one shift and one mask give both as the halves of a register.
     """
-    values = nibbles(F.pad(codes, (0, -codes.shape[-1] % 16)))
+    values = nibbles(F.pad(qweight, (0, -qweight.shape[-1] % 16)))
     return pair_nibbles(values.unflatten(-1, (-1, 4, 8)).mT.flatten(-3))
 
 
@@ -98,15 +101,15 @@ def grouped(values: Tensor, group: int) -> Tensor:
 
 def dequantise(parts: Parts, scheme: Scheme, inputs: int) -> Tensor:
     """The float32 weight."""
-    codes = nibbles(parts.codes) if scheme.bits == 4 else parts.codes
-    codes = (codes.unflatten(-1, (-1, 8, 4)).mT.flatten(-3) if scheme.interleaved else codes)[..., :inputs]
-    if scheme.code in _TABLES:
-        values = torch.tensor(_TABLES[scheme.code], device=codes.device)[codes.int()]
+    qweight = nibbles(parts.qweight) if scheme.bits == 4 else parts.qweight
+    qweight = (qweight.unflatten(-1, (-1, 8, 4)).mT.flatten(-3) if scheme.interleaved else qweight)[..., :inputs]
+    if scheme.quant_type in _TABLES:
+        values = torch.tensor(_TABLES[scheme.quant_type], device=qweight.device)[qweight.int()]
     else:
-        values = (codes.view(torch.float8_e4m3fn) if scheme.code == "e4m3" else codes).float()
+        values = (qweight.view(torch.float8_e4m3fn) if scheme.quant_type == "e4m3" else qweight).float()
     values, scales = grouped(values, scheme.group), parts.scales.float()
-    if scheme.middle:
-        values -= scheme.middle if parts.zeros is None else parts.zeros[..., None]
+    if scheme.zero_point:
+        values -= scheme.zero_point if parts.zeros is None else parts.zeros[..., None]
     values *= ((scales - 127).exp2() if parts.scales.dtype == torch.uint8 else scales)[..., None]
     return values.flatten(-2)[..., :inputs]
 
@@ -118,7 +121,7 @@ def _nearest(values: Tensor, levels: tuple[float, ...]) -> Tensor:
 
 def _quantise_by_table(values: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
     peaks = values.abs().amax(-1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny * _E2M1[-1])
-    if scheme.code == "nf4":
+    if scheme.quant_type == "nf4":
         return _nearest(values * peaks.reciprocal(), NF4), peaks
     scales = stored = peaks / _E2M1[-1]
     if scheme.scale_dtype == torch.uint8:
@@ -131,22 +134,22 @@ def quantise(weight: Tensor, scheme: Scheme) -> Parts:
     """Round to the nearest code. The scales span each group's range, zero included. Nothing is interleaved."""
     values = grouped(weight.float(), scheme.group)
     top = (1 << scheme.bits) - 1
-    if scheme.code in _TABLES:
-        codes, scales = _quantise_by_table(values, scheme)
-        codes = codes.to(torch.uint8).flatten(-2)[..., : weight.shape[-1]]
-        return Parts(pair_nibbles(codes), scales[..., 0].to(scheme.scale_dtype))
+    if scheme.quant_type in _TABLES:
+        qweight, scales = _quantise_by_table(values, scheme)
+        qweight = qweight.to(torch.uint8).flatten(-2)[..., : weight.shape[-1]]
+        return Parts(pair_nibbles(qweight), scales[..., 0].to(scheme.scale_dtype))
     low, high = values.amin(-1, keepdim=True).clamp(max=0), values.amax(-1, keepdim=True).clamp(min=0)
     if scheme.zeros:
         scales = (high - low) / top
     else:
-        scales = torch.maximum(high, -low) / (scheme.middle - 1 if scheme.middle else E4M3_MAX)
+        scales = torch.maximum(high, -low) / (scheme.zero_point - 1 if scheme.zero_point else E4M3_MAX)
     scales = scales.clamp(min=torch.finfo(scheme.scale_dtype).tiny).to(scheme.scale_dtype)
     values = values / scales
     zeros = (-low / scales).round().clamp(0, top) if scheme.zeros else None
-    if scheme.middle:
-        codes = (values.round() + (scheme.middle if zeros is None else zeros)).clamp(0, top).to(torch.uint8)
+    if scheme.zero_point:
+        qweight = (values.round() + (scheme.zero_point if zeros is None else zeros)).clamp(0, top).to(torch.uint8)
     else:
-        codes = values.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
-    codes = codes.flatten(-2)[..., : weight.shape[-1]]
-    codes = pair_nibbles(codes) if scheme.bits == 4 else codes
-    return Parts(codes, scales[..., 0], None if zeros is None else zeros[..., 0].to(torch.uint8))
+        qweight = values.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
+    qweight = qweight.flatten(-2)[..., : weight.shape[-1]]
+    qweight = pair_nibbles(qweight) if scheme.bits == 4 else qweight
+    return Parts(qweight, scales[..., 0], None if zeros is None else zeros[..., 0].to(torch.uint8))

@@ -17,10 +17,10 @@ class CosSin(NamedTuple):
     """[width, width]: the rotation of a single token as a matrix. On the CPU one product saves three operations."""
 
 
-def cos_sin(positions: Tensor, frequencies: Tensor, amplitude: float, adjacent: bool, offset: int) -> CosSin:
+def cos_sin(positions: Tensor, frequencies: Tensor, mscale: float, adjacent: bool, offset: int) -> CosSin:
     """`positions` are [tokens], or for M-RoPE [tokens, pairs]."""
     angles = positions.float().reshape(len(positions), 1, -1) * frequencies
-    cos, sin = angles.cos() * amplitude, angles.sin() * amplitude
+    cos, sin = angles.cos() * mscale, angles.sin() * mscale
     axis = -1 if adjacent else -2
     cos, sin = torch.stack([cos, cos], axis), torch.stack([-sin, sin], axis)
     return CosSin(cos.flatten(-2), sin.flatten(-2), adjacent, offset)

@@ -6,7 +6,7 @@ from torch import Tensor
 from modeling.kernels.reference.logits import summarise
 
 SETTINGS = ("temperature", "top_k", "top_p", "min_p")
-COLDEST = 1e-20
+MIN_TEMPERATURE = 1e-20
 
 
 def penalise(scores: Tensor, history: Tensor, rows: Tensor, penalties: Tensor, drafts: Tensor | None) -> Tensor:
@@ -64,7 +64,7 @@ def warp(scores: Tensor, settings: Tensor, truncation: bool) -> Tensor:
     """The scores after temperature and truncation. `settings` is [rows, SETTINGS]. Greedy rows stay as they are."""
     scores = scores.float()
     temperature, top_k, top_p, min_p = settings.split(1, dim=1)
-    tempered = (scores - scores.amax(-1, keepdim=True)) / temperature.clamp(min=COLDEST)
+    tempered = (scores - scores.amax(-1, keepdim=True)) / temperature.clamp(min=MIN_TEMPERATURE)
     if truncation:
         tempered = truncate(tempered, top_k.clamp(max=scores.shape[1]), top_p, min_p)
     return torch.where(temperature > 0, tempered, scores)
@@ -72,8 +72,8 @@ def warp(scores: Tensor, settings: Tensor, truncation: bool) -> Tensor:
 
 def add_noise(scores: Tensor, settings: Tensor, keys: Tensor, truncation: bool) -> Tensor:
     """Scores whose argmax is a draw, or at temperature 0 the likeliest token."""
-    warped = warp(scores, settings, truncation)
-    return torch.where(settings[:, :1] > 0, warped + gumbel_noise(keys, scores.shape[1]), warped)
+    processed_logits = warp(scores, settings, truncation)
+    return torch.where(settings[:, :1] > 0, processed_logits + gumbel_noise(keys, scores.shape[1]), processed_logits)
 
 
 def draw(scores: Tensor, settings: Tensor, keys: Tensor, truncation: bool) -> Tensor:

@@ -38,13 +38,13 @@ def attend_sparse(
     """
     sources = []
     if window:
-        place = torch.arange(window.size, device=q.device)
-        sources.append((window.vectors, window.starts[:, None] + place, place <= window.positions[:, None]))
+        offset = torch.arange(window.size, device=q.device)
+        sources.append((window.vectors, window.starts[:, None] + offset, offset <= window.positions[:, None]))
     if entries:
         cache, visible, selected = entries
-        place = torch.arange(visible.max_entries if selected is None else selected.shape[1], device=q.device)
-        slots = visible.slots(slice(None), place, cache.shape[1]) if selected is None else selected
-        sources.append((cache.flatten(0, 1), slots, place < visible.counts()))
+        offset = torch.arange(visible.max_entries if selected is None else selected.shape[1], device=q.device)
+        slots = visible.slots(slice(None), offset, cache.shape[1]) if selected is None else selected
+        sources.append((cache.flatten(0, 1), slots, offset < visible.counts()))
 
     queries = q if q_rope is None else torch.cat([q, q_rope], -1)
     out = q.new_empty(q.shape)

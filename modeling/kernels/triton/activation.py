@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from modeling.kernels.reference.activation import Activation
-from modeling.kernels.triton.launch import await_inputs, pdl
+from modeling.kernels.triton.launch import pdl, pdl_wait
 
 BLOCK = 2048
 NO_ACTIVATION = (None, False, None, 0.0)
@@ -20,51 +20,51 @@ def softplus(x):
 
 
 @triton.jit
-def apply(x, FUNCTION: tl.constexpr):
+def apply(x, ACTIVATION: tl.constexpr):
     """An activation function of float32 values, by name. None is the identity."""
-    if FUNCTION == "silu":
+    if ACTIVATION == "silu":
         x = x * tl.sigmoid(x)
-    elif FUNCTION == "gelu":
+    elif ACTIVATION == "gelu":
         x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
-    elif FUNCTION == "gelu_tanh":
+    elif ACTIVATION == "gelu_tanh":
         x = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
-    elif FUNCTION == "quick_gelu":
+    elif ACTIVATION == "quick_gelu":
         x = x * tl.sigmoid(1.702 * x)
-    elif FUNCTION == "relu":
+    elif ACTIVATION == "relu":
         x = tl.where(x < 0, 0.0, x)
-    elif FUNCTION == "relu2":
+    elif ACTIVATION == "relu2":
         x = tl.where(x < 0, 0.0, x * x)
     else:
-        tl.static_assert(FUNCTION is None)
+        tl.static_assert(ACTIVATION is None)
     return x
 
 
 @triton.jit
-def apply_gated(gate, up, FUNCTION: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr):
-    if LIMIT is not None:
-        gate = tl.where(gate > LIMIT, LIMIT, gate)
-        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
-    return apply(gate, FUNCTION) * (up + SHIFT)
+def apply_gated(gate, up, ACTIVATION: tl.constexpr, CLAMP: tl.constexpr, UP_BIAS: tl.constexpr):
+    if CLAMP is not None:
+        gate = tl.where(gate > CLAMP, CLAMP, gate)
+        up = tl.where(up > CLAMP, CLAMP, tl.where(up < -CLAMP, -CLAMP, up))
+    return apply(gate, ACTIVATION) * (up + UP_BIAS)
 
 
 @triton.jit
 def _activate(
     x, out, WIDTH: tl.constexpr,
-    FUNCTION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, CLAMP: tl.constexpr, UP_BIAS: tl.constexpr,
     BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // blocks).to(tl.int64)
     channel = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    inside = channel < WIDTH
-    await_inputs(PDL)
+    in_bounds = channel < WIDTH
+    pdl_wait(PDL)
     if GATED:
         gate = x + token * (2 * WIDTH) + channel
-        up = tl.load(gate + WIDTH, inside).to(tl.float32)
-        y = apply_gated(tl.load(gate, inside).to(tl.float32), up, FUNCTION, LIMIT, SHIFT)
+        up = tl.load(gate + WIDTH, in_bounds).to(tl.float32)
+        y = apply_gated(tl.load(gate, in_bounds).to(tl.float32), up, ACTIVATION, CLAMP, UP_BIAS)
     else:
-        y = apply(tl.load(x + token * WIDTH + channel, inside).to(tl.float32), FUNCTION)
-    tl.store(out + token * WIDTH + channel, y, inside)
+        y = apply(tl.load(x + token * WIDTH + channel, in_bounds).to(tl.float32), ACTIVATION)
+    tl.store(out + token * WIDTH + channel, y, in_bounds)
 
 
 def activate(x: Tensor, activation: Activation) -> Tensor:

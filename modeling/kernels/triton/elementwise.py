@@ -4,13 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from modeling.kernels.triton.launch import await_inputs, pdl, pow2, tanh
+from modeling.kernels.triton.launch import pdl, pdl_wait, pow2, tanh
 
 
 @triton.jit
 def _product(x, factor, out, STRIDES: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
     token, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    await_inputs(PDL, BRIEF=True)
+    pdl_wait(PDL, SHORT_KERNEL=True)
     y = tl.load(x + token * SIZE + channel, channel < SIZE).to(tl.float32)
     y *= tl.load(factor + token * STRIDES[0] + channel * STRIDES[1], channel < SIZE).to(tl.float32)
     tl.store(out + token * SIZE + channel, y, channel < SIZE)
@@ -30,11 +30,11 @@ def _scaled_residual_norm(
     x, weight, residual, scale, out, eps, SIZE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
 ):
     channel = tl.arange(0, BLOCK)
-    place, inside = tl.program_id(0).to(tl.int64) * SIZE + channel, channel < SIZE
-    gain, factor = tl.load(weight + channel, inside).to(tl.float32), tl.load(scale).to(tl.float32)
-    await_inputs(PDL, BRIEF=True)
-    y, stream = tl.load(x + place, inside, 0.0).to(tl.float32), tl.load(residual + place, inside).to(tl.float32)
-    tl.store(out + place, (stream + y * tl.rsqrt(tl.sum(y * y, 0) / SIZE + eps) * gain) * factor, inside)
+    offs, in_bounds = tl.program_id(0).to(tl.int64) * SIZE + channel, channel < SIZE
+    norm_weight, factor = tl.load(weight + channel, in_bounds).to(tl.float32), tl.load(scale).to(tl.float32)
+    pdl_wait(PDL, SHORT_KERNEL=True)
+    y, stream = tl.load(x + offs, in_bounds, 0.0).to(tl.float32), tl.load(residual + offs, in_bounds).to(tl.float32)
+    tl.store(out + offs, (stream + y * tl.rsqrt(tl.sum(y * y, 0) / SIZE + eps) * norm_weight) * factor, in_bounds)
 
 
 def scaled_residual_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor, scale: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ def scaled_residual_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor
 def _soft_cap(logits, cap, SIZE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     pointers = logits + tl.program_id(0).to(tl.int64) * SIZE + channel
-    await_inputs(PDL, BRIEF=True)
+    pdl_wait(PDL, SHORT_KERNEL=True)
     tl.store(pointers, cap * tanh(tl.load(pointers, channel < SIZE, 0.0).to(tl.float32) / cap), channel < SIZE)
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from modeling.kernels.triton.launch import await_inputs, pdl, pow2
+from modeling.kernels.triton.launch import pdl, pdl_wait, pow2
 
 
 @triton.jit
@@ -14,21 +14,21 @@ def _gate(
 ):  # fmt: skip
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     channel = tl.arange(0, BLOCK)[None, :]
-    place, inside = (token * HEADS + head) * SIZE + channel, (head < HEADS) & (channel < SIZE)
-    await_inputs(PDL)
-    y = tl.load(x + place, inside, 0.0).to(tl.float32)
-    z = tl.load(gate + token * STRIDES[0] + head * STRIDES[1] + channel * STRIDES[2], inside, 0.0).to(tl.float32)
+    offs, in_bounds = (token * HEADS + head) * SIZE + channel, (head < HEADS) & (channel < SIZE)
+    pdl_wait(PDL)
+    y = tl.load(x + offs, in_bounds, 0.0).to(tl.float32)
+    z = tl.load(gate + token * STRIDES[0] + head * STRIDES[1] + channel * STRIDES[2], in_bounds, 0.0).to(tl.float32)
     if weight is not None:
-        gain = tl.load(weight + channel, channel < SIZE, 0.0).to(tl.float32)
-        y *= tl.rsqrt(tl.sum(y * y, 1) / SIZE + eps)[:, None] * gain * z
-    tl.store(out + place, y * tl.sigmoid(z), inside)
+        norm_weight = tl.load(weight + channel, channel < SIZE, 0.0).to(tl.float32)
+        y *= tl.rsqrt(tl.sum(y * y, 1) / SIZE + eps)[:, None] * norm_weight * z
+    tl.store(out + offs, y * tl.sigmoid(z), in_bounds)
 
 
 def _launch(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     (tokens, heads, size), out = x.shape, x.new_empty(x.shape)
-    together = min(pow2(heads), max(1024 // pow2(size), 1))
-    _gate[tokens, triton.cdiv(heads, together)](
-        x.contiguous(), gate, weight, out, eps, gate.stride(), heads, size, together, pow2(size), **pdl(x.device)
+    block_heads = min(pow2(heads), max(1024 // pow2(size), 1))
+    _gate[tokens, triton.cdiv(heads, block_heads)](
+        x.contiguous(), gate, weight, out, eps, gate.stride(), heads, size, block_heads, pow2(size), **pdl(x.device)
     )
     return out
 

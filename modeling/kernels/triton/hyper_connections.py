@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from modeling.kernels.reference.hyper_connections import HCWeights
-from modeling.kernels.triton.launch import await_inputs, pdl, pow2
+from modeling.kernels.triton.launch import pdl, pdl_wait, pow2
 
 FEW_TOKENS = 256
 """Up to this many tokens, the projection is cut into many short parts, to fill the GPU."""
@@ -21,7 +21,7 @@ def _project(
     """One part of each token's products with the weight, and of its sum of squares."""
     token, logit = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK_L)
     product, square = tl.zeros((ROWS, BLOCK_L), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
-    await_inputs(PDL)
+    pdl_wait(PDL)
     for start in range(0, PART, COLUMNS):
         column = tl.program_id(1) * PART + start + tl.arange(0, COLUMNS)[None, :]
         x = tl.load(streams + token[:, None] * WIDTH + column, (token < tokens)[:, None] & (column < WIDTH), 0.0)
@@ -29,53 +29,61 @@ def _project(
         x = x.to(tl.float32)
         product = tl.dot(x, tl.trans(w), product, input_precision=PRECISION)
         square += x * x
-    place = token * tl.num_programs(1) + tl.program_id(1)
-    tl.store(products + place[:, None] * BLOCK_L + logit, product, (token < tokens)[:, None])
-    tl.store(squares + place, tl.sum(square, 1), token < tokens)
+    offs = token * tl.num_programs(1) + tl.program_id(1)
+    tl.store(products + offs[:, None] * BLOCK_L + logit, product, (token < tokens)[:, None])
+    tl.store(squares + offs, tl.sum(square, 1), token < tokens)
 
 
 @triton.jit
-def _logits(products, base, scale, rms, index, live, PARTS: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_L: tl.constexpr):
+def _logits(
+    products, base, scale, rms, index, valid, PARTS: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_L: tl.constexpr
+):
     part = tl.arange(0, BLOCK_P)[:, None]
-    total = tl.sum(tl.load(products + part * BLOCK_L + index[None, :], (part < PARTS) & live[None, :], 0.0), 0)
-    return total * (tl.load(scale) / rms) + tl.load(base + index, live, 0.0)
+    total = tl.sum(tl.load(products + part * BLOCK_L + index[None, :], (part < PARTS) & valid[None, :], 0.0), 0)
+    return total * (tl.load(scale) / rms) + tl.load(base + index, valid, 0.0)
 
 
 @triton.jit
 def _read(
     streams, products, squares, base, scale, out, weights,
-    COUNT: tl.constexpr, HIDDEN: tl.constexpr, NORM_EPS: tl.constexpr, EPS: tl.constexpr, ROUNDS: tl.constexpr,
-    PARTS: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_L: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
+    NUM_STREAMS: tl.constexpr, HIDDEN: tl.constexpr, NORM_EPS: tl.constexpr, EPS: tl.constexpr,
+    SINKHORN_ITERS: tl.constexpr, PARTS: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_L: tl.constexpr,
+    BLOCK_S: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """The programs of a token each read some channels, and one more works out the weights to write with."""
     token, part = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_P)
     stream, pair = tl.arange(0, BLOCK_S), tl.arange(0, BLOCK_S * BLOCK_S)
     i, j = stream[:, None], stream[None, :]
     products += token * (PARTS * BLOCK_L)
-    await_inputs(PDL)
-    rms = tl.sqrt(tl.sum(tl.load(squares + token * PARTS + part, part < PARTS, 0.0)) / (COUNT * HIDDEN) + NORM_EPS)
+    pdl_wait(PDL)
+    rms = tl.sqrt(
+        tl.sum(tl.load(squares + token * PARTS + part, part < PARTS, 0.0)) / (NUM_STREAMS * HIDDEN) + NORM_EPS
+    )
     if tl.program_id(1) * BLOCK < HIDDEN:
         channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-        x = tl.load(streams + (token * COUNT + i) * HIDDEN + channel, (i < COUNT) & (channel < HIDDEN), 0.0)
-        logits = _logits(products, base, scale, rms, stream, stream < COUNT, PARTS, BLOCK_P, BLOCK_L)
+        x = tl.load(streams + (token * NUM_STREAMS + i) * HIDDEN + channel, (i < NUM_STREAMS) & (channel < HIDDEN), 0.0)
+        logits = _logits(products, base, scale, rms, stream, stream < NUM_STREAMS, PARTS, BLOCK_P, BLOCK_L)
         read_weights = tl.sigmoid(logits) + EPS
         tl.store(out + token * HIDDEN + channel, tl.sum(read_weights[:, None] * x.to(tl.float32), 0), channel < HIDDEN)
-    elif ROUNDS > 0:
-        token_weights = weights + token * (COUNT + COUNT * COUNT)
-        live = (i < COUNT) & (j < COUNT)
-        gains = _logits(products, base, scale + 1, rms, COUNT + stream, stream < COUNT, PARTS, BLOCK_P, BLOCK_L)
-        tl.store(token_weights + stream, 2 * tl.sigmoid(gains), stream < COUNT)
-        cell = (2 + pair // BLOCK_S) * COUNT + pair % BLOCK_S
-        mix = _logits(products, base, scale + 2, rms, cell, cell < (2 + COUNT) * COUNT, PARTS, BLOCK_P, BLOCK_L)
-        mix = tl.where(j < COUNT, tl.reshape(mix, (BLOCK_S, BLOCK_S)), float("-inf"))
+    elif SINKHORN_ITERS > 0:
+        token_weights = weights + token * (NUM_STREAMS + NUM_STREAMS * NUM_STREAMS)
+        valid = (i < NUM_STREAMS) & (j < NUM_STREAMS)
+        gains = _logits(
+            products, base, scale + 1, rms, NUM_STREAMS + stream, stream < NUM_STREAMS, PARTS, BLOCK_P, BLOCK_L
+        )
+        tl.store(token_weights + stream, 2 * tl.sigmoid(gains), stream < NUM_STREAMS)
+        cell = (2 + pair // BLOCK_S) * NUM_STREAMS + pair % BLOCK_S
+        mix = _logits(
+            products, base, scale + 2, rms, cell, cell < (2 + NUM_STREAMS) * NUM_STREAMS, PARTS, BLOCK_P, BLOCK_L
+        )
+        mix = tl.where(j < NUM_STREAMS, tl.reshape(mix, (BLOCK_S, BLOCK_S)), float("-inf"))
         mix = tl.exp(mix - tl.max(mix, 1)[:, None])
-        mix = tl.where(live, mix / tl.sum(mix, 1)[:, None] + EPS, 0.0)
+        mix = tl.where(valid, mix / tl.sum(mix, 1)[:, None] + EPS, 0.0)
         mix /= tl.sum(mix, 0)[None, :] + EPS
-        for _ in range(ROUNDS - 1):
+        for _ in range(SINKHORN_ITERS - 1):
             mix /= tl.sum(mix, 1)[:, None] + EPS
             mix /= tl.sum(mix, 0)[None, :] + EPS
-        tl.store(token_weights + (1 + i) * COUNT + j, mix, live)
+        tl.store(token_weights + (1 + i) * NUM_STREAMS + j, mix, valid)
 
 
 def hc_pre(streams: Tensor, mixer: HCWeights) -> tuple[Tensor, Tensor | None]:
@@ -101,17 +109,17 @@ def hc_pre(streams: Tensor, mixer: HCWeights) -> tuple[Tensor, Tensor | None]:
 @triton.jit
 def _write(
     streams, y, weights, out,
-    COUNT: tl.constexpr, HIDDEN: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    NUM_STREAMS: tl.constexpr, HIDDEN: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token, j = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_S)[:, None]
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    weights += token * (COUNT + COUNT * COUNT) + j
-    await_inputs(PDL)
-    new = tl.load(weights, j < COUNT) * tl.load(y + token * HIDDEN + channel, channel < HIDDEN).to(tl.float32)
-    for i in tl.static_range(COUNT):
-        old = tl.load(streams + (token * COUNT + i) * HIDDEN + channel, channel < HIDDEN).to(tl.float32)
-        new += tl.load(weights + (1 + i) * COUNT, j < COUNT) * old
-    tl.store(out + (token * COUNT + j) * HIDDEN + channel, new, (j < COUNT) & (channel < HIDDEN))
+    weights += token * (NUM_STREAMS + NUM_STREAMS * NUM_STREAMS) + j
+    pdl_wait(PDL)
+    new = tl.load(weights, j < NUM_STREAMS) * tl.load(y + token * HIDDEN + channel, channel < HIDDEN).to(tl.float32)
+    for i in tl.static_range(NUM_STREAMS):
+        old = tl.load(streams + (token * NUM_STREAMS + i) * HIDDEN + channel, channel < HIDDEN).to(tl.float32)
+        new += tl.load(weights + (1 + i) * NUM_STREAMS, j < NUM_STREAMS) * old
+    tl.store(out + (token * NUM_STREAMS + j) * HIDDEN + channel, new, (j < NUM_STREAMS) & (channel < HIDDEN))
 
 
 def hc_post(streams: Tensor, y: Tensor, weights: Tensor) -> Tensor:

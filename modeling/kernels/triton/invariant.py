@@ -13,7 +13,7 @@ from modeling.kernels.triton import experts, routing
 from modeling.kernels.triton.activation import activate
 from modeling.kernels.triton.elementwise import product, scaled_residual_norm, soft_cap
 from modeling.kernels.triton.launch import INTERPRETED
-from modeling.kernels.triton.linear.dequantise import in_code_order
+from modeling.kernels.triton.linear.dequantise import permute_for_act_order
 from modeling.kernels.triton.linear.gemm import Epilogue, Tile, gemm, supports_tma, tma_gemm, tma_tile
 from modeling.kernels.triton.logits import summarise
 from modeling.kernels.triton.norm import normalise
@@ -46,7 +46,7 @@ def linear(
         return tma_gemm(x, weight, epilogue, tma_tile(len(x), weight), x.dtype, None)
     tile = Tile(32, 64, 32, 4, 2) if x.itemsize > 2 or INTERPRETED else Tile(64, 64, 64, 4, 4)
     weight = weight if isinstance(weight, PackedWeight) else weight.contiguous()
-    return gemm(in_code_order(x, weight), weight, epilogue, tile)
+    return gemm(permute_for_act_order(x, weight), weight, epilogue, tile)
 
 
 def rounded_linear(

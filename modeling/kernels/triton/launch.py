@@ -56,20 +56,20 @@ def _probe(device: torch.device) -> GpuInfo:
 def pdl(device: torch.device) -> dict[str, Any]:
     """Launch arguments for programmatic dependent launch (PDL): a kernel may start while the one before it runs.
 
-    Such a kernel calls `await_inputs` in every program, before it writes anything or reads what a kernel of this step
+    Such a kernel calls `pdl_wait` in every program, before it writes anything or reads what a kernel of this step
     wrote. Before that it may read weights and the step's plan.
     """
     return {"PDL": True, "launch_pdl": True} if gpu_info(device).hopper else {"PDL": False}
 
 
 @triton.jit
-def await_inputs(PDL: tl.constexpr, BRIEF: tl.constexpr = False):
-    """A BRIEF kernel lets the next one start before its own wait, so that a run of them is ready all at once."""
+def pdl_wait(PDL: tl.constexpr, SHORT_KERNEL: tl.constexpr = False):
+    """A SHORT_KERNEL kernel lets the next one start before its own wait, so that a run of them is ready all at once."""
     if PDL:
-        if BRIEF:
+        if SHORT_KERNEL:
             gdc_launch_dependents()
         gdc_wait()
-        if not BRIEF:
+        if not SHORT_KERNEL:
             gdc_launch_dependents()
 
 

@@ -14,14 +14,15 @@ from modeling.kernels.reference.activation import Activation
 from modeling.kernels.reference.lora import LoRAWeights
 from modeling.kernels.reference.norm import Normalisation
 from modeling.kernels.triton.activation import NO_ACTIVATION, apply, apply_gated
-from modeling.kernels.triton.launch import await_inputs, pdl, pow2
+from modeling.kernels.triton.launch import pdl, pdl_wait, pow2
 from modeling.kernels.triton.norm import fused_norm_args, is_fusable, normalise
 
 
 @triton.jit
 def _shrink(
-    x, down, gain, out, eps,
-    INPUTS: tl.constexpr, OFFSET: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr, PDL: tl.constexpr,
+    x, down, norm_weight, out, eps,
+    INPUTS: tl.constexpr, NORM_WEIGHT_OFFSET: tl.constexpr, COLUMNS: tl.constexpr, EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     # With EARLY, the kernel before this one read x too, and let this one start only once x was complete.
     if PDL:
@@ -34,12 +35,12 @@ def _shrink(
     for start in tl.static_range(0, INPUTS, COLUMNS):
         column = start + tl.arange(0, COLUMNS)
         values = tl.load(x + column, column < INPUTS, 0.0, cache_modifier=".cg").to(tl.float32)
-        if gain is not None:
+        if norm_weight is not None:
             squares += values * values
-            values *= tl.load(gain + column, column < INPUTS, 0.0).to(tl.float32) + OFFSET
+            values *= tl.load(norm_weight + column, column < INPUTS, 0.0).to(tl.float32) + NORM_WEIGHT_OFFSET
         total += values * tl.load(down + row * INPUTS + column, column < INPUTS, 0.0).to(tl.float32)
     result = tl.sum(total)
-    if gain is not None:
+    if norm_weight is not None:
         result *= tl.rsqrt(tl.sum(squares) / INPUTS + eps)
     if PDL:
         gdc_wait()
@@ -47,38 +48,38 @@ def _shrink(
 
 
 @triton.jit
-def _changed(y, tile, shrunk, gain, shift, row, inside):
-    out = tl.load(y + row, inside, 0.0).to(tl.float32) + tl.sum(tile.to(tl.float32) * shrunk, 1)
-    if gain is not None:
-        out = out * tl.load(gain + row, inside, 0.0) + tl.load(shift + row, inside, 0.0)
+def _changed(y, tile, shrunk, dora_scale, shift, row, in_bounds):
+    out = tl.load(y + row, in_bounds, 0.0).to(tl.float32) + tl.sum(tile.to(tl.float32) * shrunk, 1)
+    if dora_scale is not None:
+        out = out * tl.load(dora_scale + row, in_bounds, 0.0) + tl.load(shift + row, in_bounds, 0.0)
     return out
 
 
 @triton.jit
 def _expand(
-    y, shrunk, up, gain, shift, residual, out,
+    y, shrunk, up, dora_scale, shift, residual, out,
     OUTPUTS: tl.constexpr, RANK: tl.constexpr,
-    FUNCTION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, CLAMP: tl.constexpr, UP_BIAS: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     row, rank = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
-    inside = row < OUTPUTS
-    place, present = row[:, None] * RANK + rank, inside[:, None] & (rank < RANK)
-    tile = tl.load(up + place, present, 0.0)
+    in_bounds = row < OUTPUTS
+    offs, present = row[:, None] * RANK + rank, in_bounds[:, None] & (rank < RANK)
+    tile = tl.load(up + offs, present, 0.0)
     if GATED:
-        second_tile = tl.load(up + OUTPUTS * RANK + place, present, 0.0)
-    await_inputs(PDL)
+        second_tile = tl.load(up + OUTPUTS * RANK + offs, present, 0.0)
+    pdl_wait(PDL)
 
     values = tl.load(shrunk + rank, rank < RANK, 0.0)
-    result = _changed(y, tile, values, gain, shift, row, inside)
+    result = _changed(y, tile, values, dora_scale, shift, row, in_bounds)
     if GATED:
-        second = _changed(y, second_tile, values, gain, shift, OUTPUTS + row, inside)
-        result = apply_gated(result, second, FUNCTION, LIMIT, SHIFT)
+        second = _changed(y, second_tile, values, dora_scale, shift, OUTPUTS + row, in_bounds)
+        result = apply_gated(result, second, ACTIVATION, CLAMP, UP_BIAS)
     else:
-        result = apply(result, FUNCTION)
+        result = apply(result, ACTIVATION)
     if residual is not None:
-        result += tl.load(residual + row, inside).to(tl.float32)
-    tl.store(out + row, result, inside)
+        result += tl.load(residual + row, in_bounds).to(tl.float32)
+    tl.store(out + row, result, in_bounds)
 
 
 def add_lora(
@@ -95,9 +96,9 @@ def add_lora(
         x, norm = normalise(x, norm), None
     x = x.contiguous()
     shrunk = torch.empty(rank, dtype=torch.float32, device=x.device)
-    gain, eps, offset = fused_norm_args(norm)
+    norm_weight, eps, offset = fused_norm_args(norm)
     _shrink[(rank,)](
-        x, change.down, gain, shrunk, eps,
+        x, change.down, norm_weight, shrunk, eps,
         inputs, offset, min(pow2(inputs), 4096), x is base_input, num_warps=8, **pdl(x.device),
     )  # fmt: skip
 
@@ -105,7 +106,7 @@ def add_lora(
     out = y.new_empty(1, outputs)
     rows = min(max(4096 // pow2(rank), 1), 128)
     _expand[(triton.cdiv(outputs, rows),)](
-        y.contiguous(), shrunk, change.up, change.gain, change.shift,
+        y.contiguous(), shrunk, change.up, change.dora_scale, change.shift,
         None if residual is None else residual.contiguous(), out,
         outputs, rank, *(activation or NO_ACTIVATION), rows, pow2(rank), **pdl(x.device),
     )  # fmt: skip

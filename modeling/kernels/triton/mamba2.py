@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from modeling.kernels.triton.launch import await_inputs, pdl, pow2, row_major
+from modeling.kernels.triton.launch import pdl, pdl_wait, pow2, row_major
 
 
 @triton.jit
@@ -13,17 +13,17 @@ def _gate_and_norm(
     CHANNELS: tl.constexpr, SIZE: tl.constexpr, GATE_FIRST: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    channel, inside = tl.program_id(1) * SIZE + lane, lane < SIZE
+    channel, in_bounds = tl.program_id(1) * SIZE + lane, lane < SIZE
     if weight is not None:
-        gain = tl.load(weight + channel, inside, 0.0).to(tl.float32)
-    await_inputs(PDL, BRIEF=True)
-    y = tl.load(x + token * CHANNELS + channel, inside, 0.0).to(tl.float32)
-    z = tl.load(gate + token * gate_stride + channel, inside, 0.0).to(tl.float32)
+        norm_weight = tl.load(weight + channel, in_bounds, 0.0).to(tl.float32)
+    pdl_wait(PDL, SHORT_KERNEL=True)
+    y = tl.load(x + token * CHANNELS + channel, in_bounds, 0.0).to(tl.float32)
+    z = tl.load(gate + token * gate_stride + channel, in_bounds, 0.0).to(tl.float32)
     gated = y * z * tl.sigmoid(z)
     if weight is not None:
         normed = gated if GATE_FIRST else y
-        gated *= tl.rsqrt(tl.sum(normed * normed, 0) / SIZE + eps) * gain
-    tl.store(out + token * CHANNELS + channel, gated, inside)
+        gated *= tl.rsqrt(tl.sum(normed * normed, 0) / SIZE + eps) * norm_weight
+    tl.store(out + token * CHANNELS + channel, gated, in_bounds)
 
 
 def gate_and_norm(x: Tensor, gate: Tensor, weight: Tensor | None, size: int, eps: float, gate_first: bool) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from modeling.kernels.reference.norm import Normalisation
 from modeling.kernels.reference.rounding import GRIDS, Rounding, device_table
 from modeling.kernels.triton.fp8 import narrow
-from modeling.kernels.triton.launch import await_inputs, pdl, pow2, row_major
+from modeling.kernels.triton.launch import pdl, pdl_wait, pow2, row_major
 from modeling.kernels.triton.norm import fused_norm_args, is_fusable, normalise
 
 
@@ -33,11 +33,11 @@ def _quantise(
     row, member = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_C)[None, :]
     channel = tl.arange(0, BLOCK_G)[:, None] * GROUP + member
     in_group = (member < GROUP) | (GROUP == BLOCK_C)
-    inside = in_group & (channel < SIZE)
-    await_inputs(PDL)
-    y = tl.load(x + row // REPEATS * x_stride + channel, inside, 0.0).to(tl.float32)
+    in_bounds = in_group & (channel < SIZE)
+    pdl_wait(PDL)
+    y = tl.load(x + row // REPEATS * x_stride + channel, in_bounds, 0.0).to(tl.float32)
     if gain is not None:
-        y *= tl.rsqrt(tl.sum(y * y) / SIZE + eps) * (tl.load(gain + channel, inside, 0.0).to(tl.float32) + OFFSET)
+        y *= tl.rsqrt(tl.sum(y * y) / SIZE + eps) * (tl.load(gain + channel, in_bounds, 0.0).to(tl.float32) + OFFSET)
     if table is not None:
         entry = table + 2 * tl.load(ids + row)
         scale, zero = tl.load(entry), tl.load(entry + 1)
@@ -97,7 +97,7 @@ def quantise_to_fp8(x: Tensor, rounding: Rounding, norm: Normalisation | None, w
 
     Spare rows follow the codes, so that TMA can read whole tiles: it is slow past the end of a tensor.
     """
-    codes = x.new_empty(triton.cdiv(len(x), 128) * 128, width, dtype=torch.float8_e4m3fn)[: len(x)]
+    qweight = x.new_empty(triton.cdiv(len(x), 128) * 128, width, dtype=torch.float8_e4m3fn)[: len(x)]
     scales = x.new_empty(len(x), dtype=torch.float32)
-    _launch(x, rounding, norm, None, codes, scales)
-    return codes, scales
+    _launch(x, rounding, norm, None, qweight, scales)
+    return qweight, scales

@@ -26,16 +26,16 @@ Pieces = dict[str, Rounding]
 
 def add_quantisers(model: CausalLM, files: QuantisedFiles | None, kv_cache_dtype: str) -> None:
     """Call it once `model` is sharded and packed. Without `files`, weights are random and calibrated scales are 1."""
-    if not (form := format_of(model.config)) or not (form.inputs or form.kv_cache):
+    if not (quant_format := format_of(model.config)) or not (quant_format.inputs or quant_format.kv_cache):
         return
     targets = Targets(model)
-    if form.kv_cache:
-        _round_kv_caches(targets, form.kv_cache, files, kv_cache_dtype == "fp8_e4m3")
-    if not form.inputs:
+    if quant_format.kv_cache:
+        _round_kv_caches(targets, quant_format.kv_cache, files, kv_cache_dtype == "fp8_e4m3")
+    if not quant_format.inputs:
         return
     weights: dict[str, Pieces] = defaultdict(dict)
     packed = (name for name, weight in model.named_parameters() if isinstance(weight, PackedWeight))
-    for name, rounding in files.input_roundings() if files else ((name, form.inputs) for name in packed):
+    for name, rounding in files.input_roundings() if files else ((name, quant_format.inputs) for name in packed):
         target = targets.by_name[name]
         if not (target.shard and target.shard.empty):
             weights[target.parameter][name] = rounding

@@ -75,12 +75,12 @@ def _modelopt(settings: Mapping[str, Any]) -> Format:
         if isinstance(weights := group.get("weights"), Mapping):
             keys.refuse_unknown(weights, keys.QUANTIZATION_ARGS)
     algorithm = settings["quant_algo"].lower()
-    form = fp8_blocks("", None, STATIC_FP8 if algorithm == "fp8" else Rounding("e4m3"))
+    quant_format = fp8_blocks("", None, STATIC_FP8 if algorithm == "fp8" else Rounding("e4m3"))
     if "nvfp4" in algorithm:
         require(settings, group_size=(None, NVFP4.group), has_zero_point=(None, False), pre_quant_scale=(None, False))
-        form = Format("nvfp4", NVFP4, NVFP4, inputs=NVFP4_INPUTS if algorithm == "nvfp4" else None)
+        quant_format = Format("nvfp4", NVFP4, NVFP4, inputs=NVFP4_INPUTS if algorithm == "nvfp4" else None)
     kv_cache = settings.get("kv_cache_scheme") or settings.get("kv_cache_quant_algo")
-    return form._replace(kv_cache=kv_cache_rounding(kv_cache))
+    return quant_format._replace(kv_cache=kv_cache_rounding(kv_cache))
 
 
 def _bitsandbytes(settings: Mapping[str, Any]) -> Format:

@@ -44,8 +44,8 @@ class KVQuantiser(nn.Module):
         positions, frequencies = batch.positions, device_table(rotary.frequencies, k.device)
         if rotary.axes and batch.images.rope_positions is not None:
             positions = batch.images.rope_positions.index_select(0, device_table(rotary.axes, k.device).int()).T
-        rope = cos_sin(positions, frequencies, rotary.amplitude, rotary.adjacent, rotary.offset)
-        inverse = rope._replace(cos=rope.cos / rotary.amplitude**2, sin=rope.sin / -(rotary.amplitude**2))
+        rope = cos_sin(positions, frequencies, rotary.mscale, rotary.adjacent, rotary.offset)
+        inverse = rope._replace(cos=rope.cos / rotary.mscale**2, sin=rope.sin / -(rotary.mscale**2))
         return apply_rope(self._round(quantiser, apply_rope(k.float(), rope)), inverse).to(k.dtype)
 
 

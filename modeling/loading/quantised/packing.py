@@ -52,13 +52,15 @@ def _hold_as_stored(model: CausalLM, stored: Iterable[tuple[Target, Tensor]]) ->
 
 def pack_weights(model: CausalLM, quantize: str | None, stored: Iterable[tuple[Target, Tensor]] | None = None) -> None:
     """Follow `quantize`, or the `stored` tensors of a quantised checkpoint, or lacking those, its config."""
-    form = format_of(model.config)
-    if form and quantize:
-        raise ModelingError(f"quantize={quantize!r} is for plain checkpoints, but this one is {form.layout} already.")
-    if form and stored is not None:
+    quant_format = format_of(model.config)
+    if quant_format and quantize:
+        raise ModelingError(
+            f"quantize={quantize!r} is for plain checkpoints, but this one is {quant_format.layout} already."
+        )
+    if quant_format and stored is not None:
         _hold_as_stored(model, stored)
-    elif form or quantize:
-        linears, experts = (form.linears, form.experts) if form else SCHEMES[str(quantize)]
+    elif quant_format or quantize:
+        linears, experts = (quant_format.linears, quant_format.experts) if quant_format else SCHEMES[str(quantize)]
         for _, module, attribute in _packable(model):
             if not isinstance(module, Head):
                 _hold(module, attribute, experts if isinstance(module, Experts) else linears)
@@ -69,10 +71,10 @@ def describe_packing(model: CausalLM) -> str | None:
     for parameter in model.parameters():
         if isinstance(parameter, PackedWeight):
             values[str(parameter.scheme)] += parameter.numel()
-    if not (form := format_of(model.config)) and not values:
+    if not (quant_format := format_of(model.config)) and not values:
         return None
-    held = model.parameter_count - model.parameters_on_other_ranks
-    shares = [f"{count / held:.0%} of the parameters as {kind}" for kind, count in values.items()]
-    roundings = {"activations": form.inputs, "keys and values": form.kv_cache} if form else {}
+    local_count = model.parameter_count - model.parameters_on_other_ranks
+    shares = [f"{count / local_count:.0%} of the parameters as {kind}" for kind, count in values.items()]
+    roundings = {"activations": quant_format.inputs, "keys and values": quant_format.kv_cache} if quant_format else {}
     rounded = [f"{what} rounded to {rounding}" for what, rounding in roundings.items() if rounding]
     return "; ".join([*(shares or ["no weight can stay packed, so all are unpacked"]), *rounded])

@@ -11,11 +11,11 @@ from modeling.errors import ModelingError
 from modeling.kernels.reference.packed import PackedWeight
 from modeling.kernels.reference.rounding import Rounding
 from modeling.loading.quantised.declared import Format
-from modeling.loading.quantised.layouts import DESCRIPTIVE, LAYOUTS, Layout
+from modeling.loading.quantised.layouts import LAYOUTS, METADATA_SUFFIXES, Layout
 from modeling.loading.targets import Targets
 from modeling.loading.weight_files import Stored, read_weight_file
 
-_CODES = (torch.float8_e4m3fn, torch.float4_e2m1fn_x2, torch.int8, torch.uint8, torch.int32)
+_QUANTISED_DTYPES = (torch.float8_e4m3fn, torch.float4_e2m1fn_x2, torch.int8, torch.uint8, torch.int32)
 _INPUT_SCALES = (".input_scale", ".input_global_scale", ".activation_scale", "_activation_scale")
 _INPUT_ZERO = ".input_zero_point"
 _KV_SCALE = re.compile(r"(.*?)(?:\.[qkv]_proj)?\.(q|k|v|kv)_(scale|zero_point)$")
@@ -25,8 +25,8 @@ _KV_SCALE = re.compile(r"(.*?)(?:\.[qkv]_proj)?\.(q|k|v|kv)_(scale|zero_point)$"
 class QuantisedFiles:
     """A quantised checkpoint's files. Each layer is judged by its own tensors, wherever they lie: some stay plain."""
 
-    def __init__(self, files: Sequence[Path], form: Format, targets: Targets) -> None:
-        self._form, self._targets = form, targets
+    def __init__(self, files: Sequence[Path], quant_format: Format, targets: Targets) -> None:
+        self._quant_format, self._targets = quant_format, targets
         self._file_of: dict[str, Path] = {}
         self._layouts: dict[str, Layout] = {}
         self._calibrated: dict[str, torch.Tensor] = {}
@@ -37,25 +37,25 @@ class QuantisedFiles:
             for stored in read_weight_file(file):
                 if self._file_of.setdefault(stored.name, file) != file:
                     raise ModelingError(f"{stored.name} is in both {file} and {self._file_of[stored.name]}.")
-                if (form.inputs and stored.name.endswith((*_INPUT_SCALES, _INPUT_ZERO))) or (
-                    form.kv_cache and _KV_SCALE.match(stored.name)
+                if (quant_format.inputs and stored.name.endswith((*_INPUT_SCALES, _INPUT_ZERO))) or (
+                    quant_format.kv_cache and _KV_SCALE.match(stored.name)
                 ):
                     self._calibrated[stored.name] = stored.tensor.to(torch.float32, copy=True)
-                for layout in LAYOUTS[form.layout]:
-                    if stored.name.endswith(layout.codes) and stored.tensor.dtype in _CODES:
+                for layout in LAYOUTS[quant_format.layout]:
+                    if stored.name.endswith(layout.qweight) and stored.tensor.dtype in _QUANTISED_DTYPES:
                         self._layouts[stored.name] = layout
-        self._companions = {name for codes in self._layouts for name in self._companions_of(codes).values()}
-        self._companions |= set(self._calibrated)
+        self._aux_tensors = {name for qweight in self._layouts for name in self._aux_tensors_of(qweight).values()}
+        self._aux_tensors |= set(self._calibrated)
 
-    def _companions_of(self, codes: str) -> dict[str, str]:
-        layout = self._layouts[codes]
-        names = {ending: codes.removesuffix(layout.codes) + ending for ending in layout.companions}
-        return {ending: name for ending, name in names.items() if name in self._file_of}
+    def _aux_tensors_of(self, qweight: str) -> dict[str, str]:
+        layout = self._layouts[qweight]
+        names = {suffix: qweight.removesuffix(layout.qweight) + suffix for suffix in layout.aux_tensors}
+        return {suffix: name for suffix, name in names.items() if name in self._file_of}
 
     def read(self, file: Path, values: bool = True) -> Iterator[Stored]:
         """The weights whose codes lie in `file`. Without `values`, codes and scales are meta tensors."""
         for stored in self._read(file, values):
-            if not values and (self._form.inputs or self._form.kv_cache):
+            if not values and (self._quant_format.inputs or self._quant_format.kv_cache):
                 self._weights[stored.name] = stored._replace(tensor=stored.tensor.to("meta"))
             yield stored
 
@@ -64,36 +64,38 @@ class QuantisedFiles:
 
         def fetch(name: str) -> torch.Tensor:
             tensor = opened(self._file_of[name])[name].tensor
-            return tensor if values or name.endswith(DESCRIPTIVE) else tensor.to("meta")
+            return tensor if values or name.endswith(METADATA_SUFFIXES) else tensor.to("meta")
 
         for name, stored in opened(file).items():
             if layout := self._layouts.get(name):
-                companions = {ending: fetch(other) for ending, other in self._companions_of(name).items()}
+                aux_tensors = {suffix: fetch(other) for suffix, other in self._aux_tensors_of(name).items()}
                 try:
-                    weight = layout.read(fetch(name), companions, self._form)
+                    weight = layout.read(fetch(name), aux_tensors, self._quant_format)
                     _refuse_nan(weight)
                 except KeyError as error:
-                    lacking = name.removesuffix(layout.codes) + error.args[0]
+                    lacking = name.removesuffix(layout.qweight) + error.args[0]
                     raise ModelingError(f"{file}: the quantised tensor {name} lacks its {lacking}.") from error
                 except (ValueError, RuntimeError, IndexError) as error:
                     raise ModelingError(f"{file}: the quantised tensor {name} cannot be read: {error}.") from error
-                yield Stored(stored.origin, name.removesuffix(layout.codes) + layout.weight, weight, layout.upright)
-            elif name not in self._companions and not self._is_filler(stored):
+                yield Stored(
+                    stored.origin, name.removesuffix(layout.qweight) + layout.weight, weight, layout.stored_out_in
+                )
+            elif name not in self._aux_tensors and not self._is_filler(stored):
                 yield stored
 
     def input_roundings(self) -> Iterator[tuple[str, Rounding]]:
         """How the inputs of each quantised weight are rounded, by its name in the model. `read` must have seen it."""
-        assert self._form.inputs
+        assert self._quant_format.inputs
         for stored in self._weights.values():
             if isinstance(stored.tensor, PackedWeight) and (names := self._targets.translate(stored)):
-                rounding = self._form.inputs
+                rounding = self._quant_format.inputs
                 if rounding.needs_calibration:
                     rounding = rounding._replace(calibrated=self._input_calibration(stored))
                 yield from ((name, rounding) for name in names)
 
     def _input_calibration(self, weight: Stored) -> tuple[tuple[float, float], ...]:
         stem = weight.name.removesuffix(".weight")
-        name = next((stem + ending for ending in _INPUT_SCALES if stem + ending in self._calibrated), None)
+        name = next((stem + suffix for suffix in _INPUT_SCALES if stem + suffix in self._calibrated), None)
         if name is None:
             raise ModelingError(
                 f"{weight.origin}: {weight.name} lacks the scale of its inputs that the config declares."
@@ -101,7 +103,9 @@ class QuantisedFiles:
         scales = self._checked_scales(name, (1, weight.tensor.shape[:-2].numel()))
         scales = scales.double().reciprocal() if name.endswith("global_scale") else scales
         zeros = (
-            self._calibrated.get(stem + _INPUT_ZERO) if self._form.inputs and not self._form.inputs.symmetric else None
+            self._calibrated.get(stem + _INPUT_ZERO)
+            if self._quant_format.inputs and not self._quant_format.inputs.symmetric
+            else None
         )
         return tuple((scale, 0.0 if zeros is None else zeros.flatten()[0].item()) for scale in scales.tolist())
 
@@ -135,8 +139,8 @@ class QuantisedFiles:
 
 def _refuse_nan(weight: PackedWeight) -> None:
     """The kernels would read FP8's NaN as a number."""
-    codes = weight.parts.codes
-    if weight.scheme.code != "e4m3" or codes.is_meta or not codes.numel():
+    qweight = weight.parts.qweight
+    if weight.scheme.quant_type != "e4m3" or qweight.is_meta or not qweight.numel():
         return
-    if codes.max() == 255 or codes.view(torch.int8).max() == 127:
+    if qweight.max() == 255 or qweight.view(torch.int8).max() == 127:
         raise ValueError("it holds NaN")

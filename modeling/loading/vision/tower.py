@@ -81,16 +81,16 @@ class Tower:
     def check(self, tensors: Iterable[Stored], whole: bool) -> dict[str, Stored]:
         """The tower's tensors among `tensors`, by their names here, with shapes and dtypes checked."""
         weights = self._tower_tensors(tensors)
-        held = self.network.state_dict() if weights or whole else {}
+        state_dict = self.network.state_dict() if weights or whole else {}
         for name, (origin, stored_name, tensor, _) in weights.items():
             where = f"{origin}: the vision tower's tensor {stored_name}"
-            if name not in held:
+            if name not in state_dict:
                 raise ModelingError(f"{where} has no place in the tower. A quantised tower is not implemented.")
-            if tensor.shape != (shape := held[name].shape):
+            if tensor.shape != (shape := state_dict[name].shape):
                 raise ModelingError(f"{where} has shape {list(tensor.shape)}, but the config asks for {list(shape)}.")
-            if tensor.itemsize < 2 or tensor.is_floating_point() != held[name].is_floating_point():
+            if tensor.itemsize < 2 or tensor.is_floating_point() != state_dict[name].is_floating_point():
                 raise ModelingError(f"{where} is stored as {tensor.dtype}. A quantised tower is not implemented.")
-        if whole and (missing := sorted(held.keys() - weights.keys())):
+        if whole and (missing := sorted(state_dict.keys() - weights.keys())):
             raise ModelingError(f"The checkpoint lacks {len(missing)} of its vision tower's tensors: {missing[0]}.")
         return weights
 
@@ -121,10 +121,10 @@ class Tower:
     @torch.no_grad()
     def write(self, weights: Mapping[str, Stored]) -> None:
         """New values, as `check` returned them. A tower that is not loaded keeps a copy on the host."""
-        held: dict[str, Tensor] = self.network.state_dict() if self.loaded else {}
+        state_dict: dict[str, Tensor] = self.network.state_dict() if self.loaded else {}
         for name, stored in weights.items():
             if self.loaded:
-                held[name].copy_(stored.tensor)
+                state_dict[name].copy_(stored.tensor)
             else:
                 self._waiting[name] = stored._replace(tensor=stored.tensor.to("cpu", copy=True))
 
@@ -135,8 +135,10 @@ class Tower:
 
     def weights(self) -> dict[str, Tensor]:
         """Its tensors in the model's dtype, wherever they are now."""
-        held = self.network.state_dict() if self.loaded else {name: s.tensor for name, s in self._waiting.items()}
-        return {name: tensor.to(self.dtype) if tensor.is_floating_point() else tensor for name, tensor in held.items()}
+        state_dict = self.network.state_dict() if self.loaded else {name: s.tensor for name, s in self._waiting.items()}
+        return {
+            name: tensor.to(self.dtype) if tensor.is_floating_point() else tensor for name, tensor in state_dict.items()
+        }
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """The parameters that take memory: none until the tower is loaded."""

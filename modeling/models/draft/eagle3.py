@@ -52,13 +52,13 @@ class Model(DraftHead):
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        self.taps = tuple(config.taps)
+        self.aux_layer_ids = tuple(config.aux_layer_ids)
         hidden, tapped = config.hidden_size, config.target_hidden_size
         if config.has_embedding:
             self.embed_tokens = Embedding(config.vocab_size, hidden)
-        self.input_norm = rms_norm(config, len(self.taps) * tapped) if config.norm_before_fc else None
-        self.fc_norm = nn.ModuleList(rms_norm(config, tapped) for _ in self.taps if config.fc_norm)
-        self.fc = Linear(len(self.taps) * tapped, hidden)
+        self.input_norm = rms_norm(config, len(self.aux_layer_ids) * tapped) if config.norm_before_fc else None
+        self.fc_norm = nn.ModuleList(rms_norm(config, tapped) for _ in self.aux_layer_ids if config.fc_norm)
+        self.fc = Linear(len(self.aux_layer_ids) * tapped, hidden)
         self.first = FirstBlock(config)
         self.layers = nn.ModuleDict(
             {
@@ -71,10 +71,10 @@ class Model(DraftHead):
             self.add_module("lm_head", Linear(hidden, config.draft_vocab_size))
         self.d2t = buffer(config.draft_vocab_size, dtype=torch.int32) if config.has_vocabulary_map else None
 
-    def features(self, taps: Sequence[Tensor], hidden: Tensor) -> Tensor:
+    def features(self, aux_layer_ids: Sequence[Tensor], hidden: Tensor) -> Tensor:
         if self.fc_norm:
-            taps = [norm(tap) for norm, tap in zip(self.fc_norm, taps, strict=True)]
-        return self.fc(torch.cat(list(taps), -1), self.input_norm)
+            aux_layer_ids = [norm(tap) for norm, tap in zip(self.fc_norm, aux_layer_ids, strict=True)]
+        return self.fc(torch.cat(list(aux_layer_ids), -1), self.input_norm)
 
     def forward(self, input_ids: Tensor, batch: ForwardBatch, features: Tensor) -> Tensor:  # type: ignore[override]
         x = self.first(self.embed_tokens(input_ids), features, batch)

@@ -65,7 +65,7 @@ class DeepseekV4MTP(DraftHead):
     def __init__(self, target: Any) -> None:
         super().__init__(config := target.config)
         hidden, eps = config.hidden_size, config.rms_norm_eps
-        self.taps = (config.num_hidden_layers,)
+        self.aux_layer_ids = (config.num_hidden_layers,)
         self.feature_shape = (config.hc_mult, hidden)
         self.enorm, self.hnorm, self.norm = (RMSNorm(hidden, eps) for _ in range(3))
         self.e_proj, self.h_proj = Linear(hidden, hidden), Linear(hidden, hidden)
@@ -74,8 +74,8 @@ class DeepseekV4MTP(DraftHead):
         self.layers = nn.ModuleList([deepseek_v4.Block(block_config, 0)])
         self.hc_head = HyperHead(config.hc_mult, hidden, eps, config.hc_eps)
 
-    def features(self, taps: Sequence[Tensor], hidden: Tensor) -> Tensor:
-        return taps[0]
+    def features(self, aux_layer_ids: Sequence[Tensor], hidden: Tensor) -> Tensor:
+        return aux_layer_ids[0]
 
     def forward(self, input_ids: Tensor, batch: ForwardBatch, features: Tensor) -> Tensor:  # type: ignore[override]
         streams = self.h_proj(features.flatten(0, 1), self.hnorm).view_as(features)

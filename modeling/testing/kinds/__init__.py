@@ -22,4 +22,4 @@ TINY: dict[str, Any] = {
 
 def in_quarter_turns(rotary: RotarySpec) -> RotarySpec:
     """RoPE that only swaps channels and signs, so that keys which FP8 holds exactly stay so."""
-    return replace(rotary, frequencies=tuple(math.pi / 2 * (i % 2) for i in range(rotary.width // 2)), amplitude=1.0)
+    return replace(rotary, frequencies=tuple(math.pi / 2 * (i % 2) for i in range(rotary.width // 2)), mscale=1.0)

@@ -29,10 +29,10 @@ def _entries(spec: CompressedSpec, pooling: Pooling, rope: RotarySpec) -> Tensor
     """[entries, size] of all whole groups, rotated."""
     assert spec.ratio
     entry, size = torch.arange(len(pooling.values) // spec.ratio), len(pooling.norm)
-    place = torch.arange(spec.span * spec.ratio)
-    token, share = (entry[:, None] + 1 - spec.span) * spec.ratio + place, place // spec.ratio
+    offset = torch.arange(spec.span * spec.ratio)
+    token, share = (entry[:, None] + 1 - spec.span) * spec.ratio + offset, offset // spec.ratio
     values, gates = (x.view(-1, spec.span, size)[token.clamp(min=0), share] for x in pooling[:2])
-    gates = gates + pooling.bias.view(spec.ratio, spec.span, size)[place % spec.ratio, share]
+    gates = gates + pooling.bias.view(spec.ratio, spec.span, size)[offset % spec.ratio, share]
     pooled = (gates.where(token[..., None] >= 0, -torch.inf).softmax(1) * values).sum(1)
     return definition.rotated((_normed(pooled, spec.eps) * pooling.norm)[:, None], rope, entry * spec.ratio)[:, 0]
 
@@ -62,20 +62,20 @@ class CompressedCases(Cases[CompressedSpec]):
             index_queries=index_queries(spec.indexer, draw) if spec.indexer else None,
         )
 
-    def define(self, spec: CompressedSpec, inputs: CompressedInputs, at: Tensor) -> Tensor:
+    def define(self, spec: CompressedSpec, inputs: CompressedInputs, positions: Tensor) -> Tensor:
         vectors = definition.rotated((_normed(inputs.kv, spec.eps) * inputs.kv_norm)[:, None], spec.rotary)[:, 0]
-        distance = at[:, None] - torch.arange(len(vectors))
+        distance = positions[:, None] - torch.arange(len(vectors))
         visible = (distance >= 0) & (distance < spec.window)
         if spec.ratio and inputs.entries:
             entries = _entries(spec, inputs.entries, spec.rotary)
-            closed = torch.arange(len(entries)) < (at[:, None] + 1) // spec.ratio
+            closed = torch.arange(len(entries)) < (positions[:, None] + 1) // spec.ratio
             if spec.indexer and inputs.index_keys and inputs.index_queries:
                 keys = _entries(spec, inputs.index_keys, spec.indexer.rotary)
-                closed = selected(spec.indexer, inputs.index_queries, keys, at, closed)
+                closed = selected(spec.indexer, inputs.index_queries, keys, positions, closed)
             vectors, visible = torch.cat([vectors, entries]), torch.cat([visible, closed], 1)
-        q = definition.rotated(_normed(inputs.q[at], spec.eps), spec.rotary, at)
+        q = definition.rotated(_normed(inputs.q[positions], spec.eps), spec.rotary, positions)
         weights = definition.softmax(torch.einsum("qhd,kd->hqk", q, vectors) * spec.size**-0.5, visible, inputs.sinks)
-        return definition.rotated(torch.einsum("hqk,kd->qhd", weights, vectors), spec.rotary, -at)
+        return definition.rotated(torch.einsum("hqk,kd->qhd", weights, vectors), spec.rotary, -positions)
 
-    def slack(self, spec: CompressedSpec) -> float:
+    def tolerance_factor(self, spec: CompressedSpec) -> float:
         return 2.0  # Norms and RoPE round before and after attention.

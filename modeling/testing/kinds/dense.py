@@ -13,7 +13,7 @@ from modeling.testing.kinds import TINY, in_quarter_turns
 _PLAIN = AttentionSpec(4, 2, 64)
 _ROTATED = replace(_PLAIN, rotary=rotary(64))
 _UNEVEN = tuple(frequency / (1 if i < 12 else 8) for i, frequency in enumerate(rotary(64).frequencies))
-_SCALED = RotarySpec(_UNEVEN, amplitude=1.1, max_length=4096, long_frequencies=tuple(f / 4 for f in _UNEVEN))
+_SCALED = RotarySpec(_UNEVEN, mscale=1.1, max_length=4096, long_frequencies=tuple(f / 4 for f in _UNEVEN))
 """No base gives these frequencies. The long ones must stay unused."""
 _SLOPES = (0.5, 0.2, 0.1, 0.01)
 _WINDOWS = {"head_dim": 64, "sliding_window": 9, "query_pre_attn_scalar": 40}
@@ -34,7 +34,7 @@ class DenseCases(Cases[AttentionSpec]):
         "odd head sizes": AttentionSpec(3, 1, 24, value_dim=40),
         "partial rotary": replace(_PLAIN, rotary=rotary(32)),
         "adjacent rotary": replace(_PLAIN, rotary=rotary(64, adjacent=True)),
-        "partial, adjacent rotary": replace(_PLAIN, rotary=rotary(24, adjacent=True, offset=8, amplitude=1.2)),
+        "partial, adjacent rotary": replace(_PLAIN, rotary=rotary(24, adjacent=True, offset=8, mscale=1.2)),
         "large scores": replace(_PLAIN, scale=4.0),
         "window of 17": replace(_ROTATED, window=17),
         "window of 1": replace(_PLAIN, window=1),
@@ -62,10 +62,10 @@ class DenseCases(Cases[AttentionSpec]):
             v[-30:-20, 0, 0] = 512  # Past e4m3's largest value, to which it must saturate.
         return AttentionInputs(q, k, v, draw.weight(spec.heads, scale=2) if spec.sinks else None)
 
-    def define(self, spec: AttentionSpec, inputs: AttentionInputs, at: Tensor) -> Tensor:
-        return definition.attention(spec, inputs.q, inputs.k, inputs.v, inputs.sinks, at)
+    def define(self, spec: AttentionSpec, inputs: AttentionInputs, positions: Tensor) -> Tensor:
+        return definition.attention(spec, inputs.q, inputs.k, inputs.v, inputs.sinks, positions)
 
-    def slack(self, spec: AttentionSpec) -> float:
+    def tolerance_factor(self, spec: AttentionSpec) -> float:
         return 50.0 if spec.scale > 1 else 1.0  # Scores near 100 overflow `exp`, and carry that much more rounding.
 
     def with_precision(self, spec: AttentionSpec, cache_dtype: torch.dtype | None, invariant: bool) -> AttentionSpec:

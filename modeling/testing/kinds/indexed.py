@@ -19,10 +19,10 @@ def index_queries(indexer: IndexerSpec, draw: Draw) -> IndexQueries:
     return IndexQueries(draw.tokens(indexer.heads, indexer.size), draw.tokens(indexer.heads))
 
 
-def selected(indexer: IndexerSpec, queries: IndexQueries, keys: Tensor, at: Tensor, visible: Tensor) -> Tensor:
+def selected(indexer: IndexerSpec, queries: IndexQueries, keys: Tensor, positions: Tensor, visible: Tensor) -> Tensor:
     """`visible` [queries, entries], cut down to each query's best. `keys` [entries, size] are rotated."""
-    products = torch.einsum("qhd,kd->qhk", definition.rotated(queries.q[at], indexer.rotary, at), keys)
-    scores = (queries.weights[at][..., None] * products.relu()).sum(1).where(visible, -torch.inf)
+    products = torch.einsum("qhd,kd->qhk", definition.rotated(queries.q[positions], indexer.rotary, positions), keys)
+    scores = (queries.weights[positions][..., None] * products.relu()).sum(1).where(visible, -torch.inf)
     return visible & (scores.argsort(dim=1, descending=True, stable=True).argsort(1) < indexer.top_k)
 
 
@@ -44,10 +44,12 @@ class IndexedCases(Cases[IndexedSpec]):
                 x.round_().clamp_(-2, 2)
         return IndexedInputs(latent_inputs(spec.latent, draw), queries, key)
 
-    def define(self, spec: IndexedSpec, inputs: IndexedInputs, at: Tensor) -> Tensor:
+    def define(self, spec: IndexedSpec, inputs: IndexedInputs, positions: Tensor) -> Tensor:
         keys = definition.rotated(inputs.index_key[:, None], spec.indexer.rotary)[:, 0]
-        visible = selected(spec.indexer, inputs.index_queries, keys, at, at[:, None] >= torch.arange(len(keys)))
-        return latent_attention(spec.latent, inputs.latent, at, visible)
+        visible = selected(
+            spec.indexer, inputs.index_queries, keys, positions, positions[:, None] >= torch.arange(len(keys))
+        )
+        return latent_attention(spec.latent, inputs.latent, positions, visible)
 
-    def slack(self, spec: IndexedSpec) -> float:
+    def tolerance_factor(self, spec: IndexedSpec) -> float:
         return 2.0  # The absorbed form rounds twice more.

@@ -24,13 +24,15 @@ def latent_inputs(spec: LatentSpec, draw: Draw) -> LatentInputs:
     return LatentInputs(q, latent, key, draw.weight(*shape, scale=spec.rank**-0.5))
 
 
-def latent_attention(spec: LatentSpec, inputs: LatentInputs, at: Tensor, visible: Tensor) -> Tensor:
+def latent_attention(spec: LatentSpec, inputs: LatentInputs, positions: Tensor, visible: Tensor) -> Tensor:
     """`visible` is [queries, keys]."""
-    expanded = torch.einsum("kr,hdr->khd", inputs.latent, inputs.expansion)
-    q = inputs.q[at]
+    expanded = torch.einsum("kr,hdr->khd", inputs.latent, inputs.kv_b_weight)
+    q = inputs.q[positions]
     key = definition.cached(definition.rotated(inputs.rotary_key[:, None], spec.rotary), spec.cache_dtype)
     scores = torch.einsum("qhd,khd->hqk", q[..., : spec.nope_dim], expanded[..., : spec.nope_dim])
-    scores += torch.einsum("qhd,kd->hqk", definition.rotated(q[..., spec.nope_dim :], spec.rotary, at), key[:, 0])
+    scores += torch.einsum(
+        "qhd,kd->hqk", definition.rotated(q[..., spec.nope_dim :], spec.rotary, positions), key[:, 0]
+    )
     weights = definition.softmax(scores * spec.scale, visible)
     return torch.einsum("hqk,khd->qhd", weights, expanded[..., spec.nope_dim :])
 
@@ -38,17 +40,17 @@ def latent_attention(spec: LatentSpec, inputs: LatentInputs, at: Tensor, visible
 class LatentCases(Cases[LatentSpec]):
     features = {
         "latent": LatentSpec(16, 512, 32, 32, rotary(64, adjacent=True), scale=0.1),
-        "latent, odd sizes": LatentSpec(3, 32, 16, 24, rotary(8, amplitude=1.2), scale=0.15),
+        "latent, odd sizes": LatentSpec(3, 32, 16, 24, rotary(8, mscale=1.2), scale=0.15),
     }
     models = {"DeepSeek-V3": DEEPSEEK | {"model_type": "deepseek_v3"}}
 
     def inputs(self, spec: LatentSpec, draw: Draw) -> LatentInputs:
         return latent_inputs(spec, draw)
 
-    def define(self, spec: LatentSpec, inputs: LatentInputs, at: Tensor) -> Tensor:
-        return latent_attention(spec, inputs, at, at[:, None] >= torch.arange(len(inputs.q)))
+    def define(self, spec: LatentSpec, inputs: LatentInputs, positions: Tensor) -> Tensor:
+        return latent_attention(spec, inputs, positions, positions[:, None] >= torch.arange(len(inputs.q)))
 
-    def slack(self, spec: LatentSpec) -> float:
+    def tolerance_factor(self, spec: LatentSpec) -> float:
         return 1.0 if spec.heads * spec.value_dim > 256 else 2.0  # Few outputs average less.
 
     def with_precision(self, spec: LatentSpec, cache_dtype: torch.dtype | None, invariant: bool) -> LatentSpec:

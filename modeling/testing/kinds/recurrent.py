@@ -30,30 +30,35 @@ class GatedDeltaCases(Cases[GatedDeltaSpec]):
 
     def inputs(self, spec: GatedDeltaSpec, draw: Draw) -> GatedDeltaInputs:
         heads, decays = spec.value_heads, self.decays(spec)
-        mixed, filters = draw.tokens(spec.channels), draw.weight(spec.channels, spec.conv_kernel)
+        conv_input, conv_weight = draw.tokens(spec.channels), draw.weight(spec.channels, spec.conv_kernel)
         width = spec.key_heads * spec.key_dim
-        for x in (mixed, filters.T):  # A first token's output is q.k times v. Near 0, rounding q and k would swamp it.
+        for x in (
+            conv_input,
+            conv_weight.T,
+        ):  # A first token's output is q.k times v. Near 0, rounding q and k would swamp it.
             x[:, :width] = 0.6 * x[:, :width] + 0.8 * x[:, width : 2 * width]
-        a_bias, log_rate = (draw.weight(count, dtype=torch.float32) for count in (decays, heads))
+        dt_bias, A_log = (draw.weight(count, dtype=torch.float32) for count in (decays, heads))
         # Heads that remember for long, so that a lost state shows.
-        return GatedDeltaInputs(mixed, filters, draw.tokens(heads), draw.tokens(decays, scale=3), a_bias, log_rate - 4)
+        return GatedDeltaInputs(
+            conv_input, conv_weight, draw.tokens(heads), draw.tokens(decays, scale=3), dt_bias, A_log - 4
+        )
 
-    def define(self, spec: GatedDeltaSpec, inputs: GatedDeltaInputs, at: Tensor) -> Tensor:
+    def define(self, spec: GatedDeltaSpec, inputs: GatedDeltaInputs, positions: Tensor) -> Tensor:
         width, repeats = spec.key_heads * spec.key_dim, spec.value_heads // spec.key_heads
-        q, k, v = F.silu(convolution(inputs.mixed, inputs.filters)).tensor_split([width, 2 * width], 1)
+        q, k, v = F.silu(convolution(inputs.conv_input, inputs.conv_weight)).tensor_split([width, 2 * width], 1)
         q, k = (x.unflatten(1, (-1, spec.key_dim)).repeat_interleave(repeats, 1) for x in (q, k))
         q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
-        decay = F.softplus(inputs.a + inputs.a_bias).unflatten(1, (spec.value_heads, -1))
-        decay = (-inputs.log_rate.exp()[:, None] * decay).exp()
+        decay = F.softplus(inputs.a + inputs.dt_bias).unflatten(1, (spec.value_heads, -1))
+        decay = (-inputs.A_log.exp()[:, None] * decay).exp()
         state, outputs = q.new_zeros(spec.value_heads, spec.key_dim, spec.value_dim), []
         steps = (q[:, :, None], k[:, :, None], v.unflatten(1, (-1, 1, spec.value_dim)))
         for query, key, value, beta, kept in zip(*steps, inputs.b.sigmoid(), decay, strict=True):
             state = state * kept[..., None]
             state = state + key.mT * (beta[:, None, None] * (value - key @ state))
             outputs.append((query @ state)[:, 0] * spec.key_dim**-0.5)
-        return torch.stack(outputs)[at]
+        return torch.stack(outputs)[positions]
 
-    def slack(self, spec: GatedDeltaSpec) -> float:
+    def tolerance_factor(self, spec: GatedDeltaSpec) -> float:
         return 3.0  # An output is a small difference of large terms.
 
 
@@ -74,25 +79,25 @@ class Mamba2Cases(Cases[Mamba2Spec]):
 
     def inputs(self, spec: Mamba2Spec, draw: Draw) -> Mamba2Inputs:
         channels = sum(spec.widths)
-        mixed, filters = draw.tokens(channels), draw.weight(channels, spec.conv_kernel)
+        conv_input, conv_weight = draw.tokens(channels), draw.weight(channels, spec.conv_kernel)
         bias = None if spec == _MAMBA_NO_BIAS else draw.weight(channels)
-        dt_bias, log_rate, skip = (draw.weight(spec.heads, dtype=torch.float32) for _ in range(3))
+        dt_bias, A_log, skip = (draw.weight(spec.heads, dtype=torch.float32) for _ in range(3))
         # Heads that remember for long, so that a lost state shows.
-        return Mamba2Inputs(mixed, filters, bias, draw.tokens(spec.heads), dt_bias, log_rate - 4, skip)
+        return Mamba2Inputs(conv_input, conv_weight, bias, draw.tokens(spec.heads), dt_bias, A_log - 4, skip)
 
-    def define(self, spec: Mamba2Spec, inputs: Mamba2Inputs, at: Tensor) -> Tensor:
-        x, b, c = F.silu(convolution(inputs.mixed, inputs.filters, inputs.bias)).split(spec.widths, 1)
+    def define(self, spec: Mamba2Spec, inputs: Mamba2Inputs, positions: Tensor) -> Tensor:
+        x, b, c = F.silu(convolution(inputs.conv_input, inputs.conv_weight, inputs.bias)).split(spec.widths, 1)
         x = x.unflatten(1, (spec.heads, -1, 1))
         steps = F.softplus(inputs.dt + inputs.dt_bias).clamp(*spec.dt_limit)
         b, c = (part.unflatten(1, (spec.groups, 1, -1)) for part in (b, c))
         b, c = (part.repeat_interleave(spec.heads // spec.groups, 1) for part in (b, c))
-        state, rates, outputs = x.new_zeros(()), inputs.log_rate.exp()[:, None, None], []
+        state, rates, outputs = x.new_zeros(()), inputs.A_log.exp()[:, None, None], []
         for value, key, query, step in zip(x, b, c, steps[..., None, None], strict=True):
             state = state * (-rates * step).exp() + step * value * key
             outputs.append((state * query).sum(-1) + inputs.skip[:, None] * value[..., 0])
-        return torch.stack(outputs)[at]
+        return torch.stack(outputs)[positions]
 
-    def slack(self, spec: Mamba2Spec) -> float:
+    def tolerance_factor(self, spec: Mamba2Spec) -> float:
         return 3.0  # Where dt * B.C nearly cancels `skip`, rounding the convolution's output alone costs that much.
 
 
@@ -101,8 +106,10 @@ class ConvCases(Cases[ConvSpec]):
 
     def inputs(self, spec: ConvSpec, draw: Draw) -> ConvInputs:
         x, input_gate, output_gate = (draw.tokens(spec.channels) for _ in range(3))
-        filters, bias = draw.weight(spec.channels, spec.conv_kernel), draw.weight(spec.channels)
-        return ConvInputs(x, input_gate, output_gate, filters, None if spec == _CONV_NO_BIAS else bias)
+        conv_weight, bias = draw.weight(spec.channels, spec.conv_kernel), draw.weight(spec.channels)
+        return ConvInputs(x, input_gate, output_gate, conv_weight, None if spec == _CONV_NO_BIAS else bias)
 
-    def define(self, spec: ConvSpec, inputs: ConvInputs, at: Tensor) -> Tensor:
-        return (inputs.output_gate * convolution(inputs.input_gate * inputs.x, inputs.filters, inputs.bias))[at]
+    def define(self, spec: ConvSpec, inputs: ConvInputs, positions: Tensor) -> Tensor:
+        return (inputs.output_gate * convolution(inputs.input_gate * inputs.x, inputs.conv_weight, inputs.bias))[
+            positions
+        ]

@@ -28,12 +28,12 @@ class ChunkedCases(Cases[ChunkedSpec]):
     def inputs(self, spec: ChunkedSpec, draw: Draw) -> AttentionInputs:
         return DenseCases().inputs(spec.dense, draw)
 
-    def define(self, spec: ChunkedSpec, inputs: AttentionInputs, at: Tensor) -> Tensor:
+    def define(self, spec: ChunkedSpec, inputs: AttentionInputs, positions: Tensor) -> Tensor:
         outputs = []
         for start in range(0, len(inputs.q), spec.chunk):
             q, k, v, *_ = map_tensors(lambda x, start=start: x[start : start + spec.chunk], inputs)  # type: ignore[misc]
             outputs.append(definition.attention(spec.dense, q, k, v))
-        return torch.cat(outputs)[at]
+        return torch.cat(outputs)[positions]
 
     def with_precision(self, spec: ChunkedSpec, cache_dtype: torch.dtype | None, invariant: bool) -> ChunkedSpec:
         return replace(spec, dense=DenseCases().with_precision(spec.dense, cache_dtype, invariant))
@@ -47,7 +47,7 @@ class _OnlyInModels(Cases):
     def inputs(self, spec: Any, draw: Draw) -> Any:
         raise NotImplementedError
 
-    def define(self, spec: Any, inputs: Any, at: Tensor) -> Tensor:
+    def define(self, spec: Any, inputs: Any, positions: Tensor) -> Tensor:
         raise NotImplementedError
 
 

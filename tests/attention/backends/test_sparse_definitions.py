@@ -104,7 +104,7 @@ def test_a_mask_lasts_until_its_refresh_and_the_window_grows_meanwhile():
     assert seen == [[4, 19, 20], [4, 19, 20, 21], [4, 19, 20, 21, 22], [8, 22, 23]]
 
 
-@pytest.mark.parametrize("turn", [rotary(16), rotary(8, adjacent=True, offset=4, amplitude=1.2)])
+@pytest.mark.parametrize("turn", [rotary(16), rotary(8, adjacent=True, offset=4, mscale=1.2)])
 def test_extension_is_plain_attention_over_the_tokens_kept(turn):
     spec = AttentionSpec(2, 1, 16, value_dim=100, rotary=turn)
     (q, k, _), v = random_inputs(spec, [100])[0], torch.eye(100)[:, None]

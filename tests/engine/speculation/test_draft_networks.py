@@ -33,7 +33,7 @@ def recorded_drafts(lm, prompts, expected):
 
     A CUDA graph runs no Python, so there the logits are None.
     """
-    speculator, verified, records, logits = lm._engine.feature(Speculator), lm._engine.runner.verified, [], []
+    speculator, verified, records, logits = lm._engine.extension(Speculator), lm._engine.runner.verified, [], []
     script = Scripted([[*p, *out.token_ids] for p, out in zip(prompts, expected, strict=True)], 1, 3)
     drafter, ahead = speculator.drafter, []
     propose, summarise = drafter.propose, drafter.summarise
@@ -113,7 +113,7 @@ def test_draft_logits_after_chunks_prefix_hits_and_accepted_drafts(headed, name,
 @pytest.mark.parametrize("setup", [INTERPRETED])
 def test_a_head_in_cuda_graphs(headed, setup):
     lm = check_head(headed("eagle3-llama"), setup, [tokens(3, 0), tokens(4, 1)])
-    assert lm._engine.feature(Speculator).drafter.graphs
+    assert lm._engine.extension(Speculator).drafter.graphs
 
 
 @pytest.mark.parametrize("setup", [OVERLAPPING, GPU_FLOAT32])

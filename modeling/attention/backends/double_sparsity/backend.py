@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from modeling import checks
-from modeling.arrays import ceil_div, ranges, running_total, upload
+from modeling.arrays import ceil_div, cumsum_from_zero, ranges, upload
 from modeling.attention import AttentionInputs, AttentionSpec, ForwardBatch, LayerState, Plan, Spec, StatePart, copied
 from modeling.attention.backends.approximate import Approximate, CacheWrite
 from modeling.attention.backends.double_sparsity.channels import TYPES, ChannelFile
@@ -98,7 +98,7 @@ class DoubleSparsity(Approximate):
     def _plan(self, spec: AttentionSpec, batch: ForwardBatch, into: SparsityPlan | None) -> SparsityPlan:
         q_lens, kv_lens, table = batch.q_lens_host, batch.kv_lens_host, batch.table
         sparse = (batch.decode_steps() >= 0) & (kv_lens >= self._threshold)
-        queries = np.stack([running_total(q_lens)[:-1], kv_lens * sparse, table.starts_host], 1).astype(np.int32)
+        queries = np.stack([cumsum_from_zero(q_lens)[:-1], kv_lens * sparse, table.starts_host], 1).astype(np.int32)
         queries = queries if batch.static else queries[sparse]
         spans = np.zeros((q_lens.sum(), 2), np.int32)
         spans[queries[:, 0]] = self._splits * np.stack([np.arange(len(queries)), queries[:, 1] > 0], 1)

@@ -76,6 +76,6 @@ class Dense(Backend[AttentionSpec]):
     def run(self, spec: AttentionSpec, inputs: AttentionInputs, state: LayerState, plan: DensePlan) -> Tensor:
         rotary = None
         if spec.rotary and plan.frequencies is not None:
-            rotary = Rotary(plan.frequencies, spec.rotary.amplitude, spec.rotary.adjacent, spec.rotary.offset)
+            rotary = Rotary(plan.frequencies, spec.rotary.mscale, spec.rotary.adjacent, spec.rotary.offset)
         q = apply_rope_and_store(*inputs[:3], state["keys"], state["values"], plan.positions, plan.slots, rotary)
         return plan.wrapper.run(q, (state["keys"], state["values"]))

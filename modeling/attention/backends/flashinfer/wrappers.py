@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modeling.arrays import Array, ceil_div, ranges, running_total
+from modeling.arrays import Array, ceil_div, cumsum_from_zero, ranges
 from modeling.attention import ForwardBatch, PageTable
 
 WORKSPACE_BYTES = 256 << 20
@@ -31,7 +31,7 @@ def visible_pages(batch: ForwardBatch, table: PageTable, window: int | None) -> 
     lengths = kv_lens - first * size
     counts = ceil_div(lengths, size)
     pages: Array = table.pages_host[ranges(table.starts_host + first, counts)]
-    arrays = (running_total(q_lens), running_total(counts), pages, (lengths - 1) % size + 1, lengths)
+    arrays = (cumsum_from_zero(q_lens), cumsum_from_zero(counts), pages, (lengths - 1) % size + 1, lengths)
     return Pages(*(torch.from_numpy(array.astype(np.int32)).pin_memory() for array in arrays))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modeling.arrays import Array, ceil_div, running_total, spread
+from modeling.arrays import Array, ceil_div, cumsum_from_zero, segment_indices
 from modeling.attention import Plan, copied, matched
 from modeling.attention.backends.flat_paged.config import FlatPagedConfig
 
@@ -68,7 +68,7 @@ class MetadataProcessor:
     def process(
         self, q_lens: Array, kv_lens: Array, pages: Array, starts: Array, page_size: int, window: int | None
     ) -> tuple[list[PromptMetadata], DecodeMetadata | None]:
-        offsets = running_total(q_lens)
+        offsets = cumsum_from_zero(q_lens)
         cached = kv_lens - q_lens
         first = np.maximum(cached - window + 1, 0) // page_size if window else np.zeros_like(cached)
         # From here on, a request begins with the first page that it can see.
@@ -88,7 +88,7 @@ class MetadataProcessor:
         )
         offsets, q_lens, cached, starts = columns[:, np.minimum(np.arange(count), requests - 1), None]
         query, block = np.arange(height), np.minimum(np.arange(blocks), ceil_div(cached, page_size) - 1)
-        real = (query < q_lens) & (np.arange(count) < requests)[:, None]
+        not_padding = (query < q_lens) & (np.arange(count) < requests)[:, None]
 
         kernel_window = window if window and self.config.kernel_applies_window(height, blocks) else None
         bias = None
@@ -100,7 +100,7 @@ class MetadataProcessor:
         tokens = offsets + np.minimum(query, q_lens - 1)
         return PromptMetadata(
             tokens=torch.from_numpy(tokens),
-            targets=torch.from_numpy(np.where(real, tokens, spare)),
+            targets=torch.from_numpy(np.where(not_padding, tokens, spare)),
             block_list=torch.from_numpy(pages[starts + block].astype(np.int64)),
             context_lens=torch.from_numpy(cached[:, 0].copy()),
             attn_bias=bias,
@@ -109,7 +109,7 @@ class MetadataProcessor:
 
     def _decode(self, columns: Array, pages: Array, page_size: int, window: int | None, spare: int) -> DecodeMetadata:
         offsets, _, position, starts = columns
-        group, block = spread(position // page_size + 1)
+        group, block = segment_indices(position // page_size + 1)
         count, _, blocks = self.config.decode_bucket(len(offsets), len(group))
         groups = _padded(group, blocks, -1)
         distances = _padded(block * page_size - position[group], blocks, 0)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from modeling.arrays import Array, ceil_div, running_total, spread, upload
+from modeling.arrays import Array, ceil_div, cumsum_from_zero, segment_indices, upload
 from modeling.attention import ForwardBatch, PageTable
 
 QUERY_TILE = 256
@@ -45,13 +45,13 @@ def cut_into_tokens(
     for request, (new, length) in enumerate(zip(batch.q_lens_host.tolist(), batch.kv_lens_host.tolist(), strict=True)):
         positions = np.arange(max(length - new - window + 1, 0) if window else 0, length)[None]
         slots = upload(table.slots_host(np.array(request), positions), batch.device)
-        places = upload(positions, batch.device)[None]
+        indices = upload(positions, batch.device)[None]
         for end in range(positions.size - new + 1, positions.size + 1):
             token = len(blocks)
             stop = end if last is None else int(last[token] - positions[0, 0]) + 1
             keys = slice(max(end - window, 0) if window else 0, stop)
-            q_position, last_key = places[..., end - 1 : end], places[..., stop - 1 : stop]
-            blocks.append(Block(tokens[:, token : token + 1], slots[:, keys], q_position, places[..., keys], last_key))
+            q_position, last_key = indices[..., end - 1 : end], indices[..., stop - 1 : stop]
+            blocks.append(Block(tokens[:, token : token + 1], slots[:, keys], q_position, indices[..., keys], last_key))
     return blocks
 
 
@@ -60,8 +60,8 @@ def cut_into_blocks(
 ) -> list[Block]:
     """`last` is the batch's `last_visible`, for a step with bidirectional blocks."""
     q_lens, kv_lens = batch.q_lens_host, batch.kv_lens_host
-    request, tile = spread(ceil_div(q_lens, QUERY_TILE))
-    token = running_total(q_lens)[request] + tile * QUERY_TILE
+    request, tile = segment_indices(ceil_div(q_lens, QUERY_TILE))
+    token = cumsum_from_zero(q_lens)[request] + tile * QUERY_TILE
     count = np.minimum(q_lens[request] - tile * QUERY_TILE, QUERY_TILE)
     position = (kv_lens - q_lens)[request] + tile * QUERY_TILE
     first_key = np.maximum(position - window + 1, 0) if window else np.zeros_like(position)

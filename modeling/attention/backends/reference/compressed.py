@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from modeling.arrays import Array, ranges, running_total, spread, upload
+from modeling.arrays import Array, cumsum_from_zero, ranges, segment_indices, upload
 from modeling.attention import ForwardBatch, LayerState, Plan, RotarySpec, copied, matched, rebound
 from modeling.attention.backends.indexer import IndexerBackend, VisiblePlan, int32, plan_visible
 from modeling.attention.specs.compressed import CompressedInputs, CompressedSpec, Pooling
@@ -14,7 +14,7 @@ from modeling.kernels.reference.norm_rope import Scatter
 from modeling.kernels.reference.sparse_attention import Window
 
 
-class Strip(NamedTuple):
+class WindowCopy(NamedTuple):
     """A prefill's copy of the sliding windows. A chunk would overwrite the ring buffer before its queries read it.
 
     The copy has `length` rows: each request's old window, and then its new tokens.
@@ -22,18 +22,18 @@ class Strip(NamedTuple):
 
     length: int
     old_slots: Tensor
-    old_places: Tensor
+    old_offsets: Tensor
     kept_slots: Tensor
-    kept_places: Tensor
+    kept_offsets: Tensor
 
 
 class WindowPlan(Plan):
-    """For each token: its row in the rings or the strip, and the first row of its window."""
+    """For each token: its row in the ring buffers or the `WindowCopy`, and the first row of its window."""
 
     positions: Tensor = copied()
     slots: Tensor = copied()
     starts: Tensor = copied()
-    strip: Strip | None = rebound()
+    window_copy: WindowCopy | None = rebound()
 
 
 class Groups(Plan):
@@ -55,17 +55,19 @@ class CompressedPlan(Plan):
 def _plan_window(batch: ForwardBatch, size: int) -> WindowPlan:
     rings, positions = batch.rows * size, batch.positions
     if batch.decode:
-        return WindowPlan(positions=positions, slots=rings + positions % size, starts=rings, strip=None)
+        return WindowPlan(positions=positions, slots=rings + positions % size, starts=rings, window_copy=None)
     new, end = batch.q_lens_host, batch.kv_lens_host
     first = end - new
     old, kept = np.minimum(first, size - 1), np.minimum(new, size)
-    bounds = running_total(old + new)
+    bounds = cumsum_from_zero(old + new)
     shift = bounds[1:] - end
 
-    def ring_and_strip(starts: Array, counts: Array) -> tuple[Tensor, Tensor]:
-        request, position = spread(counts)[0], ranges(starts, counts)
-        owner, age, place = upload(np.stack([request, position % size, position + shift[request]]), batch.device)
-        return rings[owner] + age, place
+    def ring_and_copy_offsets(starts: Array, counts: Array) -> tuple[Tensor, Tensor]:
+        request, position = segment_indices(counts)[0], ranges(starts, counts)
+        owner, ring_offset, offset = upload(
+            np.stack([request, position % size, position + shift[request]]), batch.device
+        )
+        return rings[owner] + ring_offset, offset
 
     position = ranges(first, new)
     token_shift = np.repeat(shift, new)
@@ -73,21 +75,23 @@ def _plan_window(batch: ForwardBatch, size: int) -> WindowPlan:
         positions=positions,
         slots=int32(position + token_shift),
         starts=int32(np.maximum(position - size + 1, 0) + token_shift),
-        strip=Strip(int(bounds[-1]), *ring_and_strip(first - old, old), *ring_and_strip(end - kept, kept)),
+        window_copy=WindowCopy(
+            int(bounds[-1]), *ring_and_copy_offsets(first - old, old), *ring_and_copy_offsets(end - kept, kept)
+        ),
     )
 
 
 def _plan_groups(batch: ForwardBatch, ratio: int, span: int) -> Groups:
     new, ends = batch.q_lens_host, batch.kv_lens_host
     firsts = ends - new
-    request, index = spread((ends - 1) // ratio - firsts // ratio + span)
+    request, index = segment_indices((ends - 1) // ratio - firsts // ratio + span)
     first, end = firsts[request], ends[request]
     entry = first // ratio + index
     opens_at, closes_at = np.maximum(entry + 1 - span, 0) * ratio, (entry + 1) * ratio
     position, closes = np.maximum(opens_at, first), closes_at <= end
     columns = {
         "request": request,
-        "token": running_total(new)[request] + position - first,
+        "token": cumsum_from_zero(new)[request] + position - first,
         "count": np.minimum(closes_at, end) - position,
         "position": position,
         "entry": entry,
@@ -133,12 +137,12 @@ class Compressed(IndexerBackend[CompressedSpec]):
     def _advance_window(
         self, spec: CompressedSpec, inputs: CompressedInputs, rings: Tensor, plan: WindowPlan
     ) -> Window:
-        strip, rope = plan.strip, self.rope_params(spec.rotary, rings.device)
-        vectors = rings.new_empty(strip.length, spec.size) if strip else rings
+        window_copy, rope = plan.window_copy, self.rope_params(spec.rotary, rings.device)
+        vectors = rings.new_empty(window_copy.length, spec.size) if window_copy else rings
         self.norm_rope(inputs.kv[:, None], plan.positions, rope, spec.eps, inputs.kv_norm, Scatter(vectors, plan.slots))
-        if strip:
-            vectors.index_copy_(0, strip.old_places, rings.index_select(0, strip.old_slots))
-            rings.index_copy_(0, strip.kept_slots, vectors.index_select(0, strip.kept_places))
+        if window_copy:
+            vectors.index_copy_(0, window_copy.old_offsets, rings.index_select(0, window_copy.old_slots))
+            rings.index_copy_(0, window_copy.kept_slots, vectors.index_select(0, window_copy.kept_offsets))
         return Window(vectors, plan.starts, plan.positions, spec.window)
 
     def _compress(

@@ -32,7 +32,7 @@ def plan_rope(rotary: RotarySpec | None, batch: ForwardBatch, backend: Backend) 
     positions = batch.positions
     if rotary.axes and batch.images.rope_positions is not None:
         positions = batch.images.rope_positions[list(rotary.axes)].T
-    return cos_sin(positions, frequencies, rotary.amplitude, rotary.adjacent, rotary.offset)
+    return cos_sin(positions, frequencies, rotary.mscale, rotary.adjacent, rotary.offset)
 
 
 def _single_token_slots(batch: ForwardBatch, table: PageTable, window: int | None) -> slice | Tensor:

@@ -35,13 +35,13 @@ class Indexed(IndexerBackend[IndexedSpec]):
         self.norm_rope(new[:, None], plan.visible.positions, rope, to=to)
 
     def _attend(self, spec: IndexedSpec, inputs: LatentInputs, entries: Entries, plan: IndexedPlan) -> Tensor:
-        q, latent, rotary_key, expansion = inputs
+        q, latent, rotary_key, kv_b_weight = inputs
         nope_dim, rotary, positions = spec.latent.nope_dim, spec.latent.rotary, plan.visible.positions
         self._store(torch.cat([latent, rotary_key], 1), replace(rotary, offset=spec.latent.rank), entries.cache, plan)
-        absorbed = torch.bmm(q[..., :nope_dim].transpose(0, 1), expansion[:, :nope_dim]).transpose(0, 1)
+        absorbed = torch.bmm(q[..., :nope_dim].transpose(0, 1), kv_b_weight[:, :nope_dim]).transpose(0, 1)
         q_rope = self.norm_rope(q[..., nope_dim:], positions, self.rope_params(rotary, q.device))
-        mixed = self.attend(absorbed, q_rope, None, entries, spec.latent.scale, None)
-        return torch.bmm(mixed.transpose(0, 1), expansion[:, nope_dim:].mT).transpose(0, 1)
+        attn_output = self.attend(absorbed, q_rope, None, entries, spec.latent.scale, None)
+        return torch.bmm(attn_output.transpose(0, 1), kv_b_weight[:, nope_dim:].mT).transpose(0, 1)
 
 
 class ReusedIndex(Indexed):

@@ -26,7 +26,7 @@ class Latent(LatentBackend):
 
     def plan_write(self, spec: LatentSpec, batch: ForwardBatch) -> Write:
         frequencies = self.constant(spec.rotary.frequencies, batch.device)
-        rope = cos_sin(batch.positions, frequencies, spec.rotary.amplitude, spec.rotary.adjacent, 0)
+        rope = cos_sin(batch.positions, frequencies, spec.rotary.mscale, spec.rotary.adjacent, 0)
         return Write(slots=batch.table.slots.long(), cos_sin=rope)
 
     def plan_absorbed(self, spec: LatentSpec, batch: ForwardBatch) -> Blocks:
@@ -41,22 +41,22 @@ class Latent(LatentBackend):
         return apply_rope(inputs.q[..., spec.nope_dim :], plan.cos_sin)
 
     def absorbed(
-        self, spec: LatentSpec, q_nope: Tensor, q_rope: Tensor, expansion: Tensor, latents: Tensor, plan: Blocks
+        self, spec: LatentSpec, q_nope: Tensor, q_rope: Tensor, kv_b_weight: Tensor, latents: Tensor, plan: Blocks
     ) -> Tensor:
         def per_head(x: Tensor, weight: Tensor) -> Tensor:
             if spec.invariant:
                 return torch.stack([torch.bmm(token[:, None].clone(), weight)[:, 0] for token in x.contiguous()])
             return torch.einsum("thi,hio->tho", x, weight)
 
-        q = torch.cat([per_head(q_nope, expansion[:, : spec.nope_dim]), q_rope], -1)
-        mixed = q.new_empty(*q.shape[:2], spec.rank)
+        q = torch.cat([per_head(q_nope, kv_b_weight[:, : spec.nope_dim]), q_rope], -1)
+        attn_output = q.new_empty(*q.shape[:2], spec.rank)
         for block in plan.blocks:
             # All heads read the same keys, so they become more queries of a single head.
             rows = q[block.tokens].flatten(1, 2)[:, :, None]
             stored = gather(latents, block.slots, q.dtype)[:, :, None]
             out = attend(rows, stored, stored, block.visible(None).repeat_interleave(spec.heads, 1), spec.scale)
-            mixed[block.tokens] = out[:, :, 0, : spec.rank].unflatten(1, (-1, spec.heads))
-        return per_head(mixed, expansion[:, spec.nope_dim :].mT)
+            attn_output[block.tokens] = out[:, :, 0, : spec.rank].unflatten(1, (-1, spec.heads))
+        return per_head(attn_output, kv_b_weight[:, spec.nope_dim :].mT)
 
     def dense(self, spec: AttentionSpec, q: Tensor, keys: Tensor, values: Tensor, plan: list[Block]) -> Tensor:
         out = q.new_empty(*q.shape[:2], spec.value_dim)

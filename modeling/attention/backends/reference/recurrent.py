@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from modeling.arrays import Array, running_total, upload
+from modeling.arrays import Array, cumsum_from_zero, upload
 from modeling.attention import Backend, ForwardBatch, LayerState, Plan, rebound
 from modeling.attention.specs.conv import ConvInputs, ConvSpec
 from modeling.attention.specs.gated_delta import GatedDeltaInputs, GatedDeltaSpec, KDASpec
@@ -62,17 +62,17 @@ class _RecurrentBackend(Backend):
         return []
 
     def plan(self, spec: Any, batch: ForwardBatch, into: GroupsPlan | None = None) -> GroupsPlan:
-        q_lens, starts = batch.q_lens_host, running_total(batch.q_lens_host)
+        q_lens, starts = batch.q_lens_host, cumsum_from_zero(batch.q_lens_host)
 
         def group(requests: Array) -> Group:
             lengths = q_lens[requests, None]
-            place = np.arange(lengths.max())
+            offset = np.arange(lengths.max())
             fields = (
                 (batch.kv_lens_host > q_lens)[requests, None, None],
-                starts[requests, None] + np.minimum(place, lengths - 1),
-                (place < lengths)[..., None],
+                starts[requests, None] + np.minimum(offset, lengths - 1),
+                (offset < lengths)[..., None],
                 (lengths + np.arange(spec.conv_kernel - 1))[..., None],
-                np.flatnonzero(place < lengths),
+                np.flatnonzero(offset < lengths),
             )
             rows = batch.rows[upload(requests, batch.device)].long()
             return Group(rows, *(upload(field, batch.device) for field in fields))
@@ -86,13 +86,15 @@ class GatedDelta(_RecurrentBackend):
     def run(self, spec: GatedDeltaSpec, inputs: GatedDeltaInputs, state: LayerState, plan: GroupsPlan) -> Tensor:
         rule = channel_delta_rule if isinstance(spec, KDASpec) else delta_rule
         beta = inputs.b.float().sigmoid()[..., None]
-        steps = F.softplus(inputs.a.float() + inputs.a_bias)
-        log_decay = -inputs.log_rate.float().exp()[:, None] * steps.unflatten(1, (spec.value_heads, -1))
+        steps = F.softplus(inputs.a.float() + inputs.dt_bias)
+        log_decay = -inputs.A_log.float().exp()[:, None] * steps.unflatten(1, (spec.value_heads, -1))
         key_channels, repeats = spec.key_heads * spec.key_dim, spec.value_heads // spec.key_heads
-        out = inputs.mixed.new_empty(len(inputs.mixed), spec.value_heads, spec.value_dim)
+        out = inputs.conv_input.new_empty(len(inputs.conv_input), spec.value_heads, spec.value_dim)
         for group in plan.groups:
-            mixed = F.silu(causal_conv1d(group.after_history(state["history"], inputs.mixed), inputs.filters))
-            q, k, v = mixed.tensor_split([key_channels, 2 * key_channels], -1)
+            conv_input = F.silu(
+                causal_conv1d(group.after_history(state["history"], inputs.conv_input), inputs.conv_weight)
+            )
+            q, k, v = conv_input.tensor_split([key_channels, 2 * key_channels], -1)
             q, k = (l2_norm(x.unflatten(-1, (-1, spec.key_dim))).repeat_interleave(repeats, 2) for x in (q, k))
             gates = (x[group.tokens].where(group.real[..., None], 0) for x in (beta, log_decay))
             q, k, v, b, g = (x.transpose(1, 2) for x in (q, k, v.unflatten(-1, (-1, spec.value_dim)), *gates))
@@ -105,11 +107,11 @@ class GatedDelta(_RecurrentBackend):
 class Mamba2(_RecurrentBackend):
     def run(self, spec: Mamba2Spec, inputs: Mamba2Inputs, state: LayerState, plan: GroupsPlan) -> Tensor:
         steps = F.softplus(inputs.dt.float() + inputs.dt_bias).clamp(*spec.dt_limit)
-        rates = inputs.log_rate.exp()
-        out = inputs.mixed.new_empty(len(inputs.mixed), spec.heads, spec.head_dim)
+        rates = inputs.A_log.exp()
+        out = inputs.conv_input.new_empty(len(inputs.conv_input), spec.heads, spec.head_dim)
         for group in plan.groups:
-            seen = group.after_history(state["history"], inputs.mixed)
-            x, b, c = F.silu(causal_conv1d(seen, inputs.filters, inputs.bias)).split(spec.widths, -1)
+            seen = group.after_history(state["history"], inputs.conv_input)
+            x, b, c = F.silu(causal_conv1d(seen, inputs.conv_weight, inputs.bias)).split(spec.widths, -1)
             x, dt = x.unflatten(-1, (spec.heads, -1)), steps[group.tokens].where(group.real, 0)
             b, c = (tensor.unflatten(-1, (spec.groups, -1)) for tensor in (b, c))
             outputs, final_state = scan(x * dt[..., None], b, c, -rates * dt, group.initial_state(state["memory"]))
@@ -123,6 +125,6 @@ class Conv(_RecurrentBackend):
         gated = inputs.x * inputs.input_gate
         out = inputs.x.new_empty(inputs.x.shape)
         for group in plan.groups:
-            mixed = causal_conv1d(group.after_history(state["history"], gated), inputs.filters, inputs.bias)
-            group.scatter(mixed * inputs.output_gate[group.tokens], out)
+            conv_input = causal_conv1d(group.after_history(state["history"], gated), inputs.conv_weight, inputs.bias)
+            group.scatter(conv_input * inputs.output_gate[group.tokens], out)
         return out

@@ -4,11 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modeling.arrays import ceil_div, spread
+from modeling.arrays import ceil_div, segment_indices
 from modeling.attention import Backend, Capture, ForwardBatch, LayerState, Plan, copied, matched
 from modeling.attention.backends.reference.cross import slots_of, store_tiles
 from modeling.attention.backends.triton.dense import Dense
-from modeling.attention.backends.triton.work import SPLIT_GRAIN, work_items
+from modeling.attention.backends.triton.work import SPLIT_ALIGNMENT, work_items
 from modeling.attention.specs.cross import CrossAttentionInputs, CrossAttentionSpec
 from modeling.kernels.triton.attention import paged
 
@@ -50,15 +50,15 @@ class Cross(Backend[CrossAttentionSpec]):
         tile = paged.invariant_tile(*shape) if spec.dense.invariant else paged.choose_tile(*shape, one_token=split_up)
         spans = np.zeros((tokens, 2), np.int32)
         if split_up:
-            step = ceil_div(keys.clip(min=1), SPLITS * SPLIT_GRAIN) * SPLIT_GRAIN
+            step = ceil_div(keys.clip(min=1), SPLITS * SPLIT_ALIGNMENT) * SPLIT_ALIGNMENT
             spans[:, 0], spans[:, 1] = np.arange(tokens) * SPLITS, ceil_div(keys, step)
-            token, split = spread(spans[:, 1])
+            token, split = segment_indices(spans[:, 1])
             start, end = split * step[token], np.minimum((split + 1) * step[token], keys[token])
             count = np.ones_like(token)
         else:
             starts, lengths = encoder.runs()
             size = tile.rows // shape[0]
-            run, index = spread(ceil_div(lengths, size))
+            run, index = segment_indices(ceil_div(lengths, size))
             token, count = starts[run] + index * size, np.minimum(lengths[run] - index * size, size)
             start, end, split = 0 * token, keys[token], 0 * token - 1
         splits = SPLITS if split_up else 0

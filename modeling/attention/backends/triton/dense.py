@@ -5,7 +5,7 @@ from torch import Tensor
 
 from modeling.attention import AttentionInputs, AttentionSpec, Backend, Capture, ForwardBatch, LayerState, Plan
 from modeling.attention.backends import longrope
-from modeling.attention.backends.triton.work import Work, plan_whole, plan_work
+from modeling.attention.backends.triton.work import Work, plan_unsplit_work, plan_work
 from modeling.attention.plan import copied, matched
 from modeling.kernels.triton.attention import paged
 from modeling.kernels.triton.attention.prefill import attend_many
@@ -40,7 +40,7 @@ def _rotary(spec: AttentionSpec, plan: DensePlan) -> Rotary | None:
     if spec.rotary is None or plan.frequencies is None:
         return None
     rotary = spec.rotary
-    return Rotary(plan.frequencies, rotary.amplitude, rotary.adjacent, rotary.offset, plan.long, plan.axes)
+    return Rotary(plan.frequencies, rotary.mscale, rotary.adjacent, rotary.offset, plan.long, plan.axes)
 
 
 def _rope_positions(plan: DensePlan) -> Tensor:
@@ -83,7 +83,7 @@ class Dense(Backend[AttentionSpec]):
         blocks = batch.images.blocks_host if spec.bidirectional else None
         if spec.invariant:
             prefill_tile = decode_tile = paged.invariant_tile(group, size, self._dtype, device)
-            work = plan_whole(batch, table, spec.window, prefill_tile.rows // group, blocks)
+            work = plan_unsplit_work(batch, table, spec.window, prefill_tile.rows // group, blocks)
         elif into is not None and into.work.still_fits(batch, table):
             work, (prefill_tile, decode_tile) = into.work, into.tiles
         else:

@@ -9,7 +9,7 @@ from modeling.arrays import ceil_div
 from modeling.attention import AttentionSpec, Capture, ForwardBatch, LayerState, Plan, copied, matched
 from modeling.attention.backends.mla import LatentBackend
 from modeling.attention.backends.triton.dense import Dense, DensePlan
-from modeling.attention.backends.triton.work import Work, plan_whole, plan_work
+from modeling.attention.backends.triton.work import Work, plan_unsplit_work, plan_work
 from modeling.attention.specs.latent import LatentInputs, LatentSpec
 from modeling.kernels.triton.attention.mla import Tile, attend, choose_tile, per_head, write
 from modeling.kernels.triton.attention.paged import merge, new_partials
@@ -61,7 +61,7 @@ class Latent(LatentBackend):
         slots = max(gpu_info(batch.device).sms * tile.resident // ceil_div(spec.heads, tile.rows), 1)
         tokens = max(tile.rows // spec.heads, 1)
         if spec.invariant:
-            work = plan_whole(batch, batch.table, None, tokens)
+            work = plan_unsplit_work(batch, batch.table, None, tokens)
         else:
             work = plan_work(batch, batch.table, None, tokens, slots, share=tokens > 1)
         return Absorbed(pages=batch.table.pages, work=work, tile=tile)
@@ -70,15 +70,15 @@ class Latent(LatentBackend):
         return self._dense.plan(spec, batch)
 
     def write(self, spec: LatentSpec, inputs: LatentInputs, latents: Tensor, plan: Write) -> Tensor:
-        rotary = Rotary(plan.frequencies, spec.rotary.amplitude, spec.rotary.adjacent, 0)
+        rotary = Rotary(plan.frequencies, spec.rotary.mscale, spec.rotary.adjacent, 0)
         return write(inputs.q, inputs.latent, inputs.rotary_key, latents, plan.positions, plan.slots, rotary)
 
     def absorbed(
-        self, spec: LatentSpec, q_nope: Tensor, q_rope: Tensor, expansion: Tensor, latents: Tensor, plan: Absorbed
+        self, spec: LatentSpec, q_nope: Tensor, q_rope: Tensor, kv_b_weight: Tensor, latents: Tensor, plan: Absorbed
     ) -> Tensor:
-        q_absorbed = per_head(q_nope, expansion[:, : spec.nope_dim], spec.invariant)
-        mixed = self.attend(spec, q_absorbed, q_rope, latents, plan)
-        return per_head(mixed, expansion[:, spec.nope_dim :].mT, spec.invariant)
+        q_absorbed = per_head(q_nope, kv_b_weight[:, : spec.nope_dim], spec.invariant)
+        attn_output = self.attend(spec, q_absorbed, q_rope, latents, plan)
+        return per_head(attn_output, kv_b_weight[:, spec.nope_dim :].mT, spec.invariant)
 
     def attend(self, spec: LatentSpec, q: Tensor, q_rope: Tensor, latents: Tensor, plan: Absorbed) -> Tensor:
         """The mix of latents that each head's query [`q` | `q_rope`] asks for."""

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modeling.arrays import Array, ceil_div, running_total, spread
+from modeling.arrays import Array, ceil_div, cumsum_from_zero, segment_indices
 from modeling.attention import Backend, Capture, ForwardBatch, LayerState, Plan, copied, matched
 from modeling.attention.specs.conv import ConvInputs, ConvSpec
 from modeling.attention.specs.gated_delta import GatedDeltaInputs, GatedDeltaSpec, KDASpec
@@ -41,20 +41,20 @@ class _RecurrentBackend(Backend):
         return Capture.ALWAYS
 
     def plan(self, spec: Any, batch: ForwardBatch, into: ItemsPlan | None = None) -> ItemsPlan:
-        q_lens, starts = batch.q_lens_host, running_total(batch.q_lens_host)
+        q_lens, starts = batch.q_lens_host, cumsum_from_zero(batch.q_lens_host)
         has_initial_state = batch.kv_lens_host > q_lens
 
-        def items(request: Array, offset: Array | int = 0, room: int = 0) -> Array:
-            rows = np.zeros((max(len(request), room), ITEM_SIZE), np.int32)
+        def items(request: Array, offset: Array | int = 0, capacity: int = 0) -> Array:
+            rows = np.zeros((max(len(request), capacity), ITEM_SIZE), np.int32)
             columns = request, starts[request], offset, q_lens[request], has_initial_state[request]
-            for place, column in enumerate(columns):
-                rows[: len(request), place] = column
+            for idx, column in enumerate(columns):
+                rows[: len(request), idx] = column
             return rows
 
         single = (q_lens == 1) & (batch.decode or not batch.static)
-        request, index = spread(ceil_div(q_lens, BLOCK) * ~single)
-        room = len(batch.positions) // BLOCK + len(q_lens) if batch.static and not batch.decode else 0
-        lists = items(np.flatnonzero(single)), items(np.flatnonzero(~single)), items(request, index * BLOCK, room)
+        request, index = segment_indices(ceil_div(q_lens, BLOCK) * ~single)
+        capacity = len(batch.positions) // BLOCK + len(q_lens) if batch.static and not batch.decode else 0
+        lists = items(np.flatnonzero(single)), items(np.flatnonzero(~single)), items(request, index * BLOCK, capacity)
         return ItemsPlan(
             linear_state_indices=batch.rows,
             items=torch.from_numpy(np.concatenate(lists)),
@@ -69,17 +69,18 @@ class GatedDelta(_RecurrentBackend):
         return too_large + super().unsupported(spec, device, dtype)
 
     def run(self, spec: GatedDeltaSpec, inputs: GatedDeltaInputs, state: LayerState, plan: ItemsPlan) -> Tensor:
-        mixed, rows = inputs.mixed, plan.linear_state_indices
+        conv_input, rows = inputs.conv_input, plan.linear_state_indices
         heads = delta_rule.Heads(spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim)
-        gates = delta_rule.Gates(inputs.b, inputs.a, inputs.a_bias, inputs.log_rate)
+        gates = delta_rule.Gates(inputs.b, inputs.a, inputs.dt_bias, inputs.A_log)
         kda = isinstance(spec, KDASpec)
-        qkv, out = mixed.new_empty(mixed.shape), mixed.new_empty(len(mixed), spec.value_heads, spec.value_dim)
+        qkv = conv_input.new_empty(conv_input.shape)
+        out = conv_input.new_empty(len(conv_input), spec.value_heads, spec.value_dim)
         singles, requests, blocks = plan.lists()
         if len(singles):
-            delta_rule.causal_conv1d(mixed, inputs.filters, state["history"], qkv, singles, rows, heads, 1)
+            delta_rule.causal_conv1d(conv_input, inputs.conv_weight, state["history"], qkv, singles, rows, heads, 1)
             delta_rule.token_scan(qkv, gates, state["memory"], out, singles, rows, heads, kda)
         if len(requests):
-            delta_rule.causal_conv1d(mixed, inputs.filters, state["history"], qkv, blocks, rows, heads, BLOCK)
+            delta_rule.causal_conv1d(conv_input, inputs.conv_weight, state["history"], qkv, blocks, rows, heads, BLOCK)
             if kda:
                 delta_rule.token_scan(qkv, gates, state["memory"], out, requests, rows, heads, kda)
             else:
@@ -94,14 +95,15 @@ class Mamba2(_RecurrentBackend):
 
     def run(self, spec: Mamba2Spec, inputs: Mamba2Inputs, state: LayerState, plan: ItemsPlan) -> Tensor:
         singles, requests, blocks = plan.lists()
-        mixed, rows = inputs.mixed, plan.linear_state_indices
-        steps = mamba2.Steps(inputs.dt, inputs.dt_bias, inputs.log_rate, inputs.skip, spec.dt_limit)
-        xbc, out = mixed.new_empty(mixed.shape), mixed.new_empty(len(mixed), spec.heads, spec.head_dim)
+        conv_input, rows = inputs.conv_input, plan.linear_state_indices
+        steps = mamba2.Steps(inputs.dt, inputs.dt_bias, inputs.A_log, inputs.skip, spec.dt_limit)
+        xbc = conv_input.new_empty(conv_input.shape)
+        out = conv_input.new_empty(len(conv_input), spec.heads, spec.head_dim)
         if len(singles):
-            convolve(mixed, inputs.filters, inputs.bias, state["history"], xbc, singles, rows, 1)
+            convolve(conv_input, inputs.conv_weight, inputs.bias, state["history"], xbc, singles, rows, 1)
             mamba2.state_update(xbc, steps, state["memory"], out, singles, rows, spec.groups)
         if len(requests):
-            convolve(mixed, inputs.filters, inputs.bias, state["history"], xbc, blocks, rows, BLOCK)
+            convolve(conv_input, inputs.conv_weight, inputs.bias, state["history"], xbc, blocks, rows, BLOCK)
             mamba2.chunked_scan(xbc, steps, state["memory"], out, requests, rows, spec.groups)
         return out
 
@@ -113,5 +115,5 @@ class Conv(_RecurrentBackend):
         gates = (inputs.input_gate, inputs.output_gate)
         for items, tokens in ((singles, 1), (blocks, BLOCK)):
             if len(items):
-                convolve(inputs.x, inputs.filters, inputs.bias, state["history"], out, items, rows, tokens, gates)
+                convolve(inputs.x, inputs.conv_weight, inputs.bias, state["history"], out, items, rows, tokens, gates)
         return out

@@ -6,11 +6,11 @@ For a static batch each list is padded to a bound that depends only on the batch
 import numpy as np
 import torch
 
-from modeling.arrays import Array, ceil_div, ranges, running_total, spread
+from modeling.arrays import Array, ceil_div, cumsum_from_zero, ranges, segment_indices
 from modeling.attention import ForwardBatch, PageTable, Plan, copied, matched, rebound
 from modeling.kernels.triton.attention.paged import BIDIRECTIONAL, ITEM_FIELDS
 
-SPLIT_GRAIN = 64
+SPLIT_ALIGNMENT = 64
 """Key ranges are cut at multiples of this."""
 MAX_SPLITS = 64
 SHARED_GROUPS = 16
@@ -35,7 +35,7 @@ class Work(Plan):
         if (table.starts_host.tobytes(), batch.q_lens_host.tobytes()) != (starts.tobytes(), q_lens.tobytes()):
             return False
         growth = batch.kv_lens_host - lengths
-        return growth.min() >= 0 and growth.max() < SPLIT_GRAIN // 2
+        return growth.min() >= 0 and growth.max() < SPLIT_ALIGNMENT // 2
 
     def lists(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
         """The work items of prefill, of decode and of shared prefixes; and each token's span of partial results."""
@@ -44,13 +44,13 @@ class Work(Plan):
         return parts[0], parts[1], parts[2], parts[3].view(-1, 2)[:tokens]
 
 
-def work_items(room: int | None, **columns: Array | int) -> Array:
-    """Rows of ITEM_FIELDS, padded to `room`, with the longest first so that short ones fill the last wave.
+def work_items(capacity: int | None, **columns: Array | int) -> Array:
+    """Rows of ITEM_FIELDS, padded to `capacity`, with the longest first so that short ones fill the last wave.
 
     Lengths count in whole blocks. That keeps a request's tiles together, and they find its keys in the L2 cache.
     """
-    lengths = ceil_div(columns["key_end"] - columns["key_start"], 2 * SPLIT_GRAIN)
-    items = np.zeros((len(lengths) if room is None else room, len(ITEM_FIELDS)), np.int32)
+    lengths = ceil_div(columns["key_end"] - columns["key_start"], 2 * SPLIT_ALIGNMENT)
+    items = np.zeros((len(lengths) if capacity is None else capacity, len(ITEM_FIELDS)), np.int32)
     for name, column in columns.items():
         items[: len(lengths), ITEM_FIELDS.index(name)] = column
     items[: len(lengths)] = items[np.argsort(-lengths, kind="stable")]
@@ -71,11 +71,11 @@ def _cut_at_blocks(starts: Array, blocks: Array) -> tuple[Array, Array, Array, A
 def _prefill(
     batch: ForwardBatch, table: PageTable, chosen: Array, window: int | None, tile: int, blocks: Array | None
 ) -> Array:
-    q_lens, starts = batch.q_lens_host, running_total(batch.q_lens_host)
+    q_lens, starts = batch.q_lens_host, cumsum_from_zero(batch.q_lens_host)
     whole = (np.arange(len(q_lens)), starts[:-1], q_lens, np.zeros(len(q_lens), bool))
-    owners, first, lengths, in_block = whole if blocks is None else _cut_at_blocks(starts, blocks)
-    run, index = spread(ceil_div(lengths, tile) * chosen[owners])
-    request, token, left = owners[run], first[run] + index * tile, lengths[run] - index * tile
+    run_requests, first, lengths, in_block = whole if blocks is None else _cut_at_blocks(starts, blocks)
+    run, index = segment_indices(ceil_div(lengths, tile) * chosen[run_requests])
+    request, token, left = run_requests[run], first[run] + index * tile, lengths[run] - index * tile
     position, count = (batch.kv_lens_host - starts[1:])[request] + token, np.minimum(left, tile)
     key_start, key_end = _first_key(position, window), position + np.where(in_block[run], left, count)
     if window is None:  # Its position then matters only to the causal mask, so any kernel serves it.
@@ -99,9 +99,11 @@ def _shared(batch: ForwardBatch, table: PageTable, tile: int) -> tuple[Array, Ar
     best = np.argsort((1 - batch.shared.counts) * batch.shared.lengths, kind="stable")[:SHARED_GROUPS]
     first, counts, lengths = (column[best] for column in batch.shared)
     tiles, requests = ceil_div(counts, tile), len(batch.q_lens_host)
-    step = ceil_div(lengths, np.clip(SHARED_GROUPS // tiles.sum(), 1, SHARED_SPLITS) * SPLIT_GRAIN) * SPLIT_GRAIN
+    step = (
+        ceil_div(lengths, np.clip(SHARED_GROUPS // tiles.sum(), 1, SHARED_SPLITS) * SPLIT_ALIGNMENT) * SPLIT_ALIGNMENT
+    )
     splits = ceil_div(lengths, step)
-    group, index = spread(tiles * splits)
+    group, index = segment_indices(tiles * splits)
     offset, split = index // splits[group] * tile, index % splits[group]
     items = work_items(
         requests // tile + SHARED_GROUPS if batch.static else None,
@@ -113,13 +115,13 @@ def _shared(batch: ForwardBatch, table: PageTable, tile: int) -> tuple[Array, Ar
         key_end=np.minimum((split + 1) * step[group], lengths[group]),
         split=split,
     )
-    covered, taken = np.zeros((2, requests), np.int64)
+    covered, shared_splits = np.zeros((2, requests), np.int64)
     members = ranges(first, counts)
-    covered[members], taken[members] = np.repeat(lengths, counts), np.repeat(splits, counts)
-    return items, covered, taken
+    covered[members], shared_splits[members] = np.repeat(lengths, counts), np.repeat(splits, counts)
+    return items, covered, shared_splits
 
 
-def plan_whole(
+def plan_unsplit_work(
     batch: ForwardBatch, table: PageTable, window: int | None, tile: int, blocks: Array | None = None
 ) -> Work:
     """Work for `deterministic=True`: only prefill items, with no split or shared keys, so no batch changes a result."""
@@ -147,40 +149,40 @@ def plan_work(
     # Each token of a verification is attended as one that decodes, so that its keys can be split over the GPU.
     single = (q_lens == 1) & (batch.decode or not batch.static) | batch.verify
     prefill = no_items if batch.decode or batch.verify else _prefill(batch, table, ~single, window, tile, blocks)
-    requests, place = spread(q_lens * single)
+    requests, offset = segment_indices(q_lens * single)
     if not len(requests):
         return Work(packed=torch.from_numpy(prefill), sizes=(len(prefill), 0, 0, 0), partial_rows=0, planned=planned)
 
-    token, end = running_total(q_lens)[requests] + place, (kv_lens - q_lens)[requests] + place + 1
+    token, end = cumsum_from_zero(q_lens)[requests] + offset, (kv_lens - q_lens)[requests] + offset + 1
     shared = no_items
-    start, taken = _first_key(end - 1, window), np.zeros_like(end)
+    start, shared_splits = _first_key(end - 1, window), np.zeros_like(end)
     if share and batch.shared is not None and window is None:
-        shared, start, taken = _shared(batch, table, tile)
+        shared, start, shared_splits = _shared(batch, table, tile)
 
     # Split long requests until the GPU is full. Each is cut evenly, so there are at most requests + slots items.
     keys = end - start
     slots = min(slots, MAX_SPLITS * len(requests))
     even = ceil_div(int(keys.sum()), slots)
-    step = ceil_div(keys, np.maximum(keys // even, 1) * SPLIT_GRAIN) * SPLIT_GRAIN
+    step = ceil_div(keys, np.maximum(keys // even, 1) * SPLIT_ALIGNMENT) * SPLIT_ALIGNMENT
     splits = ceil_div(keys, step)
-    partial = np.where(splits + taken > 1, splits + taken, 0)
-    owner, split = spread(splits)
-    room = len(requests) + slots
+    partial = np.where(splits + shared_splits > 1, splits + shared_splits, 0)
+    request, split = segment_indices(splits)
+    capacity = len(requests) + slots
     decode = work_items(
-        room if batch.static else None,
-        token=token[owner],
+        capacity if batch.static else None,
+        token=token[request],
         count=1,
-        position=end[owner] - 1,
-        page_start=table.starts_host[requests[owner]],
-        key_start=start[owner] + split * step[owner],
-        key_end=np.minimum(start[owner] + (split + 1) * step[owner], end[owner]),
-        split=np.where(partial[owner] > 0, split + taken[owner], -1),
-        last=split + 1 == splits[owner],
+        position=end[request] - 1,
+        page_start=table.starts_host[requests[request]],
+        key_start=start[request] + split * step[request],
+        key_end=np.minimum(start[request] + (split + 1) * step[request], end[request]),
+        split=np.where(partial[request] > 0, split + shared_splits[request], -1),
+        last=split + 1 == splits[request],
     )
 
     tokens, per_item = int(token[-1]) + 1, len(ITEM_FIELDS) // 2
     spans = np.zeros((ceil_div(tokens, per_item) * per_item, 2), np.int32)
-    spans[token, 0], spans[token, 1] = running_total(partial)[:-1], partial
-    partial_rows = room + bool(len(shared)) * len(requests) * SHARED_SPLITS if batch.static else int(partial.sum())
+    spans[token, 0], spans[token, 1] = cumsum_from_zero(partial)[:-1], partial
+    partial_rows = capacity + bool(len(shared)) * len(requests) * SHARED_SPLITS if batch.static else int(partial.sum())
     packed = np.concatenate([prefill, decode, shared, spans.reshape(-1, len(ITEM_FIELDS))])
     return Work(torch.from_numpy(packed), (len(prefill), len(decode), len(shared), tokens), partial_rows, planned)

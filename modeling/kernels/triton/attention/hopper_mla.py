@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_a
 
 from modeling.kernels.triton.attention.paged import FIELDS
 from modeling.kernels.triton.gluon_names import async_load, barrier
-from modeling.kernels.triton.launch import LOG2E, await_inputs
+from modeling.kernels.triton.launch import LOG2E, pdl_wait
 
 SHARED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
 LOADED = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0]))
@@ -20,10 +20,10 @@ OUTPUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 256, 16]))
 
 
 @gluon.jit
-def _fetch(tile, rows, live):
-    """Start to copy a row from each of the pointers `rows` into `tile`. Rows that are not `live` become zeros."""
+def _fetch(tile, rows, valid):
+    """Start to copy a row from each of the pointers `rows` into `tile`. Rows that are not `valid` become zeros."""
     channel = gl.arange(0, tile.shape[1], gl.SliceLayout(0, LOADED))
-    async_load(tile, rows[:, None] + channel[None, :], live[:, None])
+    async_load(tile, rows[:, None] + channel[None, :], valid[:, None])
 
 
 @gluon.jit
@@ -46,7 +46,7 @@ def attend_pipelined(
     key_start, key_end, split = gl.load(item + 4), gl.load(item + 5), gl.load(item + 6)
     key = key_start + gl.arange(0, KEYS, gl.SliceLayout(1, LOADED))
     page = gl.load(pages + key // PAGE, key < key_end, 0)
-    await_inputs(PDL)
+    pdl_wait(PDL)
     if count == 0:
         return
 
@@ -56,18 +56,18 @@ def attend_pipelined(
     latent = gl.allocate_shared_memory(dtype, [2, KEYS, RANK], SHARED)
     rotary_key = gl.allocate_shared_memory(dtype, [2, KEYS, ROTARY], SHARED)
     staged_weights = gl.allocate_shared_memory(dtype, [ROWS, KEYS], SHARED)
-    first_place = first_token.to(gl.int64) * HEADS
+    first_offs = first_token.to(gl.int64) * HEADS
     loaded_row = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, LOADED))
-    _fetch(query, q + (first_place + loaded_row) * RANK, loaded_row < count * HEADS)
-    _fetch(rope_query, q_rope + (first_place + loaded_row) * ROTARY, loaded_row < count * HEADS)
+    _fetch(query, q + (first_offs + loaded_row) * RANK, loaded_row < count * HEADS)
+    _fetch(rope_query, q_rope + (first_offs + loaded_row) * ROTARY, loaded_row < count * HEADS)
     _fetch_keys(latent.index(0), rotary_key.index(0), latents, page, key, key_end, STRIDES, PAGE)
     page = gl.load(pages + (key + KEYS) // PAGE, key + KEYS < key_end, 0)
 
     last_key = first_position + (first_row + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))) // HEADS
     last_key = gl.minimum(last_key, key_end - 1)
     column = key_start + gl.arange(0, KEYS, gl.SliceLayout(0, SCORES))
-    acc, mass = gl.zeros([ROWS, RANK], gl.float32, OUTPUT), gl.zeros([ROWS, KEYS], gl.float32, SCORES)
-    peak = gl.full([ROWS], -1e30, gl.float32, gl.SliceLayout(1, SCORES))
+    acc, exp_sum = gl.zeros([ROWS, RANK], gl.float32, OUTPUT), gl.zeros([ROWS, KEYS], gl.float32, SCORES)
+    running_max = gl.full([ROWS], -1e30, gl.float32, gl.SliceLayout(1, SCORES))
     for step in range(gl.cdiv(key_end - key_start, KEYS)):
         now, key = step % 2, key + KEYS
         barrier()  # Every warp is done with the other tile.
@@ -81,23 +81,23 @@ def attend_pipelined(
         scores = warpgroup_mma(rope_query, rotary_key.index(now).permute((1, 0)), scores)
         scores = warpgroup_mma(query, latent.index(now).permute((1, 0)), scores)
         scores = gl.where((column + step * KEYS)[None, :] <= last_key[:, None], scores * (SCALE * LOG2E), float("-inf"))
-        new_peak = gl.maximum(peak, gl.max(scores, 1))
-        weights, shrink = gl.exp2(scores - new_peak[:, None]), gl.exp2(peak - new_peak)
-        peak, mass = new_peak, mass * shrink[:, None] + weights
+        new_max = gl.maximum(running_max, gl.max(scores, 1))
+        weights, rescale = gl.exp2(scores - new_max[:, None]), gl.exp2(running_max - new_max)
+        running_max, exp_sum = new_max, exp_sum * rescale[:, None] + weights
         staged_weights.store(weights.to(dtype))
-        acc *= gl.convert_layout(shrink, gl.SliceLayout(1, OUTPUT))[:, None]
+        acc *= gl.convert_layout(rescale, gl.SliceLayout(1, OUTPUT))[:, None]
         fence_async_shared()
         barrier()
         acc = warpgroup_mma(staged_weights, latent.index(now), acc)
     async_copy.wait_group(0)
 
-    total = gl.convert_layout(gl.sum(mass, 1), gl.SliceLayout(1, OUTPUT))
+    total = gl.convert_layout(gl.sum(exp_sum, 1), gl.SliceLayout(1, OUTPUT))
     acc *= (1 / total)[:, None]
     row = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, OUTPUT))
-    live, channel = row < count * HEADS, gl.arange(0, RANK, gl.SliceLayout(0, OUTPUT))[None, :]
+    valid, channel = row < count * HEADS, gl.arange(0, RANK, gl.SliceLayout(0, OUTPUT))[None, :]
     if split >= 0:
-        place = (gl.load(spans + 2 * (first_token + row // HEADS), live, 0) + split).to(gl.int64) * HEADS + row % HEADS
-        gl.store(partial_outputs + place[:, None] * RANK + channel, acc, live[:, None])
-        gl.store(partial_lse + place, gl.convert_layout(peak, gl.SliceLayout(1, OUTPUT)) + gl.log2(total), live)
+        offs = (gl.load(spans + 2 * (first_token + row // HEADS), valid, 0) + split).to(gl.int64) * HEADS + row % HEADS
+        gl.store(partial_outputs + offs[:, None] * RANK + channel, acc, valid[:, None])
+        gl.store(partial_lse + offs, gl.convert_layout(running_max, gl.SliceLayout(1, OUTPUT)) + gl.log2(total), valid)
     else:
-        gl.store(out + (first_place + row)[:, None] * RANK + channel, acc.to(dtype), live[:, None])
+        gl.store(out + (first_offs + row)[:, None] * RANK + channel, acc.to(dtype), valid[:, None])

@@ -25,8 +25,8 @@ HALVES = gl.constexpr(4)
 @gluon.jit
 def _task(items, wave, tasks, KV_HEADS: gl.constexpr):
     """This program's item and KV head in a round. Rounds change direction, which evens out a list sorted by length."""
-    place = gl.where(wave % 2 == 0, gl.program_id(0), gl.num_programs(0) - 1 - gl.program_id(0))
-    task = wave * gl.num_programs(0) + place
+    offs = gl.where(wave % 2 == 0, gl.program_id(0), gl.num_programs(0) - 1 - gl.program_id(0))
+    task = wave * gl.num_programs(0) + offs
     item = items + gl.minimum(task, tasks - 1) // KV_HEADS * FIELDS
     return item, task % KV_HEADS, gl.where(task < tasks, gl.load(item + 1), 0)
 
@@ -78,8 +78,8 @@ def _gather(
             halves += 2
             head = kv_head.to(gl.int64) * STRIDES[2] + channel
             for block in range(last, -1, -1):
-                place = gl.minimum(key + block * KEYS, key_end - 1).to(gl.uint32) % PAGE
-                rows = gl.convert_layout(page.to(gl.int64) * STRIDES[0] + place * STRIDES[1], gl.SliceLayout(1, layout))
+                offs = gl.minimum(key + block * KEYS, key_end - 1).to(gl.uint32) % PAGE
+                rows = gl.convert_layout(page.to(gl.int64) * STRIDES[0] + offs * STRIDES[1], gl.SliceLayout(1, layout))
                 page = gl.load(item_pages + (key + gl.maximum(block - 1, 0) * KEYS).to(gl.uint32) // PAGE, block > 0)
                 _fill(*blocks, used, keys + head + rows[:, None], RING)
                 _fill(*blocks, used + 1, values + head + rows[:, None], RING)
@@ -89,14 +89,14 @@ def _gather(
 
 
 @gluon.jit
-def _softmax(scores, peak, mass, visible, FACTOR: gl.constexpr):
+def _softmax(scores, running_max, exp_sum, visible, FACTOR: gl.constexpr):
     """One step of an online softmax in base 2. Each row sees its first `visible` keys, or with None, all of them."""
     if visible is not None:
         key = gl.arange(0, KEYS, gl.SliceLayout(0, scores.type.layout))
         scores = gl.where(key[None, :] < visible[:, None], scores, float("-inf"))
-    new_peak = gl.maximum(peak, gl.max(scores, 1) * FACTOR)
-    weights, shrink = gl.exp2(scores * FACTOR - new_peak[:, None]), gl.exp2(peak - new_peak)
-    return weights, shrink, new_peak, mass * shrink + gl.sum(weights, 1)
+    new_max = gl.maximum(running_max, gl.max(scores, 1) * FACTOR)
+    weights, rescale = gl.exp2(scores * FACTOR - new_max[:, None]), gl.exp2(running_max - new_max)
+    return weights, rescale, new_max, exp_sum * rescale + gl.sum(weights, 1)
 
 
 @gluon.jit
@@ -109,55 +109,53 @@ def _start_scores(query, blocks, used):
 @gluon.jit
 def _operand(weights, acc, like):
     """The weights as a 16-bit operand. A plain cast is moved past the next scores, which overflows the registers."""
-    code: gl.constexpr = (
-        "cvt.rn.bf16x2.f32 $0, $2, $1;" if like.dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
-    )
-    rounded = gl.inline_asm_elementwise(code, "=r,r,r", [weights], like.dtype, is_pure=False, pack=2)
+    asm: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if like.dtype == gl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    rounded = gl.inline_asm_elementwise(asm, "=r,r,r", [weights], like.dtype, is_pure=False, pack=2)
     return gl.convert_layout(rounded, gl.DotOperandLayout(0, acc.type.layout, 2))
 
 
 @gluon.jit
-def _step(acc, weights, peak, mass, query, blocks, used, visible, FACTOR: gl.constexpr):
+def _step(acc, weights, running_max, exp_sum, query, blocks, used, visible, FACTOR: gl.constexpr):
     """Score the keys in buffer `used`, and add the previous block's `weights` times its values to `acc`."""
     operand = _operand(weights, acc, query)
     scores = _start_scores(query, blocks, used)
     acc = warpgroup_mma(operand, _filled(blocks[0], blocks[1], used - 1, RING), acc, is_async=True)
     scores = warpgroup_mma_wait(1, deps=[scores])
     _release(blocks[2], used, RING)
-    weights, shrink, peak, mass = _softmax(scores, peak, mass, visible, FACTOR)
+    weights, rescale, running_max, exp_sum = _softmax(scores, running_max, exp_sum, visible, FACTOR)
     # This wait returns at once. Its branch keeps the assembler from moving the softmax after the next one.
     mbarrier.wait(blocks[1].index((used - 1) % RING), (used - 1) // RING % 2)
     acc = warpgroup_mma_wait(0, deps=[acc])
     _release(blocks[2], used - 1, RING)
-    acc *= gl.convert_layout(shrink, gl.SliceLayout(1, acc.type.layout))[:, None]
-    return acc, weights, peak, mass
+    acc *= gl.convert_layout(rescale, gl.SliceLayout(1, acc.type.layout))[:, None]
+    return acc, weights, running_max, exp_sum
 
 
 @gluon.jit
-def _places(
-    layout: gl.constexpr, first_token, count, kv_head, GROUP: gl.constexpr, DIM: gl.constexpr, WHICH: gl.constexpr
+def _offsets(
+    layout: gl.constexpr, first_token, count, kv_head, GROUP: gl.constexpr, DIM: gl.constexpr, CONSUMER: gl.constexpr
 ):
     """The token and head of each row of a half, its channels, and which rows are real."""
     row, channel = gl.arange(0, HALF, gl.SliceLayout(1, layout)), gl.arange(0, DIM, gl.SliceLayout(0, layout))
-    row += WHICH * HALF
+    row += CONSUMER * HALF
     return first_token + row // GROUP, kv_head * GROUP + row % GROUP, channel[None, :], row // GROUP < count
 
 
 @gluon.jit
 def _compute(
     queries, blocks, items, tasks, results,
-    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, DIM: gl.constexpr, FACTOR: gl.constexpr, WHICH: gl.constexpr,
+    KV_HEADS: gl.constexpr, GROUP: gl.constexpr, DIM: gl.constexpr, FACTOR: gl.constexpr, CONSUMER: gl.constexpr,
 ):  # fmt: skip
     by_score: gl.constexpr = gl.SliceLayout(1, gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS, 16]))
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, DIM, 16])
     out, spans, partial_outputs, partial_lse = results
-    halves, used = WHICH, 0
+    halves, used = CONSUMER, 0
     for wave in range(gl.cdiv(tasks, gl.num_programs(0))):
         item, kv_head, count = _task(items, wave, tasks, KV_HEADS)
         if count > 0:
             first_token, first_position = gl.load(item), gl.load(item + 2)
             key_start, key_end, split = gl.load(item + 4), gl.load(item + 5), gl.load(item + 6)
-            position = first_position + (WHICH * HALF + gl.arange(0, HALF, by_score)) // GROUP
+            position = first_position + (CONSUMER * HALF + gl.arange(0, HALF, by_score)) // GROUP
             visible = gl.minimum(position + 1, key_end) - key_start
             last = gl.cdiv(key_end - key_start, KEYS) - 1
             unmasked = gl.minimum((gl.minimum(first_position + 1, key_end) - key_start) // KEYS, last)
@@ -165,32 +163,34 @@ def _compute(
             query = _filled(queries[0], queries[1], halves, HALVES)
             scores = warpgroup_mma_wait(0, deps=[_start_scores(query, blocks, used)])
             _release(blocks[2], used, RING)
-            peak, mass = gl.full([HALF], -1e30, gl.float32, by_score), gl.zeros([HALF], gl.float32, by_score)
-            weights, _, peak, mass = _softmax(scores, peak, mass, visible - last * KEYS, FACTOR)
+            running_max, exp_sum = gl.full([HALF], -1e30, gl.float32, by_score), gl.zeros([HALF], gl.float32, by_score)
+            weights, _, running_max, exp_sum = _softmax(scores, running_max, exp_sum, visible - last * KEYS, FACTOR)
             acc = gl.zeros([HALF, DIM], gl.float32, layout)
             for block in range(last - 1, unmasked - 1, -1):
                 used += 2
-                acc, weights, peak, mass = _step(
-                    acc, weights, peak, mass, query, blocks, used, visible - block * KEYS, FACTOR
+                acc, weights, running_max, exp_sum = _step(
+                    acc, weights, running_max, exp_sum, query, blocks, used, visible - block * KEYS, FACTOR
                 )
             for _block in range(unmasked):
                 used += 2
-                acc, weights, peak, mass = _step(acc, weights, peak, mass, query, blocks, used, None, FACTOR)
+                acc, weights, running_max, exp_sum = _step(
+                    acc, weights, running_max, exp_sum, query, blocks, used, None, FACTOR
+                )
             acc = warpgroup_mma(_operand(weights, acc, query), _filled(blocks[0], blocks[1], used + 1, RING), acc)
             _release(blocks[2], used + 1, RING)
 
             by_row: gl.constexpr = gl.SliceLayout(1, layout)
-            acc *= gl.convert_layout(1 / mass, by_row)[:, None]
+            acc *= gl.convert_layout(1 / exp_sum, by_row)[:, None]
             if split >= 0:
-                token, head, channel, live = _places(layout, first_token, count, kv_head, GROUP, DIM, WHICH)
-                place = (gl.load(spans + 2 * token, live, 0) + split).to(gl.int64) * (KV_HEADS * GROUP) + head
-                gl.store(partial_outputs + place[:, None] * DIM + channel, acc, live[:, None])
-                gl.store(partial_lse + place, gl.convert_layout(peak + gl.log2(mass), by_row), live)
+                token, head, channel, valid = _offsets(layout, first_token, count, kv_head, GROUP, DIM, CONSUMER)
+                offs = (gl.load(spans + 2 * token, valid, 0) + split).to(gl.int64) * (KV_HEADS * GROUP) + head
+                gl.store(partial_outputs + offs[:, None] * DIM + channel, acc, valid[:, None])
+                gl.store(partial_lse + offs, gl.convert_layout(running_max + gl.log2(exp_sum), by_row), valid)
             else:
                 wide: gl.constexpr = gl.BlockedLayout([1, 8], [256 // DIM, DIM // 8], [4, 1], [1, 0])
                 query.store(acc.to(query.dtype))
                 barrier()
-                tokens, heads, channels, kept = _places(wide, first_token, count, kv_head, GROUP, DIM, WHICH)
+                tokens, heads, channels, kept = _offsets(wide, first_token, count, kv_head, GROUP, DIM, CONSUMER)
                 rows = out + (tokens.to(gl.int64) * (KV_HEADS * GROUP) + heads) * DIM
                 gl.store(rows[:, None] + channels, query.load(wide), kept[:, None])
             _release(queries[2], halves, HALVES)
@@ -198,14 +198,14 @@ def _compute(
 
 
 @gluon.jit
-def _ring(dtype: gl.constexpr, SIZE: gl.constexpr, ROWS: gl.constexpr, DIM: gl.constexpr, READERS: gl.constexpr):
+def _ring(dtype: gl.constexpr, SIZE: gl.constexpr, ROWS: gl.constexpr, DIM: gl.constexpr, NUM_CONSUMERS: gl.constexpr):
     """Buffers, the barriers that the gathering threads signal when one is full, and those that its readers signal."""
     buffers = gl.allocate_shared_memory(dtype, [SIZE, ROWS, DIM], gl.NVMMASharedLayout(128, 16, rank=2))
     full = gl.allocate_shared_memory(gl.int64, [SIZE, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [SIZE, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(SIZE):
         mbarrier.init(full.index(index), count=128)
-        mbarrier.init(empty.index(index), count=READERS)
+        mbarrier.init(empty.index(index), count=NUM_CONSUMERS)
     return buffers, full, empty
 
 

@@ -15,7 +15,7 @@ from modeling.kernels.triton.attention.paged import FIELDS, Partials
 from modeling.kernels.triton.attention.prefill import gluon_works
 from modeling.kernels.triton.attention.rotary import Rotary
 from modeling.kernels.triton.fp8 import narrow, query_for_cache, widen
-from modeling.kernels.triton.launch import LOG2E, await_inputs, gpu_info, pdl, pow2, row_major
+from modeling.kernels.triton.launch import LOG2E, gpu_info, pdl, pdl_wait, pow2, row_major
 
 FEW_TOKENS = 16
 
@@ -47,31 +47,31 @@ def choose_tile(rank: int, rotary: int, dtype: torch.dtype, device: torch.device
 def _write(
     q, latent, key, q_rope, latents, positions, slots, frequencies, q_stride, latent_stride, key_stride,
     STRIDES: tl.constexpr, PAGE: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr, RANK: tl.constexpr,
-    PAIRS: tl.constexpr, AMPLITUDE: tl.constexpr, ADJACENT: tl.constexpr,
+    PAIRS: tl.constexpr, MSCALE: tl.constexpr, ADJACENT: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_P: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token, head = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_H)[:, None]
     slot = tl.load(slots + token).to(tl.int64)
     entry = latents + slot // PAGE * STRIDES[0] + slot % PAGE * STRIDES[1]
     i = tl.arange(0, 2 * BLOCK_P)
-    inside = i < 2 * PAIRS
+    in_bounds = i < 2 * PAIRS
     if ADJACENT:
         pair, partner = i // 2, i ^ 1
     else:
         pair, partner = i % PAIRS, (i + PAIRS) % (2 * PAIRS)
-    angle = tl.load(positions + token).to(tl.float32) * tl.load(frequencies + pair, inside, 0.0)
-    cos, sin = tl.cos(angle) * AMPLITUDE, tl.sin(angle) * tl.where(i < partner, -AMPLITUDE, AMPLITUDE)
-    await_inputs(PDL)
+    angle = tl.load(positions + token).to(tl.float32) * tl.load(frequencies + pair, in_bounds, 0.0)
+    cos, sin = tl.cos(angle) * MSCALE, tl.sin(angle) * tl.where(i < partner, -MSCALE, MSCALE)
+    pdl_wait(PDL)
 
-    channel, live = tl.arange(0, BLOCK_R), (head < HEADS) & inside[None, :]
+    channel, valid = tl.arange(0, BLOCK_R), (head < HEADS) & in_bounds[None, :]
     q += token * q_stride + head * DIM + (DIM - 2 * PAIRS)
     key += token * key_stride
-    new_q = tl.load(q + i[None, :], live) * cos[None, :] + tl.load(q + partner[None, :], live) * sin[None, :]
-    new_key = tl.load(key + i, inside) * cos + tl.load(key + partner, inside) * sin
+    new_q = tl.load(q + i[None, :], valid) * cos[None, :] + tl.load(q + partner[None, :], valid) * sin[None, :]
+    new_key = tl.load(key + i, in_bounds) * cos + tl.load(key + partner, in_bounds) * sin
     new_latent = tl.load(latent + token * latent_stride + channel, channel < RANK)
     tl.store(entry + channel, narrow(new_latent, latents.dtype.element_ty), channel < RANK)
-    tl.store(entry + RANK + i, narrow(new_key, latents.dtype.element_ty), inside)
-    tl.store(q_rope + (token * HEADS + head) * (2 * PAIRS) + i[None, :], new_q, live)
+    tl.store(entry + RANK + i, narrow(new_key, latents.dtype.element_ty), in_bounds)
+    tl.store(q_rope + (token * HEADS + head) * (2 * PAIRS) + i[None, :], new_q, valid)
 
 
 def write(
@@ -85,7 +85,7 @@ def write(
     _write[(tokens,)](
         q, latent, key, q_rope, latents, positions, slots, rotary.frequencies,
         q.stride(0), latent.stride(0), key.stride(0), latents.stride()[:2], latents.shape[1], heads, dim, rank,
-        pairs, rotary.amplitude, rotary.adjacent, pow2(heads), pow2(rank), pow2(pairs), **pdl(q.device),
+        pairs, rotary.mscale, rotary.adjacent, pow2(heads), pow2(rank), pow2(pairs), **pdl(q.device),
     )  # fmt: skip
     return q_rope
 
@@ -100,7 +100,7 @@ def _per_head(
     token, channel = (tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS))[:, None], tl.arange(0, BLOCK_I)
     weight += head * W_STRIDES[0] + channel[:, None] * W_STRIDES[1] + output * W_STRIDES[2]
     tile = tl.load(weight, (channel < INPUTS)[:, None] & (output < OUTPUTS), 0.0)
-    await_inputs(PDL)
+    pdl_wait(PDL)
     x += token * X_STRIDES[0] + head * X_STRIDES[1] + channel[None, :] * X_STRIDES[2]
     y = tl.dot(tl.load(x, (token < tokens) & (channel < INPUTS)[None, :], 0.0), tile, input_precision="ieee")
     tl.store(out + (token * HEADS + head) * OUTPUTS + output, y, (token < tokens) & (output < OUTPUTS))
@@ -113,10 +113,10 @@ def per_head(x: Tensor, weight: Tensor, invariant: bool = False) -> Tensor:
     if tokens > FEW_TOKENS and not invariant:
         torch.bmm(x.transpose(0, 1), weight, out=out.transpose(0, 1))
         return out
-    together = max(min(8192 // pow2(inputs), pow2(outputs)), 16)
-    _per_head[triton.cdiv(tokens, FEW_TOKENS), triton.cdiv(outputs, together), heads](
+    block_heads = max(min(8192 // pow2(inputs), pow2(outputs)), 16)
+    _per_head[triton.cdiv(tokens, FEW_TOKENS), triton.cdiv(outputs, block_heads), heads](
         x, weight, out, tokens, x.stride(), weight.stride(), heads, inputs, outputs,
-        FEW_TOKENS, pow2(inputs, 16), together, **pdl(x.device),
+        FEW_TOKENS, pow2(inputs, 16), block_heads, **pdl(x.device),
     )  # fmt: skip
     return out
 
@@ -132,21 +132,21 @@ def _attend(
     first_token, count, first_position = tl.load(item), tl.load(item + 1), tl.load(item + 2)
     pages += tl.load(item + 3)
     key_start, key_end, split = tl.load(item + 4), tl.load(item + 5), tl.load(item + 6)
-    await_inputs(PDL)
+    pdl_wait(PDL)
     if count == 0:
         return
 
     row = tl.program_id(0) % PROGRAMS * ROWS + tl.arange(0, ROWS)
-    live, last_key = row < count * HEADS, tl.minimum(first_position + row // HEADS, key_end - 1)
-    place = first_token.to(tl.int64) * HEADS + row
+    valid, last_key = row < count * HEADS, tl.minimum(first_position + row // HEADS, key_end - 1)
+    offs = first_token.to(tl.int64) * HEADS + row
     channel, rope_channel = tl.arange(0, BLOCK_R)[None, :], tl.arange(0, BLOCK_T)[None, :]
     in_latent, in_rotary = (channel < RANK) | (RANK == BLOCK_R), (rope_channel < ROTARY) | (ROTARY == BLOCK_T)
-    query = tl.load(q + place[:, None] * RANK + channel, live[:, None] & in_latent, 0.0)
-    rope_query = tl.load(q_rope + place[:, None] * ROTARY + rope_channel, live[:, None] & in_rotary, 0.0)
+    query = tl.load(q + offs[:, None] * RANK + channel, valid[:, None] & in_latent, 0.0)
+    rope_query = tl.load(q_rope + offs[:, None] * ROTARY + rope_channel, valid[:, None] & in_rotary, 0.0)
     query, rope_query = query_for_cache(query, latents), query_for_cache(rope_query, latents)
 
     acc = tl.zeros((ROWS, BLOCK_R), tl.float32)
-    peak, mass = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
+    running_max, exp_sum = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
     # Keys past the end repeat the last one, so nothing unwritten is read. Page numbers are loaded a step ahead.
     step = tl.arange(0, KEYS)
     page = tl.load(pages + tl.minimum(key_start + step, key_end - 1) // PAGE)
@@ -160,18 +160,18 @@ def _attend(
         scores = tl.dot(rope_query, tl.trans(rotary_key), input_precision="ieee")
         scores = tl.dot(query, tl.trans(latent), scores, input_precision="ieee")
         scores = tl.where(key[None, :] <= last_key[:, None], scores * (SCALE * LOG2E), float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        peak, mass = new_peak, mass * shrink + tl.sum(weights, 1)
-        acc = tl.dot(weights.to(query.dtype), latent, acc * shrink[:, None], input_precision="ieee")
+        new_max = tl.maximum(running_max, tl.max(scores, 1))
+        weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(running_max - new_max)
+        running_max, exp_sum = new_max, exp_sum * rescale + tl.sum(weights, 1)
+        acc = tl.dot(weights.to(query.dtype), latent, acc * rescale[:, None], input_precision="ieee")
 
-    acc *= (1 / mass)[:, None]
+    acc *= (1 / exp_sum)[:, None]
     if split >= 0:
-        place = (tl.load(spans + 2 * (first_token + row // HEADS), live, 0) + split).to(tl.int64) * HEADS + row % HEADS
-        tl.store(partial_outputs + place[:, None] * RANK + channel, acc, live[:, None] & in_latent)
-        tl.store(partial_lse + place, peak + tl.log2(mass), live)
+        offs = (tl.load(spans + 2 * (first_token + row // HEADS), valid, 0) + split).to(tl.int64) * HEADS + row % HEADS
+        tl.store(partial_outputs + offs[:, None] * RANK + channel, acc, valid[:, None] & in_latent)
+        tl.store(partial_lse + offs, running_max + tl.log2(exp_sum), valid)
     else:
-        tl.store(out + place[:, None] * RANK + channel, acc, live[:, None] & in_latent)
+        tl.store(out + offs[:, None] * RANK + channel, acc, valid[:, None] & in_latent)
 
 
 def attend(

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from modeling.kernels.triton.fp8 import query_for_cache, widen, widen_pairs
-from modeling.kernels.triton.launch import INTERPRETED, LOG2E, await_inputs, gpu_info, pdl, pow2, row_major, tanh
+from modeling.kernels.triton.launch import INTERPRETED, LOG2E, gpu_info, pdl, pdl_wait, pow2, row_major, tanh
 
 ITEM_FIELDS = ("token", "count", "position", "page_start", "key_start", "key_end", "split", "last")
 """The int32 columns of a work list. `split` is -1 for an item that finishes its tokens. A count of 0 is padding.
@@ -114,15 +114,15 @@ def new_partials(spans: Tensor, rows: int, heads: int, size: int) -> Partials:
 
 @triton.jit
 def _scan(
-    acc, peak, mass, q, keys, values, pages, position, last_key, slope, start, end, key_end,
+    acc, running_max, exp_sum, q, keys, values, pages, position, last_key, slope, start, end, key_end,
     K_STRIDES: tl.constexpr, V_STRIDES: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
     SCALE: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr, ALIBI: tl.constexpr,
     KEYS: tl.constexpr, MASKED: tl.constexpr, ALIGNED: tl.constexpr = False,
 ):  # fmt: skip
     """Fold keys [start, end) into an online softmax in base 2. Unless MASKED, every row sees every one of them.
 
-    `peak` is each row's largest score so far, and `mass` the sum of its weights. ALIGNED blocks begin at multiples of
-    KEYS, so a row meets the same blocks in whichever item it lies.
+    `running_max` is each row's largest score so far, and `exp_sum` the sum of its weights. ALIGNED blocks begin at
+    multiples of KEYS, so a row meets the same blocks in whichever item it lies.
     """
     PAIRED: tl.constexpr = values.dtype.element_ty == tl.int16
     if PAIRED:
@@ -133,9 +133,9 @@ def _scan(
         stored = key < key_end if MASKED else tl.full((KEYS,), True, tl.int1)
         if ALIGNED and WINDOW is not None:
             stored &= key >= start
-        page, place = tl.load(pages + key.to(tl.uint32) // PAGE, stored, 0).to(tl.int64), key.to(tl.uint32) % PAGE
-        k_rows = (keys + page * K_STRIDES[0] + place * K_STRIDES[1])[:, None]
-        v_rows = (values + page * V_STRIDES[0] + place * V_STRIDES[1])[:, None]
+        page, offs = tl.load(pages + key.to(tl.uint32) // PAGE, stored, 0).to(tl.int64), key.to(tl.uint32) % PAGE
+        k_rows = (keys + page * K_STRIDES[0] + offs * K_STRIDES[1])[:, None]
+        v_rows = (values + page * V_STRIDES[0] + offs * V_STRIDES[1])[:, None]
         k = widen(tl.load(k_rows + channel, stored[:, None] & (channel < DIM), 0.0), q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
 
@@ -152,17 +152,17 @@ def _scan(
                 visible &= key[None, :] > position[:, None] - WINDOW
             scores = tl.where(visible, scores, float("-inf"))
 
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * factor)
-        weights, shrink = tl.exp2(scores * factor - new_peak[:, None]), tl.exp2(peak - new_peak)
-        peak, mass = new_peak, mass * shrink + tl.sum(weights, 1)
+        new_max = tl.maximum(running_max, tl.max(scores, 1) * factor)
+        weights, rescale = tl.exp2(scores * factor - new_max[:, None]), tl.exp2(running_max - new_max)
+        running_max, exp_sum = new_max, exp_sum * rescale + tl.sum(weights, 1)
         v = tl.load(v_rows + v_channel, stored[:, None] & (v_channel < V_DIM // (1 + PAIRED)), 0.0)
         if PAIRED:
             v, odd_v = widen_pairs(v, keys.dtype.element_ty)
-            odd = tl.dot(weights.to(q.dtype), odd_v, odd * shrink[:, None])
-        acc = tl.dot(weights.to(q.dtype), widen(v, q.dtype), acc * shrink[:, None], input_precision="ieee")
+            odd = tl.dot(weights.to(q.dtype), odd_v, odd * rescale[:, None])
+        acc = tl.dot(weights.to(q.dtype), widen(v, q.dtype), acc * rescale[:, None], input_precision="ieee")
     if PAIRED:
         acc = tl.interleave(acc, odd)
-    return acc, peak, mass
+    return acc, running_max, exp_sum
 
 
 @triton.jit
@@ -183,7 +183,7 @@ def _attend(
         key_end = tl.where(tl.load(item + 7) == 1, first_position + 1, key_end)
         if WINDOW is not None:
             key_start = tl.maximum(key_start, first_position + 1 - WINDOW)
-    await_inputs(PDL, BRIEF=True)
+    pdl_wait(PDL, SHORT_KERNEL=True)
     if count == 0:
         return
 
@@ -191,11 +191,11 @@ def _attend(
     token = (first_token + row // GROUP).to(tl.int64)
     head = kv_head * GROUP + row % GROUP
     position = first_position + row // GROUP
-    live, last_key = row // GROUP < count, tl.minimum(position, key_end - 1)
+    valid, last_key = row // GROUP < count, tl.minimum(position, key_end - 1)
     if WINDOW is not None and positions is None:
         last_key = tl.where(tl.load(item + 7) == _BIDIRECTIONAL, key_end - 1, last_key)
     channel, v_channel = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_V)[None, :]
-    query = tl.load(q + (token * q_stride + head * DIM)[:, None] + channel, live[:, None] & (channel < DIM), 0.0)
+    query = tl.load(q + (token * q_stride + head * DIM)[:, None] + channel, valid[:, None] & (channel < DIM), 0.0)
     query = query_for_cache(query, keys)
     keys += kv_head.to(tl.int64) * K_STRIDES[2]
     values += kv_head.to(tl.int64) * V_STRIDES[2]
@@ -203,36 +203,36 @@ def _attend(
     slope = tl.load(slopes + head) if ALIBI else 0.0
 
     acc = tl.zeros((ROWS, BLOCK_V), tl.float32)
-    peak, mass = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
+    running_max, exp_sum = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
     if EDGES:  # Mask only the blocks at the window's edge and on the diagonal.
         if WINDOW is not None:
             edge = tl.cdiv(tl.maximum(first_position + count - WINDOW - key_start, 0), KEYS) * KEYS + key_start
-            acc, peak, mass = _scan(
-                acc, peak, mass, query, keys, values, pages, position, last_key, slope, key_start, edge, key_end,
-                K_STRIDES, V_STRIDES, PAGE, DIM, V_DIM, SCALE, WINDOW, CAP, ALIBI, KEYS, True,
+            acc, running_max, exp_sum = _scan(
+                acc, running_max, exp_sum, query, keys, values, pages, position, last_key, slope, key_start, edge,
+                key_end, K_STRIDES, V_STRIDES, PAGE, DIM, V_DIM, SCALE, WINDOW, CAP, ALIBI, KEYS, True,
             )  # fmt: skip
             key_start = edge
         diagonal = tl.maximum(tl.minimum(first_position + 1, key_end) - key_start, 0) // KEYS * KEYS + key_start
-        acc, peak, mass = _scan(
-            acc, peak, mass, query, keys, values, pages, position, last_key, slope, key_start, diagonal, key_end,
-            K_STRIDES, V_STRIDES, PAGE, DIM, V_DIM, SCALE, WINDOW, CAP, ALIBI, KEYS, False,
+        acc, running_max, exp_sum = _scan(
+            acc, running_max, exp_sum, query, keys, values, pages, position, last_key, slope, key_start, diagonal,
+            key_end, K_STRIDES, V_STRIDES, PAGE, DIM, V_DIM, SCALE, WINDOW, CAP, ALIBI, KEYS, False,
         )  # fmt: skip
         key_start = diagonal
-    acc, peak, mass = _scan(
-        acc, peak, mass, query, keys, values, pages, position, last_key, slope, key_start, key_end, key_end,
+    acc, running_max, exp_sum = _scan(
+        acc, running_max, exp_sum, query, keys, values, pages, position, last_key, slope, key_start, key_end, key_end,
         K_STRIDES, V_STRIDES, PAGE, DIM, V_DIM, SCALE, WINDOW, CAP, ALIBI, KEYS, True, ALIGNED,
     )  # fmt: skip
 
-    written = live[:, None] & (v_channel < V_DIM)
+    written = valid[:, None] & (v_channel < V_DIM)
     if split >= 0:
-        place = (tl.load(spans + 2 * token, live, 0) + split).to(tl.int64) * (KV_HEADS * GROUP) + head
-        tl.store(partial_outputs + place[:, None] * V_DIM + v_channel, acc * (1 / mass)[:, None], written)
-        tl.store(partial_lse + place, peak + tl.log2(mass), live)
+        offs = (tl.load(spans + 2 * token, valid, 0) + split).to(tl.int64) * (KV_HEADS * GROUP) + head
+        tl.store(partial_outputs + offs[:, None] * V_DIM + v_channel, acc * (1 / exp_sum)[:, None], written)
+        tl.store(partial_lse + offs, running_max + tl.log2(exp_sum), valid)
         return
     if sinks is not None:
-        mass += tl.exp2(tl.load(sinks + head).to(tl.float32) * LOG2E - peak)
+        exp_sum += tl.exp2(tl.load(sinks + head).to(tl.float32) * LOG2E - running_max)
     out += ((token * (KV_HEADS * GROUP) + head) * V_DIM)[:, None] + v_channel
-    tl.store(out, acc * (1 / mass)[:, None], written)
+    tl.store(out, acc * (1 / exp_sum)[:, None], written)
 
 
 def _in_pairs(values: Tensor, q: Tensor, tile: Tile) -> Tensor:
@@ -276,38 +276,38 @@ def attend(
 @triton.jit
 def _merge(
     out, sinks, spans, outputs, lse,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, TOGETHER: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_HEADS: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
-    token, head = tl.program_id(0), tl.program_id(1) * TOGETHER + tl.arange(0, TOGETHER)
+    token, head = tl.program_id(0), tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
     first, count = tl.load(spans + 2 * token), tl.load(spans + 2 * token + 1)
-    await_inputs(PDL, BRIEF=True)
+    pdl_wait(PDL, SHORT_KERNEL=True)
     if count == 0:
         return
     channel = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
-    acc = tl.zeros((TOGETHER, BLOCK), tl.float32)
-    peak, mass = tl.full((TOGETHER,), -1e30, tl.float32), tl.zeros((TOGETHER,), tl.float32)
+    acc = tl.zeros((BLOCK_HEADS, BLOCK), tl.float32)
+    running_max, exp_sum = tl.full((BLOCK_HEADS,), -1e30, tl.float32), tl.zeros((BLOCK_HEADS,), tl.float32)
     for start in range(0, count, SPLITS):
         split = start + tl.arange(0, SPLITS)[None, :]
-        place, inside = (first + split).to(tl.int64) * HEADS + head[:, None], split < count
-        split_lse = tl.load(lse + place, inside, float("-inf"))
-        output = tl.load(outputs + place[:, :, None] * SIZE + channel, inside[:, :, None] & (channel < SIZE), 0.0)
-        new_peak = tl.maximum(peak, tl.max(split_lse, 1))
-        weights, shrink = tl.exp2(split_lse - new_peak[:, None]), tl.exp2(peak - new_peak)
-        acc = acc * shrink[:, None] + tl.sum(output * weights[:, :, None], 1)
-        peak, mass = new_peak, mass * shrink + tl.sum(weights, 1)
+        offs, in_bounds = (first + split).to(tl.int64) * HEADS + head[:, None], split < count
+        split_lse = tl.load(lse + offs, in_bounds, float("-inf"))
+        output = tl.load(outputs + offs[:, :, None] * SIZE + channel, in_bounds[:, :, None] & (channel < SIZE), 0.0)
+        new_max = tl.maximum(running_max, tl.max(split_lse, 1))
+        weights, rescale = tl.exp2(split_lse - new_max[:, None]), tl.exp2(running_max - new_max)
+        acc = acc * rescale[:, None] + tl.sum(output * weights[:, :, None], 1)
+        running_max, exp_sum = new_max, exp_sum * rescale + tl.sum(weights, 1)
     if sinks is not None:
-        mass += tl.exp2(tl.load(sinks + head).to(tl.float32) * LOG2E - peak)
+        exp_sum += tl.exp2(tl.load(sinks + head).to(tl.float32) * LOG2E - running_max)
     rows = out + (token.to(tl.int64) * HEADS + head)[:, None] * SIZE
-    tl.store(rows + channel, acc / mass[:, None], (channel < SIZE)[None, :])
+    tl.store(rows + channel, acc / exp_sum[:, None], (channel < SIZE)[None, :])
 
 
 def merge(out: Tensor, partials: Partials, sinks: Tensor | None = None) -> None:
     """Combine the splits of each token by their log-sum-exps, which are in base 2."""
     _, heads, size = out.shape
     # A lone token has the most splits, which narrow programs read all at once.
-    together, channels = (1, 32) if len(partials.spans) == 1 else (math.gcd(heads, 4), pow2(size))
-    _merge[len(partials.spans), heads // together, triton.cdiv(size, channels)](
-        out, sinks, *partials, heads, size, together, max(2048 // channels, 4), channels,
-        num_warps=together, **pdl(out.device),
+    block_heads, channels = (1, 32) if len(partials.spans) == 1 else (math.gcd(heads, 4), pow2(size))
+    _merge[len(partials.spans), heads // block_heads, triton.cdiv(size, channels)](
+        out, sinks, *partials, heads, size, block_heads, max(2048 // channels, 4), channels,
+        num_warps=block_heads, **pdl(out.device),
     )  # fmt: skip

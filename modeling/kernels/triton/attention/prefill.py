@@ -10,7 +10,7 @@ from torch import Tensor
 from modeling.kernels.triton.attention.paged import Partials, Scoring, Tile, attend, choose_tile, new_partials
 from modeling.kernels.triton.launch import gpu_info
 
-PROVEN_TRITON = "3.6."
+TESTED_TRITON = "3.6."
 """The Hopper kernel uses an experimental part of Triton. Under any other version it first has to pass a trial."""
 
 
@@ -44,7 +44,7 @@ def gluon_works(device: torch.device) -> bool:
         return False
     if device.type != "cuda":  # They are only being compiled.
         return True
-    if fault := None if triton.__version__.startswith(PROVEN_TRITON) else trial(device):
+    if fault := None if triton.__version__.startswith(TESTED_TRITON) else trial(device):
         message = f"Prefill uses the portable kernel: under Triton {triton.__version__} Hopper's {fault}."
         warnings.warn(message, stacklevel=1)
     return not fault

@@ -8,12 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from modeling.kernels.triton.fp8 import narrow
-from modeling.kernels.triton.launch import await_inputs, gpu_info, pdl, pow2, row_major
+from modeling.kernels.triton.launch import gpu_info, pdl, pdl_wait, pow2, row_major
 
 
 class Rotary(NamedTuple):
     frequencies: Tensor
-    amplitude: float
+    mscale: float
     adjacent: bool
     offset: int
     long: Tensor | None = None
@@ -31,8 +31,8 @@ def _fast_cos_sin(angle):
     """Cosine and sine to about 1e-6, by NVIDIA's instructions. They need a small angle, so whole turns are removed."""
     turns = tl.floor(angle * 0.15915494309189535 + 0.5)
     reduced = tl.fma(turns, 1.7484555314695172e-07, tl.fma(turns, -6.2831854820251465, angle))
-    code: tl.constexpr = "cos.approx.f32 $0, $2; sin.approx.f32 $1, $2;"
-    return tl.inline_asm_elementwise(code, "=&f,=&f,f", [reduced], (tl.float32, tl.float32), is_pure=True, pack=1)
+    asm: tl.constexpr = "cos.approx.f32 $0, $2; sin.approx.f32 $1, $2;"
+    return tl.inline_asm_elementwise(asm, "=&f,=&f,f", [reduced], (tl.float32, tl.float32), is_pure=True, pack=1)
 
 
 def _is_fast(q: Tensor) -> bool:
@@ -42,7 +42,7 @@ def _is_fast(q: Tensor) -> bool:
 @triton.jit
 def _cos_sin(
     token, positions, frequencies, long, axes,
-    PAIRS: tl.constexpr, AMPLITUDE: tl.constexpr, BLOCK_P: tl.constexpr, FAST: tl.constexpr,
+    PAIRS: tl.constexpr, MSCALE: tl.constexpr, BLOCK_P: tl.constexpr, FAST: tl.constexpr,
 ):  # fmt: skip
     pair = tl.arange(0, BLOCK_P)
     if long is not None:
@@ -54,34 +54,34 @@ def _cos_sin(
         cos, sin = _fast_cos_sin(angle)
     else:
         cos, sin = tl.cos(angle), tl.sin(angle)
-    return (cos * AMPLITUDE)[None, :], (sin * AMPLITUDE)[None, :]
+    return (cos * MSCALE)[None, :], (sin * MSCALE)[None, :]
 
 
 @triton.jit
-def _load_rotated(heads, inside, cos, sin, PAIRS: tl.constexpr, ADJACENT: tl.constexpr, BLOCK_P: tl.constexpr):
+def _load_rotated(heads, in_bounds, cos, sin, PAIRS: tl.constexpr, ADJACENT: tl.constexpr, BLOCK_P: tl.constexpr):
     """Both members of each pair after RoPE, for `heads` [H, 1] that point at the first RoPE channel."""
     if ADJACENT:
         channel = tl.arange(0, 2 * BLOCK_P)[None, :]
-        x = tl.load(heads + channel, inside & (channel < 2 * PAIRS)).to(tl.float32)
+        x = tl.load(heads + channel, in_bounds & (channel < 2 * PAIRS)).to(tl.float32)
         a, b = tl.split(tl.reshape(x, (heads.shape[0], BLOCK_P, 2)))
     else:
         pair = tl.arange(0, BLOCK_P)[None, :]
-        a = tl.load(heads + pair, inside & (pair < PAIRS)).to(tl.float32)
-        b = tl.load(heads + PAIRS + pair, inside & (pair < PAIRS)).to(tl.float32)
+        a = tl.load(heads + pair, in_bounds & (pair < PAIRS)).to(tl.float32)
+        b = tl.load(heads + PAIRS + pair, in_bounds & (pair < PAIRS)).to(tl.float32)
     return a * cos - b * sin, b * cos + a * sin
 
 
 @triton.jit
-def _store_rotated(heads, inside, a, b, PAIRS: tl.constexpr, ADJACENT: tl.constexpr, BLOCK_P: tl.constexpr):
+def _store_rotated(heads, in_bounds, a, b, PAIRS: tl.constexpr, ADJACENT: tl.constexpr, BLOCK_P: tl.constexpr):
     a, b = narrow(a, heads.dtype.element_ty), narrow(b, heads.dtype.element_ty)
     if ADJACENT:
         channel = tl.arange(0, 2 * BLOCK_P)[None, :]
         interleaved = tl.reshape(tl.join(a, b), (heads.shape[0], 2 * BLOCK_P))
-        tl.store(heads + channel, interleaved, inside & (channel < 2 * PAIRS))
+        tl.store(heads + channel, interleaved, in_bounds & (channel < 2 * PAIRS))
     else:
         pair = tl.arange(0, BLOCK_P)[None, :]
-        tl.store(heads + pair, a, inside & (pair < PAIRS))
-        tl.store(heads + PAIRS + pair, b, inside & (pair < PAIRS))
+        tl.store(heads + pair, a, in_bounds & (pair < PAIRS))
+        tl.store(heads + PAIRS + pair, b, in_bounds & (pair < PAIRS))
 
 
 @triton.jit
@@ -89,7 +89,7 @@ def _apply_rope_and_store(
     q, k, v, q_out, keys, values, positions, slots, frequencies, long, axes, q_stride, k_stride, v_stride,
     K_STRIDES: tl.constexpr, V_STRIDES: tl.constexpr, PAGE: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
-    PAIRS: tl.constexpr, AMPLITUDE: tl.constexpr, ADJACENT: tl.constexpr, OFFSET: tl.constexpr,
+    PAIRS: tl.constexpr, MSCALE: tl.constexpr, ADJACENT: tl.constexpr, OFFSET: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_KV: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr,
     FAST: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -103,8 +103,8 @@ def _apply_rope_and_store(
     v_to = values + slot // PAGE * V_STRIDES[0] + slot % PAGE * V_STRIDES[1] + kv_head.to(tl.int64) * V_STRIDES[2]
     if PAIRS > 0:
         q_to = q_out + (token * HEADS + head) * DIM
-        cos, sin = _cos_sin(token, positions, frequencies, long, axes, PAIRS, AMPLITUDE, BLOCK_P, FAST)
-    await_inputs(PDL, BRIEF=True)
+        cos, sin = _cos_sin(token, positions, frequencies, long, axes, PAIRS, MSCALE, BLOCK_P, FAST)
+    pdl_wait(PDL, SHORT_KERNEL=True)
 
     v_channel = tl.arange(0, BLOCK_V)[None, :]
     is_value = is_kv_head & (v_channel < V_DIM)
@@ -138,15 +138,15 @@ def apply_rope_and_store(
     q, k, v = row_major(q), row_major(k), row_major(v)
     (tokens, heads, dim), (_, kv_heads, v_dim) = q.shape, v.shape
     q_out = q if rotary is None else torch.empty(q.shape, dtype=q.dtype, device=q.device)
-    frequencies, amplitude, adjacent, offset, long, axes = rotary or (None, 1.0, False, 0, None, None)
+    frequencies, mscale, adjacent, offset, long, axes = rotary or (None, 1.0, False, 0, None, None)
     pairs = rotary.pairs if rotary else 0
-    together = min(pow2(heads), max(4096 // pow2(dim), 1))
-    programs = triton.cdiv(heads, together)
+    block_heads = min(pow2(heads), max(4096 // pow2(dim), 1))
+    programs = triton.cdiv(heads, block_heads)
     _apply_rope_and_store[tokens, programs](
         q, k, v, q_out, keys, values, positions, slots, frequencies, long, axes, q.stride(0), k.stride(0), v.stride(0),
         keys.stride()[:3], values.stride()[:3], keys.shape[1], heads, kv_heads, dim, v_dim,
-        pairs, amplitude, adjacent, offset,
-        together, pow2(triton.cdiv(kv_heads, programs)), pow2(max(pairs, 1)), pow2(dim), pow2(v_dim),
+        pairs, mscale, adjacent, offset,
+        block_heads, pow2(triton.cdiv(kv_heads, programs)), pow2(max(pairs, 1)), pow2(dim), pow2(v_dim),
         _is_fast(q), **pdl(q.device),
     )  # fmt: skip
     return q_out
@@ -155,13 +155,13 @@ def apply_rope_and_store(
 @triton.jit
 def _apply_rope(
     q, out, positions, frequencies, long, axes, stride, HEADS: tl.constexpr, DIM: tl.constexpr,
-    PAIRS: tl.constexpr, AMPLITUDE: tl.constexpr, ADJACENT: tl.constexpr, OFFSET: tl.constexpr,
+    PAIRS: tl.constexpr, MSCALE: tl.constexpr, ADJACENT: tl.constexpr, OFFSET: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr, FAST: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     source, target = q + token * stride + head * DIM, out + (token * HEADS + head) * DIM
-    cos, sin = _cos_sin(token, positions, frequencies, long, axes, PAIRS, AMPLITUDE, BLOCK_P, FAST)
-    await_inputs(PDL, BRIEF=True)
+    cos, sin = _cos_sin(token, positions, frequencies, long, axes, PAIRS, MSCALE, BLOCK_P, FAST)
+    pdl_wait(PDL, SHORT_KERNEL=True)
     a, b = _load_rotated(source + OFFSET, head < HEADS, cos, sin, PAIRS, ADJACENT, BLOCK_P)
     _store_rotated(target + OFFSET, head < HEADS, a, b, PAIRS, ADJACENT, BLOCK_P)
     if 2 * PAIRS < DIM:
@@ -174,10 +174,10 @@ def apply_rope(q: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
     """Apply RoPE to queries [tokens, heads, size] that come without keys."""
     q, out = row_major(q), q.new_empty(q.shape)
     tokens, heads, dim = q.shape
-    together = min(pow2(heads), max(1024 // pow2(dim), 1))
-    _apply_rope[tokens, triton.cdiv(heads, together)](
+    block_heads = min(pow2(heads), max(1024 // pow2(dim), 1))
+    _apply_rope[tokens, triton.cdiv(heads, block_heads)](
         q, out, positions, rotary.frequencies, rotary.long, rotary.axes, q.stride(0), heads, dim,
-        rotary.pairs, rotary.amplitude, rotary.adjacent, rotary.offset,
-        together, pow2(rotary.pairs), pow2(dim), _is_fast(q), **pdl(q.device),
+        rotary.pairs, rotary.mscale, rotary.adjacent, rotary.offset,
+        block_heads, pow2(rotary.pairs), pow2(dim), _is_fast(q), **pdl(q.device),
     )  # fmt: skip
     return out

@@ -16,7 +16,7 @@ from modeling.kernels.reference.routing import Routes
 from modeling.kernels.triton.experts.gemv import moe_gemv
 from modeling.kernels.triton.experts.grouped_gemm import grouped_mlp, layer_inputs
 from modeling.kernels.triton.experts.sort import permute
-from modeling.kernels.triton.launch import await_inputs, pdl
+from modeling.kernels.triton.launch import pdl, pdl_wait
 from modeling.kernels.triton.linear.gemm import Epilogue
 from modeling.kernels.triton.linear.hopper_tiles import fits, grouped_tile
 from modeling.kernels.triton.linear.quantised_gemv import quantised_gemv
@@ -29,7 +29,7 @@ def _sum(
     outputs, weights, residual, out, SIZE: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr
 ):
     token, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    await_inputs(PDL)
+    pdl_wait(PDL)
     total = tl.zeros((BLOCK,), tl.float32)
     for k in tl.static_range(TOP_K):
         pair = token * TOP_K + k

@@ -11,7 +11,7 @@ from modeling.kernels.reference.activation import Activation
 from modeling.kernels.reference.experts import Stacked
 from modeling.kernels.reference.routing import Routes
 from modeling.kernels.triton.activation import apply, apply_gated
-from modeling.kernels.triton.launch import INTERPRETED, await_inputs, pdl, pow2
+from modeling.kernels.triton.launch import INTERPRETED, pdl, pdl_wait, pow2
 
 
 class Tile(NamedTuple):
@@ -30,17 +30,17 @@ DOWN = Tile(32, 4096, 4) if INTERPRETED else Tile(4, 8192, 8)
 
 
 @triton.jit
-def _row_products(rows, vectors, live, INPUTS: tl.constexpr, COLUMNS: tl.constexpr, AWAIT: tl.constexpr):
+def _row_products(rows, vectors, valid, K: tl.constexpr, COLUMNS: tl.constexpr, PDL_WAIT: tl.constexpr):
     """The dot product of each row with its vector, both given as columns of pointers. Rows are loaded a step ahead."""
     column = tl.arange(0, COLUMNS)[None, :]
-    ahead = tl.load(rows + column, live & (column < INPUTS), 0.0, eviction_policy="evict_first")
-    await_inputs(AWAIT)
+    prefetched = tl.load(rows + column, valid & (column < K), 0.0, eviction_policy="evict_first")
+    pdl_wait(PDL_WAIT)
     total = tl.zeros((rows.shape[0], COLUMNS // 8), tl.float32)
-    for start in tl.static_range(0, INPUTS, COLUMNS):
-        tile, values = ahead, tl.load(vectors + start + column, start + column < INPUTS, 0.0)
-        if start + COLUMNS < INPUTS:
+    for start in tl.static_range(0, K, COLUMNS):
+        tile, values = prefetched, tl.load(vectors + start + column, start + column < K, 0.0)
+        if start + COLUMNS < K:
             following = start + COLUMNS + column
-            ahead = tl.load(rows + following, live & (following < INPUTS), 0.0, eviction_policy="evict_first")
+            prefetched = tl.load(rows + following, valid & (following < K), 0.0, eviction_policy="evict_first")
         total += tl.sum(tl.reshape(tile.to(tl.float32) * values.to(tl.float32), (rows.shape[0], COLUMNS // 8, 8)), 2)
     return tl.sum(total, 1)
 
@@ -48,14 +48,14 @@ def _row_products(rows, vectors, live, INPUTS: tl.constexpr, COLUMNS: tl.constex
 @triton.jit
 def _gate_up(
     x, weight, bias, ids, out, WIDTH: tl.constexpr, SIZE: tl.constexpr, TOP_K: tl.constexpr,
-    FUNCTION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, CLAMP: tl.constexpr, UP_BIAS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """ROWS outputs of one pair. With a gate, the rows that are read alternate between gate and up."""
     HALVES: tl.constexpr = 2 if GATED else 1
     pair, lane = tl.program_id(0), tl.arange(0, HALVES * ROWS)
     output = tl.program_id(1) * ROWS + lane // HALVES
-    await_inputs(PDL)
+    pdl_wait(PDL)
     row = tl.load(ids + pair).to(tl.int64) * (HALVES * WIDTH) + lane % HALVES * WIDTH + output
     vector = x + pair // TOP_K * SIZE
     y = _row_products(weight + row[:, None] * SIZE, vector, (output < WIDTH)[:, None], SIZE, COLUMNS, False)
@@ -63,9 +63,9 @@ def _gate_up(
         y += tl.load(bias + row, output < WIDTH).to(tl.float32)
     if GATED:
         gate, up = tl.split(tl.reshape(y, (ROWS, 2)))
-        y = apply_gated(gate, up, FUNCTION, LIMIT, SHIFT)
+        y = apply_gated(gate, up, ACTIVATION, CLAMP, UP_BIAS)
     else:
-        y = apply(y, FUNCTION)
+        y = apply(y, ACTIVATION)
     output = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     tl.store(out + pair * WIDTH + output, y, output < WIDTH)
 
@@ -77,13 +77,13 @@ def _down(
 ):  # fmt: skip
     token, lane = tl.program_id(0), tl.arange(0, ROWS * BLOCK_K)
     output, pair = tl.program_id(1) * ROWS + lane // BLOCK_K, token * TOP_K + tl.minimum(lane % BLOCK_K, TOP_K - 1)
-    live = (output < SIZE) & (lane % BLOCK_K < TOP_K)
+    valid = (output < SIZE) & (lane % BLOCK_K < TOP_K)
     # The routes can be read before waiting: `_gate_up` let this kernel start only after it had waited for them itself.
-    row, route_weight = tl.load(ids + pair).to(tl.int64) * SIZE + output, tl.load(weights + pair, live, 0.0)
+    row, route_weight = tl.load(ids + pair).to(tl.int64) * SIZE + output, tl.load(weights + pair, valid, 0.0)
     rows, vectors = weight + row[:, None] * WIDTH, inner + pair[:, None] * WIDTH
-    y = _row_products(rows, vectors, live[:, None], WIDTH, COLUMNS, PDL)
+    y = _row_products(rows, vectors, valid[:, None], WIDTH, COLUMNS, PDL)
     if bias is not None:
-        y += tl.load(bias + row, live, 0.0).to(tl.float32)
+        y += tl.load(bias + row, valid, 0.0).to(tl.float32)
     total = tl.sum(tl.reshape(y * route_weight, (ROWS, BLOCK_K)), 1)
     output = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     if residual is not None:

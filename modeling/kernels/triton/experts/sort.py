@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from modeling.kernels.triton.launch import INTERPRETED, await_inputs, pdl, pow2
+from modeling.kernels.triton.launch import INTERPRETED, pdl, pdl_wait, pow2
 
 SORT_BLOCK = 2048
 FEW_PAIRS = 16 if INTERPRETED else 256
@@ -16,7 +16,7 @@ FEW_PAIRS = 16 if INTERPRETED else 256
 def _sort(ids, order, counts, pairs, BLOCK: tl.constexpr, PDL: tl.constexpr):
     """One program an expert: it counts the pairs of earlier experts, and lists this expert's after them."""
     expert, step = tl.program_id(0), tl.arange(0, BLOCK)
-    await_inputs(PDL)
+    pdl_wait(PDL)
     earlier = tl.zeros((BLOCK,), tl.int32)
     for start in range(0, pairs, BLOCK):
         earlier += (tl.load(ids + start + step, start + step < pairs, expert) < expert).to(tl.int32)
@@ -53,19 +53,19 @@ def _permute(
 ):  # fmt: skip
     """One program a pair. The first ones also describe a tile each."""
     program, channel = tl.program_id(0), tl.arange(0, BLOCK)
-    await_inputs(PDL)
+    pdl_wait(PDL)
     pair = program if counts is None else tl.load(order + program)
     values = tl.load(x + (pair // TOP_K).to(tl.int64) * SIZE + channel, channel < SIZE)
     if counts is None:
         other = tl.arange(0, BLOCK_P)
-        real = other < tl.num_programs(0)
-        chosen, pair_expert = tl.load(ids + other, real, 0).to(tl.int32), tl.load(ids + pair)
-        place = tl.sum((real & ((chosen < pair_expert) | (chosen == pair_expert) & (other < pair))).to(tl.int32))
-        tl.store(order + place, pair)
+        not_padding = other < tl.num_programs(0)
+        chosen, pair_expert = tl.load(ids + other, not_padding, 0).to(tl.int32), tl.load(ids + pair)
+        offs = tl.sum((not_padding & ((chosen < pair_expert) | (chosen == pair_expert) & (other < pair))).to(tl.int32))
+        tl.store(order + offs, pair)
         count = tl.histogram(chosen, BLOCK_E) - tl.where(tl.arange(0, BLOCK_E) == 0, BLOCK_P - tl.num_programs(0), 0)
     else:
-        place, count = program, tl.load(counts + tl.arange(0, BLOCK_E), tl.arange(0, BLOCK_E) < EXPERTS, 0)
-    tl.store(rows + place.to(tl.int64) * SIZE + channel, values, channel < SIZE)
+        offs, count = program, tl.load(counts + tl.arange(0, BLOCK_E), tl.arange(0, BLOCK_E) < EXPERTS, 0)
+    tl.store(rows + offs.to(tl.int64) * SIZE + channel, values, channel < SIZE)
     if program < tile_count:
         expert, first, end = find_tile(count, program, tile_size)
         tl.store(tiles + 3 * program, expert)

@@ -19,11 +19,14 @@ _INTERPRETED = tl.constexpr(INTERPRETED)
 
 
 class WeightFormat(NamedTuple):
-    """The constants that a kernel is compiled for. A plain weight has no `code`. `stride` counts a row's elements."""
+    """The constants that a kernel is compiled for.
 
-    code: str | None
+    A plain weight has no `quant_type`. `stride` counts a row's elements.
+    """
+
+    quant_type: str | None
     bits: int
-    middle: int
+    zero_point: int
     group: int
     groups: int
     stride: int
@@ -34,14 +37,16 @@ def operands(weight: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None, Weig
     """A weight as kernel arguments: its codes, scales, zero points and format."""
     if not isinstance(weight, PackedWeight):
         return weight, None, None, WeightFormat(None, 8, 0, 0, 1, weight.shape[-1])
-    scheme, (codes, scales, zeros) = weight.scheme, weight.parts
+    scheme, (qweight, scales, zeros) = weight.scheme, weight.parts
     groups = scales.shape[-1]
     group = scheme.group * (groups > 1)
-    fmt = WeightFormat(scheme.code, scheme.bits, scheme.middle, group, groups, codes.shape[-1], scheme.interleaved)
-    return codes, scales, zeros, fmt
+    fmt = WeightFormat(
+        scheme.quant_type, scheme.bits, scheme.zero_point, group, groups, qweight.shape[-1], scheme.interleaved
+    )
+    return qweight, scales, zeros, fmt
 
 
-def in_code_order(x: Tensor, weight: Tensor) -> Tensor:
+def permute_for_act_order(x: Tensor, weight: Tensor) -> Tensor:
     """`x` with its channels in the order of the weight's codes, which differs under GPTQ's act-order."""
     return x.index_select(1, weight.order) if isinstance(weight, PackedWeight) and weight.order is not None else x
 
@@ -82,64 +87,68 @@ def nf4_value(code):
 
 @triton.jit
 def load_tile(
-    codes, scales, zeros, row, start, INPUTS: tl.constexpr, DEPTH: tl.constexpr,
-    CODE: tl.constexpr, BITS: tl.constexpr, MIDDLE: tl.constexpr, GROUP: tl.constexpr, GROUPS: tl.constexpr,
+    qweight, scales, zeros, row, start, K: tl.constexpr, BLOCK_K: tl.constexpr,
+    QUANT_TYPE: tl.constexpr, BITS: tl.constexpr, ZERO_POINT: tl.constexpr, GROUP: tl.constexpr, GROUPS: tl.constexpr,
     STRIDE: tl.constexpr, INTERLEAVED: tl.constexpr,
 ):  # fmt: skip
-    """The values of the rows `row` [n, 1] at DEPTH inputs from `start`. Past the last input they are finite."""
-    place = start // (8 // BITS) + tl.arange(0, DEPTH * BITS // 8)[None, :]
-    if INPUTS % DEPTH == 0:
-        tile = tl.load(codes + row * STRIDE + place)
+    """The values of the rows `row` [n, 1] at BLOCK_K inputs from `start`. Past the last input they are finite."""
+    offs = start // (8 // BITS) + tl.arange(0, BLOCK_K * BITS // 8)[None, :]
+    if K % BLOCK_K == 0:
+        tile = tl.load(qweight + row * STRIDE + offs)
     else:
-        tile = tl.load(codes + row * STRIDE + place, place < STRIDE, 0)
-    if CODE is not None:
+        tile = tl.load(qweight + row * STRIDE + offs, offs < STRIDE, 0)
+    if QUANT_TYPE is not None:
         if BITS == 4:
             tile = tl.interleave(tile & 15, tile >> 4)
         if INTERLEAVED:
-            tile = tl.reshape(tl.permute(tl.reshape(tile, (row.shape[0], DEPTH // 32, 8, 4)), (0, 1, 3, 2)), tile.shape)
+            tile = tl.reshape(
+                tl.permute(tl.reshape(tile, (row.shape[0], BLOCK_K // 32, 8, 4)), (0, 1, 3, 2)), tile.shape
+            )
         if GROUP == 0:
             group = row
-        elif GROUP % DEPTH == 0:
+        elif GROUP % BLOCK_K == 0:
             group = row * GROUPS + start // GROUP
         else:  # Each run of inputs that is sure to lie in one group needs one scale.
             RUN: tl.constexpr = GROUP & (0 - GROUP)
-            first = start + tl.arange(0, DEPTH // RUN)[None, :] * RUN
+            first = start + tl.arange(0, BLOCK_K // RUN)[None, :] * RUN
             group = (row * GROUPS + tl.minimum(first // GROUP, GROUPS - 1))[:, :, None]
-            tile = tl.reshape(tile, (row.shape[0], DEPTH // RUN, RUN))
-        if CODE == "e4m3":
+            tile = tl.reshape(tile, (row.shape[0], BLOCK_K // RUN, RUN))
+        if QUANT_TYPE == "e4m3":
             tile = (tile.to(tl.int32) << 24 >> 4 & E4M3_BITS).to(tl.float32, bitcast=True) * 2.0**120
-        elif CODE == "e2m1":
+        elif QUANT_TYPE == "e2m1":
             tile = (tile.to(tl.int32) << 28 >> 6 & E2M1_BITS).to(tl.float32, bitcast=True) * 2.0**126
-        elif CODE == "nf4":
+        elif QUANT_TYPE == "nf4":
             tile = nf4_value(tile.to(tl.int32))
         elif zeros is None:
-            tile = widen_integer(tile) - (2.0**23 + MIDDLE)
+            tile = widen_integer(tile) - (2.0**23 + ZERO_POINT)
         else:
             tile = widen_integer(tile) - widen_integer(tl.load(zeros + group))
-        tile = tl.reshape(tile * widen_scale(tl.load(scales + group)), (row.shape[0], DEPTH))
+        tile = tl.reshape(tile * widen_scale(tl.load(scales + group)), (row.shape[0], BLOCK_K))
     return tile
 
 
 @triton.jit
 def _dequantise(
-    codes, scales, zeros, out, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr,
-    CODE: tl.constexpr, BITS: tl.constexpr, MIDDLE: tl.constexpr, GROUP: tl.constexpr, GROUPS: tl.constexpr,
+    qweight, scales, zeros, out, N: tl.constexpr, K: tl.constexpr, ROWS: tl.constexpr, BLOCK_K: tl.constexpr,
+    QUANT_TYPE: tl.constexpr, BITS: tl.constexpr, ZERO_POINT: tl.constexpr, GROUP: tl.constexpr, GROUPS: tl.constexpr,
     STRIDE: tl.constexpr, INTERLEAVED: tl.constexpr,
 ):  # fmt: skip
-    row = tl.minimum(tl.program_id(1) * ROWS + tl.arange(0, ROWS), OUTPUTS - 1).to(tl.int64)[:, None]
-    start = tl.program_id(0) * DEPTH
+    row = tl.minimum(tl.program_id(1) * ROWS + tl.arange(0, ROWS), N - 1).to(tl.int64)[:, None]
+    start = tl.program_id(0) * BLOCK_K
     tile = load_tile(
-        codes, scales, zeros, row, start, INPUTS, DEPTH, CODE, BITS, MIDDLE, GROUP, GROUPS, STRIDE, INTERLEAVED
+        qweight, scales, zeros, row, start, K, BLOCK_K, QUANT_TYPE, BITS, ZERO_POINT, GROUP, GROUPS, STRIDE, INTERLEAVED
     )
-    column = start + tl.arange(0, DEPTH)[None, :]
-    tl.store(out + row * INPUTS + column, tile, column < INPUTS)
+    column = start + tl.arange(0, BLOCK_K)[None, :]
+    tl.store(out + row * K + column, tile, column < K)
 
 
 def dequantise(weight: PackedWeight) -> Tensor:
     """The plain values of a matrix, with its columns in the order of the codes."""
     outputs, inputs = weight.extent
     *parts, fmt = operands(weight)
-    rows, depth = 32, 128
-    out = weight.parts.codes.new_empty(outputs, inputs, dtype=weight.dtype)
-    _dequantise[triton.cdiv(inputs, depth), triton.cdiv(outputs, rows)](*parts, out, outputs, inputs, rows, depth, *fmt)
+    rows, block_k = 32, 128
+    out = weight.parts.qweight.new_empty(outputs, inputs, dtype=weight.dtype)
+    _dequantise[triton.cdiv(inputs, block_k), triton.cdiv(outputs, rows)](
+        *parts, out, outputs, inputs, rows, block_k, *fmt
+    )
     return out

@@ -15,7 +15,7 @@ from modeling.kernels.reference.rounding import Rounding
 from modeling.kernels.triton.activation import activate
 from modeling.kernels.triton.launch import gpu_info
 from modeling.kernels.triton.linear import gemm, hopper_tiles
-from modeling.kernels.triton.linear.dequantise import dequantise, in_code_order
+from modeling.kernels.triton.linear.dequantise import dequantise, permute_for_act_order
 from modeling.kernels.triton.linear.gated_gemm import beats_cublas, gated_gemm
 from modeling.kernels.triton.linear.gemm import Epilogue, is_aligned, supports_tma
 from modeling.kernels.triton.linear.gemv import gemv
@@ -44,7 +44,7 @@ def choose_kernel(x: Tensor, weight: Tensor, norm: Normalisation | None, epilogu
         fp8_by_row = scheme.rounds_inputs and not scheme.group and scheme.scale_dtype != torch.uint8
         if tokens == 1:
             return quantised_gemv
-        if fp8_by_row and tokens > 64 and x.itemsize == 2 and supports_tma(weight.parts.codes):
+        if fp8_by_row and tokens > 64 and x.itemsize == 2 and supports_tma(weight.parts.qweight):
             return _fp8
         if tokens <= 2048 and hopper_tiles.fits(weight, x.dtype):
             return _skinny if hopper_tiles.skinny_tile(*_sizes(x, weight)) else _hopper
@@ -72,7 +72,7 @@ def linear(
         fuses = kernel in (gemv, quantised_gemv, _fp8) or (kernel is _skinny and x.dtype == torch.bfloat16)
         if not (fuses and is_fusable(norm) and getattr(weight, "order", None) is None):
             x, norm = normalise(x, norm), None
-    return kernel(in_code_order(x, weight), weight, norm, epilogue)
+    return kernel(permute_for_act_order(x, weight), weight, norm, epilogue)
 
 
 def rounded_linear(
@@ -105,10 +105,10 @@ def _hopper(x: Tensor, weight: Tensor, _: object, epilogue: Epilogue) -> Tensor:
 def _fp8(
     x: Tensor, weight: Any, norm: Normalisation | None, epilogue: Epilogue, rounding: Rounding = FP8_PER_TOKEN
 ) -> Tensor:
-    codes = weight.parts.codes.view(torch.float8_e4m3fn)
-    x_codes, x_scales = quantise_to_fp8(x, rounding, norm, codes.shape[1])
+    qweight = weight.parts.qweight.view(torch.float8_e4m3fn)
+    x_quantised, x_scales = quantise_to_fp8(x, rounding, norm, qweight.shape[1])
     return gemm.tma_gemm(
-        x_codes, codes, epilogue, gemm.tma_tile(len(x), codes), x.dtype, (x_scales, weight.parts.scales)
+        x_quantised, qweight, epilogue, gemm.tma_tile(len(x), qweight), x.dtype, (x_scales, weight.parts.scales)
     )
 
 

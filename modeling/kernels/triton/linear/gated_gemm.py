@@ -14,9 +14,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from modeling.kernels.reference.activation import Activation
 from modeling.kernels.triton.activation import apply_gated
 from modeling.kernels.triton.launch import gpu_info
-from modeling.kernels.triton.linear.gemm import BAND, is_aligned
+from modeling.kernels.triton.linear.gemm import GROUP_M, is_aligned
 
-TILE, DEPTH = tl.constexpr(128), tl.constexpr(64)
+TILE, BLOCK_K = tl.constexpr(128), tl.constexpr(64)
 MIN_WIDTH = 4096
 MIN_FILL = 0.8
 """With a smaller share of the SMs at work, cuBLAS is faster, since it has more tile shapes."""
@@ -24,28 +24,28 @@ MIN_FILL = 0.8
 
 @triton.jit(do_not_specialize=["tokens"])
 def _gated_gemm(
-    x, weight, out, tokens, WIDTH: tl.constexpr, INPUTS: tl.constexpr,
-    FUNCTION: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
+    x, weight, out, tokens, WIDTH: tl.constexpr, K: tl.constexpr,
+    ACTIVATION: tl.constexpr, CLAMP: tl.constexpr, UP_BIAS: tl.constexpr,
 ):  # fmt: skip
     rows, columns = tl.cdiv(tokens, TILE), tl.cdiv(WIDTH, TILE)
     for tile in tl.range(tl.program_id(0), rows * columns, tl.num_programs(0), flatten=True):
-        first, within = tile // (BAND * columns) * BAND, tile % (BAND * columns)
-        height = tl.minimum(rows - first, BAND)
+        first, within = tile // (GROUP_M * columns) * GROUP_M, tile % (GROUP_M * columns)
+        height = tl.minimum(rows - first, GROUP_M)
         row, column = (first + within % height) * TILE, within // height * TILE
         acc = tl.zeros((TILE, 2 * TILE), tl.float32)
-        for k in range(0, INPUTS, DEPTH):
-            acc = tl.dot(x.load([row, k]), weight.load([0, column, k]).reshape(2 * TILE, DEPTH).T, acc)
+        for k in range(0, K, BLOCK_K):
+            acc = tl.dot(x.load([row, k]), weight.load([0, column, k]).reshape(2 * TILE, BLOCK_K).T, acc)
         gate, up = acc.reshape(TILE, 2, TILE).permute(0, 2, 1).split()
-        out.store([row, column], apply_gated(gate, up, FUNCTION, LIMIT, SHIFT).to(out.dtype))
+        out.store([row, column], apply_gated(gate, up, ACTIVATION, CLAMP, UP_BIAS).to(out.dtype))
 
 
 def gated_gemm(x: Tensor, weight: Tensor, activation: Activation) -> Tensor:
     tokens, inputs = x.shape
-    width, tile, depth = len(weight) // 2, TILE.value, DEPTH.value
+    width, tile, block_k = len(weight) // 2, TILE.value, BLOCK_K.value
     out = x.new_empty(tokens, width)
     _gated_gemm[(min(triton.cdiv(tokens, tile) * triton.cdiv(width, tile), gpu_info(x.device).sms),)](
-        TensorDescriptor.from_tensor(x, [tile, depth]),
-        TensorDescriptor.from_tensor(weight.view(2, width, inputs), [2, tile, depth]),
+        TensorDescriptor.from_tensor(x, [tile, block_k]),
+        TensorDescriptor.from_tensor(weight.view(2, width, inputs), [2, tile, block_k]),
         TensorDescriptor.from_tensor(out, [tile, tile]),
         tokens, width, inputs, activation.function, activation.limit, activation.shift, num_warps=8, num_stages=4,
     )  # fmt: skip

@@ -13,10 +13,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from modeling.kernels.reference.activation import Activation
 from modeling.kernels.triton.activation import NO_ACTIVATION, apply, apply_gated
-from modeling.kernels.triton.launch import INTERPRETED, await_inputs, gpu_info, pdl
+from modeling.kernels.triton.launch import INTERPRETED, gpu_info, pdl, pdl_wait
 from modeling.kernels.triton.linear.dequantise import load_tile, operands
 
-BAND = tl.constexpr(16)
+GROUP_M = tl.constexpr(16)
 """Rows of tiles that are walked together, so that their inputs stay in the L2 cache."""
 REDUCE_BLOCK = 512
 MAX_SPLITS = tl.constexpr(8)
@@ -62,35 +62,35 @@ class Epilogue(NamedTuple):
 @triton.jit
 def store_epilogue(
     y, up, token, output, out, tokens, width, bias, residual,
-    FUNCTION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, CLAMP: tl.constexpr, UP_BIAS: tl.constexpr,
 ):  # fmt: skip
-    place, inside = token.to(tl.int64) * width + output, (token < tokens) & (output < width)
+    offs, in_bounds = token.to(tl.int64) * width + output, (token < tokens) & (output < width)
     if bias is not None:
         y += tl.load(bias + output, output < width).to(tl.float32)
         if GATED:
             up += tl.load(bias + width + output, output < width).to(tl.float32)
-    y = apply_gated(y, up, FUNCTION, LIMIT, SHIFT) if GATED else apply(y, FUNCTION)
+    y = apply_gated(y, up, ACTIVATION, CLAMP, UP_BIAS) if GATED else apply(y, ACTIVATION)
     if residual is not None:
-        y += tl.load(residual + place, inside).to(tl.float32)
-    tl.store(out + place, y, inside)
+        y += tl.load(residual + offs, in_bounds).to(tl.float32)
+    tl.store(out + offs, y, in_bounds)
 
 
 @triton.jit(do_not_specialize=["splits", "tokens"])
 def _reduce_split_k(
     partials, out, splits, tokens, bias, residual,
-    FUNCTION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
-    OUTPUTS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, CLAMP: tl.constexpr, UP_BIAS: tl.constexpr,
+    N: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    WIDTH: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
+    WIDTH: tl.constexpr = N // 2 if GATED else N
     token, output = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    await_inputs(PDL, BRIEF=True)
+    pdl_wait(PDL, SHORT_KERNEL=True)
     y, up = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for split in tl.static_range(MAX_SPLITS):
-        pointers = partials + (split * tokens + token) * OUTPUTS + output
+        pointers = partials + (split * tokens + token) * N + output
         y += tl.load(pointers, (output < WIDTH) & (split < splits), 0.0)
         if GATED:
             up += tl.load(pointers + WIDTH, (output < WIDTH) & (split < splits), 0.0)
-    store_epilogue(y, up, token, output, out, tokens, WIDTH, bias, residual, FUNCTION, GATED, LIMIT, SHIFT)
+    store_epilogue(y, up, token, output, out, tokens, WIDTH, bias, residual, ACTIVATION, GATED, CLAMP, UP_BIAS)
 
 
 def split_outputs(
@@ -114,38 +114,51 @@ def reduced(out: Tensor, partials: Tensor, epilogue: Epilogue) -> Tensor:
 
 @triton.jit(do_not_specialize=["tokens"])
 def _gemm(
-    x, codes, scales, zeros, out, tokens, bias, residual,
-    FUNCTION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
-    CODE: tl.constexpr, BITS: tl.constexpr, MIDDLE: tl.constexpr, GROUP: tl.constexpr, GROUPS: tl.constexpr,
-    STRIDE: tl.constexpr, INTERLEAVED: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
+    x, qweight, scales, zeros, out, tokens, bias, residual,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, CLAMP: tl.constexpr, UP_BIAS: tl.constexpr,
+    QUANT_TYPE: tl.constexpr, BITS: tl.constexpr, ZERO_POINT: tl.constexpr, GROUP: tl.constexpr, GROUPS: tl.constexpr,
+    STRIDE: tl.constexpr, INTERLEAVED: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK_K: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """The weight is the left operand, which the tensor cores take from registers, where it is decoded."""
-    WIDTH: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
-    SPLIT_INPUTS: tl.constexpr = (INPUTS + DEPTH * SPLITS - 1) // (DEPTH * SPLITS) * DEPTH
+    WIDTH: tl.constexpr = N // 2 if GATED else N
+    SPLIT_INPUTS: tl.constexpr = (K + BLOCK_K * SPLITS - 1) // (BLOCK_K * SPLITS) * BLOCK_K
     token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS))[:, None]
-    row = tl.minimum(tl.program_id(1) * ROWS + tl.arange(0, ROWS), OUTPUTS - 1)
+    row = tl.minimum(tl.program_id(1) * ROWS + tl.arange(0, ROWS), N - 1)
     if GATED:
         row = row // 2 + row % 2 * WIDTH
-    row, channel = row.to(tl.int64)[:, None], tl.arange(0, DEPTH)[None, :]
-    x += tl.minimum(token, tokens - 1).to(tl.int64) * INPUTS + channel
-    await_inputs(PDL)
+    row, channel = row.to(tl.int64)[:, None], tl.arange(0, BLOCK_K)[None, :]
+    x += tl.minimum(token, tokens - 1).to(tl.int64) * K + channel
+    pdl_wait(PDL)
 
-    total, first = tl.zeros((ROWS, TOKENS), tl.float32), tl.program_id(2) * SPLIT_INPUTS
-    for step in range(tl.cdiv(tl.minimum(INPUTS - first, SPLIT_INPUTS), DEPTH)):
-        start = first + step * DEPTH
-        values = tl.load(x + start, (start + channel < INPUTS) | (INPUTS % DEPTH == 0), 0.0)
+    acc, first = tl.zeros((ROWS, TOKENS), tl.float32), tl.program_id(2) * SPLIT_INPUTS
+    for step in range(tl.cdiv(tl.minimum(K - first, SPLIT_INPUTS), BLOCK_K)):
+        start = first + step * BLOCK_K
+        values = tl.load(x + start, (start + channel < K) | (K % BLOCK_K == 0), 0.0)
         tile = load_tile(
-            codes, scales, zeros, row, start, INPUTS, DEPTH, CODE, BITS, MIDDLE, GROUP, GROUPS, STRIDE, INTERLEAVED
+            qweight,
+            scales,
+            zeros,
+            row,
+            start,
+            K,
+            BLOCK_K,
+            QUANT_TYPE,
+            BITS,
+            ZERO_POINT,
+            GROUP,
+            GROUPS,
+            STRIDE,
+            INTERLEAVED,
         )
-        total = tl.dot(tile.to(values.dtype), tl.trans(values), total, input_precision="ieee")
+        acc = tl.dot(tile.to(values.dtype), tl.trans(values), acc, input_precision="ieee")
 
-    y, up = tl.trans(total), 0.0
+    y, up = tl.trans(acc), 0.0
     if GATED:
         y, up = tl.split(tl.reshape(y, (TOKENS, ROWS // 2, 2)))
     output = (tl.program_id(1) * y.shape[1] + tl.arange(0, y.shape[1]))[None, :]
     out += tl.program_id(2) * tokens * WIDTH
-    store_epilogue(y, up, token, output, out, tokens, WIDTH, bias, residual, FUNCTION, GATED, LIMIT, SHIFT)
+    store_epilogue(y, up, token, output, out, tokens, WIDTH, bias, residual, ACTIVATION, GATED, CLAMP, UP_BIAS)
 
 
 def portable_tile(x: Tensor, outputs: int) -> Tile:
@@ -181,38 +194,40 @@ def gemm(x: Tensor, weight: Tensor, epilogue: Epilogue, tile: Tile) -> Tensor:
 @triton.jit(do_not_specialize=["tokens"])
 def _tma_gemm(
     x, weight, x_scales, scales, out, tokens, bias, residual,
-    FUNCTION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, CLAMP: tl.constexpr, UP_BIAS: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, BLOCK_K: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A tile has two halves: gate and up, or two neighbouring runs of outputs."""
-    WIDTH: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
+    WIDTH: tl.constexpr = N // 2 if GATED else N
     HALF: tl.constexpr = ROWS // 2
     ACROSS: tl.constexpr = HALF if GATED else ROWS
-    STEPS: tl.constexpr = (INPUTS + DEPTH * SPLITS - 1) // (DEPTH * SPLITS)
+    STEPS: tl.constexpr = (K + BLOCK_K * SPLITS - 1) // (BLOCK_K * SPLITS)
     rows, columns = tl.cdiv(tokens, TOKENS), tl.cdiv(WIDTH, ACROSS)
-    band = columns * BAND
+    band = columns * GROUP_M
     out += tl.program_id(1) * tokens * WIDTH
-    await_inputs(PDL)
+    pdl_wait(PDL)
     for tile in tl.range(tl.program_id(0), rows * columns, tl.num_programs(0), flatten=True):
-        first, within = tile // band * BAND, tile % band
-        height = tl.minimum(rows - first, BAND)
+        first, within = tile // band * GROUP_M, tile % band
+        height = tl.minimum(rows - first, GROUP_M)
         row, column = (first + within % height) * TOKENS, within // height * ACROSS
         acc = tl.zeros((TOKENS, ROWS), tl.float32)
         for step in range(STEPS):
-            start = (tl.program_id(1) * STEPS + step) * DEPTH
-            acc = tl.dot(x.load([row, start]), weight.load([0, column, start]).reshape(ROWS, DEPTH).T, acc)
+            start = (tl.program_id(1) * STEPS + step) * BLOCK_K
+            acc = tl.dot(x.load([row, start]), weight.load([0, column, start]).reshape(ROWS, BLOCK_K).T, acc)
 
         left, right = acc.reshape(TOKENS, 2, HALF).permute(0, 2, 1).split()
         token, output = (row + tl.arange(0, TOKENS))[:, None], (column + tl.arange(0, HALF))[None, :]
         if scales is not None:
             factor, other = tl.load(x_scales + token, token < tokens), output + (WIDTH if GATED else HALF)
             left = left * factor * tl.load(scales + output, output < WIDTH).to(tl.float32)
-            right = right * factor * tl.load(scales + other, other < OUTPUTS).to(tl.float32)
-        store_epilogue(left, right, token, output, out, tokens, WIDTH, bias, residual, FUNCTION, GATED, LIMIT, SHIFT)
+            right = right * factor * tl.load(scales + other, other < N).to(tl.float32)
+        store_epilogue(
+            left, right, token, output, out, tokens, WIDTH, bias, residual, ACTIVATION, GATED, CLAMP, UP_BIAS
+        )
         if not GATED:
             store_epilogue(
-                right, 0.0, token, output + HALF, out, tokens, WIDTH, bias, residual, FUNCTION, False, LIMIT, SHIFT
+                right, 0.0, token, output + HALF, out, tokens, WIDTH, bias, residual, ACTIVATION, False, CLAMP, UP_BIAS
             )
 
 
@@ -256,8 +271,8 @@ def tma_gemm(
 
 def tma_tile(tokens: int, weight: Tensor) -> Tile:
     """The smallest tile with which the whole GEMM is one wave of programs."""
-    depth, sms = 128 // weight.itemsize, gpu_info(weight.device).sms
-    for tile in (Tile(64, 64, depth, 4, 8), Tile(128, 64, depth, 4, 8), Tile(128, 128, depth, 8, 5)):
+    block_k, sms = 128 // weight.itemsize, gpu_info(weight.device).sms
+    for tile in (Tile(64, 64, block_k, 4, 8), Tile(128, 64, block_k, 4, 8), Tile(128, 128, block_k, 8, 5)):
         if triton.cdiv(tokens, tile.tokens) * triton.cdiv(len(weight), tile.outputs) <= sms:
             return tile
-    return Tile(64, 256, depth, 4, 4) if tokens <= 64 else Tile(128, 256, depth, 8, 4)
+    return Tile(64, 256, block_k, 4, 4) if tokens <= 64 else Tile(128, 256, block_k, 8, 4)

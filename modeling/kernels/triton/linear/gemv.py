@@ -8,7 +8,7 @@ from torch import Tensor
 
 from modeling.kernels.reference.norm import Normalisation
 from modeling.kernels.triton.activation import apply, apply_gated
-from modeling.kernels.triton.launch import INTERPRETED, await_inputs, pdl, pow2
+from modeling.kernels.triton.launch import INTERPRETED, pdl, pdl_wait, pow2
 from modeling.kernels.triton.linear.gemm import Epilogue
 from modeling.kernels.triton.norm import fused_norm_args
 
@@ -40,67 +40,67 @@ def choose_tile(outputs: int, inputs: int, gated: bool) -> Tile:
 
 
 @triton.jit
-def _load_tile(rows, inside, column, INPUTS: tl.constexpr):
+def _load_tile(rows, in_bounds, column, K: tl.constexpr):
     return tl.load(
-        rows + column[None, :], inside[:, None] & (column < INPUTS)[None, :], 0.0, eviction_policy="evict_first"
+        rows + column[None, :], in_bounds[:, None] & (column < K)[None, :], 0.0, eviction_policy="evict_first"
     )
 
 
 @triton.jit
 def _gemv(
-    x, weight, bias, gain, residual, out, eps,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, OFFSET: tl.constexpr,
-    FUNCTION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
+    x, weight, bias, norm_weight, residual, out, eps,
+    N: tl.constexpr, K: tl.constexpr, NORM_WEIGHT_OFFSET: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, CLAMP: tl.constexpr, UP_BIAS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    inside = (row < OUTPUTS) | (OUTPUTS % ROWS == 0)
+    in_bounds = (row < N) | (N % ROWS == 0)
     column = tl.arange(0, COLUMNS)
-    rows = weight + row.to(tl.int64)[:, None] * INPUTS
-    up_rows = weight + (row + OUTPUTS).to(tl.int64)[:, None] * INPUTS
+    rows = weight + row.to(tl.int64)[:, None] * K
+    up_rows = weight + (row + N).to(tl.int64)[:, None] * K
 
     # Weights are loaded one step ahead. The first tile is on its way while the previous kernel finishes.
-    tile = _load_tile(rows, inside, column, INPUTS)
+    tile = _load_tile(rows, in_bounds, column, K)
     if GATED:
-        up_tile = _load_tile(up_rows, inside, column, INPUTS)
-    await_inputs(PDL)  # Not BRIEF: an adapter's kernel that follows takes its own start as proof that x is ready.
+        up_tile = _load_tile(up_rows, in_bounds, column, K)
+    pdl_wait(PDL)  # Not SHORT_KERNEL: an adapter's kernel that follows takes its own start as proof that x is ready.
 
     # A thread's eight neighbouring products are summed at once; sums across threads wait until the end.
-    total = tl.zeros((ROWS, COLUMNS // 8), tl.float32)
+    acc = tl.zeros((ROWS, COLUMNS // 8), tl.float32)
     up_total = tl.zeros((ROWS, COLUMNS // 8), tl.float32)
     squares = tl.zeros((1, COLUMNS // 8), tl.float32)
-    for start in tl.static_range(0, INPUTS, COLUMNS):
+    for start in tl.static_range(0, K, COLUMNS):
         here = (start + column)[None, :]
-        values = tl.load(x + here, here < INPUTS, 0.0).to(tl.float32)
-        if gain is not None:
+        values = tl.load(x + here, here < K, 0.0).to(tl.float32)
+        if norm_weight is not None:
             squares += tl.sum(tl.reshape(values * values, (1, COLUMNS // 8, 8)), 2)
-            values *= tl.load(gain + here, here < INPUTS, 0.0).to(tl.float32) + OFFSET
+            values *= tl.load(norm_weight + here, here < K, 0.0).to(tl.float32) + NORM_WEIGHT_OFFSET
         current = tile
-        if start + COLUMNS < INPUTS:
-            tile = _load_tile(rows, inside, start + COLUMNS + column, INPUTS)
-        total += tl.sum(tl.reshape(current.to(tl.float32) * values, (ROWS, COLUMNS // 8, 8)), 2)
+        if start + COLUMNS < K:
+            tile = _load_tile(rows, in_bounds, start + COLUMNS + column, K)
+        acc += tl.sum(tl.reshape(current.to(tl.float32) * values, (ROWS, COLUMNS // 8, 8)), 2)
         if GATED:
             current = up_tile
-            if start + COLUMNS < INPUTS:
-                up_tile = _load_tile(up_rows, inside, start + COLUMNS + column, INPUTS)
+            if start + COLUMNS < K:
+                up_tile = _load_tile(up_rows, in_bounds, start + COLUMNS + column, K)
             up_total += tl.sum(tl.reshape(current.to(tl.float32) * values, (ROWS, COLUMNS // 8, 8)), 2)
 
     scale = 1.0
-    if gain is not None:
-        scale = tl.rsqrt(tl.sum(squares, 1) / INPUTS + eps)
-    y = tl.sum(total, 1) * scale
+    if norm_weight is not None:
+        scale = tl.rsqrt(tl.sum(squares, 1) / K + eps)
+    y = tl.sum(acc, 1) * scale
     if bias is not None:
-        y += tl.load(bias + row, inside).to(tl.float32)
+        y += tl.load(bias + row, in_bounds).to(tl.float32)
     if GATED:
         up = tl.sum(up_total, 1) * scale
         if bias is not None:
-            up += tl.load(bias + OUTPUTS + row, inside).to(tl.float32)
-        y = apply_gated(y, up, FUNCTION, LIMIT, SHIFT)
+            up += tl.load(bias + N + row, in_bounds).to(tl.float32)
+        y = apply_gated(y, up, ACTIVATION, CLAMP, UP_BIAS)
     else:
-        y = apply(y, FUNCTION)
+        y = apply(y, ACTIVATION)
     if residual is not None:
-        y += tl.load(residual + row, inside).to(tl.float32)
-    tl.store(out + row, y, inside)
+        y += tl.load(residual + row, in_bounds).to(tl.float32)
+    tl.store(out + row, y, in_bounds)
 
 
 def gemv(x: Tensor, weight: Tensor, norm: Normalisation | None, epilogue: Epilogue) -> Tensor:
@@ -108,10 +108,10 @@ def gemv(x: Tensor, weight: Tensor, norm: Normalisation | None, epilogue: Epilog
     bias, residual, *activation = epilogue.arguments()
     outputs, inputs = len(weight) // (1 + epilogue.gated), weight.shape[1]
     tile = choose_tile(outputs, inputs, epilogue.gated)
-    gain, eps, offset = fused_norm_args(norm)
+    norm_weight, eps, offset = fused_norm_args(norm)
     out = x.new_empty(1, outputs)
     _gemv[(triton.cdiv(outputs, tile.rows),)](
-        x.contiguous(), weight, bias, gain, residual, out, eps, outputs, inputs, offset, *activation,
+        x.contiguous(), weight, bias, norm_weight, residual, out, eps, outputs, inputs, offset, *activation,
         tile.rows, max(tile.columns, 8), num_warps=tile.warps, **pdl(x.device),
     )  # fmt: skip
     return out

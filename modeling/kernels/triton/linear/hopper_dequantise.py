@@ -21,7 +21,7 @@ def _integers(dtype):
 
 
 @gluon.constexpr_function
-def shortfall(code, group, dtype):
+def missing_scale_factor(code, group, dtype):
     """The factor that dequantised values lack, besides a scale for the whole row."""
     if code == "e2m1":
         return 2.0**E2M1_HEADROOM.value
@@ -51,37 +51,39 @@ def _twice(value):
 
 
 @gluon.jit
-def coefficients(scale, zero, CODE: gl.constexpr, GROUP: gl.constexpr, DTYPE: gl.constexpr):
+def coefficients(scale, zero, QUANT_TYPE: gl.constexpr, GROUP: gl.constexpr, DTYPE: gl.constexpr):
     """For `dequantise`: the pair to subtract, and a group's scale as one pair, or two if one would lose bits."""
     offset = _integers(DTYPE) + zero.to(gl.int32) * BOTH
     if GROUP == 0:
         return (offset,)
-    elif CODE == "nf4":
+    elif QUANT_TYPE == "nf4":
         return offset, scale.to(gl.float32).to(gl.int32, bitcast=True)
-    elif CODE == "e2m1" and scale.dtype == gl.uint8:
+    elif QUANT_TYPE == "e2m1" and scale.dtype == gl.uint8:
         return offset, gl.minimum(scale.to(gl.int32) + (126 - E2M1_HEADROOM), 255) * (BOTH << 7)
-    elif scale.dtype == DTYPE and CODE != "e4m3" and CODE != "e2m1":
+    elif scale.dtype == DTYPE and QUANT_TYPE != "e4m3" and QUANT_TYPE != "e2m1":
         return offset, _twice(scale)
     else:
-        wide = widen_scale(scale) * (256.0 if CODE == "e4m3" and gl.float16 == DTYPE else 1.0)
-        if CODE == "e2m1":
+        wide = widen_scale(scale) * (256.0 if QUANT_TYPE == "e4m3" and gl.float16 == DTYPE else 1.0)
+        if QUANT_TYPE == "e2m1":
             wide *= 2.0 ** (126 - E2M1_HEADROOM)
         return offset, _twice(wide.to(DTYPE)), _twice((wide - wide.to(DTYPE).to(gl.float32)).to(DTYPE))
 
 
 @gluon.jit
-def _widen(word, PAIR: gl.constexpr, offset, CODE: gl.constexpr, DTYPE: gl.constexpr):
-    if CODE == "uint4":
+def _widen(word, PAIR: gl.constexpr, offset, QUANT_TYPE: gl.constexpr, DTYPE: gl.constexpr):
+    if QUANT_TYPE == "uint4":
         return _pairwise("sub", _masked_xor(word >> 4 * PAIR, 15 * BOTH, _integers(DTYPE)), offset, DTYPE)
-    elif CODE == "e2m1":  # One product moves a nibble's sign and its other bits to their places.
+    elif QUANT_TYPE == "e2m1":  # One product moves a nibble's sign and its other bits to their places.
         nibbles = word >> PAIR // 2 * 8 & (15 * BOTH << PAIR % 2 * 4)
         return nibbles * (0x1040 >> PAIR % 2 * 4) & (0x81C0 * BOTH - (1 << 32))
     else:
         extended = _ternary("prmt.b32 $0, $1, $2, $3;", word, 0, 0xB3A2 if PAIR else 0x9180)  # two bytes, with sign
-        if CODE == "uint8" and gl.bfloat16 == DTYPE:  # The mantissa takes 7 bits. The eighth says what to subtract.
+        if (
+            QUANT_TYPE == "uint8" and gl.bfloat16 == DTYPE
+        ):  # The mantissa takes 7 bits. The eighth says what to subtract.
             low = _masked_xor(extended, 127 * BOTH, _integers(DTYPE))
             return _pairwise("sub", low, _masked_xor(extended, 128 * BOTH, 0x4380 * BOTH), DTYPE)
-        elif CODE == "uint8":
+        elif QUANT_TYPE == "uint8":
             return _pairwise("sub", _masked_xor(extended, 255 * BOTH, _integers(DTYPE)), offset, DTYPE)
         elif gl.bfloat16 == DTYPE:
             return _pairwise("mul", extended << 4 & (0x87F0 * BOTH - (1 << 32)), (127 + 120 << 7) * BOTH, DTYPE)
@@ -90,33 +92,33 @@ def _widen(word, PAIR: gl.constexpr, offset, CODE: gl.constexpr, DTYPE: gl.const
 
 
 @gluon.jit
-def _nf4_pair(word, PAIR: gl.constexpr, terms, DTYPE: gl.constexpr):
+def _nf4_pair(word, PAIR: gl.constexpr, scale_and_bias, DTYPE: gl.constexpr):
     """A pair of NF4 values, scaled in float32 and rounded once, as bitsandbytes does."""
     low, high = nf4_value(word >> 4 * PAIR), nf4_value(word >> 4 * PAIR + 16)
-    if len(terms) > 1:
-        scale = terms[1].to(gl.float32, bitcast=True)
+    if len(scale_and_bias) > 1:
+        scale = scale_and_bias[1].to(gl.float32, bitcast=True)
         low, high = low * scale, high * scale
     code: gl.constexpr = ("cvt.rn.bf16x2.f32" if gl.bfloat16 == DTYPE else "cvt.rn.f16x2.f32") + " $0, $2, $1;"
     return gl.inline_asm_elementwise(code, "=r,f,f", [low, high], gl.int32, is_pure=True, pack=1)
 
 
 @gluon.jit
-def dequantise(word, PAIR: gl.constexpr, terms, CODE: gl.constexpr, DTYPE: gl.constexpr):
+def dequantise(word, PAIR: gl.constexpr, scale_and_bias, QUANT_TYPE: gl.constexpr, DTYPE: gl.constexpr):
     """One of the pairs in a word, which has four of interleaved nibbles, two of bytes, or one that is plain."""
-    if CODE == "nf4":
-        pair = _nf4_pair(word, PAIR, terms, DTYPE)
+    if QUANT_TYPE == "nf4":
+        pair = _nf4_pair(word, PAIR, scale_and_bias, DTYPE)
     else:
-        pair = word if CODE is None else _widen(word, PAIR, terms[0], CODE, DTYPE)
-        if len(terms) == 2:
-            pair = _pairwise("mul", pair, terms[1], DTYPE)
-        elif len(terms) == 3:
+        pair = word if QUANT_TYPE is None else _widen(word, PAIR, scale_and_bias[0], QUANT_TYPE, DTYPE)
+        if len(scale_and_bias) == 2:
+            pair = _pairwise("mul", pair, scale_and_bias[1], DTYPE)
+        elif len(scale_and_bias) == 3:
             code: gl.constexpr = ("fma.rn.bf16x2" if gl.bfloat16 == DTYPE else "fma.rn.f16x2") + " $0, $1, $2, $3;"
-            pair = _ternary(code, pair, terms[1], _pairwise("mul", pair, terms[2], DTYPE))
+            pair = _ternary(code, pair, scale_and_bias[1], _pairwise("mul", pair, scale_and_bias[2], DTYPE))
     return pair
 
 
 @gluon.jit
-def unpair(pairs, DTYPE: gl.constexpr):
+def unpack_half2(pairs, DTYPE: gl.constexpr):
     """The floats, along a new last axis. It costs no instruction, and keeps the work on them from being put off."""
     code: gl.constexpr = "mov.b32 {$0, $1}, $2;"
     low, high = gl.inline_asm_elementwise(code, "=h,=h,r", [pairs], (gl.int16, gl.int16), is_pure=False, pack=1)

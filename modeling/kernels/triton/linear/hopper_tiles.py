@@ -12,7 +12,7 @@ from torch import Tensor
 
 from modeling.kernels.reference.packed import PackedWeight
 from modeling.kernels.reference.quantisation import Scheme
-from modeling.kernels.triton.attention.prefill import PROVEN_TRITON, gluon_works
+from modeling.kernels.triton.attention.prefill import TESTED_TRITON, gluon_works
 from modeling.kernels.triton.launch import gpu_info, pow2
 from modeling.kernels.triton.linear.dequantise import operands
 from modeling.kernels.triton.linear.gemm import MAX_SPLITS, Epilogue, SkinnyTile, Tile, supports_tma
@@ -22,16 +22,16 @@ SKINNY_TOKENS = 16
 
 def fits(weight: Tensor, dtype: torch.dtype) -> bool:
     """Whether the kernels can multiply this matrix, or these stacked ones, by tokens of `dtype`."""
-    codes, scales, zeros, fmt = operands(weight)
-    if dtype.itemsize != 2 or not gpu_info(codes.device).hopper:
+    qweight, scales, zeros, fmt = operands(weight)
+    if dtype.itemsize != 2 or not gpu_info(qweight.device).hopper:
         return False
     if isinstance(weight, PackedWeight):
         laid_out = fmt.interleaved if fmt.bits == 4 else fmt.group % 32 == 0 and zeros is None
-        in_range = fmt.code != "e2m1" or (fmt.group > 0 and dtype == torch.bfloat16)
+        in_range = fmt.quant_type != "e2m1" or (fmt.group > 0 and dtype == torch.bfloat16)
         if weight.extent[-1] % 8 or not laid_out or not in_range:
             return False
-    whole = all(part is None or part.is_contiguous() for part in (codes, scales, zeros))
-    return whole and supports_tma(codes.flatten(0, -2)) and _works(codes.device)
+    whole = all(part is None or part.is_contiguous() for part in (qweight, scales, zeros))
+    return whole and supports_tma(qweight.flatten(0, -2)) and _works(qweight.device)
 
 
 SKINNY_TILES: dict[tuple[int, int], list[tuple[int, int, int, int, int | None]]] = {
@@ -87,7 +87,7 @@ def grouped_tile(pairs_per_expert: float, bits: int) -> Tile:
 def _works(device: torch.device) -> bool:
     if not gluon_works(device):
         return False
-    if fault := None if device.type != "cuda" or triton.__version__.startswith(PROVEN_TRITON) else trial(device):
+    if fault := None if device.type != "cuda" or triton.__version__.startswith(TESTED_TRITON) else trial(device):
         message = f"Matrix products use the portable kernels: under Triton {triton.__version__} Hopper's {fault}."
         warnings.warn(message, stacklevel=1)
     return not fault

@@ -4,13 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from modeling.kernels.triton.launch import await_inputs, pdl, pow2, row_major
+from modeling.kernels.triton.launch import pdl, pdl_wait, pow2, row_major
 
 ITEM_SIZE = 8
 """A work list has int32 rows of (request, token, offset, length, resumes), padded so that each is aligned.
 
-The request adds `length` tokens from `token` on, and the item starts `offset` tokens into them. `resumes` is 0 for a
-request that starts here, whose row may hold anything. A length of 0 is padding.
+The request adds `length` tokens from `token` on, and the item starts `offset` tokens into them. `has_initial_state` is
+0 for a request that starts here, whose row may hold anything. A length of 0 is padding.
 """
 
 
@@ -22,59 +22,65 @@ def load_item(items, rows, index):
 
 
 @triton.jit
-def input_at(x, gate, history, place, stride, gate_stride, wanted, resumes, CHANNELS: tl.constexpr, KEPT: tl.constexpr):
-    """The inputs at `place` among the request's new tokens. Negative places lie in its history."""
-    new = tl.load(x + place.to(tl.int64) * stride, wanted & (place >= 0), 0.0)
+def input_at(
+    x, gate, history, offs, stride, gate_stride, valid, has_initial_state, CHANNELS: tl.constexpr, KEPT: tl.constexpr
+):
+    """The inputs at `offs` among the request's new tokens. Negative places lie in its history."""
+    new = tl.load(x + offs.to(tl.int64) * stride, valid & (offs >= 0), 0.0)
     if gate is not None:
-        factor = tl.load(gate + place.to(tl.int64) * gate_stride, wanted & (place >= 0), 0.0)
+        factor = tl.load(gate + offs.to(tl.int64) * gate_stride, valid & (offs >= 0), 0.0)
         new = (new.to(tl.float32) * factor.to(tl.float32)).to(new.dtype)
-    return tl.where(place < 0, tl.load(history + (place + KEPT) * CHANNELS, wanted & (place < 0) & resumes, 0.0), new)
+    return tl.where(
+        offs < 0, tl.load(history + (offs + KEPT) * CHANNELS, valid & (offs < 0) & has_initial_state, 0.0), new
+    )
 
 
 @triton.jit
 def _convolve(
-    x, input_gate, output_gate, filters, bias, history, out, items, rows, stride, input_stride, output_stride,
+    x, input_gate, output_gate, conv_weight, bias, history, out, items, rows, stride, input_stride, output_stride,
     CHANNELS: tl.constexpr, KEPT: tl.constexpr, TOKENS: tl.constexpr, PART: tl.constexpr, WIDTH: tl.constexpr,
     BLOCK_KEPT: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    row, token, offset, length, resumes = load_item(items, rows, tl.program_id(0))
-    await_inputs(PDL, BRIEF=True)
+    row, token, offset, length, has_initial_state = load_item(items, rows, tl.program_id(0))
+    pdl_wait(PDL, SHORT_KERNEL=True)
     if length == 0:
         return
     channel = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)[None, :]
-    inside = channel < CHANNELS
+    in_bounds = channel < CHANNELS
     x += token * stride + channel
     history += row * (KEPT * CHANNELS) + channel
     if input_gate is not None:
         input_gate += token * input_stride + channel
 
     for first in range(offset, tl.minimum(offset + TOKENS, length), PART):
-        place = first + tl.arange(0, PART)[:, None]
-        live = inside & (place < length)
+        offs = first + tl.arange(0, PART)[:, None]
+        valid = in_bounds & (offs < length)
         y = tl.zeros((PART, WIDTH), tl.float32)
         for tap in tl.static_range(KEPT + 1):
-            at = place + (tap - KEPT)
-            seen = input_at(x, input_gate, history, at, stride, input_stride, live, resumes, CHANNELS, KEPT)
-            y += seen.to(tl.float32) * tl.load(filters + channel * (KEPT + 1) + tap, inside, 0.0).to(tl.float32)
+            source = offs + (tap - KEPT)
+            seen = input_at(
+                x, input_gate, history, source, stride, input_stride, valid, has_initial_state, CHANNELS, KEPT
+            )
+            y += seen.to(tl.float32) * tl.load(conv_weight + channel * (KEPT + 1) + tap, in_bounds, 0.0).to(tl.float32)
         if bias is not None:
-            y += tl.load(bias + channel, inside, 0.0).to(tl.float32)
+            y += tl.load(bias + channel, in_bounds, 0.0).to(tl.float32)
         if output_gate is None:
             y *= tl.sigmoid(y)
         else:
-            y *= tl.load(output_gate + (token + place) * output_stride + channel, live, 0.0).to(tl.float32)
-        tl.store(out + (token + place) * CHANNELS + channel, y, live)
+            y *= tl.load(output_gate + (token + offs) * output_stride + channel, valid, 0.0).to(tl.float32)
+        tl.store(out + (token + offs) * CHANNELS + channel, y, valid)
 
     if offset == 0:  # Only a request's first item reads the history, so only that one may replace it.
-        age = tl.arange(0, BLOCK_KEPT)[:, None]
-        kept, end = inside & (age < KEPT), length - KEPT + age
-        last = input_at(x, input_gate, history, end, stride, input_stride, kept, resumes, CHANNELS, KEPT)
+        history_offs = tl.arange(0, BLOCK_KEPT)[:, None]
+        kept, end = in_bounds & (history_offs < KEPT), length - KEPT + history_offs
+        last = input_at(x, input_gate, history, end, stride, input_stride, kept, has_initial_state, CHANNELS, KEPT)
         tl.debug_barrier()
-        tl.store(history + age * CHANNELS, last, kept)
+        tl.store(history + history_offs * CHANNELS, last, kept)
 
 
 def convolve(
     x: Tensor,
-    filters: Tensor,
+    conv_weight: Tensor,
     bias: Tensor | None,
     history: Tensor,
     out: Tensor,
@@ -88,12 +94,12 @@ def convolve(
     `gates` multiply the inputs and the outputs. Without them, the outputs go through silu.
     """
     x = row_major(x)
-    channels, conv_kernel = filters.shape
+    channels, conv_kernel = conv_weight.shape
     factors = [row_major(gate) for gate in gates] if gates else [None, None]
     strides = [0 if gate is None else gate.stride(0) for gate in factors]
     width = min(pow2(channels), 256)
     _convolve[len(items), triton.cdiv(channels, width)](
-        x, *factors, filters.contiguous(), bias, history, out, items, rows, x.stride(0), *strides,
+        x, *factors, conv_weight.contiguous(), bias, history, out, items, rows, x.stride(0), *strides,
         channels, conv_kernel - 1, tokens, min(tokens, 16), width, pow2(conv_kernel - 1),
         num_warps=2 if tokens == 1 else 4, **pdl(x.device),
     )  # fmt: skip

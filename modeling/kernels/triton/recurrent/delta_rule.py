@@ -13,7 +13,7 @@ from torch import Tensor
 
 from modeling.kernels.reference.delta_rule import BLOCK, L2_NORM_EPS
 from modeling.kernels.triton.activation import softplus
-from modeling.kernels.triton.launch import await_inputs, gpu_info, pdl, pow2, row_major
+from modeling.kernels.triton.launch import gpu_info, pdl, pdl_wait, pow2, row_major
 from modeling.kernels.triton.recurrent.conv import input_at, load_item
 
 
@@ -25,116 +25,127 @@ class Heads(NamedTuple):
 
 
 class Gates(NamedTuple):
-    """beta = sigmoid(b) and log_decay = -exp(log_rate) * softplus(a + a_bias)."""
+    """beta = sigmoid(b) and log_decay = -exp(A_log) * softplus(a + dt_bias)."""
 
     b: Tensor
     a: Tensor
-    a_bias: Tensor
-    log_rate: Tensor
+    dt_bias: Tensor
+    A_log: Tensor
 
 
 @triton.jit
-def _gates(b, a, a_bias, log_rate, live):
-    x = tl.load(a, live, 0.0).to(tl.float32) + tl.load(a_bias).to(tl.float32)
-    beta = tl.sigmoid(tl.load(b, live, 0.0).to(tl.float32))
-    log_decay = -tl.exp(tl.load(log_rate).to(tl.float32)) * softplus(x)
-    return tl.where(live, beta, 0.0), tl.where(live, log_decay, 0.0)
+def _gates(b, a, dt_bias, A_log, valid):
+    x = tl.load(a, valid, 0.0).to(tl.float32) + tl.load(dt_bias).to(tl.float32)
+    beta = tl.sigmoid(tl.load(b, valid, 0.0).to(tl.float32))
+    log_decay = -tl.exp(tl.load(A_log).to(tl.float32)) * softplus(x)
+    return tl.where(valid, beta, 0.0), tl.where(valid, log_decay, 0.0)
 
 
 @triton.jit
 def _causal_conv1d(
-    mixed, filters, history, out, items, rows, stride,
+    conv_input, conv_weight, history, out, items, rows, stride,
     KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, CONV_KERNEL: tl.constexpr,
     EPS: tl.constexpr, TOKENS: tl.constexpr, WIDTH: tl.constexpr, BLOCK_KEPT: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * K + VALUE_HEADS * V
     KEPT: tl.constexpr = CONV_KERNEL - 1
-    row, token, offset, length, resumes = load_item(items, rows, tl.program_id(0))
-    await_inputs(PDL)
+    row, token, offset, length, has_initial_state = load_item(items, rows, tl.program_id(0))
+    pdl_wait(PDL)
     if length == 0:
         return
     head, lane = tl.program_id(1), tl.arange(0, WIDTH)[None, :]
     is_value = head >= 2 * KEY_HEADS
     channel = tl.minimum(head, 2 * KEY_HEADS) * K + tl.maximum(head - 2 * KEY_HEADS, 0) * V + lane
-    inside = lane < (K if K == V else tl.where(is_value, V, K))
-    mixed += token * stride + channel
+    in_bounds = lane < (K if K == V else tl.where(is_value, V, K))
+    conv_input += token * stride + channel
     history += row * (KEPT * CHANNELS) + channel
 
-    place = offset + tl.arange(0, TOKENS)[:, None]
-    live = inside & (place < length)
+    offs = offset + tl.arange(0, TOKENS)[:, None]
+    valid = in_bounds & (offs < length)
     y = tl.zeros((TOKENS, WIDTH), tl.float32)
     for tap in tl.static_range(CONV_KERNEL):
-        x = input_at(mixed, None, history, place + (tap - KEPT), stride, 0, live, resumes, CHANNELS, KEPT)
-        y += x.to(tl.float32) * tl.load(filters + channel * CONV_KERNEL + tap, inside, 0.0).to(tl.float32)
+        x = input_at(
+            conv_input, None, history, offs + (tap - KEPT), stride, 0, valid, has_initial_state, CHANNELS, KEPT
+        )
+        y += x.to(tl.float32) * tl.load(conv_weight + channel * CONV_KERNEL + tap, in_bounds, 0.0).to(tl.float32)
     y *= tl.sigmoid(y)
     y *= tl.where(is_value, 1.0, tl.rsqrt(tl.sum(y * y, 1) + EPS))[:, None]
-    tl.store(out + (token + place) * CHANNELS + channel, y, live)
+    tl.store(out + (token + offs) * CHANNELS + channel, y, valid)
 
     if offset == 0:  # Only a request's first item reads the history, so only that one may replace it.
         age = tl.arange(0, BLOCK_KEPT)[:, None]
-        kept = inside & (age < KEPT)
-        last = input_at(mixed, None, history, length - KEPT + age, stride, 0, kept, resumes, CHANNELS, KEPT)
+        kept = in_bounds & (age < KEPT)
+        last = input_at(
+            conv_input, None, history, length - KEPT + age, stride, 0, kept, has_initial_state, CHANNELS, KEPT
+        )
         tl.debug_barrier()
         tl.store(history + age * CHANNELS, last, kept)
 
 
 def causal_conv1d(
-    mixed: Tensor, filters: Tensor, history: Tensor, out: Tensor, items: Tensor, rows: Tensor, heads: Heads, tokens: int
+    conv_input: Tensor,
+    conv_weight: Tensor,
+    history: Tensor,
+    out: Tensor,
+    items: Tensor,
+    rows: Tensor,
+    heads: Heads,
+    tokens: int,
 ) -> None:
     """Fill `out` with unit q, unit k and v for items of up to `tokens` tokens, and advance `history`."""
-    mixed, conv_kernel = row_major(mixed), filters.shape[1]
+    conv_input, conv_kernel = row_major(conv_input), conv_weight.shape[1]
     _causal_conv1d[len(items), 2 * heads.key_heads + heads.value_heads](
-        mixed, filters.contiguous(), history, out, items, rows, mixed.stride(0), *heads, conv_kernel,
+        conv_input, conv_weight.contiguous(), history, out, items, rows, conv_input.stride(0), *heads, conv_kernel,
         L2_NORM_EPS, tokens, pow2(max(heads.key_dim, heads.value_dim)), pow2(conv_kernel - 1),
-        num_warps=1 if tokens == 1 else 8, **pdl(mixed.device),
+        num_warps=1 if tokens == 1 else 8, **pdl(conv_input.device),
     )  # fmt: skip
 
 
 @triton.jit
 def _step(
-    qkv, b, a, a_bias, log_rate, state, out, items, rows, b_stride, a_stride,
+    qkv, b, a, dt_bias, A_log, state, out, items, rows, b_stride, a_stride,
     KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    row, token, _, length, resumes = load_item(items, rows, tl.program_id(0))
+    row, token, _, length, has_initial_state = load_item(items, rows, tl.program_id(0))
     head = tl.program_id(1)
     i, j = tl.arange(0, BLOCK_K), tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
-    cells, inside = state + ((row * VALUE_HEADS + head) * K + i[:, None]) * V + j, (i < K)[:, None] & (j < V)
-    await_inputs(PDL)
+    state_ptrs, in_bounds = state + ((row * VALUE_HEADS + head) * K + i[:, None]) * V + j, (i < K)[:, None] & (j < V)
+    pdl_wait(PDL)
 
-    s = tl.load(cells, inside & resumes, 0.0)
+    s = tl.load(state_ptrs, in_bounds & has_initial_state, 0.0)
     qkv += token * (2 * KEY_HEADS * K + VALUE_HEADS * V)
     key_channel = head // (VALUE_HEADS // KEY_HEADS) * K + i
     q = tl.load(qkv + key_channel, i < K, 0.0).to(tl.float32)[:, None]
     k = tl.load(qkv + KEY_HEADS * K + key_channel, i < K, 0.0).to(tl.float32)[:, None]
     v = tl.load(qkv + 2 * KEY_HEADS * K + head * V + j, j < V, 0.0).to(tl.float32)
     beta, log_decay = _gates(
-        b + token * b_stride + head, a + token * a_stride + head, a_bias + head, log_rate + head, length > 0
+        b + token * b_stride + head, a + token * a_stride + head, dt_bias + head, A_log + head, length > 0
     )
     s *= tl.exp(log_decay)
     s += k * (beta * (v - tl.sum(k * s, 0)))[None, :]
-    tl.store(cells, s, inside)
+    tl.store(state_ptrs, s, in_bounds)
     tl.store(out + (token * VALUE_HEADS + head) * V + j, tl.sum(q * s, 0) * K**-0.5, j < V)
 
 
 @triton.jit
 def _kda_scan(
-    qkv, b, a, a_bias, log_rate, state, out, items, rows, b_stride, a_stride,
+    qkv, b, a, dt_bias, A_log, state, out, items, rows, b_stride, a_stride,
     KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """KDA, whose decay is per channel. A program walks a request's tokens, with the state in registers."""
-    row, first, _, length, resumes = load_item(items, rows, tl.program_id(0))
+    row, first, _, length, has_initial_state = load_item(items, rows, tl.program_id(0))
     head = tl.program_id(1)
     i, j = tl.arange(0, BLOCK_K), tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
-    cells, inside = state + ((row * VALUE_HEADS + head) * K + i[:, None]) * V + j, (i < K)[:, None] & (j < V)
+    state_ptrs, in_bounds = state + ((row * VALUE_HEADS + head) * K + i[:, None]) * V + j, (i < K)[:, None] & (j < V)
     key_channel = head // (VALUE_HEADS // KEY_HEADS) * K + i
-    rate, shift = tl.exp(tl.load(log_rate + head).to(tl.float32)), tl.load(a_bias + head * K + i, i < K, 0.0)
-    await_inputs(PDL)
+    rate, shift = tl.exp(tl.load(A_log + head).to(tl.float32)), tl.load(dt_bias + head * K + i, i < K, 0.0)
+    pdl_wait(PDL)
 
-    s = tl.load(cells, inside & resumes, 0.0)
-    for place in range(length):
-        token = first + place
+    s = tl.load(state_ptrs, in_bounds & has_initial_state, 0.0)
+    for offs in range(length):
+        token = first + offs
         qkv_row = qkv + token * (2 * KEY_HEADS * K + VALUE_HEADS * V)
         q = tl.load(qkv_row + key_channel, i < K, 0.0).to(tl.float32)[:, None]
         k = tl.load(qkv_row + KEY_HEADS * K + key_channel, i < K, 0.0).to(tl.float32)[:, None]
@@ -144,7 +155,7 @@ def _kda_scan(
         s *= tl.exp(-rate * step)[:, None]
         s += k * (beta * (v - tl.sum(k * s, 0)))[None, :]
         tl.store(out + (token * VALUE_HEADS + head) * V + j, tl.sum(q * s, 0) * K**-0.5, j < V)
-    tl.store(cells, s, inside)
+    tl.store(state_ptrs, s, in_bounds)
 
 
 def token_scan(
@@ -155,14 +166,14 @@ def token_scan(
     columns = min(pow2(heads.value_dim), columns)
     b, a = row_major(gates.b), row_major(gates.a)
     kernel[len(items), heads.value_heads, triton.cdiv(heads.value_dim, columns)](
-        qkv, b, a, gates.a_bias, gates.log_rate, state, out, items, rows, b.stride(0), a.stride(0),
+        qkv, b, a, gates.dt_bias, gates.A_log, state, out, items, rows, b.stride(0), a.stride(0),
         *heads, pow2(heads.key_dim), columns, num_warps=warps, **pdl(qkv.device),
     )  # fmt: skip
 
 
 @triton.jit
 def _solve(
-    qkv, b, a, a_bias, log_rate, probes, targets, scores, totals, items, rows, b_stride, a_stride,
+    qkv, b, a, dt_bias, A_log, probes, targets, scores, totals, items, rows, b_stride, a_stride,
     KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
     TOKENS: tl.constexpr, LEVELS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
@@ -171,22 +182,22 @@ def _solve(
     if length == 0:
         return
     head, t = tl.program_id(1), tl.arange(0, TOKENS)
-    token, live = token + offset + t, offset + t < length
+    token, valid = token + offset + t, offset + t < length
     i, j = tl.arange(0, BLOCK_K)[None, :], tl.arange(0, BLOCK_V)[None, :]
-    is_key, is_value = live[:, None] & (i < K), live[:, None] & (j < V)
+    is_key, is_value = valid[:, None] & (i < K), valid[:, None] & (j < V)
     qkv += token[:, None] * (2 * KEY_HEADS * K + VALUE_HEADS * V)
     key_channel = head // (VALUE_HEADS // KEY_HEADS) * K + i
     out_row = token * VALUE_HEADS + head
 
     beta, log_decay = _gates(
-        b + token * b_stride + head, a + token * a_stride + head, a_bias + head, log_rate + head, live
+        b + token * b_stride + head, a + token * a_stride + head, dt_bias + head, A_log + head, valid
     )
     total, later, earlier = tl.cumsum(log_decay, 0), t[:, None], t[None, :]
-    tl.store(totals + out_row, total, live)
+    tl.store(totals + out_row, total, valid)
     between = tl.exp(tl.where(later >= earlier, total[:, None] - total[None, :], float("-inf")))
     q, k = tl.load(qkv + key_channel, is_key, 0.0), tl.load(qkv + KEY_HEADS * K + key_channel, is_key, 0.0)
     reads = tl.dot(q, tl.trans(k), input_precision=PRECISION) * between
-    tl.store(scores + out_row[:, None] * TOKENS + earlier, reads, live[:, None])
+    tl.store(scores + out_row[:, None] * TOKENS + earlier, reads, valid[:, None])
     overlaps = tl.dot(k, tl.trans(k), input_precision=PRECISION) * between * beta[:, None]
 
     # Invert I + strictly_lower(overlaps) by doubling the diagonal blocks. The shorter power series would cancel badly.
@@ -208,28 +219,28 @@ def _scan(
     KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
     TOKENS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    row, first, _, length, resumes = load_item(items, rows, tl.program_id(0))
+    row, first, _, length, has_initial_state = load_item(items, rows, tl.program_id(0))
     head, t = tl.program_id(1), tl.arange(0, TOKENS)
     i, j = tl.arange(0, BLOCK_K), tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
-    cells, inside = state + ((row * VALUE_HEADS + head) * K + i[:, None]) * V + j, (i < K)[:, None] & (j < V)
-    s = tl.load(cells, inside & resumes, 0.0)
+    state_ptrs, in_bounds = state + ((row * VALUE_HEADS + head) * K + i[:, None]) * V + j, (i < K)[:, None] & (j < V)
+    s = tl.load(state_ptrs, in_bounds & has_initial_state, 0.0)
     for offset in range(0, length, TOKENS):
-        token, live = (first + offset + t)[:, None], (offset + t < length)[:, None]
+        token, valid = (first + offset + t)[:, None], (offset + t < length)[:, None]
         out_row = token * VALUE_HEADS + head
-        is_key, is_value = live & (i < K), live & (j < V)
+        is_key, is_value = valid & (i < K), valid & (j < V)
         q_at = qkv + token * (2 * KEY_HEADS * K + VALUE_HEADS * V) + head // (VALUE_HEADS // KEY_HEADS) * K + i
         q, k = tl.load(q_at, is_key, 0.0), tl.load(q_at + KEY_HEADS * K, is_key, 0.0)
         last = tl.load(totals + (first + tl.minimum(offset + TOKENS, length) - 1) * VALUE_HEADS + head)
-        total, before = tl.load(totals + out_row, live, 0.0), s.to(q.dtype)
+        total, before = tl.load(totals + out_row, valid, 0.0), s.to(q.dtype)
 
         predicted = tl.dot(tl.load(probes + out_row * K + i, is_key, 0.0), before, input_precision=PRECISION)
         writes = tl.load(targets + out_row * V + j, is_value, 0.0).to(tl.float32) - predicted
         o = tl.dot(q, before, input_precision=PRECISION) * tl.exp(total)
-        o = tl.dot(tl.load(scores + out_row * TOKENS + t, live, 0.0), writes.to(q.dtype), o, input_precision=PRECISION)
+        o = tl.dot(tl.load(scores + out_row * TOKENS + t, valid, 0.0), writes.to(q.dtype), o, input_precision=PRECISION)
         tl.store(out + out_row * V + j, o * K**-0.5, is_value)
-        faded = (writes * tl.exp(last - total)).to(q.dtype)
-        s = tl.dot(tl.trans(k), faded, s * tl.exp(last), input_precision=PRECISION)
-    tl.store(cells, s, inside)
+        decayed = (writes * tl.exp(last - total)).to(q.dtype)
+        s = tl.dot(tl.trans(k), decayed, s * tl.exp(last), input_precision=PRECISION)
+    tl.store(state_ptrs, s, in_bounds)
 
 
 def _tiling(heads: Heads, qkv: Tensor) -> tuple[int, int, int, int]:
@@ -257,7 +268,7 @@ def chunked_scan(
     precision = "ieee" if qkv.dtype == torch.float32 else None
     columns = min(values, 32)
     _solve[len(blocks), heads.value_heads](
-        qkv, b, a, gates.a_bias, gates.log_rate, *solved, blocks, rows, b.stride(0), a.stride(0),
+        qkv, b, a, gates.dt_bias, gates.A_log, *solved, blocks, rows, b.stride(0), a.stride(0),
         *heads, BLOCK, BLOCK.bit_length() - 1, keys, values, precision, num_warps=warps, num_stages=1,
     )  # fmt: skip
     _scan[len(requests), heads.value_heads, triton.cdiv(heads.value_dim, columns)](

@@ -11,26 +11,38 @@ import triton.language as tl
 from torch import Tensor
 
 from modeling.kernels.reference.sparse_attention import Entries, Window
-from modeling.kernels.triton.launch import LOG2E, await_inputs, gpu_info, pdl, pow2
+from modeling.kernels.triton.launch import LOG2E, gpu_info, pdl, pdl_wait, pow2
 
 MAX_SPLITS = 16
 
 
 @triton.jit
-def _fold(acc, peak, mass, q, q_rope, vectors, slot, live, SIZE: tl.constexpr, ROPE: tl.constexpr, SCALE: tl.constexpr):
+def _fold(
+    acc,
+    running_max,
+    exp_sum,
+    q,
+    q_rope,
+    vectors,
+    slot,
+    valid,
+    SIZE: tl.constexpr,
+    ROPE: tl.constexpr,
+    SCALE: tl.constexpr,
+):
     """Add the vectors at `slot` to an online softmax in base 2."""
     rows, channel = vectors + slot.to(tl.int64)[:, None] * (SIZE + ROPE), tl.arange(0, q.shape[1])[None, :]
-    k = tl.load(rows + channel, live[:, None] & (channel < SIZE), 0.0)
+    k = tl.load(rows + channel, valid[:, None] & (channel < SIZE), 0.0)
     scores = tl.dot(q, tl.trans(k), input_precision="ieee")
     if ROPE > 0:
         rope_channel = tl.arange(0, q_rope.shape[1])[None, :]
-        k_rope = tl.load(rows + SIZE + rope_channel, live[:, None] & (rope_channel < ROPE), 0.0)
+        k_rope = tl.load(rows + SIZE + rope_channel, valid[:, None] & (rope_channel < ROPE), 0.0)
         scores = tl.dot(q_rope, tl.trans(k_rope), scores, input_precision="ieee")
-    scores = tl.where(live[None, :], scores * (SCALE * LOG2E), float("-inf"))
-    new_peak = tl.maximum(peak, tl.max(scores, 1))
-    weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-    acc = tl.dot(weights.to(k.dtype), k, acc * shrink[:, None], input_precision="ieee")
-    return acc, new_peak, mass * shrink + tl.sum(weights, 1)
+    scores = tl.where(valid[None, :], scores * (SCALE * LOG2E), float("-inf"))
+    new_max = tl.maximum(running_max, tl.max(scores, 1))
+    weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(running_max - new_max)
+    acc = tl.dot(weights.to(k.dtype), k, acc * rescale[:, None], input_precision="ieee")
+    return acc, new_max, exp_sum * rescale + tl.sum(weights, 1)
 
 
 @triton.jit
@@ -45,26 +57,28 @@ def _attend(
     token, split, splits = (tl.program_id(0) // GROUPS).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     head, channel = tl.program_id(0) % GROUPS * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
     heads, length = head.to(tl.int64)[:, None], tl.load(positions + token) + 1
-    inside = (heads < HEADS) & (channel < SIZE)
-    await_inputs(PDL)
+    in_bounds = (heads < HEADS) & (channel < SIZE)
+    pdl_wait(PDL)
 
-    query = tl.load(q + token * q_stride + heads * q_head_stride + channel, inside, 0.0)
+    query = tl.load(q + token * q_stride + heads * q_head_stride + channel, in_bounds, 0.0)
     rope_query = query
     if ROPE > 0:
         rope_channel = tl.arange(0, BLOCK_R)[None, :]
         at = q_rope + token * rope_stride + heads * rope_head_stride + rope_channel
         rope_query = tl.load(at, (heads < HEADS) & (rope_channel < ROPE), 0.0)
     acc = tl.zeros((ROWS, BLOCK), tl.float32)
-    peak, mass = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
+    running_max, exp_sum = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
     if sinks is not None:  # The first split starts from the sink, which has weight and no value.
-        sink = tl.maximum(tl.load(sinks + head, head < HEADS, 0.0).to(tl.float32) * LOG2E, peak)
-        peak, mass = tl.where(split == 0, sink, peak), tl.where(split == 0, 1.0, mass)
+        sink = tl.maximum(tl.load(sinks + head, head < HEADS, 0.0).to(tl.float32) * LOG2E, running_max)
+        running_max, exp_sum = tl.where(split == 0, sink, running_max), tl.where(split == 0, 1.0, exp_sum)
 
     if window is not None:  # Dealt from the last split down, since the entries are dealt from the first one up.
         first, count = tl.load(window_starts + token), tl.minimum(length, WINDOW)
         for start in range((splits - 1 - split) * KEYS, count, splits * KEYS):
             i = start + tl.arange(0, KEYS)
-            acc, peak, mass = _fold(acc, peak, mass, query, rope_query, window, first + i, i < count, SIZE, ROPE, SCALE)
+            acc, running_max, exp_sum = _fold(
+                acc, running_max, exp_sum, query, rope_query, window, first + i, i < count, SIZE, ROPE, SCALE
+            )
     if cache is not None:
         token_pages = pages + tl.load(starts + token)
         seen = length // RATIO if selected is None else tl.minimum(length // RATIO, TOP_K)
@@ -74,21 +88,23 @@ def _attend(
                 slot = tl.load(token_pages + i // PAGE, i < seen, 0) * PAGE + i % PAGE
             else:
                 slot = tl.load(selected + token * TOP_K + i, i < seen, 0)
-            acc, peak, mass = _fold(acc, peak, mass, query, rope_query, cache, slot, i < seen, SIZE, ROPE, SCALE)
+            acc, running_max, exp_sum = _fold(
+                acc, running_max, exp_sum, query, rope_query, cache, slot, i < seen, SIZE, ROPE, SCALE
+            )
 
-    place, mass = (token * HEADS + head) * splits + split, tl.maximum(mass, 1e-30)
-    tl.store(out + place[:, None] * SIZE + channel, acc * (1 / mass)[:, None], inside)
+    offs, exp_sum = (token * HEADS + head) * splits + split, tl.maximum(exp_sum, 1e-30)
+    tl.store(out + offs[:, None] * SIZE + channel, acc * (1 / exp_sum)[:, None], in_bounds)
     if lse is not None:
-        tl.store(lse + place, peak + tl.log2(mass), head < HEADS)
+        tl.store(lse + offs, running_max + tl.log2(exp_sum), head < HEADS)
 
 
 @triton.jit(do_not_specialize=["splits"])
 def _join(partials, lse, out, splits, SIZE: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
     row, split, channel = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS), tl.arange(0, BLOCK)
-    place, live = row * splits + split, split < splits
-    await_inputs(PDL)
-    split_lse = tl.load(lse + place, live, float("-inf"))
-    partial = tl.load(partials + place[:, None] * SIZE + channel, live[:, None] & (channel < SIZE), 0.0)
+    offs, valid = row * splits + split, split < splits
+    pdl_wait(PDL)
+    split_lse = tl.load(lse + offs, valid, float("-inf"))
+    partial = tl.load(partials + offs[:, None] * SIZE + channel, valid[:, None] & (channel < SIZE), 0.0)
     weights = tl.exp2(split_lse - tl.max(split_lse))
     tl.store(out + row * SIZE + channel, tl.sum(partial * weights[:, None], 0) / tl.sum(weights), channel < SIZE)
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from modeling.kernels.triton.launch import await_inputs, pdl, pow2, row_major
+from modeling.kernels.triton.launch import pdl, pdl_wait, pow2, row_major
 
 
 @triton.jit
@@ -15,32 +15,35 @@ def _softmax_pool(
 ):  # fmt: skip
     item = items + tl.program_id(0) * 8
     request, first, count, position = tl.load(item), tl.load(item + 1), tl.load(item + 2), tl.load(item + 3)
-    entry, resumes, closes = tl.load(item + 4), tl.load(item + 5) != 0, tl.load(item + 6) != 0
+    entry, has_initial_state, closes = tl.load(item + 4), tl.load(item + 5) != 0, tl.load(item + 6) != 0
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = channel < SIZE
+    in_bounds = channel < SIZE
     offset = entry % SPAN * (3 * SIZE) + channel
     kept = unfinished + tl.load(rows + request).to(tl.int64) * (SPAN * 3 * SIZE) + offset
     old = kept if before is None else before + request * (SPAN * 3 * SIZE) + offset
-    await_inputs(PDL)
+    pdl_wait(PDL)
 
-    peak = tl.load(old, inside & resumes, float("-inf"))
-    mass, total = tl.load(old + SIZE, inside & resumes, 0.0), tl.load(old + 2 * SIZE, inside & resumes, 0.0)
+    running_max = tl.load(old, in_bounds & has_initial_state, float("-inf"))
+    exp_sum = tl.load(old + SIZE, in_bounds & has_initial_state, 0.0)
+    total = tl.load(old + 2 * SIZE, in_bounds & has_initial_state, 0.0)
     for start in range(0, count, TOKENS):
-        place = start + tl.arange(0, TOKENS)[:, None]
-        token, live = (first + place).to(tl.int64), (place < count) & inside
-        column = ((position + place) // RATIO - entry + (SPAN - 1)) * SIZE + channel
-        logits = tl.load(gates + token * gate_stride + column, live, 0.0).to(tl.float32)
-        logits += tl.load(bias + (position + place) % RATIO * (SPAN * SIZE) + column, live, 0.0).to(tl.float32)
-        logits = tl.where(place < count, logits, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(logits, 0))
-        weights, shrink = tl.exp(logits - new_peak[None, :]), tl.exp(peak - new_peak)
-        value = tl.load(values + token * value_stride + column, live, 0.0).to(tl.float32)
-        peak, mass, total = new_peak, mass * shrink + tl.sum(weights, 0), total * shrink + tl.sum(weights * value, 0)
-    tl.store(out + tl.program_id(0).to(tl.int64) * SIZE + channel, total / mass, inside)
+        offs = start + tl.arange(0, TOKENS)[:, None]
+        token, valid = (first + offs).to(tl.int64), (offs < count) & in_bounds
+        column = ((position + offs) // RATIO - entry + (SPAN - 1)) * SIZE + channel
+        logits = tl.load(gates + token * gate_stride + column, valid, 0.0).to(tl.float32)
+        logits += tl.load(bias + (position + offs) % RATIO * (SPAN * SIZE) + column, valid, 0.0).to(tl.float32)
+        logits = tl.where(offs < count, logits, float("-inf"))
+        new_max = tl.maximum(running_max, tl.max(logits, 0))
+        weights, rescale = tl.exp(logits - new_max[None, :]), tl.exp(running_max - new_max)
+        value = tl.load(values + token * value_stride + column, valid, 0.0).to(tl.float32)
+        running_max = new_max
+        exp_sum = exp_sum * rescale + tl.sum(weights, 0)
+        total = total * rescale + tl.sum(weights * value, 0)
+    tl.store(out + tl.program_id(0).to(tl.int64) * SIZE + channel, total / exp_sum, in_bounds)
     if not closes:
-        tl.store(kept, peak, inside)
-        tl.store(kept + SIZE, mass, inside)
-        tl.store(kept + 2 * SIZE, total, inside)
+        tl.store(kept, running_max, in_bounds)
+        tl.store(kept + SIZE, exp_sum, in_bounds)
+        tl.store(kept + 2 * SIZE, total, in_bounds)
 
 
 def softmax_pool(

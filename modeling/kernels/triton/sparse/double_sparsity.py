@@ -11,7 +11,7 @@ from torch import Tensor
 from modeling.kernels.reference.double_sparsity import ANCHORS, Queries
 from modeling.kernels.triton.attention.paged import merge, new_partials
 from modeling.kernels.triton.fp8 import narrow, query_for_cache, widen
-from modeling.kernels.triton.launch import LOG2E, await_inputs, gpu_info, pdl, pow2, row_major, tanh
+from modeling.kernels.triton.launch import LOG2E, gpu_info, pdl, pdl_wait, pow2, row_major, tanh
 from modeling.kernels.triton.sparse.indexer import as_rank
 from modeling.kernels.triton.sparse.top_k import top_k_indices
 
@@ -19,16 +19,16 @@ from modeling.kernels.triton.sparse.top_k import top_k_indices
 @triton.jit
 def _store_labels(
     keys, labels, channels, slots,
-    K_STRIDES: tl.constexpr, L_STRIDES: tl.constexpr, PAGE: tl.constexpr, COUNT: tl.constexpr, HEAVY: tl.constexpr,
-    BLOCK: tl.constexpr, PDL: tl.constexpr,
+    K_STRIDES: tl.constexpr, L_STRIDES: tl.constexpr, PAGE: tl.constexpr, COUNT: tl.constexpr,
+    LABEL_CHANNELS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     slot, entry = tl.load(slots + tl.program_id(0)).to(tl.int64), tl.arange(0, BLOCK)
-    channel, kv_head = tl.load(channels + entry, entry < COUNT, 0), (entry // HEAVY).to(tl.int64)
+    channel, kv_head = tl.load(channels + entry, entry < COUNT, 0), (entry // LABEL_CHANNELS).to(tl.int64)
     keys += slot // PAGE * K_STRIDES[0] + slot % PAGE * K_STRIDES[1]
     labels += slot // PAGE * L_STRIDES[0] + slot % PAGE * L_STRIDES[1]
-    await_inputs(PDL)
+    pdl_wait(PDL)
     label = narrow(tl.load(keys + kv_head * K_STRIDES[2] + channel, entry < COUNT), labels.dtype.element_ty)
-    tl.store(labels + kv_head * L_STRIDES[2] + entry % HEAVY, label, entry < COUNT)
+    tl.store(labels + kv_head * L_STRIDES[2] + entry % LABEL_CHANNELS, label, entry < COUNT)
 
 
 def store_labels(keys: Tensor, labels: Tensor, channels: Tensor, slots: Tensor) -> None:
@@ -48,11 +48,11 @@ def _scored(dots, slope, distance, SCALE: tl.constexpr, CAP: tl.constexpr):
 
 @triton.jit
 def _label_scores(
-    labels, inside, query, slope, pages, position, length,
+    labels, in_bounds, query, slope, pages, position, length,
     STRIDES: tl.constexpr, PAGE: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr,
 ):  # fmt: skip
-    page, place = tl.load(pages + position.to(tl.uint32) // PAGE).to(tl.int64), position.to(tl.uint32) % PAGE
-    seen = widen(tl.load(labels + (page * STRIDES[0] + place * STRIDES[1])[:, None], inside, 0.0), query.dtype)
+    page, offs = tl.load(pages + position.to(tl.uint32) // PAGE).to(tl.int64), position.to(tl.uint32) % PAGE
+    seen = widen(tl.load(labels + (page * STRIDES[0] + offs * STRIDES[1])[:, None], in_bounds, 0.0), query.dtype)
     return _scored(tl.dot(seen, query, input_precision="ieee"), slope, (length - 1 - position)[:, None], SCALE, CAP)
 
 
@@ -60,22 +60,22 @@ def _label_scores(
 def _rank_tokens(
     q, labels, channels, listed, pages, slopes, ranks, q_stride, width,
     STRIDES: tl.constexpr, PAGE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr,
-    HEAVY: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, TOP_K: tl.constexpr, ANCHORS: tl.constexpr,
-    TOGETHER: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_R: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
+    LABEL_CHANNELS: tl.constexpr, SCALE: tl.constexpr, CAP: tl.constexpr, TOP_K: tl.constexpr, ANCHORS: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_R: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """With ANCHORS, the heads of a group share one row of ranks."""
-    request, first_head = tl.program_id(0).to(tl.int64), tl.program_id(1) * TOGETHER
+    request, first_head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_HEADS
     token, length = tl.load(listed + 3 * request).to(tl.int64), tl.load(listed + 3 * request + 1)
     pages += tl.load(listed + 3 * request + 2)
-    await_inputs(PDL)
+    pdl_wait(PDL)
     if (length <= TOP_K) | (tl.program_id(2) * KEYS >= length):
         return
-    entry, column = tl.arange(0, TOGETHER * BLOCK_R), tl.arange(0, TOGETHER * BLOCK_G)
+    entry, column = tl.arange(0, BLOCK_HEADS * BLOCK_R), tl.arange(0, BLOCK_HEADS * BLOCK_G)
     kv_head, owner = first_head + entry // BLOCK_R, first_head + column // BLOCK_G
-    inside = (kv_head < KV_HEADS) & (entry % BLOCK_R < HEAVY)
+    in_bounds = (kv_head < KV_HEADS) & (entry % BLOCK_R < LABEL_CHANNELS)
     head = tl.minimum(owner, KV_HEADS - 1) * GROUP + tl.minimum(column % BLOCK_G, GROUP - 1)
-    channel = tl.load(channels + kv_head * HEAVY + entry % BLOCK_R, inside, 0)
-    on_diagonal = inside[:, None] & (kv_head[:, None] == owner[None, :])
+    channel = tl.load(channels + kv_head * LABEL_CHANNELS + entry % BLOCK_R, in_bounds, 0)
+    on_diagonal = in_bounds[:, None] & (kv_head[:, None] == owner[None, :])
     query = tl.load(q + token * q_stride + head[None, :] * DIM + channel[:, None], on_diagonal, 0.0)
     query = query_for_cache(query, labels)
     slope = None if slopes is None else tl.load(slopes + head)[None, :]
@@ -86,15 +86,19 @@ def _rank_tokens(
     else:
         end = tl.arange(0, 2 * ANCHORS)
         ends = tl.minimum(tl.maximum(tl.where(end < ANCHORS, end, length - 2 * ANCHORS + end), 0), length - 1)
-        at_ends = _label_scores(labels, inside[None, :], query, slope, pages, ends, length, STRIDES, PAGE, SCALE, CAP)
-        anchor, selection_row = tl.max(at_ends, 0)[None, :], first_head + tl.arange(0, TOGETHER)
+        at_ends = _label_scores(
+            labels, in_bounds[None, :], query, slope, pages, ends, length, STRIDES, PAGE, SCALE, CAP
+        )
+        anchor, selection_row = tl.max(at_ends, 0)[None, :], first_head + tl.arange(0, BLOCK_HEADS)
         row, written = request * KV_HEADS + selection_row, selection_row < KV_HEADS
     for first in range(tl.program_id(2) * KEYS, length, tl.num_programs(2) * KEYS):
         position = first + tl.arange(0, KEYS)
         stored = tl.minimum(position, length - 1)
-        score = _label_scores(labels, inside[None, :], query, slope, pages, stored, length, STRIDES, PAGE, SCALE, CAP)
+        score = _label_scores(
+            labels, in_bounds[None, :], query, slope, pages, stored, length, STRIDES, PAGE, SCALE, CAP
+        )
         if ANCHORS is not None:
-            score = tl.max(tl.reshape(score - anchor, (KEYS, TOGETHER, BLOCK_G)), 2)
+            score = tl.max(tl.reshape(score - anchor, (KEYS, BLOCK_HEADS, BLOCK_G)), 2)
         rank = as_rank(score)
         tl.store(ranks + row[None, :] * width + position[:, None], rank, written[None, :] & (position < width)[:, None])
 
@@ -114,20 +118,20 @@ def select_top_k(queries: Queries, labels: Tensor, channels: Tensor, count: int,
     widest, keys, warps, stages = _rank_tile(q, labels, shared)
     group, lists = heads // kv_heads, kv_heads if shared else heads
     longest = min(len(labels), len(queries.pages)) * page
-    together = max(min(pow2(kv_heads), widest // pow2(heavy), 64 // pow2(group)), 1)
-    min_side = max(16 // together, 1)
+    block_heads = max(min(pow2(kv_heads), widest // pow2(heavy), 64 // pow2(group)), 1)
+    min_side = max(16 // block_heads, 1)
     count, width = min(count, longest), triton.cdiv(longest, 16) * 16
     selected = queries.listed.new_empty(len(queries.listed), lists, count)
 
     # Requests are taken in slices, so that each buffer of ranks is no larger than the keys of one layer.
     slice_size = min(max(kv_heads * dim * q.dtype.itemsize // (4 * lists), 1), len(selected))
-    ranks, programs = selected.new_empty(slice_size * lists, width), triton.cdiv(kv_heads, together)
+    ranks, programs = selected.new_empty(slice_size * lists, width), triton.cdiv(kv_heads, block_heads)
     for listed, selection in zip(queries.listed.split(slice_size), selected.split(slice_size), strict=True):
         splits = min(triton.cdiv(width, keys), triton.cdiv(16 * gpu_info(q.device).sms, len(listed) * programs))
         _rank_tokens[len(listed), programs, splits](
             q, labels, channels, listed, queries.pages, queries.slopes, ranks, q.stride(0), width,
             labels.stride()[:3], page, kv_heads, group, dim, heavy, queries.scale, queries.soft_cap, count,
-            ANCHORS if shared else None, together, pow2(group, min_side), pow2(heavy, min_side), keys,
+            ANCHORS if shared else None, block_heads, pow2(group, min_side), pow2(heavy, min_side), keys,
             num_warps=warps, num_stages=stages, **pdl(q.device),
         )  # fmt: skip
         top_k_indices(ranks[: len(listed) * lists], listed[:, 1], selection)
@@ -146,7 +150,7 @@ def _attend_selected(
     selection_row, split, request = tl.program_id(0), tl.program_id(1), tl.program_id(2).to(tl.int64)
     token, length = tl.load(listed + 3 * request).to(tl.int64), tl.load(listed + 3 * request + 1)
     pages += tl.load(listed + 3 * request + 2)
-    await_inputs(PDL)
+    pdl_wait(PDL)
     if length == 0:
         return
     row, channel, v_channel = tl.arange(0, ROWS), tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_V)[None, :]
@@ -158,26 +162,26 @@ def _attend_selected(
     selected += (request * (HEADS // SHARING) + selection_row) * TOP_K
 
     acc = tl.zeros((ROWS, BLOCK_V), tl.float32)
-    peak, mass = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
+    running_max, exp_sum = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
     for first in range(split * STEP, tl.minimum(split * STEP + STEP, count), KEYS):
         index = first + tl.arange(0, KEYS)
         position = tl.load(selected + tl.minimum(index, count - 1))
-        page, place = tl.load(pages + position.to(tl.uint32) // PAGE).to(tl.int64), position.to(tl.uint32) % PAGE
-        k = tl.load((keys + page * K_STRIDES[0] + place * K_STRIDES[1])[:, None] + channel, channel < DIM, 0.0)
-        v = tl.load((values + page * V_STRIDES[0] + place * V_STRIDES[1])[:, None] + v_channel, v_channel < V_DIM, 0.0)
+        page, offs = tl.load(pages + position.to(tl.uint32) // PAGE).to(tl.int64), position.to(tl.uint32) % PAGE
+        k = tl.load((keys + page * K_STRIDES[0] + offs * K_STRIDES[1])[:, None] + channel, channel < DIM, 0.0)
+        v = tl.load((values + page * V_STRIDES[0] + offs * V_STRIDES[1])[:, None] + v_channel, v_channel < V_DIM, 0.0)
         dots = tl.dot(query, tl.trans(k.to(query.dtype)), input_precision="ieee")
         scores = _scored(dots, slope, (length - 1 - position)[None, :], SCALE, CAP) * LOG2E
         scores = tl.where((index < count)[None, :], scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        acc = tl.dot(weights.to(query.dtype), v.to(query.dtype), acc * shrink[:, None], input_precision="ieee")
-        peak, mass = new_peak, mass * shrink + tl.sum(weights, 1)
+        new_max = tl.maximum(running_max, tl.max(scores, 1))
+        weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(running_max - new_max)
+        acc = tl.dot(weights.to(query.dtype), v.to(query.dtype), acc * rescale[:, None], input_precision="ieee")
+        running_max, exp_sum = new_max, exp_sum * rescale + tl.sum(weights, 1)
 
     partial_row = (request * tl.num_programs(1) + split) * HEADS + head
-    mass = tl.maximum(mass, 1e-30)
+    exp_sum = tl.maximum(exp_sum, 1e-30)
     written = (row < SHARING)[:, None] & (v_channel < V_DIM)
-    tl.store(outputs + partial_row[:, None] * V_DIM + v_channel, acc * (1 / mass)[:, None], written)
-    tl.store(lse + partial_row, peak + tl.log2(mass), row < SHARING)
+    tl.store(outputs + partial_row[:, None] * V_DIM + v_channel, acc * (1 / exp_sum)[:, None], written)
+    tl.store(lse + partial_row, running_max + tl.log2(exp_sum), row < SHARING)
 
 
 def _attend_tile(q: Tensor, size: int) -> tuple[int, int, int]:

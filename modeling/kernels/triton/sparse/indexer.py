@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from modeling.kernels.reference.indexer import RUN, Visible
-from modeling.kernels.triton.launch import await_inputs, gpu_info, pdl, pow2, row_major
+from modeling.kernels.triton.launch import gpu_info, pdl, pdl_wait, pow2, row_major
 
 MAX_SCORES = 1 << 26
 """Queries are taken in slices, so that about this many scores exist at a time."""
@@ -33,7 +33,7 @@ def _score(
     token, count = tl.load(runs + 2 * tl.program_id(0)), tl.load(runs + 2 * tl.program_id(0) + 1)
     seen = (tl.load(positions + token) + count) // RATIO
     pages += tl.load(starts + token)
-    await_inputs(PDL)
+    pdl_wait(PDL)
     if (token < first) | (token >= end) | (seen <= TOP_K):
         return
     head, channel = tl.arange(0, BLOCK_H), tl.arange(0, BLOCK)[None, :]
@@ -42,8 +42,8 @@ def _score(
         entry = start + tl.arange(0, KEYS)
         slot = tl.load(pages + entry // PAGE, entry < seen, 0).to(tl.int64) * PAGE + entry % PAGE
         k = tl.load(keys + slot[:, None] * SIZE + channel, (entry < seen)[:, None] & (channel < SIZE), 0.0)
-        for place in range(count):
-            query_row = token.to(tl.int64) + place
+        for offs in range(count):
+            query_row = token.to(tl.int64) + offs
             query = tl.load(q + query_row * q_stride + head[:, None] * SIZE + channel, is_query, 0.0)
             weight = tl.load(weights + query_row * weight_stride + head, head < HEADS, 0.0).to(tl.float32)
             score = tl.sum(tl.maximum(tl.dot(k, tl.trans(query), input_precision="ieee"), 0.0) * weight[None, :], 1)
@@ -55,11 +55,11 @@ def select(ranks, selected, pages, seen, width, PAGE: tl.constexpr, TOP_K: tl.co
     """Write the slots of the best of the first `seen` ranks, earliest first."""
     lane = tl.arange(0, BLOCK)
 
-    # Find the k-th rank, two bits a pass. `reached` entries are at or above `threshold`, and `beyond` are above
+    # Find the k-th rank, two bits a pass. `num_at_least` entries are at or above `threshold`, and `num_above` are above
     # every value that it may still take.
     threshold, step = tl.full((), LOWEST, tl.int32), tl.full((), 1 << 30, tl.int32)
-    reached, beyond = seen, tl.full((), 0, tl.int32)
-    while (reached > TOP_K) & (step > 0):
+    num_at_least, num_above = seen, tl.full((), 0, tl.int32)
+    while (num_at_least > TOP_K) & (step > 0):
         low, middle, high = threshold + step, threshold + step + step, threshold + step + step + step
         lows, middles, highs = lane * 0, lane * 0, lane * 0
         for start in range(0, seen, BLOCK):
@@ -70,18 +70,28 @@ def select(ranks, selected, pages, seen, width, PAGE: tl.constexpr, TOP_K: tl.co
             highs += (rank >= high).to(tl.int32)
         a, b, c = tl.sum(lows), tl.sum(middles), tl.sum(highs)
         threshold = tl.where(c >= TOP_K, high, tl.where(b >= TOP_K, middle, tl.where(a >= TOP_K, low, threshold)))
-        reached = tl.where(c >= TOP_K, c, tl.where(b >= TOP_K, b, tl.where(a >= TOP_K, a, reached)))
-        beyond = tl.where(c >= TOP_K, beyond, tl.where(b >= TOP_K, c, tl.where(a >= TOP_K, b, a)))
+        num_at_least = tl.where(c >= TOP_K, c, tl.where(b >= TOP_K, b, tl.where(a >= TOP_K, a, num_at_least)))
+        num_above = tl.where(c >= TOP_K, num_above, tl.where(b >= TOP_K, c, tl.where(a >= TOP_K, b, a)))
         step = step >> 2
-    write_selected(ranks, selected, pages, seen, width, threshold, reached, beyond, lane, PAGE, TOP_K)
+    write_selected(ranks, selected, pages, seen, width, threshold, num_at_least, num_above, lane, PAGE, TOP_K)
 
 
 @triton.jit
 def write_selected(
-    ranks, selected, pages, seen, width, threshold, reached, beyond, lane, PAGE: tl.constexpr, TOP_K: tl.constexpr
+    ranks,
+    selected,
+    pages,
+    seen,
+    width,
+    threshold,
+    num_at_least,
+    num_above,
+    lane,
+    PAGE: tl.constexpr,
+    TOP_K: tl.constexpr,
 ):
     """Write the slots of the ranks above `threshold` and of the earliest at it. It is LOWEST if all are selected."""
-    room = tl.where(reached > TOP_K, TOP_K - beyond, TOP_K)  # for the ranks that tie with the threshold
+    ties_to_take = tl.where(num_at_least > TOP_K, TOP_K - num_above, TOP_K)  # for the ranks that tie with the threshold
     above_so_far, ties_so_far = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
     for start in range(0, seen, lane.shape[0]):
         entry = start + lane
@@ -90,9 +100,9 @@ def write_selected(
         both = is_above.to(tl.int32) + (is_tie.to(tl.int32) << 16)
         running, total = tl.cumsum(both, 0), tl.sum(both)
         above, ties = above_so_far + (running & 0xFFFF), ties_so_far + (running >> 16)
-        chosen = is_above | (is_tie & (ties <= room))
+        chosen = is_above | (is_tie & (ties <= ties_to_take))
         slot = tl.load(pages + entry // PAGE, chosen, 0) * PAGE + entry % PAGE
-        tl.store(selected + above + tl.minimum(ties, room) - 1, slot, chosen)
+        tl.store(selected + above + tl.minimum(ties, ties_to_take) - 1, slot, chosen)
         above_so_far += total & 0xFFFF
         ties_so_far += total >> 16
 
@@ -107,7 +117,7 @@ def _select(
     pages += tl.load(starts + token)
     ranks += tl.program_id(0).to(tl.int64) * width
     selected += token.to(tl.int64) * TOP_K
-    await_inputs(PDL)
+    pdl_wait(PDL)
     select(ranks, selected, pages, seen, width, PAGE, TOP_K, BLOCK)
 
 

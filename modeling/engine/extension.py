@@ -14,7 +14,7 @@ from modeling.errors import ModelingError
 
 
 class InputKind(IntEnum):
-    """What a feature adds to the inputs of one step."""
+    """What an extension adds to the inputs of one step."""
 
     NONE = 0
     STATIC = 1
@@ -23,7 +23,7 @@ class InputKind(IntEnum):
     """The step runs eagerly."""
 
 
-class FeatureInputs(NamedTuple):
+class ExtensionInputs(NamedTuple):
     arrays: tuple[Any, ...]
     """Host arrays, which go to the device in the same copy as the step's other inputs."""
     add_to: Callable[[ForwardBatch, Any], ForwardBatch]
@@ -31,18 +31,18 @@ class FeatureInputs(NamedTuple):
 
 
 class RequestsFailed(ModelingError):
-    """Raised by a feature in mid-step. It fails the jobs of the affected requests, whichever thread was stepping."""
+    """Raised by an extension in mid-step. It fails the jobs of the affected requests, whichever thread was stepping."""
 
     def __init__(self, message: str, affects: Callable[[Request], bool]) -> None:
         super().__init__(message)
         self.affects = affects
 
 
-class Feature:
+class EngineExtension:
     """Every method does nothing by default. The list is closed: it is no plug-in system."""
 
     graphs: Sequence[Any] = ()
-    """The feature's `CudaGraphs`, which are dropped with the runner's."""
+    """The extension's `CudaGraphs`, which are dropped with the runner's."""
     scratch: Sequence[Tensor] = ()
     """Tensors that may hold anything while no request runs. Sleep releases them."""
     reads_every_token = False
@@ -75,7 +75,7 @@ class Feature:
     def input_kind(self, plan: StepPlan, running: RunningBatch) -> InputKind:
         return InputKind.NONE
 
-    def step_inputs(self, plan: StepPlan, running: RunningBatch) -> FeatureInputs:
+    def step_inputs(self, plan: StepPlan, running: RunningBatch) -> ExtensionInputs:
         """Called unless `input_kind` said NONE. By now `plan` may be padded to the shape of a CUDA graph."""
         raise NotImplementedError
 
