@@ -47,6 +47,7 @@ def calibrate(model):
 
 def fake_quantised(tiny, preset, kv_cache=None, inputs=None, **weights):
     """Rounds to the nearest code, as llm-compressor's QuantizationModifier does."""
+    pytest.importorskip("compressed_tensors")
     from compressed_tensors import quantization as q
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
@@ -70,6 +71,7 @@ def fake_quantised(tiny, preset, kv_cache=None, inputs=None, **weights):
 
 def compress(tiny, folder, *arguments, **changes):
     """Saves the quantised model. Returns a function from ids to the logits that its producer computes."""
+    pytest.importorskip("compressed_tensors")
     from compressed_tensors.compressors import ModelCompressor
 
     model, oracle = (fake_quantised(tiny, *arguments, **changes) for _ in range(2))

@@ -8,6 +8,7 @@ import re
 from functools import partial
 from types import SimpleNamespace
 
+import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
@@ -23,6 +24,7 @@ PROMPTS = [tokens(4, seed) for seed in range(20)]
 
 def by_compressed_tensors(x, scale=None, zero=None, global_scale=None, **arguments):
     """x [tokens, channels] after the producer's own rounding of a layer's inputs. No `scale` means a dynamic one."""
+    pytest.importorskip("compressed_tensors")
     from compressed_tensors.quantization import QuantizationArgs, fake_quantize
     from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
 
