@@ -78,13 +78,11 @@ def run_task(
     With a `label` there is a progress bar. Several ranks share out the examples, and each gets all the records.
     """
     quiet = label is None or internals(lm).engine.world.all_ranks.rank > 0
-    with (
-        internals(lm).hold() as locked,
-        tqdm(total=len(task.examples), desc=label, unit="example", leave=False, disable=quiet) as bar,
-    ):
+    with internals(lm).hold() as locked:
         run = _Run(lm, locked, task, stored, reference)
         notes = run.check()
-        return spooled(record for window in _windows(task) for record in run.records(window, bar)), notes
+        with tqdm(total=len(task.examples), desc=label, unit="example", leave=False, disable=quiet) as bar:
+            return spooled(record for window in _windows(task) for record in run.records(window, bar)), notes
 
 
 def _windows(task: Task) -> Iterator[range]:
