@@ -37,10 +37,10 @@ class Model(CausalLM):
         select(hf_model, RUN)
         self.weight_rules = weights.prepare(hf_model)
         self._context = findings.context
-        head = hf_model.get_output_embeddings()
-        head.widths = [len(head.weight)]
         self._halves = network.Halves(hf_model, findings.body, findings.output)
         vars(self).update({table: vars(hf_model)[table] for table in _TORCH_TABLES})
+        projection = hf_model.get_output_embeddings()  # BERT's `lm_head` is a module around it.
+        self.lm_head.widths = projection.widths = [len(projection.weight)]
         self._layers = [RadixAttention(spec) for spec in findings.specs]
         self.radix_attention = nn.Sequential(*self._layers)
         self.fusions = Fusions()

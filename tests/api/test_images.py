@@ -273,7 +273,7 @@ sys.modules["PIL"] = None
 import modeling
 lm = modeling.from_pretrained(sys.argv[1], device="cpu")
 print(lm.chat([{"role": "user", "content": "Hi"}], max_new_tokens=3, ignore_eos=True).token_ids)
-assert not list(lm._engine._features[0].weights())
+assert not list(lm._engine._extensions[0].weights())
 lm.chat([{"role": "user", "content": [{"type": "image", "image": "a.png"}]}])
 """
 

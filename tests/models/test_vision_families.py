@@ -103,7 +103,7 @@ def test_decoding_with_images_replays_graphs(vision, family, setup):
     lm = load(tiny.folder, setup)
     assert_chats(lm, [tiny.greedy(conversation, NEW) for conversation in conversations], conversations)
     decoding = [key for key in lm._engine.runner.graphs if key.mode.name == "DECODE"]
-    assert any(key.images for key in decoding) == (family != "gemma3") and decoding
+    assert any(any(key.extension_inputs) for key in decoding) == (family != "gemma3") and decoding
 
 
 @pytest.mark.parametrize("setup", [OVERLAPPING, GPU_FLOAT32])

@@ -49,7 +49,7 @@ class GraphKey(NamedTuple):
     logits: bool = False
     """Whether the graph ends with the logits, for logits processors or constraints."""
     extension_inputs: tuple[int, ...] = ()
-    """The `InputKind` of each of the engine's features."""
+    """The `InputKind` of each of the engine's extensions."""
 
 
 def _round_up(count: int, sizes: tuple[int, ...]) -> int | None:
