@@ -17,7 +17,7 @@ from modeling.loading.plan import plan_load
 from modeling.loading.source import Source
 from modeling.loading.tokenizers.tokenizer import load_tokenizer
 from modeling.loading.weight_files import is_adapter
-from modeling.lora.base import Base, find_base
+from modeling.lora.base import Base, find_base, model_or_adapter
 from modeling.lora.files import AdapterFiles, open_adapter
 from modeling.lora.folders import trained_files
 from modeling.lora.rounding import rounded_weights
@@ -29,12 +29,10 @@ from modeling.parallel.world import join, with_local_device
 def from_pretrained(name: str | os.PathLike[str], **options: Unpack[PretrainedKeywords]) -> LanguageModel:
     """Load a model, or an adapter with its base, from a hub id or a folder."""
     checked = LoadOptions(**options)
-    source = trained_files(Source.with_options(name, checked), checked.hub, checked.base)
+    source = model_or_adapter(name, checked)
     if is_adapter(source):
         adapter = open_adapter(source)
         return load_base(find_base(source, checked), checked, adapter)
-    if checked.base is not None:
-        raise ModelingError(f"base= is for adapters, but {source} has no adapter_config.json.")
     return load(ModelConfig.of_checkpoint(source), checked)
 
 

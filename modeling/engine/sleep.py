@@ -15,7 +15,7 @@ from modeling.attention.layer import stateful_layers
 from modeling.cache.layout import Layout, format_bytes
 from modeling.devices import Device
 from modeling.errors import ModelingError
-from modeling.kernels.reference.packed import PackedWeight
+from modeling.kernels.reference.packed import stored_parts
 from modeling.layers import CausalLM
 from modeling.layers.weights import Buffer
 from modeling.loading.targets import Targets
@@ -37,9 +37,7 @@ def kv_cache(model: nn.Module, layout: Layout) -> Iterator[Tensor]:
 
 
 def _storages(tensors: Iterable[Tensor]) -> Iterator[UntypedStorage]:
-    for tensor in tensors:
-        parts = tensor.parts if isinstance(tensor, PackedWeight) else [tensor]
-        yield from (part.untyped_storage() for part in parts if part is not None)
+    return (part.untyped_storage() for tensor in tensors for part in stored_parts(tensor))
 
 
 def _as_bytes(storage: UntypedStorage) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from modeling.errors import ModelingError
-from modeling.kernels.reference.packed import PackedWeight
+from modeling.kernels.reference.packed import PackedWeight, stored_parts
 
 _WHOLE_CHECKPOINT = "*"
 _SAMPLE_BYTES = 256
@@ -23,8 +23,8 @@ def _with_tracked_data(kind: type[nn.Parameter]) -> type:
 
 def _samples(parameter: Tensor) -> Iterator[Tensor]:
     """Views of the first, middle and last bytes of a parameter."""
-    for part in parameter.parts if isinstance(parameter, PackedWeight) else [parameter]:
-        if part is not None and part.numel():
+    for part in stored_parts(parameter):
+        if part.numel():
             content = part.detach().as_strided((part.numel(),), (1,)).view(torch.uint8)
             yield from (content[:_SAMPLE_BYTES], content[len(content) // 2 :][:_SAMPLE_BYTES], content[-_SAMPLE_BYTES:])
 
@@ -65,8 +65,7 @@ class WeightTracker:
             if found != self._dtypes_and_devices.get(name, found):
                 raise ModelingError(
                     f"{name} was loaded as {self._dtypes_and_devices[name]}, and is now {found}. The cache and the "
-                    "kernels cannot "
-                    "follow: pass dtype= and device= to from_pretrained."
+                    "kernels cannot follow: pass dtype= and device= to from_pretrained."
                 )
         if self.watched_closely:
             if self.moved:

@@ -46,6 +46,14 @@ def real_path(source: Source) -> str:
     return os.path.realpath(source.folder)
 
 
+def model_or_adapter(name: str | os.PathLike[str], options: LoadOptions) -> Source:
+    """The files that loading `name` takes."""
+    source = trained_files(Source.with_options(name, options), options.hub, options.base)
+    if options.base is not None and not is_adapter(source):
+        raise ModelingError(f"base= is for adapters, but {source} has no adapter_config.json.")
+    return source
+
+
 def as_base(source: Source, hub: Mapping[str, Any], depth: int = 0) -> Base:
     """A model as it is, or an adapter merged into its own base."""
     if not is_adapter(source := trained_files(source, hub)):

@@ -18,10 +18,8 @@ from modeling.loading.model_config import ModelConfig
 from modeling.loading.plan import choose_dtype, plan_load
 from modeling.loading.quantised.formats import format_of
 from modeling.loading.quantised.packing import describe_packing
-from modeling.loading.source import Source
 from modeling.loading.weight_files import is_adapter
-from modeling.lora.base import find_base
-from modeling.lora.folders import trained_files
+from modeling.lora.base import find_base, model_or_adapter
 from modeling.options.loading import LoadOptions
 from modeling.parallel.process_group import Ranks
 
@@ -69,12 +67,10 @@ def _config(name: str, options: LoadOptions) -> tuple[ModelConfig, LoadOptions]:
     """The config that loading `name` would use, and with which options. For an adapter those are of its base."""
     if os.path.isfile(name):
         return ModelConfig.without_weights(name, options), options
-    source = trained_files(Source.with_options(name, options), options.hub, options.base)
+    source = model_or_adapter(name, options)
     if is_adapter(source):
         base = find_base(source, options)
         source, options = base.weights, base.options(options)
-    elif options.base is not None:
-        raise ModelingError(f"base= is for adapters, but {source} has no adapter_config.json.")
     return replace(ModelConfig.of_checkpoint(source), weights=None), options
 
 

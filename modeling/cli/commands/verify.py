@@ -22,9 +22,8 @@ from modeling.layers import CausalLM
 from modeling.layers.mlp import geglu_activation
 from modeling.loading.config import for_transformers
 from modeling.loading.model_config import ModelConfig
-from modeling.loading.source import Source
 from modeling.loading.weight_files import is_adapter
-from modeling.lora.folders import trained_files
+from modeling.lora.base import model_or_adapter
 from modeling.models import dbrx
 from modeling.options.loading import LoadOptions
 
@@ -184,7 +183,7 @@ def verify(name: str, count: int | None, tolerance: float, load_keywords: dict[s
     from modeling.fallback.network import auto_class
 
     options = LoadOptions(**load_keywords)
-    source = trained_files(Source.with_options(name, options), options.hub, options.base)
+    source = model_or_adapter(name, options)
     dtype = options.dtype or torch.float32
     if load_keywords.get("graphs"):
         raise ModelingError("verify reads each layer's output, so it cannot run with --graphs.")

@@ -179,6 +179,11 @@ class PackedWeight(Tensor):
         raise TypeError(f"{function} cannot take a quantised weight.")
 
 
+def stored_parts(tensor: Tensor) -> list[Tensor]:
+    """The plain tensors that hold its values: a packed weight's parts, or else the tensor itself."""
+    return [part for part in tensor.parts if part is not None] if isinstance(tensor, PackedWeight) else [tensor]
+
+
 def alike(weights: Sequence[Tensor]) -> bool:
     """Whether all are packed so that their rows can lie in one weight."""
     first = weights[0]
