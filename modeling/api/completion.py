@@ -1,9 +1,8 @@
-"""Generation behind `complete`, `chat` and `stream`."""
+"""The requests behind `complete`, `chat` and `stream`, and the `Completion` of each."""
 
 import hashlib
 import warnings
-from collections.abc import Generator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
@@ -15,7 +14,7 @@ from modeling.api.text.reasoning import reasoning_format
 from modeling.api.text.structured_output import constraints
 from modeling.arrays import Array
 from modeling.engine.engine import Engine
-from modeling.engine.limits import check_fits, check_free_memory
+from modeling.engine.limits import check_free_memory
 from modeling.engine.multimodal.prompt import find_images
 from modeling.engine.request import Job, Request
 from modeling.engine.sampling.sampler import fresh_seeds
@@ -37,7 +36,8 @@ class Completion:
     `reasoning` and `content` are `text` parted at the end of the model's reasoning, without the markers. Where there is
     no reasoning, `reasoning` is None. Output that ends inside its reasoning has an empty `content`.
 
-    `top_logprobs` has the likeliest ids at each token of the output, in falling order.
+    `top_logprobs` has the likeliest ids at each token of the output, in falling order. `prompt_tokens` and
+    `output_tokens` count the tokens of each, with those of images and the EOS.
     """
 
     text: str
@@ -48,9 +48,15 @@ class Completion:
     content: str = field(default="", compare=False)
     top_logprobs: list[dict[int, float]] | None = field(default=None, repr=False)
     error: str | None = field(default=None, repr=False)
+    prompt_tokens: int = field(default=0, compare=False, repr=False)
+    output_tokens: int = field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        vars(self)["output_tokens"] = len(self.token_ids)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"content": state["text"], **state})  # The first release's pickles have no `content`.
+        self.__post_init__()
 
 
 def _per_prompt(name: str, value: int | Sequence[int], count: int) -> Sequence[int]:
@@ -109,8 +115,8 @@ def make_requests(
         for encoder in dict.fromkeys(encoders)
     }
     purpose = "Streaming" if stream else "A stop string"
-    if stream and (samples > 1 or sampling.logprobs or sampling.top_logprobs):
-        raise ModelingError("stream yields only text, of one sample. For n or logprobs, use complete or chat.")
+    if stream and samples > 1:
+        raise ModelingError("stream yields only text, of one sample. For n, use complete or chat.")
     total = count * samples
     check_free_memory(engine.device, total * _REQUEST_BYTES, f"{total:,} requests", "Ask for fewer at a time.")
     images = [find_images(tokens, encoder.images) for encoder, tokens in zip(encoders, encoded, strict=True)]
@@ -147,10 +153,15 @@ def make_requests(
 
 def complete(engine: Engine, encoders: Sequence[PromptEncoder], requests: Sequence[Request]) -> list[Completion]:
     engine.run(Job(requests))
+    return completions_of(encoders, requests)
+
+
+def completions_of(encoders: Sequence[PromptEncoder], requests: Sequence[Request]) -> list[Completion]:
+    """The completions of finished requests, with a warning if any has an error."""
     tokenizers = (encoders[i * len(encoders) // len(requests)].tokenizer for i in range(len(requests)))
     completions = list(map(completion_of, tokenizers, requests))
     if errors := [completion.error for completion in completions if completion.error]:
-        warnings.warn(f'{len(errors)} of {len(completions)} outputs ended with "error". {errors[0]}', stacklevel=3)
+        warnings.warn(f'{len(errors)} of {len(completions)} outputs ended with "error". {errors[0]}', stacklevel=4)
     return completions
 
 
@@ -184,26 +195,5 @@ def completion_of(tokenizer: Any, request: Request) -> Completion:
     finish_reason, error = _outcome(request)
     logprobs = request.logprobs.tolist() if request.sampling.logprobs else None
     top = request.top_logprobs if request.sampling.top_logprobs else None
-    return Completion(text, request.output.tolist(), finish_reason, logprobs, reasoning, content, top, error)
-
-
-def stream(engine: Engine, request: Request) -> Generator[str, None, str | None]:
-    """Checks the request now, and starts it when the first piece is asked for."""
-    check_fits(request, engine.layout)
-    return _pieces(engine, request)
-
-
-def _pieces(engine: Engine, request: Request) -> Generator[str, None, str | None]:
-    assert isinstance(request.stop_condition, Detokenizer)
-    sent = 0
-    with closing(engine.steps(Job([request]))) as steps:
-        for _ in steps:
-            if piece := request.stop_condition.certain[sent:]:
-                sent += len(piece)
-                yield piece
-    if piece := request.stop_condition.text[sent:]:
-        yield piece
-    finish_reason, error = _outcome(request)
-    if error:
-        raise ModelingError(error)
-    return finish_reason
+    token_ids, prompt_tokens = request.output.tolist(), request.prompt_length
+    return Completion(text, token_ids, finish_reason, logprobs, reasoning, content, top, error, prompt_tokens)

@@ -4,7 +4,7 @@ import copy
 import gc
 import os
 from collections import ChainMap
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn, Self, Unpack, cast
 
@@ -25,6 +25,7 @@ from modeling.api.hf.padding import Padded, integer_matrix, unpad
 from modeling.api.hf.unimplemented import refuse_unimplemented
 from modeling.api.perplexity import Perplexity, perplexity
 from modeling.api.scoring import Score
+from modeling.api.streams import Stream
 from modeling.api.text.boundary import encode_pairs
 from modeling.api.text.chat_template import Messages, is_messages, take_template_variables
 from modeling.api.text.message_keys import followed
@@ -249,8 +250,8 @@ class LanguageModel(ModuleMethods):
 
     def stream(
         self, prompt: Prompt | Messages, *, adapter: AdapterChoice = ACTIVE, **options: Unpack[ChatKeywords]
-    ) -> Generator[str, None, str | None]:
-        """Pieces of text as they come. The generator returns the finish reason. Dropping it ends the request."""
+    ) -> Stream:
+        """Pieces of text as they come. At the end, the stream has a `.completion`. Dropping it ends the request."""
         (encoder,) = self._encoders(adapter, 1)
         variables = take_template_variables(options)
         if is_messages(prompt):
@@ -259,7 +260,8 @@ class LanguageModel(ModuleMethods):
             raise ModelingError(f"{next(iter(variables))} goes to the chat template, so it needs a list of messages.")
         else:
             tokens = encoder.prompt(cast(Prompt, prompt), "the prompt")
-        return completion.stream(self._engine_with_head, self._requests([encoder], [tokens], options, stream=True)[0])
+        (request,) = self._requests([encoder], [tokens], options, stream=True)
+        return Stream(self._engine_with_head, request, encoder.tokenizer)
 
     def score(
         self,

@@ -115,7 +115,7 @@ BAD_CALLS = {
     "messages must be": lambda lm: lm.chat("Hello"),
     "content of message 0 must be text, not None": lambda lm: lm.chat(say(None)),
     "has an image, but this model takes only text": lambda lm: lm.stream(say([{"type": "image", "url": "cat.png"}])),
-    "only text": lambda lm: lm.stream("a", logprobs=True),
+    "only text": lambda lm: lm.stream("a", n=2),
     "continuation of pair 0 is empty": lambda lm: lm.score([("a", "")]),
     "lables": lambda lm: lm(IDS, lables=None),
     r"\[batch, length\]": lambda lm: lm(IDS[0]),

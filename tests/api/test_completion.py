@@ -53,6 +53,18 @@ def test_a_stream_adds_up_to_the_completion(lm):
     assert "".join(lm.stream(MESSAGES, max_new_tokens=60, ignore_eos=True, stop=stop)) == cut.text
 
 
+def test_a_stream_ends_with_its_completion_and_its_token_counts(lm):
+    options = {"max_new_tokens": 9, "ignore_eos": True, "logprobs": True}
+    next(stream := lm.stream(MESSAGES, **options))
+    with pytest.raises(ModelingError, match="read to the end"):
+        _ = stream.completion
+    list(stream)
+    prompt, whole = lm.tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True), lm.chat(MESSAGES, **options)
+    for out in (stream.completion, whole):
+        assert (out.prompt_tokens, out.output_tokens, out.text) == (len(prompt["input_ids"]), 9, whole.text)
+    assert stream.completion.logprobs == pytest.approx(whole.logprobs, abs=1e-4)
+
+
 def test_partial_characters_and_partial_stop_strings_are_held_back(lm):
     ids, watch, seen = (
         np.array(lm.tokenizer("é🙂 ab abc!", add_special_tokens=False).input_ids),

@@ -2,12 +2,12 @@
 
 import argparse
 import sys
-from collections.abc import Generator
 from dataclasses import asdict
 from typing import Any
 
 from modeling import ModelingError, from_pretrained
 from modeling.api.images.files import open_image, plain_source
+from modeling.api.streams import Stream
 from modeling.api.text.structured_output import checked_grammar
 from modeling.cli.flags import add_flags, add_load_flags, flag_of, given_flags, load_options
 from modeling.cli.printing import print_json, print_notes
@@ -37,15 +37,12 @@ def _read_prompt(argument: str) -> str:
     return prompt
 
 
-def _print_stream(pieces: Generator[str, None, str | None]) -> str | None:
+def _print_stream(stream: Stream) -> str:
     """Returns the finish reason."""
-    try:
-        while True:
-            piece = next(pieces)
-            print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
-    except StopIteration as end:
-        print()
-        return end.value
+    for piece in stream:
+        print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+    print()
+    return stream.completion.finish_reason
 
 
 def run(arguments: argparse.Namespace) -> None:
