@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from modeling.api.text.chat_template import is_messages
-from modeling.api.text.message_keys import followed
 from modeling.api.text.prompts import PromptEncoder
 from modeling.arrays import Array, upload
 from modeling.engine.engine import Engine
@@ -22,8 +21,11 @@ from modeling.loading.heads import is_classifier
 
 def _up_to_pooled_token(encoder: PromptEncoder, given: Any, what: str, pad: int | None) -> Array:
     """The input up to the token that is pooled: as in transformers, the last that is not padding, or else the first."""
-    given = followed(encoder.need_tokenizer("Chat"), given, {}, what) if is_messages(given) else given
-    tokens = encoder.fitting(encoder.messages(given, what), what) if is_messages(given) else encoder.prompt(given, what)
+    tokens = (
+        encoder.fitting(encoder.checked_messages(given, {}, what), what)
+        if is_messages(given)
+        else encoder.prompt(given, what)
+    )
     return tokens[: np.flatnonzero(tokens != pad).max(initial=0) + 1]
 
 

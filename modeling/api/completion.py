@@ -12,6 +12,7 @@ from modeling.api.text.grammar_mask import GrammarMask
 from modeling.api.text.prompts import PromptEncoder, checked_ids
 from modeling.api.text.reasoning import reasoning_format
 from modeling.api.text.structured_output import constraints
+from modeling.api.text.tool_calls import ToolCall, tool_call_parser
 from modeling.arrays import Array
 from modeling.engine.engine import Engine
 from modeling.engine.limits import check_free_memory
@@ -19,7 +20,7 @@ from modeling.engine.multimodal.prompt import find_images
 from modeling.engine.request import Job, Request
 from modeling.engine.sampling.sampler import fresh_seeds
 from modeling.errors import ModelingError
-from modeling.options.sampling import CompletionOptions
+from modeling.options.sampling import CompletionOptions, Tools
 
 _REQUEST_BYTES = 1024
 """The least that a request and its completion take on the host."""
@@ -36,6 +37,9 @@ class Completion:
     `reasoning` and `content` are `text` parted at the end of the model's reasoning, without the markers. Where there is
     no reasoning, `reasoning` is None. Output that ends inside its reasoning has an empty `content`.
 
+    `tool_calls` has a {"name", "arguments"} for each call, which `content` leaves out. If one is malformed, the list is
+    empty and `content` keeps their text.
+
     `top_logprobs` has the likeliest ids at each token of the output, in falling order. `prompt_tokens` and
     `output_tokens` count the tokens of each, with those of images and the EOS.
     """
@@ -49,13 +53,14 @@ class Completion:
     top_logprobs: list[dict[int, float]] | None = field(default=None, repr=False)
     error: str | None = field(default=None, repr=False)
     prompt_tokens: int = field(default=0, compare=False, repr=False)
+    tool_calls: list[ToolCall] = field(default_factory=list, compare=False)
     output_tokens: int = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         vars(self)["output_tokens"] = len(self.token_ids)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"content": state["text"], **state})  # The first release's pickles have no `content`.
+        vars(self).update({"content": state["text"], "tool_calls": [], **state})  # Earlier pickles have neither.
         self.__post_init__()
 
 
@@ -109,7 +114,7 @@ def make_requests(
     stop = [checked.stop] if isinstance(checked.stop, str) else list(checked.stop)
     ends = {
         encoder: (
-            *(() if checked.ignore_eos else (*eos, *encoder.eos_ids)),
+            *(() if checked.ignore_eos else (*eos, *encoder.eos_ids, *encoder.tool_call_end_ids)),
             *_stop_ids(encoder, checked.stop_token_ids, stop),
         )
         for encoder in dict.fromkeys(encoders)
@@ -151,15 +156,19 @@ def make_requests(
     return requests
 
 
-def complete(engine: Engine, encoders: Sequence[PromptEncoder], requests: Sequence[Request]) -> list[Completion]:
+def complete(
+    engine: Engine, encoders: Sequence[PromptEncoder], requests: Sequence[Request], tools: Tools | None = None
+) -> list[Completion]:
     engine.run(Job(requests))
-    return completions_of(encoders, requests)
+    return completions_of(encoders, requests, tools)
 
 
-def completions_of(encoders: Sequence[PromptEncoder], requests: Sequence[Request]) -> list[Completion]:
+def completions_of(
+    encoders: Sequence[PromptEncoder], requests: Sequence[Request], tools: Tools | None = None
+) -> list[Completion]:
     """The completions of finished requests, with a warning if any has an error."""
     tokenizers = (encoders[i * len(encoders) // len(requests)].tokenizer for i in range(len(requests)))
-    completions = list(map(completion_of, tokenizers, requests))
+    completions = [completion_of(*pair, tools) for pair in zip(tokenizers, requests, strict=True)]
     if errors := [completion.error for completion in completions if completion.error]:
         warnings.warn(f'{len(errors)} of {len(completions)} outputs ended with "error". {errors[0]}', stacklevel=4)
     return completions
@@ -190,10 +199,15 @@ def _texts(tokenizer: Any, request: Request) -> tuple[str, str | None, str]:
     return text, reasoning, content if start is None else text[len(free_text) :]
 
 
-def completion_of(tokenizer: Any, request: Request) -> Completion:
+def completion_of(tokenizer: Any, request: Request, tools: Tools | None = None) -> Completion:
+    """`tools` are those of the prompt. Their schemas type the arguments of calls."""
     text, reasoning, content = ("", None, "") if tokenizer is None else _texts(tokenizer, request)
     finish_reason, error = _outcome(request)
     logprobs = request.logprobs.tolist() if request.sampling.logprobs else None
     top = request.top_logprobs if request.sampling.top_logprobs else None
     token_ids, prompt_tokens = request.output.tolist(), request.prompt_length
-    return Completion(text, token_ids, finish_reason, logprobs, reasoning, content, top, error, prompt_tokens)
+    calls = list[ToolCall]()
+    if tokenizer is not None and request.constraint is None:
+        shown = token_ids[: -1 if request.finish_reason == "eos" else None]
+        calls, content = tool_call_parser(tokenizer).split(tokenizer, shown, text, content, tools)
+    return Completion(text, token_ids, finish_reason, logprobs, reasoning, content, top, error, prompt_tokens, calls)

@@ -28,7 +28,6 @@ from modeling.api.scoring import Score
 from modeling.api.streams import Stream
 from modeling.api.text.boundary import encode_pairs
 from modeling.api.text.chat_template import Messages, is_messages, take_template_variables
-from modeling.api.text.message_keys import followed
 from modeling.api.text.prompts import Prompt, PromptEncoder, as_list
 from modeling.arrays import Array
 from modeling.engine.engine import Engine
@@ -97,10 +96,6 @@ class Internals(NamedTuple):
 def internals(lm: "LanguageModel") -> Internals:
     """Raises unless the model is open and has an LM head."""
     return Internals(lm._engine_with_head, lm._adapters, lm)
-
-
-def _chat_prompt(encoder: PromptEncoder, messages: Messages, variables: Mapping[str, Any], what: str) -> Array:
-    return encoder.conversation(followed(encoder.need_tokenizer("Chat"), messages, variables, what), variables, what)
 
 
 class LanguageModel(ModuleMethods):
@@ -232,7 +227,10 @@ class LanguageModel(ModuleMethods):
         adapter: AdapterChoice = ACTIVE,
         **options: Unpack[ChatKeywords],
     ) -> Any:
-        """The assistant's next message, through the chat template: a `Completion`, or for several a list of them."""
+        """The assistant's next message, through the chat template: a `Completion`, or for several a list of them.
+
+        If the last message is the assistant's, it is continued, and the result holds only what was added.
+        """
         variables = take_template_variables(options)
         several = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
         conversations = cast(Sequence[Messages], messages if several else [messages])
@@ -242,10 +240,11 @@ class LanguageModel(ModuleMethods):
                 messages for other, messages in zip(encoders, conversations, strict=True) if other is encoder
             )
         encoded = [
-            _chat_prompt(encoder, conversation, variables, f"conversation {i}" if several else "the conversation")
+            encoder.conversation(conversation, variables, f"conversation {i}" if several else "the conversation")
             for i, (encoder, conversation) in enumerate(zip(encoders, conversations, strict=True))
         ]
-        completions = completion.complete(self._engine_with_head, encoders, self._requests(encoders, encoded, options))
+        requests = self._requests(encoders, encoded, options)
+        completions = completion.complete(self._engine_with_head, encoders, requests, variables.get("tools"))
         return completions if several or len(completions) > 1 else completions[0]
 
     def stream(
@@ -255,13 +254,13 @@ class LanguageModel(ModuleMethods):
         (encoder,) = self._encoders(adapter, 1)
         variables = take_template_variables(options)
         if is_messages(prompt):
-            tokens = _chat_prompt(encoder, cast(Messages, prompt), variables, "the conversation")
+            tokens = encoder.conversation(cast(Messages, prompt), variables, "the conversation")
         elif variables:
             raise ModelingError(f"{next(iter(variables))} goes to the chat template, so it needs a list of messages.")
         else:
             tokens = encoder.prompt(cast(Prompt, prompt), "the prompt")
         (request,) = self._requests([encoder], [tokens], options, stream=True)
-        return Stream(self._engine_with_head, request, encoder.tokenizer)
+        return Stream(self._engine_with_head, request, encoder.tokenizer, variables.get("tools"))
 
     def score(
         self,

@@ -10,14 +10,16 @@ from modeling.engine.engine import Engine
 from modeling.engine.limits import check_fits
 from modeling.engine.request import Job, Request
 from modeling.errors import ModelingError
+from modeling.options.sampling import Tools
 
 
 class _Text:
     """What a stream has sent of a request's output."""
 
-    def __init__(self, request: Request, tokenizer: Any) -> None:
+    def __init__(self, request: Request, tokenizer: Any, tools: Tools | None) -> None:
         assert isinstance(request.stop_condition, Detokenizer)
         self.request, self._detokenizer, self._tokenizer = request, request.stop_condition, tokenizer
+        self._tools = tools
         self._sent = 0
         self._completion: Completion | None = None
 
@@ -27,7 +29,7 @@ class _Text:
         return piece
 
     def last_piece(self) -> str:
-        self._completion = completion_of(self._tokenizer, self.request)
+        self._completion = completion_of(self._tokenizer, self.request, self._tools)
         return self.next_piece()
 
     def completion(self) -> Completion:
@@ -55,9 +57,9 @@ def _pieces(engine: Engine, text: _Text) -> Generator[str, None, str]:
 class Stream(Generator[str, None, str]):
     """A generator of pieces of text, which returns the finish reason. Closing or dropping it ends the request."""
 
-    def __init__(self, engine: Engine, request: Request, tokenizer: Any) -> None:
+    def __init__(self, engine: Engine, request: Request, tokenizer: Any, tools: Tools | None) -> None:
         check_fits(request, engine.layout)
-        self._text = _Text(request, tokenizer)
+        self._text = _Text(request, tokenizer, tools)
         self._pieces = _pieces(engine, self._text)
 
     @property

@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerFast
 from modeling.speculation import Drafter, Drafts
 from tests.support.tiny import LLAMA, save_tiny
 
-MARKER = r"<[|\uff5c][\w\u2581]+[|\uff5c]?>|<\w+\|>|<\w+_of_turn>|\[/?(?:INST|THINK)\]"
+MARKER = r"<[|\uff5c][\w\u2581]+[|\uff5c]?>|<\w+\|>|<\w+_of_turn>|\[/?(?:INST|THINK|TOOL_CALLS|ARGS)\]|<\|\"\|>"
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 TOOLS = [
     {

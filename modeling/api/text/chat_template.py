@@ -1,6 +1,5 @@
 """Rendering messages through a tokenizer's chat template."""
 
-import copy
 import functools
 import json
 import re
@@ -58,17 +57,22 @@ def _with_parts(message: Mapping[str, Any], index: int, takes_text: bool) -> Map
     return _with_text_content(message, index)
 
 
+def _trial(template: str, messages: Messages) -> str:
+    """What a template makes of `messages`, or "" if it rejects them."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    try:
+        return render_jinja_template([messages], chat_template=template, bos_token="", eos_token="")[0][0]
+    except Exception:  # a template raises what it likes
+        return ""
+
+
 @functools.lru_cache(8)
 def _accepted_content(template: str) -> tuple[bool, bool]:
     """Whether a template takes a message's content as a list with images, and whether it takes it as one text."""
-    from transformers.utils.chat_template_utils import render_jinja_template
 
     def rendered(content: Any) -> str:
-        messages = [{"role": "user", "content": content}]
-        try:
-            return render_jinja_template([messages], chat_template=template, bos_token="", eos_token="")[0][0]
-        except Exception:  # a template raises what it likes
-            return ""
+        return _trial(template, [{"role": "user", "content": content}])
 
     text = {"type": "text", "text": "Probe"}
     with_image, without_image = rendered([{"type": "image"}, text]), rendered([text])
@@ -101,6 +105,16 @@ def unread_variables(tokenizer: Any, variables: Mapping[str, Any]) -> list[str]:
 def refuse_unread(tokenizer: Any, variables: Mapping[str, Any]) -> None:
     if getattr(tokenizer, "chat_template", None) and (unread := unread_variables(tokenizer, variables)):
         raise ModelingError(f"This model's chat template never reads {unread[0]}, so it would have no effect.")
+
+
+def at_next_token(messages: Messages) -> tuple[Messages, dict[str, bool]]:
+    """Messages and arguments for `render`, to end where the assistant goes on: in its last message, or in a new one."""
+    last = messages[-1] if is_messages(messages) and len(messages) > 1 else {}
+    if last.get("role") != "assistant" or last.get("tool_calls"):
+        return messages, {"add_generation_prompt": True}
+    if last.keys() == {"role", "content"} and last["content"] == "":
+        return messages[:-1], {"add_generation_prompt": True}
+    return messages, {"continue_final_message": True}
 
 
 def render(tokenizer: Any, messages: Messages, **arguments: Any) -> str:
@@ -155,8 +169,9 @@ def _apply(tokenizer: Any, messages: Messages, function: Callable[..., Any] | No
         for index, message in enumerate(messages)
     ]
     try:
-        if any(map(_has_textual_arguments, messages)) and not _takes_textual_arguments(tokenizer, template):
-            messages = [_with_parsed_arguments(message, index) for index, message in enumerate(messages)]
+        if any(map(_calls, messages)):
+            types = _argument_types(template if isinstance(template, str) else template.get("tool_use"))
+            messages = [_with_readable_calls(message, index, types) for index, message in enumerate(messages)]
         return (function or tokenizer.apply_chat_template)(messages, **arguments)
     except ModelingError:
         raise
@@ -164,36 +179,40 @@ def _apply(tokenizer: Any, messages: Messages, function: Callable[..., Any] | No
         raise ModelingError(f"The chat template rejects these messages: {error}") from error
 
 
-def _calls(message: Mapping[str, Any]) -> list[Any]:
-    """The {"name", "arguments"} of each tool call."""
+def _calls(message: Mapping[str, Any]) -> Messages:
     calls = message.get("tool_calls")
-    return [call.get("function") or call for call in calls] if calls and is_messages(calls) else []
+    return calls if calls and is_messages(calls) else []
 
 
-def _has_textual_arguments(message: Mapping[str, Any]) -> bool:
-    return any(isinstance(call.get("arguments"), str) for call in _calls(message))
+@functools.lru_cache(8)
+def _argument_types(template: str | None) -> tuple[type, ...]:
+    """What a template takes as a call's arguments. Most would encode JSON text a second time; DeepSeek's needs it."""
+
+    def rendered(arguments: Any) -> str:
+        call = {"id": "probe1234", "type": "function", "function": {"name": "call", "arguments": arguments}}
+        return _trial(template or "", [_PROBE[0], {"role": "assistant", "content": "", "tool_calls": [call]}])
+
+    from_text, from_dict = rendered('{"probe": 1}'), rendered({"probe": 1})
+    if '{"probe": 1}' in from_text and from_dict in ("", from_text):
+        return (str, Mapping) if from_dict else (str,)
+    return (Mapping,)
 
 
-def _takes_textual_arguments(tokenizer: Any, template: Any) -> bool:
-    """OpenAI's form has a call's arguments as JSON text. Most templates would encode that a second time, or fail."""
-    call = {"id": "probe1234", "type": "function", "function": {"name": "probe", "arguments": '{"probe": 1}'}}
-    messages = [_PROBE[0], {"role": "assistant", "content": "", "tool_calls": [call]}]
-    try:
-        chosen = template if isinstance(template, str) else template.get("tool_use")
-        return '{"probe": 1}' in tokenizer.apply_chat_template(messages, chat_template=chosen, tokenize=False)
-    except Exception:  # a template raises what it likes
-        return False
-
-
-def _with_parsed_arguments(message: Mapping[str, Any], index: int) -> Mapping[str, Any]:
-    message = {**message, "tool_calls": copy.deepcopy(message["tool_calls"])} if _calls(message) else message
+def _with_readable_calls(message: Mapping[str, Any], index: int, types: tuple[type, ...]) -> Mapping[str, Any]:
+    """A call may be in OpenAI's form, or bare as a `Completion` has it. Its arguments may be JSON text or a dict."""
+    calls = []
     for call in _calls(message):
-        if isinstance(text := call.get("arguments"), str):
+        function = dict(call.get("function") or call)
+        if not isinstance(arguments := function.get("arguments"), (*types, type(None))):
             try:
-                call["arguments"] = json.loads(text or "{}")
+                if isinstance(arguments, str):
+                    function["arguments"] = json.loads(arguments or "{}")
+                elif str in types:
+                    function["arguments"] = json.dumps(arguments, ensure_ascii=False)
             except (ValueError, RecursionError) as error:
                 raise ModelingError(f"The arguments of a tool call in message {index} are not JSON: {error}") from error
-    return message
+        calls.append({**(call if call.get("function") else {"type": "function", **function}), "function": function})
+    return {**message, "tool_calls": calls} if calls else message
 
 
 def start_of_user_turn(tokenizer: Any) -> int | None:

@@ -14,7 +14,7 @@ _MEDIA = ("image", "image_url", "audio", "audios", "video", "videos", "file", "f
 _PROBE = "Probe\ufdd0"
 
 
-def followed(tokenizer: Any, messages: Messages, variables: Mapping[str, Any], what: str) -> Messages:
+def with_template_keys(tokenizer: Any, messages: Messages, variables: Mapping[str, Any], what: str) -> Messages:
     """`messages` with their reasoning under the key that the template reads. Keys such as `id` or `weight` are free."""
     if not is_messages(messages) or not tokenizer.chat_template or all(map(_is_plain, messages)):
         return messages

@@ -15,6 +15,7 @@ from modeling.api.images.reader import ImageReader, ids_with_placeholders, image
 from modeling.api.text.chat_template import (
     Messages,
     assistant_tokens,
+    at_next_token,
     end_of_turn,
     is_messages,
     marked_tokens,
@@ -23,6 +24,8 @@ from modeling.api.text.chat_template import (
     render_marked,
     start_of_user_turn,
 )
+from modeling.api.text.message_keys import with_template_keys
+from modeling.api.text.tool_calls import tool_call_parser
 from modeling.arrays import Array
 from modeling.engine.multimodal.encoder import ImageEncoder, usable
 from modeling.engine.multimodal.prompt import Image, token_ids
@@ -105,6 +108,11 @@ class PromptEncoder:
         turn = (end_of_turn(self.tokenizer), start_of_user_turn(self.tokenizer))
         known = (*self._declared_eos, getattr(self.tokenizer, "eos_token_id", None), *turn)
         return [i for i in dict.fromkeys(known) if i is not None]
+
+    @property
+    def tool_call_end_ids(self) -> list[int]:
+        """The ids that end output where the model waits for its tools."""
+        return [] if self.tokenizer is None else tool_call_parser(self.tokenizer).end_ids
 
     def prepare(self, prompts: Iterable[Prompt]) -> None:
         """Tokenise the distinct texts among `prompts` ahead of `encode`, in batches, which use every core."""
@@ -195,14 +203,21 @@ class PromptEncoder:
         return self.fitting(self.encode(prompt, what, special_tokens), what)
 
     def conversation(self, messages: Messages, variables: Mapping[str, Any], what: str = "the conversation") -> Array:
-        """The ids of a conversation, up to where the assistant answers. `variables` go to the chat template."""
+        """The ids of a conversation, up to the assistant's next token. `variables` go to the chat template."""
         tokenizer = self.need_tokenizer("Chat")
-        refuse_unread(tokenizer, variables)
-        ids = self.messages(messages, what, add_generation_prompt=True, **variables)
+        messages, ending = at_next_token(messages)
+        ids = self.checked_messages(messages, variables, what, **ending)
         if self.image_encoder and (bos := tokenizer.bos_token_id) is not None and ids[:1].tolist() != [bos]:
             # Unlike a tokenizer, a processor opens a conversation as any text, if the template has not.
             ids = np.insert(ids, 0, bos) if tokenizer("a")["input_ids"][0] == bos else ids
         return self.fitting(ids, what)
+
+    def checked_messages(self, messages: Messages, variables: Mapping[str, Any], what: str, **ending: bool) -> Array:
+        """As `messages`, but a variable or a part of a message that the template would pass over is refused."""
+        tokenizer = self.need_tokenizer("Chat")
+        messages = with_template_keys(tokenizer, messages, variables, what)
+        refuse_unread(tokenizer, variables)
+        return self.messages(messages, what, **ending, **variables)
 
     def messages(self, messages: Messages, what: str, /, **arguments: Any) -> Array:
         """The ids of `messages`, rendered with the `arguments` of `apply_chat_template`, at any length."""
