@@ -13,7 +13,7 @@ from modeling.api.text.prompts import PromptEncoder
 from modeling.arrays import Array, upload
 from modeling.engine.engine import Engine
 from modeling.engine.multimodal.prompt import find_images
-from modeling.engine.request import Job, Request
+from modeling.engine.request import Call, Job, Request
 from modeling.engine.scheduling.scheduler import not_finite
 from modeling.errors import ModelingError
 from modeling.loading.heads import is_classifier
@@ -52,7 +52,7 @@ def _head(engine: Engine, slot: int) -> tuple[int, Callable[[Tensor], Tensor]]:
     return engine.model.config.num_labels, lambda hidden: engine.model.get_submodule("score")(hidden).float()
 
 
-def classify(engine: Engine, encoders: Sequence[PromptEncoder], inputs: Sequence[Any]) -> Tensor:
+def classify(engine: Engine, encoders: Sequence[PromptEncoder], inputs: Sequence[Any]) -> Call[Tensor]:
     heads = {encoder.adapter: _head(engine, encoder.adapter) for encoder in encoders}
     labels, *other_counts = {count for count, _ in heads.values()} or {engine.model.config.num_labels}
     if other_counts:
@@ -77,7 +77,7 @@ def classify(engine: Engine, encoders: Sequence[PromptEncoder], inputs: Sequence
     def on_hidden_states(hidden: Tensor, output_indices: Array) -> None:  # Each call is for one adapter.
         logits[upload(order[output_indices], logits.device)] = heads[requests[output_indices[0]].adapter][1](hidden)
 
-    engine.run(Job(requests, on_hidden_states))
+    yield Job(requests, on_hidden_states)
     if not logits.isfinite().all():
         raise not_finite()
     return logits

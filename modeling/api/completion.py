@@ -17,7 +17,7 @@ from modeling.arrays import Array
 from modeling.engine.engine import Engine
 from modeling.engine.limits import check_free_memory
 from modeling.engine.multimodal.prompt import find_images
-from modeling.engine.request import Job, Request
+from modeling.engine.request import Call, Job, Request
 from modeling.engine.sampling.sampler import fresh_seeds
 from modeling.errors import ModelingError
 from modeling.options.sampling import CompletionOptions, Tools
@@ -157,9 +157,9 @@ def make_requests(
 
 
 def complete(
-    engine: Engine, encoders: Sequence[PromptEncoder], requests: Sequence[Request], tools: Tools | None = None
-) -> list[Completion]:
-    engine.run(Job(requests))
+    encoders: Sequence[PromptEncoder], requests: Sequence[Request], tools: Tools | None = None
+) -> Call[list[Completion]]:
+    yield Job(requests)
     return completions_of(encoders, requests, tools)
 
 
@@ -170,7 +170,7 @@ def completions_of(
     tokenizers = (encoders[i * len(encoders) // len(requests)].tokenizer for i in range(len(requests)))
     completions = [completion_of(*pair, tools) for pair in zip(tokenizers, requests, strict=True)]
     if errors := [completion.error for completion in completions if completion.error]:
-        warnings.warn(f'{len(errors)} of {len(completions)} outputs ended with "error". {errors[0]}', stacklevel=4)
+        warnings.warn(f'{len(errors)} of {len(completions)} outputs ended with "error". {errors[0]}', stacklevel=6)
     return completions
 
 

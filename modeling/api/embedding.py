@@ -9,7 +9,7 @@ from torch import Tensor
 from modeling.api.text.prompts import Prompt, PromptEncoder
 from modeling.arrays import Array, upload
 from modeling.engine.engine import Engine
-from modeling.engine.request import Job, Request
+from modeling.engine.request import Call, Job, Request
 from modeling.errors import ModelingError, unknown
 from modeling.loading.sentence_transformers import EmbeddingRecipe
 
@@ -26,7 +26,7 @@ def chosen_prompt(recipe: EmbeddingRecipe, prompt: str | None, prompt_name: str 
 
 def embed(
     engine: Engine, encoders: Sequence[PromptEncoder], texts: Sequence[Prompt], recipe: EmbeddingRecipe, prompt: str
-) -> Tensor:
+) -> Call[Tensor]:
     requests = []
     positions = getattr(engine.model.config, "max_position_embeddings", None) or engine.context
     for index, (encoder, text) in enumerate(zip(encoders, texts, strict=True)):
@@ -35,7 +35,7 @@ def embed(
         requests.append(Request(tokens, output_positions=np.arange(start, len(tokens)), adapter=encoder.adapter))
     if requests:
         pooling = _Pooling(recipe.pooling, [request.output_positions for request in requests])
-        engine.run(Job(requests, pooling.read))
+        yield Job(requests, pooling.read)
         vectors = pooling.vectors()
     else:
         width = len(recipe.pooling) * engine.model.config.hidden_size

@@ -6,13 +6,15 @@ import os
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, NoReturn, Self, Unpack, cast
+from functools import partial
+from typing import Any, NamedTuple, NoReturn, Self, TypeVar, Unpack, cast
 
 import torch
 
 from modeling import checks
-from modeling.api import completion, scoring
+from modeling.api import calls, completion, scoring
 from modeling.api.adapters import ACTIVE, AdapterChoice, NamedAdapters
+from modeling.api.async_calls import AsyncCalls, AsyncStream
 from modeling.api.classification import adapter_classifier, classify
 from modeling.api.completion import Completion
 from modeling.api.embedding import chosen_prompt, embed
@@ -25,7 +27,7 @@ from modeling.api.hf.padding import Padded, integer_matrix, unpad
 from modeling.api.hf.unimplemented import refuse_unimplemented
 from modeling.api.perplexity import Perplexity, perplexity
 from modeling.api.scoring import Score
-from modeling.api.streams import Stream
+from modeling.api.streams import Stream, StreamedText
 from modeling.api.text.boundary import encode_pairs
 from modeling.api.text.chat_template import Messages, is_messages, take_template_variables
 from modeling.api.text.prompts import Prompt, PromptEncoder, as_list
@@ -34,7 +36,7 @@ from modeling.engine.engine import Engine
 from modeling.engine.limits import check_fits
 from modeling.engine.multimodal.inputs import vision_tower
 from modeling.engine.multimodal.prompt import find_images
-from modeling.engine.request import Request
+from modeling.engine.request import Call, Request
 from modeling.engine.scheduling.scheduler import Stats
 from modeling.errors import ModelingError, cannot_pickle, unknown
 from modeling.interrupts import interruptible
@@ -46,6 +48,8 @@ from modeling.loading.source import Source
 from modeling.loading.targets import describe_unused
 from modeling.loading.update import Update
 from modeling.options.sampling import ChatKeywords, CompletionKeywords
+
+T = TypeVar("T")
 
 
 class LockedModel(NamedTuple):
@@ -61,12 +65,16 @@ class LockedModel(NamedTuple):
     """The requests that `complete` would make of encoded prompts and options, for a caller that steps the engine."""
 
 
-class Internals(NamedTuple):
-    """What evaluation and the integrations use of a `LanguageModel` beyond its public calls. It is not released."""
+class Internals:
+    """What evaluation, batch jobs and the integrations use of a `LanguageModel` beyond its public calls.
 
-    engine: Engine
-    adapters: NamedAdapters
-    lm: "LanguageModel"
+    It is not released. `complete`, `chat`, `embed` and `classify` give the `Call` behind the method of that name.
+    """
+
+    def __init__(self, lm: "LanguageModel") -> None:
+        self.engine, self.adapters = lm._engine, lm._adapters
+        self.complete, self.chat, self.embed, self.classify = lm._complete, lm._chat, lm._embed, lm._classify
+        self._requests = lm._requests
 
     @contextmanager
     def hold(self) -> Iterator[LockedModel]:
@@ -85,7 +93,7 @@ class Internals(NamedTuple):
                 raise ModelingError("The model's weights were changed during the evaluation. Run it again.")
 
         def requests(encoded: Sequence[Array], options: Mapping[str, Any]) -> list[Request]:
-            return self.lm._requests([prompts] * len(encoded), encoded, options)
+            return self._requests([prompts] * len(encoded), encoded, options)
 
         with self.adapters.gate.hold():
             name, version = self.adapters.active, weights_version()
@@ -95,14 +103,15 @@ class Internals(NamedTuple):
 
 def internals(lm: "LanguageModel") -> Internals:
     """Raises unless the model is open and has an LM head."""
-    return Internals(lm._engine_with_head, lm._adapters, lm)
+    _ = lm._engine_with_head
+    return Internals(lm)
 
 
 class LanguageModel(ModuleMethods):
     """A loaded model with its KV cache. Make one with `from_pretrained` or `from_config`. Any thread may call it.
 
     `adapter=` takes a name, None for the base, or a list with one of these for each request. Left out, it means the
-    active adapter.
+    active adapter. `progress=True` shows a progress bar.
     """
 
     def __init__(self, engine: Engine, adapters: NamedAdapters, generation_config: Any, report: str, name: str) -> None:
@@ -112,6 +121,7 @@ class LanguageModel(ModuleMethods):
         self.input_modalities = ("image", "text") if engine.model.vision else ("text",)
         self._open_engine: Engine | None = engine
         self._adapters = adapters
+        self._async_calls = AsyncCalls(engine)
         self._stats = engine.stats
         self._report = report
         self._updated: list[str] = []
@@ -209,79 +219,92 @@ class LanguageModel(ModuleMethods):
         return generate(self._engine_with_head, batch, settings, self.tokenizer)
 
     def complete(
-        self, prompts: Sequence[Prompt], *, adapter: AdapterChoice = ACTIVE, **options: Unpack[CompletionKeywords]
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        adapter: AdapterChoice = ACTIVE,
+        progress: bool = False,
+        **options: Unpack[CompletionKeywords],
     ) -> list[Completion]:
         """Continue each prompt, given as text or ids. Greedy unless `temperature` is set."""
-        prompts = as_list(prompts, "prompts")
-        encoders = self._encoders(adapter, len(prompts))
-        encoded = [
-            encoder.prompt(prompt, f"prompt {i}")
-            for i, (encoder, prompt) in enumerate(zip(encoders, prompts, strict=True))
-        ]
-        return completion.complete(self._engine_with_head, encoders, self._requests(encoders, encoded, options))
+        return self._run(self._complete(prompts, adapter, options), progress)
 
     def chat(
         self,
         messages: Messages | Sequence[Messages],
         *,
         adapter: AdapterChoice = ACTIVE,
+        progress: bool = False,
         **options: Unpack[ChatKeywords],
     ) -> Any:
         """The assistant's next message, through the chat template: a `Completion`, or for several a list of them.
 
         If the last message is the assistant's, it is continued, and the result holds only what was added.
         """
-        variables = take_template_variables(options)
-        several = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
-        conversations = cast(Sequence[Messages], messages if several else [messages])
-        encoders = self._encoders(adapter, len(conversations))
-        for encoder in dict.fromkeys(encoders):
-            encoder.prepare_images(
-                messages for other, messages in zip(encoders, conversations, strict=True) if other is encoder
-            )
-        encoded = [
-            encoder.conversation(conversation, variables, f"conversation {i}" if several else "the conversation")
-            for i, (encoder, conversation) in enumerate(zip(encoders, conversations, strict=True))
-        ]
-        requests = self._requests(encoders, encoded, options)
-        completions = completion.complete(self._engine_with_head, encoders, requests, variables.get("tools"))
-        return completions if several or len(completions) > 1 else completions[0]
+        return self._run(self._chat(messages, adapter, options), progress)
 
     def stream(
         self, prompt: Prompt | Messages, *, adapter: AdapterChoice = ACTIVE, **options: Unpack[ChatKeywords]
     ) -> Stream:
         """Pieces of text as they come. At the end, the stream has a `.completion`. Dropping it ends the request."""
-        (encoder,) = self._encoders(adapter, 1)
-        variables = take_template_variables(options)
-        if is_messages(prompt):
-            tokens = encoder.conversation(cast(Messages, prompt), variables, "the conversation")
-        elif variables:
-            raise ModelingError(f"{next(iter(variables))} goes to the chat template, so it needs a list of messages.")
-        else:
-            tokens = encoder.prompt(cast(Prompt, prompt), "the prompt")
-        (request,) = self._requests([encoder], [tokens], options, stream=True)
-        return Stream(self._engine_with_head, request, encoder.tokenizer, variables.get("tools"))
+        return Stream(self._engine, self._streamed_text(prompt, adapter, options))
 
+    @checks.keywords
     def score(
         self,
         pairs: Sequence[tuple[Prompt, Prompt]],
         *,
         adapter: AdapterChoice = ACTIVE,
         boundary: str = "joint",
-        **unknown_options: Any,
+        progress: bool = False,
     ) -> list[Score]:
         """The log-probability of each (context, continuation), given as text or ids.
 
         With `boundary="joint"` a token that spans the join is scored. "lm-eval" follows that harness instead.
         """
+        return self._run(self._score(pairs, adapter, boundary), progress)
+
+    async def acomplete(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        adapter: AdapterChoice = ACTIVE,
+        progress: bool = False,
+        **options: Unpack[CompletionKeywords],
+    ) -> list[Completion]:
+        """`complete` for asyncio. Concurrent calls share their steps, and cancelling one ends its requests."""
+        return await self._arun(self._complete(prompts, self._pinned(adapter), options), progress)
+
+    async def achat(
+        self,
+        messages: Messages | Sequence[Messages],
+        *,
+        adapter: AdapterChoice = ACTIVE,
+        progress: bool = False,
+        **options: Unpack[ChatKeywords],
+    ) -> Any:
+        """`chat` for asyncio."""
+        return await self._arun(self._chat(messages, self._pinned(adapter), options), progress)
+
+    def astream(
+        self, prompt: Prompt | Messages, *, adapter: AdapterChoice = ACTIVE, **options: Unpack[ChatKeywords]
+    ) -> AsyncStream:
+        """`stream` for `async for`."""
+        return AsyncStream(self._async_calls, partial(self._streamed_text, prompt, self._pinned(adapter), options))
+
+    async def ascore(
+        self,
+        pairs: Sequence[tuple[Prompt, Prompt]],
+        *,
+        adapter: AdapterChoice = ACTIVE,
+        boundary: str = "joint",
+        progress: bool = False,
+        **unknown_options: Any,
+    ) -> list[Score]:
+        """`score` for asyncio."""
         for name in unknown_options:
-            raise unknown("option", name, ["adapter", "boundary"])
-        pairs = as_list(pairs, "pairs")
-        encoders = self._encoders(adapter, len(pairs))
-        sequences = encode_pairs(encoders, pairs, boundary)
-        return scoring.score(
-            self._engine_with_head, sequences, dict(ChainMap(*(encoder.images for encoder in set(encoders))))
-        )
+            raise unknown("option", name, ["adapter", "boundary", "progress"])
+        return await self._arun(self._score(pairs, self._pinned(adapter), boundary), progress)
 
     @checks.keywords
     def perplexity(
@@ -291,13 +314,15 @@ class LanguageModel(ModuleMethods):
         stride: int | None = None,
         *,
         adapter: AdapterChoice = ACTIVE,
+        progress: bool = False,
     ) -> Perplexity:
         """Each token is scored once, after at most `window` others. Windows advance by `stride` tokens.
 
         All of a text is scored, from the BOS on. Of a list of ids, the first is only context.
         """
         texts = as_list(texts, "texts")
-        return perplexity(self._engine_with_head, self._encoders(adapter, len(texts)), texts, window, stride)
+        encoders = self._encoders(adapter, len(texts))
+        return self._run(perplexity(self._engine_with_head, encoders, texts, window, stride), progress)
 
     @checks.keywords
     def embed(
@@ -307,19 +332,19 @@ class LanguageModel(ModuleMethods):
         prompt: str | None = None,
         prompt_name: str | None = None,
         adapter: AdapterChoice = ACTIVE,
+        progress: bool = False,
     ) -> torch.Tensor:
         """Float32 [texts, dimensions]: what sentence-transformers gives for its folders, and for others the last
         token's final hidden state at length 1. A text follows `prompt`, or the folder's prompt of `prompt_name`.
         """
-        texts = as_list(texts, "texts")
-        encoders, recipe = self._adapters.each(adapter, len(texts)), self._adapters.embedding_recipe(adapter)
-        return embed(self._engine, encoders, texts, recipe, chosen_prompt(recipe, prompt, prompt_name))
+        return self._run(self._embed(texts, adapter, prompt, prompt_name), progress)
 
     @checks.keywords
-    def classify(self, inputs: Sequence[Prompt | Messages], *, adapter: AdapterChoice = ACTIVE) -> torch.Tensor:
+    def classify(
+        self, inputs: Sequence[Prompt | Messages], *, adapter: AdapterChoice = ACTIVE, progress: bool = False
+    ) -> torch.Tensor:
         """A reward model's or classifier's logits for texts, ids or conversations: float32 [inputs, labels]."""
-        inputs = as_list(inputs, "inputs")
-        return classify(self._engine, self._adapters.each(adapter, len(inputs)), inputs)
+        return self._run(self._classify(inputs, adapter), progress)
 
     @property
     def adapters(self) -> list[str]:
@@ -433,6 +458,70 @@ class LanguageModel(ModuleMethods):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _run(self, call: Call[T], progress: bool) -> T:
+        return calls.run(self._engine, call, checks.flag("progress", progress))
+
+    async def _arun(self, call: Call[T], progress: bool) -> T:
+        return await self._async_calls.run(call, checks.flag("progress", progress))
+
+    def _pinned(self, adapter: AdapterChoice) -> AdapterChoice:
+        """The adapter that is active now, for a call that another thread starts later."""
+        return self._adapters.active if adapter is ACTIVE else adapter
+
+    def _complete(self, prompts: Any, adapter: AdapterChoice, options: Mapping[str, Any]) -> Call[list[Completion]]:
+        prompts = as_list(prompts, "prompts")
+        encoders = self._encoders(adapter, len(prompts))
+        encoded = [
+            encoder.prompt(prompt, f"prompt {i}")
+            for i, (encoder, prompt) in enumerate(zip(encoders, prompts, strict=True))
+        ]
+        return (yield from completion.complete(encoders, self._requests(encoders, encoded, options)))
+
+    def _chat(self, messages: Any, adapter: AdapterChoice, options: Mapping[str, Any]) -> Call[Any]:
+        variables = take_template_variables(options := dict(options))
+        several = isinstance(messages, list | tuple) and bool(messages) and isinstance(messages[0], list | tuple)
+        conversations = cast(Sequence[Messages], messages if several else [messages])
+        encoders = self._encoders(adapter, len(conversations))
+        for encoder in dict.fromkeys(encoders):
+            encoder.prepare_images(
+                messages for other, messages in zip(encoders, conversations, strict=True) if other is encoder
+            )
+        encoded = [
+            encoder.conversation(conversation, variables, f"conversation {i}" if several else "the conversation")
+            for i, (encoder, conversation) in enumerate(zip(encoders, conversations, strict=True))
+        ]
+        requests = self._requests(encoders, encoded, options)
+        completions = yield from completion.complete(encoders, requests, variables.get("tools"))
+        return completions if several or len(completions) > 1 else completions[0]
+
+    def _streamed_text(self, prompt: Any, adapter: AdapterChoice, options: Mapping[str, Any]) -> StreamedText:
+        (encoder,) = self._encoders(adapter, 1)
+        variables = take_template_variables(options := dict(options))
+        if is_messages(prompt):
+            tokens = encoder.conversation(prompt, variables, "the conversation")
+        elif variables:
+            raise ModelingError(f"{next(iter(variables))} goes to the chat template, so it needs a list of messages.")
+        else:
+            tokens = encoder.prompt(prompt, "the prompt")
+        (request,) = self._requests([encoder], [tokens], options, stream=True)
+        return StreamedText(request, encoder.tokenizer, variables.get("tools"))
+
+    def _score(self, pairs: Any, adapter: AdapterChoice, boundary: str) -> Call[list[Score]]:
+        pairs = as_list(pairs, "pairs")
+        encoders = self._encoders(adapter, len(pairs))
+        sequences = encode_pairs(encoders, pairs, boundary)
+        images = dict(ChainMap(*(encoder.images for encoder in set(encoders))))
+        return (yield from scoring.score(self._engine_with_head, sequences, images))
+
+    def _embed(self, texts: Any, adapter: AdapterChoice, prompt: str | None, name: str | None) -> Call[torch.Tensor]:
+        texts = as_list(texts, "texts")
+        encoders, recipe = self._adapters.each(adapter, len(texts)), self._adapters.embedding_recipe(adapter)
+        return (yield from embed(self._engine, encoders, texts, recipe, chosen_prompt(recipe, prompt, name)))
+
+    def _classify(self, inputs: Any, adapter: AdapterChoice) -> Call[torch.Tensor]:
+        inputs = as_list(inputs, "inputs")
+        return (yield from classify(self._engine, self._adapters.each(adapter, len(inputs)), inputs))
 
     def _encoders(self, adapter: AdapterChoice, count: int) -> list[PromptEncoder]:
         """The prompt encoders of `count` requests that need the logits of tokens."""

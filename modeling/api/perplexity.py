@@ -13,6 +13,7 @@ from modeling.api.text.detokenizer import Continuation
 from modeling.api.text.prompts import Prompt, PromptEncoder
 from modeling.arrays import cumsum_from_zero
 from modeling.engine.engine import Engine
+from modeling.engine.request import Call
 from modeling.errors import ModelingError
 
 
@@ -64,7 +65,7 @@ def _encode(encoder: PromptEncoder, text: Prompt, what: str) -> tuple[Scored, in
 
 def perplexity(
     engine: Engine, encoders: Sequence[PromptEncoder], texts: Sequence[Prompt], window: int | None, stride: int | None
-) -> Perplexity:
+) -> Call[Perplexity]:
     if not texts:
         raise ModelingError("Perplexity needs at least one text.")
     window, stride = checked_windows(engine.context, window, stride)
@@ -72,7 +73,8 @@ def perplexity(
     encoded = [
         _encode(encoder, text, f"text {i}") for i, (encoder, text) in enumerate(zip(encoders, texts, strict=True))
     ]
-    logprobs, _ = token_logprobs(engine, [part for whole, _ in encoded for part in windows(whole, window, stride)])
+    parts = [part for whole, _ in encoded for part in windows(whole, window, stride)]
+    logprobs, _ = yield from token_logprobs(engine, parts)
     counts = np.array([len(whole.tokens) - whole.start for whole, _ in encoded])
     sums = np.add.reduceat(logprobs.astype(np.float64), cumsum_from_zero(counts)[:-1])
     loss = -float(sums.sum())

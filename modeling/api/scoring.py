@@ -12,7 +12,7 @@ from torch import Tensor
 from modeling.arrays import Array, common_prefix, cumsum_from_zero, ranges, upload
 from modeling.engine.engine import Engine
 from modeling.engine.multimodal.prompt import NO_KEYS, Image, find_images
-from modeling.engine.request import Job, Request
+from modeling.engine.request import Call, Job, Request
 from modeling.engine.scheduling.scheduler import not_finite
 
 CPU_LOGITS, DEVICE_LOGITS = 1 << 24, 1 << 28
@@ -61,7 +61,7 @@ def _share_positions(sequences: Sequence[Scored], cache_salts: Sequence[Any]) ->
 
 def token_logprobs(
     engine: Engine, sequences: Sequence[Scored], images: Mapping[int, Image] = NO_KEYS
-) -> tuple[Array, Array]:
+) -> Call[tuple[Array, Array]]:
     """The float32 log-probabilities of all scored tokens, end to end, and which tokens were the likeliest."""
     sequence_images = [find_images(sequence.tokens, images) for sequence in sequences]
     thresholds = engine.model.longrope_thresholds(engine.context)
@@ -105,18 +105,18 @@ def token_logprobs(
             best, total = engine.runner.sampler.summarise(logits)
             logprobs[offset], likeliest[offset] = logits[row, target].float() - total[row], best[row]
 
-    engine.run(Job(requests, on_hidden_states))
+    yield Job(requests, on_hidden_states)
     best = likeliest.cpu().numpy()
     if (best < 0).any():
         raise not_finite()
     return logprobs.cpu().numpy(), best == targets
 
 
-def score(engine: Engine, sequences: Sequence[Scored], images: Mapping[int, Image] = NO_KEYS) -> list[Score]:
+def score(engine: Engine, sequences: Sequence[Scored], images: Mapping[int, Image] = NO_KEYS) -> Call[list[Score]]:
     if not sequences:
-        engine.run(Job([]))  # Other ranks may need this one's experts.
+        yield Job([])  # Other ranks may need this one's experts.
         return []
-    logprobs, greedy = token_logprobs(engine, sequences, images)
+    logprobs, greedy = yield from token_logprobs(engine, sequences, images)
     cuts = cumsum_from_zero(np.array([len(tokens) - start for tokens, start, _ in sequences]))[1:-1]
     return [
         Score(float(values.sum(dtype=np.float64)), values.tolist(), bool(hits.all()))

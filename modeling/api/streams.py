@@ -13,7 +13,11 @@ from modeling.errors import ModelingError
 from modeling.options.sampling import Tools
 
 
-class _Text:
+def not_ended() -> ModelingError:
+    return ModelingError("A stream has its completion only once it has been read to the end.")
+
+
+class StreamedText:
     """What a stream has sent of a request's output."""
 
     def __init__(self, request: Request, tokenizer: Any, tools: Tools | None) -> None:
@@ -34,7 +38,7 @@ class _Text:
 
     def completion(self) -> Completion:
         if self._completion is None:
-            raise ModelingError("A stream has its completion only once it has been read to the end.")
+            raise not_ended()
         return self._completion
 
     def finish_reason(self) -> str:
@@ -44,7 +48,7 @@ class _Text:
         return self.completion().finish_reason
 
 
-def _pieces(engine: Engine, text: _Text) -> Generator[str, None, str]:
+def _pieces(engine: Engine, text: StreamedText) -> Generator[str, None, str]:
     with closing(engine.steps(Job([text.request]))) as steps:
         for _ in steps:
             if piece := text.next_piece():
@@ -57,10 +61,9 @@ def _pieces(engine: Engine, text: _Text) -> Generator[str, None, str]:
 class Stream(Generator[str, None, str]):
     """A generator of pieces of text, which returns the finish reason. Closing or dropping it ends the request."""
 
-    def __init__(self, engine: Engine, request: Request, tokenizer: Any, tools: Tools | None) -> None:
-        check_fits(request, engine.layout)
-        self._text = _Text(request, tokenizer, tools)
-        self._pieces = _pieces(engine, self._text)
+    def __init__(self, engine: Engine, text: StreamedText) -> None:
+        check_fits(text.request, engine.layout)
+        self._text, self._pieces = text, _pieces(engine, text)
 
     @property
     def completion(self) -> Completion:

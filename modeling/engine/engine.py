@@ -1,7 +1,7 @@
-"""Runs jobs. There is no background thread: whoever waits for a job steps the engine, for every job in it."""
+"""Runs jobs. There is no background thread: of those who wait for jobs, one steps the engine for all."""
 
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TypeVar, cast
 
 import torch
@@ -42,6 +42,9 @@ def _half_written() -> ModelingError:
 class Engine:
     """Overlap scheduling: on an asynchronous device each step is queued before the output of the last one is read."""
 
+    ranks_step_alike = False
+    """Whether other ranks must have the same jobs at each step."""
+
     def __init__(
         self,
         plan: LoadPlan,
@@ -66,6 +69,8 @@ class Engine:
         self._recurrent = recurrent
         self._extensions = extensions
         self._speculator = self.extension(Speculator)
+        self._submitted: dict[Job, None] = {}
+        """Jobs that the next step admits. Threads add theirs without the lock."""
         self._jobs: dict[Job, None] = {}
         self._lock = EngineLock(self.device)
         self._in_flight: list[Launched] = []
@@ -79,26 +84,46 @@ class Engine:
         return next((extension for extension in self._extensions if isinstance(extension, kind)), None)
 
     def run(self, job: Job) -> None:
-        with closing(self.steps(job)) as steps:
-            for _ in steps:
-                pass
+        try:
+            self.submit(job)
+            while not job.ended:
+                self.wait(lambda: job.ended)
+        finally:
+            job.cancelled = True
+            self.withdraw(job)
+        if job.error:
+            raise job.error
 
     def steps(self, job: Job) -> Generator[None, None, None]:
         """Submit `job`, and yield after each step until it is done. Closing the generator cancels what is left."""
-        for request in job.requests:
-            check_fits(request, self.layout)
         try:
-            self._lock.run(lambda: self._submit(job))
-            while job.unfinished and not job.error:
-                self._lock.run(self._step)
+            self.submit(job)
+            while not job.ended:
+                self.wait()
                 yield
-            if job.error:
-                raise job.error
         finally:
             job.cancelled = True
-            # The collector may close a generator at any moment, even in mid-step. Then the next step tidies up.
-            if not (self._lock.reentered or self._closed):
-                self._lock.run(self._clean_up)
+            self.withdraw(job)
+        if job.error:
+            raise job.error
+
+    def submit(self, job: Job) -> None:
+        """Hand `job` to the next step, without waiting for the current one. The caller must `withdraw` it later."""
+        for request in job.requests:
+            check_fits(request, self.layout)
+        self._submitted[job] = None
+
+    def wait(self, until: Callable[[], bool] = lambda: True) -> None:
+        """Make steps, or sleep while another thread does, until `until()` after one. Any thread may call `until`."""
+        self._lock.share(self._step, until)
+
+    def withdraw(self, job: Job) -> None:
+        """Cancel what is left of `job`, and free its pages."""
+        job.cancelled = True
+        self._submitted.pop(job, None)
+        # The collector may close a generator at any moment, even in mid-step. Then the next step tidies up.
+        if not (job.ended or self._lock.reentered or self._closed):
+            self._lock.run(self._clean_up)
 
     def resume(self, job: Job) -> None:
         """Ask again the logits processors that have paused requests of `job`."""
@@ -220,31 +245,54 @@ class Engine:
         self._clean_up()
         self._weights.watch_closely()
 
-    def _submit(self, job: Job) -> None:
-        self._clean_up()
-        self.memory.check_ready()
+    def _admit(self, jobs: Sequence[Job]) -> None:
+        """Queue the requests of submitted jobs. A refusal is the error of its job, whichever thread is stepping."""
+        refusal = None
+        try:
+            self._get_ready()
+        except ModelingError as error:
+            refusal = error
+        for job in jobs:
+            if job not in self._jobs:
+                job.error = refusal or self._refusal(job)
+                self._consistent = False
+                self._jobs[job] = None
+                self.scheduler.waiting.extend(job.requests)
+                self._consistent = True
+            self._submitted.pop(job, None)
+
+    def _get_ready(self) -> None:
         if self._weights.half_written:
             raise _half_written()
         self.notice_weights()
         if self.runner.ran_with_hooks or self.model.has_user_hooks():  # A hook may change what is computed.
             self.flush()
             self.runner.ran_with_hooks = False
+
+    def _refusal(self, job: Job) -> ModelingError | None:
         if {request.adapter for request in job.requests} - {0, *self.runner.adapters.loaded}:
-            raise _unloaded()
-        for extension in self._extensions:
-            extension.prepare(job.requests)
-        self._jobs[job] = None
-        self.scheduler.waiting.extend(job.requests)
+            return _unloaded()
+        try:
+            for extension in self._extensions:
+                extension.prepare(job.requests)
+        except ModelingError as error:
+            return error
+        return None
 
     def _step(self) -> None:
         self._clean_up()
         self.memory.check_ready()
+        if self._submitted:
+            self._admit(list(self._submitted))
+            self._clean_up()
         try:
-            self._advance()
+            if self._jobs:
+                self._advance()
         except RequestsFailed as error:
             for job in self._jobs:
                 if any(map(error.affects, job.requests)):
                     job.error = error
+        self._clean_up()
 
     def _forget_derived(self, adapter: int | None = None) -> None:
         for extension in self._extensions:
@@ -256,19 +304,21 @@ class Engine:
                 job.error = error()
 
     def _clean_up(self) -> None:
-        """Repair the state after a fault, and drop the jobs that were cancelled or have failed."""
+        """Repair the state after a fault, and end the jobs that are finished, were cancelled or have failed."""
         if self._closed:
             raise ModelingError("This model has been closed.")
         if not self._consistent:
             self._restart()
-        if ended := [job for job in self._jobs if job.cancelled or job.error]:
+        if ended := [job for job in self._jobs if job.cancelled or job.error or not job.unfinished]:
             self._consistent = False
             if any(job.unfinished for job in ended):
                 self._abandon(ended)
             for job in ended:
-                del self._jobs[job]
+                self._submitted.pop(job, None)
                 for request in job.requests:
                     request.job = None
+                job.ended = True
+                del self._jobs[job]
             self._consistent = True
 
     @torch.inference_mode()
@@ -284,12 +334,12 @@ class Engine:
         self._in_flight, scheduler = [], self._new_scheduler()
         for extension in self._extensions:
             extension.reset()
-        self._jobs = {job: None for job in self._jobs if not job.cancelled}
         for job in self._jobs:
-            for request in job.requests:
+            requests = () if job.cancelled else job.requests
+            for request in requests:
                 request.finish_reason = request.finish_reason or request.check_finished(request.output)
                 request.paused_logits = None
-            unfinished = [request for request in job.requests if request.finish_reason is None]
+            unfinished = [request for request in requests if request.finish_reason is None]
             job.unfinished = len(unfinished)
             scheduler.waiting.extend(unfinished)
         self.scheduler, self._consistent = scheduler, True

@@ -57,7 +57,7 @@ def evaluate(
     `output` is a .jsonl, .json or .csv file for the records. Each is stored beside it when it is finished, so a second
     call goes on where the first stopped.
     """
-    engine, adapters = internals(lm)[:2]
+    engine, adapters = internals(lm).engine, internals(lm).adapters
     is_first_rank = engine.world.all_ranks.rank == 0
     with engine.world.all_ranks.fail_together("evaluate"):
         file = RecordsFile(output, [data, options.get("shots_from")]) if output is not None and is_first_rank else None

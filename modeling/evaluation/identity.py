@@ -71,7 +71,7 @@ def model_key(lm: LanguageModel, held: LockedModel, with_images: bool) -> str:
 
     Nothing tells what a user's hook does, so with one the key is new each time.
     """
-    engine, adapters = internals(lm)[:2]
+    engine, adapters = internals(lm).engine, internals(lm).adapters
     tokenizer, adapter = held.prompts.tokenizer, engine.runner.adapters.loaded.get(held.prompts.adapter)
     weights: list[Any] = [engine.model.state_dict(keep_vars=True), adapter and [adapter.tensors, adapter.merge]]
     if with_images and (tower := vision_tower(engine)):

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from modeling import checks
+from modeling.api.calls import run
 from modeling.api.completion import Completion, complete
 from modeling.api.language_model import LanguageModel, internals
 from modeling.api.text.chat_template import is_messages
@@ -92,7 +93,7 @@ def _complete(lm: LanguageModel, prompts: Sequence[Any], options: dict[str, Any]
         constraint = _Suppressed(token_ids(suppressed, "suppress_tokens"), held.prompts.vocabulary)
         for request in requests:
             request.constraint = constraint
-        return complete(internals(lm).engine, [held.prompts], requests)
+        return run(internals(lm).engine, complete([held.prompts], requests))
 
 
 def _generation_options(trainer: Any) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from tqdm.auto import tqdm
 
 from modeling import checks
-from modeling.api import scoring
+from modeling.api import calls, scoring
 from modeling.api.completion import Completion
 from modeling.api.hf.generation_config import DEFAULTS, GenerateSettings
 from modeling.api.language_model import LanguageModel, internals
@@ -233,7 +233,8 @@ class ModelingLM(TemplateLM):
             raise ModelingError(f"A continuation is longer than max_length={self.max_length}.")
         _warn_if_cut(sum(map(bool, cuts)), self.max_length)
         kept = [Scored(s.tokens[cut:], s.start - cut, s.adapter) for cut, s in zip(cuts, sequences, strict=True)]
-        return scoring.score(internals(self.lm).engine, kept)
+        engine = internals(self.lm).engine
+        return calls.run(engine, scoring.score(engine, kept))
 
     def _completion_options(self, gen_kwargs: dict[str, Any]) -> dict[str, Any]:
         """A task's options over the model's generation config, as the harness's `hf` model has it."""

@@ -2,7 +2,7 @@
 
 import sys
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
@@ -85,22 +85,15 @@ class ExpertParallelEngine(Engine):
     """A call returns once no rank has work, so the script may go on to collectives of its own."""
 
     runner: ExpertParallelRunner
-    _open_calls = 0
 
-    def steps(self, job: Job) -> Generator[None, None, None]:
-        with self._one_call():
-            yield from super().steps(job)
-
-    @contextmanager
-    def _one_call(self) -> Iterator[None]:
-        self._open_calls += 1
+    def withdraw(self, job: Job) -> None:
         try:
-            yield
+            super().withdraw(job)
         finally:
-            self._open_calls -= 1
-            if not (self._open_calls or self._closed or self.world.model.lost or self._lock.reentered):
+            if not (self._closed or self.world.model.lost or self._lock.reentered):
                 with self.exclusive():
-                    self._run_idle_steps(None)
+                    if not (self._jobs or self._submitted):
+                        self._run_idle_steps(None)
 
     @contextmanager
     def fail_together(self, label: str) -> Iterator[None]:

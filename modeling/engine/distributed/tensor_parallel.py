@@ -1,7 +1,6 @@
 """The engine of a tensor-parallel rank: every rank schedules the same steps, and takes the first rank's tokens."""
 
 import zlib
-from collections.abc import Generator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -65,17 +64,19 @@ class TensorParallelRunner(ModelRunner):
 
 class TensorParallelEngine(Engine):
     runner: TensorParallelRunner
+    ranks_step_alike = True
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._digests: dict[Job, int] = {}
 
-    def steps(self, job: Job) -> Generator[None, None, None]:
+    def submit(self, job: Job) -> None:
         self._digests[job] = _digest(job)
-        try:
-            yield from super().steps(job)
-        finally:
-            del self._digests[job]
+        super().submit(job)
+
+    def withdraw(self, job: Job) -> None:
+        self._digests.pop(job, None)
+        super().withdraw(job)
 
     def fail_together(self, label: str) -> AbstractContextManager[None]:
         return self.world.model.fail_together(label)
