@@ -7,14 +7,14 @@ import torch
 from modeling.attention.spec import Spec
 from modeling.attention.specs.dense import AttentionSpec
 from modeling.attention.specs.latent import LatentSpec
-from modeling.attention.specs.variants import DenseVariant
+from modeling.attention.specs.variants import DenseWrapperSpec
 from modeling.attention.state import PerRequest
 from modeling.errors import ModelingError
 
 
 def with_precision(spec: Spec, cache_dtype: torch.dtype | None, invariant: bool, what: str) -> tuple[Spec, list[str]]:
     """The spec to run, and the options that its backend must implement. A layer with no keys keeps its dtype."""
-    if isinstance(spec, DenseVariant):
+    if isinstance(spec, DenseWrapperSpec):
         dense, asked = with_precision(spec.dense, cache_dtype, invariant, what)
         assert isinstance(dense, AttentionSpec)
         return replace(spec, dense=dense), asked

@@ -82,13 +82,13 @@ def _replacements(model: CausalLM, tensors: AdapterTensors) -> dict[str, Tensor]
         if target.parameter not in replaced:
             replaced[target.parameter] = model.get_parameter(target.parameter).clone()
         replaced[target.parameter][target.where] = tensor
-    replaced |= {name: replaced[other] for name, other in tensors.follows.items() if other in replaced}
+    replaced |= {name: replaced[other] for name, other in tensors.tied_to.items() if other in replaced}
     for name, rows, values in tensors.tokens:
         replaced[name] = (replaced[name] if name in replaced else model.get_parameter(name)).clone()
         replaced[name][rows] = values.to(replaced[name].dtype)
     trained = {name for name, _, _ in tensors.tokens}
     return replaced | {
-        name: replaced[other] for name, other in tensors.follows.items() if other in trained and name not in trained
+        name: replaced[other] for name, other in tensors.tied_to.items() if other in trained and name not in trained
     }
 
 

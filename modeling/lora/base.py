@@ -10,7 +10,7 @@ from modeling.loading.quantised.formats import parse_format
 from modeling.loading.source import Source
 from modeling.loading.weight_files import is_adapter
 from modeling.lora.files import open_adapter, read_config
-from modeling.lora.folders import View, full_weights, has_full_weights, trained_files
+from modeling.lora.folders import FilteredSource, full_weights, has_full_weights, trained_files
 from modeling.lora.provenance import Provenance, read_provenance
 from modeling.options.loading import LoadOptions
 
@@ -79,8 +79,8 @@ def find_base(
         base = Base(full_weights(named)) if is_own_folder else as_base(named, options.hub, depth)
         if doubt := doubt_about(base, provenance):
             warnings.warn(f"{adapter}: {doubt}", stacklevel=3)
-    elif isinstance(adapter, View) and adapter.base:
-        base = Base(adapter.base)
+    elif isinstance(adapter, FilteredSource) and adapter.base_weights:
+        base = Base(adapter.base_weights)
     else:
         base = _confirmed(adapter, provenance, _named_base(adapter, options, depth), candidates)
     return quantised_as_trained(adapter, provenance, base, options)

@@ -26,17 +26,17 @@ _NOT_TRAINED = re.compile(
 """Subfolders whose adapter is not the one that their parent stands for."""
 
 
-class View(Source):
+class FilteredSource(Source):
     """A folder without the files `hidden`, and with the adapter of the folder `adapter` in place of its own.
 
-    `base` is set where the folder's own full weights are those that the adapter goes on.
+    `base_weights` is set where the folder's own full weights are those that the adapter goes on.
     """
 
     def __init__(self, folder: Source, hidden: Iterable[str], adapter: Source | None = None) -> None:
         vars(self).update(vars(folder))
         self._whole, self._adapter, self._hidden = folder, adapter, set(hidden)
         self.files = (folder.files - self._hidden) | {file for file in _ADAPTER_FILES if adapter and file in adapter}
-        self.base: Source | None = None
+        self.base_weights: Source | None = None
 
     def __contains__(self, file: str) -> bool:
         return file in self.files or (file not in self._hidden and super().__contains__(file))
@@ -90,12 +90,12 @@ def _named_adapters(source: Source) -> list[str]:
 
 
 def full_weights(source: Source) -> Source:
-    return View(source, _ADAPTER_FILES)
+    return FilteredSource(source, _ADAPTER_FILES)
 
 
-def _adapter_view(folder: Source, adapter: Source | None = None, on_own_weights: bool = True) -> View:
-    view = View(folder, _FULL_FILES, adapter)
-    view.base = full_weights(folder) if on_own_weights and has_full_weights(folder) else None
+def _adapter_view(folder: Source, adapter: Source | None = None, on_own_weights: bool = True) -> FilteredSource:
+    view = FilteredSource(folder, _FULL_FILES, adapter)
+    view.base_weights = full_weights(folder) if on_own_weights and has_full_weights(folder) else None
     return view
 
 

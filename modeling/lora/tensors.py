@@ -30,7 +30,7 @@ class AdapterTensors:
     replaced: list[tuple[Target, Tensor]] = field(default_factory=list)
     tokens: list[tuple[str, list[int], Tensor]] = field(default_factory=list)
     """A parameter, some of its rows, and their new values."""
-    follows: dict[str, str] = field(default_factory=dict)
+    tied_to: dict[str, str] = field(default_factory=dict)
     """Tied parameters that take whatever replaces the other one."""
     vocabulary: int = 0
     classifier: Tensor | None = None
@@ -178,7 +178,7 @@ class _TensorMatcher:
         for second, first in self.targets.tied_to.items():
             for name, other in ((second, first), (first, second)):
                 if name not in weights and (other not in self._untied or self.config.keeps_ties):
-                    self.placed.follows[name] = other
+                    self.placed.tied_to[name] = other
         for stored, target, tensor in weights.values():
             self._check_shape(stored, tensor.shape, self._shape(target))
             held = target.view(self.model)
@@ -190,7 +190,7 @@ class _TensorMatcher:
         for name, target in self.targets.by_name.items() if self.placed.vocabulary != self.model.vocab_size else ():
             if (
                 name not in weights
-                and self.placed.follows.get(name) not in weights
+                and self.placed.tied_to.get(name) not in weights
                 and self._has_a_row_per_token(target)
             ):
                 raise ModelingError(

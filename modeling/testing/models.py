@@ -11,7 +11,7 @@ from modeling.arrays import ceil_div
 from modeling.attention import AttentionSpec, Backend, ForwardBatch, LayerState, Spec, StatefulLayer
 from modeling.attention.hosting import attach_state, smallest_page, state_parts
 from modeling.attention.kinds import kind_of
-from modeling.attention.specs.variants import DenseVariant
+from modeling.attention.specs.variants import DenseWrapperSpec
 from modeling.cache.layout import Layout
 from modeling.layers import Norm
 from modeling.loading.binding import materialise
@@ -60,7 +60,7 @@ def _randomise(model: nn.Module) -> None:
     for block in model.modules():
         children = dict(block.named_children())
         if "q_norm" in children and isinstance(layer := children.get("attention"), StatefulLayer):
-            spec = layer.spec.dense if isinstance(layer.spec, DenseVariant) else layer.spec
+            spec = layer.spec.dense if isinstance(layer.spec, DenseWrapperSpec) else layer.spec
             if isinstance(spec, AttentionSpec) and spec.scale == 1:
                 block.get_parameter("q_norm.weight").div_(4)  # Unscaled scores would make each softmax pick one key.
 

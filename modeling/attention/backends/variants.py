@@ -10,7 +10,7 @@ from torch import Tensor
 
 from modeling.arrays import cumsum_from_zero, padded, ranges, segment_indices, upload
 from modeling.attention import AttentionInputs, Backend, Capture, ForwardBatch, LayerState, Spec
-from modeling.attention.specs.variants import ChunkedSpec, DenseVariant, SharedKVInputs, SharedKVSpec
+from modeling.attention.specs.variants import ChunkedSpec, DenseWrapperSpec, SharedKVInputs, SharedKVSpec
 from modeling.errors import ModelingError
 
 
@@ -20,10 +20,10 @@ class _OnDense(Backend):
     def __init__(self) -> None:
         self._dense = self.dense_class()
 
-    def unsupported(self, spec: DenseVariant, device: torch.device, dtype: torch.dtype) -> list[str]:
+    def unsupported(self, spec: DenseWrapperSpec, device: torch.device, dtype: torch.dtype) -> list[str]:
         return self._dense.unsupported(spec.dense, device, dtype)
 
-    def capture(self, spec: DenseVariant) -> Capture:
+    def capture(self, spec: DenseWrapperSpec) -> Capture:
         return self._dense.capture(spec.dense)
 
     def prepare(self, specs: Sequence[Spec], device: torch.device, dtype: torch.dtype) -> None:

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from modeling.attention.batch import ForwardBatch
 from modeling.attention.layer import StatefulLayer
-from modeling.attention.specs.variants import DenseVariant
+from modeling.attention.specs.variants import DenseWrapperSpec
 from modeling.attention.state import PerImage, StatePart
 from modeling.errors import ModelingError
 
 
 @dataclass(frozen=True)
-class CrossAttentionSpec(DenseVariant):
+class CrossAttentionSpec(DenseWrapperSpec):
     """A query sees all `tile_tokens` keys of each tile that `ImageBatch.encoder` gives it. With none, its output is 0.
 
     An image has `tiles` of them. Their keys and values are computed once, however many requests have the image.

@@ -18,7 +18,7 @@ from modeling.errors import ModelingError
 
 
 @dataclass(frozen=True)
-class DenseVariant(Spec):
+class DenseWrapperSpec(Spec):
     """The base of specs whose heads, scores, RoPE and precision are those of the dense attention `dense`."""
 
     dense: AttentionSpec
@@ -41,7 +41,7 @@ class DenseVariant(Spec):
 
 
 @dataclass(frozen=True)
-class ChunkedSpec(DenseVariant):
+class ChunkedSpec(DenseWrapperSpec):
     """Llama 4's chunked attention: a query sees the keys from the last multiple of `chunk` on.
 
     Scores depend only on distances, so RoPE counts positions from the start of the chunk. It takes `AttentionInputs`.
@@ -65,7 +65,7 @@ class ChunkedSpec(DenseVariant):
 
 
 @dataclass(frozen=True)
-class SharedKVSpec(DenseVariant):
+class SharedKVSpec(DenseWrapperSpec):
     """Attention over the KV cache of an earlier layer, whose spec is `dense`. It stores nothing."""
 
     kind: ClassVar[str] = "shared_kv"

@@ -10,7 +10,7 @@ from modeling.attention import AttentionInputs, ForwardBatch, RotarySpec, Spec
 from modeling.attention.specs.cross import CrossAttentionInputs, CrossAttentionSpec
 from modeling.attention.specs.indexed import IndexedSpec, ReusedIndexSpec
 from modeling.attention.specs.latent import LatentSpec
-from modeling.attention.specs.variants import DenseVariant, SharedKVInputs
+from modeling.attention.specs.variants import DenseWrapperSpec, SharedKVInputs
 from modeling.errors import ModelingError
 from modeling.kernels.reference.rotary import apply_rope, cos_sin
 from modeling.kernels.reference.rounding import Rounding, device_table
@@ -103,7 +103,7 @@ def kv_quantiser(spec: Spec, keys: Rounding | None, values: Rounding | None, fp8
     inner = spec.latent if isinstance(spec, IndexedSpec | ReusedIndexSpec) else spec
     if isinstance(inner, LatentSpec):
         return LatentKVQuantiser(keys, values, inner.rotary)
-    dense = spec.dense if isinstance(spec, DenseVariant | CrossAttentionSpec) else spec.as_dense()
+    dense = spec.dense if isinstance(spec, DenseWrapperSpec | CrossAttentionSpec) else spec.as_dense()
     if dense is None:
         raise ModelingError(f"This checkpoint declares a quantised KV cache, which {spec.kind} layers do not have.")
     if fp8_cache and keys and keys.code == "e4m3":
