@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
+_PINNED = ("cuda", "xpu")
 
 
 def ceil_div(a: Any, b: Any) -> Any:
@@ -43,11 +44,16 @@ def common_prefix(a: Array, b: Array) -> int:
     return int(differs.argmax()) if differs.any() else size
 
 
+def host_buffer(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Unwritten host memory from which `device` can copy without the host waiting."""
+    return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=device.type in _PINNED)
+
+
 def upload(source: Array | torch.Tensor, device: torch.device, into: torch.Tensor | None = None) -> torch.Tensor:
     """Copy to `device` without waiting for the work that is queued there."""
     tensor = torch.from_numpy(source) if isinstance(source, np.ndarray) else source
-    if tensor.is_cpu and device.type in ("cuda", "xpu"):
-        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(tensor)
+    if tensor.is_cpu and device.type in _PINNED:
+        tensor = host_buffer(tensor.shape, tensor.dtype, device).copy_(tensor)
     if into is None:
         return tensor.to(device, non_blocking=True)
     return into.copy_(tensor, non_blocking=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -125,9 +125,12 @@ class Engine:
         if not (job.ended or self._lock.reentered or self._closed):
             self._lock.run(self._clean_up)
 
-    def resume(self, job: Job) -> None:
-        """Ask again the logits processors that have paused requests of `job`."""
-        self._lock.run(lambda: self._resume(job))
+    def resume(self, job: Job, tokens: Tensor, length: int) -> None:
+        """Give request i of `job` the token `tokens[i]`, if it is paused after `length` tokens of output.
+
+        `tokens` are int32 on the device, and nothing waits for them. Ranks that share requests get the first one's.
+        """
+        self._lock.run(lambda: self._resume(job, tokens, length))
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -338,7 +341,7 @@ class Engine:
             requests = () if job.cancelled else job.requests
             for request in requests:
                 request.finish_reason = request.finish_reason or request.check_finished(request.output)
-                request.paused_logits = None
+                request.paused = False
             unfinished = [request for request in requests if request.finish_reason is None]
             job.unfinished = len(unfinished)
             scheduler.waiting.extend(unfinished)
@@ -376,15 +379,15 @@ class Engine:
         return self.scheduler.schedule(bool(self._in_flight))
 
     @torch.inference_mode()
-    def _resume(self, job: Job) -> None:
+    def _resume(self, job: Job, tokens: Tensor, length: int) -> None:
         self._clean_up()
         self.memory.check_ready()
         self._consistent = False
         self._commit()
-        plan, running = self.scheduler.resume(job), self.scheduler.running
-        if logits := [cast(Tensor, running.requests[row].paused_logits) for row in plan.rows.tolist()]:
-            self._in_flight = [self.runner.sample(Launched(plan, torch.stack(logits)), running)]
-            self._commit()
+        self.runner.agree_on(tokens)
+        plan, indices = self.scheduler.resume(job, length, tokens)
+        if len(indices):
+            self._in_flight = [self.runner.take_tokens(plan, indices, tokens)]
         self._consistent = True
 
     def _commit(self) -> None:

@@ -16,11 +16,8 @@ StopCondition: TypeAlias = Callable[[Array], bool]
 
 After a fault it may see the same output again.
 """
-LogitsProcessor: TypeAlias = Callable[[Array, Tensor], Tensor | None]
-"""Maps the tokens so far and the next token's float32 logits, which it must not change, to the scores to sample from.
-
-None pauses the request, which keeps its KV cache. It is asked again after `Engine.resume`.
-"""
+StopFilter: TypeAlias = Callable[[Array], Array]
+"""Marks those of some tokens after which a stop condition could first hold. It is not asked after the others."""
 
 
 class Constraint(Protocol):
@@ -32,7 +29,7 @@ class Constraint(Protocol):
     ) -> None:
         """Write the int32 bitmask of constraint i to `masks[indices[i]]`. One that has failed allows only an EOS.
 
-        Each output is one that earlier masks allow. It may end with drafts, so the next one need not extend it.
+        Each output is int32, and one that earlier masks allow. It may end with drafts, so the next need not extend it.
         """
 
 
@@ -50,7 +47,8 @@ class Request:
     seed: int = 0
     eos: Sequence[int] = ()
     stop_condition: StopCondition | None = None
-    logits_processor: LogitsProcessor | None = None
+    stop_filter: StopFilter | None = None
+    """Requests that share one have their tokens checked in one call."""
     constraint: Constraint | None = None
     output_positions: Array = field(default_factory=lambda: np.zeros(0, np.int64))
     """Rising positions whose hidden states go to the job's `on_hidden_states`."""
@@ -71,8 +69,10 @@ class Request:
     finish_reason: str | None = field(init=False, default=None)
     job: "Job | None" = field(init=False, default=None)
     started: bool = field(init=False, default=False)
-    paused_logits: Tensor | None = field(init=False, default=None)
-    """The logits of the next token, while the logits processor has paused the request."""
+    index: int = field(init=False, default=0)
+    """Its place among the requests of its job."""
+    paused: bool = field(init=False, default=False)
+    """The job's `on_logits` has had the logits of its next token, and `Engine.resume` has yet to bring that token."""
     num_outputs_done: int = field(init=False, default=0)
     """How many of `output_positions` have been delivered."""
     output_offset: int = field(init=False, default=0)
@@ -116,7 +116,8 @@ class Request:
             return "length" if self.num_outputs_done == len(self.output_positions) else None
         if len(output) and output[-1] in self.eos:
             return "eos"
-        if len(output) and self.stop_condition and self.stop_condition(output):
+        may_stop = len(output) and (self.stop_filter is None or self.stop_filter(output[-1:])[0])
+        if may_stop and self.stop_condition and self.stop_condition(output):
             return "stop"
         return "length" if len(output) == self.max_new_tokens else None
 
@@ -129,6 +130,10 @@ class Job:
     It must not keep `hidden`, and may see an index again after a fault. The states of
     one call all come from one adapter, which is in the model meanwhile, so that the callback can apply the head. With
     `all_hidden_states` they are [states, layers + 1, hidden].
+
+    With `on_logits(logits, indices, lengths)` the caller chooses the tokens. It gets the next token's logits for the
+    requests at `indices`, whose outputs have `lengths`, and must not keep `logits`. Those requests then pause, with
+    their KV cache, until `Engine.resume`. After a fault it may get the logits of a token that it has already chosen.
     """
 
     def __init__(
@@ -136,7 +141,9 @@ class Job:
         requests: Sequence[Request],
         on_hidden_states: Callable[[Tensor, Array], None] | None = None,
         all_hidden_states: bool = False,
+        on_logits: Callable[[Tensor, Array, Array], None] | None = None,
     ) -> None:
+        self.on_logits = on_logits
         self.requests, self.on_hidden_states, self.all_hidden_states = requests, on_hidden_states, all_hidden_states
         self.unfinished = len(requests)
         self.error: Exception | None = None
@@ -144,8 +151,8 @@ class Job:
         self.ended = False
         """The engine has let go of the job, which is finished unless it was cancelled or has an `error`."""
         num_outputs = 0
-        for request in requests:
-            request.job, request.output_offset = self, num_outputs
+        for index, request in enumerate(requests):
+            request.job, request.index, request.output_offset = self, index, num_outputs
             num_outputs += len(request.output_positions)
 
     def read_again(self) -> None:

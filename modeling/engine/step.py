@@ -69,7 +69,7 @@ class StepOutput(NamedTuple):
     accepted: Array
     """[requests]: how many of the tokens count. That is one more than the drafts that were right, or 0 if paused.
 
-    A request is paused while it waits for its logits processor.
+    A request is paused while it waits for its caller to choose its token.
     """
     logprobs: Array | None = None
     """[requests, k]"""

@@ -5,7 +5,7 @@ beams share their common KV cache, and none is ever copied or reordered.
 """
 
 from collections.abc import Hashable, Sequence
-from functools import partial
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +13,16 @@ import torch
 from torch import Tensor
 
 from modeling.api.hf.generation_config import GenerateSettings
-from modeling.api.hf.logits_processors import apply_processors, logits_processors, should_stop, stopping_criteria
+from modeling.api.hf.logits_processors import (
+    apply_processors,
+    check_peaks,
+    logits_processors,
+    should_stop,
+    stopping_criteria,
+)
 from modeling.api.hf.padding import Padded
 from modeling.api.hf.unimplemented import NoCache
+from modeling.arrays import Array, upload
 from modeling.engine.engine import Engine
 from modeling.engine.limits import check_fits, check_free_memory
 from modeling.engine.multimodal.prompt import PromptImages
@@ -81,6 +88,7 @@ def beam_search(engine: Engine, batch: Padded, settings: GenerateSettings, token
         running = [beam for search in searches for beam in search.running]
         logits = _next_logits(engine, batch, running, salt)
         scores = apply_processors(processors, _ids(batch, running).to(logits.device), logits.log_softmax(-1))
+        check_peaks(*torch.stack([logits.amax(-1), scores.amax(-1).double()]).cpu().numpy())
         for name, steps in shown.items():
             steps.append(scores if name == "scores" else logits)
         totals = (scores + scores.new_tensor([beam.score for beam in running])[:, None]).view(rows, -1)
@@ -114,9 +122,8 @@ def _padded(rows: Sequence[tuple[int, ...]], pad: int) -> Tensor:
 def _next_logits(engine: Engine, batch: Padded, beams: Sequence[_Beam], salt: Hashable) -> Tensor:
     logits = torch.empty(len(beams), batch.vocabulary, dtype=torch.float32, device=engine.device.torch)
 
-    def keep(idx: int, _: Any, row_logits: Tensor) -> Tensor:
-        logits[idx] = row_logits
-        return row_logits
+    def keep(rows: Tensor, indices: Array, _: Array) -> None:
+        logits[upload(indices, logits.device)] = rows.float()
 
     requests = []
     for idx, beam in enumerate(beams):
@@ -125,14 +132,16 @@ def _next_logits(engine: Engine, batch: Padded, beams: Sequence[_Beam], salt: Ha
         request = Request(
             tokens,
             max_new_tokens=1,
-            logits_processor=partial(keep, idx),
             cache_salt=salt,
             has_siblings=True,
             adapter=batch.adapters[row],
             images=images and PromptImages(tokens, {image.key: image for image, _ in images.placed}),
         )
         requests.append(request)
-    engine.run(Job(requests))
+    job, any_tokens = Job(requests, on_logits=keep), logits.new_zeros(len(beams), dtype=torch.int32)
+    with closing(engine.steps(job)) as steps:
+        for _ in steps:
+            engine.resume(job, any_tokens, 0)
     return logits
 
 

@@ -71,16 +71,20 @@ def logits_processors(settings: GenerateSettings, width: int, vocabulary: int, d
 
 def apply_processors(processors: Sequence[Any], ids: Tensor, logits: Tensor) -> Tensor:
     """The scores of a whole batch. `logits` stay as they are."""
-    if not logits.amax(-1).isfinite().all():
-        raise not_finite()
     scores = logits.clone()
     for processor in processors:
         scores = processor(ids, scores)
         if not isinstance(scores, Tensor) or scores.shape != logits.shape:
             raise ModelingError(f"A logits processor returned {_shown(scores)}, not {_shown(logits)}.")
-    if not scores.amax(-1).isfinite().all():
-        raise ModelingError("The logits processors leave no token to choose, or give scores that are not finite.")
     return scores
+
+
+def check_peaks(logits: Array, scores: Array) -> None:
+    """Takes the largest logit and the largest score of each row."""
+    if not np.isfinite(logits).all():
+        raise not_finite()
+    if not np.isfinite(scores).all():
+        raise ModelingError("The logits processors leave no token to choose, or give scores that are not finite.")
 
 
 def should_stop(criteria: Sequence[Any], ids: Tensor, scores: tuple[Tensor, ...] | None) -> Array:

@@ -58,6 +58,18 @@ def _threads() -> Any:
     return LLExecutor()
 
 
+def _fill_grammar_masks(matchers: list[tuple[Any, int]], vocabulary: int, masks: Array) -> None:
+    """llguidance writes masks as wide as the tokenizer's `vocabulary`, which may be larger than the model's."""
+    from llguidance.numpy import fill_next_token_bitmask_par
+
+    words = ceil_div(vocabulary, 32)
+    written = masks if words == masks.shape[1] else np.empty((len(masks), words), np.int32)
+    fill_next_token_bitmask_par(_threads(), matchers, written)
+    if written is not masks:
+        rows, shared = [row for _, row in matchers], min(words, masks.shape[1])
+        masks[rows, :shared], masks[rows, shared:] = written[rows, :shared], 0
+
+
 class CompiledGrammar(NamedTuple):
     matcher: Any
     """llguidance's, before any token."""
@@ -79,6 +91,9 @@ class GrammarMask:
         self._error = ""
         self._consumed: bytes | None = None
         """None unless the matcher is known to have taken exactly these int32 tokens."""
+        self._followed: bytes | None = None
+        """None unless `_consumed` is the constrained text of this whole output, which starts at token `_start`."""
+        self._start = 0
         self._searched: tuple[Array, bool] = (np.zeros(0, np.int32), False)
         """Output in which the preamble's end was sought, and whether it ends with it."""
 
@@ -86,32 +101,45 @@ class GrammarMask:
     def fill_masks(
         cls, constraints: Sequence[Self], outputs: Sequence[Array], masks: Array, indices: Sequence[int]
     ) -> None:
-        from llguidance.numpy import fill_next_token_bitmask_par
+        from llguidance.numpy import consume_token_par
 
-        rules = [constraint._rule(output) for constraint, output in zip(constraints, outputs, strict=True)]
-        # llguidance writes masks as wide as the tokenizer, which may have more tokens than the model.
-        widths = {
-            i: ceil_div(len(one.grammar.tokens.tokens), 32) for i, one in enumerate(constraints) if rules[i].grammar
-        }
-        for words in set(widths.values()):
-            chosen = [index for index, width in widths.items() if width == words]
-            grammar_masks = np.empty((len(chosen), words), np.int32)
-            matchers = [(constraints[index]._matcher, row) for row, index in enumerate(chosen)]
-            fill_next_token_bitmask_par(_threads(), matchers, grammar_masks)
-            masks[[indices[index] for index in chosen]] = grammar_masks[:, : masks.shape[1]]
-        for constraint, rule, idx in zip(constraints, rules, indices, strict=True):
-            mask, matcher, grammar = masks[idx].view(np.uint32), constraint._matcher, constraint.grammar
-            if rule.grammar and matcher.is_error():  # The request ends, and `outcome` says why.
-                rule = _Rule(False, allowed=grammar.eos)
+        # Most outputs are one token longer than the last time, and inside their constrained text.
+        steps, rules = [], dict[int, _Rule]()
+        for i, (constraint, output) in enumerate(zip(constraints, outputs, strict=True)):
+            followed, constraint._followed, whole = constraint._followed, None, output.tobytes()
+            if followed == whole[:-4] and whole:
+                steps.append((constraint, whole))
                 constraint._consumed = None
-                constraint._error = matcher.get_error()
-            elif rule.grammar and grammar.stop_tokens and matcher.is_accepting():
-                rule = rule._replace(allowed=[*rule.allowed, *grammar.stop_tokens])
-            if not rule.grammar:
-                mask[:] = 0xFFFFFFFF * rule.everything
-            for token in (token for token in (*rule.allowed, *rule.banned) if token // 32 < len(mask)):
-                bit = np.uint32(1 << token % 32)
-                mask[token // 32] = mask[token // 32] & ~bit if token in rule.banned else mask[token // 32] | bit
+            else:
+                rules[i] = constraint._rule(output)
+        tokens = np.frombuffer(b"".join([whole[-4:] for _, whole in steps]), np.int32).tolist()
+        if steps:
+            consume_token_par(_threads(), list(zip([one._matcher for one, _ in steps], tokens, strict=True)))
+        for constraint, whole in steps:
+            constraint._consumed, constraint._followed = whole[4 * constraint._start :], whole
+
+        by_width: dict[int, list[tuple[Any, int]]] = {}
+        for i, (constraint, idx) in enumerate(zip(constraints, indices, strict=True)):
+            if i not in rules or rules[i].grammar:
+                by_width.setdefault(len(constraint.grammar.tokens.tokens), []).append((constraint._matcher, idx))
+        for width, matchers in by_width.items():
+            _fill_grammar_masks(matchers, width, masks)
+        for i, constraint in enumerate(constraints):
+            if i in rules or constraint.grammar.stop_tokens or constraint._matcher.is_error():
+                constraint._adjust(masks[indices[i]].view(np.uint32), rules.get(i, _Rule(True)))
+
+    def _adjust(self, mask: Array, rule: _Rule) -> None:
+        matcher, grammar = self._matcher, self.grammar
+        if rule.grammar and matcher.is_error():  # The request ends, and `outcome` says why.
+            rule = _Rule(False, allowed=grammar.eos)
+            self._consumed, self._followed, self._error = None, None, matcher.get_error()
+        elif rule.grammar and grammar.stop_tokens and matcher.is_accepting():
+            rule = rule._replace(allowed=[*rule.allowed, *grammar.stop_tokens])
+        if not rule.grammar:
+            mask[:] = 0xFFFFFFFF * rule.everything
+        for token in (token for token in (*rule.allowed, *rule.banned) if token // 32 < len(mask)):
+            bit = np.uint32(1 << token % 32)
+            mask[token // 32] = mask[token // 32] & ~bit if token in rule.banned else mask[token // 32] | bit
 
     def answer_start(self, output: Array) -> int | None:
         """Where the constrained text starts in `output`, or None if it has not been seen to."""
@@ -141,7 +169,9 @@ class GrammarMask:
 
     def _rule(self, output: Array) -> _Rule:
         if (start := self.answer_start(output)) is not None:
-            return _Rule(self._follow(output[start:]))
+            self._follow(output[start:])
+            self._start, self._followed = start, output.tobytes()
+            return _Rule(True)
         preamble = self._preamble
         assert preamble
         if len(output) < len(preamble.opening):  # Reasoning or answer: it may still be either.
@@ -164,7 +194,8 @@ class GrammarMask:
 
     def _follow(self, answer: Array, may_fail: bool = False) -> bool:
         """Bring the matcher to the end of `answer`. False if that `may_fail`, and the grammar rejects it."""
-        consumed, self._consumed, wanted = self._consumed, None, answer.astype(np.int32, copy=False).tobytes()
+        consumed, wanted = self._consumed, answer.astype(np.int32, copy=False).tobytes()
+        self._followed = self._consumed = None
         if consumed is None:
             self._matcher, consumed = self.grammar.matcher.deep_copy(), b""
         kept = len(consumed) // 4

@@ -8,6 +8,8 @@ from modeling.arrays import Array
 from modeling.errors import ModelingError
 
 _CACHE: "WeakKeyDictionary[Any, dict[Any, TokenBytes]]" = WeakKeyDictionary()
+_WORD_SLICES = ["[a-z]{1,30}", "[a-z ]{1,30}", "[A-Za-z ]{1,30}"]
+"""Where a grammar allows every token of a slice, llguidance need not try them one by one. Its own slices suit JSON."""
 
 
 class TokenBytes:
@@ -30,7 +32,8 @@ class TokenBytes:
         self.tokens += [b"<padding %d>" % i for i in range(count, vocabulary)]
         self.eos_token_id = eos[0]
         self.special_token_ids = sorted({*eos, *named, *range(count, vocabulary)})
-        self.llguidance = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), eos_token=list(eos))
+        slices = [*_WORD_SLICES, *llguidance.LLTokenizer.general_slices()]
+        self.llguidance = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), eos_token=list(eos), slices=slices)
 
     def __call__(self, text: bytes) -> list[int]:
         return self._plain.tokenize_bytes(text)

@@ -24,7 +24,7 @@ def _digest(job: Job) -> int:
             request.adapter,
             request.sampling,
             tuple(request.eos),
-            not (request.logits_processor or request.constraint),
+            not (job.on_logits or request.constraint),
             request.images and request.images.content,
         )
         digest = zlib.crc32(
@@ -56,7 +56,7 @@ class TensorParallelRunner(ModelRunner):
                 self.ranks.leave()
             raise
 
-    def _agree_on(self, *tensors: Tensor) -> None:
+    def agree_on(self, *tensors: Tensor) -> None:
         """Broadcast the first rank's values: GPUs may round differently, and processes have seeds of their own."""
         for tensor in tensors:
             self.ranks.broadcast(tensor)

@@ -47,7 +47,7 @@ class GraphKey(NamedTuple):
     needs: SamplingNeeds | None = None
     """None if nothing is sampled in the graph."""
     logits: bool = False
-    """Whether the graph ends with the logits, for logits processors or constraints."""
+    """Whether the graph ends with the logits, for constraints or requests that pause."""
     extension_inputs: tuple[int, ...] = ()
     """The `InputKind` of each of the engine's extensions."""
 

@@ -21,7 +21,7 @@ from modeling.engine.runner.cuda_graphs import PREFILL_TOKENS, CudaGraphs, Graph
 from modeling.engine.runner.hidden_states import read_hidden_states, with_all_hidden_states
 from modeling.engine.runner.staging import Staged
 from modeling.engine.runner.step_inputs import NO_DRAFT, StepInputs, TokenBuffer
-from modeling.engine.sampling.hooks import apply_hooks
+from modeling.engine.sampling.hooks import bitmasks, pause
 from modeling.engine.sampling.sampler import Sampler, SamplerOutput, SamplingInputs, SamplingNeeds
 from modeling.engine.scheduling.running_batch import RunningBatch
 from modeling.engine.speculation.rollback import Rollback, Verified
@@ -39,7 +39,7 @@ class ForwardOutput(NamedTuple):
 
     hidden: Tensor
     logits: Tensor | None
-    """The logits of a step with logits processors or constraints, which samples outside its CUDA graph."""
+    """The logits of a step with constraints or requests that pause, which samples outside its CUDA graph."""
     sampled: SamplerOutput | None
     layer_inputs: dict[StatefulLayer[Any], Any]
 
@@ -52,6 +52,10 @@ class Launched(NamedTuple):
     """Set until `ModelRunner.sample` has run the hooks."""
     output: Callable[[], StepOutput] = StepOutput.empty
     """Waits for the device."""
+
+
+def _requests_at(indices: Array, rows: Array, running: RunningBatch) -> dict[int, Request]:
+    return dict(zip(indices.tolist(), map(running.requests.__getitem__, rows[indices].tolist()), strict=True))
 
 
 class ModelRunner:
@@ -136,17 +140,28 @@ class ModelRunner:
             drafts = np.where(has_draft, self._drafts_on_host().numpy(), NO_DRAFT)
         current = running.serial[rows] == plan.serials[plan.sample_indices]
         logits = launched.logits[: len(rows) * plan.verify_width]
-        requests = [running.requests[row] if live else None for row, live in zip(rows.tolist(), current, strict=True)]
-        tokens = [running.tokens(row) for row in rows]
-        drafted = [row[row >= 0] for row in drafts]
-        scores, sampled = apply_hooks(requests, tokens, drafted, logits, self.sampler.apply_bitmask)
+        pauses = current & running.pauses[rows]
+        sampled, constrained = current & ~pauses, np.flatnonzero(current & ~pauses & running.has_hook[rows])
+        if pauses.any():
+            lengths = running.host_lens[rows] - running.prompt_lens[rows]
+            pause(_requests_at(np.flatnonzero(pauses), rows, running), lengths, logits)
         if not sampled.any():
             return Launched(plan, None, partial(StepOutput.empty, len(rows)))
+        scores = logits
+        if len(constrained):
+            requests, outputs = _requests_at(constrained, rows, running), running.outputs(rows[constrained])
+            scores = self.sampler.apply_bitmask(logits, bitmasks(requests, outputs, drafts, logits))
         needs = self.sampler.needs(rows)
         positions = running.host_lens[rows, None] + np.arange(plan.verify_width)
         inputs = Staged(self.sampler.inputs(rows * sampled, positions.ravel(), needs), device).tensors
         output = self._sample(logits, scores, inputs, needs, upload(drafts, device) if plan.verify_width > 1 else None)
         return Launched(plan, None, self._download(output, sampled))
+
+    def take_tokens(self, plan: StepPlan, indices: Array, tokens: Tensor) -> Launched:
+        """Go on as if the requests of `plan` had sampled `tokens[indices]`."""
+        rows, chosen = upload(np.stack([plan.rows, indices]), tokens.device)
+        self._tokens.put_sampled(rows, taken := tokens[chosen])
+        return Launched(plan, None, self._download(SamplerOutput(taken[:, None]), np.ones_like(indices)))
 
     def forget_graphs(self, adapters: Collection[int] | None = None) -> None:
         """Drop the CUDA graphs of these adapters, or all, before the tensors that they read go away."""
@@ -181,7 +196,7 @@ class ModelRunner:
         added = [extension.step_inputs(plan, running) for extension in compress(self._extensions, kinds)]
         if plan.drafts is not None:
             drafts = self._tokens.put_drafts(plan.drafts)
-            self._agree_on(drafts)
+            self.agree_on(drafts)
             self._drafts_on_host = self.device.download(drafts) if hooks else None
 
         def work(inputs: StepInputs[Tensor], batch: ForwardBatch) -> ForwardOutput:
@@ -290,7 +305,7 @@ class ModelRunner:
         drafts: Tensor | None = None,
     ) -> SamplerOutput:
         output = self.sampler.sample(logits, scores, inputs, needs, drafts)
-        self._agree_on(*(tensor for tensor in output if tensor is not None))
+        self.agree_on(*(tensor for tensor in output if tensor is not None))
         self.sampler.record(inputs.rows, output, needs)
         last = output.tokens
         if output.accepted is not None:
@@ -300,7 +315,7 @@ class ModelRunner:
         self._tokens.put_sampled(inputs.rows, last[:, 0])
         return output
 
-    def _agree_on(self, *tensors: Tensor) -> None:
+    def agree_on(self, *tensors: Tensor) -> None:
         """Make `tensors` the same on all ranks that compute the same requests."""
 
     def _download(self, output: SamplerOutput, sampled: Array) -> Callable[[], StepOutput]:

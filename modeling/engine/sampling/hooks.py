@@ -1,60 +1,57 @@
-"""What a request can put between its logits and the sampler: a logits processor, and a constraint's mask.
+"""What can stand between a request's logits and its token: a caller that chooses it, and a constraint's mask.
 
 Both need the request's tokens on the host, so they run after the forward pass is queued and the last step is committed.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from modeling.arrays import Array, ceil_div, upload
-from modeling.engine.request import Request
+from modeling.arrays import Array, ceil_div, host_buffer, upload
+from modeling.engine.request import Job, Request
 
 
-def apply_hooks(
-    requests: Sequence[Request | None],
-    tokens: Sequence[Array],
-    drafts: Sequence[Array],
-    logits: Tensor,
-    apply_bitmask: Callable[[Tensor, Tensor], Tensor],
-) -> tuple[Tensor, Array]:
-    """The scores for `logits` [requests * k, vocabulary], and which requests sample from them.
+def pause(requests: Mapping[int, Request], lengths: Array, logits: Tensor) -> None:
+    """Pass `logits[idx]` to the job of `requests[idx]`, whose output has `lengths[idx]` tokens, and pause them."""
+    by_job: dict[Job | None, list[int]] = {}
+    for idx, request in requests.items():
+        by_job.setdefault(request.job, []).append(idx)
+        request.paused = True
+    for job, chosen in by_job.items():
+        assert job and job.on_logits
+        rows = logits if len(chosen) == len(logits) else logits[upload(np.array(chosen), logits.device)]
+        job.on_logits(rows, np.array([requests[idx].index for idx in chosen]), lengths[chosen])
 
-    The others have finished meanwhile (None), or are paused by their logits processor.
+
+def bitmasks(requests: Mapping[int, Request], outputs: Sequence[Array], drafts: Array, logits: Tensor) -> Tensor:
+    """The tokens that each row of `logits` [R * k, vocabulary] may choose, on its device.
+
+    `requests` are those of the R that have a constraint, by their place, and `outputs` are theirs in the same order.
+    `drafts` [R, k - 1] is negative past a request's own.
     """
-    scores, sampled = logits, np.array([request is not None for request in requests])
-    for idx, request in enumerate(requests):
-        if request and request.logits_processor:
-            scores = logits.to(torch.float32, copy=True) if scores is logits else scores
-            row = scores[idx].clone()
-            processed = request.logits_processor(tokens[idx], row)
-            request.paused_logits, sampled[idx] = row if processed is None else None, processed is not None
-            if processed is not None:
-                scores[idx] = processed
-    constrained = {idx: request for idx, request in enumerate(requests) if request and request.constraint}
-    if not constrained:
-        return scores, sampled
-    width = len(logits) // len(requests)
-    masks = np.full((len(logits), ceil_div(logits.shape[1], 32)), -1, np.int32)
-    outputs = {idx: tokens[idx][request.prompt_length :] for idx, request in constrained.items()}
+    width = drafts.shape[1] + 1
+    buffer = host_buffer((len(logits), ceil_div(logits.shape[1], 32)), torch.int32, logits.device)
+    masks, places = buffer.numpy(), list(requests)
+    if len(places) < len(masks):
+        unconstrained = np.ones(len(masks), bool)
+        unconstrained[np.array(places) * width] = False
+        masks[unconstrained] = -1
     for column in range(width):  # The next token, and the one after each draft that could be accepted.
-        indices = list(outputs)
-        batch: list[Any] = [constrained[idx].constraint for idx in indices]
-        batch[0].fill_masks(batch, list(outputs.values()), masks, [idx * width + column for idx in indices])
-        outputs = {
-            idx: np.append(outputs[idx], drafts[idx][column])
-            for idx in indices
-            if column < len(drafts[idx])
-            and sampled[idx]
-            and _may_go_on(constrained[idx], int(drafts[idx][column]), masks[idx * width + column])
+        constraints: list[Any] = [requests[idx].constraint for idx in places]
+        constraints[0].fill_masks(constraints, outputs, masks, [idx * width + column for idx in places])
+        longer = {
+            idx: np.append(output, draft)
+            for idx, output in zip(places if column < width - 1 else (), outputs, strict=False)
+            if _may_go_on(requests[idx], draft := drafts[idx, column], masks[idx * width + column])
         }
-        if not outputs:
+        if not longer:
             break
-    return apply_bitmask(scores, upload(masks, logits.device)), sampled
+        places, outputs = list(longer), list(longer.values())
+    return buffer.to(logits.device, non_blocking=True)
 
 
 def _may_go_on(request: Request, token: int, mask: Array) -> bool:
-    return token not in request.eos and bool(int(mask[token // 32]) >> token % 32 & 1)
+    return token >= 0 and token not in request.eos and bool(int(mask[token // 32]) >> int(token) % 32 & 1)

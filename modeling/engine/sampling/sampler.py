@@ -59,11 +59,11 @@ class SamplerOutput(NamedTuple):
     """A `StepOutput` that is still on the device, and may end with padding."""
 
     tokens: Tensor
-    accepted: Tensor | None
+    accepted: Tensor | None = None
     """None without drafts."""
-    logprobs: Tensor | None
-    top_tokens: Tensor | None
-    top_logprobs: Tensor | None
+    logprobs: Tensor | None = None
+    top_tokens: Tensor | None = None
+    top_logprobs: Tensor | None = None
 
 
 def fresh_seeds(count: int) -> list[int]:
@@ -198,7 +198,7 @@ class Sampler:
                 scores if inputs.settings is None else self.warp(scores, inputs.settings, needs.truncation)
             )
             logits, logsumexp = torch.where(inputs.processed > 0, processed_logits, logits), None
-        output = SamplerOutput(tokens.view(shape), None, None, None, None)
+        output = SamplerOutput(tokens.view(shape))
         if drafts is not None:
             right = output.tokens[:, :-1] == drafts
             output = output._replace(accepted=right.cumprod(1).sum(1, dtype=torch.int32) + 1)

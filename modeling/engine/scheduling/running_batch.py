@@ -4,7 +4,7 @@ import numpy as np
 
 from modeling.arrays import Array
 from modeling.cache.block_table import BlockTable
-from modeling.engine.request import Request
+from modeling.engine.request import Request, StopFilter
 from modeling.engine.step import NOT_FINITE, StepOutput
 
 FAILED = "not finite"
@@ -29,13 +29,16 @@ class RunningBatch:
         self.max_lens = np.zeros(count, np.int64)
         self.is_decoding = np.zeros(count, bool)
         self.adapter = np.zeros(count, np.int32)
-        self.has_processor = np.zeros(count, bool)
+        self.pauses = np.zeros(count, bool)
+        """The caller chooses its tokens, through `Job.on_logits`."""
         self.has_hook = np.zeros(count, bool)
-        """A logits processor or a constraint."""
+        """It pauses, or has a constraint."""
         self.serial = np.zeros(count, np.int64)
         """Changes whenever a row changes hands, which tells a late result from a current one."""
         self._needs_python = np.zeros(count, bool)
-        """Each of its tokens needs Python: for a stop condition, or for top logprobs."""
+        """Each of its tokens needs Python: for a stop condition without a filter, or for top logprobs."""
+        self._stop_filters: dict[StopFilter, Array] = {}
+        """Each filter with a mask of its rows."""
         self._eos_ids = np.full((count, 1), NOT_FINITE, np.int64)
         """The EOS ids, and NOT_FINITE at least once."""
         self._logprobs = np.zeros(len(table.tokens), np.float32)
@@ -44,14 +47,24 @@ class RunningBatch:
         """A view of the prompt and of the output that the host has."""
         return self.table.tokens_of(row, 0, int(self.host_lens[row]))
 
+    def outputs(self, rows: Array) -> list[Array]:
+        """Views of the outputs that the host has."""
+        tokens, starts = self.table.tokens, self.table.token_index(rows, self.prompt_lens[rows]).tolist()
+        ends = self.table.token_index(rows, self.host_lens[rows]).tolist()
+        return [tokens[start:end] for start, end in zip(starts, ends, strict=True)]
+
     def add_request(self, row: int, request: Request, computed: int) -> None:
         self.num_computed[row] = computed
         self.seq_lens[row] = self.host_lens[row] = len(request.tokens)
         self.prompt_lens[row] = request.prompt_length
         self.max_lens[row] = request.prompt_length + request.max_new_tokens
-        self.adapter[row], self.has_processor[row] = request.adapter, request.logits_processor is not None
-        self.has_hook[row] = bool(request.logits_processor or request.constraint)
-        self._needs_python[row] = bool(request.stop_condition or request.sampling.top_logprobs)
+        self.adapter[row] = request.adapter
+        self.pauses[row] = pauses = bool(request.job and request.job.on_logits)
+        self.has_hook[row] = pauses or bool(request.constraint)
+        unfiltered = request.stop_condition and not request.stop_filter
+        self._needs_python[row] = bool(unfiltered or request.sampling.top_logprobs)
+        if request.stop_filter:
+            self._stop_filters.setdefault(request.stop_filter, np.zeros_like(self.pauses))[row] = True
         if (short := len(request.eos) + 1 - self._eos_ids.shape[1]) > 0:
             self._eos_ids = np.pad(self._eos_ids, ((0, 0), (0, short)), constant_values=NOT_FINITE)
         self._eos_ids[row] = NOT_FINITE
@@ -71,6 +84,10 @@ class RunningBatch:
         self.save(row)
         self.serial[row] += 1
         self.is_decoding[row] = False
+        if stop_filter := self.requests[row].stop_filter:
+            self._stop_filters[stop_filter][row] = False
+            if not self._stop_filters[stop_filter].any():
+                del self._stop_filters[stop_filter]
         return self.requests.pop(row)
 
     def append(self, rows: Array, output: StepOutput) -> tuple[Array, dict[int, str]]:
@@ -90,6 +107,9 @@ class RunningBatch:
         may_end = (tokens[:, :, None] == self._eos_ids[rows, None]).any((1, 2)) | (
             known + num_appended >= self.max_lens[rows]
         )
+        for stop_filter, has_filter in self._stop_filters.items():
+            checked = valid & has_filter[rows, None]
+            may_end[checked.nonzero()[0][stop_filter(tokens[checked].clip(min=0))]] = True
         needs_python = may_end | self._needs_python[rows]
         finished = dict[int, str]()
         self.host_lens[rows] = known + num_appended * ~needs_python

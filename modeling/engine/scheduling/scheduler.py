@@ -7,6 +7,7 @@ from functools import reduce
 from typing import Protocol
 
 import numpy as np
+from torch import Tensor
 
 from modeling.arrays import Array, ceil_div
 from modeling.attention.batch import SharedPrefixes
@@ -60,8 +61,8 @@ class Scheduler:
     """Every step advances all decoding requests, and fills what is left of `chunk_tokens` with prefill, oldest first.
 
     When the KV pool is full the newest request is preempted, and later resumes from whatever is still cached. For each
-    step the engine calls `schedule`, `launched` and `commit`. A request is paused while its logits processor, which
-    runs in the caller's thread, has not answered. A snapshot is a copy of recurrent state for the prefix cache.
+    step the engine calls `schedule`, `launched` and `commit`. A request is paused while it waits for its caller to
+    choose its token. A snapshot is a copy of recurrent state for the prefix cache.
     """
 
     def __init__(
@@ -99,7 +100,7 @@ class Scheduler:
                     break
             if in_flight or not running.requests:
                 return None
-            paused = [row for row, request in running.requests.items() if request.paused_logits is not None]
+            paused = [row for row, request in running.requests.items() if request.paused]
             if len(paused) == len(running.requests) and not self.waiting:
                 return None
             self._preempt(paused[-1] if paused else None)
@@ -153,7 +154,7 @@ class Scheduler:
         if plan.verify_width > 1:
             return bool(self._speculator and self._speculator.overlaps)
         sampling = plan.rows[plan.sample_indices]
-        return bool(len(sampling)) and not self.running.has_processor[sampling].any()
+        return bool(len(sampling)) and not self.running.pauses[sampling].any()
 
     def commit(self, plan: StepPlan, output: StepOutput) -> None:
         """Record a step's outcome: append accepted tokens, cut every kind of state to them, and finish requests."""
@@ -183,21 +184,34 @@ class Scheduler:
                 if row not in finished:
                     self._preempt(row)
 
-    def resume(self, job: Job) -> StepPlan:
-        """A step that computes nothing, and samples for the paused requests of `job`. Preempted ones are queued."""
+    def resume(self, job: Job, length: int, tokens: Tensor) -> tuple[StepPlan, Array]:
+        """A step that computes nothing, for the requests that `Engine.resume` gives tokens; and their indices in `job`.
+
+        One that was preempted meanwhile is not in that step. It gets its token here, which waits for the device.
+        """
         running = self.running
         placed = {request: row for row, request in running.requests.items()}
-        paused = [request for request in job.requests if request.paused_logits is not None]
+        lengths = (running.host_lens - running.prompt_lens).tolist()
+        paused = [
+            request
+            for request in job.requests
+            if request.paused and (lengths[placed[request]] if request in placed else len(request.output)) == length
+        ]
         for request in paused:
+            request.paused = False
             if request not in placed:
-                request.paused_logits = None
-                self.waiting.append(request)
-        rows = np.array([placed[request] for request in paused if request in placed], np.int64)
+                request.tokens = np.append(request.tokens, np.int32(tokens[request.index].item()))
+                self._stats.generated_tokens += 1
+                if reason := request.check_finished(request.output):
+                    self._report_finished(request, reason)
+                else:
+                    self.waiting.append(request)
+        pairs = [(placed[request], request.index) for request in paused if request in placed]
+        rows, indices = np.array(pairs, np.int64).reshape(-1, 2).T
         running.seq_lens[rows] += 1
         running.is_decoding[rows] = True
-        return StepPlan(
-            rows, running.serial[rows], running.num_computed[rows], 0 * rows, len(rows), np.arange(len(rows))
-        )
+        serials, computed = running.serial[rows], running.num_computed[rows]
+        return StepPlan(rows, serials, computed, 0 * rows, len(rows), np.arange(len(rows))), indices
 
     def abort(self, jobs: list[Job]) -> None:
         """Drop the requests of `jobs`. No step may be in flight."""
@@ -221,7 +235,9 @@ class Scheduler:
     def _finish(self, row: int, reason: str) -> None:
         if reason in ("eos", "stop"):  # A step queued ahead may have computed the last token, which nobody asked for.
             self._stats.computed_tokens -= int(self.running.num_computed[row] == self.running.host_lens[row])
-        request = self._release(row)
+        self._report_finished(self._release(row), reason)
+
+    def _report_finished(self, request: Request, reason: str) -> None:
         assert request.job
         if reason == FAILED:  # First, since the job's own thread may be looking.
             request.job.error = not_finite()
@@ -262,7 +278,7 @@ class Scheduler:
     def _with_drafts(self, plan: StepPlan) -> StepPlan | None:
         """The decode step `plan` with drafts, if there are any and they fit without a preemption."""
         running, rows = self.running, plan.rows
-        if not self._speculator or running.has_processor[rows].any():
+        if not self._speculator or running.pauses[rows].any():
             return None
         limits = np.minimum(running.max_lens[rows] - running.seq_lens[rows], self._chunk_tokens // len(rows)) - 1
         drafts = self._speculator.propose(running, rows, limits)
@@ -276,7 +292,7 @@ class Scheduler:
     def _preempt(self, row: int | None = None) -> None:
         """Preempt the request on `row`, or the newest. A paused one joins the queue when it is resumed."""
         request = self._release(next(reversed(self.running.requests)) if row is None else row)
-        if request.paused_logits is None:
+        if not request.paused:
             self.waiting.appendleft(request)
         self._stats.preemptions += 1
 

@@ -1,0 +1,38 @@
+"""The result of `generate` while it grows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from modeling.api.hf.generation_config import GenerateSettings
+from modeling.api.hf.logits_processors import should_stop
+from modeling.arrays import Array, upload
+
+
+class Sequences:
+    """The padded [batch, length] result, which grows by a column at a time and runs the caller's callbacks."""
+
+    def __init__(self, ids: Tensor, count: int, settings: GenerateSettings, criteria: Sequence[Any]) -> None:
+        self._all = torch.cat([ids, ids.new_full((len(ids), count), settings.pad)], 1)
+        self._width, self._settings, self._criteria = ids.shape[1], settings, criteria
+        self.finished, self.new_tokens = np.zeros(len(ids), bool), 0
+        self.scores: tuple[Tensor, ...] | None = None
+        self.logits: tuple[Tensor, ...] | None = None
+        if settings["return_dict_in_generate"]:
+            self.scores, self.logits = (() if settings[name] else None for name in ("output_scores", "output_logits"))
+
+    @property
+    def ids(self) -> Tensor:
+        return self._all[:, : self._width]
+
+    def append(self, tokens: Array) -> None:
+        column = torch.from_numpy(np.where(self.finished, self._settings.pad, tokens))
+        upload(column, self._all.device, into=self._all[:, self._width])
+        self._width, self.new_tokens = self._width + 1, self.new_tokens + 1
+        if (streamer := self._settings["streamer"]) is not None:
+            streamer.put(column)
+        self.finished |= np.isin(tokens, self._settings.eos)
+        self.finished |= should_stop(self._criteria, self.ids, self.scores)
