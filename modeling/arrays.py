@@ -39,9 +39,11 @@ def padded(values: Array, size: int) -> Array:
 
 
 def common_prefix(a: Array, b: Array) -> int:
-    size = min(len(a), len(b))
+    if not (size := min(len(a), len(b))):
+        return 0
     differs = a[:size] != b[:size]
-    return int(differs.argmax()) if differs.any() else size
+    first = int(differs.argmax())
+    return first if differs[first] else size
 
 
 def host_buffer(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

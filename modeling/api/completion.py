@@ -11,6 +11,7 @@ from modeling.api.text.detokenizer import Continuation, Detokenizer
 from modeling.api.text.grammar_mask import GrammarMask
 from modeling.api.text.prompts import PromptEncoder, checked_ids
 from modeling.api.text.reasoning import reasoning_format
+from modeling.api.text.stop_filter import StopStringFilter
 from modeling.api.text.structured_output import constraints
 from modeling.api.text.tool_calls import ToolCall, tool_call_parser
 from modeling.arrays import Array
@@ -131,6 +132,10 @@ def make_requests(
     ]
     new_constraints = constraints(encoders, encoded, ends, checked.given())
     salt = None if samples == 1 or engine.prefix_cache else object()
+    filters = {
+        encoder: StopStringFilter(encoder.need_tokenizer(purpose), stop, encoder.vocabulary)
+        for encoder in (ends if stop and not stream else ())
+    }
     requests = []
     for index, sample in product(range(count), range(samples)):
         encoder, tokens = encoders[index], encoded[index]
@@ -146,6 +151,7 @@ def make_requests(
             seed=_sample_seed(seeds[index], sample),
             eos=ends[encoder],
             stop_condition=detokenizer,
+            stop_filter=None if constraint else filters.get(encoder),
             constraint=constraint,
             cache_salt=salt,
             has_siblings=samples > 1,
@@ -189,6 +195,8 @@ def _texts(tokenizer: Any, request: Request) -> tuple[str, str | None, str]:
     start = constraint.answer_start(request.output) if isinstance(constraint, GrammarMask) else None
     free = shown[:start]  # No marker of reasoning counts inside constrained text.
     detokenizer = request.stop_condition if isinstance(request.stop_condition, Detokenizer) else None
+    if request.stop_filter and request.finish_reason != "stop":  # It has not seen the last tokens.
+        detokenizer = None
     if detokenizer and start is None:
         text = free_text = detokenizer.text
     else:

@@ -24,6 +24,8 @@ class Allocator:
         self._returned_count -= reused
         fresh = np.arange(self._touched + 1, self._touched + 1 + count - reused, dtype=np.int32)
         self._touched += len(fresh)
+        if not reused:
+            return fresh
         return np.concatenate([self._returned[self._returned_count : self._returned_count + reused], fresh])
 
     def give_back(self, ids: Array) -> None:

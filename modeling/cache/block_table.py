@@ -1,5 +1,8 @@
 """The block table: each running request's list of pages, and its tokens, in flat arrays."""
 
+from bisect import bisect_left
+from heapq import heappop, heappush
+
 import numpy as np
 
 from modeling.arrays import Array, ceil_div
@@ -25,41 +28,56 @@ class BlockTable:
         self.pages = np.zeros(self.entries + self.window_offset, np.int32)
         self.tokens = np.zeros(self.entries * self.page_size, np.int32)
         self.start = np.zeros(layout.requests + 1, np.int64)
-        self._size = np.zeros(layout.requests + 1, np.int64)
-        self._size[0] = PADDING
+        self._sizes: dict[int, int] = {}
+        """The number of entries of each open row."""
+        self._free_rows = list(range(1, layout.requests + 1))
+        """A heap."""
+        self._gaps = [(PADDING, self.entries)]
+        """The first and the end of each run of entries that no row owns, in order."""
         self._changed: list[Array] = []
 
     @property
     def rows_in_use(self) -> int:
-        return int(np.count_nonzero(self._size)) - 1
+        return len(self._sizes)
 
     def open(self, tokens: Array, limit: int) -> int | None:
         """A row that holds `tokens` and can grow to `limit` of them, or None while there is no room."""
-        row = int(self._size.argmin())
         size = ceil_div(limit, self.page_size)
-        if self._size[row]:
+        idx = next((idx for idx, (start, end) in enumerate(self._gaps) if end - start >= size), None)
+        if idx is None or not self._free_rows:
             return None
-        used = self._size > 0
-        ends = np.sort(self.start[used] + self._size[used])
-        fits = np.append(np.sort(self.start[used])[1:], self.entries) - ends >= size
-        if not fits.any():
-            return None
-        self.start[row], self._size[row] = ends[fits.argmax()], size
+        row, (start, end) = heappop(self._free_rows), self._gaps[idx]
+        self._gaps[idx : idx + 1] = [(start + size, end)] if start + size < end else []
+        self.start[row], self._sizes[row] = start, size
         self.tokens_of(row, 0, len(tokens))[:] = tokens
         return row
 
     def close(self, row: int) -> None:
-        self._size[row] = 0
+        heappush(self._free_rows, row)
+        gaps, start = self._gaps, self.start.item(row)
+        end = start + self._sizes.pop(row)
+        idx = bisect_left(gaps, (start, end))
+        if idx < len(gaps) and gaps[idx][0] == end:
+            end = gaps.pop(idx)[1]
+        if idx and gaps[idx - 1][1] == start:
+            gaps[idx - 1] = (gaps[idx - 1][0], end)
+        else:
+            gaps.insert(idx, (start, end))
 
     def tokens_of(self, row: int, first: int, end: int) -> Array:
-        start = self.start[row] * self.page_size
+        start = self.start.item(row) * self.page_size
         return self.tokens[start + first : start + end]
 
     def token_index(self, rows: Array, positions: Array) -> Array:
         return self.start[rows] * self.page_size + positions
 
     def pages_of(self, row: int, first: int, end: int) -> Array:
-        return self.pages[self.start[row] + first : self.start[row] + end]
+        start = self.start.item(row)
+        return self.pages[start + first : start + end]
+
+    def entries_of(self, row: int, first: int, end: int) -> Array:
+        start = self.start.item(row)
+        return np.arange(start + first, start + end)
 
     def write(self, entries: Array, pages: Array) -> None:
         self.pages[entries] = pages

@@ -1,6 +1,6 @@
 """The KV cache manager: which pages and rows belong to whom. All on the host: the device sees only the block table."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -83,13 +83,13 @@ class CacheManager:
         self._uses_prefix_cache[row] = sharing
         if keys is not None and keys is not tokens:
             self._keys[row] = tokens = keys
-        count = len(match.pages)
-        first = int(self._first_visible(match.length))
-        self._nodes[row], _ = self.tree.extend(self.tree.lock_root(cache_salt), tokens[: match.length], match.pages)
-        self._num_pages[row], self._num_cached_pages[row], self._window_start[row] = count, count, first
-        entries = self.table.start[row] + np.arange(count)
-        self.table.write(entries, match.pages)
+        self._num_pages[row] = self._num_cached_pages[row] = count = len(match.pages)
+        self._nodes[row], entries = self.tree.lock_root(cache_salt), self.table.entries_of(row, 0, count)
+        if count:
+            self._nodes[row], _ = self.tree.extend(self._nodes[row], tokens[: match.length], match.pages)
+            self.table.write(entries, match.pages)
         if self.windows:
+            self._window_start[row] = first = int(self._first_visible(match.length))
             visible = self.windows.of[match.pages[first:]]
             self.windows.hold(visible)
             self.table.write(entries[first:] + self.table.window_offset, visible)
@@ -101,36 +101,33 @@ class CacheManager:
             self.snapshots.mark_branch(match.snapshot)
             self._copy_row(match.snapshot.snapshot, row)
 
-    def can_allocate(self, rows: Array, lengths: Array, extra_pages: int = 0) -> bool:
-        """Whether `rows` could reach `lengths` chunk by chunk, and leave `extra_pages` pages."""
-        needed = ceil_div(lengths, self.page_size) - self._num_pages[rows]
-        if (
-            self.windows
-            and np.minimum(needed, self.window // self.page_size + 2).sum() + extra_pages > self.windows.available
-        ):
+    def can_allocate(self, lengths: Mapping[int, int], extra_pages: int = 0) -> bool:
+        """Whether rows could reach their `lengths` chunk by chunk, and leave `extra_pages` pages."""
+        needed = [ceil_div(length, self.page_size) - self._num_pages.item(row) for row, length in lengths.items()]
+        in_window = self.window // self.page_size + 2
+        if self.windows and sum(min(count, in_window) for count in needed) + extra_pages > self.windows.available:
             return False
-        return int(needed.sum()) + extra_pages <= self.available
+        return sum(needed) + extra_pages <= self.available
 
     def max_allocatable_len(self, row: int) -> int:
         """The length that `row` could grow to now."""
-        return (int(self._num_pages[row]) + self._free_pages()) * self.page_size
+        return (self._num_pages.item(row) + self._free_pages()) * self.page_size
 
     def allocate_slots(self, rows: Array, lengths: Array) -> bool:
         """Give `rows` the pages for `lengths` tokens, evicting as needed. If they do not all fit, nothing changes."""
         needed = np.maximum(ceil_div(lengths, self.page_size) - self._num_pages[rows], 0)
         if (total := int(needed.sum())) > self._free_pages():
             return False
-        if not total:
-            return True
-        while self.allocator.free < total:
-            self._evict()
-        entries = ranges(self.table.start[rows] + self._num_pages[rows], needed)
-        pages = self.allocator.take(total)
-        self.table.write(entries, pages)
-        if self.windows:
-            self.table.write(entries + self.table.window_offset, self.windows.take(pages))
-        self._num_pages[rows] += needed
+        if total:
+            self._fill(ranges(self.table.start[rows] + self._num_pages[rows], needed))
+            self._num_pages[rows] += needed
         return True
+
+    def grow(self, row: int, length: int) -> None:
+        """As `allocate_slots` for one row, and a `length` up to its `max_allocatable_len`."""
+        if (end := ceil_div(length, self.page_size)) > (first := self._num_pages.item(row)):
+            self._fill(self.table.entries_of(row, first, end))
+            self._num_pages[row] = end
 
     def truncate(self, rows: Array, lengths: Array) -> None:
         """Take back the pages that `rows` have beyond `lengths` tokens, none of which they have cached."""
@@ -145,9 +142,9 @@ class CacheManager:
 
     def cache_full_pages(self, row: int, length: int) -> None:
         """Offer the whole pages among the first `length` tokens of `row` to other requests."""
-        first = int(self._num_cached_pages[row])
+        first = self._num_cached_pages.item(row)
         end = length // self.page_size
-        if self._uses_prefix_cache[row] and end > first:
+        if end > first and self._uses_prefix_cache[row]:
             tokens = self.table.tokens_of(row, first * self.page_size, end * self.page_size)
             if row in self._keys:
                 keys = self._keys[row][first * self.page_size : end * self.page_size]
@@ -157,7 +154,7 @@ class CacheManager:
             )
             self._num_cached_pages[row] = end
             if len(cached_pages):
-                entries = self.table.start[row] + first + np.arange(len(cached_pages))
+                entries = self.table.entries_of(row, first, first + len(cached_pages))
                 self._duplicates.setdefault(row, []).append((entries, cached_pages))
 
     def free_unneeded_pages(self, rows: Array, lengths: Array) -> None:
@@ -183,7 +180,8 @@ class CacheManager:
         self._drop_duplicates(row)
         if self.windows:
             self._release_window(np.array([row]), self._num_pages[[row]])
-        self._free(self.table.pages_of(row, int(self._num_cached_pages[row]), int(self._num_pages[row])))
+        if (end := self._num_pages.item(row)) > (first := self._num_cached_pages.item(row)):
+            self._free(self.table.pages_of(row, first, end))
         self.tree.unlock(self._nodes.pop(row))
         self.table.close(row)
         self._keys.pop(row, None)
@@ -209,6 +207,15 @@ class CacheManager:
             assert len(held) == self.windows.held
             in_use = np.count_nonzero(np.union1d(held, self.windows.of))
             assert in_use + self.windows.allocator.free == self.layout.window_pages
+
+    def _fill(self, entries: Array) -> None:
+        """Write new pages to these entries of the block table."""
+        while self.allocator.free < len(entries):
+            self._evict()
+        pages = self.allocator.take(len(entries))
+        self.table.write(entries, pages)
+        if self.windows:
+            self.table.write(entries + self.table.window_offset, self.windows.take(pages))
 
     def _free_pages(self) -> int:
         return min(self.available, self.windows.available) if self.windows else self.available

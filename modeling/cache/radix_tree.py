@@ -50,7 +50,7 @@ class RadixTree:
                 count += shared
                 if node.snapshot and shared == len(node.pages):
                     snapshots[count] = node
-        return np.concatenate(pages), snapshots
+        return np.concatenate(pages) if pages[2:] else pages[-1], snapshots
 
     def lock_root(self, cache_salt: Hashable) -> Node:
         root = self._top.children.get(cache_salt) or Node(self._top, cache_salt, NO_PAGES, NO_PAGES)
@@ -67,7 +67,7 @@ class RadixTree:
         for child, shared in list(self._walk(node, tokens)):
             node = self._lock(child if shared == len(child.pages) else self._split(child, shared))
             found.append(node.pages)
-        cached_pages = np.concatenate(found)
+        cached_pages = np.concatenate(found) if found[2:] else found[-1]
         if len(cached_pages) < len(pages):
             new_tokens = tokens[len(cached_pages) * self.page_size :].copy()
             leaf = Node(node, self._key(new_tokens), new_tokens, pages[len(cached_pages) :].copy(), locks=1)

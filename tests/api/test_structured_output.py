@@ -3,6 +3,7 @@ import re
 import sys
 from typing import Literal
 
+import numpy as np
 import pytest
 
 import modeling
@@ -161,12 +162,14 @@ def test_what_cannot_be_enforced_is_refused_before_any_work(lm, options, message
 
 
 def test_a_constraint_that_fails_in_mid_output_costs_only_its_own_request(lm, monkeypatch):
-    follow, a = GrammarMask._follow, lm.tokenizer.convert_tokens_to_ids("a")
+    fill_masks, a = GrammarMask.fill_masks, lm.tokenizer.convert_tokens_to_ids("a")
 
-    def derail(self, answer, may_fail=False):
-        return follow(self, answer + (answer.tolist() == [a, a]), may_fail)
+    def derail(constraints, outputs, *arguments):
+        for output in (output for output in outputs if output.tolist() == [a, a]):
+            outputs = [np.array([a, a + 1], np.int32) if other is output else other for other in outputs]
+        fill_masks(constraints, outputs, *arguments)
 
-    monkeypatch.setattr(GrammarMask, "_follow", derail)
+    monkeypatch.setattr(GrammarMask, "fill_masks", staticmethod(derail))
     with pytest.warns(UserWarning, match='1 of 2 outputs ended with "error"'):
         failed, fine = lm.complete(["Hi", "Hi"], regex=["a{5}", "b{5}"])
     assert (failed.text, failed.finish_reason, fine.text, fine.finish_reason) == ("aa", "error", "bbbbb", "eos")

@@ -9,7 +9,7 @@ import numpy as np
 from modeling.arrays import Array
 from modeling.errors import ModelingError
 
-_REPLACEMENT = "\ufffd"
+REPLACEMENT = "\ufffd"
 
 
 def checked_stops(name: str, value: Any) -> list[str]:
@@ -20,7 +20,7 @@ def checked_stops(name: str, value: Any) -> list[str]:
 
 
 def decode(tokenizer: Any, tokens: Array, special_tokens: bool = False) -> str:
-    return tokenizer.decode(tokens.tolist(), skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False)
+    return tokenizer.decode(tokens, skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False)
 
 
 def _is_byte_fallback(tokenizer: Any, token: int) -> bool:
@@ -41,7 +41,7 @@ class Continuation:
             self._known = decode(tokenizer, self._context)
             if size >= len(before) or (
                 self._known.strip()
-                and self._known[0] != _REPLACEMENT
+                and self._known[0] != REPLACEMENT
                 and not _is_byte_fallback(tokenizer, before[-size])
             ):
                 break
@@ -50,7 +50,7 @@ class Continuation:
     def text(self, tokens: Array) -> str:
         whole = decode(self._tokenizer, np.concatenate([self._context, tokens]))
         known = self._known
-        while known.endswith(_REPLACEMENT) and not whole.startswith(known):
+        while known.endswith(REPLACEMENT) and not whole.startswith(known):
             known = known[:-1]
         return whole[len(known) :]
 
@@ -65,7 +65,7 @@ class Spelling(Protocol):
 
 
 class Detokenizer:
-    """Follows a request's output as text. As its stop condition, it ends the request at a stop string.
+    """Follows a request's output as text, any number of tokens at a time. As a stop condition, it seeks `stop`.
 
     `switch` may give a place in the output, with another spelling for the tokens from there on.
     """
@@ -79,13 +79,15 @@ class Detokenizer:
     ) -> None:
         self._tokenizer, self._stop, self._switch = tokenizer, stop, switch
         self._longest_stop = max(map(len, stop), default=1)
-        self._continuation: Spelling
+        self._prompt = prompt
+        self._continuation: Spelling | None
         # The text of the first `done` tokens is settled. One assignment changes all three, whatever interrupts it.
-        self._settled, self._done, self._continuation = "", 0, Continuation(tokenizer, prompt)
+        self._settled, self._done, self._continuation = "", 0, None
         self._unsettled = ""
         self._end: int | None = None
 
     def __call__(self, output: Array) -> bool:
+        self._continuation = self._continuation or Continuation(self._tokenizer, self._prompt)
         searched = max(len(self._settled) - self._longest_stop, 0)
         if self._switch and isinstance(self._continuation, Continuation):
             idx, spelling = self._switch(output)
@@ -96,20 +98,18 @@ class Detokenizer:
         new = self._continuation.text(pending)
         text = self._settled + new
         self._end = min((idx for stop in self._stop if (idx := text.find(stop, searched)) >= 0), default=self._end)
-        if self._is_final(pending, new):
+        if self._is_final(self._continuation, pending, new):
             after = self._continuation.after(pending)
             self._settled, self._done, self._continuation, self._unsettled = text, len(output), after, ""
         else:
             self._unsettled = new
         return self._end is not None
 
-    def _is_final(self, pending: Array, new: str) -> bool:
+    def _is_final(self, spelling: Spelling, pending: Array, new: str) -> bool:
         """Whether no later token can change `new`, the text of `pending`."""
-        if not new or new.endswith(_REPLACEMENT) or _is_byte_fallback(self._tokenizer, pending[-1]):
+        if not new or new.endswith(REPLACEMENT) or _is_byte_fallback(self._tokenizer, pending[-1]):
             return False
-        return len(pending) == 1 or new != self._continuation.text(
-            pending[:-1]
-        )  # A special token does not end a run of bytes.
+        return len(pending) == 1 or new != spelling.text(pending[:-1])  # A special token does not end a run of bytes.
 
     @property
     def text(self) -> str:

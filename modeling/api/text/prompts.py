@@ -73,8 +73,8 @@ def checked_ids(values: Any, vocabulary: int, what: str, or_text: bool = False) 
         raise ModelingError(
             f"{what} must be {'text or ' * or_text}a flat list of integer token ids, not {values!r:.60}."
         )
-    if (outside := (ids < 0) | (ids >= vocabulary)).any():
-        idx = int(outside.argmax())
+    if len(ids) and (ids.min() < 0 or ids.max() >= vocabulary):
+        idx = int(((ids < 0) | (ids >= vocabulary)).argmax())
         raise ModelingError(
             f"{what} has the token id {ids[idx]} at position {idx}, outside the vocabulary of {vocabulary}."
         )
@@ -96,7 +96,7 @@ class PromptEncoder:
     ) -> None:
         self.tokenizer, self.vocabulary, self.context, self.adapter = tokenizer, vocabulary, context, adapter
         self._declared_eos = declared_eos
-        self._prepared: dict[str, Array] = {}
+        self._prepared: dict[tuple[str, bool], Array] = {}
         self.image_encoder = image_encoder
         self._reader = image_encoder and ImageReader(image_encoder, processor)
         self.images: dict[int, Image] = {}
@@ -114,13 +114,16 @@ class PromptEncoder:
         """The ids that end output where the model waits for its tools."""
         return [] if self.tokenizer is None else tool_call_parser(self.tokenizer).end_ids
 
-    def prepare(self, prompts: Iterable[Prompt]) -> None:
+    def prepare(self, prompts: Iterable[Prompt], special_tokens: bool = True) -> None:
         """Tokenise the distinct texts among `prompts` ahead of `encode`, in batches, which use every core."""
         texts = list(dict.fromkeys(text for text in prompts if isinstance(text, str) and not SURROGATE.search(text)))
         for start in range(0, len(texts) if self.tokenizer is not None else 0, _BATCH):
             batch = texts[start : start + _BATCH]
-            encoded = self.tokenizer(batch, return_attention_mask=False, verbose=False)["input_ids"]
-            self._prepared.update(zip(batch, (np.array(ids, np.int32) for ids in encoded), strict=True))
+            options = {"add_special_tokens": special_tokens, "return_attention_mask": False, "verbose": False}
+            bos = [self.tokenizer.bos_token_id] * 2
+            for text, ids in zip(batch, self.tokenizer(batch, **options)["input_ids"], strict=True):
+                if ids[:2] != bos and max(ids, default=0) < self.vocabulary:  # Else `encode` has more to do.
+                    self._prepared[text, special_tokens] = np.frombuffer(array.array("i", ids), np.int32)
 
     def forget(self) -> None:
         """Drop what `prepare` has kept."""
@@ -147,11 +150,12 @@ class PromptEncoder:
     def encode(self, prompt: Prompt, what: str, special_tokens: bool = True) -> Array:
         """The ids of a prompt, with no check of length. Text gets the tokenizer's special tokens, but no second BOS."""
         if isinstance(prompt, str):
+            if (ids := self._prepared.get((prompt, special_tokens))) is not None:
+                return ids
             tokenizer = self.need_tokenizer(f"Text, as in {what},")
-            if (ids := self._prepared.get(prompt) if special_tokens else None) is None:
-                if lone := SURROGATE.search(prompt):
-                    raise ModelingError(f"{what} is not valid Unicode: it has a lone surrogate at {lone.start()}.")
-                ids = np.array(tokenizer(prompt, add_special_tokens=special_tokens, verbose=False)["input_ids"])
+            if lone := SURROGATE.search(prompt):
+                raise ModelingError(f"{what} is not valid Unicode: it has a lone surrogate at {lone.start()}.")
+            ids = np.array(tokenizer(prompt, add_special_tokens=special_tokens, verbose=False)["input_ids"])
             doubled = special_tokens and len(ids) > 1 and ids[0] == ids[1] == tokenizer.bos_token_id
             if doubled and ids.tolist() != tokenizer(prompt, add_special_tokens=False, verbose=False)["input_ids"]:
                 ids = ids[1:]
@@ -202,29 +206,55 @@ class PromptEncoder:
         self.refuse_oversized(prompt, what)
         return self.fitting(self.encode(prompt, what, special_tokens), what)
 
+    def prompts(self, prompts: Sequence[Prompt], names: Sequence[str]) -> list[Array]:
+        """As `prompt` for each, with the texts tokenised in batches."""
+        self.prepare(text for text in prompts if isinstance(text, str) and len(text) <= _PIECE)
+        try:
+            return [self.prompt(prompt, what) for prompt, what in zip(prompts, names, strict=True)]
+        finally:
+            self.forget()
+
     def conversation(self, messages: Messages, variables: Mapping[str, Any], what: str = "the conversation") -> Array:
         """The ids of a conversation, up to the assistant's next token. `variables` go to the chat template."""
-        tokenizer = self.need_tokenizer("Chat")
-        messages, ending = at_next_token(messages)
-        ids = self.checked_messages(messages, variables, what, **ending)
-        if self.image_encoder and (bos := tokenizer.bos_token_id) is not None and ids[:1].tolist() != [bos]:
-            # Unlike a tokenizer, a processor opens a conversation as any text, if the template has not.
-            ids = np.insert(ids, 0, bos) if tokenizer("a")["input_ids"][0] == bos else ids
-        return self.fitting(ids, what)
+        return self.conversations([messages], variables, [what])[0]
+
+    def conversations(
+        self, conversations: Sequence[Messages], variables: Mapping[str, Any], names: Sequence[str]
+    ) -> list[Array]:
+        """As `conversation` for each, with the texts tokenised in batches."""
+        tokenizer, rendered, encoded = self.need_tokenizer("Chat"), [], []
+        for (messages, ending), what in zip(map(at_next_token, conversations), names, strict=True):
+            rendered.append(self._rendered(self._checked(messages, variables, what), what, **ending, **variables))
+        self.prepare(rendered if rendered[1:] else (), special_tokens=False)
+        for text, what in zip(rendered, names, strict=True):
+            ids = self.encode(text, what, special_tokens=False) if isinstance(text, str) else text
+            if self.image_encoder and (bos := tokenizer.bos_token_id) is not None and ids[:1].tolist() != [bos]:
+                # Unlike a tokenizer, a processor opens a conversation as any text, if the template has not.
+                ids = np.insert(ids, 0, bos) if tokenizer("a")["input_ids"][0] == bos else ids
+            encoded.append(self.fitting(ids, what))
+        self.forget()
+        return encoded
 
     def checked_messages(self, messages: Messages, variables: Mapping[str, Any], what: str, **ending: bool) -> Array:
         """As `messages`, but a variable or a part of a message that the template would pass over is refused."""
-        tokenizer = self.need_tokenizer("Chat")
-        messages = with_template_keys(tokenizer, messages, variables, what)
-        refuse_unread(tokenizer, variables)
-        return self.messages(messages, what, **ending, **variables)
+        return self.messages(self._checked(messages, variables, what), what, **ending, **variables)
+
+    def _checked(self, messages: Messages, variables: Mapping[str, Any], what: str) -> Messages:
+        messages = with_template_keys(self.need_tokenizer("Chat"), messages, variables, what)
+        refuse_unread(self.tokenizer, variables)
+        return messages
 
     def messages(self, messages: Messages, what: str, /, **arguments: Any) -> Array:
         """The ids of `messages`, rendered with the `arguments` of `apply_chat_template`, at any length."""
+        text = self._rendered(messages, what, **arguments)
+        return self.encode(text, what, special_tokens=False) if isinstance(text, str) else text
+
+    def _rendered(self, messages: Messages, what: str, /, **arguments: Any) -> str | Array:
+        """The text of `messages`, or with images their ids."""
         if not (parts := image_parts(messages, what)):
             text = render(self.need_tokenizer("Chat"), messages, **arguments)
             self.refuse_oversized(text, what)
-            return self.encode(text, what, special_tokens=False)
+            return text
         text, images = self._expanded(partial(render, messages=messages, **arguments), parts, what)
         return self.keyed(ids_with_placeholders(self.tokenizer, text, images[0].token_id), images, what)
 
@@ -266,3 +296,22 @@ class PromptEncoder:
     def token_ids(self, tokens: Array) -> Array:
         """Encoded `tokens` with placeholder tokens in place of image keys, as the tokenizer knows them."""
         return token_ids(tokens, self.images)
+
+
+def encode_each(
+    encoders: Sequence[PromptEncoder],
+    inputs: Sequence[Any],
+    names: Sequence[str],
+    encode: Callable[[PromptEncoder, list[Any], list[str]], list[Array]],
+) -> list[Array]:
+    """The ids of each input. `encode` gets an encoder with a batch of the inputs that are its own, and their names."""
+    indices: dict[PromptEncoder, list[int]] = {}
+    for index, encoder in enumerate(encoders):
+        indices.setdefault(encoder, []).append(index)
+    encoded: dict[int, Array] = {}
+    for encoder, of_encoder in indices.items():
+        for start in range(0, len(of_encoder), _BATCH):
+            batch = of_encoder[start : start + _BATCH]
+            ids = encode(encoder, [inputs[i] for i in batch], [names[i] for i in batch])
+            encoded.update(zip(batch, ids, strict=True))
+    return [encoded[index] for index in range(len(inputs))]

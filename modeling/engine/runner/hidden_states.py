@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from modeling.arrays import Array, cumsum_from_zero, upload
+from modeling.arrays import Array, cumsum_from_zero, ranges, upload
 from modeling.engine.request import Job
 from modeling.engine.scheduling.running_batch import RunningBatch
 from modeling.engine.step import StepPlan
@@ -20,18 +20,21 @@ def read_hidden_states(plan: StepPlan, running: RunningBatch, hidden: Tensor, ad
     """Pass the hidden states at each request's `output_positions` to its `Job`, which is one API call."""
     if plan.num_decodes == len(plan.rows):
         return
-    starts = cumsum_from_zero(plan.query_lens)
-    gathers = dict[tuple[Job, int], list[tuple[Array, Array]]]()
-    for idx in range(plan.num_decodes, len(plan.rows)):
-        request, num_computed = running.requests[int(plan.rows[idx])], plan.num_computed[idx]
-        start, end = request.output_positions.searchsorted([num_computed, num_computed + plan.query_lens[idx]])
-        if request.job and len(output_indices := np.arange(max(start, request.num_outputs_done), end)):
-            tokens = starts[idx] - num_computed + request.output_positions[output_indices]
-            gathers.setdefault((request.job, request.adapter), []).append(
-                (tokens, request.output_offset + output_indices)
-            )
+    gathers = dict[tuple[Job, int], list[tuple[Array, int, int]]]()
+    columns = (plan.rows, plan.num_computed, plan.query_lens, cumsum_from_zero(plan.query_lens)[:-1])
+    for row, num_computed, count, start in zip(
+        *(column[plan.num_decodes :].tolist() for column in columns), strict=True
+    ):
+        request = running.requests[row]
+        if request.job and len(positions := request.output_positions):
+            first, end = positions.searchsorted((num_computed, num_computed + count)).tolist()
+            if (first := max(first, request.num_outputs_done)) < end:
+                part = positions[first:end], start - num_computed, request.output_offset + first
+                gathers.setdefault((request.job, request.adapter), []).append(part)
     for (job, slot), parts in gathers.items():
-        tokens, output_indices = (np.concatenate(column) for column in zip(*parts, strict=True))
+        wanted, shifts, offsets = zip(*parts, strict=True)
+        counts = np.array(list(map(len, wanted)))
+        tokens, output_indices = np.concatenate(wanted) + np.repeat(shifts, counts), ranges(np.array(offsets), counts)
         assert job.on_hidden_states
         states = hidden if hidden.dim() == 2 or job.all_hidden_states else hidden[:, -1]
         with adapters.applied(slot):

@@ -105,6 +105,8 @@ class Sampler:
         self._needs = np.zeros((rows + 1, len(SamplingNeeds._fields)), np.int32)
         self._seeds = np.zeros(rows + 1, np.uint64)
         self._settings = np.tile(_encode(GREEDY), (rows + 1, 1))
+        self._encoded = GREEDY, SamplingNeeds(), _encode(GREEDY)
+        """Of the last request admitted. Those of one call share their parameters."""
         # For each row and token: twice its count in the output, plus one if it is in the prompt. Made at first need.
         self._history: Tensor | None = None
         # The distinct prompt tokens and the output of rows that `_history` does not have yet.
@@ -123,9 +125,12 @@ class Sampler:
         self._admitted.clear()
 
     def admit(self, row: int, request: Request) -> None:
-        needs = SamplingNeeds.of(request.sampling)
-        self._needs[row], self._settings[row] = needs, _encode(request.sampling)
-        self._seeds[row] = _mix_bits(np.array([request.seed % 2**64], np.uint64))[0]
+        if not request.max_new_tokens:
+            return
+        if request.sampling is not self._encoded[0]:
+            self._encoded = request.sampling, SamplingNeeds.of(request.sampling), _encode(request.sampling)
+        _, needs, self._settings[row] = self._encoded
+        self._needs[row], self._seeds[row] = needs, request.seed % 2**64
         if needs.penalties:
             if self._history is None:
                 self._history = torch.zeros(len(self._needs), self._vocabulary, dtype=torch.int32, device=self._device)
@@ -159,7 +164,7 @@ class Sampler:
         if needs.noise:
             seeds = self._seeds[logit_rows]
             if np.count_nonzero(settings[:, 0]):  # Rows of temperature 0 take any key.
-                seeds = _mix_bits(seeds + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15))
+                seeds = _mix_bits(_mix_bits(seeds) + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15))
             keys = seeds.view(np.int32).reshape(-1, 2)
         return SamplingInputs(
             rows,

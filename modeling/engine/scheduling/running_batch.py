@@ -68,12 +68,15 @@ class RunningBatch:
         if (short := len(request.eos) + 1 - self._eos_ids.shape[1]) > 0:
             self._eos_ids = np.pad(self._eos_ids, ((0, 0), (0, short)), constant_values=NOT_FINITE)
         self._eos_ids[row] = NOT_FINITE
-        self._eos_ids[row, : len(request.eos)] = request.eos
+        if len(request.eos):
+            self._eos_ids[row, : len(request.eos)] = request.eos
         self.requests[row] = request
 
     def save(self, row: int) -> None:
         """Copy the row's output into its request."""
         request = self.requests[row]
+        if self.host_lens.item(row) == len(request.tokens):
+            return
         start = int(self.table.start[row]) * self.table.page_size
         if request.sampling.logprobs:
             new = self._logprobs[start + request.prompt_length + len(request.logprobs) : start + self.host_lens[row]]

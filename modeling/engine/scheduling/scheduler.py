@@ -168,14 +168,13 @@ class Scheduler:
             self._keep_accepted(
                 plan, rows[alive], plan.query_lens[alive] - 1, output.accepted[alive] - 1, num_appended[alive]
             )
-        for idx in range(plan.num_decodes, len(plan.rows)):
-            row = int(plan.rows[idx])
-            if current[idx] and not (request := running.requests[row]).max_new_tokens:
-                end = plan.num_computed[idx] + plan.query_lens[idx]
-                request.num_outputs_done = max(
-                    request.num_outputs_done, int(request.output_positions.searchsorted(end))
-                )
-                if end == running.max_lens[row]:
+        prefills = np.flatnonzero(current[plan.num_decodes :]) + plan.num_decodes
+        ends = (plan.num_computed + plan.query_lens)[prefills]
+        for row, end in zip(plan.rows[prefills].tolist(), ends.tolist(), strict=True):
+            if not (request := running.requests[row]).max_new_tokens:
+                done = int(request.output_positions.searchsorted(end))
+                request.num_outputs_done = max(request.num_outputs_done, done)
+                if end == request.prompt_length:
                     finished[row] = "length"
         for row, reason in finished.items():
             self._finish(row, reason)
@@ -319,9 +318,7 @@ class Scheduler:
         """
         length = int(self.running.seq_lens[row])
         latest_end = start + budget
-        if (
-            self.cache.layout.depends_on_chunking
-        ):  # Results depend on the steps, so a preempted request repeats its own.
+        if self.cache.layout.depends_on_chunking:  # A preempted request must repeat its own steps.
             prompt, page = int(self.running.prompt_lens[row]), self.cache.page_size
             latest_end = min(ceil_div(latest_end, page) * page, prompt) if start < prompt else start + 1
         end = min(
@@ -329,13 +326,11 @@ class Scheduler:
             latest_end,
             self.cache.max_allocatable_len(row),
         )
-        if span := self._atomic_span(
-            self.running.requests[row], end
-        ):  # One that starts the chunk may exceed the budget.
+        if span := self._atomic_span(self.running.requests[row], end):  # At its start, it may exceed the budget.
             end = span[1] if span[0] == start and span[1] <= self.cache.max_allocatable_len(row) else span[0]
         if end <= start:
             return 0
-        self.cache.allocate_slots(np.array([row]), np.array([end]))
+        self.cache.grow(row, end)
         self._cache_full_pages(row, end)
         self.running.num_computed[row] = end
         if end == length:
@@ -344,7 +339,10 @@ class Scheduler:
 
     def _atomic_span(self, request: Request, length: int) -> tuple[int, int] | None:
         """The tokens, if there are any, that must be computed together and that a chunk of `length` would cut."""
-        return next(filter(None, (extension.atomic_span(request, length) for extension in self._extensions)), None)
+        for extension in self._extensions:
+            if span := extension.atomic_span(request, length):
+                return span
+        return None
 
     def _cache_salt(self, request: Request) -> Hashable:
         return reduce(lambda salt, extension: extension.cache_salt(request, salt), self._extensions, request.cache_salt)
@@ -369,10 +367,9 @@ class Scheduler:
         row = self.cache.open(self._cache_salt(request), request.tokens, limit, match, sharing, request.cache_keys)
         if row is None:
             return None
-        prompts = np.array([*self._prefilling, row])
-        self.running.seq_lens[row] = len(request.tokens)
-        reserved = int(self.running.is_decoding.sum())
-        fits = not self.running.requests or self.cache.can_allocate(prompts, self.running.seq_lens[prompts], reserved)
+        lengths = {other: self.running.seq_lens.item(other) for other in self._prefilling} | {row: len(request.tokens)}
+        reserved = int(np.count_nonzero(self.running.is_decoding))
+        fits = not self.running.requests or self.cache.can_allocate(lengths, reserved)
         fits = fits and all(extension.can_admit(request) for extension in self._extensions)
         if fits and self.cache.recurrent and sharing:
             fits = self._snapshots.reserve(request, match, self.waiting)
