@@ -30,7 +30,7 @@ from modeling.api.scoring import Score
 from modeling.api.streams import Stream, StreamedText
 from modeling.api.text.boundary import encode_pairs
 from modeling.api.text.chat_template import Messages, is_messages, take_template_variables
-from modeling.api.text.prompts import Prompt, PromptEncoder, as_list
+from modeling.api.text.prompts import Prompt, PromptEncoder, as_list, encode_each
 from modeling.arrays import Array
 from modeling.engine.engine import Engine
 from modeling.engine.limits import check_fits
@@ -472,10 +472,7 @@ class LanguageModel(ModuleMethods):
     def _complete(self, prompts: Any, adapter: AdapterChoice, options: Mapping[str, Any]) -> Call[list[Completion]]:
         prompts = as_list(prompts, "prompts")
         encoders = self._encoders(adapter, len(prompts))
-        encoded = [
-            encoder.prompt(prompt, f"prompt {i}")
-            for i, (encoder, prompt) in enumerate(zip(encoders, prompts, strict=True))
-        ]
+        encoded = encode_each(encoders, prompts, [f"prompt {i}" for i in range(len(prompts))], PromptEncoder.prompts)
         return (yield from completion.complete(encoders, self._requests(encoders, encoded, options)))
 
     def _chat(self, messages: Any, adapter: AdapterChoice, options: Mapping[str, Any]) -> Call[Any]:
@@ -487,10 +484,10 @@ class LanguageModel(ModuleMethods):
             encoder.prepare_images(
                 messages for other, messages in zip(encoders, conversations, strict=True) if other is encoder
             )
-        encoded = [
-            encoder.conversation(conversation, variables, f"conversation {i}" if several else "the conversation")
-            for i, (encoder, conversation) in enumerate(zip(encoders, conversations, strict=True))
-        ]
+        names = [f"conversation {i}" for i in range(len(conversations))] if several else ["the conversation"]
+        encoded = encode_each(
+            encoders, conversations, names, lambda encoder, batch, what: encoder.conversations(batch, variables, what)
+        )
         requests = self._requests(encoders, encoded, options)
         completions = yield from completion.complete(encoders, requests, variables.get("tools"))
         return completions if several or len(completions) > 1 else completions[0]

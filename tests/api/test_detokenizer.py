@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import LlamaTokenizer, PreTrainedTokenizerFast
 
 from modeling.api.text.detokenizer import Continuation, Detokenizer
+from modeling.api.text.stop_filter import StopStringFilter
 from modeling.loading.tokenizers.vocabularies import SentencePieces, VocabularyTokenizer
 from tests.support.chat import script
 from tests.support.setups import load
@@ -94,7 +95,17 @@ def test_output_text_is_what_follows_the_prompt(family):
             whole = decode(ids[: cut + count])[len(decode(prompt)) :]
             assert watch.text == (whole.split(stop[0])[0] if stop else expected) and watch.text.startswith(sent)
             assert stopped == bool(stop and stop[0] in whole)
+            if stop:
+                lazy, may_stop = Detokenizer(tokenizer, stop, prompt), StopStringFilter(tokenizer, stop, len(tokenizer))
+                ends = (end for end in np.flatnonzero(may_stop(output)) + 1 if lazy(output[:end]))
+                assert next(ends, None) == (count if stopped else None) and (not stopped or lazy.text == watch.text)
     assert compared > 80
+
+
+def test_few_tokens_could_complete_a_stop_string():
+    tokenizer = byte_fallback()
+    passed = np.flatnonzero(StopStringFilter(tokenizer, ["a.", "ox"], len(tokenizer))(np.arange(len(tokenizer))))
+    assert {token for token in tokenizer.convert_ids_to_tokens(passed) if token[:3] != "<0x"} == {"▁fox", "."}
 
 
 def test_the_first_space_and_a_character_that_the_prompt_began_are_kept(llama):

@@ -9,7 +9,8 @@ import pytest
 import modeling
 from modeling import ModelingError
 from modeling.api.text.grammar_mask import GrammarMask
-from tests.support.chat import Wishful, save_chat_model, wishing
+from modeling.api.text.token_bytes import TokenBytes
+from tests.support.chat import Wishful, chat_tokenizer, save_chat_model, wishing
 from tests.support.setups import GPU_FLOAT32, QUEUED, assert_idle, load
 
 jsonschema, pydantic, _ = map(pytest.importorskip, ("jsonschema", "pydantic", "llguidance"))
@@ -177,6 +178,25 @@ def test_a_constraint_that_fails_in_mid_output_costs_only_its_own_request(lm, mo
     with pytest.raises(ModelingError, match="constraint failed"):
         list(lm.stream("Hi", regex="a{5}"))
     assert_idle(lm)
+
+
+@pytest.mark.parametrize("pattern", ["[a-z ]{40}", "[a-z]{2,31}X", "[A-Za-z ]{1,35}", "( ?[a-c]+){3}", r"[\w\s]{5,60}"])
+def test_slices_of_the_vocabulary_change_no_mask(pattern):
+    import llguidance
+
+    random = np.random.default_rng(0)
+    words = {"".join(random.choice(list("abcz XY_"[: random.integers(3, 9)]), size)) for size in [*range(1, 36)] * 9}
+    tokenizer = chat_tokenizer("qwen2_5")
+    tokenizer.add_tokens(sorted(words))
+    sliced = TokenBytes(tokenizer, len(tokenizer), [tokenizer.eos_token_id], []).llguidance
+    grammar = llguidance.grammar_from("regex", pattern)
+    for _ in range(10):
+        matchers = [llguidance.LLMatcher(one, grammar) for one in (sliced, sliced.with_slices([]))]
+        while not matchers[0].is_stopped():
+            mask, expected = (matcher.compute_bitmask() for matcher in matchers)
+            assert mask == expected
+            token = random.choice(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little").nonzero()[0])
+            assert all(matcher.consume_token(token) for matcher in matchers)
 
 
 def test_the_extra_is_named_when_it_is_missing(llama, monkeypatch):

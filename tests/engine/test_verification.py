@@ -171,6 +171,23 @@ def test_a_logits_processor_may_call_the_model_and_may_fail(llama):
     assert_idle(lm)
 
 
+@pytest.mark.parametrize("setup", [QUEUED, GPU_FLOAT32])
+def test_a_flush_between_the_logits_and_their_tokens_changes_no_column(llama, setup):
+    lm, ids, columns = load(llama.folder, setup), torch.tensor([tokens(9, seed) for seed in range(3)]), []
+
+    def flushing(so_far, scores):
+        columns.append(so_far.shape[1])
+        if len(columns) % 2:
+            lm.flush_cache()
+        return roll(so_far, scores)
+
+    options = {"max_new_tokens": 6, "pad_token_id": 0, "eos_token_id": 127}
+    expected = llama.oracle.generate(ids, logits_processor=[roll], **options)
+    assert torch.equal(lm.generate(ids, logits_processor=[flushing], **options), expected)
+    assert columns == list(range(9, 15))
+    assert_idle(lm)
+
+
 def test_generate_with_a_logits_processor_runs_until_the_pool_is_full(llama):
     lm, ids = load(llama.folder, max_cache_tokens=24), torch.tensor([tokens(20, 0)])
     early = {"eos_token_id": llama.greedy(tokens(20, 0), 5)[-1], "max_new_tokens": 100, "suppress_tokens": [0]}

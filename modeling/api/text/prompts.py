@@ -73,7 +73,7 @@ def checked_ids(values: Any, vocabulary: int, what: str, or_text: bool = False) 
         raise ModelingError(
             f"{what} must be {'text or ' * or_text}a flat list of integer token ids, not {values!r:.60}."
         )
-    if len(ids) and (ids.min() < 0 or ids.max() >= vocabulary):
+    if len(ids) and np.maximum.reduce(ids.astype(np.uint64)) >= vocabulary:  # Negative ids wrap around.
         idx = int(((ids < 0) | (ids >= vocabulary)).argmax())
         raise ModelingError(
             f"{what} has the token id {ids[idx]} at position {idx}, outside the vocabulary of {vocabulary}."
