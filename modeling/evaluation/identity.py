@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from modeling.api.language_model import LanguageModel, LockedModel, internals
+from modeling.api.language_model import Internals, LanguageModel, LockedModel
 from modeling.engine.multimodal.inputs import vision_tower
 from modeling.evaluation.store import digest
 from modeling.kernels.reference.packed import PackedWeight
@@ -54,24 +54,24 @@ def machine(options: LoadOptions) -> list[str]:
     return [device.name, *map(metadata.version, ("torch", "transformers"))]
 
 
-def load_key(options: LoadOptions) -> str:
+def load_key(options: LoadOptions, any_machine: bool = False) -> str:
     """Equal for load options that give equal records. So a run that ran out of memory can go on with less."""
     exact = options.attention == "auto"  # What a sparse backend computes depends on the chunks.
     ignored, defaults = (*_WITHOUT_EFFECT, *["chunk_tokens"] * exact), LoadOptions()
     chosen = {name: value for name, value in options if name not in ignored and value != getattr(defaults, name)}
-    return digest(chosen, option_files(options), machine(options))
+    return digest(chosen, option_files(options), None if any_machine else machine(options))
 
 
 def cache_key(options: LoadOptions) -> str:
     return digest([getattr(options, name) for name in _CACHE_OPTIONS])
 
 
-def model_key(lm: LanguageModel, held: LockedModel, with_images: bool) -> str:
+def model_key(lm: LanguageModel, held: LockedModel, with_images: bool, any_machine: bool = False) -> str:
     """Goes by the weights as they are in memory, since they may have been updated or come from no file.
 
     Nothing tells what a user's hook does, so with one the key is new each time.
     """
-    engine, adapters = internals(lm).engine, internals(lm).adapters
+    engine, adapters = Internals(lm).engine, Internals(lm).adapters
     tokenizer, adapter = held.prompts.tokenizer, engine.runner.adapters.loaded.get(held.prompts.adapter)
     weights: list[Any] = [engine.model.state_dict(keep_vars=True), adapter and [adapter.tensors, adapter.merge]]
     if with_images and (tower := vision_tower(engine)):
@@ -83,7 +83,7 @@ def model_key(lm: LanguageModel, held: LockedModel, with_images: bool) -> str:
     config = {name: value for name, value in lm.config.to_dict().items() if name != "_name_or_path"}
     return digest(
         engine.world.all_ranks.gather("evaluate", checksums.hexdigest())[: adapters.options.ranks_per_copy],
-        [config, str(lm.dtype), load_key(adapters.options)],
+        [config, str(lm.dtype), load_key(adapters.options, any_machine)],
         [text_form, tokenizer.chat_template, tokenizer.special_tokens_map],
         [held.prompts.eos_ids, lm.generation_config.eos_token_id],
         uuid.uuid4().hex if has_user_hooks(engine.model) else None,

@@ -79,7 +79,7 @@ def find_header(text: str, is_column: Callable[[str], bool], suffix: str) -> Hea
 
 def read_table(
     path: Path, lines: Iterator[str], header: Header, wanted: int | None, notes: list[str]
-) -> Generator[tuple[int, dict[str, str]], None, None]:
+) -> Generator[tuple[int, dict[str, str] | ModelingError], None, None]:
     """The rows below the header, each with its line, counted from 1. About `wanted` of them will be asked for."""
     title = [line.removesuffix("\n") for line in islice(lines, header.line)]
     if header.width > 1 and header.above and header.above[-1] >= header.width:
@@ -125,7 +125,7 @@ def _quotes_are_text(lines: Sequence[str]) -> bool:
 
 def _rows(
     path: Path, records: Iterator[tuple[int, list[str], list[str]]], header: Header, notes: list[str]
-) -> Iterator[tuple[int, dict[str, str]]]:
+) -> Iterator[tuple[int, dict[str, str] | ModelingError]]:
     _, first, _ = next(records)
     names = _trimmed(list(map(column_key, first)))
     if twice := [name for name, count in Counter(names).items() if name and count > 1]:
@@ -140,10 +140,12 @@ def _rows(
     for start, cells, spanned in records:
         line = header.line + start + 1
         if any(cells[len(names) :]):
-            raise ModelingError(
-                f"{path}, line {line}: {len(cells)} cells under a header of {len(names)}. "
-                f"Put quotes around a cell that holds {header.delimiter!r}."
+            advice = f"Put quotes around a cell that holds {header.delimiter!r}."
+            yield (
+                line,
+                ModelingError(f"{path}, line {line}: {len(cells)} cells under a header of {len(names)}. {advice}"),
             )
+            continue
         if len(spanned) > 1:
             like_rows = len(names) > 1 and all(text.count(header.delimiter) == len(names) - 1 for text in spanned)
             # Few programs quote in a TSV, and its rows may leave out their last cells.

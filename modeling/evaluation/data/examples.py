@@ -117,7 +117,7 @@ def read_examples(data: Data, options: Any, selection: Selection) -> Examples:
     named, notes = named_parts(options.columns or {}), list[str]()
     origin, stream = read_rows(data, lambda key: marks_header(key, named), selection, notes)
     with closing(stream):
-        unread = (row for row in stream if not all(map(is_empty, row.cells.values())))
+        unread = (row for row in stream if _holds_something(row))
         if not (rows := spooled(islice(unread, selection.rows))):
             raise ModelingError(f"{origin} holds no examples.")
         reader = _Reader(origin, rows, named, options)
@@ -137,6 +137,12 @@ def read_examples(data: Data, options: Any, selection: Selection) -> Examples:
             readings = [options.answer_as] if options.answer_as else choose_readings(questions, further, notes)
             items = spooled(replace(item, answers=(right_choice(reader.question(item), readings),)) for item in items)
     return Examples(origin, reader.kind, items, notes + list(reader.notes.values()), reader.parts)
+
+
+def _holds_something(row: Row) -> bool:
+    if row.error:
+        raise row.error
+    return not all(map(is_empty, row.cells.values()))
 
 
 def _until_enough(rows: Iterator[Row], reader: "_Reader", count: int) -> Iterator[Row]:

@@ -16,10 +16,18 @@ _WRAPPER = re.compile(
     r'\{\s*(?:"[^"\\]*"\s*:\s*(?:"[^"\\]*"|[\w.+-]+)\s*,\s*)*"(?:data|examples|rows|items)"\s*:\s*\[(?=\s*\{)'
 )
 _LONG = 1 << 20
+_LINE_END, _AFTER_INDENTED = re.compile(r"\n"), re.compile(r"\n(?=[^\s\]}])")
+
+
+class _InvalidJson(ModelingError):
+    pass
 
 
 def json_rows(origin: str, pieces: Iterator[str]) -> Iterator[tuple[str, Any]]:
-    """Rows with their places: values that follow each other, the items of one list, or the rows in one object."""
+    """Rows with their places: values that follow each other, the items of one list, or the rows in one object.
+
+    Of values that follow each other, one that is not valid JSON is given as its `ModelingError`.
+    """
     scanner = _Scanner(origin, pieces)
     if scanner.skip("["):
         yield from _list_items(scanner)
@@ -28,13 +36,13 @@ def json_rows(origin: str, pieces: Iterator[str]) -> Iterator[tuple[str, Any]]:
     elif scanner.skip_long_wrapper():
         yield from ((f"item {number}", row) for number, (_, row) in enumerate(_list_items(scanner), 1))
     elif scanner.peek():
-        first = scanner.value()
+        first = scanner.value_or_error()
         if not scanner.peek() and (rows := _rows_within(first[1])) is not None:
             yield from ((f"item {number}", row) for number, row in enumerate(rows, 1))
             return
         yield first
         while scanner.peek():
-            yield scanner.value()
+            yield scanner.value_or_error()
 
 
 def _list_items(scanner: "_Scanner") -> Iterator[tuple[str, Any]]:
@@ -69,7 +77,7 @@ class _Scanner:
         self._line = 1
 
     def error(self, problem: str) -> ModelingError:
-        return ModelingError(f"{self._origin}, line {self._line}: {problem}.")
+        return _InvalidJson(f"{self._origin}, line {self._line}: {problem}.")
 
     def peek(self) -> str:
         """The next character that is not whitespace, or "" at the end."""
@@ -111,6 +119,20 @@ class _Scanner:
         idx = f"line {self._line}"
         self._advance(end)
         return idx, value
+
+    def value_or_error(self) -> tuple[str, Any]:
+        """As `value`, but a bad one is passed over: its line, or all the lines of an object that is indented."""
+        try:
+            return self.value()
+        except _InvalidJson as error:
+            idx, ending = (
+                f"line {self._line}",
+                _AFTER_INDENTED if self._text.startswith("{\n ", self._offset) else _LINE_END,
+            )
+            while not (end := ending.search(self._text, self._offset)) and self._read_on():
+                pass
+            self._advance(end.end() if end else len(self._text))
+            return idx, ModelingError(str(error))
 
     def _advance(self, offset: int) -> None:
         self._line += self._text.count("\n", self._offset, offset)

@@ -41,16 +41,22 @@ class Row(NamedTuple):
     """Whether the row comes from a table, which can hold a list only as text."""
     folder: Path = Path()
     """Where the paths of its images start."""
+    error: ModelingError | None = None
+    """Why the row cannot be read, where the rows after it still can. It then has no cells."""
 
 
 def make_row(origin: str, idx: str, value: Any) -> Row:
     if isinstance(value, str):
         return Row(idx, {"text": value}, {"text": value})
+    if isinstance(value, ModelingError):
+        return Row(idx, {}, {}, error=value)
     if not isinstance(value, Mapping):
-        raise ModelingError(f"{origin}, {idx}: an example must be an object or a text, not {value!r:.60}.")
+        problem = f"an example must be an object or a text, not {value!r:.60}"
+        return Row(idx, {}, {}, error=ModelingError(f"{origin}, {idx}: {problem}."))
     cells = {column_key(name): cell.tolist() if hasattr(cell, "tolist") else cell for name, cell in value.items()}
     if len(cells) < len(value):
-        raise ModelingError(f"{origin}, {idx}: two of the names {', '.join(map(str, value))} mean the same column.")
+        problem = f"two of the names {', '.join(map(str, value))} mean the same column"
+        return Row(idx, {}, value, error=ModelingError(f"{origin}, {idx}: {problem}."))
     return Row(idx, cells, dict(zip(value, cells.values(), strict=True)))
 
 
@@ -124,7 +130,8 @@ def _file_rows(
             f"{HEADER_WITHIN} lines. Add one, or name your columns with columns= (--column)."
         )
     else:
-        yield from (make_row(origin, f"line {line}", text) for line, text in _texts(origin, lines, split or "line"))
+        texts = _texts(origin, lines, split or "line")
+        yield from (make_row(origin, f"line {line}", text) for line, text in texts if text.strip())
 
 
 def _head(pieces: Iterator[str]) -> list[str]:
