@@ -11,13 +11,16 @@ import modeling
 from modeling.cli import build_parser
 from modeling.cli.flags import flag_of
 from modeling.options.definition import model_of
-from modeling.options.evaluation import EvaluationKeywords
+from modeling.options.evaluation import ComparisonKeywords, EvaluationKeywords, RunKeywords
 from modeling.options.loading import ConfigKeywords, EngineKeywords, ModelKeywords, TransformersKeywords
 from modeling.options.sampling import CompletionKeywords, ToolKeywords
 
 PAGE = Path(__file__).with_name("reference") / "api.md"
 OPTION_SETS = {
-    "Options of the model": ("For `from_pretrained`, `from_config`, `load_model` and `sweep`.", ModelKeywords),
+    "Options of the model": (
+        "For `from_pretrained`, `from_config`, `load_model`, `sweep` and `compare`.",
+        ModelKeywords,
+    ),
     "Options of the engine": ("For the same calls but `load_model`.", EngineKeywords),
     "Options of transformers": ("Accepted when loading from Python. They have no flags.", TransformersKeywords),
     "Options that change the config": (
@@ -26,7 +29,9 @@ OPTION_SETS = {
     ),
     "Options of generation": ("For `complete`, `chat` and `stream`.", CompletionKeywords),
     "Options of the chat template": ("For `chat` and `stream`.", ToolKeywords),
-    "Options of evaluation": ("For `evaluate`, `sweep` and `EvaluationCallback`.", EvaluationKeywords),
+    "Options of evaluation": ("For `evaluate`, `sweep`, `compare` and `EvaluationCallback`.", EvaluationKeywords),
+    "Options of a comparison": ("For `sweep` and `compare`.", ComparisonKeywords),
+    "Options of a run": ("For `sweep`.", RunKeywords),
 }
 
 

@@ -9,6 +9,7 @@ from modeling.api.scoring import Score
 from modeling.errors import ModelingError
 from modeling.evaluation.evaluate import Evaluation, evaluate
 from modeling.evaluation.metrics.scorers import ScorerError
+from modeling.evaluation.sweep.compare import compare
 from modeling.evaluation.sweep.comparison import Sweep, Sweeps
 from modeling.evaluation.sweep.sweep import sweep
 
@@ -23,6 +24,7 @@ __all__ = [
     "ScorerError",
     "Sweep",
     "Sweeps",
+    "compare",
     "evaluate",
     "from_config",
     "from_pretrained",

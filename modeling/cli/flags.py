@@ -66,9 +66,10 @@ def given_flags(arguments: argparse.Namespace, keywords: type) -> dict[str, Any]
     return {name: value for name in keywords.__annotations__ if (value := getattr(arguments, name)) is not None}
 
 
-def add_evaluation_flags(parser: argparse.ArgumentParser, several: bool = False) -> None:
-    kinds = "a JSON Lines, JSON, CSV, text or Parquet file, a saved data set, or one on the hub"
-    parser.add_argument("data", nargs="+" if several else None, help=kinds)
+def add_evaluation_flags(parser: argparse.ArgumentParser, data: str = "data", **how: Any) -> None:
+    """`data` is the name of the data's argument, and `how` goes to its `add_argument`."""
+    kinds = "a JSON Lines, JSON, CSV, text or Parquet file, a saved data set, one on the hub, or lm-eval:TASK"
+    parser.add_argument(data, help=kinds, **how)
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     add_flags(parser, "the task", EvaluationKeywords)
 

@@ -3,7 +3,9 @@
 import argparse
 import json
 import os
+import re
 import runpy
+from contextlib import suppress
 from typing import Any
 
 from modeling.errors import ModelingError
@@ -74,6 +76,22 @@ def function_in_file(text: str) -> Any:
     if not callable(function):
         raise argparse.ArgumentTypeError(f"{file} defines no function {name!r}")
     return function
+
+
+def model_with_options(text: str) -> dict[str, Any]:
+    """PATH, PATH,OPTION=VALUE,... as in lm-eval's --model_args, or a JSON object. A value is JSON, or else text."""
+    if text.lstrip().startswith("{"):
+        return json_object(text)
+    path, *pieces = [text] if os.path.exists(user_path(text)) else re.split(r",\s*([\w-]+)=", text)
+    options = {"model": path}
+    for name, value in zip(pieces[::2], pieces[1::2], strict=True):
+        if (name := name.replace("-", "_")) in options:
+            raise argparse.ArgumentTypeError(f"{text!r:.80} names {name} twice")
+        options[name] = value
+        if name not in ("name", "revision", "subfolder", "base"):
+            with suppress(ValueError):
+                options[name] = json.loads(value.lower() if value in ("True", "False") else value)
+    return options
 
 
 def boolean(text: str) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from modeling.api.language_model import LanguageModel, internals
 from modeling.evaluation.data.rows import Data
@@ -32,15 +32,16 @@ class Evaluation:
     metrics: dict[str, float]
     examples: Sequence[Record] = field(repr=False)
     notes: list[str] = field(default_factory=list)
-    """What had to be assumed about the data, and what casts doubt on the metrics."""
+    """What had to be assumed about the data, and what may have distorted the metrics."""
+    groups: dict[Any, dict[str, float]] = field(default_factory=dict)
+    """The metrics for each value of the column `group_by`."""
 
 
 def summarise(task: Task, records: Sequence[Record], notes: Sequence[str]) -> Evaluation:
-    """The first metric is the one that a sweep compares by default."""
-    records = task.judged(records)
+    """The result of scored records. The first metric is the one that a sweep compares by default."""
     names = [*records[0].get("scores", ()), *task.metrics, *["drift"] * ("kl" in records[0])]
     metrics = {name: metric_named(name, records).value(records) for name in names}
-    return Evaluation(task.kind, metrics, records, [*task.notes, *notes, *task.doubts(records)])
+    return Evaluation(task.kind, metrics, records, [*task.notes, *notes, *task.diagnostics(records)])
 
 
 @interruptible
@@ -71,19 +72,19 @@ def evaluate(
 def evaluate_task(
     lm: LanguageModel, task: Task, file: RecordsFile | None, is_stored: bool, label: str | None
 ) -> tuple[Task, Evaluation]:
-    """The task in the form that was used, and its result. Of several ranks, only the first has the `file`."""
+    """The task in the prompt format that was used, and its result. Of several ranks, only the first has the `file`."""
     store_path: Path | None = file.store_path if file else None
     with closing(Store(store_path)) as store, internals(lm).hold() as locked:
         model = model_key(lm, locked, task.has_images) if is_stored else ""
-        if task.form_is_open:
-            topic = digest("form", model, task.trial_key)
-            known = internals(lm).engine.world.all_ranks.gather("evaluate", store.facts(topic))[0]
-            task = task.in_form(known["chat"] if known else bool(trained_in_chat(lm, task)))
-            store.remember(topic, {"chat": task.chat})
+        if task.detects_chat:
+            namespace = digest("form", model, task.trial_key)
+            known = internals(lm).engine.world.all_ranks.gather("evaluate", store.facts(namespace))[0]
+            task = task.with_chat(known["chat"] if known else bool(trained_in_chat(lm, task)))
+            store.remember(namespace, {"chat": task.chat})
         stored = StoredRun(store, digest(model, task.settings), cache_key(internals(lm).adapters.options))
         records, notes = run_task(lm, task, label, stored)
     try:
-        return task, summarise(task, records, [*notes, *store.notes])
+        return task, summarise(task, task.scored_records(records), [*notes, *store.notes])
     except ScorerError:
         if file:
             file.write(records)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from modeling.api.language_model import Internals, LanguageModel, LockedModel
 from modeling.engine.multimodal.inputs import vision_tower
+from modeling.evaluation.function_key import function_key
 from modeling.evaluation.store import digest
 from modeling.kernels.reference.packed import PackedWeight
 from modeling.layers.user_hooks import has_user_hooks
@@ -23,10 +24,10 @@ from modeling.parallel.world import with_local_device
 from modeling.registry import find_device
 from modeling.user_files import user_path
 
-_CACHE_OPTIONS = ("max_cache_tokens", "memory_fraction")
+CACHE_OPTIONS = ("max_cache_tokens", "memory_fraction")
 _WITHOUT_EFFECT = (
     *("token", "cache_dir", "local_files_only", "trust_remote_code", "low_cpu_mem_usage", "attn_implementation"),
-    *("prefix_cache", "graphs", "speculate", "draft_tokens", "draft_revision", *PARALLEL, *_CACHE_OPTIONS),
+    *("prefix_cache", "graphs", "speculate", "draft_tokens", "draft_revision", *PARALLEL, *CACHE_OPTIONS),
     *("device", "base", "revision", "subfolder"),
 )
 """Load options that change no result beyond rounding, or that count by the device and files which they lead to."""
@@ -59,33 +60,36 @@ def load_key(options: LoadOptions, any_machine: bool = False) -> str:
     exact = options.attention == "auto"  # What a sparse backend computes depends on the chunks.
     ignored, defaults = (*_WITHOUT_EFFECT, *["chunk_tokens"] * exact), LoadOptions()
     chosen = {name: value for name, value in options if name not in ignored and value != getattr(defaults, name)}
-    return digest(chosen, option_files(options), None if any_machine else machine(options))
+    functions = [function_key(value) for value in options.attention_options.values() if callable(value)]
+    return digest(chosen, option_files(options), None if any_machine else machine(options), *functions)
 
 
 def cache_key(options: LoadOptions) -> str:
-    return digest([getattr(options, name) for name in _CACHE_OPTIONS])
+    return digest([getattr(options, name) for name in CACHE_OPTIONS])
 
 
-def model_key(lm: LanguageModel, held: LockedModel, with_images: bool, any_machine: bool = False) -> str:
+def model_key(lm: LanguageModel, locked: LockedModel, with_images: bool, any_machine: bool = False) -> str:
     """Goes by the weights as they are in memory, since they may have been updated or come from no file.
 
     Nothing tells what a user's hook does, so with one the key is new each time.
     """
     engine, adapters = Internals(lm).engine, Internals(lm).adapters
-    tokenizer, adapter = held.prompts.tokenizer, engine.runner.adapters.loaded.get(held.prompts.adapter)
+    tokenizer, adapter = locked.prompts.tokenizer, engine.runner.adapters.loaded.get(locked.prompts.adapter)
     weights: list[Any] = [engine.model.state_dict(keep_vars=True), adapter and [adapter.tensors, adapter.merge]]
     if with_images and (tower := vision_tower(engine)):
         weights += [sorted(tower.weights().items()), repr(getattr(lm.processor, "image_processor", None))]
     checksums = hashlib.blake2b()
     for part in _contents(weights):
         checksums.update(_block_sums(part) if isinstance(part, Tensor) else repr(part).encode())
-    text_form = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
+    tokenizer_state = (
+        tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
+    )
     config = {name: value for name, value in lm.config.to_dict().items() if name != "_name_or_path"}
     return digest(
         engine.world.all_ranks.gather("evaluate", checksums.hexdigest())[: adapters.options.ranks_per_copy],
         [config, str(lm.dtype), load_key(adapters.options, any_machine)],
-        [text_form, tokenizer.chat_template, tokenizer.special_tokens_map],
-        [held.prompts.eos_ids, lm.generation_config.eos_token_id],
+        [tokenizer_state, tokenizer.chat_template, tokenizer.special_tokens_map],
+        [locked.prompts.eos_ids, lm.generation_config.eos_token_id],
         uuid.uuid4().hex if has_user_hooks(engine.model) else None,
     )
 

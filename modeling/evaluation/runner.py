@@ -16,7 +16,7 @@ from modeling.evaluation.spool import spooled
 from modeling.evaluation.store import NOT_STORED, StoredRun, digest
 from modeling.evaluation.tasks.drift import LoadedModel, drift
 from modeling.evaluation.tasks.encoding import Encoder
-from modeling.evaluation.tasks.form import prefers_chat
+from modeling.evaluation.tasks.prompt_format import prefers_chat
 from modeling.evaluation.tasks.task import Encoded, Task
 from modeling.parallel.process_group import Ranks
 

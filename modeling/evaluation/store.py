@@ -49,7 +49,7 @@ def _is_local(path: Path) -> bool:
 
 
 class Store:
-    """Records by run and example, and small facts by topic and name. A run is one model under one set of settings.
+    """Records by run and example, and small facts by namespace and name. A run is one model under one set of settings.
 
     A store that fails, as on a full disk, never ends the work: it says so in `notes`. With no `path` it keeps nothing.
     """
@@ -83,11 +83,11 @@ class Store:
     def discard(self, run: str, examples: Iterable[bytes]) -> None:
         self._write("DELETE FROM records WHERE run = ? AND example = ?", ((run, example) for example in examples))
 
-    def facts(self, topic: str) -> dict[str, Any]:
-        return self._read("SELECT name, value FROM facts WHERE topic = ? ORDER BY rowid", topic)
+    def facts(self, namespace: str) -> dict[str, Any]:
+        return self._read("SELECT name, value FROM facts WHERE topic = ? ORDER BY rowid", namespace)
 
-    def remember(self, topic: str, facts: Mapping[str, Any]) -> None:
-        rows = ((topic, _encodable(name), json.dumps(value)) for name, value in facts.items())
+    def remember(self, namespace: str, facts: Mapping[str, Any]) -> None:
+        rows = ((namespace, _encodable(name), json.dumps(value)) for name, value in facts.items())
         self._write("INSERT OR REPLACE INTO facts VALUES (?, ?, ?)", rows)
 
     def _open(self, path: Path) -> None:

@@ -188,6 +188,6 @@ class EvaluationCallback(TrainerCallback):
             tqdm.write(printable(f"note: {note}"))
         self._notes = result.notes
         shown = (f"{name} {metric_named(name, result.examples).show(value)}" for name, value in result.metrics.items())
-        form = (" (chat template)" if task.chat else " (raw text)") if self._task.form_is_open else ""
-        tqdm.write(f"step {state.global_step}: {', '.join(shown)}{form}")
+        asked = (" (chat template)" if task.chat else " (raw text)") if self._task.detects_chat else ""
+        tqdm.write(f"step {state.global_step}: {', '.join(shown)}{asked}")
         return result.metrics

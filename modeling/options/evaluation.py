@@ -1,4 +1,4 @@
-"""The options of `evaluate`, `sweep` and `EvaluationCallback`."""
+"""The options of `evaluate`, `sweep`, `compare` and `EvaluationCallback`."""
 
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, TypeAlias
@@ -68,18 +68,32 @@ class EvaluationKeywords(DataKeywords, PromptKeywords, WindowKeywords, Generatio
 
 
 class ComparisonKeywords(TypedDict, total=False):
-    """What a sweep compares, and where it writes."""
+    """What a sweep or a comparison measures, and where it writes."""
 
-    baseline: Annotated[PathName | None, option(None, "The first row: a model or an adapter. Left out, the base")]
-    drift: Annotated[Bool | None, option(None, "Add the KL divergence from the first row. Left out, with a baseline")]
+    drift: Annotated[
+        Bool | None, option(None, "Add the KL divergence from the first row. Left out, in compare or with a baseline")
+    ]
     metric: Annotated[Str | None, option(None, "The metric of the verdicts. Left out, the task's first")]
     output: Annotated[
-        PathName | None, option(None, "The folder for the report and results. Left out, RUN_FOLDER/sweep")
+        PathName | None,
+        option(None, "The folder for the report and results. Left out, RUN_FOLDER/sweep, or ./comparison"),
     ]
 
 
-class SweepKeywords(ComparisonKeywords, EvaluationKeywords, LoadKeywords, total=False):
+class RunKeywords(TypedDict, total=False):
+    """For the checkpoints of a training run."""
+
+    baseline: Annotated[PathName | None, option(None, "The first row: a model or an adapter. Left out, the base")]
+    watch: Annotated[Bool | None, option(False, "Evaluate checkpoints as they appear, until the training ends")]
+
+
+class CompareKeywords(ComparisonKeywords, EvaluationKeywords, LoadKeywords, total=False):
+    pass
+
+
+class SweepKeywords(RunKeywords, CompareKeywords, total=False):
     pass
 
 
 EvaluationOptions, ComparisonOptions = model_of(EvaluationKeywords), model_of(ComparisonKeywords)
+RunOptions = model_of(RunKeywords)

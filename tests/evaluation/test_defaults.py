@@ -33,7 +33,11 @@ def test_a_model_that_reasons_and_is_right_is_not_worse(run, tmp_path):
     result = modeling.sweep(run[0], ROWS, base=run[1], output=tmp_path, **OPTIONS)
     assert [(row.metrics["exact_match"], row.verdict) for row in result.rows] == [(1, ""), (1, "unclear")]
     assert len(THOUGHT) == 75 and result.rows[1].examples[0]["reasoning"] == THOUGHT
-    assert result.form == "chat" and "chat template" in str(result) and "chat template" in result.report.read_text()
+    assert (
+        result.prompt_format == "chat"
+        and "chat template" in str(result)
+        and "chat template" in result.report.read_text()
+    )
 
 
 @pytest.mark.parametrize("scorer", [None, lambda row, content: content == row["answer"]])
@@ -98,7 +102,7 @@ def test_a_checkpoint_that_has_diverged_does_not_choose_the_form(run, tmp_path):
     shutil.copytree(run[1], tmp_path / "checkpoint-1")
     save_reciting_model(tmp_path / "checkpoint-2")
     result = modeling.sweep(tmp_path, ROWS[:1], max_new_tokens=2, **OPTIONS)
-    assert result.form == "chat" and result.rows[0].metrics["exact_match"] == 1
+    assert result.prompt_format == "chat" and result.rows[0].metrics["exact_match"] == 1
 
 
 def test_an_exact_loop_ends_early_unless_the_answer_is_one(tmp_path):

@@ -126,7 +126,7 @@ def test_two_callbacks_keep_their_metrics_apart(llama, tmp_path):
 
 def test_a_note_appears_whenever_it_is_new(llama, tmp_path, capsys, monkeypatch):
     notes = iter([["early"], ["early"], ["early", "late"], ["late"]])
-    monkeypatch.setattr("modeling.evaluation.tasks.task.Task.doubts", lambda *_: next(notes))
+    monkeypatch.setattr("modeling.evaluation.tasks.task.Task.diagnostics", lambda *_: next(notes))
     short_training(llama, tmp_path, [EvaluationCallback(["one"])])
     lines = [line.partition(": perplexity")[0] for line in capsys.readouterr().out.splitlines() if "{" not in line]
     assert lines == ["note: early", "step 0", "step 1", "note: late", "step 2", "step 3"]

@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _print(arguments: argparse.Namespace, task: Task, result: Evaluation) -> None:
     if arguments.json:
         names = {"model": arguments.model, "data": arguments.data, "task": result.task}
-        names["form"] = "chat" if task.chat else "raw"
+        names["prompt_format"] = "chat" if task.chat else "raw"
         print_json(names | {"examples": len(result.examples), "metrics": result.metrics, "notes": result.notes})
         return
     print(printable(f"{arguments.model}: {task.describe()}"))

@@ -83,10 +83,12 @@ def read_table(
     """The rows below the header, each with its line, counted from 1. About `wanted` of them will be asked for."""
     title = [line.removesuffix("\n") for line in islice(lines, header.line)]
     if header.width > 1 and header.above and header.above[-1] >= header.width:
-        doubt = f"line {header.line + 1} looks like the header, but the line above it is as wide as a row"
+        ambiguity = f"line {header.line + 1} looks like the header, but the line above it is as wide as a row"
         if sum(width >= header.width for width in header.above) > 1 or header.known < header.width:
-            raise ModelingError(f"{path}: {doubt}. Name your columns with columns= (--column), or remove the title.")
-        notes.append(f"{path}: {doubt}. {title[-1]!r:.60} was taken for a title.")
+            raise ModelingError(
+                f"{path}: {ambiguity}. Name your columns with columns= (--column), or remove the title."
+            )
+        notes.append(f"{path}: {ambiguity}. {title[-1]!r:.60} was taken for a title.")
     if title and title[-1].startswith("```"):  # It was pasted from Markdown.
         lines = io.StringIO(joined(lines, str(path)).rstrip().removesuffix("```"))
     one_column, dialect = header.width == 1, {}

@@ -47,8 +47,8 @@ def has_stored_images(data: Any) -> bool:
     """Whether `data` is a `Dataset` with images, whose rows no format or transform changes as they are read."""
     if not hasattr(data, "to_list") or "Image(" not in repr(getattr(data, "features", "")):
         return False
-    form = getattr(data, "format", {})
-    return form.get("type") is None and form.get("columns") == data.column_names
+    formatting = getattr(data, "format", {})
+    return formatting.get("type") is None and formatting.get("columns") == data.column_names
 
 
 def read_dataset(path: Path, files: Sequence[Path], selection: Selection, notes: list[str]) -> Iterator[dict[str, Any]]:

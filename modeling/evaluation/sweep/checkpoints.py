@@ -22,7 +22,7 @@ _READ_FILES = ("model", "safetensors", "config", "token", "vocab", "merges", "te
 
 
 class Checkpoint(NamedTuple):
-    """A row of a sweep: a checkpoint, the base or the baseline."""
+    """A row of a sweep: a checkpoint, the base or the baseline. Or a model of a comparison."""
 
     name: str
     step: int
@@ -32,6 +32,8 @@ class Checkpoint(NamedTuple):
     """The weights that are loaded for it. None for an adapter whose base is not known."""
     problem: str | None = None
     """Why its folder holds no one model, if that is so."""
+    options: LoadOptions | None = None
+    """In a comparison, its own load options."""
 
     @classmethod
     def of_base(cls, name: str, base: Base) -> "Checkpoint":
@@ -44,10 +46,14 @@ def fingerprint(source: Source) -> str:
     return hashlib.sha256(ascii(file_fingerprints(wanted) if source.local else source.folder).encode()).hexdigest()
 
 
+def base_fingerprints(base: Base | None) -> list[Any]:
+    return [*map(fingerprint, base.folders), base.quantize] if base else []
+
+
 def find_checkpoints(folder: Path, options: LoadOptions) -> list[Checkpoint]:
     """Every checkpoint by step, and then the final model if the folder itself holds one."""
     checkpoints = [_checkpoint(path.name, step, Source(path), options) for step, path in trainer_checkpoints(folder)]
-    step = _trainer_state(Source(folder)).get("global_step")
+    step = trainer_state(Source(folder)).get("global_step")
     step = step if isinstance(step, int) else checkpoints[-1].step if checkpoints else 1
     final = _checkpoint("final", step, Source(folder), options)
     # axolotl writes the configs when training begins. A subfolder beside checkpoints may be any export.
@@ -79,7 +85,7 @@ def _checkpoint(name: str, step: int, source: Source, options: LoadOptions) -> C
     return Checkpoint(name, step, source, is_adapter, None if is_adapter else Base(source), problem)
 
 
-def _trainer_state(source: Source) -> dict[str, Any]:
+def trainer_state(source: Source) -> dict[str, Any]:
     """The file may be missing or half written."""
     with suppress(ModelingError):
         return source.json("trainer_state.json")
@@ -89,7 +95,7 @@ def _trainer_state(source: Source) -> dict[str, Any]:
 def history_key(source: Source, step: int) -> str | None:
     """A digest of the losses that were logged before `step`, which tells one training from another in its folder."""
     with suppress(AttributeError, KeyError, TypeError):
-        log = _trainer_state(source)["log_history"]
+        log = trainer_state(source)["log_history"]
         return digest([entry["loss"] for entry in log if "loss" in entry and entry["step"] < step])
     return None
 

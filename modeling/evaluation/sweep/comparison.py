@@ -1,14 +1,27 @@
-"""The result of a sweep: each checkpoint beside the base."""
+"""The result of a sweep or a comparison: each row beside the first."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from modeling.cache.layout import format_bytes
+from modeling.errors import unknown
 from modeling.evaluation.metrics.metric import Metric, Record, metric_named
 from modeling.evaluation.metrics.significance import ERROR_RATE
-from modeling.evaluation.sweep.verdicts import CUT_OFF
+from modeling.evaluation.sweep.verdicts import CUT_OFF, NO_TEST
+from modeling.evaluation.tables import aligned, group_name, metric_cell
+
+REQUIREMENTS = {"better": ("better",), "not-worse": ("better", "unclear")}
+"""The verdicts that meet each."""
+_PERFORMANCE: dict[str, tuple[str, Callable[[float], str]]] = {
+    "weight_bytes": ("weights", format_bytes),
+    "cache_bytes_per_token": ("KV cache/token", format_bytes),
+    "prefill_tokens_per_second": ("prefill tok/s", "{:,.0f}".format),
+    "decode_tokens_per_second": ("decode tok/s", "{:,.0f}".format),
+}
 
 
 @dataclass(frozen=True)
@@ -24,8 +37,13 @@ class SweepRow:
     """"better" or "worse" where the interval leaves out "no change", else "unclear". Empty for the base.
 
     "cut off" takes the place of either where it hangs on outputs that a token limit ended.
+    "no test" is for a metric of a whole corpus, such as BLEU.
     """
     examples: Sequence[Record] = field(repr=False)
+    groups: dict[Any, dict[str, float]] = field(default_factory=dict)
+    """The metrics for each value of the column `group_by`."""
+    performance: dict[str, float] = field(default_factory=dict)
+    """In a comparison: `weight_bytes`, `cache_bytes_per_token`, and `prefill_` and `decode_tokens_per_second`."""
 
     @property
     def is_bounded(self) -> bool:
@@ -35,7 +53,7 @@ class SweepRow:
 
 @dataclass(frozen=True)
 class Sweep:
-    """`rows` starts with the base. `failures` has the reason for each checkpoint that could not be evaluated."""
+    """`rows` starts with the base or the first model. `failures` has the reason for each that was not evaluated."""
 
     run: str
     base: str
@@ -45,10 +63,12 @@ class Sweep:
     failures: dict[str, str]
     notes: list[str]
     report: Path
-    form: str
-    """How all rows were asked: "chat", through the chat template, or "raw"."""
+    prompt_format: str
+    """How the rows were asked: "chat", through the chat template; "raw"; or in a comparison "mixed"."""
     removed: list[str]
     """The rows whose folders are gone."""
+    row_kind: str = "checkpoint"
+    """In a comparison it is "model", and a row's `step` is its place in the list."""
 
     @property
     def best(self) -> SweepRow:
@@ -57,8 +77,14 @@ class Sweep:
 
     @property
     def asked(self) -> str:
-        """The task, with its form."""
-        return self.task + ", raw text" * (self.form == "raw")
+        """The task, with its prompt format."""
+        return self.task + ", raw text" * (self.prompt_format == "raw")
+
+    def meets(self, requirement: str) -> bool:
+        """Whether the last row is "better" than the first, or "not-worse". It is neither if any row failed."""
+        if requirement not in REQUIREMENTS:
+            raise unknown("requirement", requirement, REQUIREMENTS)
+        return not self.failures and self.rows[-1].verdict in REQUIREMENTS[requirement]
 
     def headline(self) -> str:
         best, base, show = self.best, self.rows[0], metric_of(self).show
@@ -66,31 +92,52 @@ class Sweep:
         cut_off = ", ".join(row.name for row in self.rows if row.verdict == CUT_OFF)
         limit = f" A token limit cut off enough outputs to decide the verdict on {cut_off}." if cut_off else ""
         if best is base:
-            return f"No checkpoint beats {reference}, whose {self.metric} is {show(base.metrics[self.metric])}.{limit}"
+            value = show(base.metrics[self.metric])
+            return f"No {self.row_kind} beats {reference}, whose {self.metric} is {value}.{limit}"
         values = f"{self.metric} {show(best.metrics[self.metric])} against {show(base.metrics[self.metric])}"
-        doubt = "" if best.verdict in ("better", CUT_OFF) else " The difference could be chance."
+        chance = "" if best.verdict in ("better", CUT_OFF) else " The difference could be chance."
         gone = " Its folder is gone." if best.name in self.removed else ""
-        return f"{best.name} is best: {values} for {reference}.{doubt}{gone}{limit}"
+        return f"{best.name} is best: {values} for {reference}.{chance}{gone}{limit}"
 
     def table(self) -> list[list[str]]:
         """The cells as text, with the header first."""
         show, best = metric_of(self).show_change, self.best
         names = sorted(self.rows[0].metrics, key=lambda name: name != self.metric)
-        cells = [["checkpoint", "step", *names, "change", f"{1 - ERROR_RATE:.0%} interval", "verdict"]]
+        steps = ["step"] * (self.row_kind == "checkpoint")
+        measured = {key: column for key, column in _PERFORMANCE.items() if key in self.rows[0].performance}
+        titles = [title for title, _ in measured.values()]
+        cells = [[self.row_kind, *steps, *names, "change", f"{1 - ERROR_RATE:.0%} interval", *titles, "verdict"]]
         for row in self.rows:
+            unbounded = "" if row.verdict in ("", NO_TEST) else "too few examples"
+            labels = [row.verdict, "best" * (row is best), "removed" * (row.name in self.removed)]
             cells.append(
                 [
-                    *(row.name, str(row.step), *(_cell(row, name) for name in names)),
+                    row.name,
+                    *[str(row.step)] * len(steps),
+                    *(metric_cell(name, row.metrics, row.examples) for name in names),
                     "" if row.change is None else show(row.change),
-                    " to ".join(map(show, row.interval or ()))
-                    if row.is_bounded
-                    else "too few examples" * bool(row.verdict),
-                    ", ".join(
-                        filter(None, [row.verdict, "best" * (row is best), "removed" * (row.name in self.removed)])
+                    " to ".join(map(show, row.interval or ())) if row.is_bounded else unbounded,
+                    *(
+                        text(row.performance[key]) if key in row.performance else ""
+                        for key, (_, text) in measured.items()
                     ),
+                    ", ".join(filter(None, labels)),
                 ]
             )
         return cells
+
+    def group_table(self) -> list[list[str]]:
+        """As text, with the header first: the compared metric for each group and row. Empty without groups."""
+        sizes = Counter(record.get("group") for record in self.rows[0].examples) if self.rows[0].groups else {}
+        cells = [
+            [
+                group_name(group),
+                f"{sizes[group]:,}",
+                *(metric_cell(self.metric, row.groups[group], row.examples) for row in self.rows),
+            ]
+            for group in self.rows[0].groups
+        ]
+        return cells and [[f"{self.metric} by group", "examples", *(row.name for row in self.rows)], *cells]
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the examples, for JSON. An interval without bounds is None."""
@@ -103,7 +150,8 @@ class Sweep:
 
     def __str__(self) -> str:
         failures = [f"{name} failed: {reason}" for name, reason in self.failures.items()]
-        return "\n".join([self.asked, "", *_aligned(self.table()), "", self.headline(), *failures])
+        groups = [*aligned(table, words_last=False), ""] if (table := self.group_table()) else []
+        return "\n".join([self.asked, "", *aligned(self.table()), "", *groups, self.headline(), *failures])
 
 
 def metric_of(sweep: Sweep) -> Metric:
@@ -113,7 +161,7 @@ def metric_of(sweep: Sweep) -> Metric:
 
 @dataclass(frozen=True)
 class Sweeps(Mapping[str, Sweep]):
-    """One run on several data files: a `Sweep` for each, by name, with one report."""
+    """One run, or one list of models, on several data files: a `Sweep` for each, by name, with one report."""
 
     sweeps: dict[str, Sweep]
     report: Path
@@ -136,16 +184,17 @@ class Sweeps(Mapping[str, Sweep]):
         return [f"{name}: {note}" for name, sweep in self.items() for note in sweep.notes]
 
     def table(self) -> list[list[str]]:
-        """As text, with the header first: each checkpoint's value and verdict on each file."""
+        """As text, with the header first: each row's value and verdict on each file."""
         steps = {row.name: row.step for sweep in self.values() for row in sweep.rows}
-        cells = [
-            ["checkpoint", *(cell for name, sweep in self.items() for cell in (f"{name}: {sweep.metric}", "verdict"))]
-        ]
+        columns = (cell for name, sweep in self.items() for cell in (f"{name}: {sweep.metric}", "verdict"))
+        cells = [[next(iter(self.values())).row_kind, *columns]]
         for name in sorted(steps, key=steps.__getitem__):
             cells.append([name])
             for sweep in self.values():
                 row = next((row for row in sweep.rows if row.name == name), None)
-                cells[-1] += [_cell(row, sweep.metric), row.verdict] if row else ["", "failed"]
+                cells[-1] += (
+                    [metric_cell(sweep.metric, row.metrics, row.examples), row.verdict] if row else ["", "failed"]
+                )
         return cells
 
     def to_dict(self) -> dict[str, Any]:
@@ -156,17 +205,4 @@ class Sweeps(Mapping[str, Sweep]):
         }
 
     def __str__(self) -> str:
-        return "\n\n".join([*(f"{name}: {sweep}" for name, sweep in self.items()), "\n".join(_aligned(self.table()))])
-
-
-def _cell(row: SweepRow, name: str) -> str:
-    return metric_named(name, row.examples).show(row.metrics[name]) if name in row.metrics else ""
-
-
-def _aligned(cells: Sequence[Sequence[str]]) -> list[str]:
-    """The first and last columns are words; those between are numbers."""
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:-1], widths[1:-1]), row[-1]]).rstrip()
-        for row in cells
-    ]
+        return "\n\n".join([*(f"{name}: {sweep}" for name, sweep in self.items()), "\n".join(aligned(self.table()))])

@@ -39,7 +39,11 @@ class SharedModel:
             if self._lm:
                 for name in self._lm.adapters:
                     self._lm.unload_adapter(name)
-            lm = self._lm if self._lm and weights is self._weights else self._with_weights(weights, tokenizer)
+            lm = (
+                self._lm
+                if self._lm and weights is self._weights
+                else self._with_weights(weights, tokenizer, checkpoint.options)
+            )
             if checkpoint.is_adapter:
                 internals(lm).adapters.add(open_adapter(checkpoint.source), checkpoint.name, own_tokenizer=False)
             self._loaded = checkpoint
@@ -51,6 +55,10 @@ class SharedModel:
         """`reference`, to run in turns with what was last taken. With other base weights, it is a second model."""
         assert self._lm
         model, name = internals(self._lm), reference.name if reference.is_adapter else None
+        prompts = model.adapters.one()
+        other_vocabulary = ModelingError(f"Its vocabulary is not that of {reference.source}.")
+        if None not in (tokenizer, prompts.tokenizer) and tokenizer.get_vocab() != prompts.tokenizer.get_vocab():
+            raise other_vocabulary
         if reference.base is self._weights:
             reference_model = model
             if name and name not in model.adapters.names:
@@ -62,21 +70,19 @@ class SharedModel:
         else:
             self._second = self._second or SharedModel(self._settings)
             reference_model = internals(self._second.load_checkpoint(reference, tokenizer))
-        prompts, reference_prompts = model.adapters.one(), reference_model.adapters.one(name)
-        same_tokens = (
-            tokenizer is None or prompts.tokenizer is None or tokenizer.get_vocab() == prompts.tokenizer.get_vocab()
-        )
-        if prompts.vocabulary != reference_prompts.vocabulary or not same_tokens:
-            raise ModelingError(f"Its vocabulary is not that of {reference.source}.")
+        if prompts.vocabulary != (reference_prompts := reference_model.adapters.one(name)).vocabulary:
+            raise other_vocabulary
         return LoadedModel(reference_model.engine, reference_prompts.adapter)
 
-    def _with_weights(self, base: Base, tokenizer: Any) -> LanguageModel:
-        held, self._weights = self._weights, None
+    def _with_weights(self, base: Base, tokenizer: Any, options: LoadOptions | None) -> LanguageModel:
+        """The models of a comparison have `options` of their own. Their configs may differ though the shapes fit."""
+        previous, self._weights = self._weights, None
         if (
             self._lm
-            and held
-            and not (base.merged or held.merged or base.rounding or held.rounding)
-            and base.quantize == held.quantize
+            and previous
+            and options is None
+            and not (base.merged or previous.merged or base.rounding or previous.rounding)
+            and base.quantize == previous.quantize
         ):
             # This fails for another shape, such as a grown vocabulary. For a damaged file, loading says so again.
             with suppress(ModelingError):
@@ -87,5 +93,5 @@ class SharedModel:
                 self._weights = base
                 return self._lm
         self.close()
-        self._lm, self._weights = load_base(base, self._settings), base
+        self._lm, self._weights = load_base(base, options or self._settings), base
         return self._lm

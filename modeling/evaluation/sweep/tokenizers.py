@@ -40,8 +40,9 @@ class RunTokenizers:
     """
 
     def __init__(self, base: Base | None, folders: Sequence[Source], chat: bool) -> None:
+        self.base = base
         self._base_folders = base.folders if base else ()
-        self._base = base.folders[0] if base else None
+        self._base_source = base.folders[0] if base else None
         self._folders, self._chat = folders, chat
 
     def of(self, source: Source) -> tuple[Any, list[str]]:
@@ -52,7 +53,7 @@ class RunTokenizers:
             return with_chat_files(of_run.tokenizer, source), [note]
         if tokenizer is None:
             return with_chat_files(next(filter(None, map(self._load, self._base_folders)), None), source), []
-        if not self._chat or not of_run or (tokenizer.chat_template and source is not self._base):
+        if not self._chat or not of_run or (tokenizer.chat_template and source is not self._base_source):
             return tokenizer, []
         run_tokenizer = of_run.tokenizer
         notes = [f"It was given the chat template of {of_run.source}."] * (
@@ -70,13 +71,13 @@ class RunTokenizers:
 
     def processor_of(self, source: Source) -> Source | None:
         """The folder whose processor `source` uses. As with the template, the base takes the run's."""
-        first = [source] if source is not self._base else []
+        first = [source] if source is not self._base_source else []
         return next(filter(has_processor, (*first, *self._folders, *self._base_folders)), None)
 
     def _may_borrow(self, source: Source) -> bool:
         if not has_tokenizer(source):
             return True
-        if not self._chat or source is self._base:
+        if not self._chat or source is self._base_source:
             return self._chat
         in_config = "tokenizer_config.json" in source and source.json("tokenizer_config.json").get("chat_template")
         return not (in_config or "chat_template.jinja" in source)
@@ -84,7 +85,7 @@ class RunTokenizers:
     def _load(self, source: Source) -> Any:
         model = (
             self._base_folders[-1]
-            if self._base and (ADAPTER_CONFIG in source or "config.json" not in source)
+            if self._base_source and (ADAPTER_CONFIG in source or "config.json" not in source)
             else source
         )
         if not has_tokenizer(source):

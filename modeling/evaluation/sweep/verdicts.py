@@ -10,7 +10,7 @@ from modeling.arrays import Array
 from modeling.evaluation.metrics.metric import Metric, Record, metric_named, samples_of
 from modeling.evaluation.metrics.significance import ERROR_RATE, Pair, Test, holm, paired_tests
 
-CUT_OFF = "cut off"
+CUT_OFF, NO_TEST = "cut off", "no test"
 
 
 class Verdict(NamedTuple):
@@ -28,7 +28,7 @@ def verdicts(
     metric = metric_named(metric_name, base)
     base_terms, smallest_rate = metric.terms(base), error_rate / len(others)
     tests = paired_tests([Pair.of(base_terms, metric.terms(other)) for other in others], smallest_rate)
-    judged = []
+    found = []
     for other, test, rate in zip(others, tests, holm(tests, error_rate), strict=True):
         change, word = metric.change(metric.value(base), metric.value(other)), "unclear"
         interval = _interval(metric, np.divide(*base_terms.sum(0)), test, rate) if len(base) > 1 else None
@@ -37,8 +37,8 @@ def verdicts(
             winner, loser = (other, base) if is_better else (base, other)
             word = "better" if is_better else "worse"
             word = CUT_OFF if _depends_on_token_limit(metric, winner, loser, rate, smallest_rate) else word
-        judged.append(Verdict(change, interval, word))
-    return judged
+        found.append(Verdict(change, interval, word))
+    return found
 
 
 def _interval(metric: Metric, base_ratio: float, test: Test, rate: float) -> tuple[float, float]:

@@ -63,16 +63,16 @@ def _groups(examples: Sequence[Sequence[Span]], images: Mapping[int, Image], siz
 
 def _divergences(model: LoadedModel, reference: LoadedModel, group: Sequence[_Piece]) -> Array:
     device, count = model.engine.device.torch, sum(len(piece.positions) for piece in group)
-    held: dict[str, Tensor] = {}
+    reference_logprobs: list[Tensor] = []
     result = torch.empty(count, dtype=torch.float32, device=device)
 
     def keep(logprobs: Tensor, indices: Tensor) -> None:
-        if not held:  # An adapter may have widened the vocabulary.
-            held["reference"] = logprobs.new_empty(count, logprobs.shape[1])
-        held["reference"][indices] = logprobs
+        if not reference_logprobs:  # An adapter may have widened the vocabulary.
+            reference_logprobs.append(logprobs.new_empty(count, logprobs.shape[1]))
+        reference_logprobs[0][indices] = logprobs
 
     def compare(logprobs: Tensor, indices: Tensor) -> None:
-        result[indices] = (logprobs - held["reference"][indices]).mul_(logprobs.exp()).sum(1)
+        result[indices] = (logprobs - reference_logprobs[0][indices]).mul_(logprobs.exp()).sum(1)
 
     _read_logprobs(reference, group, keep)
     _read_logprobs(model, group, compare)

@@ -15,7 +15,7 @@ from modeling.engine.request import Job, Request
 from modeling.errors import ModelingError
 from modeling.evaluation.data.examples import Example
 from modeling.evaluation.metrics import matching
-from modeling.evaluation.metrics.doubts import doubts
+from modeling.evaluation.metrics.diagnostics import diagnose
 from modeling.evaluation.metrics.metric import Record
 from modeling.evaluation.metrics.scorers import Scorer, ScorerError, votes
 from modeling.evaluation.spool import spooled
@@ -25,7 +25,7 @@ from modeling.evaluation.tasks.task import Encoded, Task
 from modeling.options.sampling import CONSTRAINTS, TRUNCATION, CompletionKeywords
 
 TRIAL_TOKENS = 256
-"""The longest output while the chat form and the raw form are compared."""
+"""The longest output while the chat format and the raw format are compared."""
 
 
 class Generation(Task):
@@ -52,6 +52,9 @@ class Generation(Task):
     def spans(self, encoded: Encoded, stored: Record) -> list[Span]:
         return [Span(encoded.tokens, np.array(sample["token_ids"])) for sample in stored["samples"]]
 
+    def input_ids(self, encoded: Encoded) -> Array:
+        return encoded.tokens
+
     def has_spans(self, stored: Record) -> bool:
         return "token_ids" in stored["samples"][0]
 
@@ -67,7 +70,7 @@ class Generation(Task):
         means = {name: sum(sample[name] for sample in samples) / len(samples) for name in ("exact", "loose") if answers}
         return {"prompt": example.shown_prompt, **answer, **means, "samples": samples}
 
-    def judged(self, records: Sequence[Record]) -> Sequence[Record]:
+    def scored_records(self, records: Sequence[Record]) -> Sequence[Record]:
         if self.options.scorer:
             try:
                 records = spooled(map(Scorer(self.options.scorer, self.origin).scored, self.examples, records))
@@ -77,8 +80,8 @@ class Generation(Task):
         match = "loose" if self._is_math else "exact"
         return spooled({**r, **votes(r, self._pass_at, match)} for r in records) if self._pass_at else records
 
-    def doubts(self, records: Sequence[Record]) -> list[str]:
-        return doubts(records, self.options)
+    def diagnostics(self, records: Sequence[Record]) -> list[str]:
+        return diagnose(records, self.options)
 
     def rank_key(self, record: Record) -> tuple[float, str]:
         return record["exact"] + record["loose"], f"wrote “{record['output'].strip()}”"

@@ -88,8 +88,8 @@ class Task(ABC):
         self.has_messages = any(example.messages or example.replies for example in read.items)
         self.has_answers = all(example.answers for example in read.items)
         self._chat_columns = [key for part in CHAT_PARTS for key in read.parts[part]]
-        self.chat, self.form_is_open = self._form(read, shots)
-        """While the form is open, `chat` is False, and the model is yet to show which form it was trained in."""
+        self.chat, self.detects_chat = self._prompt_format(read, shots)
+        """With `detects_chat`, `chat` is False until a model has shown which prompt format it was trained in."""
         self.skipped_options = self._inapplicable_options()
         for name, reason in self.skipped_options.items():
             if not one_of_several:
@@ -127,6 +127,11 @@ class Task(ABC):
     def rank_key(self, record: Record) -> tuple[float, str]:
         """How well one example went, for the report: as a number that rises with it, and in words."""
 
+    def input_ids(self, encoded: Encoded) -> Array:
+        """A sequence that the model reads for an example, to measure its speed on."""
+        span = self.spans(encoded, {})[0]
+        return np.concatenate([span.context, span.continuation[:-1]])
+
     def has_spans(self, stored: Record) -> bool:
         return True
 
@@ -138,11 +143,11 @@ class Task(ABC):
         """An example's record, from what `run` stored."""
         return stored
 
-    def judged(self, records: Sequence[Record]) -> Sequence[Record]:
+    def scored_records(self, records: Sequence[Record]) -> Sequence[Record]:
         """The records with the values of the user's scorer, and with votes among samples."""
         return records
 
-    def doubts(self, records: Sequence[Record]) -> list[str]:
+    def diagnostics(self, records: Sequence[Record]) -> list[str]:
         """Notes on bad results that the settings, rather than the model, may be to blame for."""
         return []
 
@@ -162,12 +167,12 @@ class Task(ABC):
     @property
     def notes(self) -> list[str]:
         unused = f"{self.origin}: only with chat=True (--chat) are these used: {', '.join(self._chat_columns)}."
-        return self._notes + [unused] * bool(self._chat_columns and not (self.chat or self.form_is_open))
+        return self._notes + [unused] * bool(self._chat_columns and not (self.chat or self.detects_chat))
 
-    def in_form(self, chat: bool) -> Self:
-        """The task with its form settled as the model showed it."""
+    def with_chat(self, chat: bool) -> Self:
+        """The task with its format settled as the model showed it."""
         task = copy.copy(self)
-        task.chat, task.form_is_open = chat, False
+        task.chat, task.detects_chat = chat, False
         if chat:
             task._notes = [
                 *self._notes,
@@ -181,8 +186,8 @@ class Task(ABC):
         return task
 
     def trial(self, chat: bool) -> Self:
-        """The first examples in one form, to try a model on. They go without shots, which would teach it any form."""
-        task = self.in_form(chat)
+        """The first examples in one format, to try a model on. They go without shots, which would teach it any."""
+        task = self.with_chat(chat)
         task.shots, task.examples = [], self.examples[:TRIAL_EXAMPLES]
         return task
 
@@ -222,10 +227,10 @@ class Task(ABC):
             if scope not in self._scopes() and name in self.given and self.given[name] != _CHANGE_NOTHING.get(name)
         }
 
-    def _form(self, read: Examples, shots: Examples | None) -> tuple[bool, bool]:
+    def _prompt_format(self, read: Examples, shots: Examples | None) -> tuple[bool, bool]:
         """Whether the data or the options call for the chat template, and whether that is left to the model.
 
-        Alpaca rows are trained in either form. With a system message or a history they have no raw one.
+        Alpaca rows are trained in either format. With a system message or a history they have no raw one.
         """
         alpaca = read.parts["prompt"][:1] == ["instruction"]
         needs_chat = "images" if any(map(has_images, read.items)) else "messages" * self.has_messages

@@ -12,18 +12,18 @@ _LONG_ANSWER = (
 )
 
 
-def doubts(records: Sequence[Record], options: Any) -> list[str]:
+def diagnose(records: Sequence[Record], options: Any) -> list[str]:
     counts, total = Counter[str](), 0
     for record in records:
         for sample in samples_of(record):
-            counts.update(_doubts_on(sample, options))
+            counts.update(_diagnose_sample(sample, options))
             total += 1
     if 2 * counts[_LONG_ANSWER] <= total:
         del counts[_LONG_ANSWER]
     return [f"{count} of {total} outputs {what}" for what, count in counts.items()]
 
 
-def _doubts_on(sample: Record, options: Any) -> Iterator[str]:
+def _diagnose_sample(sample: Record, options: Any) -> Iterator[str]:
     if sample.get("loose"):
         if not sample["exact"]:
             yield "match only apart from case, punctuation or the form of a number, which loose_match alone counts."

@@ -15,15 +15,15 @@ from modeling.evaluation.tasks.encoding import Encoder, Span
 from modeling.evaluation.tasks.task import Encoded, Task, as_continuation
 
 FLUENT = math.log(0.25)
-"""A mean log-probability a token above this shows that the model writes such text in that form."""
+"""A mean log-probability a token above this shows that the model writes such text in that format."""
 FAMILIAR, CONFIDENT = math.log(0.025), math.log(0.5)
 _CLEAR_LEAD = 1 / 3
-"""The share of the examples by which one form must do better than the other."""
+"""The share of the examples by which one format must do better than the other."""
 _OPENING_TOKENS = 24
 
 
 class _Likelihood(NamedTuple):
-    """The log-probabilities of some reference answers in one form."""
+    """The log-probabilities of some reference answers in one format."""
 
     alone: Array
     ended: Array
@@ -36,7 +36,7 @@ class _Likelihood(NamedTuple):
 
 
 class _Outputs(NamedTuple):
-    """What the model generates for some examples in one form."""
+    """What the model generates for some examples in one format."""
 
     records: list[Record]
     ended: float
@@ -52,7 +52,7 @@ class _Outputs(NamedTuple):
 def prefers_chat(lm: LanguageModel, locked: LockedModel, task: Task) -> bool | None:
     """Decides by the first examples: by the likelihood of their answers, and where that is unclear by generating.
 
-    None for a model that shows no sign of knowing either form.
+    None for a model that shows no sign of knowing either format.
     """
     if not getattr(locked.prompts.tokenizer, "chat_template", None):
         return False
@@ -72,7 +72,7 @@ def prefers_chat(lm: LanguageModel, locked: LockedModel, task: Task) -> bool | N
         raw_fits, chat_fits = not chat_leads and as_raw.is_fluent, chat_leads and as_chat.is_fluent
     if not task.generates:
         return bool(likelihoods and chat_leads and as_chat.ended.sum() / as_chat.tokens > FAMILIAR)
-    # A model that reasons or explains first finds the bare answer unlikely in any form.
+    # A model that reasons or explains first finds the bare answer unlikely in any format.
     in_raw, in_chat = _outputs(raw, raw_batch), _outputs(chat, chat_batch)
     if abs(in_chat.right - in_raw.right) > _CLEAR_LEAD:
         return in_chat.right > in_raw.right

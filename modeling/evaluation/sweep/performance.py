@@ -1,0 +1,59 @@
+"""The memory and speed of a loaded model, on a task's own prompts."""
+
+import time
+from collections.abc import Sequence
+from contextlib import closing
+
+from modeling.api.language_model import LanguageModel, LockedModel, internals
+from modeling.arrays import Array
+from modeling.attention import EveryToken, OnePer
+from modeling.engine.request import Job
+from modeling.evaluation.tasks.encoding import Encoder
+from modeling.evaluation.tasks.task import Task
+from modeling.loading.weights import weight_bytes
+
+PROMPTS = (8, 64)
+"""The most requests at once, on a CPU and on an accelerator."""
+PROMPT_TOKENS = (1024, 32768)
+"""No further prompt is added once there are so many tokens."""
+NEW_TOKENS = (16, 128)
+
+
+def measure(lm: LanguageModel, task: Task) -> dict[str, float]:
+    """Every model decodes equally many tokens, so that a short answer does not count as speed."""
+    engine = internals(lm).engine
+    layout, on_accelerator = engine.layout, engine.device.type != "cpu"
+    with internals(lm).hold() as locked:
+        prompts, longest = (
+            list[Array](),
+            max(min(locked.prompts.context, layout.tokens) - NEW_TOKENS[on_accelerator], 1),
+        )
+        for item in Encoder(task, lm, locked).encode(enumerate(task.examples[: PROMPTS[on_accelerator]])):
+            if sum(map(len, prompts)) < PROMPT_TOKENS[on_accelerator]:
+                prompts.append(task.input_ids(item)[: None if task.has_images else longest])
+        _decode_rate(lm, locked, prompts, NEW_TOKENS[on_accelerator])  # It compiles kernels and captures CUDA graphs.
+        for _ in range(1 + on_accelerator):
+            lm.flush_cache()
+            start = time.perf_counter()
+            engine.run(Job(locked.requests(prompts, {"max_new_tokens": 1})))
+            prefill_seconds = time.perf_counter() - start
+        decode_rate = _decode_rate(lm, locked, prompts, NEW_TOKENS[on_accelerator])
+    return {
+        "weight_bytes": weight_bytes(engine.model, lm.dtype),
+        "cache_bytes_per_token": layout.bytes(EveryToken, OnePer) / (layout.tokens + layout.page_size),
+        "prefill_tokens_per_second": sum(map(len, prompts)) / prefill_seconds,
+        **({"decode_tokens_per_second": decode_rate} if decode_rate else {}),
+    }
+
+
+def _decode_rate(lm: LanguageModel, locked: LockedModel, prompts: Sequence[Array], new_tokens: int) -> float:
+    """Output tokens a second, from the step that has read the last prompt."""
+    before, requests = lm.stats, locked.requests(prompts, {"max_new_tokens": new_tokens, "ignore_eos": True})
+    unread, start = sum(request.prompt_length for request in requests), None
+    with closing(internals(lm).engine.steps(Job(requests))) as steps:
+        for _ in steps:
+            now = lm.stats
+            read = now.computed_tokens + now.reused_tokens - before.computed_tokens - before.reused_tokens
+            if start is None and read >= unread and now.generated_tokens > before.generated_tokens:
+                start = time.perf_counter(), now.generated_tokens
+    return (lm.stats.generated_tokens - start[1]) / (time.perf_counter() - start[0]) if start else 0.0
