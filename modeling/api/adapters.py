@@ -18,6 +18,7 @@ from modeling.engine.engine import Engine
 from modeling.engine.multimodal.inputs import image_encoder, vision_tower
 from modeling.errors import ModelingError, unknown
 from modeling.loading.generation import config_eos, stored_eos
+from modeling.loading.heads import ValueHead, read_value_head
 from modeling.loading.sentence_transformers import MODULES, EmbeddingRecipe, read_recipe
 from modeling.loading.source import Source
 from modeling.loading.targets import describe_unused
@@ -56,6 +57,7 @@ class _Entry:
     processor: Any = None
     """The folder's `StoredProcessor`, or the user's processor. None for an adapter that uses the base's."""
     recipe: EmbeddingRecipe | ModelingError | None = None
+    value_head: ValueHead | None = None
 
 
 def _recipe(source: Source | None) -> EmbeddingRecipe | ModelingError | None:
@@ -77,7 +79,7 @@ class NamedAdapters:
         """The options that the model was loaded with."""
         eos = config_eos(engine.model.config, tokenizer)
         base = _Entry(0, engine.model.vocab_size, tokenizer, eos, processor=self.stored_processor(source))
-        base.recipe = _recipe(source)
+        base.recipe, base.value_head = _recipe(source), read_value_head(source, engine.model)
         self._entries: dict[str | None, _Entry] = {None: base}
         self.active: str | None = None
         self.gate = ChangeGate()
@@ -126,6 +128,15 @@ class NamedAdapters:
 
     def set_base_eos(self, eos: tuple[int, ...]) -> None:
         self._entries[None].eos = eos
+
+    def value_heads(self) -> dict[int, ValueHead | None]:
+        """By slot: that of the adapter's folder, or else of the base's."""
+        return {
+            entry.slot: entry.value_head or self._entries[None].value_head for entry in list(self._entries.values())
+        }
+
+    def set_base_value_head(self, value_head: ValueHead | None) -> None:
+        self._entries[None].value_head = value_head
 
     def one(self, adapter: AdapterChoice = ACTIVE) -> PromptEncoder:
         if isinstance(adapter, list | tuple):
@@ -183,11 +194,12 @@ class NamedAdapters:
             with engine.fail_together("load_adapter"):
                 tensors = place_adapter(engine.model, files.config, files.tensors, vision_tower(engine))
                 processor = self.stored_processor(files.source) if own_tokenizer else None
-                tokenizer = self._adapter_tokenizer(files.source) if own_tokenizer and files.source else None
+                needs_tokenizer = own_tokenizer or tensors.classifier is not None
+                stored = load_tokenizer(files.source, engine.model.config) if needs_tokenizer and files.source else None
+                tokenizer = self._adapter_tokenizer(files.source, stored) if own_tokenizer and files.source else None
+                tensors.pad_token_id = getattr(stored, "pad_token_id", None)  # TRL gives a classifier this padding.
+                value_head = read_value_head(files.source, engine.model)
                 eos, recipe = (*self._entries[None].eos, *stored_eos(files.source)), _recipe(files.source)
-                if tensors.classifier is not None and files.source:  # TRL gives the model its tokenizer's padding.
-                    trained_with = load_tokenizer(files.source, engine.model.config)
-                    tensors.pad_token_id = getattr(trained_with, "pad_token_id", None)
                 size = merged_bytes(engine.model, tensors) if checks.flag("merge", merge) else 0
                 if size and size > engine.device.free_memory():
                     raise ModelingError(
@@ -205,7 +217,9 @@ class NamedAdapters:
             )
             old = self._entries.get(name)
             slot = engine.add_adapter(adapter)
-            self._entries[name] = _Entry(slot, tensors.vocabulary, tokenizer, eos, description, processor, recipe)
+            self._entries[name] = _Entry(
+                slot, tensors.vocabulary, tokenizer, eos, description, processor, recipe, value_head
+            )
             self.active = name
             if old:
                 engine.remove_adapter(old.slot)
@@ -217,12 +231,13 @@ class NamedAdapters:
         with engine.exclusive(), torch.inference_mode(False):
             with engine.fail_together("load_adapter"):
                 tensors = place_adapter(engine.model, files.config, files.tensors, tower)
-                base.tokenizer = self._adapter_tokenizer(files.source) or base.tokenizer
+                stored = load_tokenizer(files.source, engine.model.config)
+                base.tokenizer = self._adapter_tokenizer(files.source, stored) or base.tokenizer
+                base.value_head = read_value_head(files.source, engine.model) or base.value_head
                 base.processor = self.stored_processor(files.source) or base.processor
                 base.eos, base.vocabulary = (*base.eos, *stored_eos(files.source)), tensors.vocabulary
             merge_into(engine.model, tower, tensors, str(files.source))
-            if engine.runner.sampler.grow_vocabulary(tensors.vocabulary):
-                engine.runner.forget_graphs(None)
+            engine.grow_vocabulary(tensors.vocabulary)
             engine.notice_weights(changed=True)
 
     def unload(self, name: str) -> None:
@@ -234,10 +249,10 @@ class NamedAdapters:
             del self._entries[name]
             self._engine.remove_adapter(slot)
 
-    def _adapter_tokenizer(self, source: Source) -> Any:
-        """The tokenizer of an adapter's folder, or None where the base's does the same."""
+    def _adapter_tokenizer(self, source: Source, tokenizer: Any) -> Any:
+        """What an adapter tokenises with, given its folder's `tokenizer`. None where the base's does the same."""
         base = self._entries[None].tokenizer
-        if (tokenizer := load_tokenizer(source, self._engine.model.config)) is None:
+        if tokenizer is None:
             tokenizer = with_chat_files(base, source)
         elif not tokenizer.chat_template and base is not None:
             tokenizer.chat_template = base.chat_template

@@ -1,7 +1,7 @@
 """Reward models and classifiers: a logit for each label, from one token's final hidden state."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from modeling.engine.multimodal.prompt import find_images
 from modeling.engine.request import Call, Job, Request
 from modeling.engine.scheduling.scheduler import not_finite
 from modeling.errors import ModelingError
-from modeling.loading.heads import is_classifier
+from modeling.loading.heads import ValueHead, is_classifier
 
 
 def _up_to_pooled_token(encoder: PromptEncoder, given: Any, what: str, pad: int | None) -> Array:
@@ -35,31 +35,45 @@ def adapter_classifier(engine: Engine, slot: int) -> Tensor | None:
     return adapter.tensors.classifier if adapter else None
 
 
-def _pad_token_id(engine: Engine, slot: int) -> int | None:
-    adapter = engine.runner.adapters.loaded.get(slot)
-    trained_with = adapter.tensors.pad_token_id if adapter else None
-    return getattr(engine.model.config, "pad_token_id", None) if trained_with is None else trained_with
+class _Head(NamedTuple):
+    labels: int
+    logits: Callable[[Tensor], Tensor]
+    """From final hidden states."""
+    pad_token_id: int | None
+    """What is passed over at the end of an input."""
 
 
-def _head(engine: Engine, slot: int) -> tuple[int, Callable[[Tensor], Tensor]]:
-    """The number of labels, and the function from hidden states to their logits."""
+def _head(engine: Engine, slot: int, value_head: ValueHead | None) -> _Head:
+    config = engine.model.config
+    pad = getattr(config, "pad_token_id", None)
     if (weight := adapter_classifier(engine, slot)) is not None:
-        return len(weight), lambda hidden: F.linear(hidden.float(), weight)
-    if not is_classifier(engine.model.config):
+        trained_with = engine.runner.adapters.loaded[slot].tensors.pad_token_id
+        pad = pad if trained_with is None else trained_with
+        return _Head(len(weight), lambda hidden: F.linear(hidden.float(), weight), pad)
+    if is_classifier(config):
+        return _Head(config.num_labels, lambda hidden: engine.model.get_submodule("score")(hidden).float(), pad)
+    if value_head is None:
         raise ModelingError(
-            "classify needs a ...ForSequenceClassification checkpoint, or an adapter with task_type SEQ_CLS."
+            "classify needs a ...ForSequenceClassification checkpoint, an adapter with task_type SEQ_CLS, or a "
+            "value_head.safetensors."
         )
-    return engine.model.config.num_labels, lambda hidden: engine.model.get_submodule("score")(hidden).float()
+    return _Head(1, lambda hidden: F.linear(hidden.float(), value_head.weight, value_head.bias), None)
 
 
-def classify(engine: Engine, encoders: Sequence[PromptEncoder], inputs: Sequence[Any]) -> Call[Tensor]:
-    heads = {encoder.adapter: _head(engine, encoder.adapter) for encoder in encoders}
-    labels, *other_counts = {count for count, _ in heads.values()} or {engine.model.config.num_labels}
+def classify(
+    engine: Engine,
+    encoders: Sequence[PromptEncoder],
+    inputs: Sequence[Any],
+    value_heads: Mapping[int, ValueHead | None],
+) -> Call[Tensor]:
+    """`value_heads` are by adapter slot."""
+    heads = {slot: _head(engine, slot, value_heads.get(slot)) for slot in {encoder.adapter for encoder in encoders}}
+    labels, *other_counts = {head.labels for head in heads.values()} or {engine.model.config.num_labels}
     if other_counts:
         raise ModelingError(
             f"The adapters of one call must have as many labels each, not {labels} and {other_counts[0]}."
         )
-    pads = [_pad_token_id(engine, encoder.adapter) for encoder in encoders]
+    pads = [heads[encoder.adapter].pad_token_id for encoder in encoders]
     encoded = [_up_to_pooled_token(encoders[i], given, f"input {i}", pads[i]) for i, given in enumerate(inputs)]
     # Inputs with the same start go side by side, so that it is still cached when the next one needs it.
     order = np.array(sorted(range(len(inputs)), key=lambda i: (encoders[i].adapter, encoded[i].tobytes())), np.int64)
@@ -75,7 +89,7 @@ def classify(engine: Engine, encoders: Sequence[PromptEncoder], inputs: Sequence
     logits = torch.empty(len(inputs), labels, dtype=torch.float32, device=engine.device.torch)
 
     def on_hidden_states(hidden: Tensor, output_indices: Array) -> None:  # Each call is for one adapter.
-        logits[upload(order[output_indices], logits.device)] = heads[requests[output_indices[0]].adapter][1](hidden)
+        logits[upload(order[output_indices], logits.device)] = heads[requests[output_indices[0]].adapter].logits(hidden)
 
     yield Job(requests, on_hidden_states)
     if not logits.isfinite().all():

@@ -42,7 +42,7 @@ from modeling.errors import ModelingError, cannot_pickle, unknown
 from modeling.interrupts import interruptible
 from modeling.layers import CausalLM
 from modeling.loading.generation import token_ids
-from modeling.loading.heads import is_classifier
+from modeling.loading.heads import is_classifier, read_value_head
 from modeling.loading.quantised.formats import format_of
 from modeling.loading.source import Source
 from modeling.loading.targets import describe_unused
@@ -408,9 +408,12 @@ class LanguageModel(ModuleMethods):
                     )
                 weights = self._adapters.locate(folder_or_mapping, revision, subfolder)
                 update = Update(engine.model, weights, vision_tower(engine))
+                value_head = read_value_head(weights, engine.model)
             try:
                 engine.overwrite_weights(update.apply, weights.keys() if isinstance(weights, Mapping) else None)
                 engine.memory.missing_weights &= update.untouched
+                if value_head or isinstance(weights, Source):
+                    self._adapters.set_base_value_head(value_head)
             finally:
                 self._updated = [f"weights: updated from {weights if isinstance(weights, Source) else 'memory'}"]
                 self._updated += [describe_unused(update.unused)] if update.unused else []
@@ -518,7 +521,11 @@ class LanguageModel(ModuleMethods):
 
     def _classify(self, inputs: Any, adapter: AdapterChoice) -> Call[torch.Tensor]:
         inputs = as_list(inputs, "inputs")
-        return (yield from classify(self._engine, self._adapters.each(adapter, len(inputs)), inputs))
+        return (
+            yield from classify(
+                self._engine, self._adapters.each(adapter, len(inputs)), inputs, self._adapters.value_heads()
+            )
+        )
 
     def _encoders(self, adapter: AdapterChoice, count: int) -> list[PromptEncoder]:
         """The prompt encoders of `count` requests that need the logits of tokens."""

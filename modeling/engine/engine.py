@@ -196,11 +196,16 @@ class Engine:
             else:
                 self.notice_weights()
 
+    def grow_vocabulary(self, size: int) -> None:
+        """Make room for tokens below `size`. Call it under `exclusive`."""
+        if self.runner.sampler.grow_vocabulary(size):
+            self.flush()
+            self.runner.forget_graphs(None)
+
     def add_adapter(self, adapter: Adapter) -> int:
         """Returns the adapter's slot. Call it under `exclusive`."""
-        if stale := self.runner.sampler.grow_vocabulary(adapter.tensors.vocabulary):
-            self.flush()
-        self.runner.forget_graphs(None if stale else {MIXED})
+        self.grow_vocabulary(adapter.tensors.vocabulary)
+        self.runner.forget_graphs({MIXED})
         return self.runner.adapters.put(adapter)
 
     def remove_adapter(self, slot: int) -> None:

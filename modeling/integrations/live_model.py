@@ -15,7 +15,8 @@ from modeling.errors import ModelingError
 from modeling.loading.quantised.formats import format_of
 from modeling.loading.source import Source
 from modeling.lora.base import as_base
-from modeling.lora.provenance import Provenance, quantisation_name, sample, update_norm
+from modeling.lora.provenance import Provenance, sample, update_norm
+from modeling.lora.qlora import quantisation_name
 from modeling.options.loading import LoadOptions
 
 _ADAPTER_NAME = re.compile(r"\.(?:lora_\w+|modules_to_save|trainable_tokens_\w+)\.([^.]+)")
@@ -148,7 +149,7 @@ def _rounding(model: Any) -> dict[str, Any] | None:
 
 def _packs_like_ours(model: Any) -> bool:
     """Whether `quantize="nf4"` can hold the trainer's weights exactly. Otherwise the copy holds them unpacked."""
-    if _quantisation(model) != "nf4" or model.config.model_type not in registry.models.entries:
+    if _quantisation(model) not in ("nf4", "nf4_double") or model.config.model_type not in registry.models.entries:
         return False
     head = model.get_output_embeddings()
     weights = [(module, weight) for _, module, weight in _frozen_parameters(model) if isinstance(module, nn.Linear)]

@@ -36,17 +36,26 @@ def _check(routing: Routing, experts: int) -> None:
 
 
 class Router(nn.Module):
-    """Chooses and weights each token's experts. With `correction_bias`, a stored bias sways only the choice."""
+    """Chooses and weights each token's experts. With `correction_bias`, a stored bias sways only the choice.
+
+    With a `dtype`, the weight is held in that and not in the model's.
+    """
 
     route = KernelOp(route)
 
     def __init__(
-        self, hidden: int, experts: int, routing: Routing, bias: bool = False, correction_bias: bool = False
+        self,
+        hidden: int,
+        experts: int,
+        routing: Routing,
+        bias: bool = False,
+        correction_bias: bool = False,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         _check(routing, experts)
         self.routing = routing
-        self.weight = parameter(experts, hidden)
+        self.weight = parameter(experts, hidden, dtype=dtype)
         self.bias = parameter(experts) if bias else None
         self.e_score_correction_bias = buffer(experts, dtype=torch.float32) if correction_bias else None
         self.quantiser: nn.Module | None = None

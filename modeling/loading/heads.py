@@ -1,9 +1,42 @@
-"""Sequence classifiers and reward models, which have the head `score` in place of the LM head."""
+"""Sequence classifiers and reward models, with the head `score` in place of the LM head, or a value head too."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
 
 from modeling import checks
+from modeling.errors import ModelingError
 from modeling.layers import CausalLM, Head
+from modeling.loading.source import Source
+from modeling.loading.weight_files import read_weight_file
+
+_VALUE_HEAD_FILES = ("value_head.safetensors", "value_head.bin")
+_VALUE_HEAD_NAMES = ("v_head.summary.weight", "v_head.summary.bias")
+
+
+class ValueHead(NamedTuple):
+    """LLaMA-Factory's reward head, which scores an input's last token, even if that is the padding token."""
+
+    weight: Tensor
+    bias: Tensor
+
+
+def read_value_head(weights: Source | Mapping[str, Any] | None, model: CausalLM) -> ValueHead | None:
+    """The value head of a folder or a state dict, in float32 on the model's device, if there is one."""
+    if isinstance(weights, Source) and (file := next((file for file in _VALUE_HEAD_FILES if file in weights), None)):
+        origin = str(weights.fetch(file))
+        tensors: Mapping[str, Any] = {stored.name: stored.tensor for stored in read_weight_file(weights.fetch(file))}
+    elif isinstance(weights, Mapping) and all(name in weights for name in _VALUE_HEAD_NAMES):
+        origin, tensors = "The mapping", weights
+    else:
+        return None
+    shapes = [list(tensors[name].shape) for name in _VALUE_HEAD_NAMES if name in tensors]
+    if shapes != (wanted := [[1, model.config.hidden_size], [1]]):
+        raise ModelingError(f"{origin} must hold {' and '.join(_VALUE_HEAD_NAMES)} of shapes {wanted}, not {shapes}.")
+    device = next(model.parameters()).device
+    return ValueHead(*(tensors[name].detach().to(device, torch.float32, copy=True) for name in _VALUE_HEAD_NAMES))
 
 
 class ClassifierHead(Head):

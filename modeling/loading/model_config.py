@@ -19,7 +19,10 @@ from modeling.user_files import read_json
 
 
 def _declared(raw: Mapping[str, Any], source: Source | None) -> Mapping[str, Any]:
-    """`raw` with its `quantization_config`, which ModelOpt and early compressed-tensors put elsewhere."""
+    """`raw` with `is_chatglm2`, and the `quantization_config` that ModelOpt and early compressed-tensors move."""
+    if source and raw.get("model_type") == "chatglm" and "tokenization_chatglm.py" in source:
+        code = source.fetch("tokenization_chatglm.py").read_bytes()  # Its config.json equals that of ChatGLM3.
+        raw = {**raw, "is_chatglm2": b"[Round {}]" in code and b"<|user|>" not in code}
     if raw.get("compression_config") and not raw.get("quantization_config"):
         raw = {**raw, "quantization_config": raw["compression_config"]}
     return with_modelopt_declaration(raw, source) if source else raw

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from modeling.errors import ModelingError
+from modeling.kernels.reference.packed import PackedWeight
 from modeling.layers import CausalLM, Drop, Rename, Transpose
 from modeling.layers.weights import Packed, Rules
 from modeling.loading.heads import is_classifier
+from modeling.loading.quantised.double_quantisation import with_rounded_scales
 from modeling.loading.weight_files import Stored
 from modeling.parallel.shards import Shard, shards_of
 
@@ -106,10 +108,29 @@ class Targets:
         classifies = "Classification" in str(getattr(self.model.config, "architectures", None))
         return TRAINING_ONLY.search(name) is not None and not (classifies and name.startswith(("score", "classifier")))
 
+    def _with_rounded_scales(self, stored: Stored) -> Stored:
+        """bitsandbytes rounds the scales of a whole matrix together, so this comes before it is split or sharded."""
+        if self.is_stored_transposed(stored.name):
+            return stored._replace(tensor=with_rounded_scales(stored.tensor.T).T)
+        return stored._replace(tensor=with_rounded_scales(stored.tensor))
+
+    def _is_double_quantised(self, name: str) -> bool:
+        held = self.model.get_parameter(self.by_name[name].parameter) if name in self.by_name else None
+        return isinstance(held, PackedWeight) and held.scheme.double_quantised
+
+    def is_stored_transposed(self, name: str) -> bool:
+        """Whether a checkpoint holds the weight `name` as [..., in, out], as for GPT-2 and the experts of gpt-oss."""
+        rules = tuple(rule for rule in self.model.weight_rules if isinstance(rule, Drop | Rename | Transpose))
+        probe = Stored("", name, torch.empty(1, 2, 4, device="meta"))
+        return any(tensor.shape == (1, 4, 2) for tensor in self.translate(probe, rules).values())
+
     def place(self, stored: Stored) -> Iterator[tuple[str, Tensor]]:
         """The names and values that a stored tensor fills, with shape and dtype checked."""
         where = f"{stored.origin}: the tensor {stored.name}"
-        for name, tensor in self.translate(stored).items():
+        tensors = self.translate(stored)
+        if not stored.tensor.is_meta and any(map(self._is_double_quantised, tensors)):
+            tensors = self.translate(self._with_rounded_scales(stored))
+        for name, tensor in tensors.items():
             if name not in self.by_name:
                 raise ModelingError(f"{where} has no place in the model that the config describes.")
             target = self.by_name[name]

@@ -100,7 +100,7 @@ def quantised_as_trained(adapter: Source, provenance: Provenance, base: Base, op
         return plain
     if provenance.rounding and not base.merged:
         return plain._replace(quantize=provenance.quantize, rounding=provenance.rounding)
-    if provenance.quantize in (None, "nf4", "int8"):
+    if provenance.quantize in (None, "nf4", "nf4_double", "int8"):
         return plain._replace(quantize=provenance.quantize)
     if options.base is None:
         raise ModelingError(

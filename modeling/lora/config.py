@@ -7,12 +7,13 @@ from typing import Any
 
 from modeling import checks
 from modeling.errors import ModelingError
+from modeling.lora import unsloth
 
 _IMPLEMENTED = {
     *("peft_type", "task_type", "r", "lora_alpha", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save", "bias"),
     *("lora_bias", "trainable_token_indices", "init_lora_weights", "ensure_weight_tying"),
-    *("base_model_name_or_path", "revision", "target_parameters"),
+    *("base_model_name_or_path", "revision", "target_parameters", *unsloth.LAYOUT_KEYS),
 }
 # These matter only in training, or only beside another setting that is refused.
 _HARMLESS = {
@@ -76,6 +77,10 @@ class AdapterConfig:
 
     def targets_parameter(self, name: str) -> bool:
         return _selects(self.parameters, name)
+
+    def groups_by_expert(self, name: str) -> bool:
+        """Whether the stacked weight's lora_B has each expert's columns side by side."""
+        return unsloth.groups_by_expert(self._raw, name.rpartition(".")[2], self.origin)
 
     def rank(self, module: str) -> int:
         return int(next((value for pattern, value in self._ranks if pattern.match(module)), self._rank))

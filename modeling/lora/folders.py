@@ -8,8 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from modeling.errors import ModelingError
-from modeling.loading.source import Source
+from modeling.loading.source import Source, trainer_checkpoints
 from modeling.loading.tokenizers.tokenizer import has_tokenizer
 from modeling.loading.weight_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, FORMATS, find_weight_files, read_weight_file
 from modeling.lora.files import MLX_WEIGHTS, open_adapter, read_config
@@ -21,7 +23,7 @@ AS_ADAPTER = object()
 """For a caller that asks for a folder's adapter, whatever lies beside it."""
 _VALUE_HEAD = re.compile(r"(^|\.)(v_head|value_head)\.")
 _NOT_TRAINED = re.compile(
-    r"ref|reference|pissa_init|(last-)?checkpoint(-\d+)?|last|best|(global_step|epoch|step)_\d+|\..*"
+    r"ref|reference|pissa_(init|backup)|initial_model|(last-)?checkpoint(-\d+)?|last|best|(global_step|epoch|step)_\d+|\..*"
 )
 """Subfolders whose adapter is not the one that their parent stands for."""
 
@@ -48,23 +50,46 @@ class FilteredSource(Source):
         return self._adapter.fetch(file) if self._adapter and file in _ADAPTER_FILES else super().fetch(file)
 
 
+class _EarlierMlxAdapter(FilteredSource):
+    """mlx-lm's folder, with one of its numbered files in place of the last adapter."""
+
+    def __init__(self, folder: Source, file: str) -> None:
+        super().__init__(folder, (name for name in folder.files if name.endswith(f"_{MLX_WEIGHTS}")))
+        self._file = file
+
+    def fetch(self, file: str) -> Path:
+        return self._whole.fetch(self._file if file == MLX_WEIGHTS else file)
+
+
+def run_checkpoints(folder: Path) -> list[tuple[str, int, Source]]:
+    """The names, steps and files of the checkpoints in a trainer's output folder, in order."""
+    if folders := trainer_checkpoints(folder):
+        return [(path.name, step, Source(path)) for step, path in folders]
+    run = Source(folder)
+    matches = filter(None, (re.fullmatch(rf"(\d+)_{MLX_WEIGHTS}", file) for file in sorted(run.files)))
+    return [(f"iter-{int(match[1])}", int(match[1]), _EarlierMlxAdapter(run, match[0])) for match in matches]
+
+
 def has_full_weights(source: Source) -> bool:
     return any(file in source for file in _FULL_FILES)
 
 
 def has_weights(source: Source) -> bool:
-    return has_full_weights(source) or any(file in source for file in (*ADAPTER_WEIGHTS, MLX_WEIGHTS))
+    return has_full_weights(source) or _has_adapter_weights(source)
+
+
+def _has_adapter_weights(source: Source) -> bool:
+    return any(file in source for file in (*ADAPTER_WEIGHTS, MLX_WEIGHTS))
 
 
 def trained_files(source: Source, hub: Mapping[str, Any], base: Any = None) -> Source:
     """`source` as one model or one adapter. `base` is the option of that name, or `AS_ADAPTER`."""
     if ADAPTER_CONFIG in source:
-        if "pissa_converted" in source.subfolders_with(ADAPTER_CONFIG):  # LLaMA-Factory's plain form of the adapter.
-            return _adapter_view(source, source.below("pissa_converted"))
-        if others := _named_adapters(source):
-            warnings.warn(
-                f'{source} stands for its adapter "default", not for {", ".join(others)} below it.', stacklevel=3
-            )
+        if has_full_weights(source) and not _has_adapter_weights(source):  # axolotl's ReLoRA ends so.
+            return full_weights(source)
+        _refuse_relora(source)
+        if below := _plain_lora(source) or (base is not AS_ADAPTER and _trained_instead_of_default(source)):
+            return _adapter_view(source, below)
         return _one_of_both(source, hub, base) if has_full_weights(source) else source
     if "lora_adapter" in source.subfolders_with(ADAPTER_CONFIG):  # verl, whose full weights are still the base's.
         has_config = "huggingface" in source.subfolders_with("config.json")
@@ -74,15 +99,71 @@ def trained_files(source: Source, hub: Mapping[str, Any], base: Any = None) -> S
     if source.local and (source.folder / "actor").is_dir():
         return trained_files(source.below("actor"), hub, base)
     if "huggingface" in source.subfolders_with("config.json") and has_weights(inner := source.below("huggingface")):
-        return inner
+        # Under LoRA, verl itself writes peft's whole state there. Only its merger makes a model of that.
+        is_peft_state = "lora_train_meta.json" in source and not inner.subfolders_with(ADAPTER_CONFIG)
+        if not is_peft_state:
+            return trained_files(inner, hub, base)
     if any(file.startswith("model_world_size_") for file in source.files):
-        raise ModelingError(f"{source} holds verl's shards. Join them first: python -m verl.model_merger merge")
+        raise ModelingError(
+            f"{source} holds verl's shards. Join them first: python -m verl.model_merger merge --backend fsdp "
+            f"--local_dir {source} --target_dir {source}/huggingface"
+        )
     named = _named_adapters(source)
     if len(named) > 1:
         raise ModelingError(f"{source} holds the adapters {', '.join(named)}. Name the folder of one.")
     if named:  # peft saves an adapter that is not called "default" in a subfolder, and the Trainer its tokenizer above.
         return _adapter_view(source, source.below(named[0])) if has_tokenizer(source) else source.below(named[0])
     return source
+
+
+def _refuse_relora(source: Source) -> None:
+    """At each restart axolotl merges the adapter into the base. Only two subfolders of checkpoints show it."""
+    checkpoints = [path for _, path in _checkpoints_beside(source)]
+    for path in checkpoints[: checkpoints.index(source.folder) + 1] if checkpoints else ():
+        if (path / "relora").is_dir() or (path / "adapter" / ADAPTER_CONFIG).is_file():
+            raise ModelingError(
+                f"{source} is from ReLoRA, which merges earlier adapters into the base, so its adapter alone may not "
+                f"be the trained model. Load the final model, in {source.folder.parent}."
+            )
+
+
+def _checkpoints_beside(source: Source) -> list[tuple[int, Path]]:
+    """If `source` is a checkpoint of a Trainer, all those of its run."""
+    is_checkpoint = source.local and re.fullmatch(r"checkpoint-\d+", source.folder.name)
+    return trainer_checkpoints(source.folder.parent) if is_checkpoint else []
+
+
+def _plain_lora(source: Source) -> Source | None:
+    """The copy of a PiSSA or OLoRA adapter that LLaMA-Factory or ms-swift has converted, to fit the unchanged base."""
+    if "pissa_converted" in source.subfolders_with(ADAPTER_CONFIG):
+        return source.below("pissa_converted")
+    return (
+        source.below("converted/default") if (source.folder / "converted/default" / ADAPTER_CONFIG).is_file() else None
+    )
+
+
+def _trained_instead_of_default(source: Source) -> Source | None:
+    """A Trainer saves all adapters, each but "default" in a subfolder. The trained one is that which changes."""
+    if not (names := _named_adapters(source)):
+        return None
+    run = _checkpoints_beside(source) or (trainer_checkpoints(source.folder) if source.local else [])
+    names_in_run = [name for name in names if all((path / name / ADAPTER_CONFIG).is_file() for _, path in run)]
+    if not run or not names_in_run:  # These were put there by hand. peft, too, loads the folder's own.
+        warnings.warn(f'{source} stands for its adapter "default", not for {", ".join(names)} below it.', stacklevel=4)
+        return None
+    others = [Source(path) for _, path in (run[0], run[-1]) if path != source.folder]
+    changed = [name for name in (".", *names_in_run) if any(_differ(source.below(name), o.below(name)) for o in others)]
+    if len(changed) != 1:
+        raise ModelingError(
+            f'{source} holds the adapters "default" and {", ".join(names_in_run)}, and its run does not show that just '
+            'one was trained. Name the subfolder of one, or for "default", pass this folder to load_adapter.'
+        )
+    return None if changed == ["."] else source.below(changed[0])
+
+
+def _differ(first: Source, second: Source) -> bool:
+    before = {stored.name: stored.tensor for stored in open_adapter(first).tensors}
+    return not all(s.name in before and torch.equal(before[s.name], s.tensor) for s in open_adapter(second).tensors)
 
 
 def _named_adapters(source: Source) -> list[str]:

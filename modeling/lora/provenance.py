@@ -17,6 +17,7 @@ from modeling.loading.weight_files import ADAPTER_CONFIG, Stored, find_weight_fi
 from modeling.lora.factors import Factors
 from modeling.lora.files import AdapterFiles, open_adapter
 from modeling.lora.names import role_of, unwrapped, weight_name
+from modeling.lora.qlora import recorded_quantisation
 
 PROVENANCE_FILE, VERSION = "modeling_base.json", 1
 _ROWS, _COLUMNS = 2, 8
@@ -105,33 +106,15 @@ def read_provenance(source: Source) -> Provenance:
 
 
 def _from_other_trainers(source: Source) -> Provenance:
-    """ms-swift saves its arguments with each checkpoint, and axolotl the loaded model's config above them."""
+    """ms-swift and torchtune name the base of full weights too."""
+    base = quantize = None
     with suppress(ModelingError):
         if "args.json" in source and "quant_bits" in (arguments := source.json("args.json")):
-            is_bnb = arguments.get("quant_method") == "bnb"
-            quantize = {4: arguments.get("bnb_4bit_quant_type") or "nf4", 8: "int8"}.get(
-                arguments.get("quant_bits") or 0
-            )
-            return Provenance(arguments.get("model_dir") or arguments.get("model"), quantize if is_bnb else None)
-        if ADAPTER_CONFIG not in source:  # torchtune names the base of its full weights.
-            has_id = "original_repo_id.json" in source
-            return Provenance(source.json("original_repo_id.json").get("repo_id") if has_id else None)
-        is_checkpoint = source.local and source.folder.name.startswith("checkpoint-")
-        folder = Source(source.folder.parent) if is_checkpoint and "config.json" not in source else source
-        if ADAPTER_CONFIG in folder and "config.json" in folder:
-            return Provenance(quantize=quantisation_name(folder.json("config.json").get("quantization_config")))
-    return Provenance()
-
-
-def quantisation_name(config: Any) -> str | None:
-    """Our name for the format of a `quantization_config`, or else its own."""
-    config = config.to_dict() if hasattr(config, "to_dict") else config
-    if not isinstance(config, Mapping):
-        return None
-    if config.get("load_in_4bit"):
-        return str(config.get("bnb_4bit_quant_type") or "fp4")
-    method = config.get("quant_method")
-    return "int8" if config.get("load_in_8bit") else str(getattr(method, "value", method))
+            base = arguments.get("model_dir") or arguments.get("model")
+        elif "original_repo_id.json" in source and ADAPTER_CONFIG not in source:
+            base = source.json("original_repo_id.json").get("repo_id")
+        quantize = recorded_quantisation(source) if ADAPTER_CONFIG in source else None
+    return Provenance(base, quantize)
 
 
 def continues(later: AdapterFiles, earlier: AdapterFiles) -> bool:

@@ -220,9 +220,10 @@ class _TensorMatcher:
         for key, name in self._targeted_stacks(module).items():
             target = self._target(name, any_tensor)
             (count, outputs, inputs), rank = self._shape(target), self.config.rank(key)
-            shapes = (down.tensor.shape, up.tensor.shape)
+            is_split = self.config.groups_by_expert(key) and up.tensor.shape[1:] == (count, rank)  # Newer Unsloth's.
+            shapes = (down.tensor.shape, up.tensor.flatten(1).shape if is_split else up.tensor.shape)
             fits = shapes == ((count * rank, inputs), (outputs, rank * count))
-            may_be_swapped = self.config.keeps_expert_axes and not self._is_stored_transposed(key)
+            may_be_swapped = self.config.keeps_expert_axes and not self.targets.is_stored_transposed(key)
             swapped = may_be_swapped and shapes == ((count * rank, outputs), (inputs, rank * count))
             if fits or swapped:
                 break
@@ -234,18 +235,15 @@ class _TensorMatcher:
         if name in self._covered:
             raise ModelingError(f"{any_tensor.origin} holds the factors of {key} twice.")
         downs = self._copy(down, down.tensor).view(count, rank, -1)
-        ups = self._copy(up, up.tensor).view(-1, rank, count).permute(2, 0, 1)
+        ups = self._copy(up, up.tensor)
+        ups = ups.view(-1, count, rank) if self.config.groups_by_expert(key) else ups.view(-1, rank, count).mT
+        ups = ups.transpose(0, 1)
         downs, ups = (ups.mT, downs.mT) if swapped else (downs, ups)
         ups = self.targets.translate(Stored(up.origin, key, ups), self._rules)[name]
         if target.shard:
             downs, ups = (downs, target.take(ups)) if target.shard.axis == 1 else (target.take(downs), ups)
         self.placed.factors.append(Factors(target, downs, ups, self.config.scale(key), None, None))
         self._covered.add(name)
-
-    def _is_stored_transposed(self, key: str) -> bool:
-        """Whether transformers holds the stacked weight `key` as [experts, in, out], as in gpt-oss."""
-        probe = Stored("", key, torch.empty(1, 2, 4, device="meta"))
-        return any(tensor.shape == (1, 4, 2) for tensor in self.targets.translate(probe).values())
 
     def _tokens(self, module: str, stored: Stored) -> None:
         rows = self.config.trained_tokens(module)

@@ -10,6 +10,11 @@ from modeling.layers import GatedMLP, LayerNorm, Regroup, RMSNorm, SelfAttention
 from modeling.models import llama
 
 
+def is_chatglm2(config: Any) -> bool:
+    """The loader tells it from the folder's tokenizer code. Where that is missing, only the name is left."""
+    return bool(getattr(config, "is_chatglm2", "chatglm2" in config.name_or_path.lower()))
+
+
 class PostNormBlock(llama.Block):
     """Each residual is taken from the norm's output."""
 
@@ -65,7 +70,7 @@ class Model(llama.Model):
         return self.new_norm(config) if config.post_layer_norm else nn.Identity()
 
     def attention(self, config: Any, index: int) -> nn.Module:
-        if config.rope_ratio != 1 and "chatglm2" in config.name_or_path.lower():
+        if config.rope_ratio != 1 and is_chatglm2(config):
             raise ModelingError("rope_ratio is not implemented for ChatGLM2, where it has another meaning.")
         heads, head_dim, bias = config.num_attention_heads, config.kv_channels, config.add_bias_linear
         kv_heads = config.multi_query_group_num if config.multi_query_attention else heads

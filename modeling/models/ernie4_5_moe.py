@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from modeling.layers import Convert, Drop, Experts, GatedMLP, MixtureOfExperts, Rename, Router, Routing, SelfAttention
@@ -27,7 +28,7 @@ class Model(llama.Model):
         hidden, count, width = config.hidden_size, config.moe_num_experts, config.moe_intermediate_size
         shared = config.moe_num_shared_experts
         return MixtureOfExperts(
-            Router(hidden, count, Routing(config.moe_k, norm_order=1), correction_bias=True),
+            Router(hidden, count, Routing(config.moe_k, norm_order=1), correction_bias=True, dtype=torch.float32),
             Experts(count, hidden, width, config.hidden_act),
             GatedMLP(hidden, shared * width, config.hidden_act) if shared else None,
         )

@@ -49,14 +49,14 @@ def _quantize(config: Any) -> str:
     settings = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(settings, Mapping):
         return str(config)
-    wanted = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": False}
-    for key, value in (wanted | {"llm_int8_skip_modules": False}).items():
+    wanted = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "llm_int8_skip_modules": False}
+    for key, value in wanted.items():
         if (settings.get(key) or False) != value:
             raise ModelingError(
-                f"quantization_config with {key}={settings.get(key)!r:.60} is not implemented, only bitsandbytes' NF4 "
-                "without double quantisation. Use quantize=, or load a checkpoint that was saved quantised."
+                f"quantization_config with {key}={settings.get(key)!r:.60} is not implemented, only bitsandbytes' NF4. "
+                "Use quantize=, or load a checkpoint that was saved quantised."
             )
-    return "nf4"
+    return "nf4_double" if settings.get("bnb_4bit_use_double_quant") else "nf4"
 
 
 _ONLY_BY_DEFAULT = {
@@ -95,7 +95,9 @@ class ModelKeywords(TypedDict, total=False):
     attention_options: Annotated[Mapping[Str, Any], option({}, "The arguments of the named backend")]
     kv_pool: Annotated[Str, option("auto", "paged stores what each layer declares; mha a key and a value per head")]
     kv_cache_dtype: Annotated[Literal["auto", "fp8_e4m3", "fp8_e5m2"], option("auto", "An FP8 KV cache")]
-    quantize: Annotated[Literal["int8", "fp8", "int4", "nf4"] | None, option(None, "Round the weights as they load")]
+    quantize: Annotated[
+        Literal["int8", "fp8", "int4", "nf4", "nf4_double"] | None, option(None, "Round the weights as they load")
+    ]
     deterministic: Annotated[Bool, option(False, "Batch-invariant kernels: results repeat bit for bit")]
     implementation: Annotated[
         Literal["auto", "native", "transformers"], option("auto", "Our model file, or transformers' code")
@@ -138,7 +140,9 @@ class TransformersKeywords(TypedDict, total=False):
         Literal["eager", "sdpa", "flash_attention_2", "flash_attention_3", "flex_attention"] | None,
         option(None, "Without effect: all of these are exact. Our backends go by attention"),
     ]
-    quantization_config: Annotated[Any, option(None, "A BitsAndBytesConfig for NF4, which is quantize='nf4'")]
+    quantization_config: Annotated[
+        Any, option(None, "A BitsAndBytesConfig for NF4, which is quantize='nf4' or 'nf4_double'")
+    ]
     low_cpu_mem_usage: Annotated[Bool | None, option(None, "Without effect: weights are always streamed in")]
     use_cache: Annotated[Bool | None, option(None, "Without effect on results: there is always a KV cache")]
     use_safetensors: Annotated[Literal[True] | None, option(None, "Without effect: those are read first")]

@@ -51,6 +51,14 @@ def test_routing_twin_with_a_norm(tokens, centred):
 
 
 @needs_triton
+@pytest.mark.parametrize("few_logits", [0, 1024])
+def test_routing_twin_with_a_float32_weight(few_logits):
+    arguments = random(3, 72, dtype=torch.float16), random(6, 72, scale=0.2), None, Routing(2)
+    routes = KernelOp(route).implementation("triton")(*arguments, few_logits=few_logits)[1]
+    torch.testing.assert_close(spread(routes, 6), spread(route(*arguments)[1], 6))
+
+
+@needs_triton
 def test_nan_is_routed_to_real_experts_and_reaches_the_weights():
     x = torch.full((2, 16), torch.nan, device=DEVICE)
     _, (ids, weights) = KernelOp(route).implementation("triton")(

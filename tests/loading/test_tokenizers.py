@@ -12,6 +12,7 @@ from tiktoken._educational import bpe_train
 
 from modeling import ModelingError
 from modeling.loading.config import parse_config
+from modeling.loading.model_config import ModelConfig
 from modeling.loading.source import Source
 from modeling.loading.tokenizers.tokenizer import load_tokenizer
 from modeling.loading.tokenizers.vocabularies import GPT4_SPLIT
@@ -43,7 +44,7 @@ def pieces():
 
 def tokenizer_in(folder):
     source = Source(folder)
-    return load_tokenizer(source, parse_config(source.json("config.json"), "config")[1])
+    return load_tokenizer(source, parse_config(ModelConfig.of_checkpoint(source).raw, "config")[1])
 
 
 def build(folder, family, vocabulary, changes=None, **files):
@@ -95,8 +96,11 @@ def test_chatglm3_roles_and_its_start_marker(pieces, tmp_path):
     assert tokenizer(text, add_special_tokens=False)["input_ids"] == tokenizer(text)["input_ids"] == expected
 
 
-def test_chatglm2_has_no_roles(pieces, tmp_path):
-    tokenizer = build(tmp_path, "chatglm3", pieces.serialized_model_proto(), {"_name_or_path": "THUDM/chatglm2-6b"})
+@pytest.mark.parametrize("name", ["THUDM/chatglm2-6b", "runs/my-model"])
+def test_chatglm2_has_no_roles(name, pieces, tmp_path):
+    if "chatglm2" not in name:
+        (tmp_path / "tokenization_chatglm.py").write_text('prompt = "[Round {}]"')
+    tokenizer = build(tmp_path, "chatglm3", pieces.serialized_model_proto(), {"_name_or_path": name})
     assert tokenizer("<|user|>")["input_ids"] == [SIZE + 1, SIZE + 3, *pieces.encode("<|user|>")]
 
 

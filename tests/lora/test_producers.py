@@ -1,4 +1,4 @@
-"""Folders in the layouts that trainers write. Each loads as the model that was trained, and sweeps."""
+"""Folders put together in the layouts of trainers, for what `test_real_runs.py` does not hold."""
 
 import json
 import math
@@ -7,7 +7,6 @@ import shutil
 import pytest
 import torch
 from peft import PeftModel
-from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import modeling
@@ -46,10 +45,6 @@ def ppo(run, base, adapter, merged):
     return run / "checkpoint-5"
 
 
-def torchtune(run, base, adapter, merged):
-    return put(run / "epoch_0", merged, adapter)
-
-
 def unmerged_beside_its_base(run, base, adapter, merged):
     return put(run / "checkpoint-5", base, adapter)
 
@@ -65,7 +60,7 @@ def named_adapter(run, base, adapter, merged):
     return run / "checkpoint-5"
 
 
-def verl_lora(run, base, adapter, merged):
+def older_verl(run, base, adapter, merged):
     actor = run / "global_step_5" / "actor"
     put(actor / "lora_adapter", adapter, lora_alpha=0)
     (put(actor / "huggingface", base) / "model.safetensors").unlink()
@@ -74,57 +69,22 @@ def verl_lora(run, base, adapter, merged):
     return actor.parent
 
 
-def verl_full(run, base, adapter, merged):
-    put(run / "global_step_5" / "actor" / "huggingface", merged)
-    return run / "global_step_5"
-
-
-def verl_merger(run, base, adapter, merged):
-    put(put(run, base) / "lora_adapter", adapter, base_model_name_or_path=None)
-    return run
-
-
-def llama_factory_pissa(run, base, adapter, merged):
-    put(put(run, adapter, init_lora_weights="pissa") / "pissa_converted", adapter)
-    return run
-
-
 def axolotl_in_progress(run, base, adapter, merged):
     (put(run, adapter) / "adapter_model.safetensors").unlink()
     shutil.copy(base / "config.json", run)
     return put(run / "checkpoint-5", adapter)
 
 
-def ms_swift(run, base, adapter, merged):
-    return put(run / "v0-20250101-120000" / "checkpoint-5", adapter, lorap_emb_lr=1e-6)
-
-
-def mlx_lm(run, base, adapter, merged):
-    tensors = {
-        name.removeprefix("base_model.model.").removesuffix(".weight").lower(): tensor.T.contiguous()
-        for name, tensor in load_file(adapter / "adapter_model.safetensors").items()
-    }
-    run.mkdir()
-    save_file(tensors, run / "adapters.safetensors")
-    config = {"model": str(base), "fine_tune_type": "lora", "iters": 9, "lora_parameters": {"rank": 4, "scale": 1.5}}
-    (run / "adapter_config.json").write_text(json.dumps(config))
-    return run
-
-
 @pytest.mark.parametrize(
     "layout",
-    [
-        *(ppo, torchtune, unmerged_beside_its_base, merged_beside_its_adapter, named_adapter),
-        *(verl_lora, verl_full, verl_merger, axolotl_in_progress, ms_swift, mlx_lm, llama_factory_pissa),
-    ],
+    [ppo, unmerged_beside_its_base, merged_beside_its_adapter, named_adapter, older_verl, axolotl_in_progress],
 )
 def test_a_folder_loads_and_sweeps_as_the_model_that_was_trained(layout, llama, trained, tmp_path):
     adapter, merged = trained
     lm = load(layout(tmp_path / "run", llama.folder, adapter.folder, merged))
     assert_close(lm(torch.tensor([IDS])).logits[0], adapter.logits(IDS))
     result = modeling.sweep(tmp_path / "run", [lm.tokenizer.decode(IDS[1:])], device="cpu", progress=False)
-    models = [adapter] if layout is verl_full else [llama, adapter]
-    expected = [math.exp(-model.logprobs(IDS[:1], IDS[1:]).mean()) for model in models]
+    expected = [math.exp(-model.logprobs(IDS[:1], IDS[1:]).mean()) for model in (llama, adapter)]
     assert [row.metrics["perplexity"] for row in result.rows] == pytest.approx(expected, rel=1e-3)
     assert not result.failures
 
@@ -150,6 +110,22 @@ def test_an_adapter_that_may_not_be_the_trained_one_is_never_taken_in_silence(ll
         load(tmp_path / "two")
 
 
+def test_of_two_adapters_the_one_that_changes_in_the_run_is_the_trained_one(llama, trained, tmp_path):
+    adapter, frozen = trained[0], save_adapter(llama.folder, tmp_path / "frozen", target_modules=["q_proj"])
+    earlier = save_adapter(llama.folder, tmp_path / "earlier", target_modules=["v_proj"])
+    for name, (changing, constant) in {"second": ("stage2", "."), "default": (".", "stage1")}.items():
+        for folder, state in ("checkpoint-1", earlier), ("checkpoint-2", adapter), (".", adapter):
+            put(tmp_path / name / folder / changing, state.folder)
+            put(tmp_path / name / folder / constant, frozen.folder)
+        for folder in ("checkpoint-2", "."):
+            assert_close(load(tmp_path / name / folder)(torch.tensor([IDS])).logits[0], adapter.logits(IDS))
+    shutil.rmtree(tmp_path / "second" / "checkpoint-1")
+    with pytest.raises(ModelingError, match='"default" and stage2'):
+        load(tmp_path / "second" / "checkpoint-2")
+    (lm := load(llama.folder)).load_adapter(tmp_path / "second" / "checkpoint-2")
+    assert_close(lm(torch.tensor([IDS])).logits[0], frozen.logits(IDS))
+
+
 def test_what_verl_leaves_unfinished_is_refused_with_the_next_step(llama, trained, tmp_path):
     with pytest.raises(ModelingError, match="lora_alpha=0"):
         load(put(tmp_path / "merged" / "lora_adapter", trained[0].folder, lora_alpha=0))
@@ -157,19 +133,6 @@ def test_what_verl_leaves_unfinished_is_refused_with_the_next_step(llama, traine
     (actor / "model_world_size_2_rank_0.pt").touch()
     with pytest.raises(ModelingError, match=r"verl\.model_merger"):
         modeling.sweep(tmp_path, ["text"], device="cpu")
-
-
-@pytest.mark.parametrize("trainer", ["axolotl", "ms-swift"])
-def test_qlora_is_known_from_the_trainers_files(trainer, llama, trained, tmp_path):
-    checkpoint = put(tmp_path / "checkpoint-1", trained[0].folder)
-    if trainer == "axolotl":
-        declared = {"quantization_config": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}}
-        (put(tmp_path, trained[0].folder) / "config.json").write_text(json.dumps(LLAMA | declared))
-    else:
-        (checkpoint / "args.json").write_text('{"quant_method": "bnb", "quant_bits": 4, "bnb_4bit_quant_type": "nf4"}')
-    models = load(checkpoint), load(trained[0].folder, quantize="nf4"), load(trained[0].folder)
-    recorded, asked, plain = (lm.score([([1], IDS)]) for lm in models)
-    assert recorded == asked != plain
 
 
 def test_a_reward_adapter_passes_over_the_padding_that_trl_chose(tmp_path):

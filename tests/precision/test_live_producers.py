@@ -13,7 +13,7 @@ from tests.support.agreement import assert_close
 from tests.support.families import CONFIGS
 from tests.support.rounding import assert_rounds_like
 from tests.support.setups import GPU_FLOAT32, TORCH, load
-from tests.support.tiny import LLAMA, save_tiny, tokens
+from tests.support.tiny import GPT2, LLAMA, save_tiny, tokens
 
 pytestmark = pytest.mark.slow
 PROMPT = tokens(19, 0)
@@ -151,6 +151,42 @@ def dequantised(tiny, model):
 def test_a_checkpoint_of_bitsandbytes(double, tiny, tmp_path):
     (model := in_nf4(tiny.folder, bnb_4bit_use_double_quant=double)).save_pretrained(tmp_path)
     assert_packed_and_equal(tmp_path, dequantised(tiny, model))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        LLAMA | {"hidden_size": 128, "intermediate_size": 192},
+        LLAMA | {"model_type": "phi3", "intermediate_size": 128, "pad_token_id": 0},
+        GPT2,
+    ],
+    ids=["several blocks of scales", "split", "transposed"],
+)
+def test_double_quantisation_gives_the_weights_of_bitsandbytes(config, tmp_path):
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    tiny = save_tiny(tmp_path, config)
+    plain = {name: weight.clone() for name, weight in tiny.oracle.state_dict().items()}
+    for name, weight in tiny.oracle.named_parameters():
+        if weight.dim() == 2 and (".layers." in name or ".h." in name):
+            matrix = weight.data.T if config is GPT2 else weight.data
+            packed = quantize_4bit(matrix.contiguous(), quant_type="nf4", blocksize=64, compress_statistics=True)
+            matrix.copy_(dequantize_4bit(*packed))
+    asked = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    lm, expected = load(tmp_path, quantization_config=asked), load(tmp_path)
+    expected.update_weights(tiny.oracle.state_dict())
+
+    def share_of_equal_values(lm):
+        packed = {name: weight for name, weight in lm.model.named_parameters() if isinstance(weight, PackedWeight)}
+        pairs = [(weight.unpacked(), expected.model.get_parameter(name)) for name, weight in packed.items()]
+        assert len(pairs) == 8
+        return min(torch.isclose(*pair, rtol=1e-5, atol=0).float().mean() for pair in pairs)
+
+    # On the CPU, bitsandbytes rounds about one scale in 500 to the farther of two almost equally near levels.
+    assert share_of_equal_values(lm) > 0.98
+    lm.update_weights(plain)
+    assert share_of_equal_values(lm) > 0.98
+    assert share_of_equal_values(load(tmp_path, quantize="nf4")) < 0.2
 
 
 @pytest.mark.parametrize("stored", [False, True])

@@ -13,7 +13,7 @@ from modeling.loading.source import Source, trainer_checkpoints
 from modeling.loading.weight_files import ADAPTER_CONFIG, find_weight_files
 from modeling.lora.base import Base, as_base, doubt_about, find_base, quantised_as_trained, real_path
 from modeling.lora.files import names_same_model, open_adapter, read_config
-from modeling.lora.folders import has_weights, trained_files
+from modeling.lora.folders import has_weights, run_checkpoints, trained_files
 from modeling.lora.provenance import Provenance, continues, read_provenance
 from modeling.options.loading import LoadOptions
 
@@ -52,7 +52,7 @@ def base_fingerprints(base: Base | None) -> list[Any]:
 
 def find_checkpoints(folder: Path, options: LoadOptions) -> list[Checkpoint]:
     """Every checkpoint by step, and then the final model if the folder itself holds one."""
-    checkpoints = [_checkpoint(path.name, step, Source(path), options) for step, path in trainer_checkpoints(folder)]
+    checkpoints = [_checkpoint(*found, options) for found in run_checkpoints(folder)]
     step = trainer_state(Source(folder)).get("global_step")
     step = step if isinstance(step, int) else checkpoints[-1].step if checkpoints else 1
     final = _checkpoint("final", step, Source(folder), options)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from modeling.api.text.chat_template import render
 from modeling.errors import ModelingError
 from modeling.loading.config import parse_config
+from modeling.loading.model_config import ModelConfig
 from modeling.loading.source import Source
 from modeling.loading.tokenizers.tokenizer import (
     OTHER_FILES,
@@ -30,7 +31,8 @@ class _RunTokenizer(NamedTuple):
 
 
 def config_of(source: Source) -> Any:
-    return parse_config(source.json("config.json"), str(source.fetch("config.json")), "auto")[1]
+    config = ModelConfig.of_checkpoint(source)
+    return parse_config(config.raw, config.origin, "auto")[1]
 
 
 class RunTokenizers:

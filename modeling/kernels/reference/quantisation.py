@@ -35,6 +35,8 @@ class Scheme(NamedTuple):
     """Whether many tokens may take the FP8 GEMM, which rounds them to e4m3 with one scale each."""
     interleaved: bool = False
     """Whether the nibbles lie as `interleave` leaves them."""
+    double_quantised: bool = False
+    """Whether the loader rounds the scales of each stored matrix as QLoRA does. They are still held in float32."""
 
     @property
     def bits(self) -> int:

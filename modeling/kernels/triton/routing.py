@@ -137,7 +137,7 @@ def route(
         )
     else:
         grid = (triton.cdiv(tokens, 32) * triton.cdiv(experts, 32),)
-        _logits[grid](x, weight, logits, tokens, experts, size, **launch)
+        _logits[grid](x.to(weight.dtype), weight, logits, tokens, experts, size, **launch)
     routes = Routes(x.new_empty(tokens, routing.top_k, dtype=torch.int32), logits.new_empty(tokens, routing.top_k))
     _choose[(tokens,)](
         logits, bias, correction_bias, None if ids is None else ids.contiguous(), *routes, experts, *routing,

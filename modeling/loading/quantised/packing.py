@@ -18,6 +18,7 @@ from modeling.loading.targets import Target
 _INT8, _FP8 = Scheme("uint8"), Scheme("e4m3", rounds_inputs=True)
 _INT4 = Scheme("uint4", 128, torch.bfloat16, zeros=True)
 SCHEMES = {"int8": (_INT8, _INT8), "fp8": (_FP8, _FP8), "int4": (_INT4, _INT4), "nf4": (NF4, None)}
+SCHEMES["nf4_double"] = (NF4._replace(double_quantised=True), None)
 """For `quantize=`: how linears and experts are held. bitsandbytes leaves experts plain."""
 
 

@@ -14,6 +14,7 @@ from modeling.loading.tokenizers.vocabularies import (
     read_vocabulary,
 )
 from modeling.models.baichuan import is_second_generation
+from modeling.models.chatglm import is_chatglm2
 from modeling.user_files import refuse_lfs_pointer, text_encoding
 
 GLM_MARKERS = ("[MASK]", "[gMASK]", "[sMASK]", "<sop>", "<eop>")
@@ -41,7 +42,7 @@ def _listed_tokens(source: Source, stored: dict[str, Any]) -> dict[int, AddedTok
 
 def _glm(vocabulary: Vocabulary, config: Any, settings: dict[str, Any]) -> VocabularyTokenizer:
     """The special ids follow the last piece."""
-    names = [*GLM_MARKERS, *(() if "chatglm2" in config.name_or_path.lower() else GLM_ROLES)]
+    names = [*GLM_MARKERS, *(() if is_chatglm2(config) else GLM_ROLES)]
     if isinstance(vocabulary, RankedTokens):
         names.insert(0, "<|endoftext|>")
         settings = {"eos_token": names[0], "pad_token": names[0]} | settings
