@@ -10,6 +10,7 @@ from typing import Any
 import modeling
 from modeling.cli import build_parser
 from modeling.cli.flags import flag_of
+from modeling.options.batch import BatchKeywords
 from modeling.options.definition import model_of
 from modeling.options.evaluation import ComparisonKeywords, EvaluationKeywords, RunKeywords
 from modeling.options.loading import ConfigKeywords, EngineKeywords, ModelKeywords, TransformersKeywords
@@ -32,6 +33,10 @@ OPTION_SETS = {
     "Options of evaluation": ("For `evaluate`, `sweep`, `compare` and `EvaluationCallback`.", EvaluationKeywords),
     "Options of a comparison": ("For `sweep` and `compare`.", ComparisonKeywords),
     "Options of a run": ("For `sweep`.", RunKeywords),
+    "Options of batch jobs": (
+        "For `batch`. Given a hub id or a folder, it also takes those of loading.",
+        BatchKeywords,
+    ),
 }
 
 

@@ -6,6 +6,7 @@ from modeling.api.language_model import LanguageModel
 from modeling.api.load import from_config, from_pretrained, load_model
 from modeling.api.perplexity import Perplexity
 from modeling.api.scoring import Score
+from modeling.batch_jobs.job import BatchResult, batch
 from modeling.errors import ModelingError
 from modeling.evaluation.evaluate import Evaluation, evaluate
 from modeling.evaluation.metrics.scorers import ScorerError
@@ -15,6 +16,7 @@ from modeling.evaluation.sweep.sweep import sweep
 
 __version__ = "0.1.0"
 __all__ = [
+    "BatchResult",
     "Completion",
     "Evaluation",
     "LanguageModel",
@@ -25,6 +27,7 @@ __all__ = [
     "Sweep",
     "Sweeps",
     "compare",
+    "batch",
     "evaluate",
     "from_config",
     "from_pretrained",

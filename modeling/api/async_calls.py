@@ -1,7 +1,7 @@
 """Calls for asyncio. One thread encodes, steps and decodes for all of them, so the event loop stays free."""
 
 import asyncio
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -56,7 +56,7 @@ class AsyncCalls:
         self._scheduled = False
         while self._queue:
             try:
-                self._queue.work()
+                deque(self._queue.work(), maxlen=0)
                 self._send()
                 self._queue.wait()
             except BaseException as error:  # from a hook, or the device

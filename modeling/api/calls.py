@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeVar
 
 from tqdm.auto import tqdm
@@ -102,14 +102,15 @@ class CallQueue:
     def add(self, pending: PendingCall) -> None:
         self._new.append(pending)
 
-    def work(self, feed: Callable[[], bool] = lambda: False) -> None:
-        """Finish and start calls, for as long as the device should be busy with its step.
+    def work(self, feed: Callable[[], bool] = lambda: False) -> Iterator[None]:
+        """Finish and start calls while the device should be busy with its step, and yield after each piece of work.
 
         `feed` is called while the engine could use more calls. It returns whether it has more work.
         """
         self._turn_started = time.perf_counter()
         budget = _HOST_SHARE * min(self._turn_seconds, default=0.0)
         while self._work(feed):
+            yield
             if time.perf_counter() - self._turn_started > max(budget, _CATCH_UP_SECONDS * (self._backlog < 1)):
                 break
 

@@ -74,7 +74,7 @@ class Internals:
     def __init__(self, lm: "LanguageModel") -> None:
         self.engine, self.adapters = lm._engine, lm._adapters
         self.complete, self.chat, self.embed, self.classify = lm._complete, lm._chat, lm._embed, lm._classify
-        self._requests = lm._requests
+        self.async_calls, self._requests = lm._async_calls, lm._requests
 
     @contextmanager
     def hold(self) -> Iterator[LockedModel]:

@@ -15,19 +15,24 @@ Kind: TypeAlias = Literal["perplexity", "choice", "generate", "preference"]
 Reading: TypeAlias = Literal["text", "letter", "index0", "index1"]
 
 
-class DataKeywords(TypedDict, total=False):
-    """How the data is read."""
+class SourceKeywords(TypedDict, total=False):
+    """Which rows and columns of the data are read."""
 
-    task: Annotated[Kind | None, option(None, "Left out, the columns decide")]
     columns: Annotated[
         Any, option(None, "The column of a part, as prompt=question. Several are joined by a blank line")
     ]
-    answer_as: Annotated[Reading | None, option(None, "How an answer names its choice, where that is ambiguous")]
     split: Annotated[
         Text | None, option(None, "A data set's split. In plain text, what an example is: line, paragraph or file")
     ]
     subset: Annotated[Text | None, option(None, "The configuration of a data set on the hub")]
-    limit: Annotated[Count | None, option(None, "Evaluate only so many first examples", le=1 << 48)]
+    limit: Annotated[Count | None, option(None, "Take only so many first examples", le=1 << 48)]
+
+
+class DataKeywords(SourceKeywords, total=False):
+    """What the data means."""
+
+    task: Annotated[Kind | None, option(None, "Left out, the columns decide")]
+    answer_as: Annotated[Reading | None, option(None, "How an answer names its choice, where that is ambiguous")]
 
 
 class PromptKeywords(ToolKeywords, total=False):

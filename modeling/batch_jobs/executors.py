@@ -1,0 +1,116 @@
+"""Where a batch job's rows are computed: by a model in this process, or by replicas."""
+
+import asyncio
+import os
+from collections import deque
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from modeling.api.calls import CallQueue
+from modeling.api.language_model import Internals, LanguageModel
+from modeling.api.load import from_pretrained
+from modeling.batch_jobs.worker import Outcome, Piece, Worker
+from modeling.errors import ModelingError
+from modeling.evaluation.splitting import share_out
+from modeling.evaluation.spool import batched
+from modeling.options.loading import LoadOptions
+from modeling.replicas.pool import Replicas
+
+_PIECES_IN_FLIGHT = 8
+"""On each replica. Together they are twice the requests that it runs at once, so it never waits for the next."""
+
+
+class InProcess:
+    def __init__(self, lm: LanguageModel, options: Any, stack: ExitStack) -> None:
+        model = Internals(lm)
+        _refuse_ranks(model.adapters.options)
+        stack.enter_context(model.hold())
+        self._worker, self._queue = Worker(lm, options), stack.enter_context(closing(CallQueue(model.engine)))
+        self.model_key = self._worker.key()
+
+    def run(self, pieces: Iterator[Piece]) -> Iterator[dict[int, str]]:
+        """The ends of lines, as they finish. The caller's work on them is done within the time of a step."""
+        queue, outcomes, exhausted = self._queue, deque[Outcome](), False
+
+        def feed() -> bool:
+            nonlocal exhausted
+            piece = next(pieces, None)
+            exhausted = piece is None
+            self._worker.start(piece or (), queue.add, outcomes.append)
+            return not exhausted
+
+        while queue or not exhausted:
+            for _ in queue.work(feed):
+                while outcomes:
+                    yield _lines(outcomes.popleft())
+            queue.wait()
+
+
+class OnReplicas:
+    def __init__(self, model: Any, load_options: Mapping[str, Any], options: Any, stack: ExitStack) -> None:
+        if isinstance(model, LanguageModel):
+            raise ModelingError("Each replica loads the model itself, so replicas= needs a hub id or a folder.")
+        load = partial(_Replica, model, load_options, options)
+        self._replicas = stack.enter_context(Replicas(options.replicas, LoadOptions(**load_options), load))
+        self.model_key, self._piece_rows = self._replicas.call(_Replica.describe)
+
+    def run(self, pieces: Iterator[Piece]) -> Iterator[dict[int, str]]:
+        work = partial(_Replica.run, model_key=self.model_key)
+        return self._replicas.map(work, self._by_prefix(pieces), _PIECES_IN_FLIGHT)
+
+    def _by_prefix(self, pieces: Iterator[Piece]) -> Iterator[Piece]:
+        """Rows that start alike go to one replica together, for its prefix cache."""
+        count = _PIECES_IN_FLIGHT * self._replicas.count
+        for rows in batched(chain.from_iterable(pieces), self._piece_rows * count):
+            shares = share_out([example for _, example in rows], min(count, len(rows)))
+            yield from ([rows[idx] for idx in share] for share in sorted(filter(None, shares), key=min))
+
+
+class _Replica:
+    def __init__(self, model: Any, load_options: Mapping[str, Any], options: Any) -> None:
+        lm = from_pretrained(model, **load_options)
+        self._model, self._worker = Internals(lm), Worker(lm, options)
+        self._key = self._worker.key()
+
+    def describe(self) -> tuple[str, int]:
+        """The model's key, and how many rows a piece should have."""
+        return self._key, max(2 * self._model.engine.layout.requests // _PIECES_IN_FLIGHT, 1)
+
+    async def run(self, piece: Piece, model_key: str) -> dict[int, str]:
+        if model_key != self._key:
+            raise ModelingError("The replicas loaded different models. Were its files changed, or do nodes differ?")
+        calls, outcomes, lines = self._model.async_calls, asyncio.Queue[Outcome](), dict[int, str]()
+        self._worker.start(piece, calls.start, calls.to_loop(outcomes.put_nowait))
+        while len(lines) < len(piece):
+            lines |= _lines(await outcomes.get())
+        return lines
+
+
+def _lines(outcome: Outcome) -> dict[int, str]:
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome
+
+
+def _refuse_ranks(options: LoadOptions) -> None:
+    if options.processes > 1:
+        raise ModelingError("A batch job does not run under torchrun. For several GPUs, use replicas= (--replicas).")
+
+
+@contextmanager
+def executor(
+    model: LanguageModel | str | os.PathLike[str], load_options: Mapping[str, Any], options: Any
+) -> Generator[InProcess | OnReplicas, None, None]:
+    with ExitStack() as stack:
+        if options.replicas:
+            yield OnReplicas(model, load_options, options, stack)
+        else:
+            lm = (
+                model
+                if isinstance(model, LanguageModel)
+                else stack.enter_context(from_pretrained(model, **load_options))
+            )
+            yield InProcess(lm, options, stack)

@@ -1,0 +1,170 @@
+"""`batch`: reads rows, has them computed here or on replicas, and writes their lines."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any, Unpack
+
+from tqdm.auto import tqdm
+
+from modeling import checks
+from modeling.api.language_model import LanguageModel
+from modeling.api.text.chat_template import take_template_variables
+from modeling.api.text.structured_output import checked_grammar
+from modeling.batch_jobs.executors import executor
+from modeling.batch_jobs.inputs import Inputs, Window, expected_rows
+from modeling.batch_jobs.output import OutputFile, line_end, line_start
+from modeling.batch_jobs.worker import CALL_ROWS, Piece, result_names
+from modeling.errors import ModelingError, unknown
+from modeling.evaluation.data.rows import Data
+from modeling.evaluation.spool import batched
+from modeling.interrupts import interruptible
+from modeling.options.batch import BatchAndLoadKeywords, BatchKeywords, BatchOptions, RowGenerationKeywords
+from modeling.options.loading import LoadOptions
+from modeling.options.sampling import CONSTRAINTS, TRUNCATION, CompletionOptions, ToolKeywords
+
+_CHANGE_NO_ROW = ("split", "subset", "limit", "replicas")
+
+
+@dataclass(frozen=True)
+class BatchResult:
+    """`rows` counts the lines of `output`. Of them, `errors` have an error, and `resumed` are an earlier run's."""
+
+    output: Path
+    rows: int
+    errors: int
+    resumed: int
+    notes: list[str]
+
+
+@interruptible
+def batch(
+    model: LanguageModel | str | os.PathLike[str],
+    data: Data,
+    output: str | os.PathLike[str],
+    *,
+    progress: bool = False,
+    **options: Unpack[BatchAndLoadKeywords],
+) -> BatchResult:
+    """Write a JSON line for each row of `data`, in order: its columns, and `output` and `finish_reason`, or `error`.
+
+    `model` is a loaded model, or a hub id or folder, which takes the options of `from_pretrained`. A second call goes
+    on where the first stopped, and refuses another model, other options or other data.
+    """
+    own = {name: value for name, value in options.items() if name in BatchKeywords.__annotations__}
+    load_options = {name: value for name, value in options.items() if name not in own}
+    checked, hub = BatchOptions(**own), _checked_load_options(model, load_options).hub
+    file = OutputFile(output, data, _settings(checked))
+    inputs = Inputs(data, checked, hub)
+    with ExitStack() as stack:
+        stack.enter_context(file.opened())
+        job = _Job(inputs, file, result_names(checked))
+        windows = job.skip_written(stack.enter_context(closing(inputs.windows())))
+        runner = stack.enter_context(executor(model, load_options, checked))
+        file.begin(runner.model_key)
+        resumed, shown = file.rows, checks.flag("progress", progress)
+        total = expected_rows(data, checked.limit) if shown else None
+        bar = stack.enter_context(tqdm(total=total, initial=resumed, unit="row", smoothing=0.05, disable=not shown))
+        for ends in runner.run(job.pieces(windows)):
+            job.finish(ends)
+            bar.update(job.rows_read - job.unfinished - bar.n)
+        file.end()
+    if inputs.error:
+        raise ModelingError(f"{inputs.error} The {file.rows:,} rows before it are in {file.path}.") from inputs.error
+    return BatchResult(file.path, file.rows, file.errors, resumed + job.stored, job.notes())
+
+
+def _checked_load_options(model: object, options: Mapping[str, Any]) -> LoadOptions:
+    if not isinstance(model, LanguageModel | str | os.PathLike):
+        raise ModelingError(f"model must be a LanguageModel, a hub id or a folder, not {model!r:.60}.")
+    for name in options if isinstance(model, LanguageModel) else ():
+        if name in BatchAndLoadKeywords.__annotations__:
+            raise ModelingError(f"{name} applies to loading, and this model is loaded already.")
+        raise unknown("option", name, BatchKeywords.__annotations__)
+    return LoadOptions(**options)
+
+
+def _settings(options: Any) -> dict[str, Any]:
+    """The options that decide a row's result, once those that would have no effect are refused."""
+    given, task = options.given(), options.task
+    generation, variables = options.given(RowGenerationKeywords.__annotations__), ToolKeywords.__annotations__.keys()
+    scopes = {
+        'task="generate"': (generation, task == "generate"),
+        'task="embed"': (["prompt_name"], task == "embed"),
+        "the chat template": (["system", *variables], task != "embed" and options.chat is not False),
+        "generating and classifying": (["chat"] * bool(options.chat), task != "embed"),
+        "sampling, with a temperature above 0": ([*TRUNCATION, *["n"] * (options.n > 1)], options.temperature),
+    }
+    for scope, (names, applies) in scopes.items():
+        for name in () if applies else given.keys() & names:
+            raise ModelingError(f"{name} applies only to {scope}.")
+    take_template_variables(generation)
+    _ = CompletionOptions(**generation).sampling
+    defaults, ignored = BatchOptions(), (*_CHANGE_NO_ROW, *CONSTRAINTS)
+    changed = {name: value for name, value in given.items() if name not in ignored and value != getattr(defaults, name)}
+    return changed | {name: checked_grammar(given) for name in options.given(CONSTRAINTS)}
+
+
+class _Job:
+    """Pairs each row with its result."""
+
+    def __init__(self, inputs: Inputs, file: OutputFile, reserved: set[str]) -> None:
+        self._inputs, self._file, self._reserved = inputs, file, reserved
+        self._starts: dict[int, str] = {}
+        """The start of the line of each row that is being computed."""
+        self._renamed: set[str] = set()
+        self.rows_read = self.stored = 0
+
+    @property
+    def unfinished(self) -> int:
+        return len(self._starts)
+
+    def skip_written(self, windows: Iterator[Window]) -> Iterable[Window]:
+        """The windows from the first row on that the file lacks."""
+        for window in windows:
+            for count, row in enumerate(window.rows):
+                if not self._file.skip(self._inputs.origin, row.place, self._line_start(row.written)):
+                    return chain([window._replace(start=window.start + count, rows=window.rows[count:])], windows)
+        if self._inputs.error:
+            raise self._inputs.error
+        return ()
+
+    def pieces(self, windows: Iterable[Window]) -> Iterator[Piece]:
+        """The rows that need the model. Each piece is little work, and may be empty."""
+        for window in windows:
+            yield ()
+            starts = [self._line_start(row.written) for row in window.rows]
+            stored = self._file.finished(window.start, starts)
+            self.stored += len(stored)
+            for rows in batched(enumerate(zip(window.rows, starts, strict=True), window.start), CALL_ROWS):
+                piece, errors = [], {}
+                for index, (row, start) in rows:
+                    if index not in stored:
+                        self._starts[index] = start
+                        try:
+                            piece.append((index, self._inputs.example(window, row)))
+                        except ModelingError as error:
+                            errors[index] = line_end({"error": str(error)})
+                self.rows_read = rows[-1][0] + 1
+                self.finish(errors)
+                yield piece
+
+    def finish(self, ends: Mapping[int, str]) -> None:
+        if ends:
+            self._file.add({index: (self._starts.pop(index), end) for index, end in ends.items()})
+
+    def notes(self) -> list[str]:
+        file, notes = self._file, self._inputs.notes
+        notes += [f"The data's own column {name} is written as data_{name}." for name in sorted(self._renamed)]
+        if file.cut_off:
+            notes.append(f"{file.cut_off:,} of {file.rows:,} rows were cut off by max_new_tokens or the context's end.")
+        if file.errors:
+            notes.append(f"{file.errors:,} of {file.rows:,} rows have an error. The first is on {file.first_error}")
+        return notes
+
+    def _line_start(self, columns: Mapping[str, Any]) -> str:
+        self._renamed |= self._reserved.intersection(columns)
+        return line_start(columns, self._reserved)

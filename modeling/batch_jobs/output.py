@@ -1,0 +1,207 @@
+"""A batch job's file: a JSON line for each row, in order. It is also the record of how far the job has come."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from filelock import FileLock, Timeout
+from pydantic_core import to_json
+
+from modeling.errors import ModelingError
+from modeling.evaluation.outputs import check_writable
+from modeling.evaluation.store import Store, digest
+from modeling.user_files import user_path
+
+_TOPIC = "batch"
+_READ_BACK = 256
+_LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
+"""JSON lets them stand, but `str.splitlines` cuts there."""
+_CUT_OFF = re.compile(r'"finish_reason":[^:]*"length"')
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if hasattr(value, "getexif"):
+        return getattr(value, "filename", "") or f"<image {hashlib.sha256(value.tobytes()).hexdigest()}>"
+    return str(value)
+
+
+def _json(value: Any) -> str:
+    try:
+        text = to_json(value, inf_nan_mode="null", bytes_mode="base64", fallback=_plain).decode()
+    except ValueError:  # Half of a surrogate pair.
+        text = json.dumps(value, default=_plain, separators=(",", ":"))
+    return text if text.isascii() else _LINE_BREAKS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def line_start(columns: Mapping[Any, Any], reserved: Collection[str]) -> str:
+    """A line up to its result. A column that has one of the result's names gets `data_` before it."""
+
+    def free(name: Any) -> Any:
+        while name in reserved or name in columns:
+            name = f"data_{name}"
+        return name
+
+    if not columns.keys().isdisjoint(reserved):
+        columns = {free(name) if name in reserved else name: cell for name, cell in columns.items()}
+    return _json(dict(columns))[:-1] + "," * bool(columns)
+
+
+def line_end(result: Mapping[str, Any]) -> str:
+    """The rest of a line. The first key of `result` is "error" or "output"."""
+    return _json(result)[1:] + "\n"
+
+
+class OutputFile:
+    """Rows that finish before their turn wait in a store beside the file, which also holds the job's settings.
+
+    Each line starts with its row, so a second run tells from the file itself whether the data is the same.
+    """
+
+    def __init__(self, name: str | os.PathLike[str], data: object, settings: Mapping[str, Any]) -> None:
+        if not isinstance(name, str | os.PathLike) or not os.fspath(name).lower().endswith((".jsonl", ".ndjson")):
+            raise ModelingError(f"The output {name} must end in .jsonl.")
+        self.path = user_path(name)
+        check_writable(self.path, [data] if isinstance(data, str | os.PathLike) else [])
+        self.rows = self.errors = self.cut_off = 0
+        """Counts of the lines that are written, or that an earlier run wrote and this one has checked."""
+        self.first_error = ""
+        self._settings = {name: digest(value) for name, value in settings.items()}
+        self._run = ""
+        self._checked = self._waiting = 0
+        """The rows that were compared with what is stored, and how many of those wait in the store."""
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        target = os.path.realpath(self.path)
+        with ExitStack() as stack:
+            try:
+                os.makedirs(os.path.dirname(target), exist_ok=True)
+                stack.enter_context(FileLock(f"{target}.lock", timeout=0))
+                self._file = stack.enter_context(open(target, "ab", buffering=0))
+                self._earlier = stack.enter_context(open(target, "rb"))
+            except Timeout:
+                raise ModelingError(f"Another job is writing {self.path}.") from None
+            except OSError as error:
+                raise self._unwritable(error.strerror) from error
+            self._store = Store(user_path(f"{target}.sqlite"))
+            stack.callback(self._store.close)
+            self._size, self._resuming = 0, os.path.getsize(target) > 0
+            self._stored_settings = self._store.facts(_TOPIC).get("settings", {})
+            if self._resuming and not self._stored_settings:
+                raise self._refusal(f"is not empty, and no {self.path.name}.sqlite says which job wrote it")
+            self._compare(self._settings.keys() | self._stored_settings.keys() - {"model"})
+            yield
+
+    def skip(self, origin: str, place: str, start: str) -> bool:
+        """Whether an earlier run wrote the next row, whose line begins with `start`."""
+        if not self._resuming or not (line := self._earlier.readline()).endswith(b"\n"):
+            self._resuming = False
+            return False
+        text = line.decode(errors="replace")
+        if not text.startswith((f'{start}"output":', f'{start}"error":')):
+            raise self._refusal(f"holds the results of other data: its line {self.rows + 1:,} is not {origin}, {place}")
+        self._size += len(line)
+        self._count(text[len(start) :])
+        return True
+
+    def begin(self, model_key: str) -> None:
+        """Call it after the last `skip`. Nothing was changed until now."""
+        if self._resuming and self._earlier.readline().endswith(b"\n"):
+            raise self._refusal(f"holds more rows than the {self.rows:,} of this job")
+        self._settings["model"] = model_key
+        self._compare(["model"])
+        self._run, self._checked = digest(sorted(self._settings.items())), self.rows
+        self._file.truncate(self._size)
+        self._store.remember(_TOPIC, {"settings": self._settings})
+        self._check_store()
+
+    def finished(self, first: int, starts: Sequence[str]) -> set[int]:
+        """Those of the rows from `first` on that an earlier run left in the store. Call it for all rows, in order."""
+        stored = self._stored(range(first, first + len(starts)))
+        valid = {index for index, (start, _) in stored.items() if start == starts[index - first]}
+        self._discard(stored.keys() - valid)
+        self._checked, self._waiting = first + len(starts), self._waiting + len(valid)
+        if valid:
+            self.add({})
+        return valid
+
+    def add(self, lines: dict[int, tuple[str, str]]) -> None:
+        """Take the start and end of finished lines, by row. They are safe from a kill when this returns."""
+        while True:
+            may_be_stored = self._waiting and (self.rows in lines or not lines)
+            stored = self._stored(range(self.rows, min(self.rows + _READ_BACK, self._checked))) if may_be_stored else {}
+            first, ready = self.rows, list[tuple[str, str]]()
+            while line := lines.pop(first + len(ready), None) or stored.get(first + len(ready)):
+                ready.append(line)
+            if ready:
+                self._write(ready)
+                self._discard(written := [index for index in stored if index < self.rows])
+                self._waiting -= len(written)
+            if lines:
+                self._store.put((self._run, _key(index), {"line": line}) for index, line in lines.items())
+                self._waiting += len(lines)
+            self._check_store()
+            if not (ready and self._waiting):
+                return
+            lines = {}
+
+    def end(self) -> None:
+        try:
+            os.fsync(self._file.fileno())
+        except OSError as error:
+            raise self._unwritable(error.strerror) from error
+
+    def _compare(self, names: Collection[str]) -> None:
+        differing = sorted(name for name in names if self._settings.get(name) != self._stored_settings.get(name))
+        if differing and (self._resuming or self.rows):
+            raise self._refusal(f"was written with another {' and '.join(differing)}")
+
+    def _write(self, lines: Sequence[tuple[str, str]]) -> None:
+        content = "".join(start + end for start, end in lines).encode()
+        try:
+            left = memoryview(content)
+            while left:
+                left = left[self._file.write(left) :]
+        except OSError as error:
+            with suppress(OSError):
+                self._file.truncate(self._size)
+            raise self._unwritable(error.strerror) from error
+        self._size += len(content)
+        for _, end in lines:
+            self._count(end)
+
+    def _count(self, end: str) -> None:
+        self.rows += 1
+        if end.startswith('"error":'):
+            self.errors += 1
+            self.first_error = self.first_error or f"line {self.rows:,}: {json.loads('{' + end)['error']}"
+        elif _CUT_OFF.search(end):
+            self.cut_off += 1
+
+    def _stored(self, indices: range) -> dict[int, tuple[str, str]]:
+        records = self._store.get(self._run, map(_key, indices))
+        return {int.from_bytes(key): tuple(record["line"]) for key, record in records.items()}
+
+    def _discard(self, indices: Collection[int]) -> None:
+        if indices:
+            self._store.discard(self._run, map(_key, indices))
+
+    def _check_store(self) -> None:
+        for note in self._store.notes:
+            raise self._unwritable(note.removesuffix("."))
+
+    def _unwritable(self, cause: str | None) -> ModelingError:
+        return ModelingError(f"{self.path} cannot be written: {cause}. Once it can, the same command goes on.")
+
+    def _refusal(self, problem: str) -> ModelingError:
+        return ModelingError(f"{self.path} {problem}. Name another output, or delete it to start again.")
+
+
+def _key(index: int) -> bytes:
+    return index.to_bytes(8)

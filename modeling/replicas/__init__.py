@@ -1,0 +1,1 @@
+"""Copies of a model on Ray, which is imported only when they are asked for."""
