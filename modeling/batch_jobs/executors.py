@@ -2,17 +2,15 @@
 
 import asyncio
 import os
-from collections import deque
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain
 from typing import Any
 
-from modeling.api.calls import CallQueue
 from modeling.api.language_model import Internals, LanguageModel
 from modeling.api.load import from_pretrained
-from modeling.batch_jobs.worker import Outcome, Piece, Worker
+from modeling.batch_jobs.worker import Outcome, Piece, Results, Worker, results_of
 from modeling.errors import ModelingError
 from modeling.evaluation.splitting import share_out
 from modeling.evaluation.spool import batched
@@ -28,25 +26,8 @@ class InProcess:
         model = Internals(lm)
         _refuse_ranks(model.adapters.options)
         stack.enter_context(model.hold())
-        self._worker, self._queue = Worker(lm, options), stack.enter_context(closing(CallQueue(model.engine)))
-        self.model_key = self._worker.key()
-
-    def run(self, pieces: Iterator[Piece]) -> Iterator[dict[int, str]]:
-        """The ends of lines, as they finish. The caller's work on them is done within the time of a step."""
-        queue, outcomes, exhausted = self._queue, deque[Outcome](), False
-
-        def feed() -> bool:
-            nonlocal exhausted
-            piece = next(pieces, None)
-            exhausted = piece is None
-            self._worker.start(piece or (), queue.add, outcomes.append)
-            return not exhausted
-
-        while queue or not exhausted:
-            for _ in queue.work(feed):
-                while outcomes:
-                    yield _lines(outcomes.popleft())
-            queue.wait()
+        worker = Worker(lm, options)
+        self.model_key, self.run = worker.key(), worker.run
 
 
 class OnReplicas:
@@ -57,7 +38,7 @@ class OnReplicas:
         self._replicas = stack.enter_context(Replicas(options.replicas, LoadOptions(**load_options), load))
         self.model_key, self._piece_rows = self._replicas.call(_Replica.describe)
 
-    def run(self, pieces: Iterator[Piece]) -> Iterator[dict[int, str]]:
+    def run(self, pieces: Iterator[Piece]) -> Generator[Results, None, None]:
         work = partial(_Replica.run, model_key=self.model_key)
         return self._replicas.map(work, self._by_prefix(pieces), _PIECES_IN_FLIGHT)
 
@@ -79,20 +60,14 @@ class _Replica:
         """The model's key, and how many rows a piece should have."""
         return self._key, max(2 * self._model.engine.layout.requests // _PIECES_IN_FLIGHT, 1)
 
-    async def run(self, piece: Piece, model_key: str) -> dict[int, str]:
+    async def run(self, piece: Piece, model_key: str) -> Results:
         if model_key != self._key:
             raise ModelingError("The replicas loaded different models. Were its files changed, or do nodes differ?")
-        calls, outcomes, lines = self._model.async_calls, asyncio.Queue[Outcome](), dict[int, str]()
+        calls, outcomes, results = self._model.async_calls, asyncio.Queue[Outcome](), Results()
         self._worker.start(piece, calls.start, calls.to_loop(outcomes.put_nowait))
-        while len(lines) < len(piece):
-            lines |= _lines(await outcomes.get())
-        return lines
-
-
-def _lines(outcome: Outcome) -> dict[int, str]:
-    if isinstance(outcome, BaseException):
-        raise outcome
-    return outcome
+        while len(results) < len(piece):
+            results |= results_of(await outcomes.get())
+        return results
 
 
 def _refuse_ranks(options: LoadOptions) -> None:

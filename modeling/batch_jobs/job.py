@@ -17,7 +17,7 @@ from modeling.api.text.structured_output import checked_grammar
 from modeling.batch_jobs.executors import executor
 from modeling.batch_jobs.inputs import Inputs, Window, expected_rows
 from modeling.batch_jobs.output import OutputFile, line_end, line_start
-from modeling.batch_jobs.worker import CALL_ROWS, Piece, result_names
+from modeling.batch_jobs.worker import CALL_ROWS, Piece, Results, result_names
 from modeling.errors import ModelingError, unknown
 from modeling.evaluation.data.rows import Data
 from modeling.evaluation.spool import batched
@@ -57,7 +57,7 @@ def batch(
     own = {name: value for name, value in options.items() if name in BatchKeywords.__annotations__}
     load_options = {name: value for name, value in options.items() if name not in own}
     checked, hub = BatchOptions(**own), _checked_load_options(model, load_options).hub
-    file = OutputFile(output, data, _settings(checked))
+    file = OutputFile(output, data, checked_settings(checked))
     inputs = Inputs(data, checked, hub)
     with ExitStack() as stack:
         stack.enter_context(file.opened())
@@ -68,8 +68,8 @@ def batch(
         resumed, shown = file.rows, checks.flag("progress", progress)
         total = expected_rows(data, checked.limit) if shown else None
         bar = stack.enter_context(tqdm(total=total, initial=resumed, unit="row", smoothing=0.05, disable=not shown))
-        for ends in runner.run(job.pieces(windows)):
-            job.finish(ends)
+        for results in stack.enter_context(closing(runner.run(job.pieces(windows)))):
+            job.finish(results)
             bar.update(job.rows_read - job.unfinished - bar.n)
         file.end()
     if inputs.error:
@@ -87,7 +87,7 @@ def _checked_load_options(model: object, options: Mapping[str, Any]) -> LoadOpti
     return LoadOptions(**options)
 
 
-def _settings(options: Any) -> dict[str, Any]:
+def checked_settings(options: Any) -> dict[str, Any]:
     """The options that decide a row's result, once those that would have no effect are refused."""
     given, task = options.given(), options.task
     generation, variables = options.given(RowGenerationKeywords.__annotations__), ToolKeywords.__annotations__.keys()
@@ -147,14 +147,14 @@ class _Job:
                         try:
                             piece.append((index, self._inputs.example(window, row)))
                         except ModelingError as error:
-                            errors[index] = line_end({"error": str(error)})
+                            errors[index] = {"error": str(error)}
                 self.rows_read = rows[-1][0] + 1
                 self.finish(errors)
                 yield piece
 
-    def finish(self, ends: Mapping[int, str]) -> None:
-        if ends:
-            self._file.add({index: (self._starts.pop(index), end) for index, end in ends.items()})
+    def finish(self, results: Results) -> None:
+        if results:
+            self._file.add({index: (self._starts.pop(index), line_end(result)) for index, result in results.items()})
 
     def notes(self) -> list[str]:
         file, notes = self._file, self._inputs.notes

@@ -39,17 +39,20 @@ def _json(value: Any) -> str:
     return text if text.isascii() else _LINE_BREAKS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
-def line_start(columns: Mapping[Any, Any], reserved: Collection[str]) -> str:
-    """A line up to its result. A column that has one of the result's names gets `data_` before it."""
+def making_room(columns: Mapping[Any, Any], reserved: Collection[str]) -> dict[Any, Any]:
+    """`columns`, with `data_` before each name that the result may need."""
 
-    def free(name: Any) -> Any:
+    def free(name: str) -> str:
         while name in reserved or name in columns:
             name = f"data_{name}"
         return name
 
-    if not columns.keys().isdisjoint(reserved):
-        columns = {free(name) if name in reserved else name: cell for name, cell in columns.items()}
-    return _json(dict(columns))[:-1] + "," * bool(columns)
+    return {free(name) if name in reserved else name: cell for name, cell in columns.items()}
+
+
+def line_start(columns: Mapping[Any, Any], reserved: Collection[str]) -> str:
+    """A line up to its result."""
+    return _json(making_room(columns, reserved))[:-1] + "," * bool(columns)
 
 
 def line_end(result: Mapping[str, Any]) -> str:
@@ -78,20 +81,20 @@ class OutputFile:
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        target = os.path.realpath(self.path)
+        target = self.path.resolve()
         with ExitStack() as stack:
             try:
-                os.makedirs(os.path.dirname(target), exist_ok=True)
-                stack.enter_context(FileLock(f"{target}.lock", timeout=0))
-                self._file = stack.enter_context(open(target, "ab", buffering=0))
-                self._earlier = stack.enter_context(open(target, "rb"))
+                target.parent.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(FileLock(target.with_name(f".{target.name}.lock"), timeout=0))
+                self._file = stack.enter_context(target.open("ab", buffering=0))
+                self._earlier = stack.enter_context(target.open("rb"))
             except Timeout:
                 raise ModelingError(f"Another job is writing {self.path}.") from None
             except OSError as error:
                 raise self._unwritable(error.strerror) from error
-            self._store = Store(user_path(f"{target}.sqlite"))
+            self._store = Store(target.with_name(f"{target.name}.sqlite"))
             stack.callback(self._store.close)
-            self._size, self._resuming = 0, os.path.getsize(target) > 0
+            self._size, self._resuming = 0, target.stat().st_size > 0
             self._stored_settings = self._store.facts(_TOPIC).get("settings", {})
             if self._resuming and not self._stored_settings:
                 raise self._refusal(f"is not empty, and no {self.path.name}.sqlite says which job wrote it")

@@ -2,16 +2,16 @@
 
 import hashlib
 import re
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any, TypeAlias
 
-from modeling.api.calls import PendingCall
+from modeling.api.calls import CallQueue, PendingCall
 from modeling.api.completion import Completion
 from modeling.api.language_model import Internals, LanguageModel
 from modeling.api.text.chat_template import take_template_variables
-from modeling.batch_jobs.output import line_end
 from modeling.engine.request import Call
 from modeling.errors import ModelingError
 from modeling.evaluation.data.examples import Example
@@ -21,8 +21,10 @@ from modeling.options.sampling import ToolKeywords
 
 Piece: TypeAlias = Sequence[tuple[int, Example]]
 """Rows that are handed out together, each with its number."""
-Outcome: TypeAlias = dict[int, str] | BaseException
-"""The ends of finished rows' lines; or what ends the whole job."""
+Results: TypeAlias = dict[int, dict[str, Any]]
+"""What finished rows add to their columns, by number."""
+Outcome: TypeAlias = Results | BaseException
+"""An exception ends the whole job."""
 
 CALL_ROWS = 32
 """Few enough to be encoded or decoded within one step of a GPU."""
@@ -38,7 +40,7 @@ def result_names(options: Any) -> set[str]:
     return {"output", "finish_reason", "error", *_PARTS, *asked, *["token_ids"] * bool(asked)}
 
 
-def row_seed(seed: int, row: object) -> int:
+def row_seed(seed: int, row: int) -> int:
     return int.from_bytes(hashlib.blake2b(f"{seed} {row}".encode(), digest_size=7).digest())
 
 
@@ -59,6 +61,12 @@ def generated(samples: Sequence[Completion]) -> dict[str, Any]:
             columns[name] = [getattr(sample, name) for sample in samples]
     error = next(({"error": sample.error} for sample in samples if sample.error), {})
     return error | (columns if len(samples) > 1 else {name: values[0] for name, values in columns.items()})
+
+
+def results_of(outcome: Outcome) -> Results:
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome
 
 
 class Worker:
@@ -82,6 +90,24 @@ class Worker:
         with self._model.hold() as locked:
             return model_key(self._lm, locked, "image" in self._lm.input_modalities, any_machine=True)
 
+    def run(self, pieces: Iterator[Piece]) -> Generator[Results, None, None]:
+        """Results as they come, computed in this thread. Reading pieces and using results overlap with the steps."""
+        outcomes, exhausted = deque[Outcome](), False
+
+        def feed() -> bool:
+            nonlocal exhausted
+            piece = next(pieces, None)
+            exhausted = piece is None
+            self.start(piece or (), queue.add, outcomes.append)
+            return not exhausted
+
+        with closing(CallQueue(self._model.engine)) as queue:
+            while queue or not exhausted:
+                for _ in queue.work(feed):
+                    while outcomes:
+                        yield results_of(outcomes.popleft())
+                queue.wait()
+
     def start(self, piece: Piece, add: Callable[[PendingCall], None], deliver: Callable[[Outcome], None]) -> None:
         """`add` takes the calls, and `deliver` gets each row's outcome from the thread that runs them."""
         alike: dict[Any, list[tuple[int, Example]]] = defaultdict(list)
@@ -103,23 +129,23 @@ class Worker:
 
         def after_probe(error: ModelingError, of_probe: BaseException | None) -> None:
             message = re.sub(r"\b(prompt|conversation|text|input) 0\b", r"the \1", str(error), count=1)
-            deliver(of_probe or {rows[0][0]: line_end({"error": message})})
+            deliver(of_probe or {rows[0][0]: {"error": message}})
 
-        add(PendingCall(self._lines(rows), on_end))
+        add(PendingCall(self._results(rows), on_end))
 
     def _probe(self, failed: Example) -> Call[None]:
         """What fails for the simplest input too is no fault of a row, but of the options or the model."""
         is_chat = bool(failed.messages)
         if is_chat not in self._sound_forms:
             turns = ({"role": "user", "content": _PROBE},) if is_chat else ()
-            yield from self._lines([(0, Example("", (), _PROBE, turns))])
+            yield from self._results([(0, Example("", (), _PROBE, turns))])
             self._sound_forms.add(is_chat)
 
-    def _lines(self, rows: Piece) -> Call[dict[int, str]]:
+    def _results(self, rows: Piece) -> Call[Results]:
         first, task = rows[0][1], self._options.task
         is_chat = bool(first.messages or self._chat)
         inputs = [list(example.opening) if is_chat else example.prompt for _, example in rows]
-        results: Sequence[Mapping[str, Any]]
+        results: Sequence[dict[str, Any]]
         if task == "generate":
             results = yield from self._generate(rows, inputs, is_chat)
         elif task == "embed":
@@ -129,7 +155,7 @@ class Worker:
             logits = yield from self._model.classify(inputs, self._adapter)
             results = [{"output": values, **self._label(values)} for values in logits.tolist()]
         self._sound_forms.add(bool(first.messages))
-        return {index: line_end(result) for (index, _), result in zip(rows, results, strict=True)}
+        return {index: result for (index, _), result in zip(rows, results, strict=True)}
 
     def _generate(self, rows: Piece, inputs: Sequence[Any], is_chat: bool) -> Call[list[dict[str, Any]]]:
         options, count = dict(self._generation), self._options.n

@@ -1,7 +1,6 @@
 """Command-line flags, derived from the sets of options in `modeling.options`."""
 
 import argparse
-import os
 from collections.abc import Iterator
 from typing import Any, Literal, get_args, get_origin
 
@@ -9,7 +8,7 @@ from modeling.cli import values
 from modeling.options.definition import model_of
 from modeling.options.evaluation import EvaluationKeywords
 from modeling.options.loading import PARALLEL, EngineKeywords, ModelKeywords
-from modeling.parallel.world import launched
+from modeling.parallel.world import launched, with_spare_ranks
 
 _SCALARS: dict[type, dict[str, Any]] = {
     bool: {"action": argparse.BooleanOptionalAction},
@@ -80,11 +79,7 @@ def add_load_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def load_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Under torchrun, the ranks that one copy of the model does not need hold more copies."""
-    given = given_flags(arguments, ModelKeywords) | given_flags(arguments, EngineKeywords)
-    ranks_per_copy = max(given.get("tensor_parallel", 1) * given.get("expert_parallel", 1), 1)
-    copies = launched()[1] // ranks_per_copy if "TORCHELASTIC_RUN_ID" in os.environ else 1
-    return {"data_parallel": copies, **given} if copies > 1 else given
+    return with_spare_ranks(given_flags(arguments, ModelKeywords) | given_flags(arguments, EngineKeywords))
 
 
 def is_main_rank(arguments: argparse.Namespace) -> bool:

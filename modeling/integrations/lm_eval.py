@@ -3,8 +3,9 @@
 import json
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Any, TypeVar
 
 import lm_eval.models  # noqa: F401  The built-in models load only into an empty registry, so they must come first.
 import numpy as np
@@ -26,13 +27,22 @@ from modeling.api.text.boundary import encode_pair
 from modeling.api.text.chat_template import render, take_template_variables
 from modeling.api.text.detokenizer import checked_stops, decode
 from modeling.api.text.prompts import PromptEncoder
+from modeling.engine.sampling.sampler import fresh_seeds
 from modeling.errors import ModelingError
+from modeling.evaluation.data.examples import Example
+from modeling.evaluation.splitting import share_out
+from modeling.evaluation.store import digest
 from modeling.loading.generation import token_ids
 from modeling.loading.source import Source
 from modeling.loading.tokenizers.tokenizer import load_tokenizer
+from modeling.options.loading import LoadOptions
 from modeling.options.sampling import CONSTRAINTS, SAMPLING, StopKeywords
+from modeling.parallel.world import with_spare_ranks
 
+T = TypeVar("T")
 REQUESTS_A_CALL = 2048
+_SHARES_A_COPY = 4
+"""Requests are cut in sorted order, so with one share each a copy could get all of the slowest task."""
 _HOLD_ANYWAY = {
     "backend": ("default", "causal"),
     "use_fast_tokenizer": (True,),
@@ -66,12 +76,11 @@ class _HarnessPrompts(PromptEncoder):
         return super().encode(prompt, what, special_tokens and self._special and not opened)
 
 
-@register_model("modeling")
-class ModelingLM(TemplateLM):
-    """`pretrained` is what `from_pretrained` takes, or a loaded model. `peft` is an adapter to load on top.
+class RankLM(TemplateLM):
+    """Computes all the requests that it is given. `pretrained` is what `from_pretrained` takes, or a loaded model.
 
-    Batches are formed by the engine, so `batch_size` and `max_batch_size`, which the harness always passes, have no
-    say. `options` go to `from_pretrained`.
+    `peft` is an adapter to load on top. Batches are formed by the engine, so `batch_size` and `max_batch_size`, which
+    the harness always passes, have no say. `options` go to `from_pretrained`.
     """
 
     def __init__(
@@ -110,8 +119,10 @@ class ModelingLM(TemplateLM):
                 raise ModelingError(f"{', '.join(options)} cannot be applied to a model that is loaded already.")
             self.lm = pretrained.to(device) if device else pretrained
         else:
-            # The harness's command line says cuda:0 unless it is told otherwise, even with no GPU.
-            device_is_default = device is None or (device == "cuda:0" and not torch.cuda.is_available())
+            # The harness's command line says cuda:0 unless it is told otherwise, even with no GPU or under torchrun.
+            options = with_spare_ranks(options)
+            has_choice = torch.cuda.is_available() and LoadOptions(**options).processes == 1
+            device_is_default = device is None or (device == "cuda:0" and not has_choice)
             self.lm = from_pretrained(pretrained, device="auto" if device_is_default else str(device), **options)
         if peft:
             self.lm.load_adapter(peft)
@@ -251,6 +262,44 @@ class ModelingLM(TemplateLM):
         ends += token_ids(beyond_generate.get("stop_token_ids"), "stop_token_ids")
         ending = {"max_new_tokens": count, "stop": until, "stop_token_ids": ends}
         return settings.sampling.given() | beyond_generate | ending
+
+
+@register_model("modeling")
+class ModelingLM(RankLM):
+    """Under torchrun, each copy of the model computes a share of the requests, and every rank gets all the results.
+
+    The harness's own way, a share of the documents for each rank, would draw other shots than one process does.
+    """
+
+    def loglikelihood(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
+        return self._shared_out(super().loglikelihood, requests, disable_tqdm)
+
+    def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
+        return self._shared_out(super().loglikelihood_rolling, requests, disable_tqdm)
+
+    def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
+        return self._shared_out(super().generate_until, requests, disable_tqdm)
+
+    def _shared_out(self, compute: Callable[..., list[T]], requests: Sequence[Any], quiet: bool) -> list[T]:
+        engine = internals(self.lm).engine
+        ranks, (copy, copies) = engine.world.all_ranks, engine.world.dp_rank_and_size
+        if copies == 1:
+            return compute(requests, quiet or ranks.rank > 0)
+        # After a crash, the harness's cache of each rank leaves it other requests.
+        is_alike = len(set(ranks.gather("lm-eval", digest([request.args for request in requests])))) == 1
+        contexts = [Example("", ("",), request.args[0]) for request in requests]
+        shares = share_out(contexts, copies * _SHARES_A_COPY)[copy::copies] if is_alike else [range(len(requests))]
+        indices, seed = list(chain(*shares)), fresh_seeds(copies)[copy]
+        with ranks.fail_together("lm-eval"), torch.random.fork_rng(devices=()):
+            torch.default_generator.manual_seed(seed)  # The harness gives every rank the same.
+            try:
+                computed = compute([requests[index] for index in indices], quiet or ranks.rank > 0)
+            finally:
+                engine.barrier("lm-eval")
+        results = dict(zip(indices, computed, strict=True))
+        for of_rank in ranks.gather("lm-eval", results) if is_alike else ():
+            results |= of_rank
+        return [results[index] for index in range(len(requests))]
 
 
 def _name(request: Any) -> str:

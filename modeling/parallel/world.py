@@ -3,6 +3,7 @@
 import atexit
 import functools
 import os
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
@@ -53,6 +54,13 @@ def launched() -> tuple[int, int]:
         return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     except ValueError as error:
         raise ModelingError(f"The environment's RANK and WORLD_SIZE must be numbers: {error}.") from error
+
+
+def with_spare_ranks(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Load options for a command. Under torchrun, the ranks that one copy of the model does not need hold more."""
+    ranks_per_copy = max(options.get("tensor_parallel", 1) * options.get("expert_parallel", 1), 1)
+    copies = launched()[1] // ranks_per_copy if "TORCHELASTIC_RUN_ID" in os.environ else 1
+    return {"data_parallel": copies, **options} if copies > 1 else dict(options)
 
 
 def with_local_device(options: LoadOptions) -> LoadOptions:

@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from contextlib import ExitStack, suppress
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, Self, TypeVar
@@ -81,7 +81,9 @@ class Replicas(Generic[T]):
         (result,) = self.map(lambda state, _: function(state), [None])
         return result
 
-    def map(self, function: Callable[[T, Any], Any], pieces: Iterable[Any], in_flight: int = 1) -> Iterator[Any]:
+    def map(
+        self, function: Callable[[T, Any], Any], pieces: Iterable[Any], in_flight: int = 1
+    ) -> Generator[Any, None, None]:
         """The results of `function(state, piece)` as they come. An async one runs on `in_flight` pieces at once."""
         ray, remaining, again, sent = self._ray, iter(pieces), deque[tuple[Any, int]](), dict[Any, _Sent]()
         upcoming, shared = next(remaining, _END), ray.put(function)
