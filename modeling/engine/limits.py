@@ -11,6 +11,8 @@ from modeling.options.loading import CHUNK_TOKENS
 
 NARROW_HIDDEN = 1024
 """Up to this hidden size, a GPU computes CHUNK_TOKENS faster than the host launches the kernels."""
+_ALWAYS_FREE = 1 << 20
+"""Asking the system takes longer than all else in a small call."""
 
 
 def chunk_tokens(plan: LoadPlan) -> int:
@@ -36,5 +38,5 @@ def check_fits(request: Request, layout: Layout) -> None:
 
 def check_free_memory(device: Device, size: int, what: str, advice: str) -> None:
     """Refuse a result of `size` bytes that the host would grant and then kill the process for."""
-    if device.type == "cpu" and size > (free := device.free_memory()):
+    if device.type == "cpu" and size > _ALWAYS_FREE and size > (free := device.free_memory()):
         raise ModelingError(f"{what} take {format_bytes(size)}, but only {format_bytes(free)} is free. {advice}")
