@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib.util
 import os
 
@@ -20,12 +21,30 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # Importing makes millions of objects and little garbage.
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def collections_skip_what_is_imported():
+    """Closing a model collects, which takes half a second if it goes through all of torch and transformers."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def interpreted_kernels_stay_in_bounds():
     with pytest.MonkeyPatch.context() as patch:
         if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
-            from tests.support import bounds
+            from tests.support import bounds, fast_interpreter
 
+            fast_interpreter.skip_idle_work(patch)
             bounds.watch(patch)
         yield
 
