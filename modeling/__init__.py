@@ -9,6 +9,7 @@ from modeling.api.scoring import Score
 from modeling.batch_jobs.job import BatchResult, batch
 from modeling.errors import ModelingError
 from modeling.evaluation.evaluate import Evaluation, evaluate
+from modeling.evaluation.metrics.judge import Judge
 from modeling.evaluation.metrics.scorers import ScorerError
 from modeling.evaluation.sweep.compare import compare
 from modeling.evaluation.sweep.comparison import Sweep, Sweeps
@@ -19,6 +20,7 @@ __all__ = [
     "BatchResult",
     "Completion",
     "Evaluation",
+    "Judge",
     "LanguageModel",
     "ModelingError",
     "Perplexity",

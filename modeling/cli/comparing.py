@@ -5,12 +5,12 @@ import sys
 from typing import Any
 
 from modeling import ModelingError, Sweep, Sweeps
-from modeling.cli.flags import add_flags, given_flags, load_options
+from modeling.cli.flags import add_flags, evaluation_options, given_flags, load_options
 from modeling.cli.printing import print_json, print_notes
 from modeling.errors import printable
 from modeling.evaluation.sweep.comparison import REQUIREMENTS
 from modeling.evaluation.tasks import by_name
-from modeling.options.evaluation import ComparisonKeywords, EvaluationKeywords
+from modeling.options.evaluation import ComparisonKeywords
 
 UNMET = 3
 """The exit status where --require is not met."""
@@ -30,7 +30,7 @@ def add_comparison_flags(parser: argparse.ArgumentParser) -> None:
 def data_and_options(arguments: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
     if len(arguments.require) not in (0, 1, len(arguments.data)):
         raise ModelingError(f"--require is given {len(arguments.require)} times for {len(arguments.data)} data.")
-    options = given_flags(arguments, ComparisonKeywords) | given_flags(arguments, EvaluationKeywords)
+    options = given_flags(arguments, ComparisonKeywords) | evaluation_options(arguments)
     return by_name(arguments.data) if arguments.data[1:] else arguments.data[0], options | load_options(arguments)
 
 

@@ -4,12 +4,15 @@ import argparse
 from collections.abc import Iterator
 from typing import Any, Literal, get_args, get_origin
 
+from modeling import Judge, ModelingError, from_pretrained
 from modeling.cli import values
 from modeling.options.definition import model_of
 from modeling.options.evaluation import EvaluationKeywords
 from modeling.options.loading import PARALLEL, EngineKeywords, ModelKeywords
 from modeling.parallel.world import launched, with_spare_ranks
 
+JUDGE_MEMORY_FRACTION = 0.2
+"""A judge's KV cache must leave room for the weights of the models that it judges."""
 _SCALARS: dict[type, dict[str, Any]] = {
     bool: {"action": argparse.BooleanOptionalAction},
     int: {"type": int, "metavar": "N"},
@@ -28,7 +31,8 @@ _TEXT_ARGUMENTS: dict[str, dict[str, Any]] = {
     "grammar": {"type": values.grammar_or_file, "metavar": "TEXT|FILE"},
     "columns": {"action": values.NameColumn, "metavar": "PART=NAME[,NAME]"},
     "template": {"type": values.with_newlines},
-    "scorer": {"type": values.function_in_file, "metavar": "FILE.py:NAME"},
+    "scorer": {"type": values.defined_in_file, "metavar": "FILE.py:NAME"},
+    "judge": {"type": values.judge_or_model, "metavar": "MODEL|FILE.py:NAME"},
     "pass_at": {"type": int, "action": "append", "metavar": "K"},
 }
 """How the options that are more than one number or word are written on a command line."""
@@ -71,6 +75,21 @@ def add_evaluation_flags(parser: argparse.ArgumentParser, data: str = "data", **
     parser.add_argument(data, help=kinds, **how)
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     add_flags(parser, "the task", EvaluationKeywords)
+    parser.add_argument(
+        "--rubric", type=values.text_or_file, metavar="TEXT|FILE", help="what makes an answer good, for --judge"
+    )
+
+
+def evaluation_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """A judge that is a model is loaded now, on the device of the others unless it names its own."""
+    options, judge = given_flags(arguments, EvaluationKeywords), arguments.judge
+    if (judge is None or isinstance(judge, Judge)) != (arguments.rubric is None):
+        raise ModelingError("--rubric goes with a --judge that is a model or a function, and such a judge needs one.")
+    if isinstance(judge, dict):
+        names = ("device", "token", "cache_dir", "local_files_only", *PARALLEL)
+        own = {name: value for name, value in load_options(arguments).items() if name in names} | judge
+        judge = from_pretrained(own.pop("model"), **{"memory_fraction": JUDGE_MEMORY_FRACTION, **own})
+    return options | ({"judge": Judge(judge, arguments.rubric)} if arguments.rubric is not None else {})
 
 
 def add_load_flags(parser: argparse.ArgumentParser) -> None:

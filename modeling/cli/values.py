@@ -65,17 +65,31 @@ def grammar_or_file(text: str) -> str:
         raise argparse.ArgumentTypeError(f"{text!r:.80} is neither a grammar nor a readable file: {error}") from error
 
 
-def function_in_file(text: str) -> Any:
+def defined_in_file(text: str) -> Any:
     file, _, name = text.rpartition(":")
     if not file:
         raise argparse.ArgumentTypeError(f"{text!r:.80} is not of the form FILE.py:NAME")
     try:
-        function = runpy.run_path(str(user_path(file))).get(name)
+        found = runpy.run_path(str(user_path(file))).get(name)
     except Exception as error:
         raise argparse.ArgumentTypeError(f"{file} cannot be run: {error!r}") from error
-    if not callable(function):
+    if found is None:
         raise argparse.ArgumentTypeError(f"{file} defines no function {name!r}")
-    return function
+    return found
+
+
+def judge_or_model(text: str) -> Any:
+    return defined_in_file(text) if ".py:" in text or text.endswith(".py") else model_with_options(text)
+
+
+def text_or_file(text: str) -> str:
+    """One word with a suffix is taken for a file's name, so that a mistyped one does not become the text."""
+    if not (re.fullmatch(r"\S+\.\w{1,4}", text) or os.path.isfile(user_path(text))):
+        return text
+    try:
+        return user_path(text).read_text(text_encoding(user_path(text)))
+    except (OSError, UnicodeError) as error:
+        raise argparse.ArgumentTypeError(f"{text!r:.80} cannot be read: {error}") from error
 
 
 def model_with_options(text: str) -> dict[str, Any]:

@@ -10,7 +10,8 @@ from typing import Any, Unpack
 from modeling.api.language_model import LanguageModel, internals
 from modeling.evaluation.data.rows import Data
 from modeling.evaluation.identity import cache_key, model_key
-from modeling.evaluation.metrics.metric import Record, metric_named
+from modeling.evaluation.metrics.judge import Judging
+from modeling.evaluation.metrics.metric import Record
 from modeling.evaluation.metrics.scorers import ScorerError
 from modeling.evaluation.outputs import RecordsFile
 from modeling.evaluation.runner import run_task, trained_in_chat
@@ -23,7 +24,7 @@ from modeling.options.evaluation import EvaluationKeywords
 
 @dataclass(frozen=True)
 class Evaluation:
-    """`task` is "perplexity", "choice", "generate" or "preference". `examples` has a record for each, in order.
+    """`task` is "perplexity", "choice", "generate", "preference" or "lm-eval". `examples` has a record for each.
 
     `examples` is a list, or for over 4,096 a sequence that is kept in a temporary file.
     """
@@ -38,10 +39,9 @@ class Evaluation:
 
 
 def summarise(task: Task, records: Sequence[Record], notes: Sequence[str]) -> Evaluation:
-    """The result of scored records. The first metric is the one that a sweep compares by default."""
-    names = [*records[0].get("scores", ()), *task.metrics, *["drift"] * ("kl" in records[0])]
-    metrics = {name: metric_named(name, records).value(records) for name in names}
-    return Evaluation(task.kind, metrics, records, [*task.notes, *notes, *task.diagnostics(records)])
+    """The result of scored records."""
+    metrics, groups = task.aggregate(records)
+    return Evaluation(task.kind, metrics, records, [*task.notes, *notes, *task.diagnostics(records)], groups)
 
 
 @interruptible
@@ -74,18 +74,24 @@ def evaluate_task(
 ) -> tuple[Task, Evaluation]:
     """The task in the prompt format that was used, and its result. Of several ranks, only the first has the `file`."""
     store_path: Path | None = file.store_path if file else None
-    with closing(Store(store_path)) as store, internals(lm).hold() as locked:
-        model = model_key(lm, locked, task.has_images) if is_stored else ""
-        if task.detects_chat:
-            namespace = digest("form", model, task.trial_key)
-            known = internals(lm).engine.world.all_ranks.gather("evaluate", store.facts(namespace))[0]
-            task = task.with_chat(known["chat"] if known else bool(trained_in_chat(lm, task)))
-            store.remember(namespace, {"chat": task.chat})
-        stored = StoredRun(store, digest(model, task.settings), cache_key(internals(lm).adapters.options))
-        records, notes = run_task(lm, task, label, stored)
-    try:
-        return task, summarise(task, task.scored_records(records), [*notes, *store.notes])
-    except ScorerError:
-        if file:
-            file.write(records)
-        raise
+    all_ranks = internals(lm).engine.world.all_ranks
+    with closing(Store(store_path)) as store:
+        with internals(lm).hold() as locked:
+            model = model_key(lm, locked, task.has_images) if is_stored else ""
+            if task.detects_chat:
+                namespace = digest("form", model, task.trial_key)
+                known = all_ranks.gather("evaluate", store.facts(namespace))[0]
+                task = task.with_chat(known["chat"] if known else bool(trained_in_chat(lm, task)))
+                store.remember(namespace, {"chat": task.chat})
+            stored = StoredRun(store, digest(model, task.settings), cache_key(internals(lm).adapters.options))
+            records, notes = run_task(lm, task, label, stored)
+        try:
+            scored = task.scored_records(records)
+            if task.options.judge:
+                scored = Judging(task.options.judge, store, all_ranks, label is not None).graded(task.examples, scored)
+        except ScorerError as error:
+            error.examples = records
+            if file:
+                file.write(records)
+            raise
+    return task, summarise(task, scored, [*notes, *store.notes])

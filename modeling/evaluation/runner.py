@@ -103,7 +103,8 @@ def _shown(task: Task, example: Example, stored: Record, drift_key: str | None) 
     """A stored record as users get it."""
     record = task.record(example, {name: value for name, value in stored.items() if name != "drift"})
     images = {"images": [picture.name for picture in images_of(example)]} if task.has_images else {}
-    return {"place": example.place, **record, **(stored["drift"][drift_key] if drift_key else {}), **images}
+    kl = stored["drift"][drift_key] if drift_key else {}
+    return {"place": example.place, **record, **kl, **images, **task.row_fields(example)}
 
 
 class _Run:

@@ -1,5 +1,6 @@
-"""Tables of metrics, as text."""
+"""Tables of metrics and options, as text."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,13 @@ def metric_cell(name: str, metrics: Mapping[str, float], records: Sequence[Recor
 
 def group_name(group: Any) -> str:
     return "(none)" if group is None else " ".join(str(group).split())
+
+
+def as_text(option: Any) -> str:
+    """An option's value, with a function by its name."""
+    if isinstance(option, Mapping | list | tuple):
+        return json.dumps(dict(option) if isinstance(option, Mapping) else option, default=as_text, ensure_ascii=False)
+    return getattr(option, "__name__", None) or str(option)
 
 
 def aligned(cells: Sequence[Sequence[str]], words_last: bool = True) -> list[str]:

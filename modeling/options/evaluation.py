@@ -33,6 +33,7 @@ class DataKeywords(SourceKeywords, total=False):
 
     task: Annotated[Kind | None, option(None, "Left out, the columns decide")]
     answer_as: Annotated[Reading | None, option(None, "How an answer names its choice, where that is ambiguous")]
+    group_by: Annotated[Text | None, option(None, "Also give the metrics for each value of this column")]
 
 
 class PromptKeywords(ToolKeywords, total=False):
@@ -43,7 +44,9 @@ class PromptKeywords(ToolKeywords, total=False):
     template: Annotated[Text | None, option("{prompt}", "The prompt's text. With {choices}, their letters are scored")]
     chat: Annotated[Bool | None, option(None, "Use the chat template. Left out, the data or else the model shows")]
     system: Annotated[Str | None, option(None, "The system message, in place of the data's", min_length=0)]
-    turns: Annotated[Literal["last", "all"] | None, option("last", "Which of the assistant's turns are scored")]
+    turns: Annotated[
+        Literal["last", "all"] | None, option("last", "Which of the assistant's turns are scored or generated")
+    ]
 
 
 class WindowKeywords(TypedDict, total=False):
@@ -61,8 +64,10 @@ class GenerationKeywords(SamplingKeywords, StopKeywords, ConstraintKeywords, tot
         Text | None, option(None, "Compare this regex's last match, or first group, in output and answer")
     ]
     scorer: Annotated[
-        Callable[..., Any] | None, option(None, "Your function of a row and an output, or its content or reasoning")
+        Callable[..., Any] | None,
+        option(None, "Your function of a row and an output, or its content, reasoning or tool_calls"),
     ]
+    judge: Annotated[Any, option(None, "A modeling.Judge. As a flag, a model or FILE.py:NAME, with --rubric")]
     samples: Annotated[Count | None, option(1, "Sample so many answers, by default at temperature 1", le=1 << 16)]
     pass_at: Annotated[Sequence[Count] | None, option((), "Further k for pass@k, beside 1 and samples")]
     seed: Annotated[Int | None, option(0, "The seed of the samples. Every checkpoint gets the same")]

@@ -31,6 +31,21 @@ def test_an_answer_is_compared_without_its_reasoning(lm, output, answer, options
     assert (result.metrics["exact_match"], result.notes) == (1, []) and "5" in result.examples[0]["reasoning"]
 
 
+WORKED = "She had 2 and got 2.\nSo she has 4 now."
+
+
+@pytest.mark.parametrize(
+    ("output", "options", "right"),
+    [
+        (f"{WORKED} I hope this helps!</s>", {}, True),
+        (f"{WORKED} But wait", {"max_new_tokens": len(WORKED) + 4}, False),
+        ("a\n4 " + "and so on " * 9 + "</s>", {}, False),
+    ],
+)
+def test_a_last_number_counts_only_where_the_output_concludes_with_it(lm, output, options, right):
+    assert run(lm, output, "4", stop="never", **options).metrics == {"exact_match": right, "loose_match": right}
+
+
 @pytest.mark.parametrize(
     ("output", "answer", "same"),
     [

@@ -1,7 +1,6 @@
 """Data with images, against the losses of TRL's own collator."""
 
 import json
-import re
 
 import pytest
 import torch
@@ -14,6 +13,7 @@ from modeling.evaluation.data.images import images_of
 from modeling.evaluation.tasks import read_task
 from modeling.integrations.trainer import EvaluationCallback
 from tests.support.chat import published_template
+from tests.support.report import block
 from tests.support.setups import load
 from tests.support.vision import SMALL, TALL, WIDE, load_oracle, user
 
@@ -215,8 +215,8 @@ def test_a_run_of_trl_is_followed_and_swept(vision, folder):
     swept = [row.metrics["perplexity"] for row in result.rows]
     assert swept == pytest.approx([entry["eval_perplexity"] for entry in callback.history], rel=1e-4)
     assert swept[-1] < swept[0] and result.rows[-1].metrics["drift"] > 0
-    shown = re.findall(r'<img src="data:image/jpeg;base64,[^"]+" alt="([^"]+)"', result.report.read_text())
-    assert sorted(shown) == sorted(PICTURES)
+    shown = [image for example in block(result.report, "examples") for image in example.get("images", ())]
+    assert sorted(name for name, url in shown if url.startswith("data:image/jpeg;base64,")) == sorted(PICTURES)
 
     TALL.save(folder / "pictures/small.png")
     again = modeling.sweep(folder / "run", data, drift=True, progress=False, device="cpu").rows[0].examples

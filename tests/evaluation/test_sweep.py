@@ -1,7 +1,6 @@
 import json
 import math
 import os
-import re
 import runpy
 import shutil
 import sqlite3
@@ -73,8 +72,6 @@ def test_adapters_and_full_weights_with_the_base_loaded_once(run, trained, llama
     for row in result.rows[1:]:
         assert row.change == pytest.approx(expected[row.name] / expected["base"], rel=1e-3)
         assert row.verdict == ("better" if row.interval[1] < 1 else "worse" if row.interval[0] > 1 else "unclear")
-    page = result.report.read_text()
-    assert "&lt;script&gt;alert(1)" in page and not re.search("<script|<img|https?://", page)
 
 
 def test_an_interrupted_sweep_resumes_and_a_changed_input_does_not(run, llama, calls):

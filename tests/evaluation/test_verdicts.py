@@ -91,3 +91,21 @@ def test_intervals_agree_with_verdicts_also_for_a_ratio_of_perplexities(seed):
     for change, (low, high), word in results:
         assert low < change < high and word == ("better" if high < 1 else "worse" if low > 1 else "unclear")
     assert {result.word for result in results} == {"better", "worse", "unclear"}
+
+
+def test_examples_that_either_row_leaves_out_do_not_count():
+    def rows(*values):
+        return [{"scores": {"value": value}} for value in values]
+
+    base, gappy = rows(*[0] * 8, 1, None), rows(*[1] * 8, None, 0)
+    ((change, interval, word), (_, _, without_any)) = verdicts("value", base, [gappy, rows(*[None] * 10)])
+    assert (change, word, without_any) == (1, "better", "no test")
+    assert interval == verdicts("value", base[:8], [gappy[:8]])[0].interval
+
+
+def test_the_turns_of_one_conversation_are_no_independent_evidence():
+    def rows(value, turns):
+        return [{"exact": value, "turn": 1 + index % turns} for index in range(24)]
+
+    words = [verdicts("exact_match", rows(0, turns), [rows(1, turns)])[0].word for turns in (2, 12)]
+    assert words == ["better", "unclear"]

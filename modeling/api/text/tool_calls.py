@@ -153,11 +153,12 @@ class ToolCallParser:
     """For one tokenizer. Fine-tunes learn Hermes' tags under templates that know no tools, so they are the default."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self.chat_template = tokenizer.chat_template
-        template = str(self.chat_template)
+        self.made_from = _templates(tokenizer)
+        template = str(tokenizer.chat_template)
         known = next((found for sign, found in FORMATS.items() if sign in template), None)
         shipped = (getattr(tokenizer, "response_template", None) or {}).get("fields", {}).get("tool_calls")
-        self._format = known or (CallFormat("", shipped) if shipped else HERMES)
+        self._format = known or (CallFormat("", shipped, has_text_values=True) if shipped else HERMES)
+        self.knows_format = bool(known or shipped or "tool_calls" not in template)
         added = {token.content: i for i, token in tokenizer.added_tokens_decoder.items()}
         self._marker_id = added.get(self._format.marker)
         self.end_ids = [added[self._format.end]] if self._format.end in added else []
@@ -203,9 +204,13 @@ class ToolCallParser:
 _PARSERS: WeakKeyDictionary[Any, ToolCallParser] = WeakKeyDictionary()
 
 
+def _templates(tokenizer: Any) -> tuple[Any, Any]:
+    return tokenizer.chat_template, vars(tokenizer).get("response_template")
+
+
 def tool_call_parser(tokenizer: Any) -> ToolCallParser:
     parser = _PARSERS.get(tokenizer)
-    if parser is None or parser.chat_template is not tokenizer.chat_template:
+    if parser is None or parser.made_from != _templates(tokenizer):
         parser = _PARSERS[tokenizer] = ToolCallParser(tokenizer)
     return parser
 

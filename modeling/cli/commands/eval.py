@@ -1,20 +1,21 @@
-"""Measure perplexity, multiple-choice accuracy, exact match or preference accuracy on your data."""
+"""Measure perplexity, accuracy, exact match, tool calls or a judge's grades on your data."""
 
 import argparse
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 from modeling import ModelingError, from_pretrained
-from modeling.cli.flags import add_evaluation_flags, add_load_flags, given_flags, is_main_rank, load_options
+from modeling.cli.flags import add_evaluation_flags, add_load_flags, evaluation_options, is_main_rank, load_options
 from modeling.cli.printing import print_json, print_notes
 from modeling.errors import printable
 from modeling.evaluation.evaluate import Evaluation, evaluate_task
 from modeling.evaluation.metrics.metric import metric_named
 from modeling.evaluation.metrics.scorers import ScorerError
 from modeling.evaluation.outputs import RecordsFile
+from modeling.evaluation.tables import aligned, group_name, metric_cell
 from modeling.evaluation.tasks import read_task
 from modeling.evaluation.tasks.task import Task
-from modeling.options.evaluation import EvaluationKeywords
 from modeling.options.loading import LoadOptions
 from modeling.user_files import user_path
 
@@ -32,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
     is_stored, options = arguments.output is not None, load_options(arguments)
     inputs = [arguments.data, arguments.shots_from]
     file = RecordsFile(arguments.output, inputs) if is_stored and is_main_rank(arguments) else None
-    task = read_task(arguments.data, given_flags(arguments, EvaluationKeywords), LoadOptions(**options).hub)
+    task = read_task(arguments.data, evaluation_options(arguments), LoadOptions(**options).hub)
     print_notes(early_notes := task.notes)
     try:
         with from_pretrained(arguments.model, **options) as lm:
@@ -54,8 +55,20 @@ def _print(arguments: argparse.Namespace, task: Task, result: Evaluation) -> Non
     if arguments.json:
         names = {"model": arguments.model, "data": arguments.data, "task": result.task}
         names["prompt_format"] = "chat" if task.chat else "raw"
-        print_json(names | {"examples": len(result.examples), "metrics": result.metrics, "notes": result.notes})
+        values = {"metrics": result.metrics, "groups": result.groups, "notes": result.notes}
+        print_json(names | {"examples": len(result.examples)} | values)
         return
     print(printable(f"{arguments.model}: {task.describe()}"))
     for name, value in result.metrics.items():
         print(f"{printable(name):<15}{metric_named(name, result.examples).show(value):>9}")
+    sizes = Counter(record["group"] for record in result.examples) if result.groups else {}
+    cells = [
+        [
+            group_name(group),
+            f"{sizes[group]:,}",
+            *(metric_cell(name, values, result.examples) for name in result.metrics),
+        ]
+        for group, values in result.groups.items()
+    ]
+    if cells:
+        print(printable("\n".join(["", *aligned([["group", "examples", *result.metrics], *cells], words_last=False)])))

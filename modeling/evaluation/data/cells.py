@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -16,6 +17,22 @@ _IMAGE_NAME = re.compile(
     r"^(data:image/|\w+://)|\.(png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|heic|p[bgp]m)$", re.IGNORECASE
 )
 _OTHER_MEDIA = re.compile(r"\.(mp4|avi|mov|mkv|webm|gif|wav|mp3|flac|ogg|m4a)$", re.IGNORECASE)
+
+
+def json_safe(value: Any) -> Any:
+    """A cell as JSON can hold it. What has no text of its own, such as an image, leaves the name of its type."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    if isinstance(value, Mapping):
+        return {str(key): json_safe(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(json_safe, value))
+    if hasattr(value, "tolist"):
+        return json_safe(value.tolist())
+    has_text = not isinstance(value, bytes) and " at 0x" not in str(value)
+    return str(value) if has_text else f"<{type(value).__name__}>"
 
 
 def is_empty(cell: Any) -> bool:

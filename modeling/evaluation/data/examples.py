@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from modeling.api.text.prompts import SURROGATE
+from modeling.api.text.tool_calls import ToolCall, as_tool_call
 from modeling.errors import ModelingError
 from modeling.evaluation.data.answers import Question, choose_readings, right_choice
 from modeling.evaluation.data.cells import (
@@ -27,6 +28,7 @@ from modeling.evaluation.data.columns import (
     COMPLETIONS,
     Parts,
     assign_parts,
+    column_key,
     marks_header,
     named_parts,
     unused_columns,
@@ -72,6 +74,8 @@ class Example:
     folder: Path = field(default=Path(), repr=False, compare=False)
     labels: Sequence[str] = field(default=(), repr=False, compare=False)
     """The data's names for the choices, if it has any."""
+    turn: int = field(default=0, repr=False, compare=False)
+    """Which of the assistant's turns it is, from 1, where each is an example."""
 
     @property
     def content(self) -> str:
@@ -93,6 +97,26 @@ class Example:
     def shown_prompt(self) -> str:
         return self.prompt or "\n".join(f"{m['role']}: {as_text(m.get('content')) or ''}" for m in self.messages)
 
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """The calls that the answer begins with."""
+        return _tool_calls(self.replies[0][0]) if self.replies else []
+
+    def each_turn(self) -> Iterator["Example"]:
+        """An example for each turn of the assistant, after the data's own earlier messages."""
+        messages = (*self.opening, *self.as_replies(self.answers[:1])[0]) if self.answers else self.opening
+        ends = [index for index, message in enumerate(messages) if index and message["role"] == "assistant"]
+        turns = [
+            replace(self, answers=(_answer_in(messages[end : end + 1]),), replies=(messages[end : end + 1],))
+            for end in ends
+        ]
+        if not self.replies:  # The last answer is a cell, which may list several, or there is none.
+            ends[-1 if self.answers else len(ends) :] = [len(self.opening)]
+            turns[len(ends) - 1 :] = [self]
+        for number, (end, example) in enumerate(zip(ends, turns, strict=True), 1):
+            place = f"{self.place}, turn {number}"
+            yield replace(example, place=place, turn=number, prompt="", preamble=(), messages=messages[:end])
+
     def system_and_turns(self) -> tuple[Turns, Turns]:
         count = int((turns := self.opening)[0]["role"] == "system")
         return turns[:count], turns[count:]
@@ -100,6 +124,16 @@ class Example:
     def as_replies(self, texts: Sequence[str]) -> Sequence[Turns]:
         """`texts`, which are the example's answer or its choices, as the assistant's messages."""
         return self.replies[: len(texts)] or [({"role": "assistant", "content": text},) for text in texts]
+
+
+def _tool_calls(message: Mapping[str, Any]) -> list[ToolCall]:
+    """Raises a ValueError for a malformed call."""
+    return [as_tool_call(call) for call in listed(message.get("tool_calls") or [])]
+
+
+def _answer_in(reply: Turns) -> Any:
+    """What an output is compared with: the calls that a reply begins with, or else its last text."""
+    return shown(reply[:1]) if reply[0].get("tool_calls") else as_text(reply[-1].get("content"))
 
 
 @dataclass(frozen=True)
@@ -161,7 +195,7 @@ def _find_parts(origin: str, rows: Sequence[Row], named: Parts, options: Any) ->
     if not named.keys() & {"desirable", "answer"} and "label" in filled and _label_is_a_verdict(rows):
         named = named | {"desirable": ["label"]}
     where = f"{origin}, {rows[0].place}"
-    parts, kind = assign_parts(list(holds_something), named, options.task, where, options.scorer is not None)
+    parts, kind = assign_parts(list(holds_something), named, options.task, where, _needs_no_answers(options))
     parts |= {part: [] for part in CHAT_PARTS if not set(parts[part]) & set(filled)}
     alpaca = parts["prompt"][:1] == ALPACA[:1]
     for part in () if parts["messages"] else set(CHAT_PARTS) - set(named):  # A history may be a patient's.
@@ -171,7 +205,12 @@ def _find_parts(origin: str, rows: Sequence[Row], named: Parts, options: Any) ->
     parts["images"] = _image_columns(origin, rows, filled, parts, "images" in named)
     if options.answer_as is not None and not parts["choices"]:
         raise ModelingError(f"answer_as applies to multiple choice, but {origin} has no choices.")
-    return parts, kind, unused_columns(filled, parts)
+    grouped = [column_key(options.group_by)] if options.group_by else []
+    return parts, kind, unused_columns(filled, parts | {"group": grouped})
+
+
+def _needs_no_answers(options: Any) -> bool:
+    return options.scorer is not None or options.judge is not None
 
 
 def _images(row: Row, keys: Sequence[str]) -> tuple[Any, ...] | None:
@@ -226,18 +265,18 @@ def _holds_chat_data(part: str, cell: Any) -> bool:
 
 
 class _Reader:
-    """Makes examples of rows, by the layout that `rows` show. With a scorer, examples need no answers."""
+    """Makes examples of rows, by the layout that `rows` show. With a scorer or a judge, examples need no answers."""
 
     def __init__(self, origin: str, rows: Sequence[Row], named: Parts, options: Any) -> None:
         self.origin = origin
         self.parts, self.kind, unused = _find_parts(origin, rows, named, options)
         self.notes: dict[str, str] = {}
         self._generates = self.kind == "generate"
-        self._has_scorer = self._generates and options.scorer is not None
+        self._needs_no_answers = self._generates and _needs_no_answers(options)
         self._all_turns = options.turns == "all"
         self._joint = "\n" if self.parts["prompt"] == ALPACA and "prompt" not in named else "\n\n"
         """What stands between the columns of one prompt."""
-        if unused and not self._has_scorer:
+        if unused and not (self._generates and options.scorer):
             names = ", ".join(unused)
             self.notes["unused"] = f"{origin}: these columns are not used: {names}. --column gives one a part."
 
@@ -287,7 +326,7 @@ class _Reader:
         example = self._opening(row)
         if not self.parts["answer"]:
             messages = example.messages
-            if self._has_scorer and not (messages and messages[-1]["role"] == "assistant"):
+            if self._needs_no_answers and not (messages and messages[-1]["role"] == "assistant"):
                 return example
             last = max((i for i, message in enumerate(messages) if message["role"] == "assistant"), default=0)
             if not last or (last < len(messages) - 1 and not self._all_turns):
@@ -306,7 +345,9 @@ class _Reader:
     def _replying(self, row: Row, example: Example, reply: Turns) -> Example:
         if self.parts["choices"]:
             raise ValueError("the answer to a multiple choice must name a choice, not be a message")
-        answer = reply[-1].get("content") if self._generates else shown(reply)
+        for message in (*example.messages, *reply) if self._generates else ():
+            _tool_calls(message)
+        answer = _answer_in(reply) if self._generates else shown(reply)
         return replace(example, answers=(self._text(row, "answer", answer),), replies=(reply,))
 
     def _pair(self, row: Row) -> Example:

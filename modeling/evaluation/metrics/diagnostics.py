@@ -7,9 +7,7 @@ from typing import Any
 from modeling.evaluation.metrics import matching
 from modeling.evaluation.metrics.metric import Record, samples_of
 
-_LONG_ANSWER = (
-    "were compared whole with a long answer that marks no final result. Use --extract or --scorer to single it out."
-)
+_LONG_ANSWER = "were compared whole with a long answer that marks no final result. Use --extract, --scorer or --judge."
 
 
 def diagnose(records: Sequence[Record], options: Any) -> list[str]:
@@ -24,6 +22,8 @@ def diagnose(records: Sequence[Record], options: Any) -> list[str]:
 
 
 def _diagnose_sample(sample: Record, options: Any) -> Iterator[str]:
+    if sample.get("tool_match"):
+        return
     if sample.get("loose"):
         if not sample["exact"]:
             yield "match only apart from case, punctuation or the form of a number, which loose_match alone counts."
@@ -40,14 +40,18 @@ def _diagnose_sample(sample: Record, options: Any) -> Iterator[str]:
         yield f"failed: {sample['error']}"
     elif not sample["output"].strip():
         yield "are empty." + " An instruct model needs --chat." * (options.chat is False)
-    if sample["reasoning"] and not sample["content"]:
+    if sample["reasoning"] and not (sample["content"] or sample["tool_calls"]):
         yield "ended inside their reasoning, with no answer."
-    if options.extract:
+    if "tool_match" in sample:
+        yield from ["make no well-formed tool call, where their answer has one."] * (not sample["tool_calls"])
+    elif "answer" in sample and sample["tool_calls"]:
+        yield "call a tool where their answer does not, which tool_match leaves out and exact_match counts as wrong."
+    elif options.extract:
         yield from ["have no match for --extract."] * (bool(sample["output"].strip()) and not sample["prediction"])
     elif "answer" in sample:
         yield from ["hold the answer among other text. --extract can single it out."] * _holds_the_answer(sample)
-        yield from [_LONG_ANSWER] * (matching.is_worked(sample["answer"]) and not options.scorer)
-    if "answer" in sample and not matching.has_math_verify() and matching.is_latex(sample["prediction"]):
+        yield from [_LONG_ANSWER] * (matching.is_worked(sample["answer"]) and not (options.scorer or options.judge))
+    if "exact" in sample and not matching.has_math_verify() and matching.is_latex(sample["prediction"]):
         yield f"hold LaTeX, which was compared as text. To compare its value: {matching.MATH_EXTRA}"
 
 

@@ -19,6 +19,8 @@ EXTRACT_SECONDS = 1
 MATH_EXTRA = 'pip install "radix-modeling[math]"'
 _MAX_FORMULA = 1000
 """Characters. Longer formulas are compared as text."""
+_CLOSING_CHARACTERS = 80
+"""What may follow the number that an output concludes with: the rest of its sentence, and a farewell."""
 _GROUPED = re.compile(r"(?<![\d.,])[1-9]\d{0,2}([,' \u00a0\u2009\u202f])\d{3}(\1\d{3})*(?!\d|,\d)")
 _FORMULA = re.compile(r"[\w)] ?[+*/^] ?[\w(]")
 _NUMBER = re.compile(r"(?<![\w.])[-\u2212]?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:/\d+)?")
@@ -99,15 +101,18 @@ def without_reasoning(answer: str) -> str:
     return answer
 
 
-def match(answers: Sequence[str], content: str, extract: str | None) -> dict[str, Any]:
-    """The fields of a record that compare an output's `content` with the example's answers, if it has any."""
+def match(answers: Sequence[str], content: str, extract: str | None, is_whole: bool = True) -> dict[str, Any]:
+    """The fields of a record that compare an output's `content` with the example's answers, if it has any.
+
+    An output `is_whole` unless a limit, a loop or an error ended it.
+    """
     solutions = [without_reasoning(answer) for answer in answers]
     if extract:
         prediction = _extracted(extract, content)
         finals = [_extracted(extract, solution) or solution for solution in solutions]
     else:
         finals = [marked_answer(solution) or solution for solution in solutions]
-        prediction = _prediction(content.strip(), finals, finals != solutions)
+        prediction = _prediction(content.strip(), finals, finals != solutions, is_whole)
     if not answers:
         return {"prediction": prediction}
     exact, is_math = prediction in finals, any(map(is_latex, (prediction if extract else content, *solutions)))
@@ -119,8 +124,11 @@ def match(answers: Sequence[str], content: str, extract: str | None) -> dict[str
     return {"answer": " | ".join(finals), "prediction": prediction, "exact": exact, "loose": loose}
 
 
-def _prediction(content: str, finals: Sequence[str], solutions_are_worked: bool) -> str:
-    """Where the answers are numbers and a worked output marks none, its last number counts, as in lm-eval's GSM8K."""
+def _prediction(content: str, finals: Sequence[str], solutions_are_worked: bool, is_whole: bool) -> str:
+    """Where the answers are numbers and a worked output marks none, it counts as the number that it concludes with.
+
+    That is its last, if the output came to an end and says little more. Any long text has some last number.
+    """
     if content in finals:
         return content
     marked, are_numbers = marked_answer(content, may_go_on=True), finals and all(map(_NUMBER.fullmatch, finals))
@@ -131,8 +139,9 @@ def _prediction(content: str, finals: Sequence[str], solutions_are_worked: bool)
     if marked:
         number = _NUMBER_WITH_UNIT.fullmatch(re.sub(r"\\[!, ]|\\?\$|\{(?=,})|(?<=\{,)}", "", marked))
         return _grouped_as(number[1], finals) if number else marked
-    numbers = _NUMBER.findall(content) if solutions_are_worked or is_worked(content) else []
-    return _grouped_as(numbers[-1], finals) if numbers else content
+    numbers = list(_NUMBER.finditer(content)) if is_whole and (solutions_are_worked or is_worked(content)) else []
+    concludes = numbers and len(content) - numbers[-1].end() <= _CLOSING_CHARACTERS
+    return _grouped_as(numbers[-1][0], finals) if concludes else content
 
 
 def _grouped_as(number: str, finals: Sequence[str]) -> str:

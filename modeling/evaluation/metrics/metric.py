@@ -1,7 +1,7 @@
 """Metrics as ratios of sums over examples, which is what lets one paired test serve them all."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -9,6 +9,8 @@ import numpy as np
 from modeling.arrays import Array
 
 Record: TypeAlias = Mapping[str, Any]
+Metrics: TypeAlias = tuple[dict[str, float], dict[Any, dict[str, float]]]
+"""The values over all records, and for each group."""
 
 
 class Metric(NamedTuple):
@@ -25,18 +27,32 @@ class Metric(NamedTuple):
     """Less is better."""
     within: str | None = None
     """The field that holds its fields, if the record itself does not."""
+    is_of_corpus: bool = False
+    """It is no sum over the examples, as BLEU is none."""
 
     def terms(self, records: Sequence[Record]) -> Array:
-        """[examples, 2]: the numerator and the denominator of each."""
-        fields = (record[self.within] for record in records) if self.within else records
-        pairs = ((field[self.numerator], field[self.denominator] if self.denominator else 1) for field in fields)
-        return np.fromiter(pairs, np.dtype((float, 2)), len(records))
+        """[examples, 2]: the numerator and the denominator of each. Both are 0 where the metric leaves it out."""
+        return np.fromiter(map(self.terms_of, records), np.dtype((float, 2)), len(records))
+
+    def terms_of(self, record: Record) -> Sequence[float]:
+        value = (record[self.within] if self.within else record).get(self.numerator)
+        if value is None or self.is_of_corpus:
+            return 0, 0
+        if "aggregations" in record and self.within:
+            weight = record["aggregations"][self.numerator]["weight"]
+            return [weight * term for term in (value if isinstance(value, list) else (value, 1))]
+        return value, record[self.denominator] if self.denominator else 1
 
     def of_ratio(self, ratio: float) -> float:
         return float(self.finish(ratio) if self.finish else ratio)
 
     def value(self, records: Sequence[Record]) -> float:
-        return self.of_ratio(np.divide(*self.terms(records).sum(0)))
+        return self.of_terms(self.terms(records))
+
+    def of_terms(self, terms: Array) -> float:
+        """NaN if all examples are left out."""
+        numerator, denominator = terms.sum(0)
+        return self.of_ratio(numerator / denominator) if denominator else math.nan
 
     def change(self, base: Any, other: Any) -> Any:
         return other / base if self.by_ratio else other - base
@@ -59,16 +75,55 @@ METRICS = {
     "accuracy_norm": Metric("correct_norm", is_share=True),
     "exact_match": Metric("exact", is_share=True),
     "loose_match": Metric("loose", is_share=True),
+    "tool_match": Metric("tool_match", is_share=True),
+    "judge": Metric("judge"),
+    "win_rate": Metric("win_rate", is_share=True),
     "margin": Metric("margin"),
     "drift": Metric("kl", "kl_tokens", is_loss=True),
 }
+AGGREGATIONS = {
+    "mean": Metric(""),
+    "perplexity": METRICS["perplexity"],
+    "weighted_perplexity": METRICS["perplexity"],
+    "bits_per_byte": METRICS["bits_per_byte"],
+}
+"""The aggregation functions of lm-eval that are ratios of sums."""
 
 
 def metric_named(name: str, records: Sequence[Record]) -> Metric:
-    """A scorer's value, one of `METRICS`, or a vote among samples."""
+    """A value of lm-eval or of a scorer, one of `METRICS`, or a vote among samples."""
+    if "aggregations" in records[0] and name != "drift":
+        how = next(record["aggregations"][name] for record in records if name in record["aggregations"])
+        return AGGREGATIONS.get(how["function"], Metric("", is_of_corpus=True))._replace(
+            numerator=name,
+            within="scores",
+            is_share=name.startswith(("acc", "exact_match")),
+            is_loss=not how["higher_is_better"],
+        )
     if name in records[0].get("scores", ()):
         return Metric(name, within="scores")
     return METRICS.get(name) or Metric(name, is_share=True)
+
+
+def aggregate(names: Iterable[str], records: Sequence[Record]) -> Metrics:
+    """A metric that leaves out all the examples, or all of a group, is not listed there."""
+    members: dict[Any, list[int]] = {}
+    for index, record in enumerate(records if "group" in records[0] else ()):
+        members.setdefault(record["group"], []).append(index)
+    order = sorted(members, key=lambda group: (group is None, isinstance(group, str), group))
+    overall, groups = dict[str, float](), {group: dict[str, float]() for group in order}
+    for name in names:
+        metric = metric_named(name, records)
+        terms = metric.terms(records)
+        for values, chosen in ((overall, terms), *((groups[group], terms[members[group]]) for group in order)):
+            if chosen[:, 1].any():
+                values[name] = metric.of_terms(chosen)
+    return overall, groups
+
+
+def mean_of_scored(values: Iterable[float | None]) -> float | None:
+    scored = [value for value in values if value is not None]
+    return sum(scored) / len(scored) if scored else None
 
 
 def samples_of(record: Record) -> Sequence[Record]:

@@ -100,7 +100,7 @@ def paired_tests(pairs: Sequence[Pair], smallest_error_rate: float) -> list[Test
 def holm(tests: Sequence[Test], error_rate: float) -> list[float]:
     """The error rate at which to judge each test, so that the chance of any false rejection is at most `error_rate`."""
     rates, unrejected = [0.0] * len(tests), len(tests)
-    for index in sorted(range(len(tests)), key=lambda index: tests[index].tail):
+    for index in sorted(range(len(tests)), key=lambda index: tests[index].tail / tests[index].subsets):
         rates[index] = error_rate / unrejected
         unrejected -= tests[index].rejects(rates[index])
     return rates

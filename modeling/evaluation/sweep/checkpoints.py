@@ -1,7 +1,9 @@
 """What a Trainer's output folder holds, and which base its checkpoints belong on."""
 
 import hashlib
+import math
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -98,6 +100,18 @@ def history_key(source: Source, step: int) -> str | None:
         log = trainer_state(source)["log_history"]
         return digest([entry["loss"] for entry in log if "loss" in entry and entry["step"] < step])
     return None
+
+
+def logged_losses(folders: Sequence[Path]) -> dict[str, list[tuple[float, float]]]:
+    """The steps and values of `loss` and `eval_loss`, from the last of the folders that has the Trainer's log."""
+    for folder in reversed(folders):
+        with suppress(ModelingError, AttributeError, KeyError, TypeError, ValueError):
+            log = trainer_state(Source(folder))["log_history"]
+            losses = {
+                name: [(float(e["step"]), float(e[name])) for e in log if name in e] for name in ("loss", "eval_loss")
+            }
+            return {name: [entry for entry in logged if math.isfinite(sum(entry))] for name, logged in losses.items()}
+    return {}
 
 
 def find_rows(

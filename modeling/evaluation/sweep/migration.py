@@ -71,7 +71,7 @@ class OldResult(NamedTuple):
         given = task.given | dict.fromkeys(task.given.keys() & CONSTRAINTS, checked_grammar(task.given))
         for unnamed in ((), ("chat",), ("max_new_tokens",), tuple(_OLD_DEFAULTS)):
             if all(given.get(name) == _OLD_DEFAULTS[name] for name in unnamed):
-                left_out = ("shots_from", "scorer", "pass_at", *unnamed)
+                left_out = ("shots_from", "scorer", "judge", "group_by", "pass_at", *unnamed)
                 settings = sorted((name, value) for name, value in given.items() if name not in left_out)
                 form = "" if self.version == 1 else f"{task.chat}, "
                 yield hashlib.sha256(f"({task.kind!a}, {form}{settings!a}, {examples})".encode()).hexdigest()

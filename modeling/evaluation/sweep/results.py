@@ -3,12 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from modeling.api.language_model import LanguageModel, internals
 from modeling.errors import ModelingError
 from modeling.evaluation.evaluate import Evaluation, summarise
+from modeling.evaluation.identity import machine
+from modeling.evaluation.metrics.judge import Judging, judge_notes
 from modeling.evaluation.metrics.metric import Record
 from modeling.evaluation.metrics.scorers import ScorerError
 from modeling.evaluation.runner import Reference, load_stored, run_task, trained_in_chat
@@ -17,6 +20,7 @@ from modeling.evaluation.store import Store, StoredRun, digest
 from modeling.evaluation.sweep.checkpoints import Checkpoint, base_fingerprints, fingerprint
 from modeling.evaluation.sweep.shared_model import SharedModel
 from modeling.evaluation.sweep.tokenizers import RunTokenizers
+from modeling.evaluation.tables import as_text
 from modeling.evaluation.tasks.task import Task
 from modeling.loading.tokenizers.tokenizer import has_tokenizer
 from modeling.loading.vision.processor import PROCESSOR_FILES
@@ -79,6 +83,21 @@ class TaskResults(ABC):
     def describe(self) -> str:
         return self.task.describe()
 
+    def logged_losses(self) -> dict[str, list[tuple[float, float]]]:
+        """The steps and values of each loss that a trainer logged."""
+        return {}
+
+    def shown_settings(self) -> dict[str, str]:
+        """For the report: the options of the task and of loading, and what the results were computed with."""
+        task, shared = self.task, self.workspace.model.options
+        settings = {"data": task.origin, "prompt format": self.prompt_format, **task.shown_options()}
+        own = {row.name: row.options for row in self.workspace.rows if row.options}
+        for name, options in (own or {"load options": shared}).items():
+            given = (f"{key}={as_text(value)}" for key, value in options.given().items() if key != "token")
+            settings[f"options of {name}" if own else name] = ", ".join(given) or "the defaults"
+        settings |= zip(("device", "torch", "transformers"), machine(shared), strict=True)
+        return {name: as_text(value) for name, value in settings.items()}
+
     def finish(self) -> None:  # noqa: B027
         """Called after the last row was added."""
 
@@ -95,6 +114,18 @@ class TaskResults(ABC):
             if row.problem:
                 raise ModelingError(row.problem)
             self._evaluate(row, self.task, label)
+
+    def judge(self, progress: bool) -> None:
+        """Add each row's win rate against the first, once no evaluated model is in memory."""
+        judging = Judging(self.task.options.judge, self.workspace.store, self.workspace.all_ranks, progress)
+        first = self.results[self.names()[0]].examples
+        for name in self.names():
+            result = self.results.pop(name)
+            with self._as_row(name):
+                records = judging.against(self.task.examples, result.examples, first)
+                metrics, groups = self.task.aggregate(records)
+                self.results[name] = replace(result, metrics=metrics, groups=groups, examples=records)
+                self.note(name, judge_notes(records))
 
     def note(self, name: str, notes: Iterable[str]) -> None:
         for note in notes:

@@ -13,7 +13,14 @@ from modeling.evaluation.runner import load_stored, stored_indices
 from modeling.evaluation.spool import spooled
 from modeling.evaluation.store import StoredRun, digest
 from modeling.evaluation.sweep import migration
-from modeling.evaluation.sweep.checkpoints import Checkpoint, base_fingerprints, fingerprint, history_key, notes_on_base
+from modeling.evaluation.sweep.checkpoints import (
+    Checkpoint,
+    base_fingerprints,
+    fingerprint,
+    history_key,
+    logged_losses,
+    notes_on_base,
+)
 from modeling.evaluation.sweep.results import REFERENCES, TaskResults, Workspace
 from modeling.evaluation.sweep.tokenizers import RunTokenizers
 from modeling.evaluation.tasks.task import Task
@@ -65,6 +72,10 @@ class RunResults(TaskResults):
         elif first != rows[0].name:
             notes.append(f"The base could not be evaluated, so {first} stands in for it.")
         return [*notes, *notes_on_base(self._run.base, rows, self._run.options), *super().notes]
+
+    def logged_losses(self) -> dict[str, list[tuple[float, float]]]:
+        folders = (self._run.folder / row.name for row in self.workspace.rows)
+        return logged_losses([*filter(os.path.isdir, folders), self._run.folder])
 
     def _is_indispensable(self, name: str) -> bool:
         return name == "baseline"

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -49,10 +50,9 @@ class Session:
         self._tasks = read_tasks(data, pick(options, EvaluationKeywords), self.load_options.hub)
         self._metric = checked.metric
         self._drift = (drift or checked.metric == "drift") if checked.drift is None else checked.drift
-        if not any(task.options.scorer for task in self._tasks.values()):
-            self._check_metric(
-                [name for task in self._tasks.values() for name in task.metrics] + ["drift"] * self._drift
-            )
+        if not any(task.has_open_metrics for task in self._tasks.values()):
+            names = ([*task.metrics, *["win_rate"] * bool(task.options.judge)] for task in self._tasks.values())
+            self._check_metric([*chain(*names), *["drift"] * self._drift])
         self.destination = folder if checked.output is None else user_path(checked.output)
         if self.destination.suffix.lower() in (".html", *RECORD_FORMATS):
             raise ModelingError(
@@ -80,6 +80,8 @@ class Session:
                         results.add(row, row.name if self.progress else None)
             for results in by_task.values():
                 results.finish()
+                if results.task.options.judge:
+                    results.judge(self.progress)
         self._check_metric([name for results in by_task.values() for name in _shared_metrics(results)])
         sweeps = {name: self._compared(results) for name, results in by_task.items()}
         result = sweeps[""] if "" in sweeps else Sweeps(sweeps, self._report)
@@ -111,6 +113,8 @@ class Session:
         if same := [name for name in others if _same_outcomes(results[name], base)]:
             reference = "the base" if of_task.row_kind == "checkpoint" else first
             notes.append(f"The results of {', '.join(same)} equal those of {reference} on every example.")
+        if task.options.judge and "win_rate" not in shared:
+            raise ModelingError(f"On {task.origin}, the judge gave no verdict for some rows. {of_task.notes[-1]}")
         metric, error_rate = metric or shared[0], ERROR_RATE / len(self._tasks)
         found = verdicts(metric, base.examples, [results[name].examples for name in others], error_rate)
         rows = [
@@ -150,7 +154,7 @@ class Session:
             if (old_key := marked[1].decode() if marked else "earlier") != key:
                 old.replace(old.with_name(f"report-{old_key}.html"))
 
-        write_text(result.report, render(result, [results.task for results in by_task], key), keep_other_report)
+        write_text(result.report, render(result, by_task, key), keep_other_report)
 
 
 def _shared_metrics(of_task: TaskResults) -> list[str]:

@@ -18,8 +18,8 @@ from modeling.options.loading import LoadOptions
 class SharedModel:
     """Loads nothing until a result is missing."""
 
-    def __init__(self, settings: LoadOptions) -> None:
-        self._settings = settings
+    def __init__(self, options: LoadOptions) -> None:
+        self.options = options
         self._lm: LanguageModel | None = None
         self._weights: Base | None = None
         self._loaded: Checkpoint | None = None
@@ -65,10 +65,10 @@ class SharedModel:
                 active = model.adapters.active
                 model.adapters.add(open_adapter(reference.source), name, own_tokenizer=False)
                 model.adapters.activate(active)
-        elif self._settings.expert_parallel > 1:
+        elif self.options.expert_parallel > 1:
             raise ModelingError("It needs a second model, which is not implemented under expert_parallel.")
         else:
-            self._second = self._second or SharedModel(self._settings)
+            self._second = self._second or SharedModel(self.options)
             reference_model = internals(self._second.load_checkpoint(reference, tokenizer))
         if prompts.vocabulary != (reference_prompts := reference_model.adapters.one(name)).vocabulary:
             raise other_vocabulary
@@ -93,5 +93,5 @@ class SharedModel:
                 self._weights = base
                 return self._lm
         self.close()
-        self._lm, self._weights = load_base(base, options or self._settings), base
+        self._lm, self._weights = load_base(base, options or self.options), base
         return self._lm

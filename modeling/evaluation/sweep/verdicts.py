@@ -14,7 +14,7 @@ CUT_OFF, NO_TEST = "cut off", "no test"
 
 
 class Verdict(NamedTuple):
-    change: float
+    change: float | None
     interval: tuple[float, float] | None
     word: str
 
@@ -22,23 +22,39 @@ class Verdict(NamedTuple):
 def verdicts(
     metric_name: str, base: Sequence[Record], others: Sequence[Sequence[Record]], error_rate: float = ERROR_RATE
 ) -> list[Verdict]:
-    """Among `others` that do not differ from `base`, the chance of any "better" or "worse" is at most `error_rate`."""
+    """Among `others` that do not differ from `base`, the chance of any "better" or "worse" is at most `error_rate`.
+
+    Each is compared on the examples that the metric counts for both.
+    """
     if not others:
         return []
-    metric = metric_named(metric_name, base)
-    base_terms, smallest_rate = metric.terms(base), error_rate / len(others)
-    tests = paired_tests([Pair.of(base_terms, metric.terms(other)) for other in others], smallest_rate)
-    found = []
-    for other, test, rate in zip(others, tests, holm(tests, error_rate), strict=True):
-        change, word = metric.change(metric.value(base), metric.value(other)), "unclear"
-        interval = _interval(metric, np.divide(*base_terms.sum(0)), test, rate) if len(base) > 1 else None
+    metric, smallest_rate = metric_named(metric_name, base), error_rate / len(others)
+    base_terms, conversations = metric.terms(base), np.cumsum([record.get("turn", 1) == 1 for record in base])
+    paired = [_paired(base_terms, metric.terms(other), conversations) for other in others]
+    tests: dict[int, Test] = {}
+    for size in {len(terms) for terms, _ in paired} - {0}:
+        pairs = {index: Pair.of(*terms) for index, terms in enumerate(paired) if len(terms[0]) == size}
+        tests |= zip(pairs, paired_tests(list(pairs.values()), smallest_rate), strict=True)
+    found = [Verdict(None, None, NO_TEST)] * len(others)
+    for (index, test), rate in zip(tests.items(), holm(list(tests.values()), error_rate), strict=True):
+        before, after = paired[index]
+        change, word = metric.change(metric.of_terms(before), metric.of_terms(after)), "unclear"
+        interval = _interval(metric, np.divide(*before.sum(0)), test, rate) if len(before) > 1 else None
         if interval and test.rejects(rate):
             is_better = (interval[0] > metric.change(1, 1)) != metric.is_loss
-            winner, loser = (other, base) if is_better else (base, other)
+            winner, loser = (others[index], base) if is_better else (base, others[index])
             word = "better" if is_better else "worse"
-            word = CUT_OFF if _depends_on_token_limit(metric, winner, loser, rate, smallest_rate) else word
-        found.append(Verdict(change, interval, word))
+            if _depends_on_token_limit(metric, winner, loser, conversations, rate, smallest_rate):
+                word = CUT_OFF
+        found[index] = Verdict(change, interval, word)
     return found
+
+
+def _paired(first: Array, second: Array, conversations: Array) -> tuple[Array, Array]:
+    """The terms of the examples that both have. The turns of a conversation are not independent, so they are summed."""
+    both = (first[:, 1] > 0) & (second[:, 1] > 0)
+    starts = np.unique(conversations[both], return_index=True)[1]
+    return np.add.reduceat(first[both], starts), np.add.reduceat(second[both], starts)
 
 
 def _interval(metric: Metric, base_ratio: float, test: Test, rate: float) -> tuple[float, float]:
@@ -55,7 +71,12 @@ def _interval(metric: Metric, base_ratio: float, test: Test, rate: float) -> tup
 
 
 def _depends_on_token_limit(
-    metric: Metric, winner: Sequence[Record], loser: Sequence[Record], rate: float, smallest_rate: float
+    metric: Metric,
+    winner: Sequence[Record],
+    loser: Sequence[Record],
+    conversations: Array,
+    rate: float,
+    smallest_rate: float,
 ) -> bool:
     """Whether the verdict would be another if the loser's outputs that were cut off had gone on to be right."""
     if metric.is_loss or "finish_reason" not in samples_of(loser[0])[0]:
@@ -64,10 +85,11 @@ def _depends_on_token_limit(
     if not cut.any():
         return False
     winner_terms, best_case = metric.terms(winner), metric.terms(loser)
-    best, worst = max(winner_terms[:, 0].max(), best_case[:, 0].max()), best_case[:, 0].min()
+    winners, losers = (terms[terms[:, 1] > 0, 0] for terms in (winner_terms, best_case))
+    best, worst = max(winners.max(), losers.max()), losers.min()
     is_vote = metric.numerator.startswith(("pass@", "majority")) and metric.numerator != "pass@1"
     best_case[:, 0] = np.minimum(best_case[:, 0] + (np.ceil(cut) if is_vote else cut) * (best - worst), best)
-    (test,) = paired_tests([Pair.of(best_case, winner_terms)], smallest_rate)
+    (test,) = paired_tests([Pair.of(*_paired(best_case, winner_terms, conversations))], smallest_rate)
     return not (test.rejects(rate) and test.pair.differences.sum() > 0)
 
 

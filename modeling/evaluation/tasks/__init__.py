@@ -1,7 +1,7 @@
 """The kinds of task. Each is a class that turns examples into requests, and their results into records."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from modeling.evaluation.data.examples import read_examples
 from modeling.evaluation.data.hf_datasets import Selection
 from modeling.evaluation.data.rows import SPLITS, Data
 from modeling.evaluation.tasks.generation import Generation
+from modeling.evaluation.tasks.harness import PREFIX, HarnessTask, is_harness_task
 from modeling.evaluation.tasks.likelihood import AnswerPerplexity, Choice, Preference, TextPerplexity
 from modeling.evaluation.tasks.task import Task
 from modeling.options.evaluation import EvaluationOptions
@@ -18,12 +19,15 @@ from modeling.user_files import user_path
 KINDS: dict[str, type[Task]] = {task.kind: task for task in (AnswerPerplexity, Choice, Generation, Preference)}
 
 
-def read_task(
-    data: Data, options: Mapping[str, Any], hub: Mapping[str, Any] = {}, one_of_several: bool = False
-) -> Task:
-    """The task that `options` name or the columns suggest. As `one_of_several`, it skips options that do not apply."""
-    checked = EvaluationOptions(**options)
-    kind = checked.task or (Generation.kind if checked.scorer and not one_of_several else None)
+def read_task(data: Data, options: Mapping[str, Any], hub: Mapping[str, Any] = {}, others: Sequence[Any] = ()) -> Task:
+    """The task that `options` name or the columns suggest. Beside `others`, it skips options that do not apply."""
+    checked, one_of_several = EvaluationOptions(**options), bool(others)
+    if is_harness_task(checked.shots_from):
+        raise ModelingError("shots_from cannot be a task of lm-eval. Such a task takes shots= from its own data.")
+    if is_harness_task(data):
+        return HarnessTask(str(data), options, one_of_several)
+    must_generate = (checked.scorer or checked.judge) and all(map(is_harness_task, others))
+    kind = checked.task or (Generation.kind if must_generate else None)
     rows = checked.limit and checked.limit + (checked.shots if checked.shots_from is None else 0)
     read = read_examples(data, checked.replace(task=kind), Selection(checked.split, checked.subset, rows=rows, hub=hub))
     shots = None
@@ -31,7 +35,7 @@ def read_task(
         subset = checked.subset if isinstance(data, str) and checked.shots_from == data else None
         split = checked.split if checked.split in SPLITS else None
         selection = Selection(split, subset, ("train", "dev"), checked.shots or None, hub)
-        shots = read_examples(checked.shots_from, checked.replace(task=read.kind, scorer=None), selection)
+        shots = read_examples(checked.shots_from, checked.replace(task=read.kind, scorer=None, judge=None), selection)
     return (TextPerplexity if read.parts["text"] else KINDS[read.kind])(read, shots, options, one_of_several)
 
 
@@ -43,7 +47,9 @@ def read_tasks(data: Any, options: Mapping[str, Any], hub: Mapping[str, Any]) ->
         return {"": read_task(data, options, hub)}
     if not data or not all(isinstance(name, str) and name.strip(".") for name in data):
         raise ModelingError(f"Several sets of data each need a name, but the names are {list(data)!r:.80}.")
-    tasks = {name: read_task(data[name], options, hub, one_of_several=len(data) > 1) for name in data}
+    tasks = {
+        name: read_task(data[name], options, hub, [data[other] for other in data if other != name]) for name in data
+    }
     for name, reason in next(iter(tasks.values())).skipped_options.items():
         if all(name in task.skipped_options for task in tasks.values()):
             raise ModelingError(reason)
@@ -52,12 +58,18 @@ def read_tasks(data: Any, options: Mapping[str, Any], hub: Mapping[str, Any]) ->
 
 def _is_file(item: Any) -> bool:
     """Whether an item of a list names a data file, and is not a text to be scored."""
-    return isinstance(item, os.PathLike) or (bool(Path(item).suffix) and os.path.isfile(user_path(item)))
+    return (
+        isinstance(item, os.PathLike)
+        or is_harness_task(item)
+        or (bool(Path(item).suffix) and os.path.isfile(user_path(item)))
+    )
 
 
 def by_name(files: list[Any]) -> dict[str, Any]:
     """Data files by their names, or where two have the same name, by their whole paths."""
     if len(set(paths := [os.fspath(file) for file in files])) < len(files):
         raise ModelingError(f"A data file is named twice among {', '.join(paths)}.")
-    names = [Path(path).name for path in paths]
+    names = [
+        PREFIX + Path(path.removeprefix(PREFIX)).name if is_harness_task(path) else Path(path).name for path in paths
+    ]
     return dict(zip(names if len(set(names)) == len(names) else paths, files, strict=True))

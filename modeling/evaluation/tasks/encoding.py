@@ -81,7 +81,8 @@ class Encoder:
                 "column can be read as plain text, with chat=False (--no-chat)."
             )
         chat_template.refuse_unread(self.tokenizer, task.variables)
-        self._training_template = training_template(self.tokenizer) if task.options.turns == "all" else None
+        scores_all_turns = task.options.turns == "all" and not task.generates
+        self._training_template = training_template(self.tokenizer) if scores_all_turns else None
         self._template_words = set(re.findall(r"\w+", str(self.tokenizer.chat_template)))
 
     @contextmanager

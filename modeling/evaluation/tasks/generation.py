@@ -1,7 +1,7 @@
 """The task whose answers the model generates."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import chain
 from typing import Any, Self
@@ -10,22 +10,25 @@ import numpy as np
 import regex
 
 from modeling.api.completion import completion_of
+from modeling.api.text.tool_calls import tool_call_parser
 from modeling.arrays import Array
 from modeling.engine.request import Job, Request
 from modeling.errors import ModelingError
 from modeling.evaluation.data.examples import Example
-from modeling.evaluation.metrics import matching
+from modeling.evaluation.metrics import matching, tool_match
 from modeling.evaluation.metrics.diagnostics import diagnose
+from modeling.evaluation.metrics.judge import Judge, judge_notes
 from modeling.evaluation.metrics.metric import Record
-from modeling.evaluation.metrics.scorers import Scorer, ScorerError, votes
+from modeling.evaluation.metrics.scorers import Scorer, scorer_notes, votes
 from modeling.evaluation.spool import spooled
 from modeling.evaluation.tasks.encoding import Encoder, Span
 from modeling.evaluation.tasks.ending import LOOP_TOKENS, Ending
 from modeling.evaluation.tasks.task import Encoded, Task
-from modeling.options.sampling import CONSTRAINTS, TRUNCATION, CompletionKeywords
+from modeling.options.sampling import CONSTRAINTS, TRUNCATION, CompletionKeywords, Tools
 
 TRIAL_TOKENS = 256
 """The longest output while the chat format and the raw format are compared."""
+_OTHER_SCORES = ("scorer", "judge", "extract")
 
 
 class Generation(Task):
@@ -36,6 +39,11 @@ class Generation(Task):
     generates = True
 
     def encode(self, encoder: Encoder, example: Example) -> Array:
+        if example.tool_calls and not tool_call_parser(encoder.tokenizer).knows_format:
+            raise ModelingError(
+                "the answer calls a tool, and this chat template writes calls in a way that cannot be read back. Give "
+                "the tokenizer a response_template, as TRL's add_response_schema does."
+            )
         return encoder.prompt(example, self.options.max_new_tokens or 1)
 
     def run(self, encoder: Encoder, batch: Sequence[Encoded]) -> Iterator[dict[int, Record]]:
@@ -47,7 +55,9 @@ class Generation(Task):
                 if job.unfinished < unfinished and not job.error:
                     unfinished = job.unfinished
                     ended = [idx for idx, group in running.items() if all(r.finish_reason for r in group)]
-                    yield {batch[idx].index: self._stored(encoder, running.pop(idx)) for idx in ended}
+                    yield {
+                        batch[idx].index: self._stored(encoder, batch[idx].example, running.pop(idx)) for idx in ended
+                    }
 
     def spans(self, encoded: Encoded, stored: Record) -> list[Span]:
         return [Span(encoded.tokens, np.array(sample["token_ids"])) for sample in stored["samples"]]
@@ -59,32 +69,50 @@ class Generation(Task):
         return "token_ids" in stored["samples"][0]
 
     def record(self, example: Example, stored: Record) -> Record:
-        answers, samples = example.answers if self.has_answers else (), []
+        samples = []
         for sample in stored["samples"]:
-            match = matching.match(answers, sample["content"], self.options.extract)
-            answer = {"answer": match.pop("answer")} if answers else {}
             shown = {name: value for name, value in sample.items() if name != "token_ids"}
+            shown |= {"tool_calls": sample.get("tool_calls", [])}
+            shown |= {"output_tokens": len(sample["token_ids"])} if "token_ids" in sample else {}
+            match = self._match(example, shown)
+            answer = {"answer": match.pop("answer")} if "answer" in match else {}
             samples.append({**answer, "output": sample["output"], **match, **shown})
         if not self._pass_at:
             return {"prompt": example.shown_prompt, **samples[0]}
-        means = {name: sum(sample[name] for sample in samples) / len(samples) for name in ("exact", "loose") if answers}
+        names = [name for name in ("exact", "loose", "tool_match") if name in samples[0]]
+        means = {name: sum(sample[name] for sample in samples) / len(samples) for name in names}
         return {"prompt": example.shown_prompt, **answer, **means, "samples": samples}
+
+    def _match(self, example: Example, sample: Record) -> dict[str, Any]:
+        """An answer with tool calls is matched by those alone. One without is not matched by an output with any."""
+        if expected := example.tool_calls:
+            return tool_match.match(expected, sample["tool_calls"])
+        answers, is_whole = (
+            example.answers if self.has_answers or example.turn else (),
+            sample["finish_reason"] in ("eos", "stop"),
+        )
+        match = matching.match(answers, sample["content"], self.options.extract, is_whole)
+        if sample["tool_calls"]:
+            match |= {"prediction": tool_match.canonical(sample["tool_calls"])}
+            match |= {"exact": False, "loose": False} if answers else {}
+        return match
 
     def scored_records(self, records: Sequence[Record]) -> Sequence[Record]:
         if self.options.scorer:
-            try:
-                records = spooled(map(Scorer(self.options.scorer, self.origin).scored, self.examples, records))
-            except ScorerError as error:
-                error.examples = records
-                raise
+            records = Scorer(self.options.scorer, self.origin).scored(self.examples, records)
         match = "loose" if self._is_math else "exact"
-        return spooled({**r, **votes(r, self._pass_at, match)} for r in records) if self._pass_at else records
+        return spooled({**r, **votes(r, self._pass_at, match)} for r in records) if self._has_votes else records
 
     def diagnostics(self, records: Sequence[Record]) -> list[str]:
-        return diagnose(records, self.options)
+        of_scorer = scorer_notes(records) if self.options.scorer else []
+        return [*diagnose(records, self.options), *of_scorer, *(judge_notes(records) if self.options.judge else ())]
 
     def rank_key(self, record: Record) -> tuple[float, str]:
-        return record["exact"] + record["loose"], f"wrote “{record['output'].strip()}”"
+        return record.get("exact", 0) + record.get("loose", 0), ""
+
+    def shown_options(self) -> dict[str, Any]:
+        defaults = {"max_new_tokens": "no limit", "temperature": self._completion_options["temperature"]}
+        return defaults | super().shown_options() | {"stop": self.stops}
 
     def trial(self, chat: bool) -> Self:
         task = super().trial(chat)
@@ -96,8 +124,14 @@ class Generation(Task):
     @property
     def metrics(self) -> list[str]:  # type: ignore[override]
         """A formula has many spellings, so on mathematics the loose match comes first."""
-        matches = ["exact_match", "loose_match"][:: -1 if self._is_math else 1] * self.has_answers
-        return [*(f"pass@{k}" for k in self._pass_at), *["majority"] * bool(self._pass_at), *matches]
+        has_answers = self.has_answers or self.options.turns == "all"
+        matches = ["exact_match", "loose_match"][:: -1 if self._is_math else 1] * has_answers
+        of_votes = [*(f"pass@{k}" for k in self._pass_at), "majority"] * self._has_votes
+        return [*of_votes, *["tool_match"] * self._has_calls, *matches]
+
+    @property
+    def _has_votes(self) -> bool:
+        return bool(self._pass_at and (self.has_answers or self.options.scorer))
 
     @property
     def stops(self) -> list[str]:
@@ -108,7 +142,9 @@ class Generation(Task):
 
     def _settings(self) -> list[Any]:
         options = {name: value for name, value in self._completion_options.items() if name not in CONSTRAINTS}
-        return [*super()._settings(), options | {"stop": self.stops, "seed": self.options.seed}, self._grammar]
+        options |= {"stop": self.stops, "seed": self.options.seed}
+        # Earlier releases stored outputs without reading their calls.
+        return [*super()._settings(), options, self._grammar, *["tool calls"] * self._has_tools]
 
     def _requests(self, encoder: Encoder, batch: Sequence[Encoded]) -> list[Request]:
         """Each example draws independently of the others, and alike for every checkpoint and place in the data."""
@@ -128,21 +164,27 @@ class Generation(Task):
             loop_tokens = None if self._token_limit else max(LOOP_TOKENS, 2 * longest)
             if stops or loop_tokens:
                 request.stop_condition = Ending(encoder.tokenizer, request.tokens, stops, loop_tokens)
+            if loop_tokens:  # Any token may close a loop, and not only one that can end a stop string.
+                request.stop_filter = None
         return requests
 
-    def _stored(self, encoder: Encoder, requests: Sequence[Request]) -> Record:
-        samples = [self._sample(encoder, request) for request in requests]
+    def _stored(self, encoder: Encoder, example: Example, requests: Sequence[Request]) -> Record:
+        tools = tool_match.implied_tools(example.tool_calls) or {**example.variables, **self.variables}.get("tools")
+        samples = [self._sample(encoder, request, tools) for request in requests]
         return {"samples": samples, "filled_cache": any(sample.get("cut_by") == "cache" for sample in samples)}
 
-    def _sample(self, encoder: Encoder, request: Request) -> dict[str, Any]:
-        output, tokens_left = completion_of(encoder.tokenizer, request), request.max_new_tokens
+    def _sample(self, encoder: Encoder, request: Request, tools: Tools | None) -> dict[str, Any]:
+        output, tokens_left = completion_of(encoder.tokenizer, request, tools), request.max_new_tokens
         content = min((output.content.partition(stop)[0] for stop in self.stops), key=len, default=output.content)
         reason = "stop" if content != output.content else output.finish_reason
         sample = {
-            "output": output.text[: len(output.text) - len(output.content) + len(content)],
+            "output": output.text[
+                : None if output.tool_calls else len(output.text) - len(output.content) + len(content)
+            ],
             "finish_reason": "loop" if getattr(request.stop_condition, "looped", False) else reason,
             "reasoning": output.reasoning or "",
             "content": content,
+            "tool_calls": output.tool_calls,
             "room": tokens_left,
             "token_ids": output.token_ids,
         }
@@ -151,14 +193,21 @@ class Generation(Task):
         return sample | ({"error": output.error} if reason == "error" else {})
 
     def _scopes(self) -> set[str]:
-        return super()._scopes() | {"generated answers"}
+        conversations = {"the perplexity or generation of conversations"} if self.chat else set()
+        return super()._scopes() | {"generated answers"} | conversations
+
+    def _selected(self, examples: Iterable[Example]) -> Iterable[Example]:
+        rows = super()._selected(examples)
+        return (turn for row in rows for turn in row.each_turn()) if self.options.turns == "all" else rows
 
     def _check_options(self) -> None:
         super()._check_options()
         options, sampled = self.options, "samples" in self.given
         defaults = {"temperature": float(sampled), "n": options.samples}
         self._completion_options = defaults | options.given(CompletionKeywords.__annotations__.keys() - {"seed"})
-        self._token_limit = options.max_new_tokens
+        self._token_limit, self.has_open_metrics = options.max_new_tokens, bool(options.scorer)
+        if not isinstance(options.judge, Judge | None):
+            raise ModelingError(f"judge must be a modeling.Judge(model, rubric), not {options.judge!r:.60}.")
         if not self._completion_options["temperature"]:
             for name in self.given.keys() & {*TRUNCATION, "seed", *["samples"] * (options.samples > 1)}:
                 raise ModelingError(f"{name} applies only to sampling. Give a temperature above 0.")
@@ -174,12 +223,18 @@ class Generation(Task):
 
     def _check_examples(self) -> None:
         self._line_breaks, self._is_math = ["\n", "\n\n"] * self.has_answers, False
+        self._has_calls = any(example.tool_calls for example in self.examples)
+        self._has_tools = (
+            self._has_calls or "tools" in self.variables or any("tools" in e.variables for e in self.examples)
+        )
+        if self.options.judge and self.has_images:
+            self._notes.append("The judge is given only text, and does not see the images.")
         for example in chain(self.shots, self.examples):
-            for answer in example.answers:
+            for answer in () if example.tool_calls else example.answers:
                 self._line_breaks = [stop for stop in self._line_breaks if stop not in answer.strip()]
                 is_latex = matching.is_latex(answer := matching.without_reasoning(answer))
                 self._is_math = self._is_math or is_latex or "\n####" in answer
-                if is_latex and not (matching.has_math_verify() or self.options.scorer or self.options.extract):
+                if is_latex and not (matching.has_math_verify() or self.options.given(_OTHER_SCORES)):
                     raise ModelingError(
                         f"{self.origin}, {example.place}: the answer holds LaTeX, which math-verify compares. "
                         f"Install the extra `math`: {matching.MATH_EXTRA}"

@@ -88,15 +88,11 @@ def _scorers_lead(task: Task, in_raw: _Outputs, in_chat: _Outputs) -> int:
     """1 if the user's scorer clearly prefers the outputs in chat, -1 if those on raw text, or else 0."""
     try:
         scorer = Scorer(task.options.scorer, task.origin)
-        raw, chat = (
-            np.array(
-                [next(iter(scored["scores"].values())) for scored in map(scorer.scored, task.examples, outputs.records)]
-            )
-            for outputs in (in_raw, in_chat)
-        )
+        scored = (scorer.scored(task.examples, outputs.records) for outputs in (in_raw, in_chat))
+        raw, chat = (np.array([next(iter(r["scores"].values())) for r in records], float) for records in scored)
     except ScorerError:  # It will fail again, once the outputs are safe.
         return 0
-    lead = np.sign(chat - raw).mean()
+    lead = np.sign(np.nan_to_num(chat - raw)).mean()
     return int(np.sign(lead)) if abs(lead) > _CLEAR_LEAD else 0
 
 

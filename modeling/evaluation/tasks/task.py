@@ -3,6 +3,8 @@
 import copy
 import hashlib
 import importlib.util
+import json
+import os
 import re
 import string
 from abc import ABC, abstractmethod
@@ -17,12 +19,13 @@ import numpy as np
 from modeling.api.text.chat_template import take_template_variables
 from modeling.api.text.structured_output import checked_grammar
 from modeling.arrays import Array
-from modeling.errors import ModelingError
-from modeling.evaluation.data.columns import CHAT_PARTS
+from modeling.errors import ModelingError, unknown
+from modeling.evaluation.data.cells import is_empty, json_safe
+from modeling.evaluation.data.columns import CHAT_PARTS, column_key
 from modeling.evaluation.data.conversations import Turns
 from modeling.evaluation.data.examples import Example, Examples
 from modeling.evaluation.data.images import has_images, images_of, with_images
-from modeling.evaluation.metrics.metric import Record
+from modeling.evaluation.metrics.metric import Metrics, Record, aggregate
 from modeling.evaluation.spool import spooled
 from modeling.evaluation.store import digest
 from modeling.options.evaluation import EvaluationOptions, GenerationKeywords, WindowKeywords
@@ -35,7 +38,7 @@ _SCOPES = {
     "examples with a prompt": ("shots", "shots_from", "chat"),
     "examples with a prompt column": ("template",),
     "chat=True (--chat)": ("system", *ToolKeywords.__annotations__),
-    "the perplexity of conversations": ("turns",),
+    "the perplexity or generation of conversations": ("turns",),
     "the perplexity of whole texts": tuple(WindowKeywords.__annotations__),
     "generated answers": tuple(GenerationKeywords.__annotations__),
 }
@@ -59,6 +62,18 @@ def _keys_of(examples: Sequence[Example]) -> Array:
     return np.concatenate([part.view(np.uint8).reshape(len(order), -1) for part in (contents, repeats)], 1)
 
 
+def _group(example: Example, column: str) -> Any:
+    """A cell as a key. pandas holds integers as floats where some are missing."""
+    cell = next((cell for name, cell in example.row.items() if column_key(name) == column_key(column)), None)
+    if is_empty(cell := json_safe(cell)):
+        return None
+    if isinstance(cell, list | dict):
+        return json.dumps(cell, ensure_ascii=False)
+    if isinstance(cell, float) and cell.is_integer():
+        return int(cell)
+    return cell.strip() if isinstance(cell, str) else cell
+
+
 class Encoded(NamedTuple):
     """An example with its index, its key in the store, and what its task's `encode` made of it."""
 
@@ -74,6 +89,8 @@ class Task(ABC):
     kind: ClassVar[str]
     title: ClassVar[str]
     generates: ClassVar[bool] = False
+    has_open_metrics = False
+    """Whether some metrics are named only once there are records."""
     batch_sizes: ClassVar[tuple[int, int]] = (16, 512)
     """The examples that are in flight at a time, on a CPU and on an accelerator."""
     metrics: Sequence[str]
@@ -90,7 +107,8 @@ class Task(ABC):
         self._chat_columns = [key for part in CHAT_PARTS for key in read.parts[part]]
         self.chat, self.detects_chat = self._prompt_format(read, shots)
         """With `detects_chat`, `chat` is False until a model has shown which prompt format it was trained in."""
-        self.skipped_options = self._inapplicable_options()
+        self._read_columns = {key for keys in read.parts.values() for key in keys}
+        self.skipped_options = self._inapplicable_options() | self._missing_group(read)
         for name, reason in self.skipped_options.items():
             if not one_of_several:
                 raise ModelingError(reason)
@@ -103,7 +121,7 @@ class Task(ABC):
         shots, examples = self._split_off_shots(read, shots if "shots_from" in self.given else None)
         self.shots = list(self._prepared(shots.items, shots.origin, any(map(has_images, shots.items))))
         self.has_images = any(map(has_images, read.items))
-        self.examples = spooled(self._prepared(islice(examples, self.options.limit), self.origin, self.has_images))
+        self.examples = spooled(self._prepared(self._selected(examples), self.origin, self.has_images))
         self.has_images = any(map(images_of, chain(self.shots, self.examples if self.has_images else ())))
         self._keys = _keys_of(self.examples)
         shown = {shot.content for shot in self.shots}
@@ -125,7 +143,7 @@ class Task(ABC):
 
     @abstractmethod
     def rank_key(self, record: Record) -> tuple[float, str]:
-        """How well one example went, for the report: as a number that rises with it, and in words."""
+        """How well one example went, for the report: as a number that rises with it, and in any words."""
 
     def input_ids(self, encoded: Encoded) -> Array:
         """A sequence that the model reads for an example, to measure its speed on."""
@@ -142,6 +160,18 @@ class Task(ABC):
     def record(self, example: Example, stored: Record) -> Record:
         """An example's record, from what `run` stored."""
         return stored
+
+    def row_fields(self, example: Example) -> dict[str, Any]:
+        """What a record takes from the data's row: the columns that the task does not read, and its group."""
+        other = {name: cell for name, cell in example.row.items() if column_key(name) not in self._read_columns}
+        fields = {"row": json_safe(other)} | ({"turn": example.turn} if example.turn else {})
+        return fields | ({"group": _group(example, self.options.group_by)} if self.options.group_by else {})
+
+    def aggregate(self, records: Sequence[Record]) -> Metrics:
+        """The first metric is the one that a sweep compares by default."""
+        of_judge = [name for name in ("judge", "win_rate") if name in records[0]]
+        scores = dict.fromkeys(name for record in records for name in record.get("scores", ()))
+        return aggregate([*of_judge, *scores, *self.metrics, *["drift"] * ("kl" in records[0])], records)
 
     def scored_records(self, records: Sequence[Record]) -> Sequence[Record]:
         """The records with the values of the user's scorer, and with votes among samples."""
@@ -195,6 +225,14 @@ class Task(ABC):
     def trial_key(self) -> str:
         return digest(self.trial(False).settings, self._keys[:TRIAL_EXAMPLES].tolist(), self.options.extract)
 
+    def shown_options(self) -> dict[str, Any]:
+        """The options that were given, and the defaults that depend on the data."""
+        return {
+            name: value
+            for name, value in self.given.items()
+            if name != "shots_from" or isinstance(value, str | os.PathLike)
+        }
+
     def describe(self) -> str:
         description = f", {len(self.shots)}-shot" * bool(self.shots) + ", chat template" * self.chat
         description += ", every assistant turn" * (self.options.turns == "all")
@@ -226,6 +264,16 @@ class Task(ABC):
             for name in names
             if scope not in self._scopes() and name in self.given and self.given[name] != _CHANGE_NOTHING.get(name)
         }
+
+    def _missing_group(self, read: Examples) -> dict[str, str]:
+        if not (column := self.given.get("group_by")):
+            return {}
+        names = {str(name) for example in read.items for name in example.row}
+        missing = column_key(column) not in map(column_key, names)
+        return {"group_by": f"{self.origin}: {unknown('column for group_by', column, names)}"} if missing else {}
+
+    def _selected(self, examples: Iterable[Example]) -> Iterable[Example]:
+        return islice(examples, self.options.limit)
 
     def _prompt_format(self, read: Examples, shots: Examples | None) -> tuple[bool, bool]:
         """Whether the data or the options call for the chat template, and whether that is left to the model.

@@ -1,5 +1,7 @@
 """Scorers, samples, baselines, drift and several data files."""
 
+import asyncio
+import datetime
 import itertools
 import json
 import shutil
@@ -65,7 +67,7 @@ def test_a_scorer_gets_each_row_as_written_and_needs_no_answers(lm, tmp_path):
 
 @pytest.mark.parametrize(
     ("second", "message"),
-    [(lambda: 1 / 0, "raised ZeroDivisionError"), (lambda: None, "returned None"), (lambda: {"b": 1}, "returned b")],
+    [(lambda: 1 / 0, "raised ZeroDivisionError"), (lambda: "good", "returned .good"), (lambda: {"b": 1}, "returned b")],
 )
 def test_a_scorer_that_fails_names_the_row_and_loses_no_output(lm, second, message):
     with pytest.raises(ScorerError, match=f"item 2: the scorer {message}") as caught:
@@ -84,6 +86,42 @@ def test_the_command_runs_a_scorer_from_a_file_and_keeps_the_outputs_if_it_fails
     assert len(json.loads((tmp_path / "out.json").read_text())) == 3
     assert main([*command, "--scorer", f"{code}:good", "--samples", "2", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["metrics"] == {"good": 2, "pass@1": 1, "pass@2": 1, "majority": 1}
+
+
+def test_a_scorer_may_be_async_leave_out_an_example_and_give_a_reason(lm):
+    arrived = asyncio.Barrier(3)
+
+    async def weight(row, output):
+        await asyncio.wait_for(arrived.wait(), 30)  # All three run at once.
+        return {1: (1, "light"), 2: None, 3: {"weight": 4, "reason": "heavy"}}[row["My Weight"]]
+
+    async def in_a_notebook():
+        return modeling.evaluate(lm, PROMPTS, scorer=weight, max_new_tokens=1, chat=False)
+
+    result = asyncio.run(in_a_notebook())
+    assert result.metrics == {"weight": 2.5} and any("leaves out 1 of 3" in note for note in result.notes)
+    assert [record.get("reason") for record in result.examples] == ["light", None, "heavy"]
+    with pytest.raises(ScorerError, match="None for every output"):
+        modeling.evaluate(lm, PROMPTS, scorer=lambda *_: None, max_new_tokens=1, chat=False)
+
+
+def test_groups_and_the_other_columns(lm, tmp_path, capsys, llama):
+    topics = ["b", "a", "b ", None]
+    rows = [{"ID": f"r{i}", "Topic": topic, **PAIRS[i % 2]} for i, topic in enumerate(topics)]
+    rows[0]["when"] = datetime.date(2024, 1, 2)
+    result = modeling.evaluate(lm, rows, group_by="topic", output=tmp_path / "out.jsonl")
+    members = {"a": [rows[1]], "b": [rows[0], rows[2]], None: [rows[3]]}
+    assert result.groups == {key: pytest.approx(modeling.evaluate(lm, part).metrics) for key, part in members.items()}
+    first = json.loads((tmp_path / "out.jsonl").read_text().splitlines()[0])
+    assert first["row"] == {"ID": "r0", "Topic": "b", "when": "2024-01-02"} == result.examples[0]["row"]
+    with pytest.raises(ModelingError, match="Did you mean 'Topic'"):
+        modeling.evaluate(lm, rows, group_by="Topics")
+    (data := tmp_path / "data.json").write_text(json.dumps(rows[1:]))
+    shutil.copytree(llama.folder, tmp_path / "checkpoint-1")
+    swept = modeling.sweep(tmp_path, data, group_by="Topic", **OPTIONS)
+    assert swept.rows[0].groups["a"] == pytest.approx(result.groups["a"]) and "perplexity by group" in str(swept)
+    assert main(["eval", str(llama.folder), str(data), "--group-by", "Topic"]) == 0
+    assert f"{result.groups[None]['perplexity']:.3f}" in capsys.readouterr().out.partition("(none)")[2]
 
 
 def test_a_sweep_scores_stored_outputs_again_without_generating(run, monkeypatch):
@@ -188,7 +226,7 @@ def test_several_files_share_a_report_and_each_takes_the_options_that_apply(run,
     options = {"scorer": weighted, "max_new_tokens": 3}
     both = modeling.sweep(run, [str(pairs), str(prompts)], **options, **OPTIONS)
     page = both.report.read_text()
-    assert "pairs.json: perplexity" in page and "&lt;prompts&gt;.json: weighted" in page and page.count("<svg") == 2
+    assert "pairs.json: perplexity" in page and "&lt;prompts&gt;.json: weighted" in page and page.count("<section") == 2
     assert both["pairs.json"].rows == modeling.sweep(run, pairs, **OPTIONS).rows
     assert both["<prompts>.json"].rows == modeling.sweep(run, prompts, **options, **OPTIONS).rows
     with pytest.raises(ModelingError, match="max_new_tokens applies only"):
