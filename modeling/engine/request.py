@@ -17,7 +17,7 @@ StopCondition: TypeAlias = Callable[[Array], bool]
 After a fault it may see the same output again.
 """
 StopFilter: TypeAlias = Callable[[Array], Array]
-"""Marks those of some tokens after which a stop condition could first hold. It is not asked after the others."""
+"""Marks those of some tokens after which a stop condition could first hold."""
 
 
 class Constraint(Protocol):
@@ -49,6 +49,8 @@ class Request:
     stop_condition: StopCondition | None = None
     stop_filter: StopFilter | None = None
     """Requests that share one have their tokens checked in one call."""
+    stop_interval: int = 0
+    """With this or a filter, the stop condition is asked only after every so many tokens, and where the filter says."""
     constraint: Constraint | None = None
     output_positions: Array = field(default_factory=lambda: np.zeros(0, np.int64))
     """Rising positions whose hidden states go to the job's `on_hidden_states`."""
@@ -116,10 +118,14 @@ class Request:
             return "length" if self.num_outputs_done == len(self.output_positions) else None
         if len(output) and output[-1] in self.eos:
             return "eos"
-        may_stop = len(output) and (self.stop_filter is None or self.stop_filter(output[-1:])[0])
-        if may_stop and self.stop_condition and self.stop_condition(output):
+        if len(output) and self.stop_condition and self._may_stop(output) and self.stop_condition(output):
             return "stop"
         return "length" if len(output) == self.max_new_tokens else None
+
+    def _may_stop(self, output: Array) -> bool:
+        if self.stop_interval and len(output) % self.stop_interval == 0:
+            return True
+        return bool(self.stop_filter(output[-1:])[0]) if self.stop_filter else not self.stop_interval
 
 
 class Job:

@@ -9,6 +9,7 @@ from modeling.engine.step import NOT_FINITE, StepOutput
 
 FAILED = "not finite"
 """The finish reason of a request whose logits are not finite. Its job gets an error."""
+_NEVER = 1 << 62
 
 
 class RunningBatch:
@@ -36,7 +37,8 @@ class RunningBatch:
         self.serial = np.zeros(count, np.int64)
         """Changes whenever a row changes hands, which tells a late result from a current one."""
         self._needs_python = np.zeros(count, bool)
-        """Each of its tokens needs Python: for a stop condition without a filter, or for top logprobs."""
+        """Each of its tokens needs Python: for a stop condition that sees them all, or for top logprobs."""
+        self._stop_intervals = np.full(count, _NEVER, np.int64)
         self._stop_filters: dict[StopFilter, Array] = {}
         """Each filter with a mask of its rows."""
         self._eos_ids = np.full((count, 1), NOT_FINITE, np.int64)
@@ -61,7 +63,8 @@ class RunningBatch:
         self.adapter[row] = request.adapter
         self.pauses[row] = pauses = bool(request.job and request.job.on_logits)
         self.has_hook[row] = pauses or bool(request.constraint)
-        unfiltered = request.stop_condition and not request.stop_filter
+        unfiltered = request.stop_condition and not (request.stop_filter or request.stop_interval)
+        self._stop_intervals[row] = request.stop_interval or _NEVER
         self._needs_python[row] = bool(unfiltered or request.sampling.top_logprobs)
         if request.stop_filter:
             self._stop_filters.setdefault(request.stop_filter, np.zeros_like(self.pauses))[row] = True
@@ -110,6 +113,8 @@ class RunningBatch:
         may_end = (tokens[:, :, None] == self._eos_ids[rows, None]).any((1, 2)) | (
             known + num_appended >= self.max_lens[rows]
         )
+        intervals = self._stop_intervals[rows]
+        may_end |= (known - self.prompt_lens[rows]) % intervals + num_appended >= intervals
         for stop_filter, has_filter in self._stop_filters.items():
             checked = valid & has_filter[rows, None]
             may_end[checked.nonzero()[0][stop_filter(tokens[checked].clip(min=0))]] = True

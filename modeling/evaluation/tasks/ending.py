@@ -9,7 +9,7 @@ from modeling.arrays import Array
 
 LOOP_TOKENS, LOOP_REPEATS = 512, 4
 """An output is in a loop once so many of its last tokens are one piece, repeated at least so many times."""
-_CHECK_EVERY = 32
+LOOP_CHECK_INTERVAL = 32
 _MARKER_TOKENS = 40
 
 
@@ -41,7 +41,7 @@ class Ending:
     def __call__(self, output: Array) -> bool:
         if self._stops and self._ends_with_a_stop(output) and self._answer_holds_a_stop(output):
             return True
-        if self._loop_tokens and len(output) % _CHECK_EVERY == 0:
+        if self._loop_tokens and len(output) % LOOP_CHECK_INTERVAL == 0:
             self.looped = ends_in_loop(output, self._loop_tokens)
         return self.looped
 

@@ -22,7 +22,7 @@ from modeling.evaluation.metrics.metric import Record
 from modeling.evaluation.metrics.scorers import Scorer, scorer_notes, votes
 from modeling.evaluation.spool import spooled
 from modeling.evaluation.tasks.encoding import Encoder, Span
-from modeling.evaluation.tasks.ending import LOOP_TOKENS, Ending
+from modeling.evaluation.tasks.ending import LOOP_CHECK_INTERVAL, LOOP_TOKENS, Ending
 from modeling.evaluation.tasks.task import Encoded, Task
 from modeling.options.sampling import CONSTRAINTS, TRUNCATION, CompletionKeywords, Tools
 
@@ -164,8 +164,7 @@ class Generation(Task):
             loop_tokens = None if self._token_limit else max(LOOP_TOKENS, 2 * longest)
             if stops or loop_tokens:
                 request.stop_condition = Ending(encoder.tokenizer, request.tokens, stops, loop_tokens)
-            if loop_tokens:  # Any token may close a loop, and not only one that can end a stop string.
-                request.stop_filter = None
+                request.stop_interval = LOOP_CHECK_INTERVAL if loop_tokens else 0
         return requests
 
     def _stored(self, encoder: Encoder, example: Example, requests: Sequence[Request]) -> Record:
