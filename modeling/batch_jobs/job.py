@@ -147,7 +147,7 @@ class _Job:
                         try:
                             piece.append((index, self._inputs.example(window, row)))
                         except ModelingError as error:
-                            errors[index] = {"error": str(error)}
+                            errors[index] = {"error": str(error).removeprefix(f"{self._inputs.origin}, ")}
                 self.rows_read = rows[-1][0] + 1
                 self.finish(errors)
                 yield piece

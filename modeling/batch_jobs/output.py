@@ -183,7 +183,9 @@ class OutputFile:
         self.rows += 1
         if end.startswith('"error":'):
             self.errors += 1
-            self.first_error = self.first_error or f"line {self.rows:,}: {json.loads('{' + end)['error']}"
+            self.first_error = (
+                self.first_error or f"line {self.rows:,} of {self.path.name}: {json.loads('{' + end)['error']}"
+            )
         elif _CUT_OFF.search(end):
             self.cut_off += 1
 

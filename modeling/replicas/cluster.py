@@ -47,7 +47,7 @@ def connected() -> Iterator[Any]:
     if ray.is_initialized():
         yield ray
         return
-    address, quiet = os.environ.get("RAY_ADDRESS") or "local", {"logging_level": logging.ERROR}
+    address, quiet = os.environ.get("RAY_ADDRESS") or "local", {"logging_level": logging.ERROR, "log_to_driver": False}
     try:
         if address == "local":
             with loopback_only():

@@ -2,12 +2,16 @@
 
 import json
 import os
+import re
+import subprocess
+import sys
 
 import pytest
 
 from modeling import ModelingError
 from modeling.cli import main
 from tests.support.chat import chat_tokenizer, save_chat_model
+from tests.support.ranks import LOOPBACK, free_port
 from tests.support.setups import load
 
 os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # datasets would report each local file that it loads.
@@ -115,3 +119,32 @@ def test_the_launcher(llama, folder, capsys):
     assert main(["lm-eval", *arguments]) == 0
     table = capsys.readouterr().out
     assert table.startswith("modeling") and "acc_norm" in table and "bits_per_byte" in table
+
+
+COUNTING = """
+import os, sys
+from modeling.cli import main
+from modeling.integrations.lm_eval import RankLM
+score = RankLM._score
+RankLM._score = lambda self, pairs: os.write(2, b"<scored %d>" % len(pairs)) and score(self, pairs)
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+@pytest.mark.slow
+def test_under_torchrun_each_request_runs_once_and_the_values_are_those_of_one_process(llama, folder, tmp_path):
+    (script := tmp_path / "counting.py").write_text(COUNTING)
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    arguments = ["--model_args", f"pretrained={llama.folder},max_cache_tokens=2048", "--tasks", "pick,write"]
+    arguments += ["--include_path", folder, "--log_samples", "--output_path", tmp_path / "out"]
+    command = [sys.executable, *launch, f"--master-port={free_port()}", script, "lm-eval", *arguments]
+    ran = subprocess.run(command, env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=300)
+    assert ran.returncode == 0, ran.stderr
+    counts = list(map(int, re.findall(r"<scored (\d+)>", ran.stderr)))
+    assert len(counts) == 2 and sum(counts) == 3 * len(DOCUMENTS) and ran.stdout.count("acc_norm") == 1
+    expected = evaluate(folder, "modeling", {"pretrained": str(llama.folder)}, tasks=["pick", "write"])
+    for task, samples in expected["samples"].items():
+        (file,) = tmp_path.glob(f"out/*/samples_{task}_*")
+        found = flat([json.loads(line)["resps"] for line in file.read_text().split("\n") if line])
+        for text, value in zip(found, flat([sample["resps"] for sample in samples]), strict=True):
+            assert float(text) == pytest.approx(value, abs=1e-3) if isinstance(value, float) else text == str(value)

@@ -16,8 +16,8 @@ PATIENCE = 180
 LOOPBACK = dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo")
 
 # A fork saves each rank its imports, but those may start CUDA, which does not survive one.
-_CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-_CONTEXT.set_forkserver_preload(["modeling", "tests.support.families", "transformers.models.llama.modeling_llama"])
+CONTEXT = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+CONTEXT.set_forkserver_preload(["modeling", "tests.support.families", "transformers.models.llama.modeling_llama"])
 
 
 def free_port():
@@ -72,9 +72,9 @@ class Processes:
         }
         running = []
         for rank in range(self.count):
-            parent_end, child_end = _CONTEXT.Pipe()
+            parent_end, child_end = CONTEXT.Pipe()
             environment = common | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-            (process := _CONTEXT.Process(target=_serve, args=(child_end, environment), daemon=True)).start()
+            (process := CONTEXT.Process(target=_serve, args=(child_end, environment), daemon=True)).start()
             child_end.close()
             running.append((process, parent_end))
         return running
