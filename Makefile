@@ -12,7 +12,7 @@ test: .venv/installed
 	$(BIN)/pytest -q -n 2 -m "not slow"
 
 test-slow: .venv/installed .venv-vllm/installed
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "slow and not host"
+	$(BIN)/pytest -q -n 2 --dist loadgroup --no-loadscope-reorder -m "slow and not host"
 
 # Uses the Python that is active, with the machine's own build of torch, and needs no network.
 test-gpu:

@@ -21,6 +21,15 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """For `--dist loadgroup`: one worker trains the README's run, and begins with it. Short tests even out the end."""
+    if getattr(config.option, "loadgroup", False):
+        for item in (item for item in items if "after_the_readme" in item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group("readme"))
+        items.sort(key=lambda item: ("after_the_readme" not in item.fixturenames, item.path.stem == "test_every_type"))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     gc.disable()  # Importing makes millions of objects and little garbage.

@@ -1,11 +1,8 @@
 import json
 import math
 import os
-import runpy
 import shutil
 import sqlite3
-import sys
-from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer
@@ -236,11 +233,10 @@ def test_preference_pairs_by_their_margin(run):
 
 
 @pytest.mark.slow
-def test_the_example_run_beats_its_base(tmp_path, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["train_lora.py", str(tmp_path)])
-    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "train_lora.py"), run_name="__main__")
-    result = modeling.sweep(tmp_path, tmp_path / "held_out.jsonl", **OPTIONS)
+def test_the_example_run_beats_its_base(after_the_readme):
+    run = after_the_readme / "runs" / "helpdesk"
+    result = modeling.sweep(run, run / "held_out.jsonl", **OPTIONS)
     assert len(result.rows) == 7 and result.best.verdict == "better"
-    logged = json.loads((tmp_path / "checkpoint-24" / "trainer_state.json").read_text())["log_history"]
+    logged = json.loads((run / "checkpoint-24" / "trainer_state.json").read_text())["log_history"]
     live = {entry["step"]: entry["eval_accuracy"] for entry in logged if "eval_accuracy" in entry}
     assert live == {row.step: row.metrics["accuracy"] for row in result.rows[::3]}
