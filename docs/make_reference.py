@@ -14,6 +14,7 @@ from modeling.options.batch import BatchKeywords
 from modeling.options.definition import model_of
 from modeling.options.evaluation import ComparisonKeywords, EvaluationKeywords, RunKeywords
 from modeling.options.loading import ConfigKeywords, EngineKeywords, ModelKeywords, TransformersKeywords
+from modeling.options.replicas import ReplicaKeywords
 from modeling.options.sampling import CompletionKeywords, ToolKeywords
 
 PAGE = Path(__file__).with_name("reference") / "api.md"
@@ -31,6 +32,7 @@ OPTION_SETS = {
     "Options of generation": ("For `complete`, `chat` and `stream`.", CompletionKeywords),
     "Options of the chat template": ("For `chat` and `stream`.", ToolKeywords),
     "Options of evaluation": ("For `evaluate`, `sweep`, `compare` and `EvaluationCallback`.", EvaluationKeywords),
+    "Options of replicas": ("For `batch`, `evaluate`, `sweep` and `compare`.", ReplicaKeywords),
     "Options of a comparison": ("For `sweep` and `compare`.", ComparisonKeywords),
     "Options of a run": ("For `sweep`.", RunKeywords),
     "Options of batch jobs": (

@@ -28,7 +28,10 @@ from modeling.parallel.world import join, with_local_device
 
 def from_pretrained(name: str | os.PathLike[str], **options: Unpack[PretrainedKeywords]) -> LanguageModel:
     """Load a model, or an adapter with its base, from a hub id or a folder."""
-    checked = LoadOptions(**options)
+    return load_pretrained(name, LoadOptions(**options))
+
+
+def load_pretrained(name: str | os.PathLike[str], checked: LoadOptions) -> LanguageModel:
     source = model_or_adapter(name, checked)
     if is_adapter(source):
         adapter = open_adapter(source)

@@ -2,14 +2,14 @@
 
 import asyncio
 import os
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain
 from typing import Any
 
 from modeling.api.language_model import Internals, LanguageModel
-from modeling.api.load import from_pretrained
+from modeling.api.load import load_pretrained
 from modeling.batch_jobs.worker import Outcome, Piece, Results, Worker, results_of
 from modeling.errors import ModelingError
 from modeling.evaluation.splitting import share_out
@@ -23,19 +23,15 @@ _PIECES_IN_FLIGHT = 8
 
 class InProcess:
     def __init__(self, lm: LanguageModel, options: Any, stack: ExitStack) -> None:
-        model = Internals(lm)
-        _refuse_ranks(model.adapters.options)
-        stack.enter_context(model.hold())
+        stack.enter_context(Internals(lm).hold())
         worker = Worker(lm, options)
         self.model_key, self.run = worker.key(), worker.run
 
 
 class OnReplicas:
-    def __init__(self, model: Any, load_options: Mapping[str, Any], options: Any, stack: ExitStack) -> None:
-        if isinstance(model, LanguageModel):
-            raise ModelingError("Each replica loads the model itself, so replicas= needs a hub id or a folder.")
+    def __init__(self, model: Any, load_options: LoadOptions, count: int, options: Any, stack: ExitStack) -> None:
         load = partial(_Replica, model, load_options, options)
-        self._replicas = stack.enter_context(Replicas(options.replicas, LoadOptions(**load_options), load))
+        self._replicas = stack.enter_context(Replicas(count, load_options, load))
         self.model_key, self._piece_rows = self._replicas.call(_Replica.describe)
 
     def run(self, pieces: Iterator[Piece]) -> Generator[Results, None, None]:
@@ -51,8 +47,8 @@ class OnReplicas:
 
 
 class _Replica:
-    def __init__(self, model: Any, load_options: Mapping[str, Any], options: Any) -> None:
-        lm = from_pretrained(model, **load_options)
+    def __init__(self, model: Any, load_options: LoadOptions, options: Any) -> None:
+        lm = load_pretrained(model, load_options)
         self._model, self._worker = Internals(lm), Worker(lm, options)
         self._key = self._worker.key()
 
@@ -70,22 +66,16 @@ class _Replica:
         return results
 
 
-def _refuse_ranks(options: LoadOptions) -> None:
-    if options.processes > 1:
-        raise ModelingError("A batch job does not run under torchrun. For several GPUs, use replicas= (--replicas).")
-
-
 @contextmanager
 def executor(
-    model: LanguageModel | str | os.PathLike[str], load_options: Mapping[str, Any], options: Any
-) -> Generator[InProcess | OnReplicas, None, None]:
+    model: LanguageModel | str | os.PathLike[str], load_options: LoadOptions, replicas: int | None, options: Any
+) -> Iterator[InProcess | OnReplicas]:
+    if load_options.processes > 1:
+        raise ModelingError("A batch job does not run under torchrun. For several GPUs, use replicas= (--replicas).")
     with ExitStack() as stack:
-        if options.replicas:
-            yield OnReplicas(model, load_options, options, stack)
+        if isinstance(model, LanguageModel):
+            yield InProcess(model, options, stack)
+        elif replicas:
+            yield OnReplicas(model, load_options, replicas, options, stack)
         else:
-            lm = (
-                model
-                if isinstance(model, LanguageModel)
-                else stack.enter_context(from_pretrained(model, **load_options))
-            )
-            yield InProcess(lm, options, stack)
+            yield InProcess(stack.enter_context(load_pretrained(model, load_options)), options, stack)

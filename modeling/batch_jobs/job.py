@@ -18,15 +18,16 @@ from modeling.batch_jobs.executors import executor
 from modeling.batch_jobs.inputs import Inputs, Window, expected_rows
 from modeling.batch_jobs.output import OutputFile, line_end, line_start
 from modeling.batch_jobs.worker import CALL_ROWS, Piece, Results, result_names
-from modeling.errors import ModelingError, unknown
+from modeling.errors import ModelingError
 from modeling.evaluation.data.rows import Data
 from modeling.evaluation.spool import batched
 from modeling.interrupts import interruptible
-from modeling.options.batch import BatchAndLoadKeywords, BatchKeywords, BatchOptions, RowGenerationKeywords
-from modeling.options.loading import LoadOptions
+from modeling.options.batch import BatchAndLoadKeywords, BatchOptions, RowGenerationKeywords
+from modeling.options.replicas import ModelSourceKeywords
 from modeling.options.sampling import CONSTRAINTS, TRUNCATION, CompletionOptions, ToolKeywords
+from modeling.replicas.source import model_source
 
-_CHANGE_NO_ROW = ("split", "subset", "limit", "replicas")
+_CHANGE_NO_ROW = ("split", "subset", "limit")
 
 
 @dataclass(frozen=True)
@@ -54,16 +55,15 @@ def batch(
     `model` is a loaded model, or a hub id or folder, which takes the options of `from_pretrained`. A second call goes
     on where the first stopped, and refuses another model, other options or other data.
     """
-    own = {name: value for name, value in options.items() if name in BatchKeywords.__annotations__}
-    load_options = {name: value for name, value in options.items() if name not in own}
-    checked, hub = BatchOptions(**own), _checked_load_options(model, load_options).hub
+    of_model = {name: options.pop(name) for name in options.keys() & ModelSourceKeywords.__annotations__}  # type: ignore[misc]
+    checked, (load_options, replicas) = BatchOptions(**options), model_source(model, of_model)
     file = OutputFile(output, data, checked_settings(checked))
-    inputs = Inputs(data, checked, hub)
+    inputs = Inputs(data, checked, load_options.hub)
     with ExitStack() as stack:
         stack.enter_context(file.opened())
         job = _Job(inputs, file, result_names(checked))
         windows = job.skip_written(stack.enter_context(closing(inputs.windows())))
-        runner = stack.enter_context(executor(model, load_options, checked))
+        runner = stack.enter_context(executor(model, load_options, replicas, checked))
         file.begin(runner.model_key)
         resumed, shown = file.rows, checks.flag("progress", progress)
         total = expected_rows(data, checked.limit) if shown else None
@@ -75,16 +75,6 @@ def batch(
     if inputs.error:
         raise ModelingError(f"{inputs.error} The {file.rows:,} rows before it are in {file.path}.") from inputs.error
     return BatchResult(file.path, file.rows, file.errors, resumed + job.stored, job.notes())
-
-
-def _checked_load_options(model: object, options: Mapping[str, Any]) -> LoadOptions:
-    if not isinstance(model, LanguageModel | str | os.PathLike):
-        raise ModelingError(f"model must be a LanguageModel, a hub id or a folder, not {model!r:.60}.")
-    for name in options if isinstance(model, LanguageModel) else ():
-        if name in BatchAndLoadKeywords.__annotations__:
-            raise ModelingError(f"{name} applies to loading, and this model is loaded already.")
-        raise unknown("option", name, BatchKeywords.__annotations__)
-    return LoadOptions(**options)
 
 
 def checked_settings(options: Any) -> dict[str, Any]:

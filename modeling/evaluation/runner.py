@@ -1,8 +1,8 @@
 """Runs a task on a model. It computes only the records that are not stored, and stores each when it is finished."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing
+from typing import NamedTuple, TypeVar
 
 from tqdm.auto import tqdm
 
@@ -18,8 +18,10 @@ from modeling.evaluation.tasks.drift import LoadedModel, drift
 from modeling.evaluation.tasks.encoding import Encoder
 from modeling.evaluation.tasks.prompt_format import prefers_chat
 from modeling.evaluation.tasks.task import Encoded, Task
+from modeling.options.loading import LoadOptions
 from modeling.parallel.process_group import Ranks
 
+T = TypeVar("T")
 WINDOW = 8192
 """The most examples that are in memory at a time."""
 _BATCH_ON_SEVERAL_COPIES = 512
@@ -31,6 +33,32 @@ class Reference(NamedTuple):
 
     key: str
     model: LoadedModel
+
+
+class LocalModel(NamedTuple):
+    """A loaded model, with the one that its drift is measured from. `ReplicatedModel` has the same methods."""
+
+    lm: LanguageModel
+    reference: Reference | None = None
+    notes: Sequence[str] = ()
+    """On the loading."""
+
+    @property
+    def options(self) -> LoadOptions:
+        return internals(self.lm).adapters.options
+
+    @property
+    def all_ranks(self) -> Ranks:
+        return internals(self.lm).engine.world.all_ranks
+
+    def hold(self) -> AbstractContextManager[object]:
+        return internals(self.lm).hold()
+
+    def call(self, function: Callable[[LanguageModel, Task], T], task: Task, with_scorer: bool = False) -> T:
+        return function(self.lm, task)
+
+    def run(self, task: Task, label: str | None, stored: StoredRun) -> tuple[Sequence[Record], list[str]]:
+        return run_task(self.lm, task, label, stored, self.reference)
 
 
 def load_stored(

@@ -20,6 +20,7 @@ from modeling.evaluation.data.rows import Data
 from modeling.evaluation.evaluate import evaluate_task
 from modeling.evaluation.metrics.metric import METRICS, metric_named
 from modeling.evaluation.outputs import write_text
+from modeling.evaluation.runner import LocalModel
 from modeling.evaluation.tasks import read_task
 from modeling.integrations.live_model import LiveModel
 from modeling.lora.provenance import PROVENANCE_FILE
@@ -183,7 +184,7 @@ class EvaluationCallback(TrainerCallback):
 
     def _measure(self, state: Any, context: Mapping[str, Any]) -> dict[str, float]:
         with self._model.synced(context["model"], context.get("processing_class")) as lm:
-            task, result = evaluate_task(lm, self._task, None, is_stored=False, label=None)
+            task, result = evaluate_task(LocalModel(lm), self._task, None, is_stored=False, label=None)
         for note in (note for note in result.notes if note not in self._notes):
             tqdm.write(printable(f"note: {note}"))
         self._notes = result.notes

@@ -7,8 +7,7 @@ from typing_extensions import TypedDict
 
 from modeling.options.definition import Bool, Count, Int, Str, model_of, option
 from modeling.options.evaluation import SourceKeywords
-from modeling.options.loading import PretrainedKeywords
-from modeling.options.replicas import ReplicaKeywords
+from modeling.options.replicas import ModelSourceKeywords
 from modeling.options.sampling import ConstraintKeywords, LogprobKeywords, SamplingKeywords, StopKeywords, ToolKeywords
 
 BatchKind: TypeAlias = Literal["generate", "embed", "classify"]
@@ -37,11 +36,11 @@ class RowGenerationKeywords(
     n: Annotated[Count | None, option(1, "Samples of each row. Above 1, each value of its result is a list")]
 
 
-class BatchKeywords(SourceKeywords, RowKeywords, RowGenerationKeywords, ReplicaKeywords, total=False):
+class BatchKeywords(SourceKeywords, RowKeywords, RowGenerationKeywords, total=False):
     pass
 
 
-class BatchAndLoadKeywords(BatchKeywords, PretrainedKeywords, total=False):
+class BatchAndLoadKeywords(BatchKeywords, ModelSourceKeywords, total=False):
     pass
 
 

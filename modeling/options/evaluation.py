@@ -8,6 +8,7 @@ from typing_extensions import TypedDict
 
 from modeling.options.definition import Bool, Count, Int, Str, model_of, option
 from modeling.options.loading import LoadKeywords, PathName
+from modeling.options.replicas import ModelSourceKeywords, ReplicaKeywords
 from modeling.options.sampling import ConstraintKeywords, SamplingKeywords, StopKeywords, ToolKeywords
 
 Text: TypeAlias = Annotated[Str, Field(min_length=1)]
@@ -77,7 +78,11 @@ class EvaluationKeywords(DataKeywords, PromptKeywords, WindowKeywords, Generatio
     pass
 
 
-class ComparisonKeywords(TypedDict, total=False):
+class EvaluateKeywords(EvaluationKeywords, ModelSourceKeywords, total=False):
+    pass
+
+
+class ComparisonKeywords(ReplicaKeywords, total=False):
     """What a sweep or a comparison measures, and where it writes."""
 
     drift: Annotated[

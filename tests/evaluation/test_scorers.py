@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 import modeling
 from modeling import ModelingError, ScorerError
 from modeling.cli import main
-from modeling.evaluation.sweep import results as sweeping
+from modeling.evaluation import runner
 from modeling.evaluation.tasks import drift, read_task
 from tests.support.adapters import save_adapter
 from tests.support.setups import load
@@ -128,7 +128,7 @@ def test_a_sweep_scores_stored_outputs_again_without_generating(run, monkeypatch
     options = {"max_new_tokens": 4, "chat": False, **OPTIONS}
     with pytest.raises(ModelingError, match=r"item 1: the scorer raised.*outputs are kept"):
         modeling.sweep(run, PROMPTS, scorer=lambda row, _: row["no"], **options)
-    monkeypatch.setattr(sweeping, "run_task", None)
+    monkeypatch.setattr(runner, "run_task", None)
     calls = itertools.count()
     result = modeling.sweep(run, PROMPTS, scorer=lambda *_: {"a": 0, "b": next(calls) // 3}, metric="b", **options)
     assert [(row.change, row.verdict) for row in result.rows[1:]] == [(1, "unclear"), (2, "unclear")]

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 import modeling
 from modeling.attention import AttentionSpec
 from modeling.cli import main
-from modeling.evaluation.sweep import results as sweeping
+from modeling.evaluation import runner
 from modeling.evaluation.sweep import shared_model
 from tests.support.adapters import save_adapter
 from tests.support.chat import chat_tokenizer, save_chat_model
@@ -41,7 +41,7 @@ def run(trained, tmp_path):
 @pytest.fixture
 def calls(monkeypatch):
     made = {"load_base": 0, "run_task": 0, "interrupt at": 0}
-    for module, name in ((shared_model, "load_base"), (sweeping, "run_task")):
+    for module, name in ((shared_model, "load_base"), (runner, "run_task")):
         real = getattr(module, name)
 
         def counted(*arguments, name=name, real=real):
@@ -113,11 +113,11 @@ def test_a_changed_channel_file_is_noticed(llama, tmp_path, calls):
 
 
 def test_a_checkpoint_that_the_trainer_removes_meanwhile_does_not_cost_the_others(run, monkeypatch):
-    def run_task(*arguments, real=sweeping.run_task):
+    def run_task(*arguments, real=runner.run_task):
         shutil.rmtree(run / "checkpoint-10", ignore_errors=True)
         return real(*arguments)
 
-    monkeypatch.setattr(sweeping, "run_task", run_task)
+    monkeypatch.setattr(runner, "run_task", run_task)
     result = modeling.sweep(run, TEXTS, **OPTIONS)
     assert [row.step for row in result.rows] == [0, 2, 30] and "No such file" in result.failures["checkpoint-10"]
 

@@ -6,9 +6,11 @@ import pytest
 
 import modeling
 from modeling import ModelingError
+from modeling.cli import main
 from modeling.options.loading import LoadOptions
 from modeling.replicas.cluster import connected, loopback_only
 from modeling.replicas.pool import Replicas
+from tests.support.adapters import save_adapter
 from tests.support.batch_jobs import SAMPLING, undisturbed, write_rows
 
 pytestmark = pytest.mark.slow
@@ -67,3 +69,39 @@ def test_ray_datas_generate(llama, tmp_path):
         assert row.pop("logprobs") == pytest.approx(line.pop("logprobs", None), abs=1e-4)
         assert {name: cell for name, cell in row.items() if cell is not None} == line
     assert "context length" in found[3]["error"]
+
+
+QUESTIONS = [{"question": f"Is {i} even?", "answer": "no" if i % 2 else "yes"} for i in range(40)]
+
+
+def test_the_command_eval(llama, tmp_path, capsys):
+    (data := tmp_path / "data.json").write_text(json.dumps(QUESTIONS))
+    (scorer := tmp_path / "scorer.py").write_text("def length(row, output): return len(output) + len(row['answer'])")
+    command = ["eval", str(llama.folder), str(data), "--json", "--max-new-tokens=4", "--max-cache-tokens=1024"]
+    command += ["--temperature=1", "--scorer", f"{scorer}:length"]
+    results = []
+    for name, flags in (("here", []), ("there", ["--replicas=2"])):
+        output = tmp_path / f"{name}.jsonl"
+        assert main([*command, *flags, "--output", str(output)]) == 0
+        results.append((json.loads(capsys.readouterr().out), output.read_text()))
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("kind", ["sweep", "compare"])
+def test_sweep_and_compare_with_drift(llama, tmp_path, kind):
+    for step in (1, 2):
+        save_adapter(llama.folder, tmp_path / f"run/checkpoint-{step}", seed=step, target_modules=["v_proj"])
+    (tmp_path / "run/checkpoint-2/adapter_model.safetensors").write_bytes(b"damaged")
+    subject = tmp_path / "run" if kind == "sweep" else [llama.folder, tmp_path / "run/checkpoint-1"]
+    options = {"task": "perplexity", "drift": True, "progress": False, **SMALL}
+    here, there = (
+        getattr(modeling, kind)(subject, QUESTIONS, output=tmp_path / str(count), replicas=count, **options)
+        for count in (None, 2 if kind == "sweep" else 1)
+    )
+    assert there.failures == here.failures and there.rows[1].metrics["drift"] > 0
+    for row, expected in zip(there.rows, here.rows, strict=True):
+        assert row.metrics == pytest.approx(expected.metrics, rel=1e-4)
+        assert [r["logprob"] for r in row.examples] == pytest.approx(
+            [r["logprob"] for r in expected.examples], abs=1e-3
+        )
+        assert row.performance.keys() == expected.performance.keys()

@@ -7,6 +7,7 @@ from modeling.cli.flags import add_flags, add_load_flags, given_flags, load_opti
 from modeling.cli.printing import print_json, print_notes
 from modeling.errors import printable
 from modeling.options.batch import BatchKeywords
+from modeling.options.replicas import ReplicaKeywords
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,11 +16,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", required=True, metavar="FILE", help="gets a JSON line for each row: a .jsonl file")
     parser.add_argument("--json", action="store_true", help="print the counts as JSON")
     add_flags(parser, "the job", BatchKeywords)
+    add_flags(parser, "several GPUs", ReplicaKeywords)
     add_load_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options = given_flags(arguments, BatchKeywords) | load_options(arguments)
+    options = given_flags(arguments, BatchKeywords) | given_flags(arguments, ReplicaKeywords) | load_options(arguments)
     result = batch(arguments.model, arguments.data, arguments.output, progress=True, **options)
     print_notes(result.notes)
     if arguments.json:

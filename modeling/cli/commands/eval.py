@@ -5,18 +5,26 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from modeling import ModelingError, from_pretrained
-from modeling.cli.flags import add_evaluation_flags, add_load_flags, evaluation_options, is_main_rank, load_options
+from modeling import ModelingError
+from modeling.cli.flags import (
+    add_evaluation_flags,
+    add_flags,
+    add_load_flags,
+    evaluation_options,
+    is_main_rank,
+    load_options,
+)
 from modeling.cli.printing import print_json, print_notes
 from modeling.errors import printable
-from modeling.evaluation.evaluate import Evaluation, evaluate_task
+from modeling.evaluation.evaluate import Evaluation, evaluate_task, opened_model
 from modeling.evaluation.metrics.metric import metric_named
 from modeling.evaluation.metrics.scorers import ScorerError
 from modeling.evaluation.outputs import RecordsFile
 from modeling.evaluation.tables import aligned, group_name, metric_cell
 from modeling.evaluation.tasks import read_task
 from modeling.evaluation.tasks.task import Task
-from modeling.options.loading import LoadOptions
+from modeling.options.replicas import ReplicaKeywords
+from modeling.replicas.source import model_source
 from modeling.user_files import user_path
 
 
@@ -26,18 +34,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--output", type=user_path, metavar="FILE", help="for records, and to resume: .jsonl, .json or .csv"
     )
+    add_flags(parser, "several GPUs", ReplicaKeywords)
     add_load_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    is_stored, options = arguments.output is not None, load_options(arguments)
+    is_stored = arguments.output is not None
+    options, replicas = model_source(arguments.model, load_options(arguments) | {"replicas": arguments.replicas})
     inputs = [arguments.data, arguments.shots_from]
     file = RecordsFile(arguments.output, inputs) if is_stored and is_main_rank(arguments) else None
-    task = read_task(arguments.data, evaluation_options(arguments), LoadOptions(**options).hub)
+    task = read_task(arguments.data, evaluation_options(arguments), options.hub)
     print_notes(early_notes := task.notes)
     try:
-        with from_pretrained(arguments.model, **options) as lm:
-            task, result = evaluate_task(lm, task, file, is_stored, "evaluating")
+        with opened_model(arguments.model, options, replicas) as model:
+            task, result = evaluate_task(model, task, file, is_stored, "evaluating")
     except ScorerError as error:
         if not is_main_rank(arguments):
             raise

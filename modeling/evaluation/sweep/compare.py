@@ -43,7 +43,7 @@ def compare(
     options that are given for all.
     """
     refuse_unknown(options, CompareKeywords)
-    rows = _rows(_by_name(models), pick(options, LoadKeywords))
+    rows = _rows(_by_name(models), pick(options, LoadKeywords), loads_here=not options.get("replicas"))
     session = Session(data, options, Path("comparison"), drift=True, progress=progress)
     subject = [digest(real_path(row.source), _options_key(row)) for row in rows]
     return session.run(rows, lambda workspace, _, task: ModelResults(workspace, task), subject)
@@ -70,7 +70,7 @@ def _by_name(models: Any) -> dict[str, dict[str, Any]]:
     return named
 
 
-def _rows(specs: Mapping[str, Mapping[str, Any]], shared: Mapping[str, Any]) -> list[Checkpoint]:
+def _rows(specs: Mapping[str, Mapping[str, Any]], shared: Mapping[str, Any], loads_here: bool) -> list[Checkpoint]:
     """Every model is found before the first is loaded. Those with the same base and options share one loaded model."""
     rows: list[Checkpoint] = []
     for name, spec in specs.items():
@@ -82,7 +82,7 @@ def _rows(specs: Mapping[str, Mapping[str, Any]], shared: Mapping[str, Any]) -> 
             source = model_or_adapter(spec["model"], options.replace(base=own.get("base")))
             base = find_base(source, options) if is_adapter(source) else Base(source)
             config = ModelConfig.of_checkpoint(base.weights)
-            if options.processes == 1:
+            if loads_here and options.processes == 1:
                 plan_load(config, base.options(options), ALONE)
         except ModelingError as error:
             raise ModelingError(f"{name}: {error}") from error
@@ -138,9 +138,9 @@ class ModelResults(TaskResults):
         stored = super()._evaluate(row, task, label)
         all_ranks, namespace = self.workspace.all_ranks, digest(stored.key, stored.cache_options, task.data_key)
         if not (performance := all_ranks.gather("compare", stored.store.facts(namespace))[0]):
-            lm, _ = self._load(row, task, task.chat)
+            model, _ = self._load(row, task, task.chat)
             with all_ranks.fail_together(row.name):
-                performance = measure(lm, task)
+                performance = model.call(measure, task)
             stored.store.remember(namespace, performance)
         self.performance[row.name] = performance
         return stored

@@ -7,17 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from modeling.api.language_model import LanguageModel, internals
 from modeling.errors import ModelingError
 from modeling.evaluation.evaluate import Evaluation, summarise
 from modeling.evaluation.identity import machine
 from modeling.evaluation.metrics.judge import Judging, judge_notes
 from modeling.evaluation.metrics.metric import Record
 from modeling.evaluation.metrics.scorers import ScorerError
-from modeling.evaluation.runner import Reference, load_stored, run_task, trained_in_chat
+from modeling.evaluation.replicas import ReplicaPool, ReplicatedModel
+from modeling.evaluation.runner import LocalModel, load_stored, trained_in_chat
 from modeling.evaluation.spool import spooled
 from modeling.evaluation.store import Store, StoredRun, digest
 from modeling.evaluation.sweep.checkpoints import Checkpoint, base_fingerprints, fingerprint
+from modeling.evaluation.sweep.row_loader import RowLoader
 from modeling.evaluation.sweep.shared_model import SharedModel
 from modeling.evaluation.sweep.tokenizers import RunTokenizers
 from modeling.evaluation.tables import as_text
@@ -44,6 +45,8 @@ class Workspace(NamedTuple):
     """Only that of the first rank keeps anything."""
     scored: dict[str, Sequence[Record]]
     """The records that the user's scorer has seen. It outlasts each pass of a watched sweep."""
+    replicas: ReplicaPool | None
+    """If there are any, they load the rows, and `model` stays empty."""
 
 
 class TaskResults(ABC):
@@ -147,10 +150,10 @@ class TaskResults(ABC):
     def _compute(
         self, row: Checkpoint, task: Task, stored: StoredRun, drift_key: str | None, label: str | None
     ) -> tuple[Sequence[Record], list[str]]:
-        lm, tokenizer_notes = self._load(row, task, task.chat)
+        model, tokenizer_notes = self._load(row, task, task.chat, drift_key)
         stored.add_notes(tokenizer_notes)
-        reference = self._reference(row, drift_key) if drift_key else None
-        records, notes = run_task(lm, task, label, stored, reference)
+        self.note(row.name, model.notes)
+        records, notes = model.run(task, label, stored)
         return records, list(dict.fromkeys([*tokenizer_notes, *notes]))
 
     @contextmanager
@@ -190,21 +193,24 @@ class TaskResults(ABC):
         if not has_template:
             return False
         if not (known := all_ranks.gather("sweep", store.facts(namespace))[0]):
-            known = {"chat": trained_in_chat(self._load(row, task, chat=True)[0], task)}
+            known = {"chat": self._load(row, task, chat=True)[0].call(trained_in_chat, task, with_scorer=True)}
             store.remember(namespace, known)
         return known["chat"]
 
-    def _load(self, row: Checkpoint, task: Task, chat: bool) -> tuple[LanguageModel, list[str]]:
+    def _load(
+        self, row: Checkpoint, task: Task, chat: bool, drift_key: str | None = None
+    ) -> tuple[LocalModel | ReplicatedModel, list[str]]:
         """The model with `row` in it, and notes on a tokenizer that it borrowed."""
-        tokenizers = self._tokenizers(row, chat)
-        with self.workspace.all_ranks.fail_together(row.name):
+        workspace, tokenizers = self.workspace, self._tokenizers(row, chat)
+        with workspace.all_ranks.fail_together(row.name):
             tokenizer, notes = tokenizers.of(row.source)
-        with self.workspace.all_ranks.fail_together(row.name):
-            lm = self.workspace.model.load_checkpoint(row, tokenizer)
-            if task.has_images:
-                adapters = internals(lm).adapters
-                adapters.set_processor(adapters.stored_processor(tokenizers.processor_of(row.source)))
-        return lm, notes
+        processor = tokenizers.processor_of(row.source) if task.has_images else None
+        reference = (drift_key, self._tokenizers(workspace.rows[0], self.task.chat), workspace.rows[0].source)
+        number = next(number for number, other in enumerate(workspace.rows) if other is row)
+        loader = RowLoader(number, tokenizer, task.has_images, processor, *reference)
+        if workspace.replicas:
+            return ReplicatedModel(workspace.replicas, loader.on_replica), notes
+        return loader.load(workspace.model, workspace.rows, workspace.all_ranks), notes
 
     def _fingerprints(self, row: Checkpoint, task: Task, chat: bool) -> list[Any]:
         """What changes when a file of `row` does. For a plain model, they are as version 2 had them."""
@@ -229,15 +235,3 @@ class TaskResults(ABC):
         if not self.workspace.drift or row is first:
             return None
         return digest(*self._model_key(first, self.task, self.task.chat)[1:])
-
-    def _reference(self, row: Checkpoint, key: str) -> Reference | None:
-        first = self.workspace.rows[0]
-        try:
-            with self.workspace.all_ranks.fail_together(row.name):
-                tokenizer, _ = self._tokenizers(first, self.task.chat).of(first.source)
-                return Reference(key, self.workspace.model.load_reference(first, tokenizer))
-        except RankLost:
-            raise
-        except ModelingError as error:
-            self.note(row.name, [f"Drift was not measured. {error}"])
-            return None

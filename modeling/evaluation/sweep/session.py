@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,13 @@ from modeling.evaluation.evaluate import Evaluation
 from modeling.evaluation.metrics.metric import Record
 from modeling.evaluation.metrics.significance import ERROR_RATE
 from modeling.evaluation.outputs import RECORD_FORMATS, check_writable, write_text
+from modeling.evaluation.replicas import ReplicaPool
 from modeling.evaluation.report.render import render
 from modeling.evaluation.store import Store, digest
 from modeling.evaluation.sweep.checkpoints import Checkpoint
 from modeling.evaluation.sweep.comparison import Sweep, SweepRow, Sweeps
 from modeling.evaluation.sweep.results import NO_DRIFT, TaskResults, Workspace
+from modeling.evaluation.sweep.row_loader import replica_base
 from modeling.evaluation.sweep.shared_model import SharedModel
 from modeling.evaluation.sweep.verdicts import verdicts
 from modeling.evaluation.tasks import read_tasks
@@ -48,7 +51,7 @@ class Session:
         checked = ComparisonOptions(**pick(options, ComparisonKeywords))
         self.load_options = LoadOptions(**pick(options, LoadKeywords))
         self._tasks = read_tasks(data, pick(options, EvaluationKeywords), self.load_options.hub)
-        self._metric = checked.metric
+        self._metric, self._replicas = checked.metric, checked.replicas
         self._drift = (drift or checked.metric == "drift") if checked.drift is None else checked.drift
         if not any(task.has_open_metrics for task in self._tasks.values()):
             names = ([*task.metrics, *["win_rate"] * bool(task.options.judge)] for task in self._tasks.values())
@@ -71,8 +74,14 @@ class Session:
     ) -> Sweep | Sweeps:
         """Evaluate `rows` in their order. `subject` tells these from others whose reports share the folder."""
         with closing(Store(self.destination / STORE_FILE if self.all_ranks.rank == 0 else None)) as store:
-            with closing(SharedModel(self.load_options)) as model:
-                workspace = Workspace(rows, self.all_ranks, self._drift, model, self.destination, store, self._scored)
+            options = self.load_options
+            pool = (
+                ReplicaPool(self._replicas, options, partial(replica_base, options, rows)) if self._replicas else None
+            )
+            with closing(SharedModel(options)) as model, closing(pool) if pool else nullcontext():
+                workspace = Workspace(
+                    rows, self.all_ranks, self._drift, model, self.destination, store, self._scored, pool
+                )
                 by_task = {name: results_of(workspace, name, task) for name, task in self._tasks.items()}
                 any_results = next(iter(by_task.values()))
                 for row in tqdm(any_results.order(), unit=any_results.row_kind, disable=not self.progress):

@@ -72,7 +72,7 @@ class Encoder:
         self.tokenizer = locked.prompts.need_tokenizer("Evaluation")
         self.task, self._check_cache = task, locked.check_cache
         self.notes: dict[str, None] = {}
-        if with_image := task.has_images and next(filter(images_of, chain(task.examples, task.shots))):
+        if with_image := task.has_images and next(filter(images_of, chain(task.examples, task.shots)), None):
             with self.naming(with_image):
                 usable(self.prompts.image_encoder, WHAT)
         if task.chat and not self.tokenizer.chat_template:

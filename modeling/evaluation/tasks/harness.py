@@ -12,7 +12,7 @@ from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from importlib import metadata
 from itertools import groupby
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -168,6 +168,11 @@ class HarnessTask(Task):
     def encode(self, encoder: Encoder, example: Example) -> Encoder:
         """The harness cuts what is too long, so nothing is refused."""
         return encoder
+
+    def portable(self, indices: Sequence[int], with_scorer: bool = False) -> Self:
+        task = super().portable(indices)
+        task._tasks, task._group, task._instances, task._aggregated = {}, None, {}, {}
+        return task
 
     def plain_texts(self, example: Example) -> list[str]:
         return []

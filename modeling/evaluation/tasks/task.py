@@ -215,6 +215,18 @@ class Task(ABC):
         task.examples, task._keys = spooled(self.examples[index] for index in indices), self._keys[indices]
         return task
 
+    def portable(self, indices: Sequence[int], with_scorer: bool = False) -> Self:
+        """A subset for another process to compute. What only scoring needs is left out, as it may not pickle."""
+        task, scorer = copy.copy(self), self.options.scorer if with_scorer else None
+        task.examples = [self.examples[index] if scorer else replace(self.examples[index], row={}) for index in indices]
+        task.shots, task._keys = [replace(shot, row={}) for shot in self.shots], self._keys[list(indices)]
+        dropped = {"scorer": scorer, "judge": None, "shots_from": None}
+        task.options, task.given = (
+            self.options.replace(**dropped),
+            self.given | {n: dropped[n] for n in dropped if n in self.given},
+        )
+        return task
+
     def trial(self, chat: bool) -> Self:
         """The first examples in one format, to try a model on. They go without shots, which would teach it any."""
         task = self.with_chat(chat)
