@@ -55,7 +55,8 @@ def main() -> None:
 
     held_out = arguments.output / "held_out.jsonl"
     arguments.output.mkdir(parents=True, exist_ok=True)
-    held_out.write_text("".join(json.dumps(example) + "\n" for example in examples(HELD_OUT)))
+    numbered = ({"id": number, **example} for number, example in enumerate(examples(HELD_OUT), 1))
+    held_out.write_text("".join(json.dumps(example) + "\n" for example in numbered))
 
     set_seed(0)
     tokenizer, rows = AutoTokenizer.from_pretrained(arguments.model), []
@@ -71,6 +72,7 @@ def main() -> None:
         str(arguments.output),
         max_steps=arguments.steps,
         save_steps=max(arguments.steps // 6, 1),
+        logging_steps=2,
         per_device_train_batch_size=8,
         learning_rate=1e-3,
         dataloader_pin_memory=False,
