@@ -1,6 +1,9 @@
 """The code in the README and the docs runs, their links lead somewhere, and the reference is that of the code."""
 
+import json
 import re
+import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from docs import make_reference
+from modeling.cli import main
 from tests.support.manual import blocks
 
 ROOT = Path(__file__).parents[1]
@@ -49,3 +53,26 @@ def test_the_table_of_backends_is_the_registrys():
 def test_python(page, after_the_readme, monkeypatch):
     monkeypatch.chdir(after_the_readme)
     exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {"__name__": "manual"})
+
+
+@pytest.mark.slow
+def test_the_guide_from_a_run_leads_to_the_decision_that_it_draws(after_the_readme, tmp_path, monkeypatch, capsys):
+    """The README trains the same run. A local task stands in for the one whose data is on the hub."""
+    pytest.importorskip("lm_eval")
+    monkeypatch.setenv("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+    monkeypatch.chdir(shutil.copytree(after_the_readme, tmp_path / "copy"))
+    (tmp_path / "sky.jsonl").write_text(json.dumps({"question": "The sky is", "choices": ["blue", "seven"]}))
+    files = {"data_files": {"test": str(tmp_path / "sky.jsonl")}, "cache_dir": str(tmp_path / "cache")}
+    task = {"task": "sky", "dataset_path": "json", "dataset_kwargs": files, "test_split": "test", "doc_to_target": 0}
+    task |= {"output_type": "multiple_choice", "doc_to_text": "question", "doc_to_choice": "choices"}
+    (tmp_path / "sky.yaml").write_text(json.dumps(task))
+    text = "".join(blocks(ROOT / "docs/guides/deciding.md", "sh")).replace("arc_easy", str(tmp_path / "sky.yaml"))
+    lines = text.replace("$best", "runs/helpdesk/checkpoint-24").splitlines()
+    results = []
+    for command in (shlex.split(line, comments=True) for line in lines if line.startswith("modeling")):
+        assert main([*command[1:], "--json"]) == 0
+        results.append(json.loads(capsys.readouterr().out))
+    swept, forgetting, exports, _ = results
+    assert swept["rows"][-1]["verdict"] == "better" and len(swept["rows"][-1]["groups"]) == 4
+    assert forgetting["sweeps"]["lm-eval:sky.yaml"]["rows"][-1]["metrics"]["acc"] == 1
+    assert [(row["name"], row["verdict"]) for row in exports["rows"][1:]] == [("int8", "unclear"), ("int4", "worse")]

@@ -96,9 +96,11 @@ def test_a_reader_picks_two_rows_and_searches_and_filters_their_examples(run, pa
 
 @pytest.mark.slow
 def test_a_comparison_on_10000_examples(run, page, tmp_path):
-    rows = [{"kind": n % 50, "question": f"{n}?", "choices": ["y", "n"], "answer": "y"} for n in range(10_000)]
+    rows = [{"kind": n % 50, "question": f"{n}?", "answer": "y"} for n in range(10_000)]
     models = {"<i>one": run / "checkpoint-10", "two": run / "checkpoint-30"}
-    result = modeling.compare(models, {"many": rows, "few": rows[:2]}, drift=False, output=tmp_path, **OPTIONS)
+    result = modeling.compare(
+        models, {"many": rows, "few": rows[:2]}, drift=False, max_new_tokens=1, output=tmp_path, **OPTIONS
+    )
     page.goto(result.report.as_uri())
     status(page, "10,000 of 10,000")
     status(page, "2 of 2")

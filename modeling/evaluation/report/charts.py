@@ -70,7 +70,7 @@ def _x_axis(sweep: Sweep) -> tuple[_Axis, list[tuple[float, str]], str]:
     if sweep.row_kind == "checkpoint":
         axis = _Axis(_ticks([0, *steps], 1), FRAME["left"], FRAME["right"])
         return axis, [(axis.to_pixel(tick), f"{tick:,.0f}") for tick in axis.ticks], "training step"
-    axis, room = _Axis([-0.5, steps[-1] + 0.5], FRAME["left"], FRAME["right"]), max(52 // (steps[-1] + 1), 3)
+    axis, room = _Axis([-0.5, steps[-1] + 0.5], FRAME["left"], FRAME["right"]), max(44 // (steps[-1] + 1), 3)
     names = (row.name if len(row.name) <= room else f"…{row.name[1 - room :]}" for row in sweep.rows)
     return axis, list(zip(map(axis.to_pixel, steps), names, strict=True)), ""
 
@@ -135,5 +135,13 @@ def _length_chart(sweep: Sweep) -> Chart | None:
     return _chart(sweep, "Output tokens", remark, series, scale="count") if points else None
 
 
+def _performance_chart(sweep: Sweep, key: str, title: str, unit: str, size: int) -> Chart | None:
+    values = [(row, row.performance[key] / size) for row in sweep.rows if key in row.performance]
+    points = [Point(row.step, value, f"{row.name}: {value:,.1f} {unit}", (0, value)) for row, value in values]
+    return _chart(sweep, title, unit, [Series("length", points, has_line=False)]) if points else None
+
+
 def charts(sweep: Sweep, losses: Mapping[str, Any]) -> list[Chart]:
-    return list(filter(None, [_metric_chart(sweep), _loss_chart(sweep, losses), _length_chart(sweep)]))
+    weights = _performance_chart(sweep, "weight_bytes", "Weights", "MiB", 2**20)
+    speed = _performance_chart(sweep, "decode_tokens_per_second", "Decoding", "tokens a second", 1)
+    return list(filter(None, [_metric_chart(sweep), _loss_chart(sweep, losses), _length_chart(sweep), weights, speed]))

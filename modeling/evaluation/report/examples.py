@@ -93,7 +93,8 @@ def _outcome(record: Record, metric: Metric, task: Task) -> list[Any]:
         merit, label = None, "not scored"
     else:
         merit = (float(np.log(value)) if metric.by_ratio else value) * (-1 if metric.is_loss else 1)
-        label = metric.show(value)
+        is_right_or_wrong = metric.is_share and value in (0, 1) and metric.numerator != "win_rate"
+        label = ("wrong", "right")[int(value)] if is_right_or_wrong else metric.show(value)
     return [merit, rank, label, words, _samples(samples_of(record))]
 
 

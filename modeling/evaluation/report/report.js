@@ -44,7 +44,7 @@ function showSample(sample, search) {
 }
 
 function showSide(name, metric, [, , value, words, samples], verdict, search) {
-  const title = element("div", "small", element("b", "", name), " · ", element("span", verdict, `${metric} ${value}`));
+  const title = element("div", "small", element("b", "", name), " · ", element("span", verdict, `${metric}: ${value}`));
   const shown = samples.map((sample) => showSample(sample, search));
   return element("div", "side", title, words && element("div", "text", words), ...shown);
 }

@@ -192,7 +192,7 @@ class Generation(Task):
         return sample | ({"error": output.error} if reason == "error" else {})
 
     def _scopes(self) -> set[str]:
-        conversations = {"the perplexity or generation of conversations"} if self.chat else set()
+        conversations = {"the perplexity of conversations, or their generation"} if self.chat else set()
         return super()._scopes() | {"generated answers"} | conversations
 
     def _selected(self, examples: Iterable[Example]) -> Iterable[Example]:

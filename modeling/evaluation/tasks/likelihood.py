@@ -75,7 +75,7 @@ class AnswerPerplexity(Likelihood):
         return {"prompt": example.shown_prompt, "answer": example.answers[0]}
 
     def _scopes(self) -> set[str]:
-        return super()._scopes() | ({"the perplexity or generation of conversations"} if self.chat else set())
+        return super()._scopes() | ({"the perplexity of conversations, or their generation"} if self.chat else set())
 
 
 class TextPerplexity(AnswerPerplexity):

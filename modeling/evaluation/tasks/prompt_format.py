@@ -76,6 +76,8 @@ def prefers_chat(lm: LanguageModel, locked: LockedModel, task: Task) -> bool | N
     in_raw, in_chat = _outputs(raw, raw_batch), _outputs(chat, chat_batch)
     if abs(in_chat.right - in_raw.right) > _CLEAR_LEAD:
         return in_chat.right > in_raw.right
+    if likelihoods and not in_chat.right and np.exp(as_raw.alone).mean() > math.exp(FLUENT):
+        return False  # It knows the answers as raw text, though it may never have been taught to end them.
     knows_chat = chat_fits or in_chat.whole > 0.5 or in_chat.confidence > CONFIDENT
     if task.options.scorer and knows_chat and in_raw.ended > 0.5 and (lead := _scorers_lead(task, in_raw, in_chat)):
         return lead > 0

@@ -38,7 +38,7 @@ _SCOPES = {
     "examples with a prompt": ("shots", "shots_from", "chat"),
     "examples with a prompt column": ("template",),
     "chat=True (--chat)": ("system", *ToolKeywords.__annotations__),
-    "the perplexity or generation of conversations": ("turns",),
+    "the perplexity of conversations, or their generation": ("turns",),
     "the perplexity of whole texts": tuple(WindowKeywords.__annotations__),
     "generated answers": tuple(GenerationKeywords.__annotations__),
 }
