@@ -19,7 +19,7 @@ LANGUAGE_MODELS = [
     *("axolotl/lora", "axolotl/qlora", "axolotl/qlora/checkpoint-1", "axolotl/relora", "llama_factory/lora"),
     *("llama_factory/pissa", "mlx_lm/dora", "mlx_lm/experts", "ms_swift/pissa/*/checkpoint-2"),
     *("ms_swift/qlora/*/checkpoint-2", "torchtune/lora/epoch_0", "unsloth/rank_major", "unsloth/grouped_by_expert"),
-    *("verl/full/global_step_1", "verl/lora/global_step_1", "verl/lora_merged"),
+    *("verl/full/global_step_1", "verl/lora/global_step_1", "verl/lora_merged", "peft_0_18"),
 ]
 
 
