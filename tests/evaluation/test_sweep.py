@@ -171,7 +171,8 @@ def test_a_rows_template_does_not_depend_on_its_neighbours(tmp_path, calls):
     (run / "checkpoint-3" / "tokenizer.json").write_text('{"version": ')
     checkpoint("", None)
     later, result = perplexities()
-    assert calls["run_task"] == 4 and first.items() <= later.items() and list(result.failures) == ["checkpoint-3"]
+    assert calls["run_task"] == 5  # Four rows, and one call of `alone`.
+    assert first.items() <= later.items() and list(result.failures) == ["checkpoint-3"]
     assert later["checkpoint-2"] == alone("checkpoint-2")
     assert any(note.startswith("final: It has no tokenizer") for note in result.notes)
     chat_tokenizer("qwen3").save_pretrained(run)
