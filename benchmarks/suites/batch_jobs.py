@@ -18,7 +18,8 @@ from benchmarks.measure import Figure, random_tokens, wall_seconds
 from benchmarks.shapes import QWEN3_06B
 from benchmarks.text import chat_tokenizer, random_text
 
-ROWS, ROW_WORDS, ROW_TOKENS = 50_000, 28, 32
+FILES = ((50_000, 28, 32), (4000, 160, 128))
+"""Rows, the words of each, and the tokens of each output. The chat template adds about 30 tokens."""
 CALLS, CALL_TOKENS = 1000, 128
 THREADS, TURNS, TURN_WORDS, TURN_TOKENS = 64, 4, 50, 128
 MEMORY_ROWS = (100_000, 1_000_000)
@@ -49,21 +50,25 @@ def _best_of_three(
     return _share(name, *map(min, zip(*runs, strict=True)))
 
 
-def file_job(lm: modeling.LanguageModel, rows: int) -> Figure:
+def file_job(lm: modeling.LanguageModel, rows: int, words: int = 28, tokens: int = 32) -> Figure:
     """`batch` reads, renders, tokenises and writes. `complete` is given the ids."""
     conversations, options = (
-        [[_user(ROW_WORDS)] for _ in range(rows)],
-        {"max_new_tokens": ROW_TOKENS, "ignore_eos": True},
+        [[_user(words)] for _ in range(rows)],
+        {"max_new_tokens": tokens, "ignore_eos": True},
     )
     ids = lm.tokenizer.apply_chat_template(conversations, add_generation_prompt=True)["input_ids"]
-    lm.complete(ids[:3000], **options)
+    lm.complete(ids[:2000], **options)
     with tempfile.TemporaryDirectory() as folder:
         data, output = Path(folder, "data.jsonl"), Path(folder, "output.jsonl")
         data.write_text("".join(json.dumps({"id": i, "messages": m}) + "\n" for i, m in enumerate(conversations)))
         del conversations
         ours = _timed(lm, lambda: modeling.batch(lm, data, output, **options))
         assert output.read_text().count('"finish_reason":"length"') == rows
-    return _share(f"batch, {rows:,} chat rows", ours, _timed(lm, lambda: lm.complete(ids, **options)))
+    return _share(
+        f"batch, {rows:,} chat rows, {sum(map(len, ids)) // rows} in, {tokens} out",
+        ours,
+        _timed(lm, lambda: lm.complete(ids, **options)),
+    )
 
 
 def async_calls(lm: modeling.LanguageModel) -> Iterator[Figure]:
@@ -161,4 +166,4 @@ def run() -> Iterator[Figure]:
         else:
             yield from async_calls(lm)
             yield threads(lm)
-            yield file_job(lm, ROWS)
+            yield from (file_job(lm, *sizes) for sizes in FILES)

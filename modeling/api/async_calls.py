@@ -8,11 +8,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
-from modeling.api.calls import CallQueue, PendingCall, Progress
+from modeling.api.calls import Call, CallQueue, PendingCall, Progress
 from modeling.api.completion import Completion
 from modeling.api.streams import StreamedText, not_ended
 from modeling.engine.engine import Engine
-from modeling.engine.request import Call, Job
+from modeling.engine.request import Job
 
 T = TypeVar("T")
 _Post: TypeAlias = Callable[[Any], None]

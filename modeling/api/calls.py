@@ -2,18 +2,23 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from tqdm.auto import tqdm
 
+from modeling.api.text.prompts import LoneText, prepare_together
 from modeling.engine.engine import Engine
-from modeling.engine.request import Call, Job
+from modeling.engine.request import Job
 
 T = TypeVar("T")
+Call: TypeAlias = Generator[Job | LoneText, None, T]
+"""The host's work for one call of the API. It yields each job, and is resumed when that has finished."""
 
 _HOST_SHARE = 0.75
 """How much of a step's time the host spends on other work, while the device computes."""
+_TEXTS_A_BATCH = 64
 _CATCH_UP_SECONDS = 0.02
 """The host's time between two steps while the engine is short of requests."""
 
@@ -39,6 +44,8 @@ def run(engine: Engine, call: Call[T], progress: bool = False) -> T:
             job = next(call)
         except StopIteration as end:
             return end.value
+        if isinstance(job, LoneText):
+            continue
         if progress:
             _run_with_progress(engine, job)
         else:
@@ -143,10 +150,21 @@ class CallQueue:
             job, pending = self._ended.popleft()
             self._resume(pending, job)
         elif self._new and self._may_start():
-            self._resume(self._new.popleft(), None)
+            self._start_some()
         else:
             return self._may_start() and feed()
         return True
+
+    def _start_some(self) -> None:
+        """Start one call; or several, as long as each has one text, since a batch is tokenised on every core."""
+        waiting: list[tuple[PendingCall, LoneText]] = []
+        most = 1 if self._engine.ranks_step_alike else _TEXTS_A_BATCH
+        while self._new and len(waiting) < most and (text := self._resume(pending := self._new.popleft(), None)):
+            waiting.append((pending, text))
+        with suppress(Exception):  # Each call then tokenises its own text, and gets the error.
+            prepare_together(text for _, text in waiting)
+        for pending, _ in waiting:
+            self._resume(pending, None)
 
     def _may_start(self) -> bool:
         """A few steps' worth of requests may wait. Tensor-parallel ranks must step alike, so they run one call."""
@@ -157,21 +175,25 @@ class CallQueue:
         busy = self._new or self._queued or self._ended or self._listeners
         return bool(busy) or any(job.ended or job.cancelled for job in self._running.copy())
 
-    def _resume(self, pending: PendingCall, ended: Job | None) -> None:
+    def _resume(self, pending: PendingCall, ended: Job | None) -> LoneText | None:
+        """Run a call up to its next job, its end, or a text that it is about to encode."""
         try:
             if ended:
                 self._withdraw(ended)
             if pending.cancelled:
-                return
+                return None
             if ended and ended.error:
                 raise ended.error
-            self._submit(pending, next(pending.call))
+            if isinstance(wanted := next(pending.call), LoneText):
+                return wanted
+            self._submit(pending, wanted)
         except StopIteration as end:
             pending.on_end(end.value)
         except Exception as error:
             if pending.job and self._running.pop(pending.job, None):
                 self._withdraw(pending.job)
             pending.on_end(error)
+        return None
 
     def _submit(self, pending: PendingCall, job: Job) -> None:
         engine, pending.job = self._engine, job

@@ -8,12 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from modeling.api.calls import Call
 from modeling.api.text.chat_template import is_messages
 from modeling.api.text.prompts import PromptEncoder
 from modeling.arrays import Array, upload
 from modeling.engine.engine import Engine
 from modeling.engine.multimodal.prompt import find_images
-from modeling.engine.request import Call, Job, Request
+from modeling.engine.request import Job, Request
 from modeling.engine.scheduling.scheduler import not_finite
 from modeling.errors import ModelingError
 from modeling.loading.heads import ValueHead, is_classifier

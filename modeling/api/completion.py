@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
+from modeling.api.calls import Call
 from modeling.api.text.detokenizer import Continuation, Detokenizer
 from modeling.api.text.grammar_mask import GrammarMask
 from modeling.api.text.prompts import PromptEncoder, checked_ids
@@ -18,7 +19,7 @@ from modeling.arrays import Array
 from modeling.engine.engine import Engine
 from modeling.engine.limits import check_free_memory
 from modeling.engine.multimodal.prompt import find_images
-from modeling.engine.request import Call, Job, Request
+from modeling.engine.request import Job, Request
 from modeling.engine.sampling.sampler import fresh_seeds
 from modeling.errors import ModelingError
 from modeling.options.sampling import CompletionOptions, Tools

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from modeling.api.calls import Call
 from modeling.api.text.prompts import Prompt, PromptEncoder
 from modeling.arrays import Array, upload
 from modeling.engine.engine import Engine
-from modeling.engine.request import Call, Job, Request
+from modeling.engine.request import Job, Request
 from modeling.errors import ModelingError, unknown
 from modeling.loading.sentence_transformers import EmbeddingRecipe
 

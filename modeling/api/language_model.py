@@ -15,6 +15,7 @@ from modeling import checks
 from modeling.api import calls, completion, scoring
 from modeling.api.adapters import ACTIVE, AdapterChoice, NamedAdapters
 from modeling.api.async_calls import AsyncCalls, AsyncStream
+from modeling.api.calls import Call
 from modeling.api.classification import adapter_classifier, classify
 from modeling.api.completion import Completion
 from modeling.api.embedding import chosen_prompt, embed
@@ -30,13 +31,13 @@ from modeling.api.scoring import Score
 from modeling.api.streams import Stream, StreamedText
 from modeling.api.text.boundary import encode_pairs
 from modeling.api.text.chat_template import Messages, is_messages, take_template_variables
-from modeling.api.text.prompts import Prompt, PromptEncoder, as_list, encode_each
+from modeling.api.text.prompts import LoneText, Prompt, PromptEncoder, as_list, encode_each
 from modeling.arrays import Array
 from modeling.engine.engine import Engine
 from modeling.engine.limits import check_fits
 from modeling.engine.multimodal.inputs import vision_tower
 from modeling.engine.multimodal.prompt import find_images
-from modeling.engine.request import Call, Request
+from modeling.engine.request import Request
 from modeling.engine.scheduling.scheduler import Stats
 from modeling.errors import ModelingError, cannot_pickle, unknown
 from modeling.interrupts import interruptible
@@ -475,6 +476,8 @@ class LanguageModel(ModuleMethods):
     def _complete(self, prompts: Any, adapter: AdapterChoice, options: Mapping[str, Any]) -> Call[list[Completion]]:
         prompts = as_list(prompts, "prompts")
         encoders = self._encoders(adapter, len(prompts))
+        if len(prompts) == 1 and isinstance(prompts[0], str):
+            yield LoneText(encoders[0], prompts[0], special_tokens=True)
         encoded = encode_each(encoders, prompts, [f"prompt {i}" for i in range(len(prompts))], PromptEncoder.prompts)
         return (yield from completion.complete(encoders, self._requests(encoders, encoded, options)))
 
@@ -488,9 +491,18 @@ class LanguageModel(ModuleMethods):
                 messages for other, messages in zip(encoders, conversations, strict=True) if other is encoder
             )
         names = [f"conversation {i}" for i in range(len(conversations))] if several else ["the conversation"]
-        encoded = encode_each(
-            encoders, conversations, names, lambda encoder, batch, what: encoder.conversations(batch, variables, what)
-        )
+        if len(conversations) == 1:
+            (text,) = encoders[0].render_conversations(conversations, variables, names)
+            if isinstance(text, str):
+                yield LoneText(encoders[0], text, special_tokens=False)
+            encoded = encoders[0].encode_rendered([text], names)
+        else:
+            encoded = encode_each(
+                encoders,
+                conversations,
+                names,
+                lambda encoder, batch, what: encoder.conversations(batch, variables, what),
+            )
         requests = self._requests(encoders, encoded, options)
         completions = yield from completion.complete(encoders, requests, variables.get("tools"))
         return completions if several or len(completions) > 1 else completions[0]

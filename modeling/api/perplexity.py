@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from modeling import checks
+from modeling.api.calls import Call
 from modeling.api.scoring import Scored, token_logprobs
 from modeling.api.text.boundary import encode_text
 from modeling.api.text.detokenizer import Continuation
 from modeling.api.text.prompts import Prompt, PromptEncoder
 from modeling.arrays import cumsum_from_zero
 from modeling.engine.engine import Engine
-from modeling.engine.request import Call
 from modeling.errors import ModelingError
 
 

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from modeling.api.calls import Call
 from modeling.arrays import Array, common_prefix, cumsum_from_zero, ranges, upload
 from modeling.engine.engine import Engine
 from modeling.engine.multimodal.prompt import NO_KEYS, Image, find_images
-from modeling.engine.request import Call, Job, Request
+from modeling.engine.request import Job, Request
 from modeling.engine.scheduling.scheduler import not_finite
 
 CPU_LOGITS, DEVICE_LOGITS = 1 << 24, 1 << 28

@@ -1,5 +1,6 @@
 """`batch`: reads rows, has them computed here or on replicas, and writes their lines."""
 
+import gc
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
@@ -65,6 +66,9 @@ def batch(
         windows = job.skip_written(stack.enter_context(closing(inputs.windows())))
         runner = stack.enter_context(executor(model, load_options, replicas, checked))
         file.begin(runner.model_key)
+        if not gc.get_freeze_count():  # Each full collection would go through all that torch and transformers made.
+            gc.freeze()
+            stack.callback(gc.unfreeze)
         resumed, shown = file.rows, checks.flag("progress", progress)
         total = expected_rows(data, checked.limit) if shown else None
         bar = stack.enter_context(tqdm(total=total, initial=resumed, unit="row", smoothing=0.05, disable=not shown))

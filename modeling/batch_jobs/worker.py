@@ -8,11 +8,10 @@ from contextlib import closing
 from functools import partial
 from typing import Any, TypeAlias
 
-from modeling.api.calls import CallQueue, PendingCall
+from modeling.api.calls import Call, CallQueue, PendingCall
 from modeling.api.completion import Completion
 from modeling.api.language_model import Internals, LanguageModel
 from modeling.api.text.chat_template import take_template_variables
-from modeling.engine.request import Call
 from modeling.errors import ModelingError
 from modeling.evaluation.data.examples import Example
 from modeling.evaluation.identity import model_key

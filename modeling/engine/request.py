@@ -1,8 +1,8 @@
 """What callers hand to the engine, and the rule by which a request finishes."""
 
-from collections.abc import Callable, Generator, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, Self, TypeAlias, TypeVar
+from typing import Protocol, Self, TypeAlias
 
 import numpy as np
 from torch import Tensor
@@ -166,8 +166,3 @@ class Job:
         if self.on_hidden_states and self.unfinished:
             for request in self.requests:
                 request.num_outputs_done, request.finish_reason = 0, None
-
-
-_Result = TypeVar("_Result")
-Call: TypeAlias = Generator[Job, None, _Result]
-"""Work on the host around jobs: it yields each job, and is resumed when that has finished. See `api/calls.py`."""

@@ -19,6 +19,7 @@ Count: TypeAlias = Annotated[Int, Field(ge=1, le=2**63)]
 Float: TypeAlias = Annotated[float, Strict(), Field(allow_inf_nan=False)]
 Str: TypeAlias = Annotated[str, Strict()]
 
+_ARRAYS = np.ndarray | np.generic | torch.Tensor
 _EXPECTED = {
     "bool_type": "True or False",
     "int_type": "an integer",
@@ -46,8 +47,7 @@ def option(default: Any, help: str, **constraints: Any) -> Any:
 
 def without_arrays(options: Mapping[str, Any]) -> dict[str, Any]:
     """`options` with Python's numbers and lists in place of those of numpy and torch."""
-    arrays = np.ndarray | np.generic | torch.Tensor
-    return {name: value.tolist() if isinstance(value, arrays) else value for name, value in options.items()}
+    return {name: value.tolist() if isinstance(value, _ARRAYS) else value for name, value in options.items()}
 
 
 class Options(BaseModel):
@@ -70,7 +70,8 @@ class Options(BaseModel):
 
     def given(self, names: Collection[str] | None = None) -> dict[str, Any]:
         """The options that the caller set, in the order of their declaration; or only those among `names`."""
-        return {name: value for name, value in self if name in self.model_fields_set and name in (names or [name])}
+        wanted = self.model_fields_set.intersection(names) if names else self.model_fields_set
+        return {name: value for name, value in vars(self).items() if name in wanted}
 
 
 def model_of(keywords: type) -> Any:

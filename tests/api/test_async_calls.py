@@ -42,6 +42,22 @@ def test_concurrent_calls_share_steps_and_give_what_transformers_gives(llama, se
     assert_idle(lm)
 
 
+def test_texts_of_concurrent_calls_are_tokenised_together_and_stay_apart(llama, monkeypatch):
+    lm, texts, batches = load(llama.folder), [f"Text {i}" for i in range(30)] + ["<s>Hi", "\ud83d"], []
+    chats = [[{"role": "user", "content": text}] for text in texts[:30]]
+    expected = lm.complete(texts[:-1], **FIXED) + lm.chat(chats, **FIXED)
+    tokenise = type(lm.tokenizer).__call__
+    monkeypatch.setattr(type(lm.tokenizer), "__call__", lambda s, t, **k: batches.append(t) or tokenise(s, t, **k))
+
+    async def main():
+        calls = [*(lm.acomplete([text], **FIXED) for text in texts), *(lm.achat([chat], **FIXED) for chat in chats)]
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    found = asyncio.run(main())
+    assert "surrogate" in str(found.pop(len(texts) - 1)) and [out for (out,) in found] == expected
+    assert len(batches) < 30
+
+
 def test_chat_and_stream(llama):
     lm, options = load(llama.folder), {"temperature": 1.0, "seed": 3, **FIXED}
     whole = lm.chat(MESSAGES, **options)

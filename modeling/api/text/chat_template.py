@@ -19,6 +19,7 @@ from modeling.options.sampling import TemplateOptions
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 _SET_BY_THE_CALL = {"messages", "conversation", "add_generation_prompt", "continue_final_message", "chat_template"}
 _SET_BY_THE_CALL |= {"tokenizer", "tokenize", "return_dict", "return_assistant_tokens_mask"}
+_PLAIN_ROLES = ("user", "assistant", "system")
 _MARK = "\ufdd0"
 """A Unicode noncharacter, which no real text holds."""
 _PROBE = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Probe answer"}]
@@ -120,6 +121,28 @@ def at_next_token(messages: Messages) -> tuple[Messages, dict[str, bool]]:
 def render(tokenizer: Any, messages: Messages, **arguments: Any) -> str:
     """`arguments` are those of transformers' `apply_chat_template`, the template's variables among them."""
     return _apply(tokenizer, messages, tokenize=False, **arguments)
+
+
+def plain_roles(messages: Any) -> tuple[str, ...] | None:
+    """The roles of a conversation in the commonest form: nothing but roles and texts, and the user's turn last."""
+    if type(messages) not in (list, tuple) or not messages:
+        return None
+    for message in messages:
+        if not (type(message) is dict and len(message) == 2 and message.get("role") in _PLAIN_ROLES):
+            return None
+        if type(content := message.get("content")) is not str or not content:
+            return None
+    return tuple([message["role"] for message in messages]) if messages[-1]["role"] == "user" else None
+
+
+def render_plain(tokenizer: Any, conversations: Sequence[Messages], **arguments: Any) -> list[str] | None:
+    """As `render` for each of some plain conversations, in half the time. None where `render` has more to do."""
+    if not isinstance(template := tokenizer.chat_template, str) or "image" in template:
+        return None
+    try:
+        return tokenizer.apply_chat_template(conversations, tokenize=False, **arguments)
+    except Exception:  # `render` says which one the template rejects.
+        return None
 
 
 def assistant_tokens(tokenizer: Any, messages: Messages, **arguments: Any) -> tuple[list[int], list[int]]:

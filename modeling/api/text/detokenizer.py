@@ -1,5 +1,6 @@
 """Output text, as the tokenizer decodes it after the prompt: whole, or token by token."""
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -19,7 +20,17 @@ def checked_stops(name: str, value: Any) -> list[str]:
     return list(stops)
 
 
+@functools.cache
+def _backend_decodes(kind: Any) -> bool:
+    """Whether this class of tokenizer adds nothing to its backend's text. Its wrappers take twice as long as that."""
+    from transformers import PreTrainedTokenizerFast as stock
+
+    return all(getattr(kind, name, None) is getattr(stock, name) for name in ("decode", "_decode"))
+
+
 def decode(tokenizer: Any, tokens: Array, special_tokens: bool = False) -> str:
+    if _backend_decodes(type(tokenizer)):  # type: ignore[arg-type]
+        return tokenizer.backend_tokenizer.decode(tokens.tolist(), not special_tokens)
     return tokenizer.decode(tokens, skip_special_tokens=not special_tokens, clean_up_tokenization_spaces=False)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -19,9 +19,11 @@ from modeling.api.text.chat_template import (
     end_of_turn,
     is_messages,
     marked_tokens,
+    plain_roles,
     refuse_unread,
     render,
     render_marked,
+    render_plain,
     start_of_user_turn,
 )
 from modeling.api.text.message_keys import with_template_keys
@@ -117,6 +119,7 @@ class PromptEncoder:
     def prepare(self, prompts: Iterable[Prompt], special_tokens: bool = True) -> None:
         """Tokenise the distinct texts among `prompts` ahead of `encode`, in batches, which use every core."""
         texts = list(dict.fromkeys(text for text in prompts if isinstance(text, str) and not SURROGATE.search(text)))
+        texts = [text for text in texts if (text, special_tokens) not in self._prepared]
         for start in range(0, len(texts) if self.tokenizer is not None else 0, _BATCH):
             batch = texts[start : start + _BATCH]
             options = {"add_special_tokens": special_tokens, "return_attention_mask": False, "verbose": False}
@@ -124,6 +127,11 @@ class PromptEncoder:
             for text, ids in zip(batch, self.tokenizer(batch, **options)["input_ids"], strict=True):
                 if ids[:2] != bos and max(ids, default=0) < self.vocabulary:  # Else `encode` has more to do.
                     self._prepared[text, special_tokens] = np.frombuffer(array.array("i", ids), np.int32)
+
+    def share_prepared(self, other: "PromptEncoder", text: str, special_tokens: bool) -> None:
+        """Take the ids that `other`, which has the same tokenizer and vocabulary, has prepared for `text`."""
+        if (ids := other._prepared.get((text, special_tokens))) is not None:
+            self._prepared[text, special_tokens] = ids
 
     def forget(self) -> None:
         """Drop what `prepare` has kept."""
@@ -222,9 +230,26 @@ class PromptEncoder:
         self, conversations: Sequence[Messages], variables: Mapping[str, Any], names: Sequence[str]
     ) -> list[Array]:
         """As `conversation` for each, with the texts tokenised in batches."""
-        tokenizer, rendered, encoded = self.need_tokenizer("Chat"), [], []
-        for (messages, ending), what in zip(map(at_next_token, conversations), names, strict=True):
-            rendered.append(self._rendered(self._checked(messages, variables, what), what, **ending, **variables))
+        return self.encode_rendered(self.render_conversations(conversations, variables, names), names)
+
+    def render_conversations(
+        self, conversations: Sequence[Messages], variables: Mapping[str, Any], names: Sequence[str]
+    ) -> Sequence[str | Array]:
+        """The text of each conversation, or with images its ids."""
+        tokenizer, roles = self.need_tokenizer("Chat"), list(map(plain_roles, conversations))
+        if all(roles):
+            for index in map(roles.index, dict.fromkeys(roles)):
+                self._checked(conversations[index], variables, names[index])
+            texts = render_plain(tokenizer, conversations, add_generation_prompt=True, **variables)
+            if texts and max(map(len, texts)) <= _PIECE:
+                return texts
+        return [
+            self._rendered(self._checked(messages, variables, what), what, **ending, **variables)
+            for (messages, ending), what in zip(map(at_next_token, conversations), names, strict=True)
+        ]
+
+    def encode_rendered(self, rendered: Sequence[Any], names: Sequence[str]) -> list[Array]:
+        tokenizer, encoded = self.tokenizer, []
         self.prepare(rendered if rendered[1:] else (), special_tokens=False)
         for text, what in zip(rendered, names, strict=True):
             ids = self.encode(text, what, special_tokens=False) if isinstance(text, str) else text
@@ -296,6 +321,28 @@ class PromptEncoder:
     def token_ids(self, tokens: Array) -> Array:
         """Encoded `tokens` with placeholder tokens in place of image keys, as the tokenizer knows them."""
         return token_ids(tokens, self.images)
+
+
+class LoneText(NamedTuple):
+    """The one text that a call is about to encode. Concurrent calls have theirs tokenised together."""
+
+    encoder: PromptEncoder
+    text: str
+    special_tokens: bool
+
+
+def prepare_together(texts: Iterable[LoneText]) -> None:
+    groups: dict[tuple[int, int, bool], list[LoneText]] = {}
+    for lone in texts:
+        if len(lone.text) <= _PIECE and lone.encoder.tokenizer is not None:
+            groups.setdefault((id(lone.encoder.tokenizer), lone.encoder.vocabulary, lone.special_tokens), []).append(
+                lone
+            )
+    for group in groups.values():
+        first = group[0].encoder
+        first.prepare((lone.text for lone in group), group[0].special_tokens)
+        for encoder, text, special_tokens in group[1:]:
+            encoder.share_prepared(first, text, special_tokens)
 
 
 def encode_each(

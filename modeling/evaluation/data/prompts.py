@@ -6,6 +6,7 @@ import string
 from collections.abc import Sequence
 from typing import Any
 
+from modeling.api.text.chat_template import plain_roles
 from modeling.errors import ModelingError, unknown
 from modeling.evaluation.data.cells import is_empty
 from modeling.evaluation.data.columns import (
@@ -78,12 +79,19 @@ class PromptReader(_Reader):
                 f"{origin}: the answer may be {' or '.join(answer)}. Name one with --column answer=NAME."
             )
         self._check_form()
+        columns = [key for keys in self.parts.values() for key in keys]
+        is_simple = len(columns) == 1 and not form.options.template and form.options.system is None
+        self._only_column = columns[0] if is_simple else None
         if unused_columns([key for key in present if key not in form.fields], self.parts):
             read = ", ".join(dict.fromkeys([*(key for keys in self.parts.values() for key in keys), *form.fields]))
             self.notes["read"] = f"{origin}: the model is given {read}. --column and --template choose other columns."
 
     def example(self, row: Row) -> Example:
-        options = self._options
+        options, cell = self._options, self._only_column and row.cells.get(self._only_column)
+        if self.parts["messages"] and plain_roles(cell):  # The two commonest forms, in a fifth of the time.
+            return Example(row.place, (), messages=tuple(cell or ()))
+        if self.parts["prompt"] and type(cell) is str and cell[:1].isalnum():
+            return Example(row.place, (), cell)
         try:
             example = Example(row.place, (), self._templated(row)) if options.template else self._opening(row)
             example = self._with_chat_columns(row, example)
