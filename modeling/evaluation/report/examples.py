@@ -35,6 +35,7 @@ class Explorer(NamedTuple):
 def explorer(sweep: Sweep, task: Task) -> Explorer:
     metric, first = metric_of(sweep), sweep.rows[0]
     compared = sweep.rows[-1] if sweep.best is first else sweep.best
+    shown_first = next(index for index, row in enumerate(sweep.rows) if row is compared)
     ranks = np.zeros(len(task.examples), np.int64)
     if len(ranks) > (MAX_THUMBNAILS if task.has_images else MAX_EXAMPLES):
         before, after = (
@@ -49,9 +50,10 @@ def explorer(sweep: Sweep, task: Task) -> Explorer:
     def blocks() -> Iterator[tuple[str, str]]:
         examples = compress(zip(task.examples, first.examples, ranks < MAX_THUMBNAILS, strict=True), is_shown)
         yield "examples", _packed(_example(*entry) for entry in examples)
-        yield from ((str(index), _packed(outcomes(row))) for index, row in enumerate(sweep.rows))
+        for index in dict.fromkeys([0, shown_first, *range(len(sweep.rows))]):
+            yield str(index), _packed(outcomes(sweep.rows[index]))
 
-    return Explorer(next(i for i, row in enumerate(sweep.rows) if row is compared), int(is_shown.sum()), blocks())
+    return Explorer(shown_first, int(is_shown.sum()), blocks())
 
 
 def _packed(items: Iterable[Any]) -> str:

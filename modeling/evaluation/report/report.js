@@ -7,8 +7,14 @@ const blocks = new Map();
 
 function block(id) {
   const unpack = async () => {
-    const packed = await fetch("data:application/octet-stream;base64," + document.getElementById(id).textContent);
-    return new Response(packed.body.pipeThrough(new DecompressionStream("deflate"))).json();
+    // A large file is still being read when its first blocks are needed. A block is whole once something follows it.
+    while (document.readyState === "loading" && !document.getElementById(id)?.nextSibling) {
+      await new Promise((resolve) => setTimeout(resolve, 10));
+    }
+    const packed = atob(document.getElementById(id).textContent);
+    const bytes = new Uint8Array(packed.length);
+    for (let i = 0; i < packed.length; i++) bytes[i] = packed.charCodeAt(i);
+    return new Response(new Response(bytes).body.pipeThrough(new DecompressionStream("deflate"))).json();
   };
   if (!blocks.has(id)) blocks.set(id, unpack());
   return blocks.get(id);
@@ -131,6 +137,4 @@ async function explore(root) {
   await update();
 }
 
-addEventListener("DOMContentLoaded", async () => {
-  for (const root of document.querySelectorAll(".explorer")) await explore(root);
-});
+document.querySelectorAll(".explorer").forEach(explore);
