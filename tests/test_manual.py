@@ -67,7 +67,7 @@ def test_the_guide_from_a_run_leads_to_the_decision_that_it_draws(after_the_read
     task |= {"output_type": "multiple_choice", "doc_to_text": "question", "doc_to_choice": "choices"}
     (tmp_path / "sky.yaml").write_text(json.dumps(task))
     text = "".join(blocks(ROOT / "docs/guides/deciding.md", "sh")).replace("arc_easy", str(tmp_path / "sky.yaml"))
-    lines = text.replace("$best", "runs/helpdesk/checkpoint-24").splitlines()
+    lines = text.replace("$best", "runs/helpdesk/checkpoint-24").replace("runs/next", "runs/helpdesk").splitlines()
     results = []
     for command in (shlex.split(line, comments=True) for line in lines if line.startswith("modeling")):
         assert main([*command[1:], "--json"]) == 0

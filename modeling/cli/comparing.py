@@ -29,7 +29,7 @@ def add_comparison_flags(parser: argparse.ArgumentParser) -> None:
 
 def data_and_options(arguments: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
     if len(arguments.require) not in (0, 1, len(arguments.data)):
-        raise ModelingError(f"--require is given {len(arguments.require)} times for {len(arguments.data)} data.")
+        raise ModelingError("Give --require once, or once for each set of data.")
     options = given_flags(arguments, ComparisonKeywords) | evaluation_options(arguments)
     return by_name(arguments.data) if arguments.data[1:] else arguments.data[0], options | load_options(arguments)
 
@@ -49,8 +49,9 @@ def conclude(arguments: argparse.Namespace, result: Sweep | Sweeps) -> int:
         last = sweep.rows[-1]
         if not sweep.meets(required):
             verdict = f'the verdict on {last.name} is "{last.verdict}"' if last.verdict else "there is only one row"
+            verdict += ", on too few examples to tell" * (bool(last.verdict) and not last.has_enough_examples)
             print(printable(f"modeling: --require {required} is not met on {data}: {verdict}."), file=sys.stderr)
             status = UNMET
-        elif not last.is_bounded:
+        elif not last.has_enough_examples:
             print_notes([f"{data} has too few examples to show that anything is worse."])
     return status

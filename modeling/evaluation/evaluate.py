@@ -12,7 +12,7 @@ from modeling.api.language_model import LanguageModel, internals
 from modeling.api.load import load_pretrained
 from modeling.evaluation.data.rows import Data
 from modeling.evaluation.identity import cache_key, model_key
-from modeling.evaluation.metrics.judge import Judging
+from modeling.evaluation.judging import Judging
 from modeling.evaluation.metrics.metric import Record
 from modeling.evaluation.metrics.scorers import ScorerError
 from modeling.evaluation.outputs import RecordsFile
@@ -122,7 +122,7 @@ def evaluate_task(
         try:
             scored = task.scored_records(records)
             if task.options.judge:
-                scored = Judging(task.options.judge, store, all_ranks, label is not None).graded(task.examples, scored)
+                scored = Judging(task.options.judge, store, all_ranks, label is not None).graded(task, scored)
         except ScorerError as error:
             error.examples = records
             if file:

@@ -15,10 +15,12 @@ def group_name(group: Any) -> str:
     return "(none)" if group is None else " ".join(str(group).split())
 
 
-def as_text(option: Any) -> str:
+def option_text(option: Any) -> str:
     """An option's value, with a function by its name."""
     if isinstance(option, Mapping | list | tuple):
-        return json.dumps(dict(option) if isinstance(option, Mapping) else option, default=as_text, ensure_ascii=False)
+        return json.dumps(
+            dict(option) if isinstance(option, Mapping) else option, default=option_text, ensure_ascii=False
+        )
     return getattr(option, "__name__", None) or str(option)
 
 

@@ -89,6 +89,8 @@ def test_require_decides_the_exit_status(reciters, tmp_path, capsys):
         assert [status(first, last, "--require", word) for word in ("better", "not-worse")] == expected
     assert 'the verdict on last is "worse"' in capsys.readouterr().err
     assert status("right", "wrong") == 0
+    few = ["--limit", "5", "--require", "not-worse"]
+    assert [status("right", last, *few) for last in ("wrong", "right")] == [3, 0]
     assert status("wrong", "right", str(more), "--require", "better") == 3
     assert status("wrong", "right", str(more), "--require", "better", "--require", "not-worse") == 0
     shutil.copytree(reciters["wrong"], tmp_path / "run" / "checkpoint-1")
@@ -116,4 +118,8 @@ def test_watch_takes_each_checkpoint_once_it_is_whole(llama, tmp_path, monkeypat
     result = modeling.sweep(run, QUESTIONS[:1], watch=True, **options)
     assert [row.step for row in result.rows] == [0, 1, 2, 3] and not result.failures and len(scored) == 4
     shown = capsys.readouterr().err
-    assert shown.count("Report: ") == 2 and "failed" not in shown
+    assert (
+        shown.count("Report: ") == 2 and "failed" not in shown and not any("had ended" in note for note in result.notes)
+    )
+    monkeypatch.setattr(watch, "sleep", lambda _: None)
+    assert "had ended before the watch" in modeling.sweep(run, QUESTIONS[:1], watch=True, **options).notes[-1]

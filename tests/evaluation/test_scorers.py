@@ -105,6 +105,11 @@ def test_a_scorer_may_be_async_leave_out_an_example_and_give_a_reason(lm):
         modeling.evaluate(lm, PROMPTS, scorer=lambda *_: None, max_new_tokens=1, chat=False)
 
 
+def test_scores_of_any_size_can_be_drawn(run):
+    result = modeling.sweep(run, PROMPTS, scorer=lambda *_: -1e99, max_new_tokens=1, chat=False, **OPTIONS)
+    assert "-1e+99" in result.report.read_text()
+
+
 def test_groups_and_the_other_columns(lm, tmp_path, capsys, llama):
     topics = ["b", "a", "b ", None]
     rows = [{"ID": f"r{i}", "Topic": topic, **PAIRS[i % 2]} for i, topic in enumerate(topics)]

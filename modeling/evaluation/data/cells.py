@@ -31,6 +31,8 @@ def json_safe(value: Any) -> Any:
         return list(map(json_safe, value))
     if hasattr(value, "tolist"):
         return json_safe(value.tolist())
+    if type(value).__name__ in ("NaTType", "NAType"):  # pandas' missing values
+        return None
     has_text = not isinstance(value, bytes) and " at 0x" not in str(value)
     return str(value) if has_text else f"<{type(value).__name__}>"
 

@@ -9,6 +9,7 @@ from modeling.evaluation.data.conversations import as_text
 from modeling.evaluation.data.examples import Example
 from modeling.evaluation.metrics.matching import without_reasoning
 from modeling.evaluation.metrics.metric import Record
+from modeling.evaluation.tables import option_text
 
 _MARKERS = r"<(?=[|\uff5c]|/?s>|\w+\|>|\w+_of_turn>|/?think>)|\[(?=/?(?:INST|SYSTEM_PROMPT|TOOL_\w+)\])"
 """The first character of the usual special tokens, for a judge whose tokenizer is not known."""
@@ -32,20 +33,35 @@ class Question(NamedTuple):
     choice: str
     label: str
     verdicts: tuple[str, ...]
-    ending: str
-    """A regex for a reply's last words, whose first group is the verdict."""
+    pattern: str
+    """A regex for a verdict, whose first group is what counts."""
 
     def prompt(self, rubric: str, material: Mapping[str, Any], special_tokens: Sequence[str]) -> str:
         """As a JSON string, no text can end its own field. With an escaped first character, none is a special token."""
         text = (
-            json.dumps(material, ensure_ascii=False, indent=1, default=str).encode(errors="backslashreplace").decode()
+            json.dumps(material, ensure_ascii=False, indent=1, default=option_text)
+            .encode(errors="backslashreplace")
+            .decode()
         )
         present = [f"(?={re.escape(token)})." for token in special_tokens if token in text]
         text = re.sub("|".join([_MARKERS, *present]), lambda start: f"\\u{ord(start[0]):04x}", text)
         return _PROMPT.format(**self._asdict(), rubric=rubric.strip(), material=text)
 
     def verdict(self, reply: str) -> str | None:
-        found = re.search(rf"{self.ending}[\W_]*\Z", re.sub(r"(</\w+>\s*)+\Z", "", reply[-200:]))
+        """A last sentence that is a verdict alone; or else the last one with the label; or else the last word.
+
+        That word does not count if its sentence names another verdict too, as "B is better than A" does.
+        """
+        text = re.sub(r"</?\w+>|[*_`\[\]]", " ", reply[-4000:]).strip()
+        last = re.split(r"\n|(?<=[.!?])\s", text)[-1]
+        labelled = list(
+            re.finditer(rf"(?:^|[.!?] )[^\w\n\"']*(?i:(?:final )?{self.label[:-1]}) *:\s*{self.pattern}", text, re.M)
+        )
+        found = re.fullmatch(rf"[^\w-]*{self.pattern}\W*", last) or (labelled[-1] if labelled else None)
+        if not found and (found := re.search(rf"{self.pattern}\W*\Z", last)):
+            before = re.split(r":|\b(?:so|thus|hence|therefore)\b", last[: found.start()])[-1]
+            others = {other[1] for other in re.finditer(self.pattern, before)} - {found[1]}
+            found = None if others or re.search(r"\b(?:no|not|out of)\W*\Z", before, re.IGNORECASE) else found
         return found[1].lower() if found else None
 
 
@@ -55,8 +71,8 @@ GRADE = Question(
     choice="one of 1, 2, 3, 4 and 5, where 5 is best",
     label="Grade:",
     verdicts=("1", "2", "3", "4", "5"),
-    ending=r"(?<![^\W_])(?<![/-])(?<!\d[.,])(?<!/ )(?<!out of )(?<!\d to )([1-4](?:\.\d+)?|5(?:\.0+)?)"
-    r"(?:\W{0,3}(?:/|out of) ?5)?",
+    pattern=r"(?<![\w/-])(?<!\d[.,])(?<!/ )([1-4](?:\.\d+)?|5(?:\.0+)?)"
+    r"(?:\s*(?:/|out of)\s*5)?(?!\w|[.,]\d|\s*/|\s*out of)",
 )
 PREFERENCE = Question(
     task="Say which of two assistants' answers is better",
@@ -64,11 +80,11 @@ PREFERENCE = Question(
     choice="A, B or tie. Neither their order nor their length counts",
     label="Verdict:",
     verdicts=("A", "B", "tie"),
-    ending=r"(?<![^\W_])(?<!than )(?<!than answer )(?<!and )(?<!or )(?<!over )(A|B|(?i:tie))",
+    pattern=r"(?:\b(?:[Aa]nswer|[Rr]esponse|a) )?\b(A|B|(?i:tie))\b",
 )
 
 
-def material(example: Example, answers: Mapping[str, Record]) -> dict[str, Any]:
+def material(example: Example, tools: Any, answers: Mapping[str, Record]) -> dict[str, Any]:
     """What a judge sees: the example, and the samples `answers` by name, without their reasoning."""
     conversation = [
         {"role": message["role"], "content": as_text(message.get("content"))}
@@ -76,7 +92,9 @@ def material(example: Example, answers: Mapping[str, Record]) -> dict[str, Any]:
         for message in example.opening
     ]
     reference = {"reference": " | ".join(map(without_reasoning, example.answers))} if example.answers else {}
-    return {"conversation": conversation, **{name: answer_of(sample) for name, sample in answers.items()}, **reference}
+    tools = tools or example.variables.get("tools")
+    opening = ({"tools": tools} if tools else {}) | {"conversation": conversation}
+    return {**opening, **{name: answer_of(sample) for name, sample in answers.items()}, **reference}
 
 
 def answer_of(sample: Record) -> Any:

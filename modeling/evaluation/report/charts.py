@@ -85,7 +85,7 @@ def _chart(
         powers = _ticks(list(map(math.log10, drawn)), 1)
         y = _Axis([10**power for power in powers], FRAME["bottom"], FRAME["top"], math.log10)
     else:
-        least_step = 1 if scale == "count" else max(1e-3, min(drawn) * 1e-5)
+        least_step = 1 if scale == "count" else max(1e-3, abs(min(drawn)) * 1e-5)
         y = _Axis(_ticks(drawn, least_step), FRAME["bottom"], FRAME["top"])
 
     def placed(point: Point) -> Point:

@@ -14,7 +14,7 @@ from modeling.evaluation.sweep.performance import measure
 from modeling.evaluation.sweep.results import TaskResults, Workspace
 from modeling.evaluation.sweep.session import Session, pick, refuse_unknown
 from modeling.evaluation.sweep.tokenizers import RunTokenizers
-from modeling.evaluation.tables import as_text
+from modeling.evaluation.tables import option_text
 from modeling.evaluation.tasks.task import Task
 from modeling.interrupts import interruptible
 from modeling.loading.model_config import ModelConfig
@@ -64,7 +64,7 @@ def _by_name(models: Any) -> dict[str, dict[str, Any]]:
     short = paths if len(set(filter(None, paths.values()))) == len(paths) else {path: path for path in paths}
     named: dict[str, dict[str, Any]] = {}
     for number, spec in enumerate(specs, 1):
-        shown = (f"{key}={as_text(value)}" for key, value in spec.items() if key not in ("model", "token"))
+        shown = (f"{key}={option_text(value)}" for key, value in spec.items() if key not in ("model", "token"))
         name = str(spec.pop("name")) if "name" in spec else " ".join([short[os.fspath(spec["model"])], *shown])
         named[f"{name} #{number}" if name in named else name] = spec
     return named

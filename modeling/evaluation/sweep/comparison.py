@@ -37,13 +37,15 @@ class SweepRow:
     """"better" or "worse" where the interval leaves out "no change", else "unclear". Empty for the base.
 
     "cut off" takes the place of either where it hangs on outputs that a token limit ended.
-    "no test" is for a metric of a whole corpus, such as BLEU.
+    "incomplete" hangs on judgements that failed. "no test" is for a metric of a whole corpus, such as BLEU.
     """
     examples: Sequence[Record] = field(repr=False)
     groups: dict[Any, dict[str, float]] = field(default_factory=dict)
     """The metrics for each value of the column `group_by`."""
     performance: dict[str, float] = field(default_factory=dict)
     """In a comparison: `weight_bytes`, `cache_bytes_per_token`, and `prefill_` and `decode_tokens_per_second`."""
+    has_enough_examples: bool = True
+    """False where they are too few for any verdict but "unclear"."""
 
     @property
     def is_bounded(self) -> bool:
@@ -81,10 +83,16 @@ class Sweep:
         return self.task + ", raw text" * (self.prompt_format == "raw")
 
     def meets(self, requirement: str) -> bool:
-        """Whether the last row is "better" than the first, or "not-worse". It is neither if any row failed."""
+        """Whether the last row is "better" than the first, or "not-worse". It is neither if any row failed.
+
+        Where the examples are too few for a verdict, a row whose value has fallen does not pass as not worse.
+        """
         if requirement not in REQUIREMENTS:
             raise unknown("requirement", requirement, REQUIREMENTS)
-        return not self.failures and self.rows[-1].verdict in REQUIREMENTS[requirement]
+        last, metric = self.rows[-1], metric_of(self)
+        if self.failures or last.change is None or last.verdict not in REQUIREMENTS[requirement]:
+            return False
+        return last.has_enough_examples or (last.change - metric.change(1, 1)) * (-1 if metric.is_loss else 1) >= 0
 
     def headline(self) -> str:
         best, base, show = self.best, self.rows[0], metric_of(self).show
@@ -181,7 +189,8 @@ class Sweeps(Mapping[str, Sweep]):
 
     @property
     def notes(self) -> list[str]:
-        return [f"{name}: {note}" for name, sweep in self.items() for note in sweep.notes]
+        named = ((name, note) for name, sweep in self.items() for note in sweep.notes)
+        return [note if note.startswith(f"{name}:") else f"{name}: {note}" for name, note in named]
 
     def table(self) -> list[list[str]]:
         """As text, with the header first: each row's value and verdict on each file."""

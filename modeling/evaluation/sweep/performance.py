@@ -1,5 +1,6 @@
 """The memory and speed of a loaded model, on a task's own prompts."""
 
+import math
 import time
 from collections.abc import Sequence
 from contextlib import closing
@@ -17,6 +18,8 @@ PROMPTS = (8, 64)
 PROMPT_TOKENS = (1024, 32768)
 """No further prompt is added once there are so many tokens."""
 NEW_TOKENS = (16, 128)
+REPEATS, REPEAT_SECONDS = 3, 2
+"""The best of so many measurements counts, as far as they start within that time."""
 
 
 def measure(lm: LanguageModel, task: Task) -> dict[str, float]:
@@ -32,12 +35,15 @@ def measure(lm: LanguageModel, task: Task) -> dict[str, float]:
             if sum(map(len, prompts)) < PROMPT_TOKENS[on_accelerator]:
                 prompts.append(task.input_ids(item)[: None if task.has_images else longest])
         _decode_rate(lm, locked, prompts, NEW_TOKENS[on_accelerator])  # It compiles kernels and captures CUDA graphs.
-        for _ in range(1 + on_accelerator):
+        prefill_seconds, decode_rate, deadline = math.inf, 0.0, time.perf_counter() + REPEAT_SECONDS
+        for repeat in range(REPEATS):
+            if repeat > on_accelerator and engine.world.all_ranks.gather("compare", time.perf_counter() > deadline)[0]:
+                break
             lm.flush_cache()
             start = time.perf_counter()
             engine.run(Job(locked.requests(prompts, {"max_new_tokens": 1})))
-            prefill_seconds = time.perf_counter() - start
-        decode_rate = _decode_rate(lm, locked, prompts, NEW_TOKENS[on_accelerator])
+            prefill_seconds = min(prefill_seconds, time.perf_counter() - start)
+            decode_rate = max(decode_rate, _decode_rate(lm, locked, prompts, NEW_TOKENS[on_accelerator]))
     return {
         "weight_bytes": weight_bytes(engine.model, lm.dtype),
         "cache_bytes_per_token": layout.bytes(EveryToken, OnePer) / (layout.tokens + layout.page_size),

@@ -10,7 +10,8 @@ from typing import Any, ClassVar, NamedTuple
 from modeling.errors import ModelingError
 from modeling.evaluation.evaluate import Evaluation, summarise
 from modeling.evaluation.identity import machine
-from modeling.evaluation.metrics.judge import Judging, judge_notes
+from modeling.evaluation.judging import Judging
+from modeling.evaluation.metrics.judge import judge_notes
 from modeling.evaluation.metrics.metric import Record
 from modeling.evaluation.metrics.scorers import ScorerError
 from modeling.evaluation.replicas import ReplicaPool, ReplicatedModel
@@ -21,7 +22,7 @@ from modeling.evaluation.sweep.checkpoints import Checkpoint, base_fingerprints,
 from modeling.evaluation.sweep.row_loader import RowLoader
 from modeling.evaluation.sweep.shared_model import SharedModel
 from modeling.evaluation.sweep.tokenizers import RunTokenizers
-from modeling.evaluation.tables import as_text
+from modeling.evaluation.tables import option_text
 from modeling.evaluation.tasks.task import Task
 from modeling.loading.tokenizers.tokenizer import has_tokenizer
 from modeling.loading.vision.processor import PROCESSOR_FILES
@@ -96,10 +97,10 @@ class TaskResults(ABC):
         settings = {"data": task.origin, "prompt format": self.prompt_format, **task.shown_options()}
         own = {row.name: row.options for row in self.workspace.rows if row.options}
         for name, options in (own or {"load options": shared}).items():
-            given = (f"{key}={as_text(value)}" for key, value in options.given().items() if key != "token")
+            given = (f"{key}={option_text(value)}" for key, value in options.given().items() if key != "token")
             settings[f"options of {name}" if own else name] = ", ".join(given) or "the defaults"
         settings |= zip(("device", "torch", "transformers"), machine(shared), strict=True)
-        return {name: as_text(value) for name, value in settings.items()}
+        return {name: option_text(value) for name, value in settings.items()}
 
     def finish(self) -> None:  # noqa: B027
         """Called after the last row was added."""
@@ -125,8 +126,10 @@ class TaskResults(ABC):
         for name in self.names():
             result = self.results.pop(name)
             with self._as_row(name):
-                records = judging.against(self.task.examples, result.examples, first)
+                records = judging.against(self.task, result.examples, first)
                 metrics, groups = self.task.aggregate(records)
+                if "win_rate" not in metrics:
+                    raise ScorerError(judge_notes(records)[0].rstrip(".") + ".")
                 self.results[name] = replace(result, metrics=metrics, groups=groups, examples=records)
                 self.note(name, judge_notes(records))
 

@@ -23,7 +23,7 @@ from modeling.evaluation.sweep.comparison import Sweep, SweepRow, Sweeps
 from modeling.evaluation.sweep.results import NO_DRIFT, TaskResults, Workspace
 from modeling.evaluation.sweep.row_loader import replica_base
 from modeling.evaluation.sweep.shared_model import SharedModel
-from modeling.evaluation.sweep.verdicts import verdicts
+from modeling.evaluation.sweep.verdicts import can_be_tested, verdicts
 from modeling.evaluation.tasks import read_tasks
 from modeling.evaluation.tasks.task import Task
 from modeling.options.evaluation import ComparisonKeywords, ComparisonOptions, EvaluationKeywords
@@ -117,13 +117,11 @@ class Session:
         if task.kind == "perplexity" and _totals_differ(results, "tokens"):
             notes.append("The models split the text into different tokens, so only bits_per_byte compares them fairly.")
             metric = metric or "bits_per_byte"
-        if task.kind == "perplexity" and _totals_differ(results, "bytes"):
-            notes.append("The chat templates write different markers, which are scored too. Prefer --task generate.")
+            if of_task.prompt_format != "raw":
+                notes.append("The chat templates' markers are scored too, and favour some. Prefer --task generate.")
         if same := [name for name in others if _same_outcomes(results[name], base)]:
             reference = "the base" if of_task.row_kind == "checkpoint" else first
             notes.append(f"The results of {', '.join(same)} equal those of {reference} on every example.")
-        if task.options.judge and "win_rate" not in shared:
-            raise ModelingError(f"On {task.origin}, the judge gave no verdict for some rows. {of_task.notes[-1]}")
         metric, error_rate = metric or shared[0], ERROR_RATE / len(self._tasks)
         found = verdicts(metric, base.examples, [results[name].examples for name in others], error_rate)
         rows = [
@@ -135,6 +133,7 @@ class Session:
                 results[name].examples,
                 results[name].groups,
                 of_task.performance.get(name, {}),
+                can_be_tested(metric, base.examples, results[name].examples, error_rate / max(len(others), 1)),
             )
             for name, verdict in zip((first, *others), [(None, None, ""), *found], strict=True)
         ]

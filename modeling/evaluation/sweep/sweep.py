@@ -45,8 +45,12 @@ def sweep(
         return _sweep(session, folder, checkpoints, checked.baseline)
     if session.progress:
         print(printable(f"Watching {folder} until its training ends."), file=sys.stderr)
+    passes = 0
     for run, checkpoints, is_last in saved_checkpoints(folder, load_options, session.all_ranks):
         result = _sweep(session, run, checkpoints, checked.baseline)
+        if (passes := passes + 1) == 1 and is_last:
+            first = result if isinstance(result, Sweep) else next(iter(result.values()))
+            first.notes.append(f"The training in {run} had ended before the watch began. A new one needs a new folder.")
         if session.progress and not is_last:
             print(printable(f"{result}\nReport: {result.report}\n"), file=sys.stderr)
     return result

@@ -10,7 +10,7 @@ from modeling.arrays import Array
 from modeling.evaluation.metrics.metric import Metric, Record, metric_named, samples_of
 from modeling.evaluation.metrics.significance import ERROR_RATE, Pair, Test, holm, paired_tests
 
-CUT_OFF, NO_TEST = "cut off", "no test"
+CUT_OFF, INCOMPLETE, NO_TEST = "cut off", "incomplete", "no test"
 
 
 class Verdict(NamedTuple):
@@ -29,7 +29,7 @@ def verdicts(
     if not others:
         return []
     metric, smallest_rate = metric_named(metric_name, base), error_rate / len(others)
-    base_terms, conversations = metric.terms(base), np.cumsum([record.get("turn", 1) == 1 for record in base])
+    base_terms, conversations = metric.terms(base), _conversations(base)
     paired = [_paired(base_terms, metric.terms(other), conversations) for other in others]
     tests: dict[int, Test] = {}
     for size in {len(terms) for terms, _ in paired} - {0}:
@@ -46,8 +46,38 @@ def verdicts(
             word = "better" if is_better else "worse"
             if _depends_on_token_limit(metric, winner, loser, conversations, rate, smallest_rate):
                 word = CUT_OFF
+        if metric_name == "win_rate" and _depends_on_failures(metric, others[index], word, rate, smallest_rate):
+            word = INCOMPLETE
         found[index] = Verdict(change, interval, word)
     return found
+
+
+def can_be_tested(metric_name: str, base: Sequence[Record], other: Sequence[Record], error_rate: float) -> bool:
+    """Whether there would be a verdict if all the examples agreed."""
+    metric = metric_named(metric_name, base)
+    return 0.5 ** len(_paired(metric.terms(base), metric.terms(other), _conversations(base))[0]) <= error_rate / 2
+
+
+def _conversations(records: Sequence[Record]) -> Array:
+    """A number for each record, which the turns of one conversation share."""
+    return np.cumsum([record.get("turn", 1) == 1 for record in records])
+
+
+def _depends_on_failures(
+    metric: Metric, records: Sequence[Record], word: str, rate: float, smallest_rate: float
+) -> bool:
+    """Whether the judgements that failed could have undone a verdict, or made a row worse that has none.
+
+    They may not fail at random: a long answer is the likeliest not to fit the judge's context.
+    """
+    if not any("judge_error" in sample for record in records for sample in samples_of(record)):
+        return False
+    terms = metric.terms(records)
+    terms[terms[:, 1] == 0] = (word == "worse", 1)
+    draws = np.tile([0.5, 1], (len(terms), 1))
+    (test,) = paired_tests([Pair.of(*_paired(draws, terms, _conversations(records)))], smallest_rate)
+    imputed = ("worse", "better")[bool(test.pair.differences.sum() > 0)] if test.rejects(rate) else "unclear"
+    return word != CUT_OFF and imputed != word
 
 
 def _paired(first: Array, second: Array, conversations: Array) -> tuple[Array, Array]:

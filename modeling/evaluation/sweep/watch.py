@@ -14,6 +14,8 @@ from modeling.parallel.process_group import Ranks
 
 POLL_SECONDS = 2.0
 """A checkpoint is taken once its files have not changed for so long."""
+_COPYING_SECONDS = 300
+"""Checkpoints that are copied to another place may arrive in any order, within this time."""
 
 
 def saved_checkpoints(
@@ -43,7 +45,7 @@ def _fingerprints(run: Path, checkpoints: Sequence[Checkpoint]) -> dict[str, str
     found, awaits_state = {}, False
     for row in checkpoints:
         with suppress(ModelingError, OSError):
-            has_state = bool(trainer_state(Source(run / row.name))) if row.name != "final" else None
+            has_state = bool(trainer_state(Source(folder))) if (folder := run / row.name).is_dir() else None
             is_early = awaits_state and has_state is False and row is checkpoints[-1]
             awaits_state = awaits_state or bool(has_state)
             if has_weights(row.source) and not is_early:
@@ -58,8 +60,10 @@ def _has_ended(run: Path, checkpoints: Sequence[Checkpoint]) -> bool:
         if checkpoints[-1].name == "final":
             weights = (path for path in run.iterdir() if path.suffix in (".safetensors", ".bin"))
             written = max((path.stat().st_mtime for path in weights if "model" in path.name), default=0)
-            if not saved or written >= saved[-1].stat().st_mtime:
+            if all(written >= folder.stat().st_mtime for folder in saved):
                 return True
+        if max(folder.stat().st_mtime for folder in saved) > saved[-1].stat().st_mtime + _COPYING_SECONDS:
+            return False  # Another training is writing over the first checkpoints.
         state = trainer_state(Source(saved[-1]))
         control = state.get("stateful_callbacks", {}).get("TrainerControl", {}).get("args", {})
         return bool(control.get("should_training_stop")) or state["global_step"] >= state["max_steps"] > 0

@@ -79,7 +79,7 @@ class Generation(Task):
             samples.append({**answer, "output": sample["output"], **match, **shown})
         if not self._pass_at:
             return {"prompt": example.shown_prompt, **samples[0]}
-        names = [name for name in ("exact", "loose", "tool_match") if name in samples[0]]
+        names = [name for name in ("exact", "loose", "tool_match", "tool_abstain") if name in samples[0]]
         means = {name: sum(sample[name] for sample in samples) / len(samples) for name in names}
         return {"prompt": example.shown_prompt, **answer, **means, "samples": samples}
 
@@ -92,6 +92,7 @@ class Generation(Task):
             sample["finish_reason"] in ("eos", "stop"),
         )
         match = matching.match(answers, sample["content"], self.options.extract, is_whole)
+        match |= {"tool_abstain": not sample["tool_calls"]} if answers and self._has_calls else {}
         if sample["tool_calls"]:
             match |= {"prediction": tool_match.canonical(sample["tool_calls"])}
             match |= {"exact": False, "loose": False} if answers else {}
@@ -127,7 +128,7 @@ class Generation(Task):
         has_answers = self.has_answers or self.options.turns == "all"
         matches = ["exact_match", "loose_match"][:: -1 if self._is_math else 1] * has_answers
         of_votes = [*(f"pass@{k}" for k in self._pass_at), "majority"] * self._has_votes
-        return [*of_votes, *["tool_match"] * self._has_calls, *matches]
+        return [*of_votes, *["tool_match", "tool_abstain"] * self._has_calls, *matches]
 
     @property
     def _has_votes(self) -> bool:

@@ -19,7 +19,7 @@ import numpy as np
 from modeling.api.perplexity import windows
 from modeling.api.scoring import Scored
 from modeling.api.text.boundary import encode_pair, encode_text
-from modeling.errors import ModelingError, unknown
+from modeling.errors import ModelingError
 from modeling.evaluation.data.cells import json_safe
 from modeling.evaluation.data.examples import Example, Examples
 from modeling.evaluation.metrics.metric import AGGREGATIONS, Metrics, Record
@@ -92,8 +92,8 @@ def _load(name: str) -> tuple[dict[str, Any], Any]:
         manager = TaskManager(include_path=path.parent if group else None, include_defaults=False)
         name = group[1] if group else str(path)
     elif name not in (manager := TaskManager()).all_tasks:
-        close = difflib.get_close_matches(name, manager.all_tasks, 8)
-        raise unknown("task of lm-eval", name, close or ["the names of `modeling lm-eval ls tasks`"])
+        hint = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(name, manager.all_tasks, 1))
+        raise ModelingError(f"lm-eval has no task {name!r}.{hint} `modeling lm-eval ls tasks` lists them.")
     loaded = manager.load([name])
     return loaded["tasks"], next(iter(loaded["groups"].values()), None)
 
