@@ -8,7 +8,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
-from modeling.api.calls import Call, CallQueue, PendingCall, Progress
+from modeling.api.call_queue import CallQueue, PendingCall
+from modeling.api.calls import Call, Progress
 from modeling.api.completion import Completion
 from modeling.api.streams import StreamedText, not_ended
 from modeling.engine.engine import Engine
@@ -22,7 +23,7 @@ class AsyncCalls:
     """Serves any number of event loops. Its thread starts with the first call."""
 
     def __init__(self, engine: Engine) -> None:
-        self._queue = CallQueue(engine)
+        self._queue = CallQueue(engine, catch_up_seconds=0.02)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="modeling-async")
         self._scheduled = False
         self._outbox: dict[asyncio.AbstractEventLoop, list[tuple[_Post, Any]]] = defaultdict(list)

@@ -31,7 +31,7 @@ from modeling.api.scoring import Score
 from modeling.api.streams import Stream, StreamedText
 from modeling.api.text.boundary import encode_pairs
 from modeling.api.text.chat_template import Messages, is_messages, take_template_variables
-from modeling.api.text.prompts import LoneText, Prompt, PromptEncoder, as_list, encode_each
+from modeling.api.text.prompts import Prompt, PromptEncoder, as_list, encode_each
 from modeling.arrays import Array
 from modeling.engine.engine import Engine
 from modeling.engine.limits import check_fits
@@ -476,9 +476,7 @@ class LanguageModel(ModuleMethods):
     def _complete(self, prompts: Any, adapter: AdapterChoice, options: Mapping[str, Any]) -> Call[list[Completion]]:
         prompts = as_list(prompts, "prompts")
         encoders = self._encoders(adapter, len(prompts))
-        if len(prompts) == 1 and isinstance(prompts[0], str):
-            yield LoneText(encoders[0], prompts[0], special_tokens=True)
-        encoded = encode_each(encoders, prompts, [f"prompt {i}" for i in range(len(prompts))], PromptEncoder.prompts)
+        encoded = yield from encode_each(encoders, prompts, [f"prompt {i}" for i in range(len(prompts))])
         return (yield from completion.complete(encoders, self._requests(encoders, encoded, options)))
 
     def _chat(self, messages: Any, adapter: AdapterChoice, options: Mapping[str, Any]) -> Call[Any]:
@@ -491,18 +489,7 @@ class LanguageModel(ModuleMethods):
                 messages for other, messages in zip(encoders, conversations, strict=True) if other is encoder
             )
         names = [f"conversation {i}" for i in range(len(conversations))] if several else ["the conversation"]
-        if len(conversations) == 1:
-            (text,) = encoders[0].render_conversations(conversations, variables, names)
-            if isinstance(text, str):
-                yield LoneText(encoders[0], text, special_tokens=False)
-            encoded = encoders[0].encode_rendered([text], names)
-        else:
-            encoded = encode_each(
-                encoders,
-                conversations,
-                names,
-                lambda encoder, batch, what: encoder.conversations(batch, variables, what),
-            )
+        encoded = yield from encode_each(encoders, conversations, names, variables)
         requests = self._requests(encoders, encoded, options)
         completions = yield from completion.complete(encoders, requests, variables.get("tools"))
         return completions if several or len(completions) > 1 else completions[0]

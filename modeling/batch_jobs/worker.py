@@ -8,7 +8,8 @@ from contextlib import closing
 from functools import partial
 from typing import Any, TypeAlias
 
-from modeling.api.calls import Call, CallQueue, PendingCall
+from modeling.api.call_queue import CallQueue, PendingCall
+from modeling.api.calls import Call
 from modeling.api.completion import Completion
 from modeling.api.language_model import Internals, LanguageModel
 from modeling.api.text.chat_template import take_template_variables
@@ -100,7 +101,7 @@ class Worker:
             self.start(piece or (), queue.add, outcomes.append)
             return not exhausted
 
-        with closing(CallQueue(self._model.engine)) as queue:
+        with closing(CallQueue(self._model.engine, catch_up_seconds=0.1)) as queue:
             while queue or not exhausted:
                 for _ in queue.work(feed):
                     while outcomes:

@@ -1,5 +1,6 @@
 """Runs jobs. There is no background thread: of those who wait for jobs, one steps the engine for all."""
 
+import time
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TypeVar
@@ -26,6 +27,8 @@ from modeling.lora.manager import MIXED
 from modeling.parallel.world import World
 
 F = TypeVar("F", bound=EngineExtension)
+_ARRIVAL_SECONDS, _GATHER_SECONDS = 0.002, 0.05
+"""A step waits while new jobs keep coming so closely, but for no longer than this in all."""
 
 
 def _unloaded() -> ModelingError:
@@ -287,7 +290,15 @@ class Engine:
             return error
         return None
 
+    def _await_others(self) -> None:
+        """Threads that were answered in one step come back together. One prefill for all beats several small ones."""
+        deadline, seen = time.perf_counter() + _GATHER_SECONDS, max(len(self._jobs) // 2, 1)
+        while self._lock.num_waiting > 2 and len(self._submitted) > seen and time.perf_counter() < deadline:
+            seen = len(self._submitted)
+            time.sleep(_ARRIVAL_SECONDS)
+
     def _step(self) -> None:
+        self._await_others()
         self._clean_up()
         self.memory.check_ready()
         if self._submitted:

@@ -47,6 +47,10 @@ class EngineLock:
         """Whether this thread has, or waits for, a turn already: it is in a hook or a finalizer."""
         return threading.get_ident() in self._threads
 
+    @property
+    def num_waiting(self) -> int:
+        return len(self._waiters)
+
     def share(self, step: Callable[[], None], until: Callable[[], bool]) -> None:
         """Return after the first `step`, of any thread, after which `until()` holds.
 

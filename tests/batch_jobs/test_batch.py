@@ -130,16 +130,16 @@ def test_samples_follow_from_the_seed_and_the_row(lm, run):
 
 
 def test_it_reads_only_a_little_ahead_of_what_it_has_written(llama, tmp_path, monkeypatch):
-    lm, output, ahead = load(llama.folder, chunk_tokens=64), tmp_path / "out.jsonl", []
+    lm, output, ahead = load(llama.folder, max_cache_tokens=256), tmp_path / "out.jsonl", []
     monkeypatch.setattr(inputs, "WINDOW", 16)
 
     def rows():
-        for index in range(600):
+        for index in range(1000):
             ahead.append(index - (output.read_text().count("\n") if output.exists() else 0))
             yield f"Row {index}"
 
     modeling.batch(lm, rows(), output, max_new_tokens=1)
-    assert len(ahead) == 600 and max(ahead) < 100
+    assert len(ahead) == 1000 and max(ahead) < 300
 
 
 def test_embedding_and_classifying(llama, lm, run, tmp_path):

@@ -2,7 +2,7 @@
 
 import array
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -128,10 +128,10 @@ class PromptEncoder:
                 if ids[:2] != bos and max(ids, default=0) < self.vocabulary:  # Else `encode` has more to do.
                     self._prepared[text, special_tokens] = np.frombuffer(array.array("i", ids), np.int32)
 
-    def share_prepared(self, other: "PromptEncoder", text: str, special_tokens: bool) -> None:
-        """Take the ids that `other`, which has the same tokenizer and vocabulary, has prepared for `text`."""
-        if (ids := other._prepared.get((text, special_tokens))) is not None:
-            self._prepared[text, special_tokens] = ids
+    def share_prepared(self, other: "PromptEncoder", texts: Iterable[str], special_tokens: bool) -> None:
+        """Take the ids that `other`, which has the same tokenizer and vocabulary, has prepared for `texts`."""
+        keys = ((text, special_tokens) for text in texts)
+        self._prepared |= {key: other._prepared[key] for key in keys if key in other._prepared}
 
     def forget(self) -> None:
         """Drop what `prepare` has kept."""
@@ -224,13 +224,7 @@ class PromptEncoder:
 
     def conversation(self, messages: Messages, variables: Mapping[str, Any], what: str = "the conversation") -> Array:
         """The ids of a conversation, up to the assistant's next token. `variables` go to the chat template."""
-        return self.conversations([messages], variables, [what])[0]
-
-    def conversations(
-        self, conversations: Sequence[Messages], variables: Mapping[str, Any], names: Sequence[str]
-    ) -> list[Array]:
-        """As `conversation` for each, with the texts tokenised in batches."""
-        return self.encode_rendered(self.render_conversations(conversations, variables, names), names)
+        return self.encode_rendered(self.render_conversations([messages], variables, [what]), [what])[0]
 
     def render_conversations(
         self, conversations: Sequence[Messages], variables: Mapping[str, Any], names: Sequence[str]
@@ -323,35 +317,38 @@ class PromptEncoder:
         return token_ids(tokens, self.images)
 
 
-class LoneText(NamedTuple):
-    """The one text that a call is about to encode. Concurrent calls have theirs tokenised together."""
+class Texts(NamedTuple):
+    """What a call is about to encode. Whoever runs many calls may have it tokenised with theirs, in another thread."""
 
     encoder: PromptEncoder
-    text: str
+    inputs: Sequence[Any]
     special_tokens: bool
 
+    @property
+    def short_ones(self) -> list[str]:
+        return [text for text in self.inputs if isinstance(text, str) and len(text) <= _PIECE]
 
-def prepare_together(texts: Iterable[LoneText]) -> None:
-    groups: dict[tuple[int, int, bool], list[LoneText]] = {}
-    for lone in texts:
-        if len(lone.text) <= _PIECE and lone.encoder.tokenizer is not None:
-            groups.setdefault((id(lone.encoder.tokenizer), lone.encoder.vocabulary, lone.special_tokens), []).append(
-                lone
-            )
-    for group in groups.values():
+
+def prepare_together(of_calls: Iterable[Texts]) -> None:
+    groups: dict[tuple[int, int, bool], list[Texts]] = {}
+    for texts in of_calls:
+        groups.setdefault((id(texts.encoder.tokenizer), texts.encoder.vocabulary, texts.special_tokens), []).append(
+            texts
+        )
+    for (_, _, special_tokens), group in groups.items():
         first = group[0].encoder
-        first.prepare((lone.text for lone in group), group[0].special_tokens)
-        for encoder, text, special_tokens in group[1:]:
-            encoder.share_prepared(first, text, special_tokens)
+        first.prepare((text for texts in group for text in texts.short_ones), special_tokens)
+        for texts in group[1:]:
+            texts.encoder.share_prepared(first, texts.short_ones, special_tokens)
 
 
 def encode_each(
     encoders: Sequence[PromptEncoder],
     inputs: Sequence[Any],
     names: Sequence[str],
-    encode: Callable[[PromptEncoder, list[Any], list[str]], list[Array]],
-) -> list[Array]:
-    """The ids of each input. `encode` gets an encoder with a batch of the inputs that are its own, and their names."""
+    variables: Mapping[str, Any] | None = None,
+) -> Generator[Texts, None, list[Array]]:
+    """The ids of each prompt, or with the chat template's `variables` of each conversation. They go in batches."""
     indices: dict[PromptEncoder, list[int]] = {}
     for index, encoder in enumerate(encoders):
         indices.setdefault(encoder, []).append(index)
@@ -359,6 +356,10 @@ def encode_each(
     for encoder, of_encoder in indices.items():
         for start in range(0, len(of_encoder), _BATCH):
             batch = of_encoder[start : start + _BATCH]
-            ids = encode(encoder, [inputs[i] for i in batch], [names[i] for i in batch])
+            given, what = [inputs[i] for i in batch], [names[i] for i in batch]
+            texts = given if variables is None else encoder.render_conversations(given, variables, what)
+            if any(isinstance(text, str) for text in texts):
+                yield Texts(encoder, texts, special_tokens=variables is None)
+            ids = encoder.prompts(texts, what) if variables is None else encoder.encode_rendered(texts, what)
             encoded.update(zip(batch, ids, strict=True))
     return [encoded[index] for index in range(len(inputs))]
