@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from modeling.arrays import upload
+from modeling.arrays import cumsum_from_zero, upload
 from modeling.errors import ModelingError
 from modeling.kernels.reference.activation import Activation, activate
 from modeling.kernels.reference.linear import linear
-from modeling.kernels.reference.lora import LoRAWeights, add_lora
+from modeling.kernels.reference.lora import LoRAWeights, TokenAdapters, add_lora, keep_own_ranks, lora_linear, rescale
 from modeling.layers import Embedding, Linear, Norm, donate
 from modeling.layers.dispatch import KernelOp
 
@@ -19,24 +20,11 @@ from modeling.layers.dispatch import KernelOp
 class Mixture:
     """Which of several stacked adapters each token of the running pass uses: 1 for the first, 0 for none."""
 
-    def __init__(self) -> None:
-        self.start(torch.empty(0))
-
-    def start(self, indices: Tensor) -> None:
-        self.adapter_indices = indices
-        self._masks: dict[tuple[int, ...], Tensor] = {}
-
-    def foreign(self, ranks: tuple[int, ...], owners: Tensor) -> Tensor:
-        """[tokens, rank]: the columns of other adapters than the token's. Layers with equal ranks share it."""
-        if ranks not in self._masks:
-            self._masks[ranks] = self.adapter_indices[:, None] != owners
-        return self._masks[ranks]
+    adapter_indices = torch.empty(0)
 
 
 class Adapted(nn.Module):
     """`base` with one change for all tokens; or, with a `mixture`, each token's own among `changes`."""
-
-    activate = KernelOp(activate)
 
     def __init__(self, base: nn.Module, changes: Sequence[LoRAWeights | None], mixture: Mixture | None = None) -> None:
         super().__init__()
@@ -45,9 +33,13 @@ class Adapted(nn.Module):
         self.change = present[0]
         if mixture:
             self.change = _stacked(changes, present)
-            self._ranks = tuple(len(change.down) if change else 0 for change in changes)
-            owners = torch.arange(1, len(changes) + 1).repeat_interleave(torch.tensor(self._ranks))
-            self._owners = upload(owners.int(), self.change.up.device)
+            ranks = np.array([0, *(len(change.down) if change else 0 for change in changes)])
+            self._max_rank = int(ranks.max())
+            self._starts = upload(cumsum_from_zero(ranks).astype(np.int32), self.change.up.device)
+
+    @property
+    def _adapters(self) -> TokenAdapters | None:
+        return TokenAdapters(self._mixture.adapter_indices, self._starts, self._max_rank) if self._mixture else None
 
     def __getattr__(self, name: str) -> Any:
         if name == "weight":
@@ -57,26 +49,10 @@ class Adapted(nn.Module):
         base = super().__getattr__("base")
         return base if name == "base" else getattr(base, name)
 
-    def _expand(self, shrunk: Tensor) -> Tensor:
-        if self._mixture:
-            shrunk = shrunk.masked_fill_(self._mixture.foreign(self._ranks, self._owners), 0)
-        return F.linear(shrunk, self.change.up)
-
-    def _epilogue(self, y: Tensor, activation: Activation | None, residual: Tensor | None) -> Tensor:
-        y = y if activation is None else self.activate(y, activation)
-        return y if residual is None else y.add_(residual)
-
-    def _rescale(self, y: Tensor) -> Tensor:
-        _, _, dora_scale, shift = self.change
-        if dora_scale is None or shift is None:
-            return y
-        if self._mixture:
-            dora_scale, shift = (table.index_select(0, self._mixture.adapter_indices) for table in (dora_scale, shift))
-        return torch.addcmul(shift, y, dora_scale, out=y)
-
 
 class AdaptedLinear(Adapted):
     add_lora = KernelOp(add_lora)
+    lora_linear = KernelOp(lora_linear)
 
     def forward(
         self, x: Tensor, norm: Norm | None = None, activation: Activation | None = None, residual: Tensor | None = None
@@ -85,20 +61,19 @@ class AdaptedLinear(Adapted):
             return self.add_lora(
                 self.base(x, norm), x, self.change, norm.operands() if norm else None, activation, residual
             )
-        x = norm(x) if norm else x
-        # The base's product adds the change as it writes. Added to the residual stream, a small one would round away.
-        y = self._rescale(self.base(x, residual=donate(self._expand(F.linear(x, self.change.down)))))
-        return self._epilogue(y, activation, residual)
+        return self.lora_linear(self.base, norm(x) if norm else x, self.change, self._adapters, activation, residual)
 
 
 class AdaptedEmbedding(Adapted):
     def forward(self, ids: Tensor) -> Tensor:
-        return self._rescale(self.base(ids) + self._expand(self.change.down.index_select(1, ids).T))
+        shrunk = keep_own_ranks(self.change.down.index_select(1, ids).T, self._adapters)
+        return rescale(self.base(ids) + F.linear(shrunk, self.change.up), self.change, self._adapters)
 
 
 class Invariant(Adapted):
     """Either kind of layer with one change, by the same arithmetic for any number of tokens."""
 
+    activate = KernelOp(activate)
     linear = KernelOp(linear)
 
     def forward(
@@ -111,7 +86,8 @@ class Invariant(Adapted):
             y = self.base(x, residual=donate(self.linear(self.linear(x, down), up)))
         if dora_scale is not None and shift is not None:
             y = (y * dora_scale + shift).to(y.dtype)
-        return self._epilogue(y, activation, residual)
+        y = y if activation is None else self.activate(y, activation)
+        return y if residual is None else y.add_(residual)
 
 
 class AdaptedTorchLayer(Adapted):
@@ -132,8 +108,8 @@ class AdaptedTorchLayer(Adapted):
     def forward(self, x: Tensor) -> Tensor:
         y, (down, up, _, _) = self.base(x), self.change
         if isinstance(self.base, nn.Embedding):
-            return self._rescale(y + F.linear(F.embedding(x, down.T), up) * getattr(self.base, "embed_scale", 1))
-        return self._rescale(y + F.linear(F.linear(x, down), up))
+            return rescale(y + F.linear(F.embedding(x, down.T), up) * getattr(self.base, "embed_scale", 1), self.change)
+        return rescale(y + F.linear(F.linear(x, down), up), self.change)
 
 
 def takes_unmerged(module: nn.Module) -> bool:

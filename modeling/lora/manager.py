@@ -69,7 +69,7 @@ class Adapters:
         if active_adapter not in self._swaps:
             self._swaps[active_adapter] = self._plan(active_adapter)
         if indices is not None:
-            self._mixture.start(indices)
+            self._mixture.adapter_indices = indices
         self._displaced = displaced = [(table, name, table[name]) for table, name, _ in self._swaps[active_adapter]]
         try:
             _put(self._swaps[active_adapter])

@@ -13,7 +13,7 @@ from modeling.engine.step import StepPlan
 from modeling.hip.inputs import Cache
 from modeling.hip.kernels import attention, pruning
 from modeling.hip.offload import Bank
-from modeling.kernels.reference.lora import LoRAWeights
+from modeling.kernels.reference.lora import LoRAWeights, TokenAdapters
 from modeling.kernels.reference.quantisation import Scheme
 from modeling.kernels.reference.rounding import Rounding
 from modeling.kernels.reference.sampling import SETTINGS
@@ -78,6 +78,10 @@ def single_kernels(target):
 
     linear.linear(empty(8192, 4096), empty(28672, 4096), activation=Activation("silu", gated=True))
     lora.add_lora(empty(1, 4096), empty(1, 4096), LoRAWeights(empty(16, 4096), empty(4096, 16), None, None))
+    for tokens, rank, mixed in ((8, 16, False), (8, 256, False), (8, 256, True), (600, 48, False), (600, 256, True)):
+        change = LoRAWeights(empty(rank, 4096), empty(4096, rank))
+        adapters = TokenAdapters(empty(tokens, dtype=torch.int32), empty(4, dtype=torch.int32), 128) if mixed else None
+        lora.lora_linear(lambda x: x, empty(tokens, 4096), change, adapters, Activation("silu", gated=True))
     elementwise.soft_cap(empty(2, 262144), 30.0)
     rope_tables.rotate_by_tables(empty(2, 32, 128), empty(2, 8, 128), empty(2, 128), empty(2, 128))
     logits.summarise(empty(2, 128256))

@@ -1,7 +1,9 @@
 """A LoRA adapter's change to the output of a linear layer."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -19,6 +21,53 @@ class LoRAWeights(NamedTuple):
     dora_scale: Tensor | None = None
     """[out], float32. Given together with `shift`, or not at all."""
     shift: Tensor | None = None
+
+
+class TokenAdapters(NamedTuple):
+    """For factors of several adapters side by side: whose each token gets. Adapter 0 is none, and has no ranks.
+
+    `dora_scale` and `shift` then have a row for each adapter.
+    """
+
+    indices: Tensor
+    """[tokens], int32"""
+    starts: Tensor
+    """[adapters + 1], int32: adapter i has the ranks from starts[i] to starts[i + 1], which are multiples of 8."""
+    max_rank: int
+    """The most ranks that one adapter has."""
+
+
+def keep_own_ranks(shrunk: Tensor, adapters: TokenAdapters | None) -> Tensor:
+    """`shrunk` [tokens, rank] with zeros for other adapters than the token's."""
+    if adapters is None:
+        return shrunk
+    rank, indices = torch.arange(shrunk.shape[1], device=shrunk.device), adapters.indices[:, None]
+    return shrunk.masked_fill((rank < adapters.starts[indices]) | (rank >= adapters.starts[indices + 1]), 0)
+
+
+def rescale(y: Tensor, change: LoRAWeights, adapters: TokenAdapters | None = None) -> Tensor:
+    """Apply `dora_scale` and `shift` in place."""
+    _, _, dora_scale, shift = change
+    if dora_scale is None or shift is None:
+        return y
+    if adapters:
+        dora_scale, shift = (table.index_select(0, adapters.indices) for table in (dora_scale, shift))
+    return torch.addcmul(shift, y, dora_scale, out=y)
+
+
+def lora_linear(
+    base: Callable[[Tensor], Tensor],
+    x: Tensor,
+    change: LoRAWeights,
+    adapters: TokenAdapters | None = None,
+    activation: Activation | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """residual + activation(base(x) after `change`), for any number of tokens."""
+    y = base(x) + F.linear(keep_own_ranks(F.linear(x, change.down), adapters), change.up)
+    y = rescale(y, change, adapters)
+    y = y if activation is None else activate(y, activation)
+    return y if residual is None else y.add_(residual)
 
 
 def add_lora(

@@ -16,6 +16,8 @@ stabilise_cache_keys()
 INTERPRETED: bool = triton.knobs.runtime.interpret
 LOG2E = tl.constexpr(1.4426950408889634)
 AMPERE_SHARED_MEMORY = 99 << 10
+SMALL_WEIGHT = 1 << 23
+"""A product with fewer weights than this takes the time of its latency, so it runs as a SHORT_KERNEL of `pdl_wait`."""
 
 
 class GpuInfo(NamedTuple):

@@ -1,4 +1,4 @@
-"""LoRA for a single token in Triton, as a shrink kernel (A) and an expand kernel (B).
+"""LoRA in Triton. `lora_gemm` serves batches, and this a single token: a shrink kernel (A) and an expand kernel (B).
 
 At one token an adapter's bytes are nothing, and its cost is the latency of its kernels. So the first of the two runs
 beside the end of the base layer's product, and the second has its weights loaded by the time that product is done.
@@ -14,8 +14,11 @@ from modeling.kernels.reference.activation import Activation
 from modeling.kernels.reference.lora import LoRAWeights
 from modeling.kernels.reference.norm import Normalisation
 from modeling.kernels.triton.activation import NO_ACTIVATION, apply, apply_gated
-from modeling.kernels.triton.launch import pdl, pdl_wait, pow2
+from modeling.kernels.triton.launch import SMALL_WEIGHT, pdl, pdl_wait, pow2
+from modeling.kernels.triton.linear.lora_gemm import lora_linear
 from modeling.kernels.triton.norm import fused_norm_args, is_fusable, normalise
+
+__all__ = ["add_lora", "lora_linear"]
 
 
 @triton.jit
@@ -95,11 +98,12 @@ def add_lora(
     if norm is not None and not is_fusable(norm):
         x, norm = normalise(x, norm), None
     x = x.contiguous()
+    early = x is base_input and y.shape[1] * inputs >= SMALL_WEIGHT
     shrunk = torch.empty(rank, dtype=torch.float32, device=x.device)
     norm_weight, eps, offset = fused_norm_args(norm)
     _shrink[(rank,)](
         x, change.down, norm_weight, shrunk, eps,
-        inputs, offset, min(pow2(inputs), 4096), x is base_input, num_warps=8, **pdl(x.device),
+        inputs, offset, min(pow2(inputs), 4096), early, num_warps=8, **pdl(x.device),
     )  # fmt: skip
 
     outputs = y.shape[1] // (2 if activation is not None and activation.gated else 1)
