@@ -91,6 +91,10 @@ class Backend(ABC, Generic[SpecT]):
         """
         return False
 
+    def fuses_qk_norm(self, spec: SpecT) -> bool:
+        """Whether `run` also takes `UnnormedInputs`, and applies their norm in the kernel that applies RoPE."""
+        return False
+
     def page_size(self, spec: SpecT) -> int:
         """The number of tokens in a page must be a multiple of this."""
         return 1

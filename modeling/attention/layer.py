@@ -13,9 +13,10 @@ from modeling.attention.backend import Backend
 from modeling.attention.batch import ForwardBatch
 from modeling.attention.host_batches import HostBatches
 from modeling.attention.spec import Spec
-from modeling.attention.specs.dense import AttentionInputs, AttentionSpec, in_heads
+from modeling.attention.specs.dense import AttentionInputs, AttentionSpec, UnnormedInputs, in_heads
 from modeling.attention.state import LayerState
 from modeling.errors import ModelingError
+from modeling.kernels.reference.qkv_norm import QKNorm
 
 SpecT = TypeVar("SpecT", bound=Spec, covariant=True)
 
@@ -91,3 +92,15 @@ class RadixAttention(StatefulLayer[AttentionSpec]):
     def forward(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, batch: ForwardBatch) -> torch.Tensor:
         """q, k and v are [tokens, heads * size] or [tokens, heads, size]. Returns [tokens, heads * value size]."""
         return self.run(AttentionInputs(*in_heads(self.spec, q, k, v)[:3], self.sinks), batch).flatten(1)
+
+    @property
+    def fuses_qk_norm(self) -> bool:
+        """Whether `with_qk_norm` can be called."""
+        binding = self.binding
+        return binding is not None and not self.kv_quantiser and binding.backend.fuses_qk_norm(binding.spec)
+
+    def with_qk_norm(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, norm: QKNorm, batch: ForwardBatch
+    ) -> torch.Tensor:
+        """As `forward`, with `norm` applied to q and k first."""
+        return self.run(UnnormedInputs(*in_heads(self.spec, q, k, v)[:3], self.sinks, norm), batch).flatten(1)

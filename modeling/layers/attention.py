@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from modeling.attention import AttentionSpec, ForwardBatch, RadixAttention
+from modeling.kernels.reference.qkv_norm import QKNorm
 from modeling.layers.elementwise import QKVNorm
 from modeling.layers.linear import Linear
 from modeling.layers.norm import Norm, RMSNorm
@@ -48,6 +49,17 @@ class NormedAttention(SelfAttention):
         self.q_norm, self.k_norm = q_norm, k_norm
         plain = all(type(norm) is RMSNorm and norm.weight.dim() == 1 and not norm.offset for norm in (q_norm, k_norm))
         self.fused_norms = QKVNorm(spec.head_dim, q_norm.eps) if plain and q_norm.eps == k_norm.eps else None
+
+    def forward(
+        self, x: Tensor, batch: ForwardBatch, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        unchanged = type(self).project is NormedAttention.project and type(self.attention) is RadixAttention
+        hooked = is_hooked(self.q_norm, self.k_norm, self.attention)
+        if hooked or not (unchanged and self.fused_norms and self.attention.fuses_qk_norm):
+            return super().forward(x, batch, norm, residual)
+        q, k, v = super().project(x, norm)
+        qk_norm = QKNorm(self.q_norm.weight, self.k_norm.weight, self.fused_norms.eps)
+        return self.o_proj(self.attention.with_qk_norm(q, k, v, qk_norm, batch), residual=residual)
 
     def project(self, x: Tensor, norm: Norm | None) -> tuple[Tensor, ...]:
         q, k, v = super().project(x, norm)

@@ -16,6 +16,7 @@ SPECS = {
     "size 64": AttentionSpec(9, 3, 64, rotary=rotary(64)),
     "odd sizes": AttentionSpec(6, 2, 24, value_dim=40, rotary=rotary(12, adjacent=True, offset=4, mscale=1.2)),
     "size 256, window, cap": AttentionSpec(2, 1, 256, window=70, soft_cap=2.0, rotary=rotary(64)),
+    "interleaved RoPE, window": AttentionSpec(4, 2, 32, window=90, rotary=rotary(32, adjacent=True, mscale=1.2)),
     "size 512": AttentionSpec(8, 1, 512, rotary=rotary(512)),
     "sinks, short window": AttentionSpec(4, 1, 64, window=5, sinks=True, scale=0.3),
     "sinks, many heads": AttentionSpec(40, 1, 32, sinks=True, rotary=rotary(32)),
@@ -43,9 +44,9 @@ def test_prefill_mixed_and_decode(name, backend, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("requests", [12, 24, 40, 200])
-def test_each_decode_tile_on_uneven_lengths(requests):
-    prompts = np.random.default_rng(0).integers(1, 700, requests)
+@pytest.mark.parametrize(("requests", "longest"), [(1, 9000), (8, 3000), (12, 700), (24, 700), (40, 700), (200, 700)])
+def test_each_decode_tile_on_uneven_lengths(requests, longest):
+    prompts = np.random.default_rng(0).integers(1, longest, requests)
     case = start("triton", SPECS["grouped"], torch.bfloat16, (prompts + 1).tolist(), page=1)
     case.step(prompts.tolist())
     case.step([1] * requests, static=True)

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+import modeling
+from modeling.attention import AttentionInputs
 from tests.support.agreement import assert_agrees, assert_close
 from tests.support.families import CONFIGS, GOLDEN_NAMES, Golden, make, make_without_choice
 from tests.support.setups import GPU_BFLOAT16, GPU_FLOAT32, INTERPRETED, TORCH, load
@@ -47,3 +49,24 @@ def test_bfloat16_on_the_cpu(name, tmp_path):
 @pytest.mark.parametrize("setup", [INTERPRETED])
 def test_latent_attention_and_experts_in_the_interpreter(setup, tmp_path):
     assert_agrees(make("deepseek_v3", tmp_path), setup, steps=4)
+
+
+@pytest.mark.parametrize("setup", [INTERPRETED, GPU_FLOAT32])
+def test_qk_norm_inside_the_backend_and_before_a_subclass_that_runs_its_own_way(setup, tmp_path, monkeypatch):
+    from modeling.attention.backends.triton import TritonBackend
+
+    class Wrapping(TritonBackend):
+        def run(self, spec, inputs, state, plan):
+            q, k, v, sinks = inputs
+            return super().run(spec, AttentionInputs(q, k, v, sinks), state, plan)
+
+    monkeypatch.setitem(modeling.registry.backends.entries, "wrapping", Wrapping)
+    tiny, prompt = make("qwen3", tmp_path), [5, 9, 3, 77, 12]
+    ids = tiny.greedy(prompt, 3)
+    logprobs = tiny.oracle(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1].log_softmax(-1).amax(-1)
+    for attention in ("triton", "wrapping"):
+        with load(tiny.folder, setup | {"attention": attention}) as lm:
+            assert lm.model.layers[0].self_attn.attention.fuses_qk_norm == (attention == "triton")
+            (output,) = lm.complete([prompt], max_new_tokens=3, ignore_eos=True, logprobs=True)
+        assert output.token_ids == ids
+        assert_close(torch.tensor(output.logprobs), logprobs.detach())

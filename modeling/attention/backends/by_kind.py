@@ -55,6 +55,10 @@ class ByKind(Backend):
     def follows_positions(self, spec: Spec) -> bool:
         return self._for(spec).follows_positions(spec)
 
+    def fuses_qk_norm(self, spec: Spec) -> bool:
+        """A subclass with its own `run` expects q and k after their norm."""
+        return type(self).run is ByKind.run and self._for(spec).fuses_qk_norm(spec)
+
     def page_size(self, spec: Spec) -> int:
         return self._for(spec).page_size(spec)
 

@@ -8,6 +8,7 @@ import torch
 from modeling.attention.spec import RotarySpec, Spec, Traits
 from modeling.attention.state import EveryToken, LastTokens, Lifetime, StatePart
 from modeling.errors import ModelingError
+from modeling.kernels.reference.qkv_norm import QKNorm
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,16 @@ class AttentionInputs(NamedTuple):
     k: torch.Tensor
     v: torch.Tensor
     sinks: torch.Tensor | None = None
+
+
+class UnnormedInputs(NamedTuple):
+    """`AttentionInputs` before their QK-norm, for a backend that `fuses_qk_norm`."""
+
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    sinks: torch.Tensor | None
+    norm: QKNorm
 
 
 def in_heads(spec: AttentionSpec, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> AttentionInputs:

@@ -1,9 +1,19 @@
 """The RMSNorms of all query, key and value heads at once."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from modeling.kernels.reference.norm import Normalisation, normalise
+
+
+class QKNorm(NamedTuple):
+    """An RMSNorm on each query head and each key head. The weights are [head size]."""
+
+    q_weight: Tensor
+    k_weight: Tensor
+    eps: float
 
 
 def qkv_norm(

@@ -25,7 +25,7 @@ def _few_logits(
     row = tl.load(weight + expert * SIZE + channel, channel < SIZE, 0.0)
     if norm_weight is not None:
         factor = tl.load(norm_weight + channel, channel < SIZE, 0.0).to(tl.float32) + NORM_WEIGHT_OFFSET
-    pdl_wait(PDL)
+    pdl_wait(PDL, SHORT_KERNEL=True)
     values = tl.load(x + token * SIZE + channel, channel < SIZE, 0.0).to(tl.float32)
     if norm_weight is not None:
         values *= tl.rsqrt(tl.sum(values * values) / SIZE + eps) * factor
@@ -72,7 +72,7 @@ def _choose(
     expert = flat // BLOCK_M * members + flat % BLOCK_M
     not_padding = (flat // BLOCK_M < GROUPS) & (flat % BLOCK_M < members)
     expert = tl.where(not_padding, expert, EXPERTS)
-    pdl_wait(PDL)
+    pdl_wait(PDL, SHORT_KERNEL=True)
 
     scores = tl.load(logits + token * EXPERTS + expert, not_padding, float("-inf"))
     if bias is not None:

@@ -7,6 +7,7 @@ from modeling.attention import AttentionInputs, AttentionSpec, Backend, Capture,
 from modeling.attention.backends import longrope
 from modeling.attention.backends.triton.work import Work, plan_unsplit_work, plan_work
 from modeling.attention.plan import copied, matched
+from modeling.attention.specs.dense import UnnormedInputs
 from modeling.kernels.triton.attention import paged
 from modeling.kernels.triton.attention.prefill import attend_many
 from modeling.kernels.triton.attention.rotary import Rotary, apply_rope, apply_rope_and_store
@@ -16,6 +17,8 @@ MAX_HEAD_DIM = 512
 MAX_GROUP = 128
 MAX_WIDE_GROUP = 32
 """The most query heads on a KV head, for heads of more than 256 channels."""
+MAX_FUSED_REQUESTS = 16
+"""Up to so many decoding requests, the attention kernel also applies RoPE and writes the KV cache."""
 
 
 def has_e4m3(device: torch.device) -> bool:
@@ -34,6 +37,8 @@ class DensePlan(Plan):
     slopes: Tensor | None = copied()
     tiles: tuple[paged.Tile, paged.Tile] = matched()
     """The tiles of the prefill kernel and of the decode kernel."""
+    one_kernel: bool = matched()
+    """The decode kernel also applies RoPE and writes the KV cache."""
 
 
 def _rotary(spec: AttentionSpec, plan: DensePlan) -> Rotary | None:
@@ -45,6 +50,18 @@ def _rotary(spec: AttentionSpec, plan: DensePlan) -> Rotary | None:
 
 def _rope_positions(plan: DensePlan) -> Tensor:
     return plan.positions if plan.rope_positions is None else plan.rope_positions
+
+
+def _rotates_whole_heads(spec: AttentionSpec) -> bool:
+    return spec.rotary is not None and spec.rotary.width == spec.head_dim
+
+
+def _decodes_in_one_kernel(spec: AttentionSpec, batch: ForwardBatch) -> bool:
+    """Whether `paged.attend` can take the step's `NewTokens`, and that is faster."""
+    few = batch.decode and len(batch.q_lens_host) <= MAX_FUSED_REQUESTS and batch.shared is None
+    plain = not (spec.invariant or spec.cache_dtype or spec.soft_cap or spec.alibi)
+    fits = spec.head_dim == spec.value_dim in (32, 64, 128) and spec.heads <= 16 * spec.kv_heads
+    return few and plain and fits and _rotates_whole_heads(spec)
 
 
 class Dense(Backend[AttentionSpec]):
@@ -71,6 +88,9 @@ class Dense(Backend[AttentionSpec]):
     def follows_positions(self, spec: AttentionSpec) -> bool:
         return not spec.invariant
 
+    def fuses_qk_norm(self, spec: AttentionSpec) -> bool:
+        return _rotates_whole_heads(spec)
+
     def prepare(self, specs: object, device: torch.device, dtype: torch.dtype) -> None:
         self._dtype = dtype
 
@@ -81,6 +101,9 @@ class Dense(Backend[AttentionSpec]):
         table, device, group = batch.table_for(spec.lifetime), batch.device, spec.heads // spec.kv_heads
         size = max(spec.head_dim, spec.value_dim)
         blocks = batch.images.blocks_host if spec.bidirectional else None
+        rotary, long = spec.rotary, longrope.long_tokens(spec.rotary, batch)
+        axes = rotary.axes if rotary and batch.images.rope_positions is not None else None
+        one_kernel = long is None and not axes and _decodes_in_one_kernel(spec, batch)
         if spec.invariant:
             prefill_tile = decode_tile = paged.invariant_tile(group, size, self._dtype, device)
             work = plan_unsplit_work(batch, table, spec.window, prefill_tile.rows // group, blocks)
@@ -92,11 +115,11 @@ class Dense(Backend[AttentionSpec]):
             decode_tile = paged.choose_tile(group, size, self._dtype, device, True, requests)
             if spec.cache_dtype:
                 decode_tile = paged.fp8_tile(decode_tile, size, self._dtype, device, requests)
+            elif one_kernel and self._dtype.itemsize == 2 and gpu_info(device).hopper:
+                decode_tile = paged.new_tokens_tile(requests)
             slots = max(gpu_info(device).sms * decode_tile.resident // spec.kv_heads, 1)
             work = plan_work(batch, table, spec.window, prefill_tile.rows // group, slots, spec.alibi is None, blocks)
-        rotary, long = spec.rotary, longrope.long_tokens(spec.rotary, batch)
         frequencies = self.constant(rotary.frequencies + (rotary.long_frequencies or ()), device) if rotary else None
-        axes = rotary.axes if rotary and batch.images.rope_positions is not None else None
         return DensePlan(
             positions=batch.positions,
             slots=table.slots,
@@ -108,20 +131,32 @@ class Dense(Backend[AttentionSpec]):
             axes=self.constant(axes, device) if axes else None,
             slopes=self.constant(spec.alibi, device) if spec.alibi else None,
             tiles=(prefill_tile, decode_tile),
+            one_kernel=one_kernel,
         ).place(device, into)
 
-    def run(self, spec: AttentionSpec, inputs: AttentionInputs, state: LayerState, plan: DensePlan) -> Tensor:
-        rotary, positions = _rotary(spec, plan), _rope_positions(plan)
-        q = apply_rope_and_store(*inputs[:3], state["keys"], state["values"], positions, plan.slots, rotary)
-        return self.attend(spec, q, state, plan, inputs.sinks)
+    def run(
+        self, spec: AttentionSpec, inputs: AttentionInputs | UnnormedInputs, state: LayerState, plan: DensePlan
+    ) -> Tensor:
+        (q, k, v, sinks), norm = inputs[:4], inputs.norm if isinstance(inputs, UnnormedInputs) else None
+        rotary, keys, values = _rotary(spec, plan), state["keys"], state["values"]
+        if plan.one_kernel and rotary and keys.dtype == values.dtype == q.dtype:
+            return self.attend(spec, q, state, plan, sinks, paged.NewTokens(k, v, plan.slots, rotary, norm))
+        q = apply_rope_and_store(q, k, v, keys, values, _rope_positions(plan), plan.slots, rotary, norm)
+        return self.attend(spec, q, state, plan, sinks)
 
     def rotate(self, spec: AttentionSpec, q: Tensor, plan: DensePlan) -> Tensor:
         return q if (rotary := _rotary(spec, plan)) is None else apply_rope(q, _rope_positions(plan), rotary)
 
     def attend(
-        self, spec: AttentionSpec, q: Tensor, state: LayerState, plan: DensePlan, sinks: Tensor | None = None
+        self,
+        spec: AttentionSpec,
+        q: Tensor,
+        state: LayerState,
+        plan: DensePlan,
+        sinks: Tensor | None = None,
+        new: paged.NewTokens | None = None,
     ) -> Tensor:
-        """Attention of rotated queries over keys that are already stored."""
+        """Attention of rotated queries over keys that are already stored, or with `new` of a whole decode step."""
         out = q.new_empty(q.shape[0], spec.heads, spec.value_dim)
         scoring = paged.Scoring(spec.scale, spec.window, spec.soft_cap, plan.slopes, sinks)
         prefill, decode, shared, spans = plan.work.lists()
@@ -132,7 +167,7 @@ class Dense(Backend[AttentionSpec]):
             if len(items):
                 attend_many(q, keys, values, out, items, plan.pages, scoring, prefill_tile, partials)
         if len(decode):
-            paged.attend(q, keys, values, out, decode, plan.pages, scoring, decode_tile, partials, plan.positions)
+            paged.attend(q, keys, values, out, decode, plan.pages, scoring, decode_tile, partials, plan.positions, new)
         if len(spans):
             paged.merge(out, partials, sinks)
         return out

@@ -6,13 +6,22 @@ result with its log-sum-exp, which `merge` joins.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from modeling.kernels.reference.qkv_norm import QKNorm
+from modeling.kernels.triton.attention.rotary import (
+    Rotary,
+    cos_sin,
+    has_fast_cos_sin,
+    join_pairs,
+    load_gains,
+    load_rotated,
+)
 from modeling.kernels.triton.fp8 import query_for_cache, widen, widen_pairs
 from modeling.kernels.triton.launch import INTERPRETED, LOG2E, gpu_info, pdl, pdl_wait, pow2, row_major, tanh
 
@@ -36,11 +45,12 @@ class Tile(NamedTuple):
     stages: int
     invariant: bool = False
     """Whether a token's result must not depend on the item that holds it."""
+    max_resident: int = 8
 
     @property
     def resident(self) -> int:
         """How many decode programs keep an SM busy."""
-        return 8 if self.warps < 4 or self.keys > 64 else 4
+        return min(8 if self.warps < 4 or self.keys > 64 else 4, self.max_resident)
 
 
 def choose_tile(
@@ -75,6 +85,11 @@ def choose_tile(
     return Tile(16, 128, 4, 3) if gpu.hopper and medium < requests <= large else Tile(16, 32, 1, 3)
 
 
+def new_tokens_tile(requests: int) -> Tile:
+    """The decode tile with `NewTokens`, on Hopper. It holds a block of keys in registers, so fewer programs fit."""
+    return Tile(16, 64, 8, 1, max_resident=2) if requests == 1 else Tile(16, 64, 4, 2, max_resident=3)
+
+
 def fp8_tile(tile: Tile, head_dim: int, dtype: torch.dtype, device: torch.device, requests: int) -> Tile:
     """The decode tile for an FP8 KV cache: smaller keys need more loads in flight."""
     if not gpu_info(device).hopper or head_dim != 128 or tile.rows > 16 or dtype.itemsize > 2:
@@ -105,6 +120,19 @@ class Partials(NamedTuple):
     spans: Tensor
     outputs: Tensor
     lse: Tensor
+
+
+class NewTokens(NamedTuple):
+    """A decode step's keys and values before RoPE, for `attend` to do the work of `apply_rope_and_store` too.
+
+    That saves a kernel. It takes heads of 32, 64 or 128 that RoPE covers, in the cache's dtype, and plain scores.
+    """
+
+    k: Tensor
+    v: Tensor
+    slots: Tensor
+    rotary: Rotary
+    norm: QKNorm | None
 
 
 def new_partials(spans: Tensor, rows: int, heads: int, size: int) -> Partials:
@@ -168,6 +196,8 @@ def _scan(
 @triton.jit
 def _attend(
     q, keys, values, out, items, pages, positions, slopes, sinks, spans, partial_outputs, partial_lse, q_stride,
+    k, v, slots, frequencies, q_weight, k_weight, k_stride, v_stride,
+    MSCALE: tl.constexpr, ADJACENT: tl.constexpr, EPS: tl.constexpr, FAST: tl.constexpr,
     K_STRIDES: tl.constexpr, V_STRIDES: tl.constexpr, PAGE: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
     SCALE: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr,
@@ -183,6 +213,27 @@ def _attend(
         key_end = tl.where(tl.load(item + 7) == 1, first_position + 1, key_end)
         if WINDOW is not None:
             key_start = tl.maximum(key_start, first_position + 1 - WINDOW)
+    keys += kv_head.to(tl.int64) * K_STRIDES[2]
+    values += kv_head.to(tl.int64) * V_STRIDES[2]
+    if (count == 0) & (tl.program_id(0) > 0):  # One program's wait is enough, and the next kernel needs the room.
+        return
+    channel, v_channel = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_V)[None, :]
+    if k is not None:  # Earlier steps stored the other keys, so their first block is loaded before the wait.
+        first_split = tl.load(spans + 2 * first_token)
+        has_new_key, slot = tl.load(item + 7) == 1, tl.load(slots + first_token).to(tl.int64)
+        key_end -= has_new_key.to(tl.int32)
+        first_keys = key_start + tl.arange(0, KEYS)
+        stored = (first_keys < key_end) & (count > 0)
+        page, in_page = tl.load(pages + first_keys // PAGE, stored, 0).to(tl.int64), first_keys % PAGE
+        first_k = tl.load(
+            (keys + page * K_STRIDES[0] + in_page * K_STRIDES[1])[:, None] + channel, stored[:, None], 0.0
+        )
+        first_v = tl.load(
+            (values + page * V_STRIDES[0] + in_page * V_STRIDES[1])[:, None] + channel, stored[:, None], 0.0
+        )
+        cos, sin = cos_sin(first_token, positions, frequencies, None, None, DIM // 2, MSCALE, DIM // 2, FAST)
+        q_gains = load_gains(q_weight, DIM // 2, ADJACENT, DIM // 2)
+        k_gains = load_gains(k_weight, DIM // 2, ADJACENT, DIM // 2)
     pdl_wait(PDL, SHORT_KERNEL=True)
     if count == 0:
         return
@@ -194,16 +245,32 @@ def _attend(
     valid, last_key = row // GROUP < count, tl.minimum(position, key_end - 1)
     if WINDOW is not None and positions is None:
         last_key = tl.where(tl.load(item + 7) == _BIDIRECTIONAL, key_end - 1, last_key)
-    channel, v_channel = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, BLOCK_V)[None, :]
-    query = tl.load(q + (token * q_stride + head * DIM)[:, None] + channel, valid[:, None] & (channel < DIM), 0.0)
-    query = query_for_cache(query, keys)
-    keys += kv_head.to(tl.int64) * K_STRIDES[2]
-    values += kv_head.to(tl.int64) * V_STRIDES[2]
+    q += (token * q_stride + head * DIM)[:, None]
     ALIBI: tl.constexpr = slopes is not None
     slope = tl.load(slopes + head) if ALIBI else 0.0
 
     acc = tl.zeros((ROWS, BLOCK_V), tl.float32)
     running_max, exp_sum = tl.full((ROWS,), -1e30, tl.float32), tl.zeros((ROWS,), tl.float32)
+    if k is None:
+        query = query_for_cache(tl.load(q + channel, valid[:, None] & (channel < DIM), 0.0), keys)
+    else:  # The new key never leaves the registers. The softmax starts with it.
+        one = tl.zeros((1, 1), tl.int64)
+        k += one + first_token * k_stride + kv_head * DIM
+        value = tl.load(v + first_token * v_stride + kv_head * DIM + channel)
+        qa, qb = load_rotated(q, valid[:, None], cos, sin, DIM // 2, ADJACENT, DIM // 2, q_gains, EPS)
+        ka, kb = load_rotated(k, one == 0, cos, sin, DIM // 2, ADJACENT, DIM // 2, k_gains, EPS)
+        query, key = join_pairs(qa, qb, ADJACENT).to(value.dtype), join_pairs(ka, kb, ADJACENT).to(value.dtype)
+        tl.store(keys + slot // PAGE * K_STRIDES[0] + slot % PAGE * K_STRIDES[1] + channel, key, has_new_key)
+        tl.store(values + slot // PAGE * V_STRIDES[0] + slot % PAGE * V_STRIDES[1] + channel, value, has_new_key)
+        score = tl.sum(query.to(tl.float32) * key.to(tl.float32), 1)
+        score = tl.where(has_new_key, score * (SCALE * LOG2E), float("-inf"))
+        scores = tl.dot(query, tl.trans(first_k), input_precision="ieee")
+        scores = tl.where(stored[None, :], scores * (SCALE * LOG2E), float("-inf"))
+        running_max = tl.maximum(running_max, tl.maximum(tl.max(scores, 1), score))
+        weight, weights = tl.exp2(score - running_max), tl.exp2(scores - running_max[:, None])
+        exp_sum = weight + tl.sum(weights, 1)
+        acc = tl.dot(weights.to(value.dtype), first_v, weight[:, None] * value.to(tl.float32), input_precision="ieee")
+        key_start += KEYS
     if EDGES:  # Mask only the blocks at the window's edge and on the diagonal.
         if WINDOW is not None:
             edge = tl.cdiv(tl.maximum(first_position + count - WINDOW - key_start, 0), KEYS) * KEYS + key_start
@@ -225,7 +292,8 @@ def _attend(
 
     written = valid[:, None] & (v_channel < V_DIM)
     if split >= 0:
-        offs = (tl.load(spans + 2 * token, valid, 0) + split).to(tl.int64) * (KV_HEADS * GROUP) + head
+        first_splits = tl.load(spans + 2 * token, valid, 0) if k is None else first_split
+        offs = (first_splits + split).to(tl.int64) * (KV_HEADS * GROUP) + head
         tl.store(partial_outputs + offs[:, None] * V_DIM + v_channel, acc * (1 / exp_sum)[:, None], written)
         tl.store(partial_lse + offs, running_max + tl.log2(exp_sum), valid)
         return
@@ -256,6 +324,7 @@ def attend(
     tile: Tile,
     partials: Partials,
     positions: Tensor | None = None,
+    new: NewTokens | None = None,
 ) -> None:
     """q, out: [tokens, heads, size]. keys, values: [pages, page size, KV heads, size], contiguous in the last axis.
 
@@ -264,8 +333,16 @@ def attend(
     q = row_major(q)
     (_, page, kv_heads, dim), v_dim = keys.shape, values.shape[-1]
     values = _in_pairs(values, q, tile)
+    rope_and_store: tuple[Any, ...] = (None,) * 6 + (0, 0, None, None, None, None)
+    if new:
+        (q_weight, k_weight, eps), k, v = new.norm or (None,) * 3, row_major(new.k), row_major(new.v)
+        rope_and_store = (
+            k, v, new.slots, new.rotary.frequencies, q_weight, k_weight, k.stride(0), v.stride(0),
+            new.rotary.mscale, new.rotary.adjacent, eps, has_fast_cos_sin(q),
+        )  # fmt: skip
     _attend[(len(items) * kv_heads,)](
         q, keys, values, out, items, pages, positions, scoring.slopes, scoring.sinks, *partials, q.stride(0),
+        *rope_and_store,
         keys.stride()[:3], values.stride()[:3], page, kv_heads, q.shape[1] // kv_heads, dim, v_dim,
         scoring.scale, scoring.window, scoring.soft_cap,
         tile.rows, tile.keys, pow2(dim, 16), pow2(v_dim, 16), tile.rows > 16 and not tile.invariant, tile.invariant,

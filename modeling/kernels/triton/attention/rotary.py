@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from modeling.kernels.reference.qkv_norm import QKNorm
 from modeling.kernels.triton.fp8 import narrow
 from modeling.kernels.triton.launch import gpu_info, pdl, pdl_wait, pow2, row_major
 
@@ -35,12 +36,12 @@ def _fast_cos_sin(angle):
     return tl.inline_asm_elementwise(asm, "=&f,=&f,f", [reduced], (tl.float32, tl.float32), is_pure=True, pack=1)
 
 
-def _is_fast(q: Tensor) -> bool:
+def has_fast_cos_sin(q: Tensor) -> bool:
     return q.itemsize == 2 and gpu_info(q.device).ampere
 
 
 @triton.jit
-def _cos_sin(
+def cos_sin(
     token, positions, frequencies, long, axes,
     PAIRS: tl.constexpr, MSCALE: tl.constexpr, BLOCK_P: tl.constexpr, FAST: tl.constexpr,
 ):  # fmt: skip
@@ -58,17 +59,48 @@ def _cos_sin(
 
 
 @triton.jit
-def _load_rotated(heads, in_bounds, cos, sin, PAIRS: tl.constexpr, ADJACENT: tl.constexpr, BLOCK_P: tl.constexpr):
-    """Both members of each pair after RoPE, for `heads` [H, 1] that point at the first RoPE channel."""
+def load_pairs(heads, in_bounds, PAIRS: tl.constexpr, ADJACENT: tl.constexpr, BLOCK_P: tl.constexpr):
+    """Both members of each pair, for `heads` [H, 1] that point at the first RoPE channel."""
     if ADJACENT:
         channel = tl.arange(0, 2 * BLOCK_P)[None, :]
-        x = tl.load(heads + channel, in_bounds & (channel < 2 * PAIRS)).to(tl.float32)
+        x = tl.load(heads + channel, in_bounds & (channel < 2 * PAIRS), 0.0).to(tl.float32)
         a, b = tl.split(tl.reshape(x, (heads.shape[0], BLOCK_P, 2)))
     else:
         pair = tl.arange(0, BLOCK_P)[None, :]
-        a = tl.load(heads + pair, in_bounds & (pair < PAIRS)).to(tl.float32)
-        b = tl.load(heads + PAIRS + pair, in_bounds & (pair < PAIRS)).to(tl.float32)
+        a = tl.load(heads + pair, in_bounds & (pair < PAIRS), 0.0).to(tl.float32)
+        b = tl.load(heads + PAIRS + pair, in_bounds & (pair < PAIRS), 0.0).to(tl.float32)
+    return a, b
+
+
+@triton.jit
+def load_gains(weight, PAIRS: tl.constexpr, ADJACENT: tl.constexpr, BLOCK_P: tl.constexpr):
+    """A QK-norm's weight for `load_rotated`. Without one, any values."""
+    if weight is None:
+        return 1.0, 1.0
+    else:
+        return load_pairs(weight + tl.zeros((1, 1), tl.int32), tl.full((1, 1), True, tl.int1), PAIRS, ADJACENT, BLOCK_P)
+
+
+@triton.jit
+def load_rotated(
+    heads, in_bounds, cos, sin, PAIRS: tl.constexpr, ADJACENT: tl.constexpr, BLOCK_P: tl.constexpr,
+    gains=None, EPS: tl.constexpr = None,
+):  # fmt: skip
+    """As `load_pairs`, after RoPE. With EPS, an RMSNorm comes first, and the pairs must be the whole head."""
+    a, b = load_pairs(heads, in_bounds, PAIRS, ADJACENT, BLOCK_P)
+    if EPS is not None:
+        scale = tl.rsqrt(tl.sum(a * a + b * b, 1) / (2 * PAIRS) + EPS)[:, None]
+        a, b = a * scale * gains[0], b * scale * gains[1]
     return a * cos - b * sin, b * cos + a * sin
+
+
+@triton.jit
+def join_pairs(a, b, ADJACENT: tl.constexpr):
+    """The inverse of `load_pairs`. Unless ADJACENT, the pairs must fill their block."""
+    both = tl.join(a, b)
+    if not ADJACENT:
+        both = tl.permute(both, (0, 2, 1))
+    return tl.reshape(both, (a.shape[0], 2 * a.shape[1]))
 
 
 @triton.jit
@@ -76,8 +108,7 @@ def _store_rotated(heads, in_bounds, a, b, PAIRS: tl.constexpr, ADJACENT: tl.con
     a, b = narrow(a, heads.dtype.element_ty), narrow(b, heads.dtype.element_ty)
     if ADJACENT:
         channel = tl.arange(0, 2 * BLOCK_P)[None, :]
-        interleaved = tl.reshape(tl.join(a, b), (heads.shape[0], 2 * BLOCK_P))
-        tl.store(heads + channel, interleaved, in_bounds & (channel < 2 * PAIRS))
+        tl.store(heads + channel, join_pairs(a, b, ADJACENT), in_bounds & (channel < 2 * PAIRS))
     else:
         pair = tl.arange(0, BLOCK_P)[None, :]
         tl.store(heads + pair, a, in_bounds & (pair < PAIRS))
@@ -86,7 +117,8 @@ def _store_rotated(heads, in_bounds, a, b, PAIRS: tl.constexpr, ADJACENT: tl.con
 
 @triton.jit
 def _apply_rope_and_store(
-    q, k, v, q_out, keys, values, positions, slots, frequencies, long, axes, q_stride, k_stride, v_stride,
+    q, k, v, q_out, keys, values, positions, slots, frequencies, long, axes, q_weight, k_weight,
+    q_stride, k_stride, v_stride, EPS: tl.constexpr,
     K_STRIDES: tl.constexpr, V_STRIDES: tl.constexpr, PAGE: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
     PAIRS: tl.constexpr, MSCALE: tl.constexpr, ADJACENT: tl.constexpr, OFFSET: tl.constexpr,
@@ -103,15 +135,19 @@ def _apply_rope_and_store(
     v_to = values + slot // PAGE * V_STRIDES[0] + slot % PAGE * V_STRIDES[1] + kv_head.to(tl.int64) * V_STRIDES[2]
     if PAIRS > 0:
         q_to = q_out + (token * HEADS + head) * DIM
-        cos, sin = _cos_sin(token, positions, frequencies, long, axes, PAIRS, MSCALE, BLOCK_P, FAST)
+        cos, sin = cos_sin(token, positions, frequencies, long, axes, PAIRS, MSCALE, BLOCK_P, FAST)
+        q_gains, k_gains = (
+            load_gains(q_weight, PAIRS, ADJACENT, BLOCK_P),
+            load_gains(k_weight, PAIRS, ADJACENT, BLOCK_P),
+        )
     pdl_wait(PDL, SHORT_KERNEL=True)
 
     v_channel = tl.arange(0, BLOCK_V)[None, :]
     is_value = is_kv_head & (v_channel < V_DIM)
     value = tl.load(v + token * v_stride + kv_head * V_DIM + v_channel, is_value)
     if PAIRS > 0:
-        qa, qb = _load_rotated(q_from + OFFSET, is_head, cos, sin, PAIRS, ADJACENT, BLOCK_P)
-        ka, kb = _load_rotated(k_from + OFFSET, is_kv_head, cos, sin, PAIRS, ADJACENT, BLOCK_P)
+        qa, qb = load_rotated(q_from + OFFSET, is_head, cos, sin, PAIRS, ADJACENT, BLOCK_P, q_gains, EPS)
+        ka, kb = load_rotated(k_from + OFFSET, is_kv_head, cos, sin, PAIRS, ADJACENT, BLOCK_P, k_gains, EPS)
         _store_rotated(q_to + OFFSET, is_head, qa, qb, PAIRS, ADJACENT, BLOCK_P)
         _store_rotated(k_to + OFFSET, is_kv_head, ka, kb, PAIRS, ADJACENT, BLOCK_P)
     tl.store(v_to + v_channel, narrow(value, values.dtype.element_ty), is_value)
@@ -133,8 +169,13 @@ def apply_rope_and_store(
     positions: Tensor,
     slots: Tensor,
     rotary: Rotary | None,
+    norm: QKNorm | None = None,
 ) -> Tensor:
-    """Apply RoPE to q and k, write k and v to `slots` of the KV cache [pages, page size, heads, size]. Returns q."""
+    """Apply RoPE to q and k, write k and v to `slots` of the KV cache [pages, page size, heads, size]. Returns q.
+
+    `norm` comes before RoPE, which must then cover the whole head.
+    """
+    q_weight, k_weight, eps = norm or (None, None, None)
     q, k, v = row_major(q), row_major(k), row_major(v)
     (tokens, heads, dim), (_, kv_heads, v_dim) = q.shape, v.shape
     q_out = q if rotary is None else torch.empty(q.shape, dtype=q.dtype, device=q.device)
@@ -143,11 +184,12 @@ def apply_rope_and_store(
     block_heads = min(pow2(heads), max(4096 // pow2(dim), 1))
     programs = triton.cdiv(heads, block_heads)
     _apply_rope_and_store[tokens, programs](
-        q, k, v, q_out, keys, values, positions, slots, frequencies, long, axes, q.stride(0), k.stride(0), v.stride(0),
+        q, k, v, q_out, keys, values, positions, slots, frequencies, long, axes, q_weight, k_weight,
+        q.stride(0), k.stride(0), v.stride(0), eps,
         keys.stride()[:3], values.stride()[:3], keys.shape[1], heads, kv_heads, dim, v_dim,
         pairs, mscale, adjacent, offset,
         block_heads, pow2(triton.cdiv(kv_heads, programs)), pow2(max(pairs, 1)), pow2(dim), pow2(v_dim),
-        _is_fast(q), **pdl(q.device),
+        has_fast_cos_sin(q), **pdl(q.device),
     )  # fmt: skip
     return q_out
 
@@ -160,9 +202,9 @@ def _apply_rope(
 ):  # fmt: skip
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     source, target = q + token * stride + head * DIM, out + (token * HEADS + head) * DIM
-    cos, sin = _cos_sin(token, positions, frequencies, long, axes, PAIRS, MSCALE, BLOCK_P, FAST)
+    cos, sin = cos_sin(token, positions, frequencies, long, axes, PAIRS, MSCALE, BLOCK_P, FAST)
     pdl_wait(PDL, SHORT_KERNEL=True)
-    a, b = _load_rotated(source + OFFSET, head < HEADS, cos, sin, PAIRS, ADJACENT, BLOCK_P)
+    a, b = load_rotated(source + OFFSET, head < HEADS, cos, sin, PAIRS, ADJACENT, BLOCK_P)
     _store_rotated(target + OFFSET, head < HEADS, a, b, PAIRS, ADJACENT, BLOCK_P)
     if 2 * PAIRS < DIM:
         channel = tl.arange(0, BLOCK_D)[None, :]
@@ -178,6 +220,6 @@ def apply_rope(q: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
     _apply_rope[tokens, triton.cdiv(heads, block_heads)](
         q, out, positions, rotary.frequencies, rotary.long, rotary.axes, q.stride(0), heads, dim,
         rotary.pairs, rotary.mscale, rotary.adjacent, rotary.offset,
-        block_heads, pow2(rotary.pairs), pow2(dim), _is_fast(q), **pdl(q.device),
+        block_heads, pow2(rotary.pairs), pow2(dim), has_fast_cos_sin(q), **pdl(q.device),
     )  # fmt: skip
     return out

@@ -13,7 +13,7 @@ from modeling.kernels.reference.packed import PackedWeight
 from modeling.kernels.reference.residual import take_donated
 from modeling.kernels.reference.rounding import Rounding
 from modeling.kernels.triton.activation import activate
-from modeling.kernels.triton.launch import gpu_info
+from modeling.kernels.triton.launch import SMALL_WEIGHT, gpu_info
 from modeling.kernels.triton.linear import gemm, hopper_tiles
 from modeling.kernels.triton.linear.dequantise import dequantise, permute_for_act_order
 from modeling.kernels.triton.linear.gated_gemm import beats_cublas, gated_gemm
@@ -34,9 +34,9 @@ def choose_kernel(x: Tensor, weight: Tensor, norm: Normalisation | None, epilogu
     """The fastest kernel. The bounds are from sweeps on an H100.
 
     One token is a GEMV. On Hopper, the Gluon kernels take up to 2,048 tokens for a quantised weight, and for a plain
-    one 16, or 64 if it is large. Elsewhere the portable GEMM dequantises tile by tile for up to 256 tokens. With more,
-    it is faster to dequantise the weight once for cuBLAS. Rounding inputs to FP8 gains nothing up to 64 tokens, where
-    the weight's bytes set the pace.
+    one 16, or 64 if it is small or large. Elsewhere the portable GEMM dequantises tile by tile for up to 256 tokens.
+    With more, it is faster to dequantise the weight once for cuBLAS. Rounding inputs to FP8 gains nothing up to 64
+    tokens, where the weight's bytes set the pace.
     """
     tokens = len(x)
     if isinstance(weight, PackedWeight):
@@ -51,7 +51,7 @@ def choose_kernel(x: Tensor, weight: Tensor, norm: Normalisation | None, epilogu
         return _portable if tokens <= PORTABLE_TOKENS else _dequantised
     if tokens == 1 and weight.is_contiguous():
         return gemv
-    if 1 < tokens <= (64 if weight.numel() >= 1 << 25 else 16) and hopper_tiles.fits(weight, x.dtype):
+    if 1 < tokens <= (16 if SMALL_WEIGHT <= weight.numel() < 1 << 25 else 64) and hopper_tiles.fits(weight, x.dtype):
         return _skinny if hopper_tiles.skinny_tile(*_sizes(x, weight)) else _hopper
     can_fuse = epilogue.bias is None and (norm is not None or is_aligned(x))
     return _gated if can_fuse and epilogue.activation and beats_cublas(tokens, weight, epilogue.activation) else _cublas

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from modeling.kernels.reference.norm import Normalisation
 from modeling.kernels.triton.activation import apply, apply_gated
-from modeling.kernels.triton.launch import INTERPRETED, pdl, pdl_wait, pow2
+from modeling.kernels.triton.launch import INTERPRETED, SMALL_WEIGHT, pdl, pdl_wait, pow2
 from modeling.kernels.triton.linear.gemm import Epilogue
 from modeling.kernels.triton.norm import fused_norm_args
 
@@ -20,10 +20,12 @@ class Tile(NamedTuple):
 
 
 def choose_tile(outputs: int, inputs: int, gated: bool) -> Tile:
-    """From a sweep over the layers of 1B and 8B models on an H200."""
+    """From a sweep over the layers of 0.6B, 1B and 8B models on an H200."""
     if INTERPRETED:
         return Tile(128, min(pow2(inputs), 64), 4)
-    if outputs > inputs and inputs % 2048:
+    if outputs * inputs * (1 + gated) < SMALL_WEIGHT and inputs <= 4096:  # Whole rows are loaded before the wait.
+        tile = Tile(4, 4096, 8) if inputs > 2048 else Tile(4, 2048, 8) if inputs > 1024 else Tile(2, 1024, 2)
+    elif outputs > inputs and inputs % 2048:
         tile = Tile(2, 1024, 2)
     elif gated:
         tile = Tile(2, 2048, 4) if inputs > 2048 else Tile(4, 1024, 4)
@@ -51,7 +53,7 @@ def _gemv(
     x, weight, bias, norm_weight, residual, out, eps,
     N: tl.constexpr, K: tl.constexpr, NORM_WEIGHT_OFFSET: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, CLAMP: tl.constexpr, UP_BIAS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, SHORT_KERNEL: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     in_bounds = (row < N) | (N % ROWS == 0)
@@ -63,7 +65,7 @@ def _gemv(
     tile = _load_tile(rows, in_bounds, column, K)
     if GATED:
         up_tile = _load_tile(up_rows, in_bounds, column, K)
-    pdl_wait(PDL)  # Not SHORT_KERNEL: an adapter's kernel that follows takes its own start as proof that x is ready.
+    pdl_wait(PDL, SHORT_KERNEL)
 
     # A thread's eight neighbouring products are summed at once; sums across threads wait until the end.
     acc = tl.zeros((ROWS, COLUMNS // 8), tl.float32)
@@ -112,6 +114,6 @@ def gemv(x: Tensor, weight: Tensor, norm: Normalisation | None, epilogue: Epilog
     out = x.new_empty(1, outputs)
     _gemv[(triton.cdiv(outputs, tile.rows),)](
         x.contiguous(), weight, bias, norm_weight, residual, out, eps, outputs, inputs, offset, *activation,
-        tile.rows, max(tile.columns, 8), num_warps=tile.warps, **pdl(x.device),
+        tile.rows, max(tile.columns, 8), weight.numel() < SMALL_WEIGHT, num_warps=tile.warps, **pdl(x.device),
     )  # fmt: skip
     return out

@@ -13,7 +13,7 @@ from torch import Tensor
 from modeling.kernels.reference.packed import PackedWeight
 from modeling.kernels.reference.quantisation import Scheme
 from modeling.kernels.triton.attention.prefill import TESTED_TRITON, gluon_works
-from modeling.kernels.triton.launch import gpu_info, pow2
+from modeling.kernels.triton.launch import SMALL_WEIGHT, gpu_info, pow2
 from modeling.kernels.triton.linear.dequantise import operands
 from modeling.kernels.triton.linear.gemm import MAX_SPLITS, Epilogue, SkinnyTile, Tile, supports_tma
 
@@ -54,6 +54,8 @@ def skinny_tile(tokens: int, outputs: int, inputs: int, bits: int) -> SkinnyTile
         return None
     if inputs <= 1024:  # All of a program's weights are on their way before the tokens are ready.
         return SkinnyTile(size, 16, 1024, 8, bits // 4)
+    if bits == 16 and inputs <= 3072 and outputs * inputs < SMALL_WEIGHT:  # Here too.
+        return SkinnyTile(size, 16, triton.cdiv(inputs, 1024) * 1024, 8, 4)
     return SkinnyTile(size, *SKINNY_TILES[bits, size][(outputs > 4096) + (outputs > 8192)])
 
 

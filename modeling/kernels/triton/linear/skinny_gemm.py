@@ -16,7 +16,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from modeling.kernels.reference.norm import Normalisation
-from modeling.kernels.triton.launch import pdl, pdl_wait
+from modeling.kernels.triton.launch import SMALL_WEIGHT, pdl, pdl_wait
 from modeling.kernels.triton.linear.dequantise import operands, widen_scale
 from modeling.kernels.triton.linear.gemm import Epilogue, SkinnyTile, aligned, store_epilogue
 from modeling.kernels.triton.linear.hopper_dequantise import (
@@ -154,7 +154,8 @@ def _skinny_gemm(
     ACTIVATION: gl.constexpr, GATED: gl.constexpr, CLAMP: gl.constexpr, UP_BIAS: gl.constexpr,
     NORM_WEIGHT_OFFSET: gl.constexpr, QUANT_TYPE: gl.constexpr, ZERO_POINT: gl.constexpr, GROUP: gl.constexpr,
     GROUPS: gl.constexpr, K_PER_LOAD: gl.constexpr, WORDS: gl.constexpr, N: gl.constexpr, K: gl.constexpr,
-    TOKENS: gl.constexpr, ROWS: gl.constexpr, BLOCK_K: gl.constexpr, PREFETCH: gl.constexpr, PDL: gl.constexpr,
+    TOKENS: gl.constexpr, ROWS: gl.constexpr, BLOCK_K: gl.constexpr, PREFETCH: gl.constexpr,
+    SHORT_KERNEL: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
     WARPS: gl.constexpr = gl.num_warps()
     DTYPE: gl.constexpr = x.dtype.element_ty
@@ -168,7 +169,7 @@ def _skinny_gemm(
             _load_weights(qweight, scales, zeros, row, 0, unit, UNITS, K_PER_LOAD, WORDS, ZERO_POINT, GROUP, GROUPS),
         )
     x += gl.minimum(_indices(TOKENS, 8)[1], tokens - 1) * K
-    pdl_wait(PDL)
+    pdl_wait(PDL, SHORT_KERNEL)
 
     for unit in gl.static_range(PREFETCH):
         inputs += (_load_inputs(x, norm_weight, 0, unit, UNITS, K_PER_LOAD, K),)
@@ -216,7 +217,7 @@ def skinny_gemm(x: Tensor, weight: Tensor, norm: Normalisation | None, epilogue:
     _skinny_gemm[(triton.cdiv(outputs, tile.outputs),)](
         aligned(x), words, scales, zeros, norm_weight, out, len(x), eps, *epilogue.arguments(), offset,
         fmt.quant_type, fmt.zero_point, fmt.group, fmt.groups, 128 // fmt.bits if fmt.quant_type else 8,
-        words.shape[1], outputs, x.shape[1], *tile[:3], tile.ahead,
+        words.shape[1], outputs, x.shape[1], *tile[:3], tile.ahead, outputs * x.shape[1] < SMALL_WEIGHT,
         num_warps=tile.warps, maxnreg=tile.registers, **pdl(x.device),
     )  # fmt: skip
     return out
