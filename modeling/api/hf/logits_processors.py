@@ -71,7 +71,7 @@ def logits_processors(settings: GenerateSettings, width: int, vocabulary: int, d
 
 def apply_processors(processors: Sequence[Any], ids: Tensor, logits: Tensor) -> Tensor:
     """The scores of a whole batch. `logits` stay as they are."""
-    scores = logits.clone()
+    scores = logits.clone() if processors else logits
     for processor in processors:
         scores = processor(ids, scores)
         if not isinstance(scores, Tensor) or scores.shape != logits.shape:

@@ -81,7 +81,9 @@ class ProcessedColumns:
         result, device = self._result, self._device
         scores = apply_processors(self._processors, upload(result.ids, device), logits)
         result.scores = None if result.scores is None else (*result.scores, scores)
-        result.logits = None if result.logits is None else (*result.logits, logits)
+        result.logits = (
+            None if result.logits is None else (*result.logits, logits.clone() if scores is logits else logits)
+        )
         if self._settings["do_sample"]:  # Gumbel noise from torch's generator: a seed gives the draws of transformers.
             scores = scores - torch.empty_like(scores).exponential_().clamp(min=1e-30).log()
         peaks, tokens = scores.max(-1)
@@ -90,7 +92,7 @@ class ProcessedColumns:
             self._tokens.masked_fill_(upload(result.finished, device), min(self._settings.pad, scores.shape[1] - 1))
         self._column, self._arrived, self._has_logits = self._column + 1, [], np.zeros_like(self._has_logits)
         self._engine.resume(job, self._tokens, self._column - 1)
-        download = self._engine.device.download(torch.stack([self._tokens, logits.amax(-1), peaks.double()]))
+        download = self._engine.device.download(torch.stack([self._tokens, logits.amax(-1), peaks]))
 
         def wait() -> Array:
             tokens, logit_peaks, score_peaks = download().numpy()

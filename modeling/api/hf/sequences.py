@@ -34,5 +34,6 @@ class Sequences:
         self._width, self.new_tokens = self._width + 1, self.new_tokens + 1
         if (streamer := self._settings["streamer"]) is not None:
             streamer.put(column)
-        self.finished |= np.isin(tokens, self._settings.eos)
-        self.finished |= should_stop(self._criteria, self.ids, self.scores)
+        self.finished |= (tokens[:, None] == np.array(self._settings.eos)).any(1)
+        if self._criteria:
+            self.finished |= should_stop(self._criteria, self.ids, self.scores)

@@ -1,6 +1,7 @@
 """The tokens that a grammar allows next. A model's reasoning stays free until it ends."""
 
 import functools
+import time
 from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple, Self
@@ -11,6 +12,9 @@ from modeling.api.text.detokenizer import decode
 from modeling.api.text.reasoning import declared_format, reasoning_format
 from modeling.api.text.token_bytes import TokenBytes
 from modeling.arrays import Array, ceil_div, common_prefix
+
+_CHEAP_MASK_SECONDS = 25e-6
+"""While masks take less, one thread makes them sooner than many."""
 
 
 class Preamble(NamedTuple):
@@ -63,8 +67,13 @@ def _fill_grammar_masks(matchers: list[tuple[Any, int]], vocabulary: int, masks:
     from llguidance.numpy import fill_next_token_bitmask_par
 
     words = ceil_div(vocabulary, 32)
-    written = masks if words == masks.shape[1] else np.empty((len(masks), words), np.int32)
-    fill_next_token_bitmask_par(_threads(), matchers, written)
+    written = masks if words == masks.shape[1] and masks.flags.c_contiguous else np.empty((len(masks), words), np.int32)
+    address, size, deadline = written.ctypes.data, 4 * words, time.perf_counter() + 8 * _CHEAP_MASK_SECONDS
+    for done, (matcher, row) in enumerate(matchers):
+        if time.perf_counter() > (deadline := deadline + _CHEAP_MASK_SECONDS):
+            fill_next_token_bitmask_par(_threads(), matchers[done:], written)
+            break
+        matcher.unsafe_compute_mask_ptr(address + row * size, size)
     if written is not masks:
         rows, shared = [row for _, row in matchers], min(words, masks.shape[1])
         masks[rows, :shared], masks[rows, shared:] = written[rows, :shared], 0
@@ -101,23 +110,15 @@ class GrammarMask:
     def fill_masks(
         cls, constraints: Sequence[Self], outputs: Sequence[Array], masks: Array, indices: Sequence[int]
     ) -> None:
-        from llguidance.numpy import consume_token_par
-
-        # Most outputs are one token longer than the last time, and inside their constrained text.
-        steps, rules = [], dict[int, _Rule]()
+        rules = dict[int, _Rule]()
         for i, (constraint, output) in enumerate(zip(constraints, outputs, strict=True)):
             followed, constraint._followed, whole = constraint._followed, None, output.tobytes()
-            if followed == whole[:-4] and whole:
-                steps.append((constraint, whole))
+            if followed == whole[:-4] and whole:  # As for most, one more token of its constrained text.
                 constraint._consumed = None
+                constraint._matcher.consume_token(output.item(-1))
+                constraint._consumed, constraint._followed = whole[4 * constraint._start :], whole
             else:
                 rules[i] = constraint._rule(output)
-        tokens = np.frombuffer(b"".join([whole[-4:] for _, whole in steps]), np.int32).tolist()
-        if steps:
-            consume_token_par(_threads(), list(zip([one._matcher for one, _ in steps], tokens, strict=True)))
-        for constraint, whole in steps:
-            constraint._consumed, constraint._followed = whole[4 * constraint._start :], whole
-
         by_width: dict[int, list[tuple[Any, int]]] = {}
         for i, (constraint, idx) in enumerate(zip(constraints, indices, strict=True)):
             if i not in rules or rules[i].grammar:

@@ -94,6 +94,8 @@ class ModelRunner:
         self.rollback = Rollback(model, recurrent, self._builder, device)
         self._tokens = TokenBuffer(layout.requests + 1, device.torch)
         self._drafts_on_host: Callable[[], Tensor] | None = None
+        self._resumed_rows = b"", torch.empty(0)
+        """Those of the last `take_tokens`, as bytes and on the device."""
 
     def admit(self, row: int, request: Request) -> None:
         self.sampler.admit(row, request)
@@ -158,10 +160,12 @@ class ModelRunner:
         return Launched(plan, None, self._download(output, sampled))
 
     def take_tokens(self, plan: StepPlan, indices: Array, tokens: Tensor) -> Launched:
-        """Go on as if the requests of `plan` had sampled `tokens[indices]`."""
-        rows, chosen = upload(np.stack([plan.rows, indices]), tokens.device)
-        self._tokens.put_sampled(rows, taken := tokens[chosen])
-        return Launched(plan, None, self._download(SamplerOutput(taken[:, None]), np.ones_like(indices)))
+        """Go on as if the requests of `plan` had sampled `tokens[indices]`. The indices rise."""
+        if (key := plan.rows.tobytes()) != self._resumed_rows[0]:
+            self._resumed_rows = key, upload(plan.rows, tokens.device)
+        tokens = tokens if len(indices) == len(tokens) else tokens[upload(indices, tokens.device)]
+        self._tokens.put_sampled(self._resumed_rows[1], tokens)
+        return Launched(plan, None, self._download(SamplerOutput(tokens[:, None]), np.ones_like(indices)))
 
     def forget_graphs(self, adapters: Collection[int] | None = None) -> None:
         """Drop the CUDA graphs of these adapters, or all, before the tensors that they read go away."""

@@ -103,6 +103,8 @@ class RunningBatch:
         """
         tokens = output.tokens
         num_appended = output.accepted.copy()
+        if not num_appended.any():
+            return num_appended, {}
         known = self.host_lens[rows]
         columns = np.arange(tokens.shape[1])
         valid = columns < num_appended[:, None]
