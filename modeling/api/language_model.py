@@ -408,7 +408,7 @@ class LanguageModel(ModuleMethods):
                         f"not a {type(folder_or_mapping).__name__}."
                     )
                 weights = self._adapters.locate(folder_or_mapping, revision, subfolder)
-                update = Update(engine.model, weights, vision_tower(engine))
+                update = Update(engine.model, weights, engine.device, vision_tower(engine))
                 value_head = read_value_head(weights, engine.model)
             try:
                 engine.overwrite_weights(update.apply, weights.keys() if isinstance(weights, Mapping) else None)

@@ -3,24 +3,21 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 
-from modeling.arrays import upload
 from modeling.errors import ModelingError
-from modeling.kernels.reference.packed import PackedWeight, plain
+from modeling.kernels.reference.packed import PackedWeight
 from modeling.layers import CausalLM
 from modeling.loading.quantised.formats import format_of
 from modeling.loading.quantised.reader import QuantisedFiles
 from modeling.loading.targets import Target, Targets
+from modeling.loading.transfer import copy_all
 from modeling.loading.weight_files import Stored, read_weight_file
 from modeling.loading.weights import untie
 from modeling.options.loading import DTYPES
 
-COPY_THREADS = 8
-COPY_BYTES = 16 << 20
 _NUMBER = r"(?<=\.)\d+(?=\.)"
 
 
@@ -96,20 +93,9 @@ class Checkpoint:
                 setattr(model.get_submodule(path), attribute, first)
 
     def _copy(self, tensors: Iterable[Stored]) -> None:
-        def copy(stored: Stored) -> None:
-            for name, tensor in self._targets.place(stored):
-                _write(self._targets.by_name[name].view(self._targets.model), tensor)
+        targets = self._targets
 
-        with ThreadPoolExecutor(min(COPY_THREADS, torch.get_num_threads())) as pool:
-            list(pool.map(copy, tensors))
+        def pairs(stored: Stored) -> list[tuple[torch.Tensor, torch.Tensor]]:
+            return [(targets.by_name[name].view(targets.model), tensor) for name, tensor in targets.place(stored)]
 
-
-def _write(target: torch.Tensor, value: torch.Tensor) -> None:
-    """To a device in pinned pieces, so that threads read their files at once while earlier pieces travel."""
-    if isinstance(target, PackedWeight):
-        target.copy_(value)
-        return
-    value = plain(value)
-    rows = max(COPY_BYTES * len(value) // max(value.nbytes, 1), 1) if value.dim() else None
-    for part, piece in zip(target.split(rows), value.split(rows), strict=True) if rows else [(target, value)]:
-        upload(piece, target.device, into=part)
+        copy_all(pair for stored in tensors for pair in pairs(stored))

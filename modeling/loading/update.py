@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from modeling.devices import Device
 from modeling.errors import ModelingError
 from modeling.layers import CausalLM
 from modeling.layers.vision import Vision
@@ -16,10 +17,13 @@ from modeling.loading.heads import is_classifier
 from modeling.loading.quantised.formats import format_of
 from modeling.loading.source import Source
 from modeling.loading.targets import Targets
+from modeling.loading.transfer import to_device
 from modeling.loading.vision.tower import Tower
 from modeling.loading.weight_files import Stored, find_weight_files, from_mapping, is_adapter, read_weight_file
 from modeling.loading.weights import build_empty, untie
 
+STAGED_SHARE = 0.8
+"""The most of the free memory that the new values take while they are checked."""
 _NOT_ARITHMETIC = (
     *("dtype", "use_cache", "architectures", "transformers_version", "auto_map", "initializer_range"),
     *("_name_or_path", "_token_id", "dropout", "pdrop", "_loss_coef", "output_router_logits"),
@@ -68,8 +72,11 @@ def _check_values(stored: Stored, tensor: Tensor, model_dtype: torch.dtype) -> N
 class Update:
     """An update of the weights. Making one checks names, shapes, dtypes and values; only `apply` writes."""
 
-    def __init__(self, model: CausalLM, weights: Source | Mapping[str, Any], tower: Tower | None = None) -> None:
-        self._model, self._targets = model, Targets(model)
+    def __init__(
+        self, model: CausalLM, weights: Source | Mapping[str, Any], device: Device, tower: Tower | None = None
+    ) -> None:
+        self._model, self._device, self._targets = model, device, Targets(model)
+        self._staged: list[Stored] = []
         self._write_tower: Callable[[], None] = lambda: None
         if quant_format := format_of(model.config):
             raise ModelingError(
@@ -110,8 +117,9 @@ class Update:
         self.unused = [name for name in self._targets.unused if not (tower and tower.name_of(name))]
         self.untouched = set(self._targets.missing(self._filled) if isinstance(weights, Mapping) else ())
         """The pieces that it does not write."""
+        self._stage()
         tied = {name: torch.empty(0) for pair in self._targets.tied_to.items() for name in pair}
-        for stored in self._read():
+        for stored in self._staged or self._read():
             for name, tensor in self._targets.place(stored):
                 _check_values(stored, tensor, self._targets.by_name[name].view(model).dtype)
                 if name in tied:
@@ -123,16 +131,32 @@ class Update:
         ]
 
     @torch.inference_mode(False)
+    def _stage(self) -> None:
+        """Where the device has room for a second copy, values travel once, and are checked there."""
+        tensors = list(self._read()) if self._device.type != "cpu" else []
+        values = [stored.tensor for stored in tensors]
+        on_host = values and all(value.is_cpu and type(value) is Tensor for value in values)
+        if on_host and sum(value.nbytes for value in values) < STAGED_SHARE * self._device.free_memory():
+            copies = to_device(values, self._device.torch)
+            self._staged = [stored._replace(tensor=copy) for stored, copy in zip(tensors, copies, strict=True)]
+
+    @torch.inference_mode(False)
     @torch.no_grad()
     def apply(self) -> None:
-        model, targets = self._model, self._targets
+        model = self._model
         self._write_tower()
         for name in self._untied:
             untie(model, name)
-        for stored in self._read():
-            for name, tensor in targets.place(stored):
-                targets.by_name[name].view(model).copy_(tensor)
+        self._write_values()
         for second, first in self._retied.items():
             for name, other in ((second, first), (first, second)):
                 if name not in self._filled:
                     model.get_parameter(name).copy_(model.get_parameter(other))
+        if self._staged:
+            self._staged = []
+            self._device.free_memory()  # Which hands back what torch has cached.
+
+    def _write_values(self) -> None:
+        for stored in self._staged or self._read():
+            for name, tensor in self._targets.place(stored):
+                self._targets.by_name[name].view(self._model).copy_(tensor)
