@@ -48,16 +48,16 @@ def decoding(lm: modeling.LanguageModel, requests: int, names: list[str] | None 
     return call(128)
 
 
-def save_lora(lm: modeling.LanguageModel, folder: Path) -> None:
+def save_lora(lm: modeling.LanguageModel, folder: Path, rank: int = RANK) -> None:
     """On every linear layer but the head, in float32, as peft saves it."""
     tensors = {}
     for path, layer in lm.model.layers.named_modules(prefix="base_model.model.model.layers"):
         for segment, width in zip(layer.segments, layer.widths, strict=True) if isinstance(layer, Linear) else ():
             module = f"{path.rpartition('.')[0]}.{segment}" if segment else path
-            tensors[f"{module}.lora_A.weight"] = 0.01 * torch.randn(RANK, layer.weight.shape[1])
-            tensors[f"{module}.lora_B.weight"] = 0.01 * torch.randn(width, RANK)
+            tensors[f"{module}.lora_A.weight"] = 0.01 * torch.randn(rank, layer.weight.shape[1])
+            tensors[f"{module}.lora_B.weight"] = 0.01 * torch.randn(width, rank)
     save_file(tensors, folder / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": RANK, "lora_alpha": 2 * RANK, "target_modules": "all-linear"}
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "target_modules": "all-linear"}
     (folder / "adapter_config.json").write_text(json.dumps(config))
 
 

@@ -79,13 +79,14 @@ USUAL = {
 """The workloads of each model, unless `--workloads` names others."""
 
 
-def measure(lm: modeling.LanguageModel, name: str, workload: Workload, roofline: Roofline) -> Figure:
-    def rate(prompts: list[list[int]]) -> float:
-        options = {"max_new_tokens": workload.new, "ignore_eos": True, **workload.sampling}
-        return sum(workload.new) / wall_seconds(lambda: lm.complete(prompts, **options))
+def call_rate(lm: modeling.LanguageModel, workload: Workload) -> float:
+    prompts, options = workload.prompts(), {"max_new_tokens": workload.new, "ignore_eos": True, **workload.sampling}
+    return sum(workload.new) / wall_seconds(lambda: lm.complete(prompts, **options))
 
-    first, second = rate(workload.prompts()), rate(prompts := workload.prompts())
-    limit = sum(workload.new) / roofline.call_seconds(prompts, workload.new)
+
+def measure(lm: modeling.LanguageModel, name: str, workload: Workload, roofline: Roofline) -> Figure:
+    first, second = call_rate(lm, workload), call_rate(lm, workload)
+    limit = sum(workload.new) / roofline.call_seconds(workload.prompts(), workload.new)
     return Figure(name, second, "tok/s", limit, note=f"first call {first:,.0f}")
 
 

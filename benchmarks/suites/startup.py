@@ -12,7 +12,7 @@ from pathlib import Path
 from safetensors.torch import save_file
 
 import modeling
-from benchmarks.measure import Figure, ceilings
+from benchmarks.measure import Figure, ceilings, free_memory, wall_seconds
 from benchmarks.shapes import LLAMA_8B
 
 SHARDS = 8
@@ -52,10 +52,19 @@ def _write_checkpoint(folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(LLAMA_8B))
 
 
+def _update(folder: Path) -> Figure:
+    gigabytes = sum(file.stat().st_size for file in folder.iterdir()) / 1e9
+    with modeling.from_config(folder, attention="torch") as lm:
+        first, second = (gigabytes / wall_seconds(lambda: lm.update_weights(folder)) for _ in range(2))
+    return Figure("update_weights, 8B, from the page cache", second, "GB/s", target=15, note=f"first call {first:.1f}")
+
+
 def run() -> Iterator[Figure]:
     ceilings()
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as kernels:
         _write_checkpoint(Path(folder))
+        yield _update(Path(folder))
+        free_memory()
         for cache, target in (("cold", 60), ("warm", 10)):
             command = [sys.executable, "-c", CHILD, folder, kernels]
             environment = os.environ | {"TRITON_CACHE_DIR": kernels}

@@ -1,0 +1,71 @@
+"""vLLM on the workloads of `real_use`, with its defaults: torch.compile, CUDA graphs and prefix caching.
+
+It runs in a process of its own, so that it has the whole GPU: `python -m benchmarks.vllm_peer MODEL WORKLOAD...`.
+"""
+
+import importlib.metadata
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from benchmarks.shapes import MODELS
+from benchmarks.suites.real_use import WORKLOADS, Workload
+
+LOCAL_ONLY = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
+_VLLM_OPTIONS = {"quantize": "quantization", "kv_cache_dtype": "kv_cache_dtype"}
+_RESULT = "rates: "
+
+
+def installed_version() -> str | None:
+    try:
+        return importlib.metadata.version("vllm")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def rates(model: str, workloads: Sequence[str]) -> dict[str, float]:
+    """Output tokens a second, by workload: the better of two calls on new prompts."""
+    command = [sys.executable, "-m", __name__, model, *workloads]
+    run = subprocess.run(command, env=os.environ | LOCAL_ONLY, capture_output=True, text=True, check=False)
+    if _RESULT not in run.stdout:
+        sys.exit(f"vLLM failed on {model}:\n{run.stdout[-3000:]}\n{run.stderr[-3000:]}")
+    return json.loads(run.stdout.rpartition(_RESULT)[2].splitlines()[0])
+
+
+def load(model: str, folder: str, **more: Any) -> Any:
+    from transformers import AutoConfig
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    from vllm import LLM
+
+    shape, options = MODELS[model]
+    architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[shape["model_type"]]]
+    AutoConfig.for_model(**shape, architectures=architectures).save_pretrained(folder)
+    settings = {_VLLM_OPTIONS[name]: value for name, value in options.items()} | more
+    return LLM(folder, load_format="dummy", skip_tokenizer_init=True, max_model_len=4096, **settings)
+
+
+def _rate(llm: Any, workload: Workload) -> float:
+    from vllm import SamplingParams
+
+    options = {"temperature": 0, "ignore_eos": True, "detokenize": False, **workload.sampling}
+    sampling = [SamplingParams(max_tokens=count, **options) for count in workload.new]
+    prompts = [{"prompt_token_ids": prompt} for prompt in workload.prompts()]
+    start = time.perf_counter()
+    outputs = llm.generate(prompts, sampling, use_tqdm=False)
+    return sum(len(output.outputs[0].token_ids) for output in outputs) / (time.perf_counter() - start)
+
+
+def main(model: str, *workloads: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        llm = load(model, folder)
+        found = {name: max(_rate(llm, WORKLOADS[name]) for _ in range(2)) for name in workloads}
+    print(f"{_RESULT}{json.dumps(found)}", flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
