@@ -28,6 +28,13 @@ class Allocator:
             return fresh
         return np.concatenate([self._returned[self._returned_count : self._returned_count + reused], fresh])
 
+    def resize(self, capacity: int) -> None:
+        """Any numbers above `capacity` must be free."""
+        returned = self._returned[: self._returned_count]
+        returned, self._returned = returned[returned <= capacity], np.empty(capacity, np.int32)
+        self._returned[: len(returned)] = returned
+        self.capacity, self._returned_count, self._touched = capacity, len(returned), min(self._touched, capacity)
+
     def give_back(self, ids: Array) -> None:
         self._returned[self._returned_count : self._returned_count + len(ids)] = ids
         self._returned_count += len(ids)

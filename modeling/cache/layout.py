@@ -59,6 +59,8 @@ class Layout:
     """Whether an image's tokens attend both ways, so that they are computed in one step or not at all."""
     images: int = 0
     """How many images the `PerImage` parts hold."""
+    extra_pages: int = 0
+    """How many more pages the pool may borrow. No request can count on them."""
 
     @property
     def tokens(self) -> int:
@@ -107,6 +109,8 @@ class Layout:
 
     def describe(self) -> str:
         sizes = [f"{self.tokens:,} tokens in pages of {self.page_size}", f"{self.requests} requests at once"]
+        if self.extra_pages:
+            sizes.append(f"up to {self.extra_pages * self.page_size:,} more tokens while requests wait")
         if self.window:
             sizes.append(f"{self.window_pages * self.page_size:,} tokens for window layers")
         if self.snapshots:

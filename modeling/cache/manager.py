@@ -1,7 +1,7 @@
 """The KV cache manager: which pages and rows belong to whom. All on the host: the device sees only the block table."""
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -25,6 +25,17 @@ class Match(NamedTuple):
     snapshot: Node | None
 
 
+class ResizablePool(Protocol):
+    """The storage of a KV cache that can have more pages than its layout."""
+
+    pages: int
+
+    def borrow(self) -> int:
+        """Grow if that is possible. Returns the number of pages."""
+
+    def resize(self, pages: int) -> None: ...
+
+
 class CacheManager:
     """A request opens a row on a prefix match, allocates slots step by step, caches its full pages, and closes the row.
 
@@ -34,13 +45,16 @@ class CacheManager:
     `copy_row(source, target)` copies recurrent state on the device, after all work that is already queued.
     """
 
-    def __init__(self, layout: Layout, context: int, copy_row: Callable[[int, int], None]) -> None:
+    def __init__(
+        self, layout: Layout, context: int, copy_row: Callable[[int, int], None], elastic: ResizablePool | None = None
+    ) -> None:
         self.layout = layout
+        self._elastic, self._may_borrow = elastic, True
         self.page_size, self.window, self.recurrent = layout.page_size, layout.window, layout.recurrent
         self.table = BlockTable(layout, context)
         self.tree = RadixTree(self.page_size)
         self.allocator = Allocator(layout.pages)
-        self.windows = WindowPages(layout.window_pages, layout.pages) if self.window else None
+        self.windows = WindowPages(layout.window_pages, layout.pages + layout.extra_pages) if self.window else None
         self.snapshots = Snapshots(layout.requests + 1, layout.snapshots)
         self._keys: dict[int, Array] = {}
         self._copy_row, self._uses_prefix_cache = copy_row, np.zeros(layout.requests + 1, bool)
@@ -53,6 +67,26 @@ class CacheManager:
     def available(self) -> int:
         """Pages that are free or could be evicted."""
         return self.allocator.free + self.tree.unlocked_pages
+
+    def is_short_of(self, tokens: int) -> bool:
+        """Whether so many more tokens would not fit, and `borrow` may help."""
+        return bool(self._elastic) and self._may_borrow and self.available * self.page_size < tokens
+
+    def borrow(self) -> None:
+        """Get more pages, until `return_borrowed`."""
+        assert self._elastic
+        pages = self._elastic.borrow()
+        self._may_borrow = pages > self.allocator.capacity
+        self.allocator.resize(pages)
+
+    def return_borrowed(self) -> None:
+        """Go back to the layout's pages. The prefixes that reach beyond them are lost. No row may be open."""
+        pages, self._may_borrow = self.layout.pages, True
+        if self._elastic and self._elastic.pages > pages:
+            for node in self.tree.unlocked_under(lambda node: node.pages.max(initial=0) > pages):
+                self._evict(node)
+            self.allocator.resize(pages)
+            self._elastic.resize(pages)
 
     def match(self, cache_salt: Hashable, tokens: Array) -> Match:
         pages, snapshots = self.tree.match(cache_salt, tokens)
@@ -188,14 +222,14 @@ class CacheManager:
 
     def forget(self, is_obsolete: Callable[[Hashable], bool]) -> None:
         """Free the cached prefixes of salts that no request will have again, so that their pages are used first."""
-        for node in self.tree.unlocked_under(is_obsolete):
+        for node in self.tree.unlocked_under(self.tree.roots(is_obsolete).__contains__):
             self._evict(node)
 
     def check(self) -> None:
         """Assert that every page, row and lock is accounted for."""
         rows = np.array(list(self._nodes), np.int64)
         private = int((self._num_pages - self._num_cached_pages)[rows].sum())
-        assert self.allocator.free + self.tree.pages + private == self.layout.pages
+        assert self.allocator.free + self.tree.pages + private == self.allocator.capacity
         assert self.table.rows_in_use == len(rows)
         assert len(set(self.snapshots.rows) - {0}) == len(self.snapshots.rows) == self.layout.snapshots
         assert len(rows) or self.tree.unlocked_pages == self.tree.pages

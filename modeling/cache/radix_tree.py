@@ -84,12 +84,16 @@ class RadixTree:
                 self.unlocked_pages += len(node.pages)
             node = node.parent
 
-    def unlocked_under(self, matches: Callable[[Hashable], bool]) -> list[Node]:
-        """The unlocked nodes of the salts that are `matches`, each before its parent."""
-        nodes = [root for cache_salt, root in self._top.children.items() if matches(cache_salt)]
-        for node in nodes:
-            nodes.extend(node.children.values())
-        return [node for node in reversed(nodes) if not node.locks]
+    def unlocked_under(self, matches: Callable[[Node], bool]) -> list[Node]:
+        """The unlocked nodes that are `matches` or lie below one, each before its parent."""
+        nodes = [(root, matches(root)) for root in self._top.children.values()]
+        for node, matched in nodes:
+            nodes.extend((child, matched or matches(child)) for child in node.children.values())
+        return [node for node, matched in reversed(nodes) if matched and not node.locks]
+
+    def roots(self, matches: Callable[[Hashable], bool]) -> set[Node]:
+        """The first nodes of the salts that are `matches`."""
+        return {root for cache_salt, root in self._top.children.items() if matches(cache_salt)}
 
     def evict(self, node: Node | None = None) -> Node:
         """Remove and return a leaf, by default the least recently used. Its pages and snapshot become the caller's."""

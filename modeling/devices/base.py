@@ -19,6 +19,17 @@ def fall_back(dtype: torch.dtype, reason: str) -> tuple[torch.dtype, str]:
     return dtype, reason
 
 
+class ResizableMemory(ABC):
+    """Device memory whose address never changes. torch cannot resize the storage of its tensors."""
+
+    @abstractmethod
+    def resize(self, size: int) -> torch.Tensor:
+        """Its first `size` bytes, which keep their values. It may raise `torch.OutOfMemoryError`.
+
+        Shrinking waits for the device, and after it a longer tensor from an earlier call must not be read.
+        """
+
+
 class Device(ABC):
     """One device of one model. The defaults suit a device that computes as it is called."""
 
@@ -73,6 +84,14 @@ class Device(ABC):
     def active(self) -> AbstractContextManager[object]:
         """Makes this the device that kernels are launched on."""
         return nullcontext()
+
+    def spare_memory(self) -> int | None:
+        """The free bytes, less those that torch keeps for its next tensors. None if there is no `resizable_memory`."""
+        return None
+
+    def resizable_memory(self, capacity: int) -> ResizableMemory:
+        """Memory of no bytes that can grow to `capacity`."""
+        raise NotImplementedError(f"{self.name} has no virtual memory.")
 
     def download(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         """Start a copy to the host. The result waits for it, and for no work that is queued later."""

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import torch
 
+from modeling.devices.base import ResizableMemory
 from modeling.devices.gpu import Gpu, replaying
 
 T = TypeVar("T")
@@ -20,6 +21,19 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
         square = torch.ones(16, 16, dtype=torch.float16, device=device)
         torch.addmm(square[0], square @ square, square)
     return stream
+
+
+@functools.cache
+def _has_virtual_memory(device: torch.device) -> bool:
+    """It takes NVIDIA's Python bindings, which come with torch's CUDA builds for Linux."""
+    if torch.version.hip or not torch.cuda.is_available():
+        return False
+    try:
+        from modeling.devices.virtual_memory import is_supported
+    except ImportError:
+        return False
+    torch.cuda.mem_get_info(device)  # Starts the driver.
+    return is_supported(device)
 
 
 class Cuda(Gpu):
@@ -36,6 +50,14 @@ class Cuda(Gpu):
     def free_memory(self) -> int:
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self.torch)[0]
+
+    def spare_memory(self) -> int | None:
+        return torch.cuda.mem_get_info(self.torch)[0] if _has_virtual_memory(self.torch) else None
+
+    def resizable_memory(self, capacity: int) -> ResizableMemory:
+        from modeling.devices.virtual_memory import CudaVirtualMemory
+
+        return CudaVirtualMemory(self.torch, capacity)
 
     def lacks_bfloat16(self) -> str | None:
         major, minor = torch.cuda.get_device_capability(self.torch)

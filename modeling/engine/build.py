@@ -24,6 +24,7 @@ from modeling.engine.speculation.verification import LastVerification
 from modeling.engine.warmup import warm_up
 from modeling.layers.draft_head import DraftHead
 from modeling.loading.binding import allocate_cache, materialise
+from modeling.loading.elastic_pool import ElasticPool
 from modeling.loading.plan import LoadPlan
 from modeling.loading.vision.tower import Tower
 from modeling.lora.manager import Adapters
@@ -45,7 +46,8 @@ def build_engine(plan: LoadPlan, world: World) -> Engine:
     with device.active():
         free_bytes = least_free_memory(world.tp_group, device)
         layout = plan.cache_layout(free_bytes)
-        recurrent = allocate_cache(plan, layout)
+        elastic = ElasticPool(layout, device) if layout.extra_pages else None
+        recurrent = allocate_cache(plan, layout, elastic)
         capture = _capture(plan, world)
         stats = Stats()
         adapters = Adapters(model, device.kernels)
@@ -59,7 +61,7 @@ def build_engine(plan: LoadPlan, world: World) -> Engine:
             extensions.extend(_speculation(plan, layout, free_bytes, capture, adapters, verified, world))
         followed = verified if options.speculate is not None and overlaps_verification(plan) else None
         runner = runner_class(plan, layout, recurrent, capture, adapters, followed, extensions, world.model)
-        engine = engine_class(plan, layout, recurrent, runner, extensions, stats, world)
+        engine = engine_class(plan, layout, recurrent, elastic, runner, extensions, stats, world)
     if device.asynchronous and device.kernels != "reference" and model.lm_head is not None:
         warm_up(engine)
     return engine

@@ -21,6 +21,7 @@ from modeling.engine.speculation.speculator import Speculator
 from modeling.engine.step import StepPlan
 from modeling.engine.weight_tracker import WeightTracker
 from modeling.errors import ModelingError
+from modeling.loading.elastic_pool import ElasticPool
 from modeling.loading.plan import LoadPlan
 from modeling.lora.adapter import Adapter, build_adapter
 from modeling.lora.manager import MIXED
@@ -53,6 +54,7 @@ class Engine:
         plan: LoadPlan,
         layout: Layout,
         recurrent: Sequence[Tensor],
+        elastic: ElasticPool | None,
         runner: ModelRunner,
         extensions: Sequence[EngineExtension],
         stats: Stats,
@@ -68,7 +70,7 @@ class Engine:
         self.weights_version = 0
         """Rises with each change of the base weights that is noticed."""
         scratch = [tensor for extension in extensions for tensor in extension.scratch]
-        self.memory = Memory(self.device, [*kv_cache(self.model, layout), *scratch])
+        self.memory = Memory(self.device, [*kv_cache(self.model, layout), *scratch], elastic)
         self._recurrent = recurrent
         self._extensions = extensions
         self._speculator = self.extension(Speculator)
@@ -239,6 +241,8 @@ class Engine:
         with self.exclusive():
             self.device.synchronize()
             self._closed = True
+            if self.memory.elastic:
+                self.memory.elastic.resize(0)
             del self.runner, self.scheduler, self.model, self._recurrent, self._in_flight, self._weights
             self.memory, self._extensions, self._speculator = Memory(self.device, ()), (), None
 
@@ -247,7 +251,8 @@ class Engine:
             parts = self._recurrent
             torch._foreach_copy_([part[target] for part in parts], [part[source] for part in parts])
 
-        cache = CacheManager(self.layout, self.context, copy_row)
+        cache = CacheManager(self.layout, self.context, copy_row, self.memory.elastic)
+        cache.return_borrowed()
         return Scheduler(
             cache, self.chunk_tokens, self.prefix_cache, self.stats, self.runner, self._extensions, self._speculator
         )
@@ -332,6 +337,8 @@ class Engine:
             self._consistent = False
             if any(job.unfinished for job in ended):
                 self._abandon(ended)
+            if len(ended) == len(self._jobs):
+                self.scheduler.cache.return_borrowed()
             for job in ended:
                 self._submitted.pop(job, None)
                 for request in job.requests:

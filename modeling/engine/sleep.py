@@ -18,6 +18,7 @@ from modeling.errors import ModelingError
 from modeling.kernels.reference.packed import stored_parts
 from modeling.layers import CausalLM
 from modeling.layers.weights import Buffer
+from modeling.loading.elastic_pool import ElasticPool
 from modeling.loading.targets import Targets
 
 
@@ -47,7 +48,8 @@ def _as_bytes(storage: UntypedStorage) -> Tensor:
 class Memory:
     """What sleep takes from an engine, and whether it is there."""
 
-    def __init__(self, device: Device, scratch: Iterable[Tensor]) -> None:
+    def __init__(self, device: Device, scratch: Iterable[Tensor], elastic: ElasticPool | None = None) -> None:
+        self.elastic, self._pages = elastic, elastic.pages if elastic else 0
         self._device, self._released, self.asleep = device, list[_Released](), False
         self._scratch = list(scratch)
         """Tensors that may hold anything after a flush. Sleep releases them."""
@@ -73,6 +75,8 @@ class Memory:
         """
         self.asleep = True
         self._release(self._scratch)
+        if self.elastic:
+            self.elastic.resize(0)
         if not keep_weights:
             weights = dict(model.named_parameters())
             tables = {name for name, weight in weights.items() if isinstance(weight, Buffer)}
@@ -97,10 +101,13 @@ class Memory:
         try:
             for released in self._released:
                 released.storage.resize_(released.size)
+            if self.elastic:
+                self.elastic.resize(self._pages)
         except torch.OutOfMemoryError as error:
             for released in self._released:
                 released.storage.resize_(0)
             size = sum(released.size for released in self._released)
+            size += self.elastic.page_bytes * self._pages if self.elastic else 0
             raise ModelingError(
                 f"Waking takes {format_bytes(size)}, but {self._device.name} has "
                 f"{format_bytes(self._device.free_memory())} free. The model is still asleep."

@@ -1,14 +1,17 @@
 """Carries out a load plan: allocates and fills the weights, binds kernels and backends, and allocates the KV cache."""
 
+from functools import partial
+
 import torch
 
-from modeling.attention import LayerState
+from modeling.attention import EveryToken, LayerState
 from modeling.attention.hosting import check_storage
 from modeling.attention.layer import Binding, stateful_layers
 from modeling.cache.layout import Layout, format_bytes
 from modeling.errors import ModelingError
 from modeling.layers import CausalLM
 from modeling.layers.dispatch import bind_kernels
+from modeling.loading.elastic_pool import ElasticPool
 from modeling.loading.plan import LoadPlan
 from modeling.loading.weights import allocate, randomise
 
@@ -50,15 +53,18 @@ def _bind(plan: LoadPlan) -> None:
         backend.prepare([specs[index] for index in sorted(specs)], plan.device.torch, plan.dtype)
 
 
-def allocate_cache(plan: LoadPlan, layout: Layout) -> list[torch.Tensor]:
+def allocate_cache(plan: LoadPlan, layout: Layout, elastic: ElasticPool | None = None) -> list[torch.Tensor]:
     """Give every layer its KV cache or other state. Returns the tensors that hold recurrent state."""
     layers = list(stateful_layers(plan.model))
     device = next(plan.model.parameters()).device
     recurrent = []
     for group in plan.resolution.groups:
         for index in group.layers:
-            tensors = {}
+            tensors: dict[str, torch.Tensor] = {}
             for part in group.parts:
+                if elastic and isinstance(part.lifetime, EveryToken):
+                    elastic.add(part, partial(tensors.__setitem__, part.name))
+                    continue
                 what = f"{part.name} of layer {index}, from the pool {group.pool_name!r},"
                 shape = layout.shape(part)
                 tensor = group.pool.allocate(part, shape, part.dtype or layout.dtype, plan.device.torch)

@@ -10,7 +10,9 @@ from functools import cached_property
 import torch
 
 from modeling import registry
+from modeling.attention import EveryToken, OnePer
 from modeling.cache.layout import Layout, plan_layout
+from modeling.cache.pools import Pool
 from modeling.devices import Device
 from modeling.devices.base import fall_back
 from modeling.errors import ModelingError
@@ -28,6 +30,8 @@ from modeling.options.loading import LoadOptions
 from modeling.parallel.parallelize import parallelize
 from modeling.parallel.process_group import ALONE, Ranks
 
+MAX_CACHE_SHARE = 0.92
+"""The largest share of the memory that the weights leave which a KV cache takes by borrowing."""
 MAX_DRAFTER_SHARE = 0.25
 """The largest share of the memory for KV caches that a drafter's takes."""
 _TARGET_ONLY = ("attention_options", "kv_pool", "kv_cache_dtype", "deterministic", "quantize", "expert_parallel")
@@ -62,17 +66,35 @@ class LoadPlan:
         parts, options = self.resolution.parts, self.options
         if self.drafter and isinstance(self.drafter.model, DraftHead):
             parts.append(self.drafter.model.target_state)
-        budget = int(int(free_bytes * options.memory_fraction) * (1 - self._drafter_share))
-        sizes = (self.resolution.page_size, self.context, budget, options.max_cache_tokens, options.memory_fraction)
+        budget = int(int(free_bytes * options.cache_fraction) * (1 - self._drafter_share))
+        sizes = (self.resolution.page_size, self.context, budget, options.max_cache_tokens, options.cache_fraction)
         bidirectional = any(spec.traits.bidirectional for spec in self.model.specs)
         layout = plan_layout(parts, self.dtype, *sizes)
+        if self._may_borrow:
+            most = plan_layout(parts, self.dtype, layout.page_size, self.context, int(free_bytes * MAX_CACHE_SHARE))
+            layout = replace(layout, extra_pages=max(most.pages - layout.pages, 0))
         return replace(layout, depends_on_chunking=self.resolution.approximate, bidirectional=bidirectional)
 
     def drafter_cache_layout(self, free_bytes: int) -> Layout:
         assert self.drafter
         resolution, tokens = self.drafter.resolution, self.options.max_cache_tokens
-        budget = int(int(free_bytes * self.options.memory_fraction) * (1 if tokens else self._drafter_share))
+        budget = int(int(free_bytes * self.options.cache_fraction) * (1 if tokens else self._drafter_share))
         return plan_layout(resolution.parts, self.dtype, resolution.page_size, self.drafter.context, budget, tokens)
+
+    @property
+    def _may_borrow(self) -> bool:
+        """Whether the KV cache may outgrow its default share for a while.
+
+        Ranks and drafters would have to grow alike, and a vision tower takes its memory late. CUDA graphs must know
+        the pool by its address alone, as those of Triton's dense attention do.
+        """
+        options = self.options
+        if options.memory_fraction or options.max_cache_tokens or options.ranks_per_copy > 1:
+            return False
+        paged = [g for g in self.resolution.groups if any(isinstance(p.lifetime, EveryToken | OnePer) for p in g.parts)]
+        by_address = all((g.backend_name, g.spec.kind, type(g.pool)) == ("triton", "dense", Pool) for g in paged)
+        alone = not (self.drafter or self.model.vision)
+        return bool(paged) and by_address and alone and self.device.spare_memory() is not None
 
     @property
     def _drafter_share(self) -> float:

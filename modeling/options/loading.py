@@ -114,7 +114,14 @@ class EngineKeywords(TypedDict, total=False):
     base: Annotated[PathName | None, option(None, "The base of an adapter or a run: a model, or an adapter to merge")]
     max_cache_tokens: Annotated[Count | None, option(None, "The size of the KV cache, within memory_fraction")]
     memory_fraction: Annotated[
-        Float, option(0.5, "The most that the KV cache takes of the memory that the weights leave", gt=0, le=1)
+        Float | None,
+        option(
+            None,
+            "The most that the KV cache takes of the memory that the weights leave. Left out, half; and on an NVIDIA "
+            "GPU nearly all that is free, during a call that is short of it",
+            gt=0,
+            le=1,
+        ),
     ]
     chunk_tokens: Annotated[
         Count | None, option(None, "Chunked prefill: the most tokens in a step. Left out, 1,024 to 16,384")
@@ -192,6 +199,11 @@ class LoadOptions(model_of(PretrainedKeywords)):  # type: ignore[misc]
     def parallel(self) -> dict[str, int]:
         """The options that ask for more than one process."""
         return {name: getattr(self, name) for name in PARALLEL if getattr(self, name) > 1}
+
+    @property
+    def cache_fraction(self) -> float:
+        """The share that the KV cache has at all times."""
+        return self.memory_fraction or 0.5
 
     @property
     def ranks_per_copy(self) -> int:

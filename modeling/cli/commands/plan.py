@@ -114,7 +114,7 @@ def plan(name: str, memory: int | None, options: LoadOptions) -> dict[str, Any]:
         "window_bytes_per_token": unit.bytes(LastTokens) // unit.page_size,
         "state_bytes_per_request": unit.bytes(PerRequest),
         "memory_bytes": memory,
-        "memory_fraction": options.memory_fraction,
+        "memory_fraction": options.cache_fraction,
         "tokens": layout.tokens,
         "groups": [
             {"layers": list(g.layers), "spec": g.spec.describe(), "backend": g.backend_name, "pool": g.pool_name}

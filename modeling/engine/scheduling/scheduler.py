@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import islice
 from typing import Protocol
 
 import numpy as np
@@ -92,6 +93,7 @@ class Scheduler:
     def schedule(self, in_flight: bool) -> StepPlan | None:
         """The next step, or None if there is nothing to do until a commit or a `resume`. It reserves the KV cache."""
         running, may_admit = self.running, True
+        self._borrow_pages()
         while True:
             decode_rows, shared = self._decoding_rows()
             if self.cache.allocate_slots(decode_rows, running.seq_lens[decode_rows]):
@@ -217,6 +219,15 @@ class Scheduler:
         for row in [row for row, request in self.running.requests.items() if request.job in jobs]:
             self._release(row)
         self.waiting = deque(request for request in self.waiting if request.job not in jobs)
+
+    def _borrow_pages(self) -> None:
+        """Not beside a call that gets logits or hidden states, since its results may need that memory."""
+        running, prompt = self.running, len(self.waiting[0].tokens) if self.waiting else 0
+        prefill = max(prompt, self._chunk_tokens) if prompt or self._prefilling else 0
+        if running.requests and self.cache.is_short_of(prefill + 2 * len(running.requests) * self.cache.page_size):
+            jobs = {request.job for request in (*running.requests.values(), *islice(self.waiting, 1))}
+            if not any(job and (job.on_logits or job.on_hidden_states) for job in jobs):
+                self.cache.borrow()
 
     def _keep_accepted(
         self, plan: StepPlan, rows: Array, num_drafts: Array, correct: Array, num_appended: Array

@@ -100,6 +100,7 @@ def _shown_options(options: LoadOptions, version: int) -> Iterator[str]:
     if any(values[name] != defaults[name] for name in values.keys() - {*names, "token"}):
         return
     values["chunk_tokens"], defaults["chunk_tokens"] = values["chunk_tokens"] or CHUNK_TOKENS, CHUNK_TOKENS
+    values["memory_fraction"], defaults["memory_fraction"] = options.cache_fraction, LoadOptions().cache_fraction
     for shown in (values, values | {"memory_fraction": 1}) if options.memory_fraction == 1 else (values,):
         if version == 1:
             yield f"Options({', '.join(f'{name}={shown[name]!r}' for name in names)})"
