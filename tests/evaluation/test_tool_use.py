@@ -69,6 +69,14 @@ def test_each_turn_is_generated_after_the_datas_own_history(lm):
     assert [r.get("exact") for r in modeling.evaluate(lm, asked, turns="all").examples] == [None, True, True]
 
 
+def test_a_call_that_the_answer_spells_out_is_compared_as_text(lm):
+    messages = [QUESTION, {"role": "assistant", "content": hermes({"a": 1})}]
+    found = [evaluate(lm, hermes({"a": number}), messages).metrics["exact_match"] for number in (1, 2)]
+    assert (
+        found == [1, 0] and evaluate(lm, hermes({"a": 2}), messages, extract='"name": "(.*?)"').metrics["exact_match"]
+    )
+
+
 def test_digits_in_a_string_match_where_the_template_writes_no_quotes(tmp_path):
     lm = load(save_chat_model(tmp_path, "glm4moe", **SMALL).folder)
     output = "<tool_call>add<arg_key>zip</arg_key><arg_value>75001</arg_value></tool_call>"

@@ -84,14 +84,20 @@ class Generation(Task):
         return {"prompt": example.shown_prompt, **answer, **means, "samples": samples}
 
     def _match(self, example: Example, sample: Record) -> dict[str, Any]:
-        """An answer with tool calls is matched by those alone. One without is not matched by an output with any."""
+        """An answer with tool calls is matched by those alone. One without is not matched by an output with any.
+
+        Some data spells its calls out in the answer's text. Then, as for `extract`, the output's are text too.
+        """
         if expected := example.tool_calls:
             return tool_match.match(expected, sample["tool_calls"])
         answers, is_whole = (
             example.answers if self.has_answers or example.turn else (),
             sample["finish_reason"] in ("eos", "stop"),
         )
-        match = matching.match(answers, sample["content"], self.options.extract, is_whole)
+        names, extract = [call["name"] for call in sample["tool_calls"]], self.options.extract
+        if names and (extract or any(name in answer and "{" in answer for name in names for answer in answers)):
+            return matching.match(answers, matching.without_reasoning(sample["output"]), extract, is_whole)
+        match = matching.match(answers, sample["content"], extract, is_whole)
         match |= {"tool_abstain": not sample["tool_calls"]} if answers and self._has_calls else {}
         if sample["tool_calls"]:
             match |= {"prediction": tool_match.canonical(sample["tool_calls"])}
