@@ -58,7 +58,9 @@ class Inputs:
         """Raises the row's error, if it has one."""
         if row.error:
             raise row.error
-        reader = window.reader or PromptReader(self.origin, [row], self._format)
+        reader = window.reader
+        if not (reader and reader.fits(row)):
+            reader = PromptReader(self.origin, [row], self._format)
         example = reader.example(row)
         self._notes = reader.notes | self._notes
         return example

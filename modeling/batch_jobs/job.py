@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -71,10 +72,12 @@ def batch(
             stack.callback(gc.unfreeze)
         resumed, shown = file.rows, checks.flag("progress", progress)
         total = expected_rows(data, checked.limit) if shown else None
-        bar = stack.enter_context(tqdm(total=total, initial=resumed, unit="row", smoothing=0.05, disable=not shown))
+        pace = {"smoothing": 0.05, "mininterval": 0.1 if sys.stderr.isatty() else 10}  # A log keeps every update.
+        bar = stack.enter_context(tqdm(total=total, initial=resumed, unit="row", disable=not shown, **pace))
         for results in stack.enter_context(closing(runner.run(job.pieces(windows)))):
             job.finish(results)
             bar.update(job.rows_read - job.unfinished - bar.n)
+        bar.total = bar.n = file.rows
         file.end()
     if inputs.error:
         raise ModelingError(f"{inputs.error} The {file.rows:,} rows before it are in {file.path}.") from inputs.error

@@ -6,12 +6,14 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from filelock import FileLock, Timeout
 from pydantic_core import to_json
 
 from modeling.errors import ModelingError
+from modeling.evaluation.data.cells import json_safe
 from modeling.evaluation.outputs import check_writable
 from modeling.evaluation.store import Store, digest
 from modeling.user_files import user_path
@@ -31,11 +33,22 @@ def _plain(value: Any) -> Any:
     return str(value)
 
 
-def _json(value: Any) -> str:
+_to_json = partial(to_json, inf_nan_mode="null", bytes_mode="base64", fallback=_plain)
+
+
+def _odd_cell(cell: Any) -> str:
+    """Such as half of a surrogate pair, or pandas' missing time, which differs from itself."""
     try:
-        text = to_json(value, inf_nan_mode="null", bytes_mode="base64", fallback=_plain).decode()
-    except ValueError:  # Half of a surrogate pair.
-        text = json.dumps(value, default=_plain, separators=(",", ":"))
+        return _to_json(cell).decode()
+    except (ValueError, TypeError):
+        return json.dumps(json_safe(cell) if cell == cell else None)
+
+
+def _json(columns: Mapping[Any, Any]) -> str:
+    try:
+        text = _to_json(columns).decode()
+    except (ValueError, TypeError):
+        text = "{" + ",".join(f"{json.dumps(str(name))}:{_odd_cell(cell)}" for name, cell in columns.items()) + "}"
     return text if text.isascii() else _LINE_BREAKS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 

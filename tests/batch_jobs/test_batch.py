@@ -68,6 +68,7 @@ LAYOUTS = {
         [say('Up, 2009 {"a"}')],
     ),
     "choices": ({"question": "Q", "choices": ["x", "y"]}, {"template": "{prompt}\n{choices}"}, [say("Q\nA. x\nB. y")]),
+    "a prompt beside messages": ({"q": "Q", "messages": [say("no")]}, {"columns": {"prompt": "q"}}, [say("Q")]),
     "raw": ({"prompt": "Q"}, {"chat": False}, "Q"),
 }
 
@@ -82,6 +83,16 @@ def test_layouts(lm, run, layout):
     assert all(line["data_output" if name == "output" else name] == cell for name, cell in row.items())
 
 
+def test_rows_of_several_forms_and_odd_cells(lm, run):
+    import pandas
+
+    odd = {"nan": float("nan"), "time": pandas.NaT, "half": "\ud83d", "line": "a\u2028b", (1, 2): b"hi"}
+    rows = [{"prompt": "Q", **odd}, {"messages": [say("Q")]}, [say("Q")], {"messages": None, "prompt": "Q"}]
+    found = run(lm, rows, **SHORT)
+    assert [line["output"] for line in found] == [lm.chat([say("Q")], **SHORT).text] * 4
+    assert list(found[0].values())[1:6] == [None, None, "\ud83d", "a\u2028b", "aGk="]
+
+
 def test_files_of_each_kind(lm, run, tmp_path):
     import pandas
 
@@ -92,6 +103,8 @@ def test_files_of_each_kind(lm, run, tmp_path):
     expected = run(lm, frame, **SHORT)
     for name in ("a.csv", "a.jsonl.gz", "a.parquet"):
         assert run(lm, tmp_path / name, **SHORT) == expected
+    (tmp_path / "a.jsonl").write_text("".join(f"{json.dumps(row)},\n" for row in frame.to_dict("records")))
+    assert run(lm, tmp_path / "a.jsonl", **SHORT) == expected
     (tmp_path / "a.txt").write_text("é, one\n\ntwo\n")
     assert [line["output"] for line in run(lm, tmp_path / "a.txt", **SHORT)] == [line["output"] for line in expected]
 

@@ -1,5 +1,7 @@
 """What tensor-parallel ranks must agree on, beyond a forward pass."""
 
+import asyncio
+
 import pytest
 import torch
 from transformers import StoppingCriteria
@@ -61,6 +63,22 @@ def test_unseeded_sampling_follows_the_first_rank(llama, two):
     expected = sample(0, llama.folder)
     assert expected != sample(1, llama.folder)
     assert two(sample, llama.folder, **TWO) == [expected, expected]
+
+
+def gather_async_calls(rank, folder, **options):
+    async def staggered(seed):
+        await asyncio.sleep(0.05 * seed * (1 + rank))
+        return await lm.acomplete([f"Text {seed}"], max_new_tokens=30, ignore_eos=True)
+
+    async def main():
+        return await asyncio.gather(*map(staggered, range(3)))
+
+    with load(folder, **options) as lm:
+        return [out.token_ids for (out,) in asyncio.run(main())]
+
+
+def test_async_calls_that_arrive_at_other_times_on_each_rank(llama, two):
+    assert two(gather_async_calls, llama.folder, **TWO) == [gather_async_calls(0, llama.folder)] * 2
 
 
 def stop_by_own_clock(rank, folder):

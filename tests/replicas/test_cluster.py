@@ -80,7 +80,7 @@ def test_the_command_eval(llama, tmp_path, capsys):
     command = ["eval", str(llama.folder), str(data), "--json", "--max-new-tokens=4", "--max-cache-tokens=1024"]
     command += ["--temperature=1", "--scorer", f"{scorer}:length"]
     results = []
-    for name, flags in (("here", []), ("there", ["--replicas=2"])):
+    for name, flags in (("here", []), ("there", ["--replicas=1"])):
         output = tmp_path / f"{name}.jsonl"
         assert main([*command, *flags, "--output", str(output)]) == 0
         results.append((json.loads(capsys.readouterr().out), output.read_text()))

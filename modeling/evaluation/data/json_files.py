@@ -42,6 +42,8 @@ def json_rows(origin: str, pieces: Iterator[str]) -> Iterator[tuple[str, Any]]:
             return
         yield first
         while scanner.peek():
+            if scanner.skip(","):  # As in rows that were cut out of a list.
+                continue
             yield scanner.value_or_error()
 
 

@@ -66,8 +66,11 @@ class PromptReader(_Reader):
         for key in sorted({*chosen, *form.fields} - {"prompt"} - set(present)):
             raise ModelingError(f"{origin}: {unknown('column', key, present)}")
         answer = named.pop("answer", None) or [key for key in present if key in COMPLETIONS and key not in chosen]
-        wanted = (_INPUT_KEYS | chosen) - set(answer)
-        found = {part: [key for key in present if key in _USUAL_KEYS[part]] for part in ("text", "prompt", "messages")}
+        filled = {key for row in rows for key in _USUAL_KEYS["messages"] if not is_empty(row.cells.get(key))}
+        passed_over = {*answer, *(key for key in _USUAL_KEYS["messages"] if "prompt" in named or key not in filled)}
+        wanted = _INPUT_KEYS - passed_over | chosen - set(answer)
+        usable = [key for key in present if key in wanted]
+        found = {part: [key for key in usable if key in _USUAL_KEYS[part]] for part in ("text", "prompt", "messages")}
         if not named.keys() & {"prompt", "messages"}:
             self._check_one_input(origin, present, found, task)
         narrowed = [Row(r.place, {k: v for k, v in r.cells.items() if k in wanted}, {}, r.flat, r.folder) for r in rows]
@@ -85,6 +88,11 @@ class PromptReader(_Reader):
         if unused_columns([key for key in present if key not in form.fields], self.parts):
             read = ", ".join(dict.fromkeys([*(key for keys in self.parts.values() for key in keys), *form.fields]))
             self.notes["read"] = f"{origin}: the model is given {read}. --column and --template choose other columns."
+
+    def fits(self, row: Row) -> bool:
+        """Data may mix conversations and plain prompts."""
+        has_prompt = not row.cells.keys().isdisjoint(_USUAL_KEYS["prompt"]) and "messages" not in self._format.named
+        return not (self.parts["messages"] and has_prompt and self._cell(row, "messages") is None)
 
     def example(self, row: Row) -> Example:
         options, cell = self._options, self._only_column and row.cells.get(self._only_column)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from modeling.errors import ModelingError, unknown
 from modeling.evaluation.data.columns import column_key
+from modeling.evaluation.data.conversations import are_turns
 from modeling.evaluation.data.delimited import HEADER_WITHIN, find_header, read_table
 from modeling.evaluation.data.hf_datasets import (
     ARROW_FILES,
@@ -51,6 +52,8 @@ def make_row(origin: str, idx: str, value: Any) -> Row:
     if isinstance(value, ModelingError):
         return Row(idx, {}, {}, error=value)
     if not isinstance(value, Mapping):
+        if are_turns(value):
+            return Row(idx, {"messages": value}, {"messages": value})
         problem = f"an example must be an object or a text, not {value!r:.60}"
         return Row(idx, {}, {}, error=ModelingError(f"{origin}, {idx}: {problem}."))
     cells = {column_key(name): cell.tolist() if hasattr(cell, "tolist") else cell for name, cell in value.items()}
