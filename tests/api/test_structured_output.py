@@ -203,3 +203,10 @@ def test_the_extra_is_named_when_it_is_missing(llama, monkeypatch):
     monkeypatch.setitem(sys.modules, "llguidance", None)
     with pytest.raises(ModelingError, match="extra `structured`"):
         load(llama.folder).complete(["Hi"], regex="a")
+
+
+def test_a_schema_that_is_changed_between_calls_is_compiled_anew(llama):
+    lm, schema = load(llama.folder), {"enum": ["a"]}
+    assert [lm.complete(["Hi"], json_schema=schema)[0].text for _ in range(2)] == ['"a"'] * 2
+    schema["enum"] = ["b"]
+    assert lm.complete(["Hi"], json_schema=schema)[0].text == '"b"'

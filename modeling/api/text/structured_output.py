@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from modeling.api.text import json_schema
 from modeling.api.text.grammar_mask import CompiledGrammar, GrammarMask, Preamble
@@ -23,6 +24,8 @@ _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separa
 """With free whitespace a model can fill its whole output with it. A schema's "x-guidance" overrides this."""
 _ANY_TOKENS = '\n%llguidance {"no_forcing": true}'
 """Without this, text that the grammar dictates could be spelled only by the tokens that the tokenizer would choose."""
+_MAX_RECENT = 8
+_RECENT: WeakKeyDictionary[Any, dict[Any, CompiledGrammar]] = WeakKeyDictionary()
 
 
 def constraints(
@@ -44,7 +47,7 @@ def constraints(
             if options.get("ignore_eos"):
                 raise ModelingError(f"{name} ends the output with an EOS, so it cannot go with ignore_eos=True.")
             if (key := (encoder, name, id(value))) not in compiled:
-                compiled[key] = _compile(name, value, encoder, ends[encoder])
+                compiled[key] = _compile_or_recall(name, value, encoder, ends[encoder])
             factories[-1] = partial(GrammarMask, compiled[key], Preamble.after(encoder.tokenizer, prompt))
     return factories
 
@@ -114,6 +117,20 @@ def _as_lark(grammar: str) -> str:
         return grammar
     (inner,) = json.loads(grammar)["grammars"]
     return inner.get("lark_grammar") or f"start: %json {json.dumps(inner['json_schema'])}"
+
+
+def _compile_or_recall(name: str, value: Any, encoder: PromptEncoder, ends: Sequence[int]) -> CompiledGrammar:
+    """A schema takes milliseconds to compile, and a batch job or many async calls bring the same one each time."""
+    tokenizer = encoder.need_tokenizer(name)
+    try:
+        key = (name, value if isinstance(value, type) else json.dumps(value), len(tokenizer), encoder.vocabulary, *ends)
+    except (TypeError, ValueError, RecursionError):
+        return _compile(name, value, encoder, ends)
+    recent = _RECENT.get(tokenizer, {})
+    if (grammar := recent.get(key)) is None:
+        grammar = _compile(name, value, encoder, ends)
+        _RECENT[tokenizer] = dict([*recent.items(), (key, grammar)][-_MAX_RECENT:])
+    return grammar
 
 
 def _compile(name: str, value: Any, encoder: PromptEncoder, ends: Sequence[int]) -> CompiledGrammar:

@@ -4,7 +4,7 @@ import argparse
 
 from modeling import batch
 from modeling.cli.flags import add_flags, add_load_flags, given_flags, load_options
-from modeling.cli.printing import print_json, print_notes
+from modeling.cli.printing import only_results_on_stdout, print_json, print_notes
 from modeling.errors import printable
 from modeling.options.batch import BatchKeywords
 from modeling.options.replicas import ReplicaKeywords
@@ -22,7 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     options = given_flags(arguments, BatchKeywords) | given_flags(arguments, ReplicaKeywords) | load_options(arguments)
-    result = batch(arguments.model, arguments.data, arguments.output, progress=True, **options)
+    with only_results_on_stdout(arguments):
+        result = batch(arguments.model, arguments.data, arguments.output, progress=True, **options)
     print_notes(result.notes)
     if arguments.json:
         print_json(vars(result) | {"output": str(result.output)})

@@ -6,6 +6,7 @@ from modeling import compare
 from modeling.cli import values
 from modeling.cli.comparing import add_comparison_flags, conclude, data_and_options
 from modeling.cli.flags import add_evaluation_flags, add_load_flags
+from modeling.cli.printing import only_results_on_stdout
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,4 +24,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     data, options = data_and_options(arguments)
-    return conclude(arguments, compare(arguments.models, data, **options))
+    with only_results_on_stdout(arguments):
+        result = compare(arguments.models, data, **options)
+    return conclude(arguments, result)

@@ -14,7 +14,7 @@ from modeling.cli.flags import (
     is_main_rank,
     load_options,
 )
-from modeling.cli.printing import print_json, print_notes
+from modeling.cli.printing import only_results_on_stdout, print_json, print_notes
 from modeling.errors import printable
 from modeling.evaluation.evaluate import Evaluation, evaluate_task, opened_model
 from modeling.evaluation.metrics.metric import metric_named
@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
     task = read_task(arguments.data, evaluation_options(arguments), options.hub)
     print_notes(early_notes := task.notes)
     try:
-        with opened_model(arguments.model, options, replicas) as model:
+        with only_results_on_stdout(arguments), opened_model(arguments.model, options, replicas) as model:
             task, result = evaluate_task(model, task, file, is_stored, "evaluating")
     except ScorerError as error:
         if not is_main_rank(arguments):

@@ -5,6 +5,7 @@ import argparse
 from modeling import sweep
 from modeling.cli.comparing import add_comparison_flags, conclude, data_and_options
 from modeling.cli.flags import add_evaluation_flags, add_flags, add_load_flags, given_flags
+from modeling.cli.printing import only_results_on_stdout
 from modeling.options.evaluation import RunKeywords
 
 
@@ -18,4 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     data, options = data_and_options(arguments)
-    return conclude(arguments, sweep(arguments.run_folder, data, **options, **given_flags(arguments, RunKeywords)))
+    with only_results_on_stdout(arguments):
+        result = sweep(arguments.run_folder, data, **options, **given_flags(arguments, RunKeywords))
+    return conclude(arguments, result)
