@@ -122,7 +122,7 @@ def test_async_calls_join_the_steps_of_a_thread(llama):
     lm = load(llama.folder)
 
     async def main():
-        thread = asyncio.create_task(asyncio.to_thread(lm.complete, [[6]], max_new_tokens=300, ignore_eos=True))
+        thread = asyncio.create_task(asyncio.to_thread(lm.complete, [[6]], max_new_tokens=600, ignore_eos=True))
         await until(lambda: lm.stats.steps)
         (short,) = await lm.acomplete([[5]], **FIXED)
         assert not thread.done()
@@ -130,7 +130,7 @@ def test_async_calls_join_the_steps_of_a_thread(llama):
 
     short, (long,) = asyncio.run(main())
     assert (short.token_ids, long.token_ids[:12]) == (llama.greedy([5], 12), llama.greedy([6], 12))
-    assert lm.stats.steps == 300
+    assert lm.stats.steps == 600
 
 
 def test_a_fault_in_a_step_fails_one_call_and_closing_fails_all(llama):

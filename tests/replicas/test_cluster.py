@@ -14,6 +14,7 @@ from tests.support.adapters import save_adapter
 from tests.support.batch_jobs import SAMPLING, undisturbed, write_rows
 
 pytestmark = pytest.mark.slow
+NODE = {"num_cpus": 1, "num_gpus": 1}
 SMALL = {"max_cache_tokens": 1024}
 
 
@@ -22,27 +23,31 @@ def cluster(private_ray):
     from ray.cluster_utils import Cluster
 
     with loopback_only(), pytest.MonkeyPatch.context() as patch:
-        node = {"num_cpus": 1, "num_gpus": 1}
-        nodes = Cluster(initialize_head=True, head_node_args={**node, "include_dashboard": False})
+        nodes = Cluster(initialize_head=True, head_node_args={**NODE, "include_dashboard": False})
         try:
-            nodes.add_node(**node)
+            nodes.add_node(**NODE)
             patch.setenv("RAY_ADDRESS", nodes.address)
             yield nodes
         finally:
             nodes.shutdown()
 
 
-def test_each_replica_has_a_node_and_what_cannot_be_is_refused():
+def test_each_replica_has_a_node_and_the_work_outlives_one(cluster):
     import ray
 
-    def place(*_):
-        return ray.get_runtime_context().get_node_id(), len(ray.get_gpu_ids())
+    def place(_, number):
+        return number, ray.get_runtime_context().get_node_id(), len(ray.get_gpu_ids())
 
     with Replicas(2, LoadOptions(), dict) as replicas:
         places = set()
         while len(places) < 2:
-            places |= set(replicas.map(place, range(4)))
+            places |= {found[1:] for found in replicas.map(place, range(4))}
         assert {node["NodeID"]: 1 for node in ray.nodes()} == dict(places)
+        first = next(results := replicas.map(place, range(20), in_flight=2))
+        cluster.remove_node(*cluster.worker_nodes, allow_graceful=True)
+        with pytest.warns(UserWarning, match="A replica has died"):
+            assert sorted(number for number, *_ in (first, *results)) == list(range(20))
+    cluster.add_node(**NODE)
     with pytest.raises(ModelingError, match="3 replicas need a GPU each, and Ray has 2"):
         Replicas(3, LoadOptions(), dict).__enter__()
     assert not ray.is_initialized()
