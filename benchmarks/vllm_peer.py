@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from benchmarks.shapes import MODELS
@@ -37,7 +38,7 @@ def rates(model: str, workloads: Sequence[str]) -> dict[str, float]:
     return json.loads(run.stdout.rpartition(_RESULT)[2].splitlines()[0])
 
 
-def load(model: str, folder: str, **more: Any) -> Any:
+def load(model: str, folder: Path, **more: Any) -> Any:
     from transformers import AutoConfig
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     from vllm import LLM
@@ -46,7 +47,7 @@ def load(model: str, folder: str, **more: Any) -> Any:
     architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[shape["model_type"]]]
     AutoConfig.for_model(**shape, architectures=architectures).save_pretrained(folder)
     settings = {_VLLM_OPTIONS[name]: value for name, value in options.items()} | more
-    return LLM(folder, load_format="dummy", skip_tokenizer_init=True, max_model_len=4096, **settings)
+    return LLM(str(folder), load_format="dummy", skip_tokenizer_init=True, max_model_len=4096, **settings)
 
 
 def _rate(llm: Any, workload: Workload) -> float:
@@ -61,9 +62,8 @@ def _rate(llm: Any, workload: Workload) -> float:
 
 
 def main(model: str, *workloads: str) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        llm = load(model, folder)
-        found = {name: max(_rate(llm, WORKLOADS[name]) for _ in range(2)) for name in workloads}
+    llm = load(model, Path(tempfile.gettempdir(), f"vllm-peer-{os.getuid()}", model))  # Its compile cache goes by path.
+    found = {name: max(_rate(llm, WORKLOADS[name]) for _ in range(2)) for name in workloads}
     print(f"{_RESULT}{json.dumps(found)}", flush=True)
 
 
