@@ -8,7 +8,6 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -38,12 +37,13 @@ def rates(model: str, workloads: Sequence[str]) -> dict[str, float]:
     return json.loads(run.stdout.rpartition(_RESULT)[2].splitlines()[0])
 
 
-def load(model: str, folder: Path, **more: Any) -> Any:
+def load(model: str, **more: Any) -> Any:
     from transformers import AutoConfig
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     from vllm import LLM
 
     shape, options = MODELS[model]
+    folder = Path.home() / ".cache" / "modeling-benchmarks" / model  # vLLM finds its compiled model by this path.
     architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[shape["model_type"]]]
     AutoConfig.for_model(**shape, architectures=architectures).save_pretrained(folder)
     settings = {_VLLM_OPTIONS[name]: value for name, value in options.items()} | more
@@ -62,7 +62,7 @@ def _rate(llm: Any, workload: Workload) -> float:
 
 
 def main(model: str, *workloads: str) -> None:
-    llm = load(model, Path(tempfile.gettempdir(), f"vllm-peer-{os.getuid()}", model))  # Its compile cache goes by path.
+    llm = load(model)
     found = {name: max(_rate(llm, WORKLOADS[name]) for _ in range(2)) for name in workloads}
     print(f"{_RESULT}{json.dumps(found)}", flush=True)
 
