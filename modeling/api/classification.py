@@ -1,6 +1,6 @@
 """Reward models and classifiers: a logit for each label, from one token's final hidden state."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +34,12 @@ def adapter_classifier(engine: Engine, slot: int) -> Tensor | None:
     """The weight of the classification head that the adapter in `slot` brings, if it brings one."""
     adapter = engine.runner.adapters.loaded.get(slot)
     return adapter.tensors.classifier if adapter else None
+
+
+def refuse_classifiers(engine: Engine, encoders: Iterable[PromptEncoder]) -> None:
+    """For requests that need the logits of tokens."""
+    if any(adapter_classifier(engine, encoder.adapter) is not None for encoder in set(encoders)):
+        raise ModelingError("This adapter has a classification head, so it can only classify or embed.")
 
 
 class _Head(NamedTuple):

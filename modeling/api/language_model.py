@@ -16,7 +16,7 @@ from modeling.api import calls, completion, scoring
 from modeling.api.adapters import ACTIVE, AdapterChoice, NamedAdapters
 from modeling.api.async_calls import AsyncCalls, AsyncStream
 from modeling.api.calls import Call
-from modeling.api.classification import adapter_classifier, classify
+from modeling.api.classification import classify, refuse_classifiers
 from modeling.api.completion import Completion
 from modeling.api.embedding import chosen_prompt, embed
 from modeling.api.hf.forward import forward
@@ -529,8 +529,7 @@ class LanguageModel(ModuleMethods):
     def _encoders(self, adapter: AdapterChoice, count: int) -> list[PromptEncoder]:
         """The prompt encoders of `count` requests that need the logits of tokens."""
         encoders = self._adapters.each(adapter, count)
-        if any(adapter_classifier(self._engine, encoder.adapter) is not None for encoder in set(encoders)):
-            raise ModelingError("This adapter has a classification head, so it can only classify or embed.")
+        refuse_classifiers(self._engine, encoders)
         return encoders
 
     def _unpad(self, input_ids: Any, attention_mask: Any, adapter: AdapterChoice, images: Mapping[str, Any]) -> Padded:

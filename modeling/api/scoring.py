@@ -1,8 +1,10 @@
 """Log-probabilities of given tokens, with each distinct prefix computed once."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -118,8 +120,8 @@ def score(engine: Engine, sequences: Sequence[Scored], images: Mapping[int, Imag
         yield Job([])  # Other ranks may need this one's experts.
         return []
     logprobs, greedy = yield from token_logprobs(engine, sequences, images)
-    cuts = cumsum_from_zero(np.array([len(tokens) - start for tokens, start, _ in sequences]))[1:-1]
+    cuts = cumsum_from_zero(np.array([len(tokens) - start for tokens, start, _ in sequences])).tolist()
+    values, hits = logprobs.tolist(), greedy.tolist()
     return [
-        Score(float(values.sum(dtype=np.float64)), values.tolist(), bool(hits.all()))
-        for values, hits in zip(np.split(logprobs, cuts), np.split(greedy, cuts), strict=True)
+        Score(math.fsum(values[start:end]), values[start:end], all(hits[start:end])) for start, end in pairwise(cuts)
     ]

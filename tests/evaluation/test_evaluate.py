@@ -10,6 +10,7 @@ import torch
 
 import modeling
 from modeling.cli import main
+from modeling.evaluation.tasks import encoding
 from tests.support.adapters import save_adapter
 from tests.support.setups import load
 
@@ -116,14 +117,14 @@ def test_another_thread_cannot_change_the_model_under_an_evaluation(llama, tmp_p
         }[change]
     )
 
-    def score(*arguments, real=lm.score, **options):
+    def score(*arguments, real=encoding.run, **options):
         scores = real(*arguments, **options)
         if not thread.ident:
             thread.start()
             thread.join(0.1)
         return scores
 
-    monkeypatch.setattr(lm, "score", score)
+    monkeypatch.setattr(encoding, "run", score)
     assert modeling.evaluate(lm, texts).metrics == pytest.approx(expected.metrics, rel=1e-5)
     thread.join()
     assert lm.tokenizer is None or modeling.evaluate(lm, texts).metrics != pytest.approx(expected.metrics, rel=1e-3)
@@ -133,8 +134,8 @@ def test_a_direct_write_to_the_weights_under_an_evaluation_is_an_error(llama, mo
     lm = load(llama.folder)
     lm.model.norm.weight.mul_(2)
     modeling.evaluate(lm, ["before"])
-    real = lm.score
-    monkeypatch.setattr(lm, "score", lambda *a, **k: (real(*a, **k), lm.model.norm.weight.mul_(2))[0])
+    real = encoding.run
+    monkeypatch.setattr(encoding, "run", lambda *a, **k: (real(*a, **k), lm.model.norm.weight.mul_(2))[0])
     with pytest.raises(modeling.ModelingError, match="changed during the evaluation"):
         modeling.evaluate(lm, ["text"] * 40)
 

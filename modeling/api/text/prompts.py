@@ -4,7 +4,6 @@ import array
 import re
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -33,16 +32,7 @@ from modeling.engine.multimodal.encoder import ImageEncoder, usable
 from modeling.engine.multimodal.prompt import Image, token_ids
 from modeling.errors import ModelingError
 
-
-@dataclass(frozen=True)
-class KeyedPrompt:
-    """Token ids in which a negative key stands for each image's content. Only the package makes one."""
-
-    tokens: Array
-    images: Mapping[int, Image]
-
-
-Prompt: TypeAlias = str | Sequence[int] | Array | torch.Tensor | KeyedPrompt
+Prompt: TypeAlias = str | Sequence[int] | Array | torch.Tensor
 _BATCH = 256
 _PIECE = 1 << 16
 """Characters. A longer prompt is measured piece by piece, as tokenising takes over 100 bytes a character."""
@@ -176,9 +166,6 @@ class PromptEncoder:
         return ids[: len(ids) - self.appended] if isinstance(prompt, str) else ids
 
     def ids(self, values: Any, what: str) -> Array:
-        if isinstance(values, KeyedPrompt):
-            self.images |= {key: values.images[key] for key in np.unique(values.tokens[values.tokens < 0]).tolist()}
-            return values.tokens
         if is_messages(values):
             raise ModelingError(f"{what} is a list of messages. Those go to chat or stream.")
         return checked_ids(values, self.vocabulary, what, or_text=True)
@@ -307,10 +294,6 @@ class PromptEncoder:
         checked_ids(np.where(ids == images[0].token_id, 0, ids), self.vocabulary, what)
         self.images |= {image.key: image for image in images}
         return with_keys(ids, images, what)
-
-    def sealed(self, tokens: Array) -> Prompt:
-        """Encoded `tokens` with their images, as a prompt for another call."""
-        return KeyedPrompt(tokens, self.images) if self.images else tokens
 
     def token_ids(self, tokens: Array) -> Array:
         """Encoded `tokens` with placeholder tokens in place of image keys, as the tokenizer knows them."""

@@ -11,6 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from modeling.api import scoring
+from modeling.api.calls import run
+from modeling.api.classification import refuse_classifiers
 from modeling.api.language_model import LanguageModel, LockedModel, internals
 from modeling.api.perplexity import checked_windows, windows
 from modeling.api.scoring import Scored
@@ -72,6 +75,7 @@ class Encoder:
         self.tokenizer = locked.prompts.need_tokenizer("Evaluation")
         self.task, self._check_cache = task, locked.check_cache
         self.notes: dict[str, None] = {}
+        refuse_classifiers(self.engine, [self.prompts])
         if with_image := task.has_images and next(filter(images_of, chain(task.examples, task.shots)), None):
             with self.naming(with_image):
                 usable(self.prompts.image_encoder, WHAT)
@@ -110,8 +114,9 @@ class Encoder:
 
     def score(self, spans: Sequence[Span]) -> Iterator[float]:
         """The log-probability of each span."""
-        pairs = [(self.prompts.sealed(span.context), self.prompts.sealed(span.continuation)) for span in spans]
-        for span, score in zip(spans, self.lm.score(pairs, adapter=self.adapter), strict=True):
+        sequences = [Scored(np.concatenate(span[:2]), len(span.context), self.prompts.adapter) for span in spans]
+        scores = run(self.engine, scoring.score(self.engine, sequences, self.prompts.images))
+        for span, score in zip(spans, scores, strict=True):
             yield float(np.array(score.token_logprobs)[span.mask].sum())
 
     def prompt(self, example: Example, new_tokens: int) -> Array:
