@@ -4,7 +4,7 @@ import os
 from collections.abc import Generator, Mapping, Sized
 from contextlib import closing
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from modeling.errors import ModelingError
@@ -32,15 +32,17 @@ class Inputs:
 
     def __init__(self, data: Data, options: Any, hub: Mapping[str, Any]) -> None:
         self._format, self._file_notes, self._notes = PromptFormat(options), list[str](), dict[str, str]()
-        selection = Selection(options.split, options.subset, (), options.limit, hub)
+        selection = Selection(options.split, options.subset, (), options.limit, hub, keeps_bad_lines=True)
         self.origin, self._stream = read_rows(data, self._format.is_column, selection, self._file_notes)
         self._rows = islice(self._stream, options.limit)
-        self.error: ModelingError | None = None
+        self.error: Exception | None = None
         """What ended the reading early. The rows before it are still given."""
         first = self._next_rows()
         if not (readable := [row for row in first if not row.error]):
             raise (first[0].error if first else self.error) or ModelingError(f"{self.origin} holds no rows.")
-        self._first = Window(0, first, PromptReader(self.origin, readable, self._format))
+        self._first = Window(0, first, reader := PromptReader(self.origin, readable, self._format))
+        if all(row.clash(chain(*reader.parts.values())) for row in readable):
+            reader.check_names(readable[0])
 
     @property
     def notes(self) -> list[str]:
@@ -55,13 +57,17 @@ class Inputs:
                 window = Window(window.start + len(window.rows), rows, self._reader(rows))
 
     def example(self, window: Window, row: Row) -> Example:
-        """Raises the row's error, if it has one."""
-        if row.error:
-            raise row.error
-        reader = window.reader
-        if not (reader and reader.fits(row)):
-            reader = PromptReader(self.origin, [row], self._format)
-        example = reader.example(row)
+        """Raises the row's error, if it has one. That names the row's place only if it has no columns to show."""
+        try:
+            if row.error:
+                raise row.error
+            reader = window.reader
+            if not (reader and reader.fits(row)):
+                reader = PromptReader(self.origin, [row], self._format)
+            example = reader.example(row)
+        except ModelingError as error:
+            problem = str(error).removeprefix(f"{self.origin}, ").removeprefix(f"{self.origin}: ")
+            raise ModelingError(problem.removeprefix(f"{row.place}: ") if row.written else problem) from error
         self._notes = reader.notes | self._notes
         return example
 
@@ -69,7 +75,7 @@ class Inputs:
         rows: list[Row] = []
         try:
             rows += islice(self._rows, WINDOW)
-        except ModelingError as error:
+        except Exception as error:  # A user's iterator may raise anything.
             self.error = error
         return rows
 

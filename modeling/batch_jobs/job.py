@@ -80,7 +80,11 @@ def batch(
         bar.total = bar.n = file.rows
         file.end()
     if inputs.error:
-        raise ModelingError(f"{inputs.error} The {file.rows:,} rows before it are in {file.path}.") from inputs.error
+        kept = f"The {file.rows:,} rows before it are in {file.path}."
+        if isinstance(inputs.error, ModelingError):
+            raise ModelingError(f"{inputs.error} {kept}") from inputs.error
+        inputs.error.add_note(kept)
+        raise inputs.error
     return BatchResult(file.path, file.rows, file.errors, resumed + job.stored, job.notes())
 
 
@@ -144,7 +148,7 @@ class _Job:
                         try:
                             piece.append((index, self._inputs.example(window, row)))
                         except ModelingError as error:
-                            errors[index] = {"error": str(error).removeprefix(f"{self._inputs.origin}, ")}
+                            errors[index] = {"error": str(error)}
                 self.rows_read = rows[-1][0] + 1
                 self.finish(errors)
                 yield piece
@@ -159,7 +163,7 @@ class _Job:
         if file.cut_off:
             notes.append(f"{file.cut_off:,} of {file.rows:,} rows were cut off by max_new_tokens or the context's end.")
         if file.errors:
-            notes.append(f"{file.errors:,} of {file.rows:,} rows have an error. The first is on {file.first_error}")
+            notes.append(f"{file.errors:,} of {file.rows:,} rows have an error. The first is {file.first_error}")
         return notes
 
     def _line_start(self, columns: Mapping[str, Any]) -> str:

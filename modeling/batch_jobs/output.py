@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import count, takewhile
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -52,7 +53,7 @@ def _json(columns: Mapping[Any, Any]) -> str:
     return text if text.isascii() else _LINE_BREAKS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
-def making_room(columns: Mapping[Any, Any], reserved: Collection[str]) -> dict[Any, Any]:
+def rename_reserved(columns: Mapping[Any, Any], reserved: Collection[str]) -> dict[Any, Any]:
     """`columns`, with `data_` before each name that the result may need."""
 
     def free(name: str) -> str:
@@ -65,7 +66,7 @@ def making_room(columns: Mapping[Any, Any], reserved: Collection[str]) -> dict[A
 
 def line_start(columns: Mapping[Any, Any], reserved: Collection[str]) -> str:
     """A line up to its result."""
-    return _json(making_room(columns, reserved))[:-1] + "," * bool(columns)
+    return _json(rename_reserved(columns, reserved))[:-1] + "," * bool(columns)
 
 
 def line_end(result: Mapping[str, Any]) -> str:
@@ -89,8 +90,10 @@ class OutputFile:
         self.first_error = ""
         self._settings = {name: digest(value) for name, value in settings.items()}
         self._run = ""
-        self._checked = self._waiting = 0
-        """The rows that were compared with what is stored, and how many of those wait in the store."""
+        self._rows_read = 0
+        """A stored line counts only once its row has been read, since the data may have changed."""
+        self._num_stored = 0
+        """The lines of those rows that wait in the store."""
 
     @contextmanager
     def opened(self) -> Iterator[None]:
@@ -116,23 +119,25 @@ class OutputFile:
 
     def skip(self, origin: str, place: str, start: str) -> bool:
         """Whether an earlier run wrote the next row, whose line begins with `start`."""
-        if not self._resuming or not (line := self._earlier.readline()).endswith(b"\n"):
-            self._resuming = False
+        if not (line := self._earlier_line()):
             return False
         text = line.decode(errors="replace")
         if not text.startswith((f'{start}"output":', f'{start}"error":')):
-            raise self._refusal(f"holds the results of other data: its line {self.rows + 1:,} is not {origin}, {place}")
+            raise ModelingError(
+                f"{self.path} was changed, or holds the results of other data: its line {self.rows + 1:,} is not "
+                f"{origin}, {place}. Name another output, or cut it before that line to go on from there."
+            )
         self._size += len(line)
         self._count(text[len(start) :])
         return True
 
     def begin(self, model_key: str) -> None:
         """Call it after the last `skip`. Nothing was changed until now."""
-        if self._resuming and self._earlier.readline().endswith(b"\n"):
+        if self._earlier_line():
             raise self._refusal(f"holds more rows than the {self.rows:,} of this job")
         self._settings["model"] = model_key
         self._compare(["model"])
-        self._run, self._checked = digest(sorted(self._settings.items())), self.rows
+        self._run, self._rows_read = digest(sorted(self._settings.items())), self.rows
         self._file.truncate(self._size)
         self._store.remember(_TOPIC, {"settings": self._settings})
         self._check_store()
@@ -142,30 +147,18 @@ class OutputFile:
         stored = self._stored(range(first, first + len(starts)))
         valid = {index for index, (start, _) in stored.items() if start == starts[index - first]}
         self._discard(stored.keys() - valid)
-        self._checked, self._waiting = first + len(starts), self._waiting + len(valid)
-        if valid:
-            self.add({})
+        self._rows_read, self._num_stored = first + len(starts), self._num_stored + len(valid)
+        self._write_stored()
         return valid
 
     def add(self, lines: dict[int, tuple[str, str]]) -> None:
         """Take the start and end of finished lines, by row. They are safe from a kill when this returns."""
-        while True:
-            may_be_stored = self._waiting and (self.rows in lines or not lines)
-            stored = self._stored(range(self.rows, min(self.rows + _READ_BACK, self._checked))) if may_be_stored else {}
-            first, ready = self.rows, list[tuple[str, str]]()
-            while line := lines.pop(first + len(ready), None) or stored.get(first + len(ready)):
-                ready.append(line)
-            if ready:
-                self._write(ready)
-                self._discard(written := [index for index in stored if index < self.rows])
-                self._waiting -= len(written)
-            if lines:
-                self._store.put((self._run, _key(index), {"line": line}) for index, line in lines.items())
-                self._waiting += len(lines)
-            self._check_store()
-            if not (ready and self._waiting):
-                return
-            lines = {}
+        self._write(self._pop_next(lines))
+        if lines:
+            self._store.put((self._run, _key(index), {"line": line}) for index, line in lines.items())
+            self._num_stored += len(lines)
+        self._write_stored()
+        self._check_store()
 
     def end(self) -> None:
         try:
@@ -173,10 +166,28 @@ class OutputFile:
         except OSError as error:
             raise self._unwritable(error.strerror) from error
 
+    def _earlier_line(self) -> bytes:
+        """The file's next line, up to the first that a kill has cut short or a power cut has filled with zeros."""
+        line = self._earlier.readline() if self._resuming else b""
+        self._resuming = line.endswith(b"\n") and b"\0" not in line
+        return line if self._resuming else b""
+
     def _compare(self, names: Collection[str]) -> None:
         differing = sorted(name for name in names if self._settings.get(name) != self._stored_settings.get(name))
         if differing and (self._resuming or self.rows):
             raise self._refusal(f"was written with another {' and '.join(differing)}")
+
+    def _pop_next(self, lines: dict[int, tuple[str, str]]) -> list[tuple[str, str]]:
+        """Remove and return those of `lines` that continue the file without a gap."""
+        return [lines.pop(index) for index in takewhile(lines.__contains__, count(self.rows))]
+
+    def _write_stored(self) -> None:
+        """Move the lines whose turn has come from the store to the file."""
+        while self._num_stored and self.rows < self._rows_read and self._stored(range(first := self.rows, first + 1)):
+            self._write(self._pop_next(self._stored(range(first, min(first + _READ_BACK, self._rows_read)))))
+            self._discard(range(first, self.rows))
+            self._num_stored -= self.rows - first
+            self._check_store()
 
     def _write(self, lines: Sequence[tuple[str, str]]) -> None:
         content = "".join(start + end for start, end in lines).encode()
@@ -196,9 +207,7 @@ class OutputFile:
         self.rows += 1
         if end.startswith('"error":'):
             self.errors += 1
-            self.first_error = (
-                self.first_error or f"line {self.rows:,} of {self.path.name}: {json.loads('{' + end)['error']}"
-            )
+            self.first_error = self.first_error or f"row {self.rows:,}: {json.loads('{' + end)['error']}"
         elif _CUT_OFF.search(end):
             self.cut_off += 1
 

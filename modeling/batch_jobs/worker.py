@@ -82,7 +82,7 @@ class Worker:
         self._variables = take_template_variables(options.given(ToolKeywords.__annotations__))
         by_default = options.task == "generate" and bool(lm.tokenizer.chat_template or self._variables)
         self._chat = by_default if options.chat is None else options.chat
-        self._sound_forms: set[bool] = set()
+        self._working_inputs: set[bool] = set()
         """Whether conversations (True) and plain prompts (False) have been seen to work."""
 
     def key(self) -> str:
@@ -136,10 +136,10 @@ class Worker:
     def _probe(self, failed: Example) -> Call[None]:
         """What fails for the simplest input too is no fault of a row, but of the options or the model."""
         is_chat = bool(failed.messages)
-        if is_chat not in self._sound_forms:
+        if is_chat not in self._working_inputs:
             turns = ({"role": "user", "content": _PROBE},) if is_chat else ()
             yield from self._results([(0, Example("", (), _PROBE, turns))])
-            self._sound_forms.add(is_chat)
+            self._working_inputs.add(is_chat)
 
     def _results(self, rows: Piece) -> Call[Results]:
         first, task = rows[0][1], self._options.task
@@ -154,7 +154,7 @@ class Worker:
         else:
             logits = yield from self._model.classify(inputs, self._adapter)
             results = [{"output": values, **self._label(values)} for values in logits.tolist()]
-        self._sound_forms.add(bool(first.messages))
+        self._working_inputs.add(bool(first.messages))
         return {index: result for (index, _), result in zip(rows, results, strict=True)}
 
     def _generate(self, rows: Piece, inputs: Sequence[Any], is_chat: bool) -> Call[list[dict[str, Any]]]:

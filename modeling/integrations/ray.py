@@ -2,6 +2,7 @@
 
 import json
 import os
+import uuid
 from collections.abc import Mapping
 from typing import Any, Unpack
 
@@ -10,7 +11,7 @@ import numpy as np
 from modeling.api.load import from_pretrained
 from modeling.batch_jobs.inputs import Inputs
 from modeling.batch_jobs.job import checked_settings
-from modeling.batch_jobs.output import line_start, making_room
+from modeling.batch_jobs.output import line_start, rename_reserved
 from modeling.batch_jobs.worker import Results, Worker, result_names
 from modeling.errors import ModelingError
 from modeling.evaluation.store import digest
@@ -24,8 +25,8 @@ _AS_JSON = ("output_tool_calls", "top_logprobs")
 class Generate:
     """For `map_batches`: adds the columns that `batch` writes, with None where a row lacks one.
 
-    It takes the options of `batch` and of `from_pretrained`. A row's samples follow from the seed and the row's
-    content, so they do not depend on how Ray cuts the data. Equal rows get equal samples.
+    It takes the options of `batch` and of `from_pretrained`. With a `seed`, a row's draws follow from its content,
+    however Ray cuts the data, so equal rows get equal samples. Without one, every row draws afresh.
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Unpack[BatchAndLoadKeywords]) -> None:
@@ -42,10 +43,13 @@ class Generate:
         names = batch.column_names if hasattr(batch, "column_names") else list(batch)
         columns = {name: batch[name].to_numpy() if hasattr(batch[name], "to_numpy") else batch[name] for name in names}
         rows = [dict(zip(names, map(_plain, cells), strict=True)) for cells in zip(*columns.values(), strict=True)]
-        numbers = [int(digest(line_start(row, ())), 16) for row in rows]
+        is_seeded = "seed" in self._options.given()
+        numbers = [int(digest(line_start(row, ())), 16) if is_seeded else uuid.uuid4().int for row in rows]
         results = self._results(dict(zip(numbers, rows, strict=True))) if rows else {}
         added = {name: [results[number].get(name) for number in numbers] for name in self._names}
-        return making_room(columns, self._names) | {name: self._column(name, cells) for name, cells in added.items()}
+        return rename_reserved(columns, self._names) | {
+            name: self._column(name, cells) for name, cells in added.items()
+        }
 
     def _results(self, rows: Mapping[int, Mapping[str, Any]]) -> Results:
         inputs, results, piece = Inputs(list(rows.values()), self._options, {}), Results(), []
@@ -54,7 +58,7 @@ class Generate:
             try:
                 piece.append((number, inputs.example(window, row)))
             except ModelingError as error:
-                results[number] = {"error": str(error).removeprefix(f"{inputs.origin}, {row.place}: ")}
+                results[number] = {"error": str(error)}
         for finished in self._worker.run(iter([piece])):
             results |= finished
         return results

@@ -3,8 +3,10 @@
 import importlib.util
 import logging
 import os
+import signal
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from unittest import mock
 
@@ -48,6 +50,7 @@ def connected() -> Iterator[Any]:
         yield ray
         return
     address, quiet = os.environ.get("RAY_ADDRESS") or "local", {"logging_level": logging.ERROR, "log_to_driver": False}
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         if address == "local":
             with loopback_only():
@@ -57,6 +60,14 @@ def connected() -> Iterator[Any]:
                 ray.init(address, **quiet)
             except (ConnectionError, ValueError, RuntimeError) as error:
                 raise ModelingError(f"The Ray cluster at RAY_ADDRESS={address} cannot be joined: {error}") from error
+        _handle_sigterm(on_sigterm if callable(on_sigterm) else lambda number, _: sys.exit(128 + number))
         yield ray
     finally:
         ray.shutdown()
+        _handle_sigterm(on_sigterm)
+
+
+def _handle_sigterm(handler: Any) -> None:
+    """Schedulers stop a job with SIGTERM. Ray replaces the program's handler by one that prints a native stack."""
+    with suppress(ValueError, TypeError):  # This is not the main thread, or the handler was not set from Python.
+        signal.signal(signal.SIGTERM, handler)

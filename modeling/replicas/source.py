@@ -6,6 +6,7 @@ from typing import Any
 
 from modeling.api.language_model import Internals, LanguageModel
 from modeling.errors import ModelingError
+from modeling.lora.base import model_or_adapter
 from modeling.options.loading import LoadOptions
 from modeling.options.replicas import ReplicaOptions
 
@@ -15,7 +16,10 @@ def model_source(model: object, options: Mapping[str, Any]) -> tuple[LoadOptions
     given = dict(options)
     replicas = ReplicaOptions(replicas=given.pop("replicas", None)).replicas
     if isinstance(model, str | os.PathLike):
-        return LoadOptions(**given), replicas
+        checked = LoadOptions(**given)
+        if replicas:  # A wrong name is refused before Ray starts.
+            model_or_adapter(model, checked)
+        return checked, replicas
     if not isinstance(model, LanguageModel):
         raise ModelingError(f"The model must be a LanguageModel, a hub id or a folder, not {model!r:.60}.")
     if replicas:

@@ -127,10 +127,35 @@ def test_a_bad_row_gets_its_error_and_the_rest_go_on(llama, run, tmp_path):
     assert [line["output"] for line in found[::2]] == [lm.chat([say("Hi")], **SHORT).text] * len(bad)
     for line, cause in zip(found[1::2], bad.values(), strict=True):
         assert cause in line["error"] and "output" not in line
-    assert run.result.errors == len(bad) and "The first is on line 2" in run.result.notes[-1]
+    assert run.result.errors == len(bad) and "The first is row 2" in run.result.notes[-1]
     (data := tmp_path / "data.csv").write_text("id,prompt\n1,a\n2,b,c\n3,d\n")
     assert ["error" in line for line in run(lm, data, **SHORT)] == [False, True, False]
     assert_idle(lm)
+
+
+def test_columns_that_are_only_passed_through_may_be_alike_or_null(lm, run, tmp_path):
+    import pandas
+
+    frame = pandas.DataFrame({"_id": ["65a", "65b"], "id": ["1", "2"], "#": ["x", None], "prompt": ["a", "b"]})
+    frame.to_parquet(tmp_path / "a.parquet")
+    frame[:1].to_csv(tmp_path / "a.csv", index=False)
+    found = run(lm, tmp_path / "a.parquet", **SHORT)
+    assert [list(line.values())[:4] for line in found] == [["65a", "1", "x", "a"], ["65b", "2", None, "b"]]
+    assert run(lm, tmp_path / "a.csv", **SHORT) == found[:1] and "output" in found[1]
+    with pytest.raises(ModelingError, match="prompt and Prompt mean the same column"):
+        run(lm, [{"prompt": "a", "Prompt": "b"}])
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.txt"])
+@pytest.mark.parametrize("byte", [b"\xff", b"\0"])
+def test_a_byte_that_is_not_text_spoils_only_its_row(lm, run, tmp_path, name, byte):
+    header, line = {"a.jsonl": (b"", b'{"text": "%s"}\n'), "a.csv": (b"text\n", b"%s\n"), "a.txt": (b"", b"%s\n")}[name]
+    (tmp_path / name).write_bytes(
+        header + b"".join(line % text for text in ("café 日本".encode(), b"a" + byte, "é".encode()))
+    )
+    found = run(lm, tmp_path / name, **SHORT)
+    assert ["error" in line for line in found] == [False, True, False] and found[2]["text"] == "é"
+    assert "not UTF-8 text" in run.result.notes[0]
 
 
 def test_samples_follow_from_the_seed_and_the_row(lm, run):

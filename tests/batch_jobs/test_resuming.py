@@ -19,7 +19,7 @@ from tests.support.setups import assert_idle, load
 
 ROWS = 600
 FLAGS = ["--temperature=1", "--seed=7", "--max-new-tokens=24", "--device=cpu", "--max-cache-tokens=1024"]
-FLAGS += ["--stop-token-ids", *map(str, SAMPLING["stop_token_ids"])]
+FLAGS += ["--deterministic", "--stop-token-ids", *map(str, SAMPLING["stop_token_ids"])]
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +77,7 @@ def test_a_full_disk(llama, data, expected, tmp_path, full):
 
 
 def test_rows_that_finished_early_and_half_a_line(llama, data, expected, tmp_path, monkeypatch):
-    lm, output, add = load(llama.folder, max_cache_tokens=1024), tmp_path / "out.jsonl", OutputFile.add
+    lm, output, add = load(llama.folder, **LOADING), tmp_path / "out.jsonl", OutputFile.add
     finished = set()
 
     def lose_row_100(file, lines):
@@ -100,10 +100,10 @@ def test_rows_that_finished_early_and_half_a_line(llama, data, expected, tmp_pat
 
 
 def test_it_refuses_to_mix_results(llama, data, expected, tmp_path):
-    lm, output = load(llama.folder, max_cache_tokens=1024), tmp_path / "out.jsonl"
+    lm, output = load(llama.folder, **LOADING), tmp_path / "out.jsonl"
     rows = [json.loads(line) for line in data.read_text().splitlines()]
     modeling.batch(lm, data, output, limit=20, **SAMPLING)
-    other, written = load(llama.folder), output.read_bytes()
+    other, written = load(llama.folder, **LOADING), output.read_bytes()
     other.model.norm.weight.mul_(2)
     for cause, (model, given, options) in {
         "another seed and top_k": (lm, rows, {"seed": 8, "top_k": 5}),
@@ -117,6 +117,20 @@ def test_it_refuses_to_mix_results(llama, data, expected, tmp_path):
             modeling.batch(model, given, output, **SAMPLING | options)
         assert output.read_bytes() == written
     assert modeling.batch(lm, rows, output, limit=40, top_p=1.0, **SAMPLING).resumed == 20
+    assert output.read_bytes().splitlines() == expected.splitlines()[:40]
+
+
+def test_zeros_from_a_power_cut_and_an_iterator_that_raises(llama, data, expected, tmp_path):
+    lm, output = load(llama.folder, **LOADING), tmp_path / "out.jsonl"
+
+    def breaking():
+        yield from map(json.loads, data.read_text().splitlines()[:30])
+        raise ConnectionError
+
+    with pytest.raises(ConnectionError, match="The 30 rows before it"):
+        modeling.batch(lm, breaking(), output, **SAMPLING)
+    output.write_bytes((written := output.read_bytes())[:-400] + bytes(200) + written[-200:])
+    assert 20 < modeling.batch(lm, data, output, limit=40, **SAMPLING).resumed < 30
     assert output.read_bytes().splitlines() == expected.splitlines()[:40]
 
 

@@ -78,6 +78,14 @@ def test_a_tool_loop(tmp_path, run, template):
     assert "Add two numbers." in prompts[0] and '"a": 20' in prompts[1] and "<tool_response>\n42\n" in prompts[1]
 
 
+def test_seeded_epochs_differ_and_repeat(llama, run):
+    model, task = get_model("modeling/tiny", lm=load(llama.folder), memoize=False), inspect_ai.Task([Sample("Hi")])
+    first, again = (
+        [s.output.completion for s in run(task, model, seed=1, epochs=3, max_tokens=9).samples] for _ in "ab"
+    )
+    assert first == again and len(set(first)) == 3
+
+
 def test_configs_are_honoured_or_refused_and_one_model_is_loaded(llama):
     name, options = f"modeling/{llama.folder}", {"max_cache_tokens": 1024, "memoize": False}
     model, grader = get_model(name, **options), get_model(name, config=GenerateConfig(seed=1), **options)

@@ -11,7 +11,7 @@ from modeling.options.loading import LoadOptions
 from modeling.replicas.cluster import connected, loopback_only
 from modeling.replicas.pool import Replicas
 from tests.support.adapters import save_adapter
-from tests.support.batch_jobs import SAMPLING, undisturbed, write_rows
+from tests.support.batch_jobs import LOADING, SAMPLING, undisturbed, write_rows
 
 pytestmark = pytest.mark.slow
 NODE = {"num_cpus": 1, "num_gpus": 1}
@@ -55,8 +55,11 @@ def test_each_replica_has_a_node_and_the_work_outlives_one(cluster):
 
 def test_batch(llama, tmp_path):
     data, output = write_rows(tmp_path / "data.jsonl", 300), tmp_path / "out.jsonl"
-    modeling.batch(llama.folder, data, output, limit=100, device="cpu", **SAMPLING, **SMALL)
-    assert modeling.batch(llama.folder, data, output, replicas=2, **SAMPLING, **SMALL).resumed == 100
+    modeling.batch(llama.folder, data, output, limit=100, **SAMPLING, **LOADING)
+    assert (
+        modeling.batch(llama.folder, data, output, replicas=2, **SAMPLING, **LOADING | {"device": "auto"}).resumed
+        == 100
+    )
     assert output.read_bytes() == undisturbed(llama.folder, data)
 
 

@@ -6,7 +6,8 @@ import time
 import modeling
 
 SAMPLING = {"temperature": 1.0, "seed": 7, "max_new_tokens": 24, "stop_token_ids": list(range(100, 130))}
-LOADING = {"device": "cpu", "max_cache_tokens": 1024}
+LOADING = {"device": "cpu", "max_cache_tokens": 1024, "deterministic": True}
+"""Otherwise the batch's rounding changes about one sampled row in ten thousand."""
 
 
 def write_rows(path, count):

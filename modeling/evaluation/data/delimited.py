@@ -130,7 +130,7 @@ def _rows(
 ) -> Iterator[tuple[int, dict[str, str] | ModelingError]]:
     _, first, _ = next(records)
     names = _trimmed(list(map(column_key, first)))
-    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+    if twice := [name for name, count in Counter(first).items() if name and count > 1]:
         raise ModelingError(f"{path}, line {header.line + 1}: the header has the column {twice[0]!r} twice.")
     noted: set[str] = set()
 
@@ -156,8 +156,8 @@ def _rows(
         if len(cells) >= len(names) and all(map(_names_column, cells, names)):
             note_once(line, "rows that repeat the header, from this one on, were left out.")
         elif any(cells) and not (header.delimiter == "|" and re.fullmatch(r"[-:]+", "".join(cells))):
-            row = zip(names, first, cells + [""] * len(names), strict=False)
-            yield line, {written: cell for name, written, cell in row if name}
+            row = zip(first[: len(names)], cells + [""] * len(names), strict=False)
+            yield line, {written: cell for written, cell in row if written}
 
 
 def _names_column(cell: str, key: str) -> bool:

@@ -273,6 +273,7 @@ class _Reader:
         self.notes: dict[str, str] = {}
         self._generates = self.kind == "generate"
         self._needs_no_answers = self._generates and _needs_no_answers(options)
+        self._other_columns = [column_key(options.group_by)] if options.group_by else []
         self._all_turns = options.turns == "all"
         self._joint = "\n" if self.parts["prompt"] == ALPACA and "prompt" not in named else "\n\n"
         """What stands between the columns of one prompt."""
@@ -294,7 +295,12 @@ class _Reader:
         with suppress(ModelingError):
             yield from (self.question(self.example(row)) for row in rows)
 
+    def check_names(self, row: Row) -> None:
+        if clash := row.clash(chain(self._other_columns, *self.parts.values())):
+            raise self._error(row, clash)
+
     def example(self, row: Row) -> Example:
+        self.check_names(row)
         if self.parts["text"]:
             return Example(row.place, (self._joined(row, "text"),), row=row.written)
         try:

@@ -29,6 +29,8 @@ class Selection(NamedTuple):
     """About how many rows will be asked for, if not all."""
     hub: Mapping[str, Any] = {}
     """The token, cache_dir and local_files_only of the model."""
+    keeps_bad_lines: bool = False
+    """Whether a line that is not text spoils only its row."""
 
 
 def is_dataset(name: str | os.PathLike[str], path: Path) -> bool:
@@ -55,7 +57,8 @@ def read_dataset(path: Path, files: Sequence[Path], selection: Selection, notes:
     """The rows of the Parquet `files` of a folder, or if there are none, of the data set `path`."""
     with _reading(path):
         for part in chain.from_iterable(map(_parquet_batches, files)) if files else _load(path, selection, notes):
-            yield from (_without_nulls(row, part.features) for row in stored_rows(part))
+            for row in stored_rows(part):
+                yield {name: _without_nulls(cell, part.features.get(name)) for name, cell in row.items()}
 
 
 def stored_rows(dataset: Any) -> Iterator[dict[str, Any]]:

@@ -62,9 +62,10 @@ class PromptReader(_Reader):
         self._format, self._options = form, form.options
         named, task = dict(form.named), form.options.task
         present = list(dict.fromkeys(key for row in rows for key in row.cells))
+        names = {column_key(name): str(name) for name in dict.fromkeys(name for row in rows for name in row.written)}
         chosen = {key for keys in named.values() for key in keys}
         for key in sorted({*chosen, *form.fields} - {"prompt"} - set(present)):
-            raise ModelingError(f"{origin}: {unknown('column', key, present)}")
+            raise ModelingError(f"{origin}: {unknown('column', key, names.values())}")
         answer = named.pop("answer", None) or [key for key in present if key in COMPLETIONS and key not in chosen]
         filled = {key for row in rows for key in _USUAL_KEYS["messages"] if not is_empty(row.cells.get(key))}
         passed_over = {*answer, *(key for key in _USUAL_KEYS["messages"] if "prompt" in named or key not in filled)}
@@ -72,7 +73,7 @@ class PromptReader(_Reader):
         usable = [key for key in present if key in wanted]
         found = {part: [key for key in usable if key in _USUAL_KEYS[part]] for part in ("text", "prompt", "messages")}
         if not named.keys() & {"prompt", "messages"}:
-            self._check_one_input(origin, present, found, task)
+            self._check_one_input(origin, list(names.values()), found, task)
         narrowed = [Row(r.place, {k: v for k, v in r.cells.items() if k in wanted}, {}, r.flat, r.folder) for r in rows]
         super().__init__(origin, narrowed, named, _WITHOUT_ANSWERS)
         is_text = not self.parts["messages"] and set(self.parts["prompt"]) <= set(found["text"])
@@ -81,12 +82,13 @@ class PromptReader(_Reader):
             raise ModelingError(
                 f"{origin}: the answer may be {' or '.join(answer)}. Name one with --column answer=NAME."
             )
+        self._other_columns = form.fields
         self._check_form()
         columns = [key for keys in self.parts.values() for key in keys]
         is_simple = len(columns) == 1 and not form.options.template and form.options.system is None
         self._only_column = columns[0] if is_simple else None
         if unused_columns([key for key in present if key not in form.fields], self.parts):
-            read = ", ".join(dict.fromkeys([*(key for keys in self.parts.values() for key in keys), *form.fields]))
+            read = ", ".join(names[key] for key in dict.fromkeys([*columns, *form.fields]) if key in names)
             self.notes["read"] = f"{origin}: the model is given {read}. --column and --template choose other columns."
 
     def fits(self, row: Row) -> bool:
@@ -95,11 +97,14 @@ class PromptReader(_Reader):
         return not (self.parts["messages"] and has_prompt and self._cell(row, "messages") is None)
 
     def example(self, row: Row) -> Example:
+        self.check_names(row)
         options, cell = self._options, self._only_column and row.cells.get(self._only_column)
         if self.parts["messages"] and plain_roles(cell):  # The two commonest forms, in a fifth of the time.
             return Example(row.place, (), messages=tuple(cell or ()))
         if self.parts["prompt"] and type(cell) is str and cell[:1].isalnum():
             return Example(row.place, (), cell)
+        if self.parts["messages"] and self._cell(row, "messages") is None:
+            raise self._error(row, "the messages are missing or empty")
         try:
             example = Example(row.place, (), self._templated(row)) if options.template else self._opening(row)
             example = self._with_chat_columns(row, example)

@@ -45,6 +45,13 @@ class Row(NamedTuple):
     error: ModelingError | None = None
     """Why the row cannot be read, where the rows after it still can. It then has no cells."""
 
+    def clash(self, keys: Iterable[str]) -> str | None:
+        """Says which of its names mean the same of the columns `keys`. Others may, as `_id` and `id` do."""
+        for key in keys if len(self.cells) < len(self.written) else ():
+            if len(names := [str(name) for name in self.written if column_key(name) == key]) > 1:
+                return f"the names {' and '.join(names)} mean the same column"
+        return None
+
 
 def make_row(origin: str, idx: str, value: Any) -> Row:
     if isinstance(value, str):
@@ -56,11 +63,8 @@ def make_row(origin: str, idx: str, value: Any) -> Row:
             return Row(idx, {"messages": value}, {"messages": value})
         problem = f"an example must be an object or a text, not {value!r:.60}"
         return Row(idx, {}, {}, error=ModelingError(f"{origin}, {idx}: {problem}."))
-    cells = {column_key(name): cell.tolist() if hasattr(cell, "tolist") else cell for name, cell in value.items()}
-    if len(cells) < len(value):
-        problem = f"two of the names {', '.join(map(str, value))} mean the same column"
-        return Row(idx, {}, value, error=ModelingError(f"{origin}, {idx}: {problem}."))
-    return Row(idx, cells, dict(zip(value, cells.values(), strict=True)))
+    written = {name: cell.tolist() if hasattr(cell, "tolist") else cell for name, cell in value.items()}
+    return Row(idx, {column_key(name): cell for name, cell in written.items()}, written)
 
 
 def read_rows(
@@ -102,7 +106,8 @@ def _dataset_rows(
                 yield from (row._replace(place=f"{file.name}, {row.place}") for row in rows)
     else:
         values = read_dataset(path, files, selection, notes)
-        yield from _numbered(origin, values, folder=path if path.is_dir() else path.parent)
+        for row in _numbered(origin, values, folder=path if path.is_dir() else path.parent):
+            yield row._replace(cells={key: cell for key, cell in row.cells.items() if cell is not None})
 
 
 def _file_rows(
@@ -116,7 +121,7 @@ def _file_rows(
         raise ModelingError(f"split applies to plain text and to data sets, and {path} is neither.")
     if split is not None and split not in SPLITS:
         raise unknown("split", split, SPLITS)
-    pieces = read_pieces(path, notes)
+    pieces = read_pieces(path, notes, selection.keeps_bad_lines)
     head = [] if suffix in _JSON or split else _head(pieces)
     start, pieces = "".join(head), chain(head, pieces)
     if suffix in _JSON or re.match(r'\s*(\{\s*"|\[\s*[{"])', start):

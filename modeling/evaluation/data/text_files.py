@@ -4,8 +4,9 @@ import io
 import json
 import re
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +20,23 @@ MAX_RATIO, ANY_RATIO_BYTES = 1000, 64 << 20
 """A compressed file may unpack to so many times its size, or else to so many bytes."""
 _PIECE = 1 << 16
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_NOT_WESTERN = re.compile("[^\0-\x7f]{4}|[\udc81\udc8d\udc8f\udc90\udc9d]")
 
 
-def read_pieces(path: Path, notes: list[str]) -> Iterator[str]:
-    """The text of a file, a line at a time. A long line comes in several pieces."""
+def read_pieces(path: Path, notes: list[str], keeps_bad_lines: bool = False) -> Iterator[str]:
+    """The text of a file, a line at a time. A long line comes in several pieces.
+
+    With `keeps_bad_lines`, bytes that are not text become lone surrogates, which no model is given.
+    """
+    decode = partial(_decoded, origin=str(path), notes=notes, keeps_bad_lines=keeps_bad_lines)
     try:
         if path.is_file():
             refuse_lfs_pointer(path)
         with path.open("rb") as file:
             if path.suffix.lower() in COMPRESSED:
-                yield from _unpacked_pieces(path, file, notes)
+                yield from _unpacked_pieces(path, file, decode)
             else:
-                yield from _decoded(file, str(path), notes)
+                yield from decode(file)
     except OSError as error:
         raise ModelingError(f"{path} cannot be read: {error.strerror}.") from error
 
@@ -68,7 +74,7 @@ def whole_lines(pieces: Iterable[str], origin: str) -> Iterator[str]:
         yield piece if piece.endswith("\n") else joined(to_line_end(piece), f"{origin}, line {number}")
 
 
-def _unpacked_pieces(path: Path, file: Any, notes: list[str]) -> Iterator[str]:
+def _unpacked_pieces(path: Path, file: Any, decode: Callable[[Any], Iterator[str]]) -> Iterator[str]:
     from fsspec.compression import compr
     from fsspec.utils import infer_compression
 
@@ -84,7 +90,7 @@ def _unpacked_pieces(path: Path, file: Any, notes: list[str]) -> Iterator[str]:
                 while trial.read(1 << 20):
                     pass
             file.seek(0)
-            yield from _decoded(_Limited(stack.enter_context(compr[codec](file, mode="rb")), allowed), str(path), notes)
+            yield from decode(_Limited(stack.enter_context(compr[codec](file, mode="rb")), allowed))
     except ModelingError:
         raise
     except Exception as error:  # each codec has errors of its own
@@ -109,7 +115,7 @@ class _Limited(io.RawIOBase):
         return len(content)
 
 
-def _decoded(file: Any, origin: str, notes: list[str]) -> Iterator[str]:
+def _decoded(file: Any, origin: str, notes: list[str], keeps_bad_lines: bool = False) -> Iterator[str]:
     """Unicode in any encoding, or else Windows-1252 with a note."""
     file = file if hasattr(file, "peek") else io.BufferedReader(file)
     encoding = json.detect_encoding(file.peek(4)[:4])
@@ -119,14 +125,19 @@ def _decoded(file: Any, origin: str, notes: list[str]) -> Iterator[str]:
         while piece := text.readline(_PIECE):
             while piece.endswith("\r") and len(piece) < 2 * _PIECE and (following := text.read(1)):
                 piece += following
+            may_keep = keeps_bad_lines and line > 1 and encoding.startswith("utf-8")
             if "\0" in piece:
-                raise ModelingError(f"{origin}, line {line}: this is not text, since it holds a zero byte.")
-            if not piece.isascii():
+                if not may_keep:
+                    raise ModelingError(f"{origin}, line {line}: this is not text, since it holds a zero byte.")
+                piece = _kept(piece.replace("\0", "\udc00"), origin, line, notes)
+            elif not piece.isascii():
                 has_unicode |= not _UNDECODED.sub("", piece).isascii()
-                if _UNDECODED.search(piece):
+                if may_keep and _UNDECODED.search(piece) and (has_unicode or _NOT_WESTERN.search(piece)):
+                    piece = _kept(piece, origin, line, notes)
+                elif _UNDECODED.search(piece):
                     piece = _as_western(piece, origin, None if has_western else notes)
                     has_western = True
-                if has_western and (has_unicode or encoding != "utf-8"):
+                if has_western and (has_unicode or encoding != "utf-8") and not may_keep:
                     raise UnicodeError
             piece = piece.lstrip("\ufeff") if line == 1 else piece
             for part in _plain_lines(piece) if "\r" in piece else [piece]:
@@ -135,6 +146,13 @@ def _decoded(file: Any, origin: str, notes: list[str]) -> Iterator[str]:
                     yield part
     except UnicodeError:
         raise ModelingError(f"{origin}, line {line}: this is not utf-8. Save the file as UTF-8.") from None
+
+
+def _kept(piece: str, origin: str, line: int, notes: list[str]) -> str:
+    note = "this line, and perhaps later ones, holds bytes that are not UTF-8 text. Such a prompt gets an error."
+    if not any(earlier.endswith(note) for earlier in notes):
+        notes.append(f"{origin}, line {line}: {note}")
+    return piece
 
 
 def _plain_lines(piece: str) -> list[str]:

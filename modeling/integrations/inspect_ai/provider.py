@@ -20,6 +20,7 @@ from inspect_ai.model import (
     StopReason,
     TopLogprob,
 )
+from inspect_ai.solver._task_state import sample_state
 from inspect_ai.tool import ToolCall, ToolChoice, ToolFunction, ToolInfo
 
 from modeling.api.completion import Completion
@@ -124,6 +125,8 @@ class ModelingAPI(ModelAPI):
         given = {option: getattr(config, name) for name, option in _OPTIONS.items()}
         options: dict[str, Any] = {"temperature": 1.0, **self._template_options}
         options |= {name: value for name, value in (*stored.items(), *given.items()) if value is not None}
+        if config.seed is not None and (state := sample_state()):  # Or else all epochs would be the same.
+            options["seed"] = int(digest(config.seed, state.sample_id, state.epoch)[:14], 16)
         if config.top_logprobs:
             options["logprobs"] = True
         if config.response_schema:
