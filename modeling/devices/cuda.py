@@ -3,12 +3,12 @@
 import functools
 import gc
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from modeling.devices.base import ResizableMemory
-from modeling.devices.gpu import Gpu, replaying
+from modeling.devices.gpu import Gpu
 
 T = TypeVar("T")
 
@@ -65,24 +65,23 @@ class Cuda(Gpu):
 
     def capture(self, work: Callable[[], T]) -> Callable[[], T]:
         graph = torch.cuda.CUDAGraph()
-        self._graph_pool = self._graph_pool or torch.cuda.graph_pool_handle()
+
+        def record(pool: Any) -> T:
+            with torch.cuda.stream(_capture_stream(self.torch)):
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                try:
+                    return work()
+                finally:
+                    graph.capture_end()
+
         # A collection could destroy another model's graphs, which is illegal during a capture.
         collecting = gc.isenabled()
         gc.disable()
         try:
-            with torch.cuda.stream(_capture_stream(self.torch)):
-                graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
-                try:
-                    result = work()
-                finally:
-                    graph.capture_end()
-        except BaseException:
-            self._graph_pool = None  # The pool dies with its last graph.
-            raise
+            return self._graph_pool.add(graph, record)
         finally:
             if collecting:
                 gc.enable()
-        return replaying(graph, result)
 
     def synchronize(self) -> None:
         torch.cuda.current_stream(self.torch).synchronize()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import torch
 
@@ -15,14 +16,24 @@ from modeling.kernels.availability import triton_problem
 T = TypeVar("T")
 
 
-def replaying(graph: Any, result: T) -> Callable[[], T]:
-    """The function that `capture` returns, given the graph and the tensors that it writes."""
+class GraphPool:
+    """The memory that a device's graphs share. torch's pool dies with its last graph, and must not be used again."""
 
-    def replay() -> T:
-        graph.replay()
-        return result
+    def __init__(self, device_type: str) -> None:
+        self._type, self._handle, self._replays = device_type, None, WeakSet[Callable[[], Any]]()
 
-    return replay
+    def add(self, graph: Any, capture: Callable[[Any], T]) -> Callable[[], T]:
+        """`capture` records `graph` in the pool whose handle it gets. The result is as for `Device.capture`."""
+        alive, self._replays = list(self._replays), WeakSet()  # After a failure, the next graph starts a new pool.
+        self._handle = self._handle if alive else getattr(torch, self._type).graph_pool_handle()
+        result = capture(self._handle)
+
+        def replay() -> T:
+            graph.replay()
+            return result
+
+        self._replays = WeakSet([*alive, replay])
+        return replay
 
 
 class Gpu(Device):
@@ -36,7 +47,7 @@ class Gpu(Device):
                 f"There is no {self.type}:{index}: this machine has {count} {self.type.upper()} devices."
             )
         super().__init__(self._module.current_device() if index is None else index)
-        self._graph_pool: Any = None
+        self._graph_pool = GraphPool(self.type)
 
     @property
     def _module(self) -> Any:
@@ -80,5 +91,4 @@ class Gpu(Device):
         return wait
 
     def release(self) -> None:
-        self._graph_pool = None
         self._module.empty_cache()

@@ -1,12 +1,12 @@
 """Intel GPUs. This class has not been run on one."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import psutil
 import torch
 
-from modeling.devices.gpu import Gpu, replaying
+from modeling.devices.gpu import Gpu
 
 T = TypeVar("T")
 
@@ -39,10 +39,12 @@ class Xpu(Gpu):
 
     def capture(self, work: Callable[[], T]) -> Callable[[], T]:
         graph = torch.xpu.XPUGraph()
-        self._graph_pool = self._graph_pool or torch.xpu.graph_pool_handle()
-        with torch.xpu.graph(graph, pool=self._graph_pool):
-            result = work()
-        return replaying(graph, result)
+
+        def record(pool: Any) -> T:
+            with torch.xpu.graph(graph, pool=pool):
+                return work()
+
+        return self._graph_pool.add(graph, record)
 
     def synchronize(self) -> None:
         torch.xpu.synchronize(self.torch)
