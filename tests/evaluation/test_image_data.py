@@ -134,6 +134,10 @@ def test_choices_and_generated_answers_see_their_image(vision, folder):
     rows = [{"image": image, "question": "Which?", "answer": "a"} for image in PICTURES.values()]
     outputs = [record["output"] for record in modeling.evaluate(lm, rows, max_new_tokens=6).examples]
     assert outputs == [lm.chat(user(image, "Which?"), max_new_tokens=6).text for image in PICTURES.values()]
+    judged = {"judge": modeling.Judge(lambda messages: "Grade: 4", "Is it right?"), "max_new_tokens": 2}
+    assert modeling.evaluate(lm, rows, **judged).metrics["judge"] == 4
+    with pytest.raises(ModelingError, match="cannot grade an answer about an image without a reference"):
+        modeling.evaluate(lm, [{"image": SMALL, "question": "Which?"}], **judged)
 
 
 @pytest.mark.parametrize(

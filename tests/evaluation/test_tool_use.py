@@ -55,10 +55,12 @@ def test_each_turn_is_generated_after_the_datas_own_history(lm):
         return len(tool_calls)
 
     called = evaluate(lm, "Done" + hermes({"a": 1}), messages, turns="all", scorer=calls)
-    assert called.metrics == {"calls": 1, "tool_match": 1, "tool_abstain": 0, "exact_match": 0, "loose_match": 0}
+    of_tools = {"tool_accuracy": 0.5, "tool_match": 1, "tool_abstain": 0}
+    assert list(called.metrics.items()) == [*({"calls": 1} | of_tools | {"exact_match": 0, "loose_match": 0}).items()]
     assert [record["place"] for record in called.examples] == [f"item 1, turn {number}" for number in (1, 2, 3)]
     assert called.examples[1]["prompt"].endswith("tool: 4") and any("call a tool where" in n for n in called.notes)
     assert evaluate(lm, "Done", messages, turns="all").metrics == {
+        "tool_accuracy": 0.5,
         "tool_match": 0,
         "tool_abstain": 1,
         "exact_match": 1,

@@ -45,7 +45,7 @@ def _diagnose_sample(sample: Record, options: Any) -> Iterator[str]:
     if "tool_match" in sample:
         yield from ["make no well-formed tool call, where their answer has one."] * (not sample["tool_calls"])
     elif "answer" in sample and sample["tool_calls"]:
-        yield "call a tool where their answer does not, which tool_match leaves out. See tool_abstain."
+        yield "call a tool where their answer does not."
     elif options.extract:
         yield from ["have no match for --extract."] * (bool(sample["output"].strip()) and not sample["prediction"])
     elif "answer" in sample:

@@ -76,6 +76,7 @@ METRICS = {
     "exact_match": Metric("exact", is_share=True),
     "loose_match": Metric("loose", is_share=True),
     "tool_match": Metric("tool_match", is_share=True),
+    "tool_accuracy": Metric("tool_accuracy", is_share=True),
     "tool_abstain": Metric("tool_abstain", is_share=True),
     "judge": Metric("judge"),
     "win_rate": Metric("win_rate", is_share=True),

@@ -15,6 +15,7 @@ from modeling.arrays import Array
 from modeling.engine.request import Job, Request
 from modeling.errors import ModelingError
 from modeling.evaluation.data.examples import Example
+from modeling.evaluation.data.images import images_of
 from modeling.evaluation.metrics import matching, tool_match
 from modeling.evaluation.metrics.diagnostics import diagnose
 from modeling.evaluation.metrics.judge import Judge, judge_notes
@@ -28,6 +29,7 @@ from modeling.options.sampling import CONSTRAINTS, TRUNCATION, CompletionKeyword
 
 TRIAL_TOKENS = 256
 """The longest output while the chat format and the raw format are compared."""
+_TOOL_METRICS = ("tool_accuracy", "tool_match", "tool_abstain")
 _OTHER_SCORES = ("scorer", "judge", "extract")
 
 
@@ -75,11 +77,13 @@ class Generation(Task):
             shown |= {"tool_calls": sample.get("tool_calls", [])}
             shown |= {"output_tokens": len(sample["token_ids"])} if "token_ids" in sample else {}
             match = self._match(example, shown)
+            if self._has_calls_and_text and (right := match.get("tool_match", match.get("tool_abstain"))) is not None:
+                match["tool_accuracy"] = right
             answer = {"answer": match.pop("answer")} if "answer" in match else {}
             samples.append({**answer, "output": sample["output"], **match, **shown})
         if not self._pass_at:
             return {"prompt": example.shown_prompt, **samples[0]}
-        names = [name for name in ("exact", "loose", "tool_match", "tool_abstain") if name in samples[0]]
+        names = [name for name in ("exact", "loose", *_TOOL_METRICS) if name in samples[0]]
         means = {name: sum(sample[name] for sample in samples) / len(samples) for name in names}
         return {"prompt": example.shown_prompt, **answer, **means, "samples": samples}
 
@@ -134,7 +138,7 @@ class Generation(Task):
         has_answers = self.has_answers or self.options.turns == "all"
         matches = ["exact_match", "loose_match"][:: -1 if self._is_math else 1] * has_answers
         of_votes = [*(f"pass@{k}" for k in self._pass_at), "majority"] * self._has_votes
-        return [*of_votes, *["tool_match", "tool_abstain"] * self._has_calls, *matches]
+        return [*of_votes, *_TOOL_METRICS * self._has_calls, *matches]
 
     @property
     def _has_votes(self) -> bool:
@@ -230,11 +234,17 @@ class Generation(Task):
     def _check_examples(self) -> None:
         self._line_breaks, self._is_math = ["\n", "\n\n"] * self.has_answers, False
         self._has_calls = any(example.tool_calls for example in self.examples)
+        self._has_calls_and_text = self._has_calls and any(e.answers and not e.tool_calls for e in self.examples)
         self._has_tools = (
             self._has_calls or "tools" in self.variables or any("tools" in e.variables for e in self.examples)
         )
         if self.options.judge and self.has_images:
-            self._notes.append("The judge is given only text, and does not see the images.")
+            if blind := next((e for e in self.examples if images_of(e) and not (e.answers or e.tool_calls)), None):
+                raise ModelingError(
+                    f"{self.origin}, {blind.place}: a judge is given only text, so it cannot grade an answer about "
+                    "an image without a reference. Give the row an answer, or use a scorer."
+                )
+            self._notes.append("The judge does not see the images, and goes by the reference answers.")
         for example in chain(self.shots, self.examples):
             for answer in () if example.tool_calls else example.answers:
                 self._line_breaks = [stop for stop in self._line_breaks if stop not in answer.strip()]
