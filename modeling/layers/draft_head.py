@@ -32,8 +32,8 @@ class DraftHead(CausalLM):
         if "lm_head" not in self._modules:
             self.lm_head = target.lm_head
 
-    def features(self, aux_layer_ids: Sequence[Tensor], hidden: Tensor) -> Tensor:
-        """The head's input features, from the target's `aux_layer_ids` and its `hidden` states after the final norm."""
+    def features(self, aux_hidden_states: Sequence[Tensor], hidden: Tensor) -> Tensor:
+        """The head's input features, from the inputs of the target's `aux_layer_ids` and its final, normed states."""
         return hidden
 
     def forward(self, input_ids: Tensor, batch: ForwardBatch, features: Tensor) -> Tensor:  # type: ignore[override]

@@ -49,15 +49,15 @@ class Eagle3:
             n: t.double() if t.is_floating_point() else t for n, t in load_file(folder / "model.safetensors").items()
         }
 
-    def fuse(self, aux_layer_ids):
-        w, aux_layer_ids = self.w, aux_layer_ids.double()
+    def fuse(self, aux_hidden_states):
+        w, aux_hidden_states = self.w, aux_hidden_states.double()
         if self.config["norm_before_fc"]:
-            aux_layer_ids = rms_norm(aux_layer_ids, w["input_norm.weight"])
+            aux_hidden_states = rms_norm(aux_hidden_states, w["input_norm.weight"])
         if self.config["fc_norm"]:
-            aux_layer_ids = torch.cat(
-                [rms_norm(x, w[f"fc_norm.{i}.weight"]) for i, x in enumerate(aux_layer_ids.split(32, -1))], -1
+            aux_hidden_states = torch.cat(
+                [rms_norm(x, w[f"fc_norm.{i}.weight"]) for i, x in enumerate(aux_hidden_states.split(32, -1))], -1
             )
-        return aux_layer_ids @ w["fc.weight"].T
+        return aux_hidden_states @ w["fc.weight"].T
 
     @torch.no_grad()
     def features(self, ids):

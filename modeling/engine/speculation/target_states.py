@@ -39,6 +39,6 @@ class TargetStates(EngineExtension):
         return locate(self._table.pages, self._table.start[rows], positions, self._table.page_size)
 
     def around_forward(self, forward: Callable[[], Tensor], batch: ForwardBatch) -> Tensor:
-        hidden, aux_layer_ids = with_block_inputs(self._target, forward, self.head.aux_layer_ids)
-        self.stored.index_copy_(0, batch.table.slots.long(), self.head.features(aux_layer_ids, hidden))
+        hidden, aux_hidden_states = with_block_inputs(self._target, forward, self.head.aux_layer_ids)
+        self.stored.index_copy_(0, batch.table.slots.long(), self.head.features(aux_hidden_states, hidden))
         return hidden

@@ -48,7 +48,12 @@ class FirstBlock(nn.Module):
 
 
 class Model(DraftHead):
-    weight_rules = (Rename(r"^model\.", ""), Drop(r"^(t2d$|verifier_)"), Rename(r"^(midlayer|layers\.0)\.", "first."))
+    weight_rules = (
+        Rename(r"^model\.", ""),
+        Drop(r"^(t2d$|verifier_)"),
+        Rename(r"^(midlayer|layers\.0)\.", "first."),
+        *(Rename(rf"^aux_norm_{level}\.", f"fc_norm.{index}.") for index, level in enumerate(("low", "mid", "high"))),
+    )
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
@@ -71,10 +76,10 @@ class Model(DraftHead):
             self.add_module("lm_head", Linear(hidden, config.draft_vocab_size))
         self.d2t = buffer(config.draft_vocab_size, dtype=torch.int32) if config.has_vocabulary_map else None
 
-    def features(self, aux_layer_ids: Sequence[Tensor], hidden: Tensor) -> Tensor:
+    def features(self, aux_hidden_states: Sequence[Tensor], hidden: Tensor) -> Tensor:
         if self.fc_norm:
-            aux_layer_ids = [norm(tap) for norm, tap in zip(self.fc_norm, aux_layer_ids, strict=True)]
-        return self.fc(torch.cat(list(aux_layer_ids), -1), self.input_norm)
+            aux_hidden_states = [norm(x) for norm, x in zip(self.fc_norm, aux_hidden_states, strict=True)]
+        return self.fc(torch.cat(list(aux_hidden_states), -1), self.input_norm)
 
     def forward(self, input_ids: Tensor, batch: ForwardBatch, features: Tensor) -> Tensor:  # type: ignore[override]
         x = self.first(self.embed_tokens(input_ids), features, batch)

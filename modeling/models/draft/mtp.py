@@ -74,8 +74,8 @@ class DeepseekV4MTP(DraftHead):
         self.layers = nn.ModuleList([deepseek_v4.Block(block_config, 0)])
         self.hc_head = HyperHead(config.hc_mult, hidden, eps, config.hc_eps)
 
-    def features(self, aux_layer_ids: Sequence[Tensor], hidden: Tensor) -> Tensor:
-        return aux_layer_ids[0]
+    def features(self, aux_hidden_states: Sequence[Tensor], hidden: Tensor) -> Tensor:
+        return aux_hidden_states[0]
 
     def forward(self, input_ids: Tensor, batch: ForwardBatch, features: Tensor) -> Tensor:  # type: ignore[override]
         streams = self.h_proj(features.flatten(0, 1), self.hnorm).view_as(features)

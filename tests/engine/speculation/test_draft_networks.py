@@ -7,12 +7,13 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import modeling
 from modeling import ModelingError
 from modeling.engine.speculation.speculator import Speculator
 from modeling.speculation import Drafts
+from tests.support import families
 from tests.support.agreement import assert_close
 from tests.support.draft_heads import EAGLE3, EAGLE3_TARGET, MTP_FAMILIES, Eagle3, draft_logits, with_head
 from tests.support.drafts import Scripted, assert_same_outputs
@@ -136,6 +137,69 @@ def test_from_config_gives_a_drafter_random_weights_too(tmp_path):
     lm = modeling.from_config(EAGLE3_TARGET, device="cpu", speculate=tmp_path, draft_tokens=2)
     lm.complete([[5, 6]], max_new_tokens=6, ignore_eos=True)
     assert lm.stats.drafted_tokens
+
+
+def flat_copy(head, folder, **changes):
+    shutil.copytree(head.speculate, folder)
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+    return head._replace(speculate=folder)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model_type": "phi3"},
+        {"model_type": "qwen2", "sliding_window": 4, "use_sliding_window": False},
+        {"sliding_window": 4, "use_sliding_window": False},
+        {"rope_parameters": None, "rope_theta": 500.0, "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}},
+        {"rope_parameters": {"rope_type": "mrope", "rope_theta": 500.0, "mrope_section": [2, 3, 3]}},
+    ],
+)
+def test_what_specforge_copies_from_the_target_leaves_its_head_as_trained(headed, changes, tmp_path):
+    check_head(flat_copy(headed("eagle3-flat"), tmp_path / "head", **changes), {}, [tokens(9, 0), tokens(7, 1)])
+
+
+@pytest.mark.parametrize(
+    ("target", "ids", "inputs"),
+    [
+        (EAGLE3_TARGET, [1, 2, 5], (2, 3, 6)),
+        (EAGLE3_TARGET, [2, 4, 6], (2, 4, 6)),
+        (families.CONFIGS["deepseek_v3"], [1, 2, 3], (2, 3, 4)),
+        (families.CONFIGS["deepseek_v3"], [2, 3, 4], (2, 3, 4)),
+    ],
+)
+def test_layer_ids_and_uneven_heads_read_as_in_sglang(headed, target, ids, inputs, tmp_path):
+    changes = {"num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 16}
+    head = flat_copy(
+        headed("eagle3-flat"), tmp_path / "head", **changes, eagle_config={"eagle_aux_hidden_state_layer_ids": ids}
+    )
+    sizes = {"vocab_size": 128, "hidden_size": 32, "num_hidden_layers": 6}
+    lm = modeling.from_config(target | sizes, device="cpu", speculate=head.speculate, draft_tokens=2)
+    lm.complete([[5, 6]], max_new_tokens=6, ignore_eos=True)
+    assert lm.stats.drafted_tokens and lm._engine.extension(Speculator).drafter.network.model.aux_layer_ids == inputs
+
+
+def test_the_older_names_of_the_norms_before_fc(headed, tmp_path):
+    head = headed("eagle3-qwen3")
+    config, weights = families.read(head.speculate)
+    config["use_aux_norm"] = config.pop("fc_norm")
+    for index, level in enumerate(("low", "mid", "high")):
+        weights[f"aux_norm_{level}.weight"] = weights.pop(f"fc_norm.{index}.weight")
+    save_file(weights, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    check_head(head._replace(speculate=tmp_path), {}, [tokens(9, 0), tokens(7, 1)])
+
+
+def test_an_mtp_file_that_the_index_leaves_out(tmp_path):
+    head = with_head(tmp_path, "glm4_moe")
+    folder = head.target.folder
+    config, weights = families.read(folder)
+    of_head = [name for name in weights if name.startswith(f"model.layers.{config['num_hidden_layers']}.")]
+    save_file({name: weights.pop(name).clone() for name in of_head}, folder / "mtp.safetensors")
+    save_file(weights, folder / (shard := "model-00001-of-00001.safetensors"))
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict.fromkeys(weights, shard)}))
+    check_head(head, {}, [tokens(9, 0), tokens(7, 1)])
 
 
 def changed_head(folder, **changes):
