@@ -1,6 +1,7 @@
-"""Acceptance and wall time of speculation with real weights: SmolLM2-360M-Instruct in float32 on the CPU, greedy.
+"""Acceptance and wall time of speculation with real weights: SmolLM2-360M-Instruct in float32 on the CPU.
 
-Each request runs alone and is new to the drafter. The time is that of the whole call, prefill included.
+Each request runs alone and is new to the drafter. The time is that of the whole greedy call, prefill included.
+Acceptance by temperature is counted over all prompts, with a fixed number of drafts.
 """
 
 from collections.abc import Iterator
@@ -57,6 +58,15 @@ def _measure(speculate: str | None) -> Iterator[tuple[str, float, str]]:
             yield task, tokens / seconds, note
 
 
+def _acceptance() -> Iterator[Figure]:
+    chats = [[{"role": "user", "content": prompt}] for prompts in TASKS.values() for prompt in prompts]
+    for temperature in (0, 0.6, 1):
+        with modeling.from_pretrained(TARGET, device="cpu", speculate=SMALL, draft_tokens=4) as lm:
+            lm.chat(chats, max_new_tokens=160, temperature=temperature, seed=0)
+            gained, note = lm.stats.tokens_per_verification, f"{lm.stats.verifications} verifications"
+            yield Figure(f"135M, 4 drafts, temperature {temperature}", gained or 1.0, "tokens a step", note=note)
+
+
 def run() -> Iterator[Figure]:
     plain = {task: rate for task, rate, _ in _measure(None)}
     for name, speculate in (("suffix", "suffix"), ("135M", SMALL)):
@@ -64,3 +74,4 @@ def run() -> Iterator[Figure]:
             target = 2 * plain[task] if (name, task) == ("suffix", "editing") else None
             note = f"{rate / plain[task]:.2f} times {plain[task]:.1f}; {note}"
             yield Figure(f"{name}, {task}", rate, "tok/s", target=target, note=note)
+    yield from _acceptance()

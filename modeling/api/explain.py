@@ -7,6 +7,7 @@ from modeling.cache.layout import format_bytes
 from modeling.engine.build import overlaps_verification
 from modeling.engine.engine import Engine
 from modeling.engine.multimodal.inputs import image_encoder
+from modeling.engine.scheduling.scheduler import Stats
 from modeling.engine.speculation.network import NetworkSpeculator
 from modeling.layers.draft_head import DraftHead
 from modeling.loading.plan import LoadPlan
@@ -19,6 +20,11 @@ _GRAPHS = {Capture.NEVER: "none", Capture.DECODE: "decode", Capture.ALWAYS: "dec
 
 def explain(plan: LoadPlan, engine: Engine, name: str) -> str:
     return "\n".join([*_model_lines(plan, engine, name), *plan.sharding, *_speculation_lines(plan, engine)])
+
+
+def acceptance_lines(stats: Stats) -> Iterator[str]:
+    if (gained := stats.tokens_per_verification) is not None:
+        yield f"drafts: so far {gained:.2f} tokens a step, over {stats.verifications:,} verifications"
 
 
 def _model_lines(plan: LoadPlan, engine: Engine, name: str) -> Iterator[str]:

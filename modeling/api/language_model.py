@@ -19,6 +19,7 @@ from modeling.api.calls import Call
 from modeling.api.classification import classify, refuse_classifiers
 from modeling.api.completion import Completion
 from modeling.api.embedding import chosen_prompt, embed
+from modeling.api.explain import acceptance_lines
 from modeling.api.hf.forward import forward
 from modeling.api.hf.generate import generate
 from modeling.api.hf.generation_config import GenerateSettings, config_values
@@ -183,7 +184,7 @@ class LanguageModel(ModuleMethods):
 
     def explain(self) -> str:
         """What was loaded, what runs each group of layers, why, and in how much memory."""
-        return "\n".join([self._report, *self._updated, *self._adapters.describe()])
+        return "\n".join([self._report, *acceptance_lines(self.stats), *self._updated, *self._adapters.describe()])
 
     def forward(
         self,

@@ -16,12 +16,14 @@ from modeling.engine.longrope import LongRope
 from modeling.engine.multimodal.encoder import ImageEncoder
 from modeling.engine.multimodal.inputs import CrossAttentionImages, Images
 from modeling.engine.runner.model_runner import ModelRunner
+from modeling.engine.sampling.sampler import Sampler, SamplingNeeds
 from modeling.engine.scheduling.scheduler import Stats
 from modeling.engine.speculation.network import HeadDrafter, ModelDrafter, Network, NetworkSpeculator
 from modeling.engine.speculation.speculator import Speculator, guess_ahead
 from modeling.engine.speculation.target_states import TargetStates
 from modeling.engine.speculation.verification import LastVerification
 from modeling.engine.warmup import warm_up
+from modeling.layers.dispatch import bind_kernels
 from modeling.layers.draft_head import DraftHead
 from modeling.loading.binding import allocate_cache, materialise
 from modeling.loading.elastic_pool import ElasticPool
@@ -51,6 +53,7 @@ def build_engine(plan: LoadPlan, world: World) -> Engine:
         capture = _capture(plan, world)
         stats = Stats()
         adapters = Adapters(model, device.kernels)
+        sampler = _sampler(plan, layout)
         verified = LastVerification(layout.requests + 1, device.torch)
         extensions: list[EngineExtension] = []
         if thresholds := model.longrope_thresholds(plan.context):
@@ -58,9 +61,9 @@ def build_engine(plan: LoadPlan, world: World) -> Engine:
         if model.vision:
             extensions.append(_images(plan, layout, adapters, stats))
         if options.speculate is not None:
-            extensions.extend(_speculation(plan, layout, free_bytes, capture, adapters, verified, world))
+            extensions.extend(_speculation(plan, layout, free_bytes, capture, adapters, sampler, verified, world))
         followed = verified if options.speculate is not None and overlaps_verification(plan) else None
-        runner = runner_class(plan, layout, recurrent, capture, adapters, followed, extensions, world.model)
+        runner = runner_class(plan, layout, recurrent, capture, adapters, sampler, followed, extensions, world.model)
         engine = engine_class(plan, layout, recurrent, elastic, runner, extensions, stats, world)
     if device.asynchronous and device.kernels != "reference" and model.lm_head is not None:
         warm_up(engine)
@@ -93,6 +96,14 @@ def _capture(plan: LoadPlan, world: World) -> Capture:
     return min(plan.resolution.capture, Capture.DECODE if options.expert_parallel > 1 else Capture.ALWAYS)
 
 
+def _sampler(plan: LoadPlan, layout: Layout) -> Sampler:
+    model, device = plan.model, plan.device
+    fused = device.kernels == "triton"  # Its kernels skip the work that a row does not ask for.
+    sampler = Sampler(layout.requests, model.vocab_size, device.torch, SamplingNeeds(noise=fused, truncation=fused))
+    bind_kernels(sampler, device.kernels, model.invariant)
+    return sampler
+
+
 def _images(plan: LoadPlan, layout: Layout, adapters: Adapters, stats: Stats) -> Images:
     assert plan.model.vision
     tower = Tower(plan.model.vision, plan.checkpoint.files if plan.checkpoint else None, plan.device, plan.dtype)
@@ -111,6 +122,7 @@ def _speculation(
     free_bytes: int,
     capture: Capture,
     adapters: Adapters,
+    sampler: Sampler,
     verified: LastVerification,
     world: World,
 ) -> list[EngineExtension]:
@@ -131,6 +143,7 @@ def _speculation(
         capture=min(capture, plan.drafter.resolution.capture) if capture and model.capturable else Capture.NEVER,
         context=plan.drafter.context,
         chunk_tokens=chunk_tokens(plan),
+        sampler=sampler,
         verified=verified if overlaps else None,
     )
     if not isinstance(model, DraftHead):

@@ -42,3 +42,7 @@ class DraftHead(CausalLM):
     def target_ids(self, ids: Tensor) -> Tensor:
         """The target's token ids for indices into the head's logits, whose vocabulary may be smaller."""
         return ids
+
+    def target_logits(self, logits: Tensor) -> Tensor:
+        """The head's logits at the target's token ids, with minus infinity for the tokens that it lacks."""
+        return logits

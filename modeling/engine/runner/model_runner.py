@@ -27,7 +27,6 @@ from modeling.engine.scheduling.running_batch import RunningBatch
 from modeling.engine.speculation.rollback import Rollback, Verified
 from modeling.engine.speculation.verification import LastVerification, followed_rows
 from modeling.engine.step import ForwardMode, StepOutput, StepPlan
-from modeling.layers.dispatch import bind_kernels
 from modeling.loading.plan import LoadPlan
 from modeling.lora.manager import MIXED, Adapters
 from modeling.parallel.process_group import Ranks
@@ -68,6 +67,7 @@ class ModelRunner:
         recurrent: Sequence[Tensor],
         capture: Capture,
         adapters: Adapters,
+        sampler: Sampler,
         verified: LastVerification | None,
         extensions: Sequence[EngineExtension],
         ranks: Ranks,
@@ -82,11 +82,7 @@ class ModelRunner:
         self._extensions = extensions
         self.ran_with_hooks = False
         """Whether a step has run with a user's hook on a module. The engine clears it."""
-        fused = device.kernels == "triton"  # Its kernels skip the work that a row does not ask for.
-        self.sampler = Sampler(
-            layout.requests, model.vocab_size, device.torch, SamplingNeeds(noise=fused, truncation=fused)
-        )
-        bind_kernels(self.sampler, device.kernels, model.invariant)
+        self.sampler = sampler
         self.graphs = CudaGraphs[ForwardOutput](device)
         self.max_graph_tokens = PREFILL_TOKENS[-1]
         """The longest prefill that runs as a graph. The warm-up raises it."""

@@ -153,6 +153,11 @@ class Sampler:
     def needs(self, rows: Array) -> SamplingNeeds:
         return SamplingNeeds(*np.maximum(self._needs[rows].max(0), self._minimum).tolist())
 
+    def draft_needs(self, rows: Array) -> SamplingNeeds:
+        """What a drafter repeats of these rows' sampling. Leaving out penalties and masks only loses drafts."""
+        needs = SamplingNeeds(*self._needs[rows].max(0).tolist())
+        return SamplingNeeds(needs.noise, needs.truncation)
+
     def inputs(self, rows: Array, positions: Array, needs: SamplingNeeds) -> SamplingInputs[Array]:
         """`positions` [R * k] are those of the tokens to be sampled."""
         if self._admitted:

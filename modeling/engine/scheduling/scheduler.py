@@ -47,6 +47,13 @@ class Stats:
     """Drafts that became output."""
     computed_images: int = 0
     """Images that went through the vision tower. Where a family cuts them into tiles or crops, each of those counts."""
+    verifications: int = 0
+    """Times that a step verified a request's drafts."""
+
+    @property
+    def tokens_per_verification(self) -> float | None:
+        """The tokens that a request gains in a step with drafts: the accepted ones and one more. None before any."""
+        return 1 + self.accepted_tokens / self.verifications if self.verifications else None
 
 
 class DeviceRows(Protocol):
@@ -233,6 +240,7 @@ class Scheduler:
         self, plan: StepPlan, rows: Array, num_drafts: Array, correct: Array, num_appended: Array
     ) -> None:
         running = self.running
+        self._stats.verifications += int(np.count_nonzero(num_drafts))
         self._stats.drafted_tokens += int(num_drafts.sum())
         self._stats.accepted_tokens += int(np.minimum(num_appended, correct).clip(min=0).sum())
         if self._speculator:

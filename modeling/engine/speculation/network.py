@@ -1,6 +1,7 @@
 """Drafters that run a network: a small model, or a head that reads the target's hidden states (EAGLE-3, MTP)."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -14,12 +15,14 @@ from modeling.cache.manager import CacheManager
 from modeling.devices import Device
 from modeling.engine.runner.batch_builder import BatchBuilder, BatchInputs
 from modeling.engine.runner.cuda_graphs import CudaGraphs, GraphKey, graph_shape, pad
+from modeling.engine.sampling.sampler import Sampler, SamplingInputs, SamplingNeeds
 from modeling.engine.sleep import kv_cache
 from modeling.engine.speculation.speculator import Speculator
 from modeling.engine.speculation.target_states import TargetStates
 from modeling.engine.speculation.verification import LastVerification, followed_rows
 from modeling.engine.step import ForwardMode, StepPlan
 from modeling.kernels.reference.logits import summarise
+from modeling.kernels.reference.sampling import draw
 from modeling.layers import CausalLM
 from modeling.layers.dispatch import KernelOp, bind_kernels
 from modeling.speculation import MAX_DRAFTS, Drafter, DraftRequest, Drafts
@@ -37,6 +40,8 @@ class Network(NamedTuple):
     capture: Capture
     context: int
     chunk_tokens: int
+    sampler: Sampler
+    """The target's, whose settings and noise the drafts are drawn with."""
     verified: LastVerification | None
     """The outcome of the target's last verification, if the network will be asked to draft ahead."""
 
@@ -50,19 +55,25 @@ class _Inputs(NamedTuple, Generic[T]):
     last: T
     """[requests]: the index of the token that each one's draft follows."""
     target_rows: T
-    """[requests]: the target's rows, if that index moves on by their accepted drafts."""
+    """[requests]: the target's rows, if the drafts follow a verification in flight."""
     draft_slots: T | None
     """[requests]: where their drafts go, as row * MAX_DRAFTS + number. None in a prefill."""
+    sampling: SamplingInputs[T] | None
+    """For each request, at every position that its draft may come to have. None if all are greedy."""
 
 
 class ModelDrafter(Drafter):
-    """Decodes greedily with a model of the target's vocabulary. Its drafts never leave the device.
+    """Decodes with a model of the target's vocabulary. Its drafts never leave the device.
+
+    It draws each draft with the Gumbel noise that the target will use at that position. So the closer its distribution
+    is to the target's, the more often both draw the same token, at any temperature.
 
     It has a KV cache of its own, which catches up with a request only when drafts are wanted. A request that does not
     fit there gets no drafts.
     """
 
     summarise = KernelOp(summarise)
+    draw = KernelOp(draw)
     shift = 0
     """The network's position i holds the request's token i + shift."""
 
@@ -200,18 +211,19 @@ class ModelDrafter(Drafter):
             return False
         needed = Capture.DECODE if plan.mode is ForwardMode.DECODE else Capture.ALWAYS
         capturable = draft_index is not None and self.network.capture >= needed
+        needs = self.network.sampler.draft_needs(self._keys[plan.rows])
         if capturable and (shape := graph_shape(plan, self.network.context)):
-            key = self.graphs.or_larger(GraphKey(shape, plan.mode))
+            key = self.graphs.or_larger(GraphKey(shape, plan.mode, needs=needs))
             plan = pad(plan, key.shape)
-        inputs = self._inputs(plan, draft_index, static=key is not None)
+        inputs = self._inputs(plan, draft_index, needs, static=key is not None)
 
         def make_batch(staged: _Inputs[Tensor]) -> ForwardBatch:
             return self._builder.batch(plan, table, None, staged.batch, key is not None)
 
-        self.graphs.run(key, inputs, make_batch, self._work)
+        self.graphs.run(key, inputs, make_batch, partial(self._work, needs))
         return True
 
-    def _inputs(self, plan: StepPlan, draft_index: int | None, static: bool) -> _Inputs[Array]:
+    def _inputs(self, plan: StepPlan, draft_index: int | None, needs: SamplingNeeds, static: bool) -> _Inputs[Array]:
         table = self._cache.table
         keys = self._keys[plan.rows]
         verified = plan.ahead and not draft_index
@@ -229,9 +241,15 @@ class ModelDrafter(Drafter):
             ids = table.tokens[table.token_index(rows, batch.positions)]
         last = batch.q_starts[:-1] if verified else batch.q_starts[1:] - 1
         hidden_slots = self._hidden_slots(rows, batch.positions, bool(draft_index))
-        return _Inputs(batch, ids.astype(np.int32), hidden_slots, last, followed_rows(keys, verified), draft_slots)
+        sampling = None
+        if needs.noise and draft_index is not None:
+            offsets = np.arange(MAX_DRAFTS + 1 if self.network.verified else 1)
+            positions = batch.positions[last, None] + self.shift + 1 + offsets
+            sampling = self.network.sampler.inputs(keys, positions.ravel(), needs)
+        target_rows = followed_rows(keys, plan.ahead)
+        return _Inputs(batch, ids.astype(np.int32), hidden_slots, last, target_rows, draft_slots, sampling)
 
-    def _work(self, inputs: _Inputs[Tensor], batch: ForwardBatch) -> None:
+    def _work(self, needs: SamplingNeeds, inputs: _Inputs[Tensor], batch: ForwardBatch) -> None:
         verified, drafts, last = self.network.verified, self._drafts.view(-1), inputs.last
         self._builder.update(inputs.batch, verified)
         known = torch.cat([drafts, verified.tokens.view(-1)]) if verified else drafts
@@ -242,7 +260,18 @@ class ModelDrafter(Drafter):
                 hidden = hidden.index_select(
                     0, last + verified.drafts_accepted[inputs.target_rows] if verified else last
                 )
-            drafts.index_copy_(0, inputs.draft_slots, self._next_tokens(hidden, batch))
+            logits = self._logits(hidden, batch)
+            tokens = self._sample(logits, inputs, needs) if needs.noise else self._likeliest(logits)
+            drafts.index_copy_(0, inputs.draft_slots, tokens)
+
+    def _sample(self, logits: Tensor, inputs: _Inputs[Tensor], needs: SamplingNeeds) -> Tensor:
+        assert inputs.sampling and inputs.sampling.settings is not None and inputs.sampling.keys is not None
+        settings, keys = inputs.sampling.settings, inputs.sampling.keys
+        if verified := self.network.verified:
+            first = torch.arange(0, len(keys), MAX_DRAFTS + 1, device=keys.device)
+            arrived = first + verified.drafts_accepted[inputs.target_rows]
+            settings, keys = settings[arrived], keys[arrived]
+        return self.draw(self._by_target_id(logits), settings, keys, needs.truncation).clamp(min=0)
 
     def _hidden_slots(self, rows: Array, positions: Array, drafted: bool) -> Array | None:
         return None
@@ -250,8 +279,14 @@ class ModelDrafter(Drafter):
     def _forward(self, ids: Tensor, batch: ForwardBatch, hidden_slots: Tensor | None) -> Tensor:
         return self.network.model(ids, batch)
 
-    def _next_tokens(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
-        return self.summarise(self.network.model.logits(hidden))[0].clamp(min=0)
+    def _logits(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
+        return self.network.model.logits(hidden)
+
+    def _likeliest(self, logits: Tensor) -> Tensor:
+        return self.summarise(logits)[0].clamp(min=0)
+
+    def _by_target_id(self, logits: Tensor) -> Tensor:
+        return logits
 
 
 def _decode_plan(rows: Array, first: Array, counts: Array) -> StepPlan:
@@ -283,9 +318,15 @@ class HeadDrafter(ModelDrafter):
         assert hidden_slots is not None
         return self._head(ids, batch, self._states.stored.index_select(0, hidden_slots))
 
-    def _next_tokens(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
+    def _logits(self, hidden: Tensor, batch: ForwardBatch) -> Tensor:
         self._states.stored.index_copy_(0, batch.rows.long() + self._states.first_draft_slot, hidden)
-        return self._head.target_ids(super()._next_tokens(hidden, batch))
+        return super()._logits(hidden, batch)
+
+    def _likeliest(self, logits: Tensor) -> Tensor:
+        return self._head.target_ids(super()._likeliest(logits))
+
+    def _by_target_id(self, logits: Tensor) -> Tensor:
+        return self._head.target_logits(logits)
 
 
 class NetworkSpeculator(Speculator):

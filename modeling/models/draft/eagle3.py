@@ -92,3 +92,10 @@ class Model(DraftHead):
 
     def target_ids(self, ids: Tensor) -> Tensor:
         return ids if self.d2t is None else ids + self.d2t.index_select(0, ids)
+
+    def target_logits(self, logits: Tensor) -> Tensor:
+        if self.d2t is None:
+            return logits
+        size = self.config.vocab_size
+        ids = self.target_ids(torch.arange(len(self.d2t), device=logits.device)).clamp(0, size - 1)
+        return logits.new_full((len(logits), size), -torch.inf).index_copy_(1, ids, logits)

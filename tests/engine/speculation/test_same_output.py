@@ -102,7 +102,8 @@ def test_the_adaptive_number_of_drafts_streams_and_generate(llama, setup, specul
 def test_sampled_output_follows_the_models_distribution(tmp_path):
     """The second and third tokens come from one step that verifies a draft."""
     tiny = save_tiny(tmp_path, LLAMA | {"vocab_size": 5, "hidden_size": 32, "eos_token_id": None})
-    lm, draws = load(tiny.folder, speculate=tiny.folder, draft_tokens=1, max_cache_tokens=8192), 4000
+    other = save_tiny(tmp_path / "drafter", LLAMA | {"vocab_size": 5, "hidden_size": 32, "eos_token_id": None}, 1)
+    lm, draws = load(tiny.folder, speculate=other.folder, draft_tokens=1, max_cache_tokens=8192), 4000
     outputs = lm.complete([[3, 4]], n=draws, max_new_tokens=3, temperature=1.5, seed=0)
     assert 0.1 * draws < lm.stats.accepted_tokens < 0.9 * lm.stats.drafted_tokens
     every = torch.cartesian_prod(*[torch.arange(5)] * 3)
