@@ -19,5 +19,5 @@ def pip(*arguments):
 
 if __name__ == "__main__":
     pip("--no-deps", f"vllm=={sys.argv[1]}")
-    pip(*sys.argv[2:], *PINS, "accelerate", *takewhile(lambda line: not line.startswith("torch=="), requires("vllm")))
-    pip("--no-deps", "-e", ".")
+    pip(*sys.argv[2:], *PINS, *takewhile(lambda line: not line.startswith("torch=="), requires("vllm")))
+    pip(*sys.argv[2:], "-e", ".")
