@@ -5,6 +5,7 @@ import torch
 
 import modeling
 from modeling import ModelingError
+from modeling.engine.sampling.sampler import Sampler, SamplingNeeds
 from tests.support.adapters import save_adapter
 from tests.support.agreement import assert_agrees, assert_close
 from tests.support.families import VARIANTS, make
@@ -61,8 +62,9 @@ def test_preempted_requests_resume(tiny, setup):
 
 @pytest.mark.parametrize("setup", [TORCH, GPU_FLOAT32])
 @pytest.mark.parametrize("family", EVERY_KIND)
-def test_rejected_drafts_are_rolled_back(tiny, setup):
-    """The model drafts for itself, and sampling rejects some of its greedy drafts."""
+def test_rejected_drafts_are_rolled_back(tiny, setup, monkeypatch):
+    """The model drafts for itself, but greedily, so that sampling rejects some of its drafts."""
+    monkeypatch.setattr(Sampler, "draft_needs", lambda *_: SamplingNeeds())
     prompts, options = [tokens(9, 1), tokens(3, 2)], {"max_new_tokens": 16, "ignore_eos": True, "logprobs": True}
     options |= {"temperature": 2.0, "seed": 0, "top_k": 2}
     lm = load(tiny.folder, setup, speculate=tiny.folder, draft_tokens=3)
