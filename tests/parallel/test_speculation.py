@@ -10,6 +10,7 @@ from tests.support.tiny import tokens
 
 PROMPTS = [tokens(12, 0), tokens(7, 1)]
 OPTIONS = {"max_new_tokens": 16, "ignore_eos": True, "logprobs": True, "temperature": 0.3, "seed": 0}
+OPTIONS |= {"repetition_penalty": 3.0}  # Drafts ignore it, so a drafter equal to the model is sometimes wrong.
 
 
 def speculated(rank, folder, options):
@@ -39,4 +40,4 @@ def test_the_same_output(two, name, own_drafter, options, tmp_path):
         speculated, target.folder, {"speculate": target.folder if own_drafter else head, **options}
     ):
         assert_same_outputs(outputs, expected)
-        assert stats.accepted_tokens if own_drafter else stats.drafted_tokens
+        assert 0 < stats.accepted_tokens < stats.drafted_tokens if own_drafter else stats.drafted_tokens
