@@ -274,10 +274,7 @@ class ModelRunner:
         """For a step planned ahead: the sampling inputs of the positions at which the device has really arrived."""
         if self.verified is None or inputs.batch.advance is None or inputs.drafts is None:
             return sampling
-        rows, width = sampling.rows, inputs.drafts.shape[1] + 1
-        indices = torch.arange(len(rows) * (width + MAX_DRAFTS), device=rows.device).view(len(rows), -1)[:, :width]
-        indices = (indices + self.verified.drafts_accepted[inputs.batch.advance.follows, None]).flatten()
-        return SamplingInputs(rows, *(None if values is None else values[indices] for values in sampling[1:]))
+        return self.verified.skip_accepted(sampling, inputs.batch.advance.follows, inputs.drafts.shape[1] + 1)
 
     def _batch(self, plan: StepPlan, running: RunningBatch, inputs: StepInputs[Tensor], static: bool) -> ForwardBatch:
         batch = self._builder.batch(plan, running.table, running.prompt_lens[plan.rows], inputs.batch, static)

@@ -265,13 +265,12 @@ class ModelDrafter(Drafter):
             drafts.index_copy_(0, inputs.draft_slots, tokens)
 
     def _sample(self, logits: Tensor, inputs: _Inputs[Tensor], needs: SamplingNeeds) -> Tensor:
-        assert inputs.sampling and inputs.sampling.settings is not None and inputs.sampling.keys is not None
-        settings, keys = inputs.sampling.settings, inputs.sampling.keys
-        if verified := self.network.verified:
-            first = torch.arange(0, len(keys), MAX_DRAFTS + 1, device=keys.device)
-            arrived = first + verified.drafts_accepted[inputs.target_rows]
-            settings, keys = settings[arrived], keys[arrived]
-        return self.draw(self._by_target_id(logits), settings, keys, needs.truncation).clamp(min=0)
+        assert inputs.sampling
+        sampling, verified = inputs.sampling, self.network.verified
+        if verified:
+            sampling = verified.skip_accepted(sampling, inputs.target_rows, 1)
+        assert sampling.settings is not None and sampling.keys is not None
+        return self.draw(self._by_target_id(logits), sampling.settings, sampling.keys, needs.truncation).clamp(min=0)
 
     def _hidden_slots(self, rows: Array, positions: Array, drafted: bool) -> Array | None:
         return None

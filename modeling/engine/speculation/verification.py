@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from modeling.arrays import Array
+from modeling.engine.sampling.sampler import SamplingInputs
 from modeling.speculation import MAX_DRAFTS
 
 NO_ROW = -1
@@ -25,6 +26,13 @@ class LastVerification:
     def record(self, rows: Tensor, tokens: Tensor, accepted: Tensor) -> None:
         self.tokens[:, : tokens.shape[1]].index_copy_(0, rows, tokens)
         self.drafts_accepted.index_copy_(0, rows, accepted - 1)
+
+    def skip_accepted(self, sampling: SamplingInputs[Tensor], follows: Tensor, width: int) -> SamplingInputs[Tensor]:
+        """Of each request's `width + MAX_DRAFTS` positions, the `width` that follow its accepted drafts."""
+        rows = sampling.rows
+        indices = torch.arange(len(rows) * (width + MAX_DRAFTS), device=rows.device).view(len(rows), -1)[:, :width]
+        indices = (indices + self.drafts_accepted[follows, None]).flatten()
+        return SamplingInputs(rows, *(None if values is None else values[indices] for values in sampling[1:]))
 
 
 def followed_rows(rows: Array, follows: bool) -> Array:

@@ -139,7 +139,7 @@ def test_from_config_gives_a_drafter_random_weights_too(tmp_path):
     assert lm.stats.drafted_tokens
 
 
-def flat_copy(head, folder, **changes):
+def changed_head(head, folder, **changes):
     shutil.copytree(head.speculate, folder)
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
     return head._replace(speculate=folder)
@@ -156,7 +156,7 @@ def flat_copy(head, folder, **changes):
     ],
 )
 def test_what_specforge_copies_from_the_target_leaves_its_head_as_trained(headed, changes, tmp_path):
-    check_head(flat_copy(headed("eagle3-flat"), tmp_path / "head", **changes), {}, [tokens(9, 0), tokens(7, 1)])
+    check_head(changed_head(headed("eagle3-flat"), tmp_path / "head", **changes), {}, [tokens(9, 0), tokens(7, 1)])
 
 
 @pytest.mark.parametrize(
@@ -170,7 +170,7 @@ def test_what_specforge_copies_from_the_target_leaves_its_head_as_trained(headed
 )
 def test_layer_ids_and_uneven_heads_read_as_in_sglang(headed, target, ids, inputs, tmp_path):
     changes = {"num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 16}
-    head = flat_copy(
+    head = changed_head(
         headed("eagle3-flat"), tmp_path / "head", **changes, eagle_config={"eagle_aux_hidden_state_layer_ids": ids}
     )
     sizes = {"vocab_size": 128, "hidden_size": 32, "num_hidden_layers": 6}
@@ -202,12 +202,6 @@ def test_an_mtp_file_that_the_index_leaves_out(tmp_path):
     check_head(head, {}, [tokens(9, 0), tokens(7, 1)])
 
 
-def changed_head(folder, **changes):
-    shutil.copytree(EAGLE3 / "llama", folder)
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
-    return folder
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -220,8 +214,9 @@ def changed_head(folder, **changes):
     ],
 )
 def test_a_head_that_does_not_fit_is_refused(headed, changes, message, tmp_path):
+    head = changed_head(headed("eagle3-llama"), tmp_path / "head", **changes)
     with pytest.raises(ModelingError, match=message):
-        load(headed("eagle3-llama").target.folder, speculate=changed_head(tmp_path / "head", **changes))
+        load(head.target.folder, speculate=head.speculate)
 
 
 def test_other_refusals(llama, stateful, tmp_path):
