@@ -12,16 +12,17 @@ import torch
 from packaging.version import Version
 
 from modeling.attention import AttentionSpec, Spec
+from modeling.attention.specs.gated_delta import GatedDeltaSpec
 from modeling.attention.specs.latent import LatentSpec
 from modeling.errors import ModelingError
+from modeling.integrations.hosted_files import HostedFiles
 from modeling.layers import CausalLM
 from modeling.loading.config import declared_dtype
 from modeling.loading.heads import is_classifier
-from modeling.loading.model_config import ModelConfig
 from modeling.loading.remote_code import refuse_unknown_code
-from modeling.loading.source import Source
 
-ARCHITECTURE = "ModelingForCausalLM"
+ARCHITECTURE, HYBRID_ARCHITECTURE = ARCHITECTURES = ("ModelingForCausalLM", "ModelingHybridForCausalLM")
+"""The names of our classes in a host. The second is for a model with recurrent layers."""
 _ALWAYS_SERVED = ("heads", "kv_heads", "head_dim", "value_dim", "scale", "rotary", "bidirectional")
 """We apply RoPE ourselves, and a host sends no images."""
 
@@ -52,17 +53,19 @@ def beyond_keys_and_values(spec: Spec) -> list[str]:
     return [] if spec.value_dim == spec.head_dim else ["its keys and values have one size"]
 
 
-def plain_config(model: CausalLM, host: str, latent: bool = False) -> dict[str, Any]:
+def plain_config(model: CausalLM, host: str, kinds: Collection[type[Spec]] = ()) -> dict[str, Any]:
     """The sizes that a host reads, under Llama's names whatever the family calls them.
 
-    For a host that takes `latent` layers, these have DeepSeek's names too.
+    `kinds` are the specs that the host takes besides dense attention. The sizes of MLA have DeepSeek's names too.
     """
     if is_classifier(model.config):
         raise ModelingError(f"{host} cannot run this {model.config.model_type}: it is a classifier, with no LM head.")
     shapes = []
     for index, spec in enumerate(model.specs):
         shape = {}
-        if latent and type(spec) is LatentSpec:
+        if type(spec) is GatedDeltaSpec and GatedDeltaSpec in kinds:
+            continue
+        if type(spec) is LatentSpec and LatentSpec in kinds:
             shape = {"kv_lora_rank": spec.rank, "qk_nope_head_dim": spec.nope_dim, "v_head_dim": spec.value_dim}
             shape["qk_rope_head_dim"] = spec.rotary.width
         elif reasons := beyond_keys_and_values(spec):
@@ -85,19 +88,21 @@ def plain_config(model: CausalLM, host: str, latent: bool = False) -> dict[str, 
     }
 
 
-def read_config(host: str, source: Source, trust_remote_code: bool = False) -> tuple[dict[str, Any], list[Spec]]:
+def read_config(host: str, files: HostedFiles, trust_remote_code: bool = False) -> tuple[dict[str, Any], list[Spec]]:
     """The fields of the host's config, with the family's own under `family_config`, and the model's specs."""
-    raw = source.json("config.json")
-    if raw.get("quantization_config") or raw.get("compression_config") or "hf_quant_config.json" in source:
-        raise ModelingError(f"{source} is quantised, which the {host} plug-in does not serve.")
-    model = ModelConfig(raw, str(source)).build()
+    raw, model = files.config.raw, files.config.build()
     if trust_remote_code:  # The user expects the checkpoint's code to run.
-        refuse_unknown_code(raw, model, str(source))
-    dtype = declared_dtype(raw)
+        refuse_unknown_code(raw, model, files.config.origin)
+    dtype = files.config.dtype if raw.get("quantization_config") else declared_dtype(raw)
     if model.overflows_float16 and dtype in (None, torch.float32):
         dtype = torch.bfloat16  # A host's "auto" takes 16 bits in any case, and SGLang's would take float16.
-    extra_fields = {"architectures": [ARCHITECTURE], "dtype": dtype, "family_config": raw}
-    return plain_config(model, host, latent=True) | extra_fields, model.specs
+    fields = plain_config(model, host, (LatentSpec, GatedDeltaSpec)) | files.adapted_fields(model)
+    fields |= {"architectures": [ARCHITECTURE], "dtype": dtype, "family_config": raw, "own_loader": files.own_loader}
+    recurrent = [isinstance(spec, GatedDeltaSpec) for spec in model.specs]
+    if any(recurrent):
+        layer_types = ["linear_attention" if is_recurrent else "full_attention" for is_recurrent in recurrent]
+        fields |= {"architectures": [HYBRID_ARCHITECTURE], "layer_types": layer_types}
+    return fields, model.specs
 
 
 def refuse(asked: Mapping[str, object], host: str) -> None:
@@ -106,11 +111,14 @@ def refuse(asked: Mapping[str, object], host: str) -> None:
         raise ModelingError(f"{host}'s {' and '.join(names)} cannot be used with the modeling plug-in.")
 
 
+def is_tried(distribution: str, tried: Sequence[str]) -> bool:
+    return ".".join(map(str, Version(version(distribution)).release[:2])) in tried
+
+
 def check_release(distribution: str, tried: Sequence[str]) -> None:
-    installed = version(distribution)
-    if ".".join(map(str, Version(installed).release[:2])) not in tried:
+    if not is_tried(distribution, tried):
         warnings.warn(
-            f"The modeling plug-in has been run with {distribution} {', '.join(tried)}, not {installed}. "
+            f"The modeling plug-in has been run with {distribution} {', '.join(tried)}, not {version(distribution)}. "
             "Compare a few outputs with from_pretrained's.",
             stacklevel=2,
         )

@@ -14,10 +14,11 @@ from modeling import ModelingError
 from modeling.attention import AttentionSpec
 from modeling.integrations import hosted
 from modeling.integrations.continuous_batching import ContinuousModel
-from modeling.integrations.hosted_model import HostAttention, build, load_weights
-from modeling.loading.source import Source
+from modeling.integrations.hosted_attention import HostAttention
+from modeling.integrations.hosted_files import HostedFiles
+from modeling.integrations.hosted_model import HostedModel
 from tests.support import stateful, vision
-from tests.support.families import CONFIGS, RELATIVES, VARIANTS, read
+from tests.support.families import CONFIGS, RELATIVES, VARIANTS, like_llama, read
 from tests.support.hosts import PROMPTS, SERVED, SMOL, folder_of
 
 
@@ -83,11 +84,10 @@ def test_a_feature_that_a_hosts_backend_is_not_known_to_compute_is_refused():
 
 def config_for_a_host(config, folder):
     (folder / "config.json").write_text(json.dumps(config))
-    return hosted.read_config("Host", Source(folder))[0]
+    return hosted.read_config("Host", HostedFiles.find(folder))[0]
 
 
 REFUSED = {
-    "recurrent layers": {"model_type": "qwen3_5_text", **stateful.CONFIGS["qwen3_5_text"]},
     "indexed layers": RELATIVES["glm_moe_dsa"],
     "compressed layers": {"model_type": "deepseek_v4", **stateful.CONFIGS["deepseek_v4"]},
     "mamba2 layers": {"model_type": "bamba", **stateful.HYBRIDS["bamba"]},
@@ -112,25 +112,61 @@ def test_a_host_is_kept_from_choosing_float16_for_gemma(tmp_path):
     assert config_for_a_host(CONFIGS["llama"] | {"dtype": "float32"}, tmp_path)["dtype"] == torch.float32
 
 
-def test_weights_from_a_hosts_loader(llama):
-    class Unused(HostAttention):
-        run = None
+class Unused(HostAttention):
+    run = None
 
-    (config, weights), group = read(llama.folder), SimpleNamespace(rank_in_group=0, world_size=1, all_reduce=None)
-    model = build(config | {"tie_word_embeddings": True}, Unused(), group)
-    load_weights(model, sorted(weights.items(), reverse=True), whole=True)
-    assert torch.equal(model.lm_head.weight, weights["lm_head.weight"])
-    assert torch.equal(model.embed_tokens.weight, weights["model.embed_tokens.weight"])
-    part = [("model.norm.weight", torch.zeros(64))]
-    load_weights(model, part, whole=False)
-    assert not model.norm.weight.any()
+
+def hosted_model(config, **options):
+    group = SimpleNamespace(rank_in_group=0, world_size=1, all_reduce=None)
+    return HostedModel(SimpleNamespace(family_config=config), Unused(), group, **options)
+
+
+def test_weights_from_a_hosts_loader(llama):
+    (config, weights), part = read(llama.folder), [("model.norm.weight", torch.zeros(64))]
     with pytest.raises(ModelingError, match="lacks tensors"):
-        load_weights(model, part, whole=True)
+        hosted_model(config).load_weights(part)
+    inside = hosted_model(config | {"tie_word_embeddings": True})
+    inside.load_weights(sorted(weights.items(), reverse=True))
+    assert torch.equal(inside.model.lm_head.weight, weights["lm_head.weight"])
+    assert torch.equal(inside.model.embed_tokens.weight, weights["model.embed_tokens.weight"])
+    for updated in (inside, hosted_model(config, dummy=True)):
+        updated.load_weights(part)
+        assert not updated.model.norm.weight.any()
+
+
+def test_an_update_that_would_not_reach_the_running_model_is_refused(llama):
+    config, weights = read(llama.folder)
+    inside = hosted_model(config | {"tie_word_embeddings": True}, dummy=True)
+    with pytest.raises(ModelingError, match="this model ties them"):
+        inside.load_weights(weights.items())
+    inside.model.to("meta")
+    with pytest.raises(ModelingError, match="would not reach them"):
+        inside.load_weights(weights.items())
+
+
+@pytest.mark.parametrize(
+    ("config", "kernels", "expected"),
+    [
+        (CONFIGS["mixtral"], "triton", True),
+        (CONFIGS["mixtral"], "reference", False),
+        (like_llama("jetmoe", kv_channels=16, num_local_experts=4), "triton", False),
+    ],
+)
+def test_a_model_that_waits_for_the_device_is_kept_out_of_cuda_graphs(config, kernels, expected):
+    inside = hosted_model(config)
+    inside._kernels = kernels
+    assert inside.capturable == expected
+
+
+def test_a_host_gets_the_eos_ids_of_an_adapters_base(tmp_path):
+    folder = folder_of("lora", tmp_path)
+    (tmp_path / "llama" / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 7]}))
+    assert hosted.read_config("Host", HostedFiles.find(folder))[0]["eos_token_id"] == [2, 7]
 
 
 def test_a_checkpoints_own_code_is_refused_where_the_host_was_told_to_run_it(llama, tmp_path):
     config = json.loads((llama.folder / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"auto_map": {"AutoModelForCausalLM": "mine.Mine"}}))
-    assert hosted.read_config("vLLM", Source(tmp_path))[0]["family_config"]["auto_map"]
+    assert hosted.read_config("vLLM", HostedFiles.find(tmp_path))[0]["family_config"]["auto_map"]
     with pytest.raises(ModelingError, match="model code of its own"):
-        hosted.read_config("vLLM", Source(tmp_path), trust_remote_code=True)
+        hosted.read_config("vLLM", HostedFiles.find(tmp_path), trust_remote_code=True)

@@ -17,6 +17,7 @@ def run(name, options, tmp_path):
     [
         *((name, 1) for name in ("llama", "gemma3_text", "mixtral", "deepseek_v3", "example")),
         *((name, 1) for name in IN_BOTH),
+        *((name, 1) for name in ("awq", "lora", "dora_with_new_tokens")),
         *((name, 2) for name in ("llama", "deepseek_v3", "example")),
     ],
 )

@@ -72,6 +72,7 @@ def portable_gemm(target):
 def single_kernels(target):
     from modeling.kernels.reference.activation import Activation
     from modeling.kernels.triton import elementwise, linear, logits, lora, rope_tables, rounding, sampling
+    from modeling.kernels.triton.attention.decode_work import plan_decode
 
     def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, device="meta")
@@ -83,6 +84,7 @@ def single_kernels(target):
         adapters = TokenAdapters(empty(tokens, dtype=torch.int32), empty(4, dtype=torch.int32), 128) if mixed else None
         lora.lora_linear(lambda x: x, empty(tokens, 4096), change, adapters, Activation("silu", gated=True))
     elementwise.soft_cap(empty(2, 262144), 30.0)
+    plan_decode(empty(8, dtype=torch.int32), 256, 128, 66)
     rope_tables.rotate_by_tables(empty(2, 32, 128), empty(2, 8, 128), empty(2, 128), empty(2, 128))
     logits.summarise(empty(2, 128256))
     sampling.apply_bitmask(empty(2, 128256), empty(2, 4008, dtype=torch.int32))

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from modeling.attention import AttentionSpec, LayerState, stored_specs
-from modeling.attention.backends.reference.dense import rotated
 from modeling.attention.specs.latent import LatentInputs, LatentSpec
 from modeling.integrations.hosted import interface, require_features
-from modeling.integrations.hosted_model import HostAttention, rotated_latent
+from modeling.integrations.hosted_attention import HostAttention, rotated_dense, rotated_latent
 
 SERVED = {
     "torch_native": ("window", "latent"),
@@ -51,13 +50,14 @@ class SglangAttention(HostAttention):
         layer = self.layers[state.layer]
         if isinstance(spec, LatentSpec):
             return self._absorbed(layer, spec, inputs, plan)
-        q, k, v = (x.flatten(1).contiguous() for x in (*rotated(inputs, plan), inputs.v))
+        q, k, v = (x.flatten(1).contiguous() for x in rotated_dense(inputs, plan))
         out = layer(q, k, v, self.step, **({"sinks": inputs.sinks} if spec.sinks else {}))
         return out.view(len(q), spec.heads, spec.value_dim)
 
     def _absorbed(self, layer: nn.Module, spec: LatentSpec, inputs: LatentInputs, plan: Any) -> Tensor:
         """MQA over the latents, with the expansion folded into the queries and the output."""
-        (q_nope, q_rope, key), latent = rotated_latent(spec, inputs, plan), inputs.latent[:, None]
+        (q, key), latent = rotated_latent(spec, inputs, plan), inputs.latent[:, None]
+        q_nope, q_rope = q.split([spec.nope_dim, spec.rotary.width], -1)
         to_keys, to_values = inputs.kv_b_weight.split([spec.nope_dim, spec.value_dim], 1)
         q = torch.einsum("thn,hnr->thr", q_nope, to_keys)
         if (self._decode if self.step.forward_mode.is_decode() else self._prefill) in ROPE_APART:

@@ -6,7 +6,7 @@ from transformers import PreTrainedConfig
 
 from modeling.errors import ModelingError
 from modeling.integrations.hosted import check_release, interface, read_config, refuse
-from modeling.loading.source import Source
+from modeling.integrations.hosted_files import HostedFiles
 
 TRIED = ("1.0",)
 
@@ -27,7 +27,8 @@ class Parser(ModelConfigParserBase):
     def parse(self, model: Any, trust_remote_code: bool, revision: str | None = None, **options: Any) -> Any:
         check_release("sglang", TRIED)
         refuse({"decrypted_config_file": options.get("_configuration_file")}, "SGLang")
-        fields, specs = read_config("SGLang", Source(model, revision), trust_remote_code)
+        fields, specs = read_config("SGLang", HostedFiles.find(model, revision), trust_remote_code)
+        refuse({"cache of recurrent states": "layer_types" in fields}, "SGLang")
         fields |= _window_fields([spec.traits.window for spec in specs])
         interface("sglang.srt.models.registry:ModelRegistry").register(
             f"{__package__}.models", overwrite=True, strict=True

@@ -6,7 +6,7 @@ vLLM calls `register` through an entry point. It changes nothing for a model tha
 import warnings
 
 from modeling.errors import ModelingError
-from modeling.integrations.hosted import ARCHITECTURE, interface
+from modeling.integrations.hosted import ARCHITECTURE, ARCHITECTURES, interface
 
 
 def register() -> None:
@@ -19,4 +19,5 @@ def register() -> None:
         return
     if ARCHITECTURE not in models.get_supported_archs():
         register_parser("modeling")(Parser)
-        models.register_model(ARCHITECTURE, f"{__name__}.model:{ARCHITECTURE}")
+        for name in ARCHITECTURES:
+            models.register_model(name, f"{__name__}.model:{name}")

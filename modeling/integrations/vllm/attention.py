@@ -1,17 +1,17 @@
 """vLLM's attention layers as the backend of one of our models."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from modeling.attention import AttentionSpec, LayerState, StatefulLayer, stored_specs
-from modeling.attention.backends.reference.dense import rotated
+from modeling.attention import AttentionSpec, ForwardBatch, LayerState, Spec, StatefulLayer, stored_specs
+from modeling.attention.specs.gated_delta import GatedDeltaSpec
 from modeling.attention.specs.latent import LatentSpec
 from modeling.errors import ModelingError
-from modeling.integrations.hosted import interface, require_features
-from modeling.integrations.hosted_model import HostAttention, rotated_latent
+from modeling.integrations.hosted import interface, is_tried, require_features
+from modeling.integrations.hosted_attention import FusedRope, HostAttention, rotated_dense, rotated_latent
+from modeling.integrations.vllm.config import TRIED
 
 _ALL = ("window", "soft_cap", "sinks", "alibi")
 SERVED = {
@@ -63,28 +63,77 @@ def _latent(spec: LatentSpec, block: Any, cache_config: Any, prefix: str) -> nn.
     return interface(f"{_LAYERS}.attention:MLAAttention", *options)(**options)
 
 
-class VllmAttention(HostAttention):
-    def __init__(self) -> None:
-        super().__init__()
-        self.layers = nn.ModuleList()
+class FlashPlan(NamedTuple):
+    """The plan of a step in which our kernels use the KV cache of FlashAttention."""
 
-    def add_layers(self, model: nn.Module, cache_config: Any, prefix: str) -> None:
+    rope: FusedRope
+    context: Any
+    """vLLM's forward context."""
+    decode: Any
+    """A `DecodePlan`, or None if FlashAttention attends."""
+
+
+class VllmAttention(HostAttention):
+    def __init__(self, vllm_config: Any) -> None:
+        super().__init__()
+        self.layers, self._config = nn.ModuleList(), vllm_config
+        self._context = interface("vllm.forward_context:get_forward_context")
+        self._flash_layers: dict[Spec, str] = {}
+        """For each spec whose KV cache our kernels know, the name of one of its layers."""
+
+    def add_layers(self, model: nn.Module, prefix: str) -> None:
         owners = {layer: block for block in model.modules() for layer in block.children()}
         layers = (layer for layer in model.modules() if isinstance(layer, StatefulLayer))
         for index, (layer, spec) in enumerate(zip(layers, stored_specs(model), strict=True)):
+            name = f"{prefix}attention.{index}"
             if isinstance(spec, AttentionSpec):
-                self.layers.append(_dense(spec, layer, cache_config, f"{prefix}attention.{index}"))
+                self.layers.append(attention := _dense(spec, layer, self._config.cache_config, name))
+                if self._knows_cache(spec, attention):
+                    self._flash_layers[spec] = name
             elif isinstance(spec, LatentSpec):
-                self.layers.append(_latent(spec, owners[layer], cache_config, f"{prefix}attention.{index}"))
+                self.layers.append(_latent(spec, owners[layer], self._config.cache_config, name))
+            elif isinstance(spec, GatedDeltaSpec):
+                from modeling.integrations.vllm.recurrent import RecurrentLayer
 
-    def run(self, spec: AttentionSpec | LatentSpec, inputs: Any, state: LayerState, plan: Any) -> Tensor:
-        layer, shape = self.layers[state.layer], (len(inputs.q), spec.heads)
-        if isinstance(spec, LatentSpec):
-            *q, key = rotated_latent(spec, inputs, plan)
-            out = layer(torch.cat(q, -1), inputs.latent, key, output_shape=(shape[0], spec.heads * spec.value_dim))
-            return out.view(*shape, -1)
-        size = max(spec.head_dim, spec.value_dim)  # Keys and values have one size there.
-        padded = (
-            x if x.shape[-1] == size else F.pad(x, (0, size - x.shape[-1])) for x in (*rotated(inputs, plan), inputs.v)
+                self.layers.append(RecurrentLayer(spec, self.recurrent, self._config, name))
+
+    def _knows_cache(self, spec: AttentionSpec, layer: Any) -> bool:
+        """A backend that the user has named does all the work, as does one whose layers a KV connector follows."""
+        config, flash = self._config, layer.get_attn_backend().get_name() == "FLASH_ATTN"
+        plain = config.attention_config.backend is None and config.cache_config.cache_dtype == "auto"
+        plain &= config.kv_transfer_config is None and not config.parallel_config.use_ubatching
+        fits = spec.rotary is not None and spec.head_dim == spec.value_dim
+        return self.triton and flash and plain and fits and is_tried("vllm", TRIED)
+
+    def plan(self, spec: Any, batch: ForwardBatch, into: None = None) -> Any:
+        rope, context, tokens = super().plan(spec, batch), self._context(), len(batch.positions)
+        if spec not in self._flash_layers or not (context.attn_metadata and context.slot_mapping):
+            return rope
+        metadata, slots = (
+            by_layer[self._flash_layers[spec]] for by_layer in (context.attn_metadata, context.slot_mapping)
         )
+        if len(slots) != tokens:
+            return rope
+        from modeling.integrations.vllm import flash_cache
+
+        # A graph for mixed steps is captured on a decode step, and one for drafts may be.
+        graphs, dtype = self._config.compilation_config.cudagraph_mode, self._config.model_config.dtype
+        mixed = context.cudagraph_runtime_mode.name == "PIECEWISE" or graphs.mixed_mode().name == "FULL"
+        decode = None if mixed or self._config.speculative_config else flash_cache.plan(spec, metadata, tokens, dtype)
+        return FlashPlan(rope, context, decode)
+
+    def run(self, spec: Any, inputs: Any, state: LayerState, plan: Any) -> Tensor:
+        layer: Any = self.layers[state.layer]
+        if isinstance(spec, GatedDeltaSpec):
+            return layer(inputs)
+        if isinstance(plan, FlashPlan):
+            from modeling.integrations.vllm import flash_cache
+
+            return flash_cache.attend(spec, inputs, layer, plan.context, plan.rope, plan.decode)
+        shape = (len(inputs.q), spec.heads)
+        if isinstance(spec, LatentSpec):
+            q, key = rotated_latent(spec, inputs, plan)
+            return layer(q, inputs.latent, key, output_shape=(shape[0], spec.heads * spec.value_dim)).view(*shape, -1)
+        size = max(spec.head_dim, spec.value_dim)  # Keys and values have one size there.
+        padded = (x if x.shape[-1] == size else F.pad(x, (0, size - x.shape[-1])) for x in rotated_dense(inputs, plan))
         return layer(*padded).view(*shape, size)[..., : spec.value_dim]

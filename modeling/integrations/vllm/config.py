@@ -5,9 +5,9 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from modeling.integrations.hosted import check_release, interface, read_config, refuse
-from modeling.loading.source import Source
+from modeling.integrations.hosted_files import HostedFiles
 
-TRIED = ("0.31", "0.36")
+TRIED = ("0.26", "0.31", "0.36")
 MLA_SIZES = (512, 64)
 """The latent and the RoPE key that all of vLLM's MLA backends take. Other sizes are cached as keys and values."""
 
@@ -25,9 +25,12 @@ class Parser(ConfigParserBase):
     ) -> tuple[dict[str, Any], Any]:
         check_release("vllm", TRIED)
         refuse({"hf_overrides": options.get("hf_overrides")}, "vLLM")
-        fields, _ = read_config("vLLM", Source(model, revision, token=options.get("token")), trust_remote_code)
+        fields, _ = read_config(
+            "vLLM", HostedFiles.find(model, revision, token=options.get("token")), trust_remote_code
+        )
         if (fields.get("kv_lora_rank"), fields.get("qk_rope_head_dim")) == MLA_SIZES:
             fields["model_type"] = "deepseek_v3"  # vLLM keeps a latent cache only for the types that it lists.
         elif "v_head_dim" in fields:
             fields["head_dim"] = fields["v_head_dim"] = max(fields["head_dim"], fields["v_head_dim"])
-        return fields, PreTrainedConfig(**fields)
+        # Unless it finds a declaration here, even an empty one, vLLM follows the folder's hf_quant_config.json.
+        return fields | ({"quantization_config": {}} if fields["own_loader"] else {}), PreTrainedConfig(**fields)

@@ -2,17 +2,19 @@
 
 import json
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from modeling.attention import ForwardBatch
 from modeling.integrations.hosted import interface, refuse
-from modeling.integrations.hosted_model import build, load_weights
+from modeling.integrations.hosted_files import HostedFiles
+from modeling.integrations.hosted_model import HostedModel
 from modeling.integrations.sglang.attention import SglangAttention
 from modeling.layers import CausalLM
 
+_CONTEXT = "sglang.srt.runtime_context"
 _SWITCHES = (
     *("quantization", "enable_lora", "lora_paths", "speculative_algorithm", "dllm_algorithm", "is_embedding"),
     *("enable_torch_compile", "enable_deterministic_inference", "enable_fp32_lm_head", "enable_two_batch_overlap"),
@@ -32,10 +34,17 @@ class _Head:
         return self._model.logits(hidden)
 
 
+def _turn_off_cuda_graphs() -> None:
+    graphs = interface(f"{_CONTEXT}:get_exec")().graph.cuda_graph_config
+    disabled = interface("sglang.srt.model_executor.cuda_graph_config:Backend").DISABLED
+    phases = {phase: replace(getattr(graphs, phase), backend=disabled) for phase in ("decode", "prefill")}
+    interface(f"{_CONTEXT}:get_context")().override("modeling", cuda_graph_config=replace(graphs, **phases))
+
+
 class ModelingForCausalLM(nn.Module):
     def __init__(self, config: Any, quant_config: Any = None, prefix: str = "") -> None:
         super().__init__()
-        arguments = interface("sglang.srt.runtime_context:get_server_args")()
+        arguments = interface(f"{_CONTEXT}:get_server_args")()
         asked = {name: getattr(arguments, name, None) for name in _SWITCHES}
         asked |= {name: (getattr(arguments, name, None) or 1) > 1 for name in _SIZES}
         asked["quantization"] = asked["quantization"] or quant_config
@@ -43,11 +52,15 @@ class ModelingForCausalLM(nn.Module):
         asked["context_length past the model's"] = (arguments.context_length or 0) > config.max_position_embeddings
         refuse(asked, "SGLang")
 
-        self.config, self._backend, self._filled = config, SglangAttention(), False
+        self.config, self._backend = config, SglangAttention()
+        group = interface("sglang.srt.distributed.parallel_state:get_tp_group")()
+        where = {"name": arguments.model_path, "revision": arguments.revision, "cache_dir": arguments.download_dir}
+        files = HostedFiles.find(**where) if config.own_loader else None
+        self._hosted = HostedModel(config, self._backend, group, files, dummy=arguments.load_format == "dummy")
+        if not self._hosted.capturable:
+            _turn_off_cuda_graphs()
         # Not `model`: SGLang would capture prefill in CUDA graphs through `model.layers`, as it does for its own.
-        self.family = build(
-            config.family_config, self._backend, interface("sglang.srt.distributed.parallel_state:get_tp_group")()
-        )
+        self.family = self._hosted.model
         self._backend.add_layers(self.family)
         self.attention, self._head = self._backend.layers, _Head(self.family)
         processor = interface("sglang.srt.layers.logits_processor:LogitsProcessor", "skip_all_gather")
@@ -65,12 +78,11 @@ class ModelingForCausalLM(nn.Module):
     def forward(self, input_ids: Tensor, positions: Tensor, forward_batch: Any, **others: Any) -> Any:
         refuse({name: value is not None and value is not False for name, value in others.items()}, "SGLang")
         self._backend.step = forward_batch
-        hidden = self.family(input_ids, ForwardBatch.from_positions(positions))
+        hidden = self._hosted.forward(input_ids, positions)
         return self.logits_processor(input_ids, hidden, self._head, forward_batch)
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        load_weights(self.family, weights, whole=not self._filled)
-        self._filled = True
+        self._hosted.load_weights(weights)
 
 
 EntryClass = ModelingForCausalLM

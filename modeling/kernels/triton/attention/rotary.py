@@ -128,8 +128,8 @@ def _apply_rope_and_store(
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     kv_head = tl.program_id(1) * BLOCK_KV + tl.arange(0, BLOCK_KV)[:, None]
-    is_head, is_kv_head = head < HEADS, kv_head < KV_HEADS
-    slot = tl.load(slots + token).to(tl.int64)
+    slot = token if slots is None else tl.load(slots + token).to(tl.int64)
+    is_head, is_kv_head = head < HEADS, (kv_head < KV_HEADS) & (slot >= 0)
     q_from, k_from = q + token * q_stride + head * DIM, k + token * k_stride + kv_head * DIM
     k_to = keys + slot // PAGE * K_STRIDES[0] + slot % PAGE * K_STRIDES[1] + kv_head.to(tl.int64) * K_STRIDES[2]
     v_to = values + slot // PAGE * V_STRIDES[0] + slot % PAGE * V_STRIDES[1] + kv_head.to(tl.int64) * V_STRIDES[2]
@@ -167,13 +167,14 @@ def apply_rope_and_store(
     keys: Tensor,
     values: Tensor,
     positions: Tensor,
-    slots: Tensor,
+    slots: Tensor | None,
     rotary: Rotary | None,
     norm: QKNorm | None = None,
 ) -> Tensor:
     """Apply RoPE to q and k, write k and v to `slots` of the KV cache [pages, page size, heads, size]. Returns q.
 
-    `norm` comes before RoPE, which must then cover the whole head.
+    `norm` comes before RoPE, which must then cover the whole head. A negative slot is not written, and without
+    `slots` token i has slot i.
     """
     q_weight, k_weight, eps = norm or (None, None, None)
     q, k, v = row_major(q), row_major(k), row_major(v)

@@ -1,7 +1,7 @@
 """The gated delta rule in Triton. Gated DeltaNet has one kernel for decode and two for chunked prefill; KDA has one.
 
 In chunked prefill `_solve` does, for all blocks at once, whatever does not depend on the recurrent state. `_scan` then
-walks each request's blocks in order.
+walks each request's blocks in order. The rows of a state may lie any distance apart, as in a host engine's cache.
 """
 
 from typing import NamedTuple
@@ -43,7 +43,7 @@ def _gates(b, a, dt_bias, A_log, valid):
 
 @triton.jit
 def _causal_conv1d(
-    conv_input, conv_weight, history, out, items, rows, stride,
+    conv_input, conv_weight, history, out, items, rows, stride, ROW: tl.constexpr,
     KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, CONV_KERNEL: tl.constexpr,
     EPS: tl.constexpr, TOKENS: tl.constexpr, WIDTH: tl.constexpr, BLOCK_KEPT: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -58,7 +58,7 @@ def _causal_conv1d(
     channel = tl.minimum(head, 2 * KEY_HEADS) * K + tl.maximum(head - 2 * KEY_HEADS, 0) * V + lane
     in_bounds = lane < (K if K == V else tl.where(is_value, V, K))
     conv_input += token * stride + channel
-    history += row * (KEPT * CHANNELS) + channel
+    history += row * ROW + channel
 
     offs = offset + tl.arange(0, TOKENS)[:, None]
     valid = in_bounds & (offs < length)
@@ -95,22 +95,22 @@ def causal_conv1d(
     """Fill `out` with unit q, unit k and v for items of up to `tokens` tokens, and advance `history`."""
     conv_input, conv_kernel = row_major(conv_input), conv_weight.shape[1]
     _causal_conv1d[len(items), 2 * heads.key_heads + heads.value_heads](
-        conv_input, conv_weight.contiguous(), history, out, items, rows, conv_input.stride(0), *heads, conv_kernel,
-        L2_NORM_EPS, tokens, pow2(max(heads.key_dim, heads.value_dim)), pow2(conv_kernel - 1),
+        conv_input, conv_weight.contiguous(), history, out, items, rows, conv_input.stride(0), history.stride(0),
+        *heads, conv_kernel, L2_NORM_EPS, tokens, pow2(max(heads.key_dim, heads.value_dim)), pow2(conv_kernel - 1),
         num_warps=1 if tokens == 1 else 8, **pdl(conv_input.device),
     )  # fmt: skip
 
 
 @triton.jit
 def _step(
-    qkv, b, a, dt_bias, A_log, state, out, items, rows, b_stride, a_stride,
+    qkv, b, a, dt_bias, A_log, state, out, items, rows, b_stride, a_stride, ROW: tl.constexpr,
     KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     row, token, _, length, has_initial_state = load_item(items, rows, tl.program_id(0))
     head = tl.program_id(1)
     i, j = tl.arange(0, BLOCK_K), tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
-    state_ptrs, in_bounds = state + ((row * VALUE_HEADS + head) * K + i[:, None]) * V + j, (i < K)[:, None] & (j < V)
+    state_ptrs, in_bounds = state + row * ROW + (head * K + i[:, None]) * V + j, (i < K)[:, None] & (j < V)
     pdl_wait(PDL)
 
     s = tl.load(state_ptrs, in_bounds & has_initial_state, 0.0)
@@ -130,7 +130,7 @@ def _step(
 
 @triton.jit
 def _kda_scan(
-    qkv, b, a, dt_bias, A_log, state, out, items, rows, b_stride, a_stride,
+    qkv, b, a, dt_bias, A_log, state, out, items, rows, b_stride, a_stride, ROW: tl.constexpr,
     KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -138,7 +138,7 @@ def _kda_scan(
     row, first, _, length, has_initial_state = load_item(items, rows, tl.program_id(0))
     head = tl.program_id(1)
     i, j = tl.arange(0, BLOCK_K), tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
-    state_ptrs, in_bounds = state + ((row * VALUE_HEADS + head) * K + i[:, None]) * V + j, (i < K)[:, None] & (j < V)
+    state_ptrs, in_bounds = state + row * ROW + (head * K + i[:, None]) * V + j, (i < K)[:, None] & (j < V)
     key_channel = head // (VALUE_HEADS // KEY_HEADS) * K + i
     rate, shift = tl.exp(tl.load(A_log + head).to(tl.float32)), tl.load(dt_bias + head * K + i, i < K, 0.0)
     pdl_wait(PDL)
@@ -166,7 +166,7 @@ def token_scan(
     columns = min(pow2(heads.value_dim), columns)
     b, a = row_major(gates.b), row_major(gates.a)
     kernel[len(items), heads.value_heads, triton.cdiv(heads.value_dim, columns)](
-        qkv, b, a, gates.dt_bias, gates.A_log, state, out, items, rows, b.stride(0), a.stride(0),
+        qkv, b, a, gates.dt_bias, gates.A_log, state, out, items, rows, b.stride(0), a.stride(0), state.stride(0),
         *heads, pow2(heads.key_dim), columns, num_warps=warps, **pdl(qkv.device),
     )  # fmt: skip
 
@@ -215,14 +215,14 @@ def _solve(
 
 @triton.jit
 def _scan(
-    qkv, probes, targets, scores, totals, state, out, items, rows,
+    qkv, probes, targets, scores, totals, state, out, items, rows, ROW: tl.constexpr,
     KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
     TOKENS: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     row, first, _, length, has_initial_state = load_item(items, rows, tl.program_id(0))
     head, t = tl.program_id(1), tl.arange(0, TOKENS)
     i, j = tl.arange(0, BLOCK_K), tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
-    state_ptrs, in_bounds = state + ((row * VALUE_HEADS + head) * K + i[:, None]) * V + j, (i < K)[:, None] & (j < V)
+    state_ptrs, in_bounds = state + row * ROW + (head * K + i[:, None]) * V + j, (i < K)[:, None] & (j < V)
     s = tl.load(state_ptrs, in_bounds & has_initial_state, 0.0)
     for offset in range(0, length, TOKENS):
         token, valid = (first + offset + t)[:, None], (offset + t < length)[:, None]
@@ -272,6 +272,6 @@ def chunked_scan(
         *heads, BLOCK, BLOCK.bit_length() - 1, keys, values, precision, num_warps=warps, num_stages=1,
     )  # fmt: skip
     _scan[len(requests), heads.value_heads, triton.cdiv(heads.value_dim, columns)](
-        qkv, *solved, state, out, requests, rows, *heads, BLOCK, keys, columns, precision,
+        qkv, *solved, state, out, requests, rows, state.stride(0), *heads, BLOCK, keys, columns, precision,
         num_warps=warps, num_stages=stages,
     )  # fmt: skip
