@@ -11,7 +11,7 @@ run: .venv/installed
 test: .venv/installed
 	$(BIN)/pytest -q -n 2 -m "not slow"
 
-test-slow: .venv/installed .venv-vllm/installed
+test-slow: .venv/installed .venv-speculators/installed .venv-vllm/installed
 	$(BIN)/pytest -q -n 2 --dist loadgroup --no-loadscope-reorder -m "slow and not host"
 
 # Uses the Python that is active, with the machine's own build of torch, and needs no network.
@@ -49,6 +49,12 @@ lint: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c constraints.txt -e ".[test,lint]"
+	touch $@
+
+# The tests train a drafter with it. It asks for torchvision and an older datasets, and works without.
+.venv-speculators/installed: .venv/installed
+	$(BIN)/pip install -q --upgrade --target $(@D) -c constraints.txt loguru openai pydantic-settings
+	$(BIN)/pip install -q --upgrade --target $(@D) --no-deps speculators==0.9.0 hs-connectors==0.9.0
 	touch $@
 
 .venv-vllm/installed: INSTALL = install_vllm.py 0.31.0 -c constraints.txt

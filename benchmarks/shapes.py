@@ -16,6 +16,11 @@ LLAMA_8B = _shape("llama", 128256, 4096, 14336, 32, 32)
 LLAMA_1B = _shape("llama", 128256, 2048, 8192, 16, 32, tie_word_embeddings=True)
 SMOLLM2_135M = _shape("llama", 49152, 576, 1536, 30, 9, num_key_value_heads=3, tie_word_embeddings=True)
 QWEN3_8B = _shape("qwen3", 151936, 4096, 12288, 36, 32, head_dim=128)
+DSPARK_8B = {
+    **QWEN3_8B, "architectures": ["Qwen3DSparkModel"], "num_hidden_layers": 5, "num_target_layers": 36,
+    "target_layer_ids": [1, 9, 17, 25, 33], "block_size": 7, "mask_token_id": 151669, "markov_rank": 256,
+    "markov_head_type": "vanilla", "enable_confidence_head": True, "confidence_head_with_markov": True,
+}  # fmt: skip
 GEMMA2_9B = _shape("gemma2", 256000, 3584, 14336, 42, 16, head_dim=256, max_position_embeddings=8192)
 QWEN3_06B = _shape("qwen3", 151936, 1024, 3072, 28, 16, head_dim=128, tie_word_embeddings=True)
 QWEN3_30B_A3B = _shape(

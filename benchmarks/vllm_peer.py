@@ -30,11 +30,20 @@ def installed_version() -> str | None:
 
 def rates(model: str, workloads: Sequence[str]) -> dict[str, float]:
     """Output tokens a second, by workload: the better of two calls on new prompts."""
-    command = [sys.executable, "-m", __name__, model, *workloads]
+    return in_subprocess(__name__, model, *workloads)
+
+
+def in_subprocess(module: str, *arguments: str) -> Any:
+    """What `module` passes to `report`, when it is run with these arguments."""
+    command = [sys.executable, "-m", module, *arguments]
     run = subprocess.run(command, env=os.environ | LOCAL_ONLY, capture_output=True, text=True, check=False)
     if _RESULT not in run.stdout:
-        sys.exit(f"vLLM failed on {model}:\n{run.stdout[-3000:]}\n{run.stderr[-3000:]}")
+        sys.exit(f"vLLM failed in {module} on {' '.join(arguments)}:\n{run.stdout[-3000:]}\n{run.stderr[-3000:]}")
     return json.loads(run.stdout.rpartition(_RESULT)[2].splitlines()[0])
+
+
+def report(result: Any) -> None:
+    print(f"{_RESULT}{json.dumps(result)}", flush=True)
 
 
 def load(model: str, **more: Any) -> Any:
@@ -63,8 +72,7 @@ def _rate(llm: Any, workload: Workload) -> float:
 
 def main(model: str, *workloads: str) -> None:
     llm = load(model)
-    found = {name: max(_rate(llm, WORKLOADS[name]) for _ in range(2)) for name in workloads}
-    print(f"{_RESULT}{json.dumps(found)}", flush=True)
+    report({name: max(_rate(llm, WORKLOADS[name]) for _ in range(2)) for name in workloads})
 
 
 if __name__ == "__main__":

@@ -8,11 +8,9 @@ import numpy as np
 from torch import Tensor
 
 from modeling.arrays import Array
+from modeling.attention.backend import MAX_DRAFTS
 
 __all__ = ["DraftRequest", "Drafter", "Drafts"]
-
-MAX_DRAFTS = 16
-"""The most draft tokens that a step verifies for one request."""
 
 
 class DraftRequest(NamedTuple):
@@ -43,6 +41,9 @@ class Drafts(NamedTuple):
 
 class Drafter(ABC):
     """Guesses the next tokens of decoding requests. A wrong guess costs time, and never changes the output."""
+
+    max_drafts: int = MAX_DRAFTS
+    """No step verifies more of its drafts for one request."""
 
     @abstractmethod
     def propose(self, requests: Sequence[DraftRequest]) -> Drafts:

@@ -15,7 +15,12 @@ from modeling.loading.quantised.packing import describe_packing
 from modeling.loading.targets import describe_unused
 from modeling.loading.weights import weight_bytes
 
-_GRAPHS = {Capture.NEVER: "none", Capture.DECODE: "decode", Capture.ALWAYS: "decode and short prefill"}
+_GRAPHS = {
+    Capture.NEVER: "none",
+    Capture.DECODE: "decode",
+    Capture.VERIFY: "decode and verification",
+    Capture.ALWAYS: "decode and short prefill",
+}
 
 
 def explain(plan: LoadPlan, engine: Engine, name: str) -> str:
@@ -57,11 +62,11 @@ def _speculation_lines(plan: LoadPlan, engine: Engine) -> Iterator[str]:
     if drafter == "mtp" and plan.drafter:
         drafter = "the checkpoint's MTP head"
     elif plan.drafter:
-        drafter = (
-            f"{'an EAGLE-3 head' if isinstance(plan.drafter.model, DraftHead) else 'a small model'} from {drafter}"
-        )
+        network = plan.drafter.model
+        drafter = f"{network.description if isinstance(network, DraftHead) else 'a small model'} from {drafter}"
     count = plan.options.draft_tokens or "as many as pay"
     overlapped = "overlapped" if overlaps_verification(plan) else "not overlapped"
     yield f"speculation: {drafter}; drafts a step: {count}; verifications are {overlapped}"
     if plan.drafter and (speculator := engine.extension(NetworkSpeculator)):
-        yield f"  weights {format_bytes(plan.drafter.weight_bytes)}; cache {speculator.layout.describe()}"
+        cache = speculator.layout.describe() if speculator.layout.parts else "shared with the model"
+        yield f"  weights {format_bytes(plan.drafter.weight_bytes)}; cache {cache}"

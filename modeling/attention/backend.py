@@ -1,10 +1,10 @@
 """The contract that every attention backend meets."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
 from functools import cached_property
-from typing import Any, ClassVar, Generic
+from typing import Any, ClassVar, Generic, TypeAlias
 
 import torch
 from typing_extensions import TypeVar
@@ -15,6 +15,10 @@ from modeling.attention.spec import Spec
 from modeling.attention.state import LayerState, StatePart
 
 SpecT = TypeVar("SpecT", bound=Spec, default=Any)
+MAX_DRAFTS = 16
+"""The most draft tokens that a step verifies for one request."""
+Commit: TypeAlias = Callable[[torch.Tensor], None]
+"""Moves a layer's recurrent state on by the first `accepted[i]` tokens of request i. They are int32, on the device."""
 
 
 class Capture(IntEnum):
@@ -22,7 +26,9 @@ class Capture(IntEnum):
 
     NEVER = 0
     DECODE = 1
-    ALWAYS = 2
+    VERIFY = 2
+    """Decode steps, and those that verify drafts."""
+    ALWAYS = 3
 
 
 class Backend(ABC, Generic[SpecT]):
@@ -85,11 +91,19 @@ class Backend(ABC, Generic[SpecT]):
         return False
 
     def follows_positions(self, spec: SpecT) -> bool:
-        """Whether the tensors of a `verify` or `decode` batch may be up to 16 tokens ahead of its host lengths.
+        """Whether the tensors of a `verify` or `decode` batch may be up to `MAX_DRAFTS` ahead of its host lengths.
 
         Then a verification of drafts is queued before the host knows how many the last one accepted.
         """
         return False
+
+    def commits_later(self, spec: SpecT) -> bool:
+        """Whether `run_uncommitted` is implemented. Otherwise recurrent state is copied before drafts, and put back."""
+        return False
+
+    def run_uncommitted(self, spec: SpecT, inputs: Any, state: LayerState, plan: Any) -> tuple[torch.Tensor, Commit]:
+        """As `run` for a `verify` batch, but recurrent state stays as it is until the accepted tokens are known."""
+        raise NotImplementedError
 
     def fuses_qk_norm(self, spec: SpecT) -> bool:
         """Whether `run` also takes `UnnormedInputs`, and applies their norm in the kernel that applies RoPE."""

@@ -91,8 +91,8 @@ class ForwardBatch:
     dp_is_decode: tuple[bool, ...] = ()
     plans: dict[Any, Any] = field(default_factory=dict, repr=False)
     """Filled as layers ask for their plans."""
-    kept_inputs: dict[Any, Any] = field(default_factory=dict, repr=False)
-    """Each layer among its keys leaves its inputs here, so that its state can be rolled back."""
+    unsettled: dict[Any, Any] = field(default_factory=dict, repr=False)
+    """For drafts: each layer among its keys leaves its `Commit` here, or if its backend gives none, its inputs."""
 
     def __post_init__(self) -> None:
         if len(self.dp_token_counts) != len(self.dp_is_decode):

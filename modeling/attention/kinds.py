@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from modeling.attention.backend import Backend
 from modeling.attention.spec import Spec
+from modeling.attention.specs.block import BlockSpec
 from modeling.attention.specs.compressed import CompressedSpec
 from modeling.attention.specs.conv import ConvSpec
 from modeling.attention.specs.cross import CrossAttentionSpec
@@ -54,6 +55,7 @@ _BUILT_IN = (
     _built_in(AttentionSpec, "dense:Dense", "rules:shard_dense", "dense:DenseCases", _FOLDERS),
     _built_in(ChunkedSpec, "variants:Chunked", "rules:shard_dense_variant", "variants:ChunkedCases"),
     _built_in(SharedKVSpec, "variants:SharedKV", "rules:shard_shared_kv", "variants:SharedKVCases"),
+    _built_in(BlockSpec, "block:BlockBackend", "rules:shard_dense_variant", None),
     _built_in(CrossAttentionSpec, "cross:Cross", "rules:shard_dense_variant", None),
     _built_in(LatentSpec, "latent:Latent", "rules:shard_latent", "latent:LatentCases", _FOLDERS),
     _built_in(IndexedSpec, "indexed:Indexed", "rules:shard_indexed", "indexed:IndexedCases"),

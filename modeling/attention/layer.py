@@ -70,9 +70,13 @@ class StatefulLayer(nn.Module, Generic[SpecT]):
             raise ModelingError(f"The batch has pages of {batch.table.page_size}, the cache of {self.state.page_size}.")
         if self.host_batches:
             self.host_batches.check(batch)
-        if self in batch.kept_inputs:
-            batch.kept_inputs[self] = inputs
-        return self.binding.backend.run(self.binding.spec, inputs, self.state, self.binding.plan(batch))
+        backend, spec, plan = self.binding.backend, self.binding.spec, self.binding.plan(batch)
+        if self in batch.unsettled:
+            if backend.commits_later(spec):
+                output, batch.unsettled[self] = backend.run_uncommitted(spec, inputs, self.state, plan)
+                return output
+            batch.unsettled[self] = inputs
+        return backend.run(spec, inputs, self.state, plan)
 
     def extra_repr(self) -> str:
         return self.spec.describe()

@@ -1,11 +1,13 @@
 """The only assembly: from a load plan to a running engine. Every part is made here and passed to a constructor."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 from modeling import registry
 from modeling.attention import Capture
+from modeling.cache.block_table import BlockTable
 from modeling.cache.layout import Layout
 from modeling.engine.distributed.expert_parallel import ExpertParallelEngine, ExpertParallelRunner
 from modeling.engine.distributed.tensor_parallel import TensorParallelEngine, TensorParallelRunner
@@ -15,16 +17,20 @@ from modeling.engine.limits import chunk_tokens
 from modeling.engine.longrope import LongRope
 from modeling.engine.multimodal.encoder import ImageEncoder
 from modeling.engine.multimodal.inputs import CrossAttentionImages, Images
+from modeling.engine.runner.batch_builder import BatchBuilder
 from modeling.engine.runner.model_runner import ModelRunner
 from modeling.engine.sampling.sampler import Sampler, SamplingNeeds
 from modeling.engine.scheduling.scheduler import Stats
-from modeling.engine.speculation.network import HeadDrafter, ModelDrafter, Network, NetworkSpeculator
+from modeling.engine.speculation.assistant import AssistantDrafter
+from modeling.engine.speculation.autoregressive import HeadDrafter, ModelDrafter
+from modeling.engine.speculation.block import BlockDrafter, ConfidentSpeculator
+from modeling.engine.speculation.network import Network, NetworkSpeculator
 from modeling.engine.speculation.speculator import Speculator, guess_ahead
 from modeling.engine.speculation.target_states import TargetStates
 from modeling.engine.speculation.verification import LastVerification
 from modeling.engine.warmup import warm_up
 from modeling.layers.dispatch import bind_kernels
-from modeling.layers.draft_head import DraftHead
+from modeling.layers.draft_head import BlockHead, CachelessHead, DraftHead
 from modeling.loading.binding import allocate_cache, materialise
 from modeling.loading.elastic_pool import ElasticPool
 from modeling.loading.plan import LoadPlan
@@ -55,15 +61,18 @@ def build_engine(plan: LoadPlan, world: World) -> Engine:
         adapters = Adapters(model, device.kernels)
         sampler = _sampler(plan, layout)
         verified = LastVerification(layout.requests + 1, device.torch)
+        builder = BatchBuilder(BlockTable(layout, plan.context), device.torch)
         extensions: list[EngineExtension] = []
         if thresholds := model.longrope_thresholds(plan.context):
             extensions.append(LongRope(thresholds))
         if model.vision:
             extensions.append(_images(plan, layout, adapters, stats))
         if options.speculate is not None:
-            extensions.extend(_speculation(plan, layout, free_bytes, capture, adapters, sampler, verified, world))
+            extensions += _speculation(plan, layout, free_bytes, capture, adapters, sampler, builder, verified, world)
         followed = verified if options.speculate is not None and overlaps_verification(plan) else None
-        runner = runner_class(plan, layout, recurrent, capture, adapters, sampler, followed, extensions, world.model)
+        runner = runner_class(
+            plan, layout, recurrent, capture, adapters, sampler, builder, followed, extensions, world.model
+        )
         engine = engine_class(plan, layout, recurrent, elastic, runner, extensions, stats, world)
     if device.asynchronous and device.kernels != "reference" and model.lm_head is not None:
         warm_up(engine)
@@ -71,13 +80,16 @@ def build_engine(plan: LoadPlan, world: World) -> Engine:
 
 
 def overlaps_verification(plan: LoadPlan) -> bool:
-    """Whether a verification can be queued before the last one is read. Recurrent state must be rolled back first."""
-    resolutions = [plan.resolution, plan.drafter.resolution] if plan.drafter else [plan.resolution]
-    return plan.device.asynchronous and all(
-        group.backend.follows_positions(group.spec) and not any(part.recurrent for part in group.parts)
-        for resolution in resolutions
-        for group in resolution.groups
-    )
+    """Whether a verification can be queued before the last one is read. The host must have no state to roll back."""
+
+    def overlaps(group: registry.Group, is_target: bool) -> bool:
+        settled = not any(part.recurrent for part in group.parts) or (
+            is_target and group.backend.commits_later(group.spec)
+        )
+        return settled and group.backend.follows_positions(group.spec)
+
+    plans = [plan, plan.drafter] if plan.drafter else [plan]
+    return plan.device.asynchronous and all(overlaps(g, p is plan) for p in plans for g in p.resolution.groups)
 
 
 def _classes(plan: LoadPlan) -> tuple[type[Engine], type[ModelRunner]]:
@@ -123,6 +135,7 @@ def _speculation(
     capture: Capture,
     adapters: Adapters,
     sampler: Sampler,
+    builder: BatchBuilder,
     verified: LastVerification,
     world: World,
 ) -> list[EngineExtension]:
@@ -134,7 +147,9 @@ def _speculation(
     if plan.drafter is None:
         drafter = registry.drafters[plan.options.speculate]()
         return [Speculator(drafter, partial(guess_ahead, drafter, verified) if overlaps else None, *settings)]
-    model, layout = plan.drafter.model, plan.drafter_cache_layout(free_bytes)
+    model = plan.drafter.model
+    cacheless = isinstance(model, CachelessHead)
+    layout = replace(target_layout, parts=()) if cacheless else plan.drafter_cache_layout(free_bytes)
     network = Network(
         model=model,
         device=plan.device,
@@ -149,4 +164,8 @@ def _speculation(
     if not isinstance(model, DraftHead):
         return [NetworkSpeculator(ModelDrafter(network), *settings)]
     states = TargetStates(model, plan.model, target_layout, layout.requests + 1, plan.device.torch)
-    return [states, NetworkSpeculator(HeadDrafter(network, states), *settings)]
+    if isinstance(model, BlockHead):
+        speculator_class = ConfidentSpeculator if model.has_confidence else NetworkSpeculator
+        return [states, speculator_class(BlockDrafter(network, states), *settings)]
+    head_drafter = AssistantDrafter(network, states, builder) if cacheless else HeadDrafter(network, states)
+    return [states, NetworkSpeculator(head_drafter, *settings)]

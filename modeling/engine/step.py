@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from modeling.arrays import Array
+from modeling.attention import Capture
 from modeling.attention.batch import SharedPrefixes
 
 NOT_FINITE = -1
@@ -20,6 +21,11 @@ class ForwardMode(Enum):
     """One token for each request."""
     VERIFY = auto()
     """Each request's last token, followed by its drafts."""
+
+    @property
+    def capture(self) -> Capture:
+        """What backends must offer for such a step to run in a CUDA graph."""
+        return {ForwardMode.DECODE: Capture.DECODE, ForwardMode.VERIFY: Capture.VERIFY}.get(self, Capture.ALWAYS)
 
 
 class StepPlan(NamedTuple):

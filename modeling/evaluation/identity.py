@@ -50,6 +50,12 @@ def option_files(options: LoadOptions) -> list[tuple[str, int, int]]:
     return file_fingerprints(user_path(value) for value in values if isinstance(value, str | PathLike))
 
 
+def drafter_key(options: LoadOptions) -> list[object]:
+    """What changes with the drafter, or with a file in its folder."""
+    files = file_fingerprints(user_path(str(options.speculate)).glob("*"))
+    return [str(options.speculate), options.draft_tokens, options.draft_revision, files]
+
+
 def machine(options: LoadOptions) -> list[str]:
     device, _ = find_device(with_local_device(options).device)
     return [device.name, *map(metadata.version, ("torch", "transformers"))]

@@ -17,9 +17,9 @@ from modeling.devices import Device
 from modeling.devices.base import fall_back
 from modeling.errors import ModelingError
 from modeling.layers import CausalLM
-from modeling.layers.draft_head import DraftHead
+from modeling.layers.draft_head import CachelessHead, DraftHead
 from modeling.loading.checkpoint import Checkpoint
-from modeling.loading.draft_networks import open_draft_network
+from modeling.loading.drafters.networks import add_coarse_head, open_draft_network
 from modeling.loading.model_config import ModelConfig
 from modeling.loading.quantised.activations import add_quantisers
 from modeling.loading.quantised.packing import pack_weights
@@ -162,9 +162,12 @@ def _plan_drafter(target: LoadPlan, config: ModelConfig, ranks: Ranks) -> LoadPl
         return None
     network, checkpoint = open_draft_network(options, target.model, target.checkpoint, config.source)
     defaults = {name: LoadOptions.model_fields[name].default for name in _TARGET_ONLY}
+    if isinstance(network, CachelessHead):  # It reads the target's KV cache.
+        defaults["kv_cache_dtype"] = options.kv_cache_dtype
     attention = options.attention if options.attention in ("torch", "triton") else "auto"
     inherited = options.replace(dtype=target.dtype, attention=attention, **defaults)
     plan = _plan(network, checkpoint, target.dtype, inherited, ranks, target.device)
+    add_coarse_head(network, target.model, target.device)
     # A head's config often keeps the length that it was trained at, but it drafts well beyond it.
     trained = target.context if isinstance(network, DraftHead) else min(network.context_length, target.context)
     context = plan.resolution.context_length(trained)

@@ -1,5 +1,6 @@
 """A model's parameters: built with no storage, sized, allocated and untied."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from modeling.layers.weights import FixedParameter
 from modeling.loading.heads import is_classifier, make_classifier
 
 
-def build_empty(model_class: type[CausalLM], config: Any, origin: str) -> CausalLM:
+def build_empty(model_class: Callable[[Any], CausalLM], config: Any, origin: str) -> CausalLM:
     """The model on the meta device."""
     try:
         with init_empty_weights(include_buffers=True):  # Its other mode allocates first, and unties weights.

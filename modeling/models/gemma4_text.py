@@ -62,17 +62,19 @@ class Attention(nn.Module):
 
 
 class SharedAttention(nn.Module):
-    def __init__(self, config: Any, source: RadixAttention) -> None:
+    def __init__(self, config: Any, attention: SharedKVAttention) -> None:
         super().__init__()
-        heads = (source.spec.heads, source.spec.head_dim)
+        heads = (attention.spec.dense.heads, attention.spec.dense.head_dim)
         self.q_proj = Linear(config.hidden_size, heads, "column", config.attention_bias)
-        self.q_norm = new_norm(config, source.spec.head_dim)
-        self.attention = SharedKVAttention(source)
+        self.q_norm = new_norm(config, heads[1])
+        self.attention = attention
         self.o_proj = Linear(heads, config.hidden_size, "row", config.attention_bias)
 
+    def queries(self, x: Tensor, norm: Norm) -> Tensor:
+        return self.q_norm(self.q_proj(x, norm).unflatten(1, (-1, len(self.q_norm.weight))))
+
     def forward(self, x: Tensor, batch: ForwardBatch, norm: Norm) -> Tensor:
-        q = self.q_norm(self.q_proj(x, norm).unflatten(1, (-1, len(self.q_norm.weight))))
-        return self.o_proj(self.attention(q, batch))
+        return self.o_proj(self.attention(self.queries(x, norm), batch))
 
 
 class ExpertRouter(nn.Module):
@@ -109,7 +111,7 @@ class Block(nn.Module):
         self.layer_scalar = parameter(1)
         self.product = Product()
 
-    def forward(self, x: Tensor, batch: ForwardBatch, layer_input: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, batch: ForwardBatch, layer_input: Tensor | None = None) -> Tensor:
         x = self.post_attention_layernorm(self.self_attn(x, batch, self.input_layernorm), residual=x)
         y = self.mlp(x, norm=self.pre_feedforward_layernorm)
         if self.router:
@@ -155,7 +157,7 @@ class Model(CausalLM):
                 self.layers.append(Block(config, index, attention := Attention(config, index)))
                 sources[kind] = attention.attention
             elif kind in sources:
-                self.layers.append(Block(config, index, SharedAttention(config, sources[kind])))
+                self.layers.append(Block(config, index, SharedAttention(config, SharedKVAttention(sources[kind]))))
             else:
                 raise ModelingError(f"num_kv_shared_layers leaves no {kind} layer whose KV layer {index} could share.")
         self.norm = new_norm(config)

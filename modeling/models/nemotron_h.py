@@ -59,7 +59,10 @@ class Model(llama.Model):
     implemented = {"mamba_hidden_act": ("silu", "swish"), "attention_bias": (False,), "sliding_window": ()}
 
     def block(self, config: Any, index: int) -> nn.Module:
-        kind, norm, hidden = config.layer_types[index], self.new_norm(config), config.hidden_size
+        return self.block_of_kind(config, config.layer_types[index])
+
+    def block_of_kind(self, config: Any, kind: str) -> nn.Module:
+        norm, hidden = self.new_norm(config), config.hidden_size
         if kind == "mlp":
             return FeedForwardBlock(norm, MLP(hidden, config.intermediate_size, config.mlp_hidden_act, config.mlp_bias))
         if kind == "moe":

@@ -132,7 +132,7 @@ class EngineKeywords(TypedDict, total=False):
     expert_parallel: Annotated[Count, option(1, "Under torchrun: share out the experts among so many ranks")]
     data_parallel: Annotated[Count, option(1, "Under torchrun: copies of the model. Commands use all that fit")]
     speculate: Annotated[
-        PathName | None, option(None, "A drafter: suffix, mtp, or the folder or hub id of a small model or EAGLE-3")
+        PathName | None, option(None, "A drafter: suffix, mtp, or the folder or hub id of a draft head or small model")
     ]
     draft_tokens: Annotated[Count | None, option(None, "The drafts of a step. Left out, it adapts", le=MAX_DRAFTS)]
     draft_revision: Annotated[Str | None, option(None, "A branch, tag or commit of a drafter on the hub")]

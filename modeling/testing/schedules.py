@@ -168,7 +168,7 @@ def drafts(harness: Harness) -> None:
     scenario.verify([17, 5, 2], accepted=[3, 5, 1])
     scenario.verify([4, 4, 4], accepted=[4, 1, 2], behind=[2, 4, 0] if scenario.overlaps else None)
     scenario.step([1, 1, 1], behind=[3, 0, 1] if scenario.overlaps else None)
-    if scenario.capture == Capture.ALWAYS:
+    if scenario.capture >= Capture.VERIFY:
         graph = scenario.verify([17, 0, 3], accepted=[17, 0, 1], static=True, padding=[1])
         behind = [16, 0, 0] if scenario.overlaps else None
         scenario.verify([8, 12, 1], accepted=[2, 9, 1], into=graph, static=True, behind=behind)

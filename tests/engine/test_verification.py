@@ -6,12 +6,13 @@ import pytest
 import torch
 
 from modeling import ModelingError
+from modeling.attention.backends.by_kind import ByKind
 from tests.support import families
 from tests.support.adapters import save_adapter
 from tests.support.drafts import assert_same_outputs, speculating, with_script
-from tests.support.setups import GPU_FLOAT32, INTERPRETED, OVERLAPPING, QUEUED, assert_idle, load
-from tests.support.stateful import CONFIGS, save_stateful
-from tests.support.tiny import tokens
+from tests.support.setups import GPU_FLOAT32, INTERPRETED, OVERLAPPING, QUEUED, SLOWLY_INTERPRETED, assert_idle, load
+from tests.support.stateful import CONFIGS, HYBRIDS, ONE_OF_EACH_HYBRID, save_stateful
+from tests.support.tiny import save_tokenizer, tokens
 
 GREEDY = {"max_new_tokens": 24, "ignore_eos": True, "logprobs": True}
 # The length of a shared prefix, and a pool in which the requests do not all reach their end. V4 has pages of 256.
@@ -25,12 +26,16 @@ SIZES = {
 }
 
 
+def for_family(family, setup):
+    return pytest.param(family, *setup.values, id=f"{family}-{setup.id}", marks=setup.marks)
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     @functools.cache
     def save(family):
         place = tmp_path_factory.mktemp(family)
-        return (save_stateful(place, family) if family in CONFIGS else families.make(family, place)).folder
+        return (save_stateful(place, family) if family in CONFIGS | HYBRIDS else families.make(family, place)).folder
 
     return save
 
@@ -57,14 +62,55 @@ def test_right_and_wrong_drafts_under_preemption_and_prefix_hits(folder, family,
     assert_idle(lm)
 
 
+@pytest.mark.parametrize(
+    ("family", "setup"),
+    [
+        *(for_family(family, SLOWLY_INTERPRETED) for family in ("qwen3_5_text", "mamba2", "deepseek_v3")),
+        *(for_family(f, GPU_FLOAT32) for f in ("qwen3_next", *ONE_OF_EACH_HYBRID, "deepseek_v3", "deepseek_v32")),
+    ],
+)
+def test_overlapped_verification_in_cuda_graphs(folder, family, setup):
+    prompts, options = [tokens(7, 1)], GREEDY | {"max_new_tokens": 9}
+    expected = load(folder(family)).complete(prompts, **options)
+    lm = with_script(speculating(folder(family), setup, draft_tokens=2), prompts, expected, 5, 5, wrong=0.3)
+    assert_same_outputs(lm.complete(prompts, **options), expected)
+    assert 0 < lm.stats.accepted_tokens < lm.stats.drafted_tokens and "are overlapped" in lm.explain()
+    assert any(key.width > 1 for key in lm._engine.runner.graphs) and not lm._engine.runner.rollback.graphs
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("setup", [INTERPRETED, GPU_FLOAT32])
-def test_verification_and_rollback_in_cuda_graphs(folder, setup):
-    family, prompts, options = "qwen3_next", [tokens(7, 1)], GREEDY | {"max_new_tokens": 9}
+def test_rollback_in_cuda_graphs_for_a_backend_that_commits_at_once(folder, setup, monkeypatch):
+    monkeypatch.setattr(ByKind, "commits_later", lambda *_: False)
+    family, prompts, options = "lfm2", [tokens(7, 1)], GREEDY | {"max_new_tokens": 9}
     expected = load(folder(family)).complete(prompts, **options)
     lm = with_script(speculating(folder(family), setup), prompts, expected, most=2, wrong=0.5, least=2)
     assert_same_outputs(lm.complete(prompts, **options), expected)
     assert lm._engine.runner.rollback.graphs
+
+
+@pytest.mark.parametrize("setup", [SLOWLY_INTERPRETED, GPU_FLOAT32])
+@pytest.mark.parametrize("length", [2, 4])
+def test_state_that_has_run_past_an_eos_is_not_cached(folder, setup, length):
+    """The EOS is an accepted draft, or the last token of a step after which another is queued already."""
+    plain, prompt = load(folder("lfm2")), tokens(7, 1)
+    [whole] = plain.complete([prompt], **GREEDY)
+    lm = with_script(speculating(folder("lfm2"), setup, draft_tokens=2), [prompt], [whole], 5, 5, wrong=0)
+    [output] = lm.complete([prompt], max_new_tokens=24, stop_token_ids=[whole.token_ids[length - 1]])
+    assert output.token_ids == whole.token_ids[:length]
+    turn, options = [prompt + output.token_ids + [5]], GREEDY | {"max_new_tokens": 1}
+    assert_same_outputs(with_script(lm).complete(turn, **options), plain.complete(turn, **options))
+
+
+@pytest.mark.parametrize("setup", [SLOWLY_INTERPRETED, GPU_FLOAT32])
+def test_recurrent_state_under_a_constraint(setup, tmp_path):
+    """Such a step samples outside its CUDA graph. Three requests are padded to four."""
+    save_tokenizer(save_stateful(tmp_path, "lfm2", vocab_size=260).folder)
+    prompts, options = [tokens(3, seed) for seed in range(3)], {"regex": "[a-z]{8}", "logprobs": True}
+    expected = load(tmp_path).complete(prompts, **options)
+    lm = with_script(speculating(tmp_path, setup, draft_tokens=2), prompts, expected, 5, 5)
+    assert_same_outputs(lm.complete(prompts, **options), expected)
+    assert 0 < lm.stats.accepted_tokens < lm.stats.drafted_tokens
 
 
 @pytest.mark.parametrize("setup", [QUEUED, OVERLAPPING, GPU_FLOAT32])

@@ -123,3 +123,21 @@ def test_watch_takes_each_checkpoint_once_it_is_whole(llama, tmp_path, monkeypat
     )
     monkeypatch.setattr(watch, "sleep", lambda _: None)
     assert "had ended before the watch" in modeling.sweep(run, QUESTIONS[:1], watch=True, **options).notes[-1]
+
+
+def test_a_drafters_tokens_a_step_for_each_row(tmp_path, monkeypatch):
+    """The drafter is the first model. Prefill gives the first token, and one step the other two and the EOS."""
+    models = {
+        name: save_reciting_model(tmp_path / name, f"?{text}</s>", **SMALL)
+        for name, text in (("a", "xyz"), ("b", "uvw"))
+    }
+    options = {"speculate": models["a"], "output": tmp_path / "out", "chat": False, **OPTIONS}
+    result = modeling.compare(models, QUESTIONS, **options)
+    assert [row.performance["tokens_per_step"] for row in result.rows] == [3, 1]
+    assert "tokens/step" in str(result)
+
+    shutil.copytree(models["b"], tmp_path / "run" / "checkpoint-1")
+    swept = modeling.sweep(tmp_path / "run", QUESTIONS, base=models["a"], **options | {"output": tmp_path / "swept"})
+    assert [row.performance for row in swept.rows] == [{"tokens_per_step": 3}, {"tokens_per_step": 1}]
+    monkeypatch.setattr(shared_model, "load_base", None)
+    assert modeling.compare(models, QUESTIONS, **options) == result

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from modeling.kernels.reference import sampling
+from modeling.kernels.reference import rescoring, sampling
 from modeling.layers.dispatch import KernelOp
 from tests.support.setups import DEVICE, GPU, needs_triton
 
@@ -96,3 +96,21 @@ def test_bitmask():
     scores = case("flat", torch.float16)[0][:3]
     bitmask = torch.randint(-(2**31), 2**31, (3, -(-VOCABULARY // 32)), dtype=torch.int32, device=DEVICE)
     assert torch.equal(kernel(sampling.apply_bitmask)(scores, bitmask), sampling.apply_bitmask(scores, bitmask))
+
+
+@pytest.mark.parametrize("vocabulary", [128, 1000])
+def test_rescoring(vocabulary):
+    generator = torch.Generator().manual_seed(0)
+    hidden, weight, noise = (
+        torch.randn(shape, generator=generator) for shape in ((2, 24), (vocabulary, 24), vocabulary)
+    )
+    exact = hidden @ weight.T
+    expected = rescoring.rescore(exact + 0.1 * noise, hidden, weight)
+    found = (
+        KernelOp(rescoring.rescore)
+        .implementation("triton")(*(x.to(DEVICE) for x in (exact + 0.1 * noise, hidden, weight)))
+        .cpu()
+    )
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+    assert ((found - exact).abs() < 1e-5).sum(1).tolist() == [128, 128]
+    torch.testing.assert_close(found.max(1), exact.max(1))

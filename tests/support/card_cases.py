@@ -36,7 +36,7 @@ class Compiling(Cpu):
     step_tokens = None
 
 
-def model(config, target, steps=STEPS, context=0, **options):
+def model(config, target, steps=STEPS, context=0, verifying=(), **options):
     if options.get("kv_cache_dtype") == "fp8_e4m3" and target in NO_E4M3:
         options["kv_cache_dtype"] = "fp8_e5m2"
     backend.why_no_triton = lambda *_: []
@@ -50,6 +50,10 @@ def model(config, target, steps=STEPS, context=0, **options):
             plan = StepPlan(zeros, zeros, zeros + context, counts, requests * (tokens == requests), np.arange(requests))
             engine.runner.dummy_run(plan, engine.scheduler.running)
             engine.runner._tokens.put_sampled(torch.tensor([0]), torch.zeros(1, dtype=torch.int32))
+        for requests in verifying:
+            zeros = np.zeros(requests, np.int64)
+            plan = StepPlan(zeros, zeros, zeros + context, zeros + 8, requests, np.arange(requests), verify_width=8)
+            engine.runner.dummy_run(plan._replace(drafts=np.zeros((requests, 7), np.int32)), engine.scheduler.running)
 
 
 def sparse(name, settings, target):
@@ -71,7 +75,7 @@ def portable_gemm(target):
 
 def single_kernels(target):
     from modeling.kernels.reference.activation import Activation
-    from modeling.kernels.triton import elementwise, linear, logits, lora, rope_tables, rounding, sampling
+    from modeling.kernels.triton import elementwise, linear, logits, lora, rescoring, rope_tables, rounding, sampling
     from modeling.kernels.triton.attention.decode_work import plan_decode
 
     def empty(*shape, dtype=torch.bfloat16):
@@ -87,6 +91,7 @@ def single_kernels(target):
     plan_decode(empty(8, dtype=torch.int32), 256, 128, 66)
     rope_tables.rotate_by_tables(empty(2, 32, 128), empty(2, 8, 128), empty(2, 128), empty(2, 128))
     logits.summarise(empty(2, 128256))
+    rescoring.rescore(empty(2, 248320), empty(2, 4096), empty(248320, 4096))
     sampling.apply_bitmask(empty(2, 128256), empty(2, 4008, dtype=torch.int32))
     history, rows = empty(4, 128256, dtype=torch.int32), empty(2, dtype=torch.int32)
     sampling.penalise(empty(4, 128256), history, rows, empty(4, 3, dtype=torch.float32), rows[:, None])
@@ -104,7 +109,7 @@ modeling.registry.register_device("compiling", Compiling)
 FEW = ((1, 1), (300, 2))
 PACKED = (*STEPS[:2], (48, 48), (200, 2), (2100, 1))
 CASES = {
-    "llama": partial(model, LLAMA),
+    "llama": partial(model, LLAMA, verifying=(1, 4)),
     "float32": partial(model, LLAMA, steps=FEW, dtype="float32"),
     "float32-packed-mla": partial(model, V3, steps=FEW, dtype="float32", quantize="int8"),
     "deterministic": partial(model, LLAMA, steps=FEW, deterministic=True),
@@ -125,12 +130,16 @@ CASES = {
             "vocab_size_per_layer_input": 4096,
         },
     ),
-    "qwen3_next": partial(model, EXPERTS | {"model_type": "qwen3_next", "num_hidden_layers": 4, "num_experts": 16}),
+    "qwen3_next": partial(
+        model, EXPERTS | {"model_type": "qwen3_next", "num_hidden_layers": 4, "num_experts": 16}, verifying=(1,)
+    ),
     "deepseek_v32": partial(model, V3 | {"model_type": "deepseek_v32"}, context=4096),
     "deepseek_v4": partial(
         model, DEEPSEEK | {"model_type": "deepseek_v4", "num_hidden_layers": 3, "compress_ratios": [0, 4, 128]}
     ),
-    "nemotron_h": partial(model, {"model_type": "nemotron_h", "hybrid_override_pattern": "M*", "num_hidden_layers": 2}),
+    "nemotron_h": partial(
+        model, {"model_type": "nemotron_h", "hybrid_override_pattern": "M*", "num_hidden_layers": 2}, verifying=(1,)
+    ),
     "kimi_linear": partial(
         model, {"model_type": "kimi_linear", "intermediate_size": 1024, "layer_types": ["linear_attention"]}
     ),

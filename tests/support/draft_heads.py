@@ -141,8 +141,8 @@ class MTP:
         return self.target.model(torch.tensor([ids]), use_cache=False).last_hidden_state[0]
 
     def normed(self, ids, features):
-        embeddings = self.target.model.embed_tokens(ids)
-        inputs, eps = {"enorm": embeddings, "hnorm": features}, self.target.config.rms_norm_eps
+        inputs, config = {"enorm": self.target.get_input_embeddings()(ids), "hnorm": features}, self.target.config
+        eps = getattr(config, "rms_norm_eps", None) or config.layer_norm_epsilon
         return (rms_norm(x, self.w[name] + self.offset, eps) for name, x in inputs.items())
 
     @torch.no_grad()
@@ -181,6 +181,9 @@ _ONE_BLOCK = {
     "deepseek_v32": {"first_k_dense_replace": 0},
     "deepseek_v4": {"compress_ratios": [0], "num_hash_layers": 0},
     "glm4_moe": {"first_k_dense_replace": 0},
+    "glm4_moe_lite": {"mlp_layer_types": ["sparse"]},
+    "glm_moe_dsa": {"first_k_dense_replace": 0, "index_topk_pattern": "F"},
+    "nemotron_h": {"hybrid_override_pattern": "*E", "num_hidden_layers": 2},
     "qwen3_5_text": {"layer_types": ["full_attention"]},
     "qwen3_5_moe_text": {"layer_types": ["full_attention"]},
     "qwen3_next": {"layer_types": ["full_attention"], "mlp_only_layers": []},
@@ -189,7 +192,7 @@ MTP_FAMILIES = list(_ONE_BLOCK)
 
 
 def _save(folder, family, **changes):
-    if family in stateful.CONFIGS:
+    if family in stateful.CONFIGS | stateful.HYBRIDS:
         return stateful.save_stateful(folder, family, **changes)
     return save_tiny(folder, (families.CONFIGS | families.RELATIVES)[family] | changes)
 
@@ -197,7 +200,7 @@ def _save(folder, family, **changes):
 def with_mtp(folder, family):
     """A checkpoint that holds its MTP head under the publisher's names."""
     target = _save(folder / "target", family, **({"mlp_only_layers": [0]} if family == "qwen3_next" else {}))
-    block = _save(folder / "block", family, num_hidden_layers=1, **_ONE_BLOCK[family])
+    block = _save(folder / "block", family, **{"num_hidden_layers": 1} | _ONE_BLOCK[family])
     (config, weights), generator = families.read(target.folder), torch.Generator().manual_seed(2)
     shapes = {"enorm": (64,), "hnorm": (64,)}
     shapes |= {"e_proj": (64, 64), "h_proj": (64, 64)} if family == "deepseek_v4" else {"eh_proj": (64, 128)}
@@ -216,6 +219,10 @@ def with_mtp(folder, family):
             }.items():
                 name = name.replace(ours, theirs)
             weights[f"mtp.{name}"] = tensor
+        elif family == "nemotron_h":
+            name = name.removeprefix("backbone.").replace("norm_f.", "layers.1.final_layernorm.")
+            if not name.startswith("embed"):
+                weights[f"mtp.{name if name.startswith('layers.') else f'layers.0.{name}'}"] = tensor
         elif family == "deepseek_v4":
             weights[f"mtp.0.{name.removeprefix('layers.0.')}"] = tensor
         else:

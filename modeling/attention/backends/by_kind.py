@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 
 from modeling.attention import Backend, Capture, ForwardBatch, LayerState, Spec, StatePart
+from modeling.attention.backend import Commit
 from modeling.attention.kinds import kind_of
 from modeling.plugins import imported
 
@@ -54,6 +55,13 @@ class ByKind(Backend):
 
     def follows_positions(self, spec: Spec) -> bool:
         return self._for(spec).follows_positions(spec)
+
+    def commits_later(self, spec: Spec) -> bool:
+        """A subclass with its own `run` would be bypassed."""
+        return type(self).run is ByKind.run and self._for(spec).commits_later(spec)
+
+    def run_uncommitted(self, spec: Spec, inputs: Any, state: LayerState, plan: Any) -> tuple[torch.Tensor, Commit]:
+        return self._for(spec).run_uncommitted(spec, inputs, state, plan)
 
     def fuses_qk_norm(self, spec: Spec) -> bool:
         """A subclass with its own `run` expects q and k after their norm."""

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modeling.arrays import Array, cumsum_from_zero
+from modeling.arrays import Array, cumsum_from_zero, padded
 from modeling.attention import Backend, ForwardBatch, Plan, RotarySpec, copied, matched
 from modeling.attention.backend import SpecT
 from modeling.attention.specs.indexed import IndexerSpec, IndexQueries
@@ -34,14 +34,17 @@ class VisiblePlan(Plan):
     runs: Tensor | None = copied()
 
 
-def plan_visible(batch: ForwardBatch, ratio: int, indexer: IndexerSpec | None) -> VisiblePlan:
+def plan_visible(batch: ForwardBatch, ratio: int, indexer: IndexerSpec | None, ahead: int = 0) -> VisiblePlan:
+    """The device's positions may be `ahead` of the host's by so many tokens."""
     runs = None
-    longest = int(batch.kv_lens_host.max())
+    longest = int(batch.kv_lens_host.max()) + ahead
     if batch.static:
         longest = indexer.context if indexer else NO_LIMIT
     if indexer:
         cuts = np.union1d(cumsum_from_zero(batch.q_lens_host), np.arange(0, len(batch.positions), RUN))
-        runs = int32(np.stack([cuts[:-1], np.diff(cuts)], 1))
+        most = len(batch.q_lens_host) + len(batch.positions) // RUN
+        size = most if batch.static and not batch.decode else len(cuts) - 1
+        runs = int32(np.stack([padded(cuts[:-1], size), padded(np.diff(cuts), size)], 1))
     starts = batch.table.starts if batch.decode else int32(np.repeat(batch.table.starts_host, batch.q_lens_host))
     return VisiblePlan(batch.table.pages, starts, batch.positions, ratio, longest // ratio, runs)
 

@@ -14,7 +14,9 @@ from modeling.attention.specs.variants import ChunkedSpec, DenseWrapperSpec, Sha
 from modeling.errors import ModelingError
 
 
-class _OnDense(Backend):
+class OnDense(Backend):
+    """The base of backends for a `DenseWrapperSpec`."""
+
     dense_class: ClassVar[type[Any]]
 
     def __init__(self) -> None:
@@ -30,7 +32,7 @@ class _OnDense(Backend):
         self._dense.prepare(specs, device, dtype)
 
 
-class SharedKVBackend(_OnDense):
+class SharedKVBackend(OnDense):
     def unsupported_images(self, spec: SharedKVSpec) -> list[str]:
         return self._dense.unsupported_images(spec.dense)
 
@@ -44,7 +46,7 @@ class SharedKVBackend(_OnDense):
         return self._dense.attend(spec.dense, self._dense.rotate(spec.dense, inputs.q, plan), inputs.cache, plan)
 
 
-class ChunkedBackend(_OnDense):
+class ChunkedBackend(OnDense):
     def plan(self, spec: ChunkedSpec, batch: ForwardBatch, into: Any = None) -> Any:
         return self._dense.plan(spec.dense, chunks_as_requests(batch, spec.chunk), into)
 

@@ -66,7 +66,7 @@ class ChunkedSpec(DenseWrapperSpec):
 
 @dataclass(frozen=True)
 class SharedKVSpec(DenseWrapperSpec):
-    """Attention over the KV cache of an earlier layer, whose spec is `dense`. It stores nothing."""
+    """Attention over an earlier layer's KV cache, which has the keys and values of `dense`. It stores nothing."""
 
     kind: ClassVar[str] = "shared_kv"
 
@@ -98,8 +98,9 @@ class SharedKVAttention(StatefulLayer[SharedKVSpec]):
 
     source: RadixAttention
 
-    def __init__(self, source: RadixAttention) -> None:
-        super().__init__(SharedKVSpec(source.spec))
+    def __init__(self, source: RadixAttention, spec: AttentionSpec | None = None) -> None:
+        """A `spec` may have other query heads than that of `source`, or a shorter window."""
+        super().__init__(SharedKVSpec(spec or source.spec))
         vars(self)["source"] = source  # Not as a submodule: it belongs to another block.
 
     def forward(self, q: Tensor, batch: ForwardBatch) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from modeling.arrays import padded
+from modeling.arrays import ceil_div, padded
 from modeling.attention import ForwardBatch
 from modeling.devices import Device
 from modeling.engine.runner.staging import Staged
@@ -21,6 +21,8 @@ PREFILL_REQUESTS = (1, 2, 8, 32)
 LONG_GRAPH_TOKENS = (640, 768, 1024, 1280, 1536, 2048, 2560, 3072, 4096, 5120, 6144)
 LONG_GRAPH_REQUESTS = (32, 160, 288, 544, 1056)
 """The shapes of larger prefills. They are few, so that the warm-up can capture all those of up to 31 requests."""
+FREE_TOKENS = 64
+"""A step of up to so many tokens takes about as long as one of fewer, so padding it costs nothing."""
 HOST_BOUND_KV_TOKENS = 300_000
 """An H100 reads about this many tokens of a layer's KV cache in the time that the host takes to launch the layer."""
 EAGER_STEPS = 2
@@ -50,6 +52,8 @@ class GraphKey(NamedTuple):
     """Whether the graph ends with the logits, for constraints or requests that pause."""
     extension_inputs: tuple[int, ...] = ()
     """The `InputKind` of each of the engine's extensions."""
+    width: int = 1
+    """The tokens that are sampled or drafted for each request."""
 
 
 def _round_up(count: int, sizes: tuple[int, ...]) -> int | None:
@@ -74,7 +78,13 @@ def graph_shape(plan: StepPlan, context: int, max_tokens: int = PREFILL_TOKENS[-
         return decode_shape(requests)
     verify = mode is ForwardMode.VERIFY
     for size in DECODE_REQUESTS if verify else PREFILL_REQUESTS:
-        total = size * plan.verify_width if verify else _round_up(tokens + size - requests, PREFILL_TOKENS)
+        least = tokens + size - requests
+        total: int | None
+        if verify:  # Where padding takes time, the shape goes by the requests' mean number of drafts.
+            most = size * plan.verify_width
+            total = most if most <= FREE_TOKENS else size * ceil_div(least, size)
+        else:
+            total = _round_up(least, PREFILL_TOKENS)
         fits = total and total <= PREFILL_TOKENS[-1] and total - tokens <= context
         if total and fits and (size > requests or (size, total) == (requests, tokens)):
             return GraphShape(total, size)
@@ -96,8 +106,8 @@ def pad(plan: StepPlan, shape: GraphShape) -> StepPlan:
     """`plan` filled up to `shape` with padding requests on row 0."""
     if shape.requests == len(plan.rows):
         return plan
-    counts = np.concatenate([plan.query_lens, np.ones(shape.requests - len(plan.rows), np.int64)])
-    counts[-1] += shape.tokens - counts.sum()
+    added = shape.requests - len(plan.rows)
+    counts = np.concatenate([plan.query_lens, (shape.tokens - plan.query_lens.sum() + np.arange(added)) // added])
     rows, first = padded(plan.rows, shape.requests), padded(plan.num_computed, shape.requests)
     decoding = shape.requests if plan.mode is ForwardMode.DECODE else plan.num_decodes
     return plan._replace(rows=rows, num_computed=first, query_lens=counts, num_decodes=decoding)

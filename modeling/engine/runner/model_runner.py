@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from modeling.arrays import Array, padded, upload
 from modeling.attention import Capture, ForwardBatch, StatefulLayer
-from modeling.cache.block_table import BlockTable
 from modeling.cache.layout import Layout
 from modeling.engine.extension import EngineExtension, InputKind
 from modeling.engine.request import Request
@@ -40,7 +40,7 @@ class ForwardOutput(NamedTuple):
     logits: Tensor | None
     """The logits of a step with constraints or requests that pause, which samples outside its CUDA graph."""
     sampled: SamplerOutput | None
-    layer_inputs: dict[StatefulLayer[Any], Any]
+    unsettled: dict[StatefulLayer[Any], Any]
 
 
 class Launched(NamedTuple):
@@ -68,6 +68,7 @@ class ModelRunner:
         capture: Capture,
         adapters: Adapters,
         sampler: Sampler,
+        builder: BatchBuilder,
         verified: LastVerification | None,
         extensions: Sequence[EngineExtension],
         ranks: Ranks,
@@ -86,7 +87,7 @@ class ModelRunner:
         self.graphs = CudaGraphs[ForwardOutput](device)
         self.max_graph_tokens = PREFILL_TOKENS[-1]
         """The longest prefill that runs as a graph. The warm-up raises it."""
-        self._builder = BatchBuilder(BlockTable(layout, plan.context), device.torch)
+        self._builder = builder
         self.rollback = Rollback(model, recurrent, self._builder, device)
         self._tokens = TokenBuffer(layout.requests + 1, device.torch)
         self._drafts_on_host: Callable[[], Tensor] | None = None
@@ -98,6 +99,10 @@ class ModelRunner:
 
     def roll_back(self, kept: Array, running: RunningBatch) -> None:
         self.rollback.restore(kept, running.table, running.prompt_lens)
+
+    @property
+    def commits_on_device(self) -> bool:
+        return self.rollback.commits_on_device
 
     def can_verify(self, running: RunningBatch) -> bool:
         """Whether the running requests fit in one step with drafts."""
@@ -153,6 +158,10 @@ class ModelRunner:
         positions = running.host_lens[rows, None] + np.arange(plan.verify_width)
         inputs = Staged(self.sampler.inputs(rows * sampled, positions.ravel(), needs), device).tensors
         output = self._sample(logits, scores, inputs, needs, upload(drafts, device) if plan.verify_width > 1 else None)
+        if output.accepted is not None and self.commits_on_device:
+            last = self.rollback.last
+            assert last
+            self.rollback.commit(last.unsettled, F.pad(output.accepted, (0, len(last.plan.rows) - len(rows))))
         return Launched(plan, None, self._download(output, sampled))
 
     def take_tokens(self, plan: StepPlan, indices: Array, tokens: Tensor) -> Launched:
@@ -189,7 +198,8 @@ class ModelRunner:
         key, recapture = None, False
         kinds = tuple(extension.input_kind(plan, running) for extension in self._extensions)
         if (shape := self._graph_shape(plan, all_hidden_states)) and InputKind.DYNAMIC not in kinds:
-            exact = GraphKey(shape, plan.mode, bool(plan.shared_prefixes), active_adapter, needs, hooks, kinds)
+            shared = bool(plan.shared_prefixes)
+            exact = GraphKey(shape, plan.mode, shared, active_adapter, needs, hooks, kinds, plan.verify_width)
             if self.graphs.is_worthwhile(exact):
                 key, recapture = self._graph_key(exact)
                 plan = pad(plan, key.shape)
@@ -210,10 +220,12 @@ class ModelRunner:
                 hidden = with_all_hidden_states(self.model, forward) if all_hidden_states else forward()
             logits = self._logits(hidden, inputs, active_adapter) if hooks or needs is not None else None
             if logits is None or needs is None or inputs.sampling is None:
-                return ForwardOutput(hidden, logits, None, dict(batch.kept_inputs))
+                return ForwardOutput(hidden, logits, None, dict(batch.unsettled))
             sampling = self._at_true_positions(inputs.sampling, inputs)
             sampled = self._sample(logits, logits, sampling, needs, self._tokens.drafts(inputs))
-            return ForwardOutput(hidden, None, sampled, dict(batch.kept_inputs))
+            if sampled.accepted is not None:
+                self.rollback.commit(batch.unsettled, sampled.accepted)
+            return ForwardOutput(hidden, None, sampled, dict(batch.unsettled))
 
         def make_batch(staged: StepInputs[Tensor]) -> ForwardBatch:
             batch = self._batch(plan, running, staged, static)
@@ -227,16 +239,12 @@ class ModelRunner:
         inputs = inputs._replace(extensions=tuple(extension.arrays for extension in added)) if added else inputs
         output = self.graphs.run(key, inputs, make_batch, work, recapture)
         if plan.drafts is not None:
-            self.rollback.last = Verified(plan, output.layer_inputs, replayed)
+            self.rollback.last = Verified(plan, output.unsettled, replayed)
         return output
 
     def _graph_shape(self, plan: StepPlan, all_hidden_states: bool) -> GraphShape | None:
         self.ran_with_hooks |= (hooked := self.model.has_user_hooks())  # A CUDA graph would skip them.
-        if (
-            all_hidden_states
-            or hooked
-            or self.capture < (Capture.DECODE if plan.mode is ForwardMode.DECODE else Capture.ALWAYS)
-        ):
+        if all_hidden_states or hooked or self.capture < plan.mode.capture:
             return None
         return graph_shape(plan, self._context, self.max_graph_tokens)
 

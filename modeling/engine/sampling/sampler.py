@@ -1,6 +1,7 @@
 """Samples tokens and verifies drafts on the device, without waiting for it."""
 
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -53,6 +54,10 @@ class SamplingInputs(NamedTuple, Generic[T]):
     """[R * k, 3]"""
     processed: T | None
     """[R * k, 1]: 1 where logprobs are those of the processed distribution."""
+
+    def map(self: Any, change: Callable[[Tensor], Tensor]) -> "SamplingInputs[Tensor]":
+        """With `change` applied to the fields that have an entry for each row of logits."""
+        return SamplingInputs(self.rows, *(None if values is None else change(values) for values in self[1:]))
 
 
 class SamplerOutput(NamedTuple):

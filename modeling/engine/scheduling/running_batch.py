@@ -29,6 +29,8 @@ class RunningBatch:
         """Tokens that were given, not generated."""
         self.max_lens = np.zeros(count, np.int64)
         self.is_decoding = np.zeros(count, bool)
+        self.state_ahead = np.zeros(count, bool)
+        """Its recurrent state may have gone past `num_computed`, so it is no use as a snapshot."""
         self.adapter = np.zeros(count, np.int32)
         self.pauses = np.zeros(count, bool)
         """The caller chooses its tokens, through `Job.on_logits`."""
@@ -89,7 +91,7 @@ class RunningBatch:
     def remove_request(self, row: int) -> Request:
         self.save(row)
         self.serial[row] += 1
-        self.is_decoding[row] = False
+        self.is_decoding[row] = self.state_ahead[row] = False
         if stop_filter := self.requests[row].stop_filter:
             self._stop_filters[stop_filter][row] = False
             if not self._stop_filters[stop_filter].any():

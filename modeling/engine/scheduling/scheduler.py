@@ -64,6 +64,10 @@ class DeviceRows(Protocol):
     def roll_back(self, kept: Array, running: RunningBatch) -> None:
         """Make it as if request i of the step that just verified drafts had computed only `kept[i]` tokens."""
 
+    @property
+    def commits_on_device(self) -> bool:
+        """Whether recurrent state moves past all accepted drafts, whatever is kept."""
+
 
 class Scheduler:
     """Every step advances all decoding requests, and fills what is left of `chunk_tokens` with prefill, oldest first.
@@ -246,6 +250,8 @@ class Scheduler:
         if self._speculator:
             self._speculator.verified(num_drafts, correct)
         self._device_rows.roll_back(num_appended, running)
+        if self._device_rows.commits_on_device:
+            running.state_ahead[rows] = (num_appended <= correct) | (plan is not self._newest)
         running.num_computed[rows], running.seq_lens[rows] = running.host_lens[rows] - 1, running.host_lens[rows]
         if plan is self._newest:  # Otherwise the step after it is using the spare pages.
             self.cache.truncate(rows, running.num_computed[rows])
@@ -267,7 +273,7 @@ class Scheduler:
         computed = int(self.running.num_computed[row])
         if computed <= self.running.host_lens[row]:
             self._cache_full_pages(row, computed)
-            if self.running.is_decoding[row]:
+            if self.running.is_decoding[row] and not self.running.state_ahead[row]:
                 self.cache.snapshot(row, computed, at_branch=False)
         if row in self._prefilling:
             self._prefilling.remove(row)

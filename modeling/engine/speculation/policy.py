@@ -7,6 +7,7 @@ import numpy as np
 
 from modeling.arrays import Array
 from modeling.engine.runner.cuda_graphs import decode_shape
+from modeling.speculation import MAX_DRAFTS
 
 CHOICES = np.array([0, 1, 2, 3, 4, 6, 8, 12, 16])
 MARGIN = 1.05
@@ -25,13 +26,13 @@ class DraftPolicy:
     Acceptance is two rates: of a request's first draft, where having none counts as a miss, and of each one after.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, max_drafts: int = MAX_DRAFTS) -> None:
+        self._choices = np.unique(CHOICES.clip(max=max_drafts))
         self._times: dict[object, dict[int, deque[tuple[int, float]]]] = defaultdict(dict)
         self._steps = 0
-        self._first_draft_stats, self._later_draft_stats = (
-            np.array([1.2, 2.0]),
-            np.zeros(2),
-        )  # Hits and trials. A new drafter gets a chance.
+        self._first_draft_stats = np.array([1.2, 2.0])
+        """Hits and trials. A new drafter gets a chance."""
+        self._later_draft_stats = np.zeros(2)
 
     def choose(self, requests: int) -> int:
         self._steps += 1
@@ -40,7 +41,7 @@ class DraftPolicy:
             return 0
         tried = max(costs)
         later_rate = min((self._later_draft_stats[0] + 2 * first_rate) / (self._later_draft_stats[1] + 2), 0.99)
-        drafts = CHOICES[: CHOICES.searchsorted(2 * tried + 1, "right")]
+        drafts = self._choices[: self._choices.searchsorted(2 * tried + 1, "right")]
         seconds = np.interp(drafts, list(costs), list(costs.values())) * (1 + UNTRIED_COST * (drafts - tried).clip(0))
         rates = (1 + first_rate * (1 - later_rate**drafts) / (1 - later_rate)) / seconds
         rates[0] *= MARGIN

@@ -1,8 +1,10 @@
 """Rollback of recurrent state to the drafts that were accepted.
 
-The KV cache is simply shortened. Recurrent state sums up every token, so a step that verifies drafts saves it first,
-and keeps the inputs of the recurrent layers. Where drafts are rejected, the saved state is put back, and those layers
-alone run again on the accepted tokens. That takes nothing of a backend but `run`.
+The KV cache is simply shortened. Recurrent state sums up every token. A backend that `commits_later` leaves it alone
+while drafts are verified, and moves it on once the device knows how many were accepted.
+
+For any other backend, the step saves the state first, and keeps the inputs of the layers. Where drafts are rejected,
+the host has the saved state put back, and those layers alone run again on the accepted tokens.
 """
 
 from collections.abc import Sequence
@@ -30,7 +32,7 @@ class Verified(NamedTuple):
 
     plan: StepPlan
     """The plan, padding included."""
-    layer_inputs: dict[StatefulLayer[Any], Any]
+    unsettled: dict[StatefulLayer[Any], Any]
     key: GraphKey | None
     """The key of the CUDA graph that was replayed, if one was. Then the inputs have the same addresses each time."""
 
@@ -42,17 +44,31 @@ class _Inputs(NamedTuple):
 
 
 class Rollback:
-    """Saves recurrent state before a verification, and recomputes it for the accepted tokens afterwards."""
+    """Leaves recurrent state after the accepted tokens of a verification."""
 
     def __init__(self, model: nn.Module, recurrent: Sequence[Tensor], builder: BatchBuilder, device: Device) -> None:
         self.graphs = CudaGraphs[None](device)
         self.last: Verified | None = None
-        self._recurrent, self._builder = recurrent, builder
+        self._builder = builder
         recurrent_ids = {id(part) for part in recurrent}
-        self._layers = [
-            layer for layer in stateful_layers(model) if recurrent_ids & set(map(id, layer.state.parts.values()))
-        ]
+        self._committing: list[StatefulLayer[Any]] = []
+        self._repeating: list[StatefulLayer[Any]] = []
+        self._recurrent: list[Tensor] = []
+        """The state of the layers that run again."""
+        for layer in stateful_layers(model):
+            if parts := [part for part in layer.state.parts.values() if id(part) in recurrent_ids]:
+                assert layer.binding
+                if layer.binding.backend.commits_later(layer.binding.spec):
+                    self._committing.append(layer)
+                else:
+                    self._repeating.append(layer)
+                    self._recurrent += parts
         self._saved: list[Tensor] = []
+
+    @property
+    def commits_on_device(self) -> bool:
+        """Then state also moves past accepted drafts that the host drops, such as those after an EOS."""
+        return bool(self._committing)
 
     def fits(self, requests: int) -> bool:
         return not self._recurrent or requests < SAVED_ROWS
@@ -66,7 +82,12 @@ class Rollback:
             self._saved = [part.new_empty(min(SAVED_ROWS, 2 * len(part)), *part.shape[1:]) for part in self._recurrent]
         for part, saved in zip(self._recurrent, self._saved, strict=True):
             torch.index_select(part, 0, batch.rows, out=saved[: len(batch.rows)])
-        batch.kept_inputs.update(dict.fromkeys(self._layers))
+        batch.unsettled.update(dict.fromkeys([*self._committing, *self._repeating]))
+
+    def commit(self, unsettled: dict[StatefulLayer[Any], Any], accepted: Tensor) -> None:
+        """After sampling. `accepted` counts each request's tokens, those of padding requests too."""
+        for layer in self._committing:
+            unsettled[layer](accepted)
 
     def restore(self, kept: Array, table: BlockTable, prompt_lens: Array) -> None:
         """Request i of the last step keeps its first `kept[i]` tokens. `prompt_lens` is by row."""
@@ -91,8 +112,8 @@ class Rollback:
         self._builder.update(inputs.batch, None)
         for part, saved in zip(self._recurrent, self._saved, strict=True):
             part.index_copy_(0, inputs.restored, saved[: len(inputs.restored)])
-        for layer, layer_inputs in self.last.layer_inputs.items():
-            layer.run(layer_inputs, batch)
+        for layer in self._repeating:
+            layer.run(self.last.unsettled[layer], batch)
 
 
 def _accepted_only(plan: StepPlan, kept: Array, requests: int) -> StepPlan:

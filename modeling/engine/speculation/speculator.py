@@ -1,6 +1,7 @@
 """Stands between the engine and a drafter: when to draft, and how many tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from time import perf_counter
 from typing import Any, NamedTuple, TypeAlias
 
@@ -86,15 +87,28 @@ class Speculator(EngineExtension):
     ) -> None:
         self.drafter = drafter
         self._ahead = ahead
+        if draft_tokens and draft_tokens > drafter.max_drafts:
+            raise ModelingError(f"draft_tokens is {draft_tokens}, but this drafter gives at most {drafter.max_drafts}.")
         self._fixed = draft_tokens
         self.overlaps = ahead is not None
         self._vocabulary, self._device, self._agreed = vocabulary, device, agreed
-        self._policy = DraftPolicy()
+        self._policy = DraftPolicy(drafter.max_drafts)
         self._count, self._probe_due = self._next = draft_tokens or 0, False
         self._outcome: tuple[Array, Array] | None = None
         self._began, self._captures, self._last_mode = 0.0, 0, ForwardMode.PREFILL
         self._probe: _Probe | None = None
         self._plain_steps, self._pause = 0, FIRST_PAUSE
+
+    @contextmanager
+    def steady(self, count: int) -> Iterator[None]:
+        """Unless `draft_tokens` is set, have up to `count` drafts in every step, whatever they cost."""
+        before = self._fixed, self._next
+        self._fixed = self._fixed or min(count, self.drafter.max_drafts)
+        self._next = self._fixed, False
+        try:
+            yield
+        finally:
+            self._fixed, self._next = before
 
     def begin_step(self, running: RunningBatch, can_verify: Callable[[RunningBatch], bool]) -> bool:
         """Whether the step may have drafts."""
@@ -114,9 +128,9 @@ class Speculator(EngineExtension):
 
     def propose(self, running: RunningBatch, rows: Array, limits: Array, pending: Array | None = None) -> Drafts | None:
         """Drafts for a decode step, in which request i has room for `limits[i]`. For `pending` see `DraftAhead`."""
-        if (limits := np.minimum(limits, self._count)).max() < 1:
+        if min(limits.max(), self._count) < 1:
             return None
-        drafts = self._ask(running, rows, limits, pending)
+        drafts = self._choose_drafts(running, rows, limits, pending)
         if drafts.counts.any():
             return drafts
         if pending is None:
@@ -133,7 +147,7 @@ class Speculator(EngineExtension):
         if self._count and mode is ForwardMode.DECODE:  # It could not overlap, so its time tells of neither kind.
             mode = ForwardMode.PREFILL
         if mode is self._last_mode is not ForwardMode.PREFILL and self._captures == CudaGraphs.captures:
-            self._policy.record_time(len(plan.rows), plan.verify_width - 1, seconds)
+            self._policy.record_time(len(plan.rows), self._count_of(plan), seconds)
         self._last_mode = mode
         self._judge_probe(running)
         if mode is ForwardMode.DECODE:
@@ -153,6 +167,13 @@ class Speculator(EngineExtension):
     def reset(self) -> None:
         self._probe, self._last_mode = None, ForwardMode.PREFILL
         self.drafter.reset()
+
+    def _choose_drafts(self, running: RunningBatch, rows: Array, limits: Array, pending: Array | None) -> Drafts:
+        return self._ask(running, rows, np.minimum(limits, self._count), pending)
+
+    def _count_of(self, plan: StepPlan) -> int:
+        """The number of drafts under which the policy knows the time of this step."""
+        return plan.verify_width - 1
 
     def _ask(self, running: RunningBatch, rows: Array, limits: Array, pending: Array | None = None) -> Drafts:
         columns = zip(rows.tolist(), limits.tolist(), running.max_lens[rows].tolist(), strict=True)

@@ -32,11 +32,11 @@ class TargetStates(EngineExtension):
         self.scratch = [self.stored]
 
     def admit(self, row: int, request: Request, running: RunningBatch) -> None:
-        self._table = running.table
+        self.table = running.table
 
     def slots(self, rows: Array, positions: Array) -> Array:
         """Where the states of these tokens are, by the target's rows."""
-        return locate(self._table.pages, self._table.start[rows], positions, self._table.page_size)
+        return locate(self.table.pages, self.table.start[rows], positions, self.table.page_size)
 
     def around_forward(self, forward: Callable[[], Tensor], batch: ForwardBatch) -> Tensor:
         hidden, aux_hidden_states = with_block_inputs(self._target, forward, self.head.aux_layer_ids)

@@ -32,7 +32,7 @@ class LastVerification:
         rows = sampling.rows
         indices = torch.arange(len(rows) * (width + MAX_DRAFTS), device=rows.device).view(len(rows), -1)[:, :width]
         indices = (indices + self.drafts_accepted[follows, None]).flatten()
-        return SamplingInputs(rows, *(None if values is None else values[indices] for values in sampling[1:]))
+        return sampling.map(lambda values: values[indices])
 
 
 def followed_rows(rows: Array, follows: bool) -> Array:

@@ -136,13 +136,7 @@ class ModelResults(TaskResults):
             task = task.with_chat(next(iter(self._chat.values()), False) if chat is None else chat)
         self._chat[row.name] = task.chat
         stored = super()._evaluate(row, task, label)
-        all_ranks, namespace = self.workspace.all_ranks, digest(stored.key, stored.cache_options, task.data_key)
-        if not (performance := all_ranks.gather("compare", stored.store.facts(namespace))[0]):
-            model, _ = self._load(row, task, task.chat)
-            with all_ranks.fail_together(row.name):
-                performance = model.call(measure, task)
-            stored.store.remember(namespace, performance)
-        self.performance[row.name] = performance
+        self._measure(row, task, measure, digest(stored.key, stored.cache_options, task.data_key))
         return stored
 
     def _tokenizers(self, row: Checkpoint, chat: bool) -> RunTokenizers:

@@ -21,6 +21,7 @@ _PERFORMANCE: dict[str, tuple[str, Callable[[float], str]]] = {
     "cache_bytes_per_token": ("KV cache/token", format_bytes),
     "prefill_tokens_per_second": ("prefill tok/s", "{:,.0f}".format),
     "decode_tokens_per_second": ("decode tok/s", "{:,.0f}".format),
+    "tokens_per_step": ("tokens/step", "{:.2f}".format),
 }
 
 
@@ -43,7 +44,10 @@ class SweepRow:
     groups: dict[Any, dict[str, float]] = field(default_factory=dict)
     """The metrics for each value of the column `group_by`."""
     performance: dict[str, float] = field(default_factory=dict)
-    """In a comparison: `weight_bytes`, `cache_bytes_per_token`, and `prefill_` and `decode_tokens_per_second`."""
+    """In a comparison: `weight_bytes`, `cache_bytes_per_token`, and `prefill_` and `decode_tokens_per_second`.
+
+    With a drafter, in a sweep too: `tokens_per_step`.
+    """
     has_enough_examples: bool = True
     """False where they are too few for any verdict but "unclear"."""
 
@@ -112,7 +116,9 @@ class Sweep:
         show, best = metric_of(self).show_change, self.best
         names = sorted(self.rows[0].metrics, key=lambda name: name != self.metric)
         steps = ["step"] * (self.row_kind == "checkpoint")
-        measured = {key: column for key, column in _PERFORMANCE.items() if key in self.rows[0].performance}
+        measured = {
+            key: column for key, column in _PERFORMANCE.items() if any(key in row.performance for row in self.rows)
+        }
         titles = [title for title, _ in measured.values()]
         cells = [[self.row_kind, *steps, *names, "change", f"{1 - ERROR_RATE:.0%} interval", *titles, "verdict"]]
         for row in self.rows:

@@ -1,15 +1,16 @@
 """The rows of a sweep or a comparison on one task: read from the store as far as they are there, or else computed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+from modeling.api.language_model import LanguageModel
 from modeling.errors import ModelingError
 from modeling.evaluation.evaluate import Evaluation, summarise
-from modeling.evaluation.identity import machine
+from modeling.evaluation.identity import drafter_key, machine
 from modeling.evaluation.judging import Judging
 from modeling.evaluation.metrics.judge import judge_notes
 from modeling.evaluation.metrics.metric import Record
@@ -19,10 +20,12 @@ from modeling.evaluation.runner import LocalModel, load_stored, trained_in_chat
 from modeling.evaluation.spool import spooled
 from modeling.evaluation.store import Store, StoredRun, digest
 from modeling.evaluation.sweep.checkpoints import Checkpoint, base_fingerprints, fingerprint
+from modeling.evaluation.sweep.performance import measure_drafts
 from modeling.evaluation.sweep.row_loader import RowLoader
 from modeling.evaluation.sweep.shared_model import SharedModel
 from modeling.evaluation.sweep.tokenizers import RunTokenizers
 from modeling.evaluation.tables import option_text
+from modeling.evaluation.tasks.generation import Generation
 from modeling.evaluation.tasks.task import Task
 from modeling.loading.tokenizers.tokenizer import has_tokenizer
 from modeling.loading.vision.processor import PROCESSOR_FILES
@@ -148,7 +151,22 @@ class TaskResults(ABC):
         if workspace.drift and row is workspace.rows[0]:
             records = spooled({**record, **NO_DRIFT} for record in records)
         self._summarise(row.name, task, stored, records, notes)
+        options = row.options or workspace.model.options
+        if options.speculate is not None and isinstance(task, Generation):
+            self._measure(row, task, measure_drafts, digest(stored.key, task.data_key, drafter_key(options)))
         return stored
+
+    def _measure(
+        self, row: Checkpoint, task: Task, measure: Callable[[LanguageModel, Task], dict[str, float]], namespace: str
+    ) -> None:
+        """Add to the row's `performance`, from the store if it was measured before."""
+        all_ranks, store = self.workspace.all_ranks, self.workspace.store
+        if not (figures := all_ranks.gather("compare", store.facts(namespace))[0]):
+            model, _ = self._load(row, task, task.chat)
+            with all_ranks.fail_together(row.name):
+                figures = model.call(measure, task)
+            store.remember(namespace, figures)
+        self.performance.setdefault(row.name, {}).update(figures)
 
     def _compute(
         self, row: Checkpoint, task: Task, stored: StoredRun, drift_key: str | None, label: str | None

@@ -141,6 +141,11 @@ class Generation(Task):
         return [*of_votes, *_TOOL_METRICS * self._has_calls, *matches]
 
     @property
+    def sampling(self) -> dict[str, Any]:
+        """The temperature and truncation with which its outputs are drawn."""
+        return {name: value for name, value in self._completion_options.items() if name in ("temperature", *TRUNCATION)}
+
+    @property
     def _has_votes(self) -> bool:
         return bool(self._pass_at and (self.has_answers or self.options.scorer))
 

@@ -48,6 +48,7 @@ class FirstBlock(nn.Module):
 
 
 class Model(DraftHead):
+    description = "an EAGLE-3 head"
     weight_rules = (
         Rename(r"^model\.", ""),
         Drop(r"^(t2d$|verifier_)"),
@@ -88,14 +89,4 @@ class Model(DraftHead):
         return self.norm(x) if self.config.norm_output else x
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.lm_head(hidden, None if self.config.norm_output else self.norm)
-
-    def target_ids(self, ids: Tensor) -> Tensor:
-        return ids if self.d2t is None else ids + self.d2t.index_select(0, ids)
-
-    def target_logits(self, logits: Tensor) -> Tensor:
-        if self.d2t is None:
-            return logits
-        size = self.config.vocab_size
-        ids = self.target_ids(torch.arange(len(self.d2t), device=logits.device)).clamp(0, size - 1)
-        return logits.new_full((len(logits), size), -torch.inf).index_copy_(1, ids, logits)
+        return self.apply_head(hidden, None if self.config.norm_output else self.norm)

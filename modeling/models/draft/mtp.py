@@ -23,7 +23,7 @@ class MTP(DraftHead):
         self.weight_rules = (*self.select_tensors(config), *target.weight_rules)
         self.enorm, self.hnorm, self.norm = (target.new_norm(config) for _ in range(3))
         self.eh_proj = Linear(2 * config.hidden_size, config.hidden_size)
-        self.layers = nn.ModuleList([target.block(config, self.template_layer(config))])
+        self.layers = nn.ModuleList(self.blocks(target))
 
     def select_tensors(self, config: Any) -> Rules:
         """Rules that drop the target's tensors, and name the block's as those of its first layer."""
@@ -34,13 +34,37 @@ class MTP(DraftHead):
             Rename(rf"^{prefix}", "layers.0."),
         )
 
-    def template_layer(self, config: Any) -> int:
-        """The index of the target's layer that the block is built like."""
-        return config.num_hidden_layers - 1
+    def blocks(self, target: Any) -> list[nn.Module]:
+        return [target.block(target.config, target.config.num_hidden_layers - 1)]
 
     def forward(self, input_ids: Tensor, batch: ForwardBatch, features: Tensor) -> Tensor:  # type: ignore[override]
         x = self.eh_proj(torch.cat([self.enorm(self.embed_tokens(input_ids)), self.hnorm(features)], -1))
-        return self.norm(self.layers[0](x, batch))
+        for layer in self.layers:
+            x = layer(x, batch)
+        return self.norm(x)
+
+
+class Glm5MTP(MTP):
+    def blocks(self, target: Any) -> list[nn.Module]:
+        """The block has an indexer of its own, even where the target's last layer has none."""
+        config = copy.copy(target.config)
+        config.indexer_types, config.mlp_layer_types = ["full"], ["sparse"]
+        return [target.block(config, 0)]
+
+
+class NemotronMTP(MTP):
+    """Nemotron 3's MTP has several of the family's layers: attention, and then experts."""
+
+    def select_tensors(self, config: Any) -> Rules:
+        return (
+            Drop(r"^(?!mtp\.)"),
+            Rename(r"^mtp\.layers\.0\.(?=(enorm|hnorm|eh_proj)\.)", ""),
+            Rename(r"^mtp\.layers\.\d+\.final_layernorm\.", "norm."),
+            Rename(r"^mtp\.", ""),
+        )
+
+    def blocks(self, target: Any) -> list[nn.Module]:
+        return [target.block_of_kind(target.config, kind) for kind in target.config.mtp_layers_block_type]
 
 
 class QwenMTP(MTP):
@@ -48,8 +72,9 @@ class QwenMTP(MTP):
         names = {"mtp": "", "pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm", "fc": "eh_proj"}
         return (Drop(r"^(?!mtp\.)"), Drop(r"^mtp\.layers\.[1-9]"), *renames(names))
 
-    def template_layer(self, config: Any) -> int:
-        return max(index for index, kind in enumerate(config.layer_types) if kind == "full_attention")
+    def blocks(self, target: Any) -> list[nn.Module]:
+        kinds = target.config.layer_types
+        return [target.block(target.config, max(i for i, kind in enumerate(kinds) if kind == "full_attention"))]
 
 
 class DeepseekV4MTP(DraftHead):
@@ -83,7 +108,7 @@ class DeepseekV4MTP(DraftHead):
         return self.layers[0](streams, input_ids, batch)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.lm_head(self.hc_head.merge(hidden), self.norm)
+        return self.apply_head(self.hc_head.merge(hidden), self.norm)
 
 
 HEADS: dict[str, type[MTP | DeepseekV4MTP]] = {
@@ -91,6 +116,9 @@ HEADS: dict[str, type[MTP | DeepseekV4MTP]] = {
     "deepseek_v32": MTP,
     "deepseek_v4": DeepseekV4MTP,
     "glm4_moe": MTP,
+    "glm4_moe_lite": MTP,
+    "glm_moe_dsa": Glm5MTP,
+    "nemotron_h": NemotronMTP,
     "qwen3_next": QwenMTP,
     "qwen3_5_text": QwenMTP,
     "qwen3_5_moe_text": QwenMTP,

@@ -4,7 +4,6 @@ import functools
 import json
 import shutil
 
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -12,60 +11,20 @@ from safetensors.torch import load_file, save_file
 import modeling
 from modeling import ModelingError
 from modeling.engine.speculation.speculator import Speculator
-from modeling.speculation import Drafts
+from modeling.loading.drafters import networks
 from tests.support import families
 from tests.support.agreement import assert_close
 from tests.support.draft_heads import EAGLE3, EAGLE3_TARGET, MTP_FAMILIES, Eagle3, draft_logits, with_head
-from tests.support.drafts import Scripted, assert_same_outputs
-from tests.support.setups import GPU_FLOAT32, INTERPRETED, OVERLAPPING, assert_idle, load
+from tests.support.drafts import OPTIONS, recorded_drafts
+from tests.support.setups import GPU_FLOAT32, INTERPRETED, OVERLAPPING, load
 from tests.support.tiny import LLAMA, load_oracle, save_tiny, save_tokenizer, tokens
 
-OPTIONS = {"max_new_tokens": 10, "ignore_eos": True, "logprobs": True}
 HEADS = ["eagle3-llama", "eagle3-qwen3", "eagle3-flat", *MTP_FAMILIES]
 
 
 @pytest.fixture(scope="module")
 def headed(tmp_path_factory):
     return functools.cache(lambda name: with_head(tmp_path_factory.mktemp(name), name))
-
-
-def recorded_drafts(lm, prompts, expected):
-    """(tokens, drafts, logits) of each proposal. The engine gets scripted drafts instead, so that many are accepted.
-
-    A CUDA graph runs no Python, so there the logits are None.
-    """
-    speculator, verified, records, logits = lm._engine.extension(Speculator), lm._engine.runner.verified, [], []
-    script = Scripted([[*p, *out.token_ids] for p, out in zip(prompts, expected, strict=True)], 1, 3)
-    drafter, ahead = speculator.drafter, []
-    propose, summarise = drafter.propose, drafter.summarise
-    drafter.summarise = lambda step: (logits.append(step), summarise(step))[1]
-
-    def record(requests, counts, drafts):
-        for place, (request, count) in enumerate(zip(requests, counts, strict=True)):
-            if count:
-                rows = [step[(counts[:place] > number).sum()] for number, step in enumerate(logits[:count])]
-                found = None if drafter.graphs else torch.stack(rows)
-                records.append((request.tokens.tolist(), drafts[place, :count].tolist(), found))
-        logits.clear()
-        scripted = script.propose(requests)
-        kept = np.minimum(scripted.counts, counts)
-        return Drafts(kept, scripted.tokens[:, : kept.max()])
-
-    def record_ahead(requests, pending):
-        ahead.append(drafter.propose_ahead(requests, pending))
-        more = [verified.tokens[request.key, : verified.drafts_accepted[request.key] + 1].cpu() for request in requests]
-        whole = [
-            request._replace(tokens=np.append(request.tokens, new)) for request, new in zip(requests, more, strict=True)
-        ]
-        return record(whole, *ahead[-1])
-
-    drafter.propose = lambda requests: record(requests, *propose(requests))
-    speculator._ahead = record_ahead
-    for batch in (slice(1), slice(1, None)):
-        assert_same_outputs(lm.complete(prompts[batch], **OPTIONS), expected[batch])
-    assert_idle(lm)
-    assert len(records) >= 2 * len(prompts) and lm.stats.accepted_tokens and bool(ahead) == speculator.overlaps
-    return records
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3"])
@@ -115,6 +74,15 @@ def test_draft_logits_after_chunks_prefix_hits_and_accepted_drafts(headed, name,
 def test_a_head_in_cuda_graphs(headed, setup):
     lm = check_head(headed("eagle3-llama"), setup, [tokens(3, 0), tokens(4, 1)])
     assert lm._engine.extension(Speculator).drafter.graphs
+
+
+@pytest.mark.parametrize("setup", [GPU_FLOAT32])
+def test_a_coarse_lm_head_leaves_the_drafts_as_they_are(headed, setup, monkeypatch):
+    """In a vocabulary of 128, every token is a candidate."""
+    monkeypatch.setattr(networks, "MIN_COARSE_VALUES", 0)
+    lm = check_head(headed("glm4_moe"), setup, [tokens(3, 0), tokens(4, 1)])
+    coarse, exact = lm._engine.extension(Speculator).drafter.network.model.coarse_head.weight, lm.model.lm_head.weight
+    assert 0 < (coarse - exact).norm() < 0.15 * exact.norm()
 
 
 @pytest.mark.parametrize("setup", [OVERLAPPING, GPU_FLOAT32])
@@ -208,7 +176,7 @@ def test_an_mtp_file_that_the_index_leaves_out(tmp_path):
         ({"eagle_aux_hidden_state_layer_ids": [1, 2, 9]}, r"layers \[1, 2, 9\], but the model has 6"),
         ({"eagle_aux_hidden_state_layer_ids": [1, 2]}, r"fc.weight has shape \[32, 96\]"),
         ({"target_hidden_size": 64}, "hidden size 64"),
-        ({"speculators_model_type": "dflash"}, "Only EAGLE-3"),
+        ({"speculators_model_type": "peagle"}, "of the kind peagle"),
         ({"norm_output": "yes"}, "norm_output must be True or False"),
         ({"transformer_layer_config": None}, "must be objects"),
     ],

@@ -31,6 +31,9 @@ class Latent(latent.Latent):
     def capture(self, spec: LatentSpec) -> Capture:
         return Capture.DECODE
 
+    def follows_positions(self, spec: LatentSpec) -> bool:
+        return False
+
     def plan_absorbed(self, spec: LatentSpec, batch: ForwardBatch) -> Any:
         table, device, pages = batch.table, batch.device, visible_pages(batch, batch.table, None)
         requests = len(pages.kv_lens) if batch.static else None

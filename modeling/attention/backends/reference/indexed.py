@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from modeling.attention import ForwardBatch, LayerState, Plan, copied
+from modeling.attention.backend import MAX_DRAFTS
 from modeling.attention.backends.indexer import IndexerBackend, VisiblePlan, plan_visible
 from modeling.attention.spec import RotarySpec
 from modeling.attention.specs.indexed import IndexedInputs, IndexedSpec, ReusedIndexInputs
@@ -21,7 +22,8 @@ class IndexedPlan(Plan):
 
 class Indexed(IndexerBackend[IndexedSpec]):
     def plan(self, spec: IndexedSpec, batch: ForwardBatch, into: IndexedPlan | None = None) -> IndexedPlan:
-        return IndexedPlan(batch.table.slots, plan_visible(batch, 1, spec.indexer)).place(batch.device, into)
+        visible = plan_visible(batch, 1, spec.indexer, MAX_DRAFTS * self.follows_positions(spec))
+        return IndexedPlan(batch.table.slots, visible).place(batch.device, into)
 
     def run(self, spec: IndexedSpec, inputs: IndexedInputs, state: LayerState, plan: IndexedPlan) -> Tensor:
         self._store(inputs.index_key, spec.indexer.rotary, state["index_keys"], plan)

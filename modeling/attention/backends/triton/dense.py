@@ -17,6 +17,8 @@ MAX_HEAD_DIM = 512
 MAX_GROUP = 128
 MAX_WIDE_GROUP = 32
 """The most query heads on a KV head, for heads of more than 256 channels."""
+VERIFY_ROWS = 32
+"""The tokens of a verification share a read of the keys, up to so many query heads in all."""
 MAX_FUSED_REQUESTS = 16
 """Up to so many decoding requests, the attention kernel also applies RoPE and writes the KV cache."""
 
@@ -112,13 +114,15 @@ class Dense(Backend[AttentionSpec]):
         else:
             requests = len(batch.q_lens_host)
             prefill_tile = paged.choose_tile(group, size, self._dtype, device, False, requests)
-            decode_tile = paged.choose_tile(group, size, self._dtype, device, True, requests)
+            rows = max(min(group * (len(batch.positions) // requests), VERIFY_ROWS), group) if batch.verify else group
+            decode_tile = paged.choose_tile(rows, size, self._dtype, device, True, requests)
             if spec.cache_dtype:
                 decode_tile = paged.fp8_tile(decode_tile, size, self._dtype, device, requests)
             elif one_kernel and self._dtype.itemsize == 2 and gpu_info(device).hopper:
                 decode_tile = paged.new_tokens_tile(requests)
             slots = max(gpu_info(device).sms * decode_tile.resident // spec.kv_heads, 1)
-            work = plan_work(batch, table, spec.window, prefill_tile.rows // group, slots, spec.alibi is None, blocks)
+            prefill_tokens, verify_tokens = prefill_tile.rows // group, decode_tile.rows // group
+            work = plan_work(batch, table, spec.window, prefill_tokens, slots, not spec.alibi, blocks, verify_tokens)
         frequencies = self.constant(rotary.frequencies + (rotary.long_frequencies or ()), device) if rotary else None
         return DensePlan(
             positions=batch.positions,
@@ -141,8 +145,14 @@ class Dense(Backend[AttentionSpec]):
         rotary, keys, values = _rotary(spec, plan), state["keys"], state["values"]
         if plan.one_kernel and rotary and keys.dtype == values.dtype == q.dtype:
             return self.attend(spec, q, state, plan, sinks, paged.NewTokens(k, v, plan.slots, rotary, norm))
-        q = apply_rope_and_store(q, k, v, keys, values, _rope_positions(plan), plan.slots, rotary, norm)
-        return self.attend(spec, q, state, plan, sinks)
+        return self.attend(spec, self.store(spec, inputs, state, plan), state, plan, sinks)
+
+    def store(
+        self, spec: AttentionSpec, inputs: AttentionInputs | UnnormedInputs, state: LayerState, plan: DensePlan
+    ) -> Tensor:
+        """Write the rotated keys and the values to the KV cache. Returns the rotated queries."""
+        cache, norm = (state["keys"], state["values"]), inputs.norm if isinstance(inputs, UnnormedInputs) else None
+        return apply_rope_and_store(*inputs[:3], *cache, _rope_positions(plan), plan.slots, _rotary(spec, plan), norm)
 
     def rotate(self, spec: AttentionSpec, q: Tensor, plan: DensePlan) -> Tensor:
         return q if (rotary := _rotary(spec, plan)) is None else apply_rope(q, _rope_positions(plan), rotary)
@@ -155,10 +165,11 @@ class Dense(Backend[AttentionSpec]):
         plan: DensePlan,
         sinks: Tensor | None = None,
         new: paged.NewTokens | None = None,
+        block: paged.BlockMask | None = None,
     ) -> Tensor:
         """Attention of rotated queries over keys that are already stored, or with `new` of a whole decode step."""
         out = q.new_empty(q.shape[0], spec.heads, spec.value_dim)
-        scoring = paged.Scoring(spec.scale, spec.window, spec.soft_cap, plan.slopes, sinks)
+        scoring = paged.Scoring(spec.scale, spec.window, spec.soft_cap, plan.slopes, sinks, block)
         prefill, decode, shared, spans = plan.work.lists()
         prefill_tile, decode_tile = plan.tiles
         partials = paged.new_partials(spans, plan.work.partial_rows, spec.heads, spec.value_dim)

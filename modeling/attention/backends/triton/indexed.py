@@ -36,6 +36,12 @@ class Indexed(TritonIndexerBackend[IndexedSpec], indexed.Indexed):
     def unsupported(self, spec: IndexedSpec, device: torch.device, dtype: torch.dtype) -> list[str]:
         return beyond_limits(spec.latent.rank, spec.latent.rotary.width, spec.indexer)
 
+    def capture(self, spec: IndexedSpec) -> Capture:
+        return Capture.VERIFY
+
+    def follows_positions(self, spec: IndexedSpec) -> bool:
+        return True
+
 
 class ReusedIndex(Indexed, indexed.ReusedIndex):
     pass

@@ -28,6 +28,7 @@ class Write(Plan):
 
 class Absorbed(Plan):
     pages: Tensor = copied()
+    positions: Tensor = copied()
     work: Work = copied()
     tile: Tile = matched()
 
@@ -48,6 +49,9 @@ class Latent(LatentBackend):
     def capture(self, spec: LatentSpec) -> Capture:
         return Capture.ALWAYS
 
+    def follows_positions(self, spec: LatentSpec) -> bool:
+        return not spec.invariant
+
     def prepare(self, specs: object, device: torch.device, dtype: torch.dtype) -> None:
         self._dtype = dtype
         self._dense.prepare(specs, device, dtype)
@@ -63,8 +67,8 @@ class Latent(LatentBackend):
         if spec.invariant:
             work = plan_unsplit_work(batch, batch.table, None, tokens)
         else:
-            work = plan_work(batch, batch.table, None, tokens, slots, share=tokens > 1)
-        return Absorbed(pages=batch.table.pages, work=work, tile=tile)
+            work = plan_work(batch, batch.table, None, tokens, slots, share=tokens > 1, verify_tokens=tokens)
+        return Absorbed(pages=batch.table.pages, positions=batch.positions, work=work, tile=tile)
 
     def plan_dense(self, spec: AttentionSpec, batch: ForwardBatch) -> DensePlan:
         return self._dense.plan(spec, batch)
@@ -83,11 +87,11 @@ class Latent(LatentBackend):
     def attend(self, spec: LatentSpec, q: Tensor, q_rope: Tensor, latents: Tensor, plan: Absorbed) -> Tensor:
         """The mix of latents that each head's query [`q` | `q_rope`] asks for."""
         out = q.new_empty(q.shape)
-        *lists, spans = plan.work.lists()
+        prefill, decode, shared, spans = plan.work.lists()
         partials = new_partials(spans, plan.work.partial_rows, spec.heads, spec.rank)
-        for items in lists:
+        for items, positions in ((prefill, None), (decode, plan.positions), (shared, None)):
             if len(items):
-                attend(q, q_rope, latents, out, items, plan.pages, spec.scale, plan.tile, partials)
+                attend(q, q_rope, latents, out, items, plan.pages, spec.scale, plan.tile, partials, positions)
         if len(spans):
             merge(out, partials)
         return out

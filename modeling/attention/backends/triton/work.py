@@ -138,41 +138,49 @@ def plan_work(
     slots: int,
     share: bool,
     blocks: Array | None = None,
+    verify_tokens: int = 1,
 ) -> Work:
     """`tile` is the number of tokens in a prefill item. `slots` is the number of items that the GPU runs at once.
 
     With `share`, a prefix that requests have in common is attended once for all of them. `blocks` attend both ways.
+    A verification is attended like a decode step, so that its keys are split over the GPU, `verify_tokens` to an item.
     """
     q_lens, kv_lens = batch.q_lens_host, batch.kv_lens_host
     planned = (table.starts_host.copy(), q_lens.copy(), kv_lens.copy(), batch.shared)
     no_items = np.zeros((0, len(ITEM_FIELDS)), np.int32)
-    # Each token of a verification is attended as one that decodes, so that its keys can be split over the GPU.
     single = (q_lens == 1) & (batch.decode or not batch.static) | batch.verify
     prefill = no_items if batch.decode or batch.verify else _prefill(batch, table, ~single, window, tile, blocks)
-    requests, offset = segment_indices(q_lens * single)
+    per_item = verify_tokens if batch.verify else 1
+    requests, index = segment_indices(ceil_div(q_lens, per_item) * single)
     if not len(requests):
         return Work(packed=torch.from_numpy(prefill), sizes=(len(prefill), 0, 0, 0), partial_rows=0, planned=planned)
 
-    token, end = cumsum_from_zero(q_lens)[requests] + offset, (kv_lens - q_lens)[requests] + offset + 1
+    offset = index * per_item
+    token, position = cumsum_from_zero(q_lens)[requests] + offset, (kv_lens - q_lens)[requests] + offset
+    count = np.minimum(q_lens[requests] - offset, per_item)
+    end = position + count
     shared = no_items
-    start, shared_splits = _first_key(end - 1, window), np.zeros_like(end)
+    start, shared_splits = _first_key(position, window), np.zeros_like(end)
     if share and batch.shared is not None and window is None:
         shared, start, shared_splits = _shared(batch, table, tile)
 
     # Split long requests until the GPU is full. Each is cut evenly, so there are at most requests + slots items.
     keys = end - start
-    slots = min(slots, MAX_SPLITS * len(requests))
+    runs = len(requests)
+    if batch.static and per_item > 1:  # The most that a batch of this shape can have.
+        runs = (len(batch.positions) + (per_item - 1) * len(q_lens)) // per_item
+    slots = min(slots, MAX_SPLITS * runs)
     even = ceil_div(int(keys.sum()), slots)
     step = ceil_div(keys, np.maximum(keys // even, 1) * SPLIT_ALIGNMENT) * SPLIT_ALIGNMENT
     splits = ceil_div(keys, step)
     partial = np.where(splits + shared_splits > 1, splits + shared_splits, 0)
     request, split = segment_indices(splits)
-    capacity = len(requests) + slots
+    capacity = runs + slots
     decode = work_items(
         capacity if batch.static else None,
         token=token[request],
-        count=1,
-        position=end[request] - 1,
+        count=count[request],
+        position=position[request],
         page_start=table.starts_host[requests[request]],
         key_start=start[request] + split * step[request],
         key_end=np.minimum(start[request] + (split + 1) * step[request], end[request]),
@@ -180,9 +188,12 @@ def plan_work(
         last=split + 1 == splits[request],
     )
 
-    tokens, per_item = int(token[-1]) + 1, len(ITEM_FIELDS) // 2
-    spans = np.zeros((ceil_div(tokens, per_item) * per_item, 2), np.int32)
+    if per_item > 1:
+        token, partial = ranges(token, count), partial.repeat(count)
+    tokens, spans_a_row = int(token[-1]) + 1, len(ITEM_FIELDS) // 2
+    spans = np.zeros((ceil_div(tokens, spans_a_row) * spans_a_row, 2), np.int32)
     spans[token, 0], spans[token, 1] = cumsum_from_zero(partial)[:-1], partial
-    partial_rows = capacity + bool(len(shared)) * len(requests) * SHARED_SPLITS if batch.static else int(partial.sum())
+    most_rows = capacity * per_item + bool(len(shared)) * runs * SHARED_SPLITS
+    partial_rows = most_rows if batch.static else int(partial.sum())
     packed = np.concatenate([prefill, decode, shared, spans.reshape(-1, len(ITEM_FIELDS))])
     return Work(torch.from_numpy(packed), (len(prefill), len(decode), len(shared), tokens), partial_rows, planned)

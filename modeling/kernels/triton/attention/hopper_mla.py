@@ -36,7 +36,7 @@ def _fetch_keys(latent, rotary_key, latents, page, key, key_end, STRIDES: gl.con
 
 @gluon.jit
 def attend_pipelined(
-    q, q_rope, latents, out, items, pages, spans, partial_outputs, partial_lse,
+    q, q_rope, latents, out, items, pages, positions, spans, partial_outputs, partial_lse,
     STRIDES: gl.constexpr, PAGE: gl.constexpr, HEADS: gl.constexpr, RANK: gl.constexpr, ROTARY: gl.constexpr,
     SCALE: gl.constexpr, PROGRAMS: gl.constexpr, ROWS: gl.constexpr, KEYS: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
@@ -44,6 +44,9 @@ def attend_pipelined(
     first_token, count, first_position = gl.load(item), gl.load(item + 1), gl.load(item + 2)
     pages += gl.load(item + 3)
     key_start, key_end, split = gl.load(item + 4), gl.load(item + 5), gl.load(item + 6)
+    if positions is not None:
+        first_position = gl.load(positions + first_token)
+        key_end = gl.where(gl.load(item + 7) == 1, first_position + count, key_end)
     key = key_start + gl.arange(0, KEYS, gl.SliceLayout(1, LOADED))
     page = gl.load(pages + key // PAGE, key < key_end, 0)
     pdl_wait(PDL)
@@ -92,7 +95,7 @@ def attend_pipelined(
     async_copy.wait_group(0)
 
     total = gl.convert_layout(gl.sum(exp_sum, 1), gl.SliceLayout(1, OUTPUT))
-    acc *= (1 / total)[:, None]
+    acc *= gl.where(total == 0, 0.0, 1 / total)[:, None]
     row = first_row + gl.arange(0, ROWS, gl.SliceLayout(1, OUTPUT))
     valid, channel = row < count * HEADS, gl.arange(0, RANK, gl.SliceLayout(0, OUTPUT))[None, :]
     if split >= 0:

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from modeling.kernels.triton.attention.paged import FIELDS, Partials
+from modeling.kernels.triton.attention.paged import FIELDS, Partials, inverse_or_zero
 from modeling.kernels.triton.attention.prefill import gluon_works
 from modeling.kernels.triton.attention.rotary import Rotary
 from modeling.kernels.triton.fp8 import narrow, query_for_cache, widen
@@ -123,7 +123,7 @@ def per_head(x: Tensor, weight: Tensor, invariant: bool = False) -> Tensor:
 
 @triton.jit
 def _attend(
-    q, q_rope, latents, out, items, pages, spans, partial_outputs, partial_lse,
+    q, q_rope, latents, out, items, pages, positions, spans, partial_outputs, partial_lse,
     STRIDES: tl.constexpr, PAGE: tl.constexpr, HEADS: tl.constexpr, RANK: tl.constexpr, ROTARY: tl.constexpr,
     SCALE: tl.constexpr, PROGRAMS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
     BLOCK_R: tl.constexpr, BLOCK_T: tl.constexpr, PDL: tl.constexpr,
@@ -132,6 +132,9 @@ def _attend(
     first_token, count, first_position = tl.load(item), tl.load(item + 1), tl.load(item + 2)
     pages += tl.load(item + 3)
     key_start, key_end, split = tl.load(item + 4), tl.load(item + 5), tl.load(item + 6)
+    if positions is not None:
+        first_position = tl.load(positions + first_token)
+        key_end = tl.where(tl.load(item + 7) == 1, first_position + count, key_end)
     pdl_wait(PDL)
     if count == 0:
         return
@@ -165,7 +168,7 @@ def _attend(
         running_max, exp_sum = new_max, exp_sum * rescale + tl.sum(weights, 1)
         acc = tl.dot(weights.to(query.dtype), latent, acc * rescale[:, None], input_precision="ieee")
 
-    acc *= (1 / exp_sum)[:, None]
+    acc *= inverse_or_zero(exp_sum)[:, None]
     if split >= 0:
         offs = (tl.load(spans + 2 * (first_token + row // HEADS), valid, 0) + split).to(tl.int64) * HEADS + row % HEADS
         tl.store(partial_outputs + offs[:, None] * RANK + channel, acc, valid[:, None] & in_latent)
@@ -184,17 +187,18 @@ def attend(
     scale: float,
     tile: Tile,
     partials: Partials,
+    positions: Tensor | None = None,
 ) -> None:
     """q, out: [tokens, heads, rank]. q_rope: [tokens, heads, rope]. latents: [pages, page size, rank + rope].
 
-    An item has one token, or at most as many as fit in the tile's rows.
+    An item has one token, or at most as many as fit in the tile's rows. Decode items follow `positions`.
     """
     (_, heads, rank), rotary = q.shape, q_rope.shape[-1]
     programs = triton.cdiv(heads, tile.rows)
     grid = (len(items) * programs,)
     launch = {"num_warps": tile.warps, **pdl(q.device)}
     arguments = (
-        q.contiguous(), q_rope.contiguous(), latents, out, items, pages, *partials,
+        q.contiguous(), q_rope.contiguous(), latents, out, items, pages, positions, *partials,
         latents.stride()[:2], latents.shape[1], heads, rank, rotary, scale, programs, tile.rows, tile.keys,
     )  # fmt: skip
     if tile == PIPELINED:

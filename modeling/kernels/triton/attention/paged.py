@@ -28,7 +28,7 @@ from modeling.kernels.triton.launch import INTERPRETED, LOG2E, gpu_info, pdl, pd
 ITEM_FIELDS = ("token", "count", "position", "page_start", "key_start", "key_end", "split", "last")
 """The int32 columns of a work list. `split` is -1 for an item that finishes its tokens. A count of 0 is padding.
 
-`last` is 1 for the one-token item that holds its request's newest key. It is BIDIRECTIONAL for an item whose tokens
+`last` is 1 for the decode item that holds the newest key of its tokens. It is BIDIRECTIONAL for an item whose tokens
 see all keys up to `key_end`, though their sliding windows still start by their positions.
 """
 BIDIRECTIONAL = 2
@@ -104,6 +104,15 @@ def invariant_tile(group: int, head_dim: int, dtype: torch.dtype, device: torch.
     return choose_tile(group, head_dim, torch.float32, device, one_token=False)._replace(invariant=True)
 
 
+class BlockMask(NamedTuple):
+    """The mask of a step in which every request has `size` tokens, for items that follow `positions`."""
+
+    size: int
+    causal: bool
+    anchored: bool
+    """Whether all tokens of a block have the window of its first."""
+
+
 class Scoring(NamedTuple):
     """How dot products become weights. `slopes` and `sinks` are [heads]."""
 
@@ -112,6 +121,7 @@ class Scoring(NamedTuple):
     soft_cap: float | None = None
     slopes: Tensor | None = None
     sinks: Tensor | None = None
+    block: BlockMask | None = None
 
 
 class Partials(NamedTuple):
@@ -138,6 +148,12 @@ class NewTokens(NamedTuple):
 def new_partials(spans: Tensor, rows: int, heads: int, size: int) -> Partials:
     outputs = torch.empty(rows, heads, size, dtype=torch.float32, device=spans.device)
     return Partials(spans, outputs, outputs.new_empty(rows, heads))
+
+
+@triton.jit
+def inverse_or_zero(exp_sum):
+    """One of an item's tokens may see no key of its split."""
+    return tl.where(exp_sum == 0, 0.0, 1 / exp_sum)
 
 
 @triton.jit
@@ -201,6 +217,7 @@ def _attend(
     K_STRIDES: tl.constexpr, V_STRIDES: tl.constexpr, PAGE: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
     SCALE: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr,
+    BLOCK: tl.constexpr, CAUSAL: tl.constexpr, ANCHORED: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_V: tl.constexpr, EDGES: tl.constexpr,
     ALIGNED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -210,9 +227,10 @@ def _attend(
     key_start, key_end, split = tl.load(item + 4), tl.load(item + 5), tl.load(item + 6)
     if positions is not None:
         first_position = tl.load(positions + first_token)
-        key_end = tl.where(tl.load(item + 7) == 1, first_position + 1, key_end)
+        anchor = first_position - first_token % BLOCK
+        key_end = tl.where(tl.load(item + 7) == 1, first_position + count if CAUSAL else anchor + BLOCK, key_end)
         if WINDOW is not None:
-            key_start = tl.maximum(key_start, first_position + 1 - WINDOW)
+            key_start = tl.maximum(key_start, (anchor if ANCHORED else first_position) + 1 - WINDOW)
     keys += kv_head.to(tl.int64) * K_STRIDES[2]
     values += kv_head.to(tl.int64) * V_STRIDES[2]
     if (count == 0) & (tl.program_id(0) > 0):  # One program's wait is enough, and the next kernel needs the room.
@@ -245,6 +263,10 @@ def _attend(
     valid, last_key = row // GROUP < count, tl.minimum(position, key_end - 1)
     if WINDOW is not None and positions is None:
         last_key = tl.where(tl.load(item + 7) == _BIDIRECTIONAL, key_end - 1, last_key)
+    if not CAUSAL:
+        last_key = tl.zeros_like(position) + key_end - 1
+    if ANCHORED:
+        position = tl.zeros_like(position) + anchor
     q += (token * q_stride + head * DIM)[:, None]
     ALIBI: tl.constexpr = slopes is not None
     slope = tl.load(slopes + head) if ALIBI else 0.0
@@ -294,7 +316,7 @@ def _attend(
     if split >= 0:
         first_splits = tl.load(spans + 2 * token, valid, 0) if k is None else first_split
         offs = (first_splits + split).to(tl.int64) * (KV_HEADS * GROUP) + head
-        tl.store(partial_outputs + offs[:, None] * V_DIM + v_channel, acc * (1 / exp_sum)[:, None], written)
+        tl.store(partial_outputs + offs[:, None] * V_DIM + v_channel, acc * inverse_or_zero(exp_sum)[:, None], written)
         tl.store(partial_lse + offs, running_max + tl.log2(exp_sum), valid)
         return
     if sinks is not None:
@@ -328,7 +350,7 @@ def attend(
 ) -> None:
     """q, out: [tokens, heads, size]. keys, values: [pages, page size, KV heads, size], contiguous in the last axis.
 
-    One-token items follow `positions`, so a list stays right while its requests grow by less than its shortest split.
+    Decode items follow `positions`, so a list stays right while its requests grow.
     """
     q = row_major(q)
     (_, page, kv_heads, dim), v_dim = keys.shape, values.shape[-1]
@@ -344,7 +366,7 @@ def attend(
         q, keys, values, out, items, pages, positions, scoring.slopes, scoring.sinks, *partials, q.stride(0),
         *rope_and_store,
         keys.stride()[:3], values.stride()[:3], page, kv_heads, q.shape[1] // kv_heads, dim, v_dim,
-        scoring.scale, scoring.window, scoring.soft_cap,
+        scoring.scale, scoring.window, scoring.soft_cap, *(scoring.block or (1, True, False)),
         tile.rows, tile.keys, pow2(dim, 16), pow2(v_dim, 16), tile.rows > 16 and not tile.invariant, tile.invariant,
         num_warps=tile.warps, num_stages=tile.stages, **pdl(q.device),
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""The gated delta rule in Triton. Gated DeltaNet has one kernel for decode and two for chunked prefill; KDA has one.
+"""The gated delta rule in Triton. One kernel goes token by token, and two do Gated DeltaNet's chunked prefill.
 
 In chunked prefill `_solve` does, for all blocks at once, whatever does not depend on the recurrent state. `_scan` then
 walks each request's blocks in order. The rows of a state may lie any distance apart, as in a host engine's cache.
@@ -14,7 +14,7 @@ from torch import Tensor
 from modeling.kernels.reference.delta_rule import BLOCK, L2_NORM_EPS
 from modeling.kernels.triton.activation import softplus
 from modeling.kernels.triton.launch import gpu_info, pdl, pdl_wait, pow2, row_major
-from modeling.kernels.triton.recurrent.conv import input_at, load_item
+from modeling.kernels.triton.recurrent.conv import Walk, input_at, load_item, replace_history
 
 
 class Heads(NamedTuple):
@@ -45,7 +45,8 @@ def _gates(b, a, dt_bias, A_log, valid):
 def _causal_conv1d(
     conv_input, conv_weight, history, out, items, rows, stride, ROW: tl.constexpr,
     KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, CONV_KERNEL: tl.constexpr,
-    EPS: tl.constexpr, TOKENS: tl.constexpr, WIDTH: tl.constexpr, BLOCK_KEPT: tl.constexpr, PDL: tl.constexpr,
+    EPS: tl.constexpr, TOKENS: tl.constexpr, WIDTH: tl.constexpr, BLOCK_KEPT: tl.constexpr, ADVANCE: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * K + VALUE_HEADS * V
     KEPT: tl.constexpr = CONV_KERNEL - 1
@@ -72,14 +73,10 @@ def _causal_conv1d(
     y *= tl.where(is_value, 1.0, tl.rsqrt(tl.sum(y * y, 1) + EPS))[:, None]
     tl.store(out + (token + offs) * CHANNELS + channel, y, valid)
 
-    if offset == 0:  # Only a request's first item reads the history, so only that one may replace it.
-        age = tl.arange(0, BLOCK_KEPT)[:, None]
-        kept = in_bounds & (age < KEPT)
-        last = input_at(
-            conv_input, None, history, length - KEPT + age, stride, 0, kept, has_initial_state, CHANNELS, KEPT
+    if ADVANCE and offset == 0:  # Only a request's first item reads the history, so only that one may replace it.
+        replace_history(
+            conv_input, None, history, length, stride, 0, in_bounds, has_initial_state, CHANNELS, KEPT, BLOCK_KEPT
         )
-        tl.debug_barrier()
-        tl.store(history + age * CHANNELS, last, kept)
 
 
 def causal_conv1d(
@@ -91,83 +88,64 @@ def causal_conv1d(
     rows: Tensor,
     heads: Heads,
     tokens: int,
+    advance: bool = True,
 ) -> None:
-    """Fill `out` with unit q, unit k and v for items of up to `tokens` tokens, and advance `history`."""
+    """Fill `out` with unit q, unit k and v for items of up to `tokens` tokens. If `advance`, `history` moves on."""
     conv_input, conv_kernel = row_major(conv_input), conv_weight.shape[1]
     _causal_conv1d[len(items), 2 * heads.key_heads + heads.value_heads](
         conv_input, conv_weight.contiguous(), history, out, items, rows, conv_input.stride(0), history.stride(0),
         *heads, conv_kernel, L2_NORM_EPS, tokens, pow2(max(heads.key_dim, heads.value_dim)), pow2(conv_kernel - 1),
-        num_warps=1 if tokens == 1 else 8, **pdl(conv_input.device),
+        advance, num_warps=min(max(tokens // 2, 1), 8), **pdl(conv_input.device),
     )  # fmt: skip
 
 
 @triton.jit
-def _step(
-    qkv, b, a, dt_bias, A_log, state, out, items, rows, b_stride, a_stride, ROW: tl.constexpr,
+def _token_scan(
+    qkv, b, a, dt_bias, A_log, state, out, items, rows, accepted, b_stride, a_stride, ROW: tl.constexpr,
     KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
-    BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, PDL: tl.constexpr,
+    BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, KDA: tl.constexpr, ONE_TOKEN: tl.constexpr, ADVANCE: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
-    row, token, _, length, has_initial_state = load_item(items, rows, tl.program_id(0))
-    head = tl.program_id(1)
-    i, j = tl.arange(0, BLOCK_K), tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
-    state_ptrs, in_bounds = state + row * ROW + (head * K + i[:, None]) * V + j, (i < K)[:, None] & (j < V)
-    pdl_wait(PDL)
-
-    s = tl.load(state_ptrs, in_bounds & has_initial_state, 0.0)
-    qkv += token * (2 * KEY_HEADS * K + VALUE_HEADS * V)
-    key_channel = head // (VALUE_HEADS // KEY_HEADS) * K + i
-    q = tl.load(qkv + key_channel, i < K, 0.0).to(tl.float32)[:, None]
-    k = tl.load(qkv + KEY_HEADS * K + key_channel, i < K, 0.0).to(tl.float32)[:, None]
-    v = tl.load(qkv + 2 * KEY_HEADS * K + head * V + j, j < V, 0.0).to(tl.float32)
-    beta, log_decay = _gates(
-        b + token * b_stride + head, a + token * a_stride + head, dt_bias + head, A_log + head, length > 0
-    )
-    s *= tl.exp(log_decay)
-    s += k * (beta * (v - tl.sum(k * s, 0)))[None, :]
-    tl.store(state_ptrs, s, in_bounds)
-    tl.store(out + (token * VALUE_HEADS + head) * V + j, tl.sum(q * s, 0) * K**-0.5, j < V)
-
-
-@triton.jit
-def _kda_scan(
-    qkv, b, a, dt_bias, A_log, state, out, items, rows, b_stride, a_stride, ROW: tl.constexpr,
-    KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
-    BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
-    """KDA, whose decay is per channel. A program walks a request's tokens, with the state in registers."""
-    row, first, _, length, has_initial_state = load_item(items, rows, tl.program_id(0))
+    """A program walks a request's tokens, with the state in registers."""
+    if accepted is not None:
+        pdl_wait(PDL, SHORT_KERNEL=True)
+    row, first, _, length, has_initial_state = load_item(items, rows, tl.program_id(0), accepted)
     head = tl.program_id(1)
     i, j = tl.arange(0, BLOCK_K), tl.program_id(2) * BLOCK_V + tl.arange(0, BLOCK_V)
     state_ptrs, in_bounds = state + row * ROW + (head * K + i[:, None]) * V + j, (i < K)[:, None] & (j < V)
     key_channel = head // (VALUE_HEADS // KEY_HEADS) * K + i
-    rate, shift = tl.exp(tl.load(A_log + head).to(tl.float32)), tl.load(dt_bias + head * K + i, i < K, 0.0)
-    pdl_wait(PDL)
+    decay_channel = head * K + tl.minimum(i, K - 1)[:, None] if KDA else head
+    rate, shift = tl.exp(tl.load(A_log + head).to(tl.float32)), tl.load(dt_bias + decay_channel).to(tl.float32)
+    if accepted is None:
+        pdl_wait(PDL)
 
     s = tl.load(state_ptrs, in_bounds & has_initial_state, 0.0)
-    for offs in range(length):
+    for offs in range(1 if ONE_TOKEN else length):
         token = first + offs
         qkv_row = qkv + token * (2 * KEY_HEADS * K + VALUE_HEADS * V)
         q = tl.load(qkv_row + key_channel, i < K, 0.0).to(tl.float32)[:, None]
         k = tl.load(qkv_row + KEY_HEADS * K + key_channel, i < K, 0.0).to(tl.float32)[:, None]
         v = tl.load(qkv_row + 2 * KEY_HEADS * K + head * V + j, j < V, 0.0).to(tl.float32)
         beta = tl.sigmoid(tl.load(b + token * b_stride + head).to(tl.float32))
-        step = softplus(tl.load(a + token * a_stride + head * K + i, i < K, 0.0).to(tl.float32) + shift)
-        s *= tl.exp(-rate * step)[:, None]
+        s *= tl.exp(-rate * softplus(tl.load(a + token * a_stride + decay_channel).to(tl.float32) + shift))
         s += k * (beta * (v - tl.sum(k * s, 0)))[None, :]
-        tl.store(out + (token * VALUE_HEADS + head) * V + j, tl.sum(q * s, 0) * K**-0.5, j < V)
-    tl.store(state_ptrs, s, in_bounds)
+        if out is not None:
+            tl.store(out + (token * VALUE_HEADS + head) * V + j, tl.sum(q * s, 0) * K**-0.5, j < V)
+    if ADVANCE:
+        tl.store(state_ptrs, s, in_bounds)
 
 
 def token_scan(
-    qkv: Tensor, gates: Gates, state: Tensor, out: Tensor, items: Tensor, rows: Tensor, heads: Heads, kda: bool
+    qkv: Tensor, gates: Gates, state: Tensor, out: Tensor | None, walk: Walk, heads: Heads, kda: bool
 ) -> None:
-    """Advance `state` [rows, value heads, key size, value size] token by token. Unless `kda`, an item has one."""
-    kernel, columns, warps = (_kda_scan, 16, 1) if kda else (_step, 32, 4)
+    """Go token by token from `state` [rows, value heads, key size, value size]."""
+    columns, warps = (32, 4) if walk.one_token and not kda else (16, 1)
     columns = min(pow2(heads.value_dim), columns)
     b, a = row_major(gates.b), row_major(gates.a)
-    kernel[len(items), heads.value_heads, triton.cdiv(heads.value_dim, columns)](
-        qkv, b, a, gates.dt_bias, gates.A_log, state, out, items, rows, b.stride(0), a.stride(0), state.stride(0),
-        *heads, pow2(heads.key_dim), columns, num_warps=warps, **pdl(qkv.device),
+    _token_scan[len(walk.items), heads.value_heads, triton.cdiv(heads.value_dim, columns)](
+        qkv, b, a, gates.dt_bias, gates.A_log, state, out, walk.items, walk.rows, walk.accepted,
+        b.stride(0), a.stride(0), state.stride(0), *heads, pow2(heads.key_dim), columns, kda, walk.one_token,
+        walk.advance, num_warps=warps, **pdl(qkv.device),
     )  # fmt: skip
 
 

@@ -1,4 +1,4 @@
-"""Mamba-2's SSM in Triton: one kernel for decode, and one for chunked prefill.
+"""Mamba-2's SSM in Triton: one kernel that goes token by token, and one for chunked prefill.
 
 H heads of size P, in G groups with a state of size S. A row of `xbc` is [x | B | C], after the convolution.
 """
@@ -13,7 +13,7 @@ from torch import Tensor
 from modeling.kernels.reference.delta_rule import BLOCK
 from modeling.kernels.triton.activation import softplus
 from modeling.kernels.triton.launch import gpu_info, pdl, pdl_wait, pow2, row_major
-from modeling.kernels.triton.recurrent.conv import load_item
+from modeling.kernels.triton.recurrent.conv import Walk, load_item
 
 UPDATE_ELEMENTS = 4096
 """How many values of the state a program of the decode kernel updates."""
@@ -41,39 +41,44 @@ def _time_step(dt, dt_bias, valid, dt_min, dt_max):
 
 
 @triton.jit
-def _state_update(
-    xbc, state, out, items, rows, dt, dt_bias, A_log, skip, dt_stride, dt_min, dt_max,
+def _token_scan(
+    xbc, state, out, items, rows, accepted, dt, dt_bias, A_log, skip, dt_stride, dt_min, dt_max,
     H: tl.constexpr, P: tl.constexpr, S: tl.constexpr, G: tl.constexpr,
-    BLOCK_P: tl.constexpr, BLOCK_S: tl.constexpr, PDL: tl.constexpr,
+    BLOCK_P: tl.constexpr, BLOCK_S: tl.constexpr, ONE_TOKEN: tl.constexpr, ADVANCE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     parts: tl.constexpr = (P + BLOCK_P - 1) // BLOCK_P
-    row, token, _, length, has_initial_state = load_item(items, rows, tl.program_id(1))
+    if accepted is not None:
+        pdl_wait(PDL, SHORT_KERNEL=True)
+    row, first, _, length, has_initial_state = load_item(items, rows, tl.program_id(1), accepted)
     head = tl.program_id(0) // parts
     i, j = tl.program_id(0) % parts * BLOCK_P + tl.arange(0, BLOCK_P), tl.arange(0, BLOCK_S)
     state_ptrs, in_bounds = state + ((row * H + head) * P + i[:, None]) * S + j, (i < P)[:, None] & (j < S)
-    pdl_wait(PDL)
+    if accepted is None:
+        pdl_wait(PDL)
 
     s = tl.load(state_ptrs, in_bounds & has_initial_state, 0.0, eviction_policy="evict_first")
-    xbc += token * (H * P + 2 * G * S)
-    x = tl.load(xbc + head * P + i, i < P, 0.0).to(tl.float32)
-    b_at = xbc + H * P + head // (H // G) * S + j
-    b, c = tl.load(b_at, j < S, 0.0).to(tl.float32), tl.load(b_at + G * S, j < S, 0.0).to(tl.float32)
-    step = _time_step(dt + token * dt_stride + head, dt_bias + head, length > 0, dt_min, dt_max)
-    s = s * tl.exp(-tl.exp(tl.load(A_log + head).to(tl.float32)) * step) + (step * x)[:, None] * b[None, :]
-    tl.store(state_ptrs, s, in_bounds)
-    y = tl.sum(s * c[None, :], 1) + tl.load(skip + head).to(tl.float32) * x
-    tl.store(out + (token * H + head) * P + i, y, i < P)
+    for offs in range(1 if ONE_TOKEN else length):
+        token = first + offs
+        xbc_row = xbc + token * (H * P + 2 * G * S)
+        x = tl.load(xbc_row + head * P + i, i < P, 0.0).to(tl.float32)
+        b_at = xbc_row + H * P + head // (H // G) * S + j
+        b, c = tl.load(b_at, j < S, 0.0).to(tl.float32), tl.load(b_at + G * S, j < S, 0.0).to(tl.float32)
+        step = _time_step(dt + token * dt_stride + head, dt_bias + head, length > 0, dt_min, dt_max)
+        s = s * tl.exp(-tl.exp(tl.load(A_log + head).to(tl.float32)) * step) + (step * x)[:, None] * b[None, :]
+        if out is not None:
+            y = tl.sum(s * c[None, :], 1) + tl.load(skip + head).to(tl.float32) * x
+            tl.store(out + (token * H + head) * P + i, y, i < P)
+    if ADVANCE:
+        tl.store(state_ptrs, s, in_bounds)
 
 
-def state_update(
-    xbc: Tensor, steps: Steps, state: Tensor, out: Tensor, items: Tensor, rows: Tensor, groups: int
-) -> None:
-    """Advance `state` [rows, H, P, S] by one token for each item."""
+def token_scan(xbc: Tensor, steps: Steps, state: Tensor, out: Tensor | None, walk: Walk, groups: int) -> None:
+    """Go token by token from `state` [rows, H, P, S]."""
     _, heads, size, state_size = state.shape
     block_heads = min(pow2(size), max(UPDATE_ELEMENTS // pow2(state_size), 1))
-    _state_update[heads * triton.cdiv(size, block_heads), len(items)](
-        xbc, state, out, items, rows, *steps.arguments(), heads, size, state_size, groups, block_heads,
-        pow2(state_size), num_warps=4, **pdl(xbc.device),
+    _token_scan[heads * triton.cdiv(size, block_heads), len(walk.items)](
+        xbc, state, out, walk.items, walk.rows, walk.accepted, *steps.arguments(), heads, size, state_size, groups,
+        block_heads, pow2(state_size), walk.one_token, walk.advance, num_warps=4, **pdl(xbc.device),
     )  # fmt: skip
 
 
