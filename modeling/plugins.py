@@ -27,10 +27,11 @@ class Registry(Generic[T]):
 
     def __init__(self, what: str, base: Any, built_in: Mapping[str, type[T] | str]) -> None:
         self.what, self._base, self._built_in = what, base, built_in
+        self.plural = f"{what}s"
 
     @functools.cached_property
     def entries(self) -> dict[str, type[T] | str]:
-        group = f"modeling.{self.what.replace(' ', '_')}s"
+        group = f"modeling.{self.plural.replace(' ', '_')}"
         return {**self._built_in, **{entry.name: entry.value for entry in entry_points(group=group)}}
 
     def register(self, name: str, entry: type[T] | str) -> None:
@@ -49,4 +50,23 @@ class Registry(Generic[T]):
     def _checked(self, name: str, cls: Any) -> type[T]:
         if not (isinstance(cls, type) and issubclass(cls, self._base)):
             raise ModelingError(f"The {self.what} {name!r} must be a subclass of {self._base.__name__}, not {cls!r}.")
+        return cls
+
+
+class FunctionRegistry(Registry[Any]):
+    """As `Registry`, for functions."""
+
+    def __init__(self, what: str, plural: str, built_in: Mapping[str, Any]) -> None:
+        super().__init__(what, None, built_in)
+        self.plural = plural
+
+    def __getitem__(self, name: str) -> Any:
+        return super().__getitem__(name)
+
+    def register(self, name: str, entry: Any) -> None:
+        super().register(name, entry)
+
+    def _checked(self, name: str, cls: Any) -> Any:
+        if not callable(cls):
+            raise ModelingError(f"The {self.what} {name!r} must be a function, not {cls!r}.")
         return cls

@@ -14,6 +14,7 @@ from packaging.version import Version
 
 from modeling import models as _families
 from modeling.attention import Backend, Capture, Spec, StatePart
+from modeling.attention.backends.eviction.policies import PolicyFunction, policies
 from modeling.attention.kinds import LayerKind, layer_kinds
 from modeling.attention.precision import with_precision
 from modeling.cache import Pool
@@ -31,6 +32,7 @@ __all__ = [
     "register_drafter",
     "register_layer_kind",
     "register_model",
+    "register_policy",
     "register_pool",
     "resolve",
 ]
@@ -74,6 +76,8 @@ backends: Registry[Backend] = Registry(
         "flat_paged": "modeling.attention.backends.flat_paged:FlatPagedBackend",
         "double_sparsity": "modeling.attention.backends.double_sparsity:DoubleSparsity",
         "hip_attention": "modeling.attention.backends.hip_attention:HipAttention",
+        "flex": "modeling.attention.backends.flex:FlexBackend",
+        "eviction": "modeling.attention.backends.eviction.backend:Eviction",
     },
 )
 pools: Registry[Pool] = Registry(
@@ -95,6 +99,11 @@ def register_model(name: str, model: type[CausalLM] | str) -> None:
 def register_backend(name: str, backend: type[Backend] | str) -> None:
     """Make `attention=name` choose `backend`."""
     backends.register(name, backend)
+
+
+def register_policy(name: str, policy: PolicyFunction | str) -> None:
+    """Make the option `policy=name` of `attention="eviction"` choose `policy`."""
+    policies.register(name, policy)
 
 
 def register_layer_kind(name: str, kind: type[LayerKind] | str) -> None:

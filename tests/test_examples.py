@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PLUGINS = ["backend_plugin", "device_plugin", "layer_kind_plugin", "pool_plugin"]
+PLUGINS = ["backend_plugin", "device_plugin", "layer_kind_plugin", "policy_plugin", "pool_plugin"]
 
 
 @pytest.mark.slow
@@ -17,7 +17,8 @@ PLUGINS = ["backend_plugin", "device_plugin", "layer_kind_plugin", "pool_plugin"
     "examples", [ROOT / "examples", *ROOT.glob("tests/released/*/examples")], ids=lambda path: path.parent.name
 )
 def test_they_install_and_pass_their_own_tests(examples, llama, tmp_path):
-    sources, site = [shutil.copytree(examples / name, tmp_path / name) for name in PLUGINS], tmp_path / "site"
+    names, site = [name for name in PLUGINS if (examples / name).exists()], tmp_path / "site"
+    sources = [shutil.copytree(examples / name, tmp_path / name) for name in names]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, (site, ROOT)))}
 
     def python(*arguments):
@@ -26,7 +27,7 @@ def test_they_install_and_pass_their_own_tests(examples, llama, tmp_path):
         return done.stdout
 
     python("pip", "install", "--no-deps", "--target", site, *sources)
-    assert b"4 passed" in python("pytest", "--import-mode=importlib", *sources)
+    assert f"{len(names)} passed".encode() in python("pytest", "--import-mode=importlib", *sources)
     generate = ("modeling", "generate", llama.folder, "Hi", "--max-new-tokens", "8")
     outside = ("--attention", "one_by_one", "--device", "numpy", "--kv-pool", "head_major")
     assert python(*generate, *outside) == python(*generate, "--device", "cpu")

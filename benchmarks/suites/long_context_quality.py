@@ -1,4 +1,4 @@
-"""What the sparse backends cost SmolLM2-135M-Instruct in quality, in float32 on any device.
+"""What the sparse backends and KV eviction cost SmolLM2-135M-Instruct in quality, in float32 on any device.
 
 The text is Python's language reference, as the standard library ships it in `pydoc_data.topics`. Tokens are scored by
 teacher-forced decoding, because Double Sparsity's prompts are dense and HiP's blocks look ahead.
@@ -70,14 +70,26 @@ def measure(
         logprobs = forced(lm, task.prompt, task.continuation)[0]
         banks = [layer.state["bank_counts"].clone() for layer in stateful_layers(lm.model) if options.get("offload")]
         found = [forced(lm, task.prompt + question, answer)[1] for question, answer in task.questions]
-    notes, target = [f"pass keys {''.join('+' if right else '-' for right in found)}"], None
+    hit_rate = [f"hit rate {sum(banks)[2] / sum(banks)[1]:.1%}"] if banks else []
+    return _figure(name, logprobs, dense, found, *hit_rate), logprobs
+
+
+def _figure(name: str, logprobs: np.ndarray, dense: np.ndarray | None, found: list[bool], *more: str) -> Figure:
+    notes, target = [f"pass keys {''.join('+' if right else '-' for right in found)}", *more], None
     if dense is not None:
         loss = dense - logprobs
         notes.insert(0, f"{np.expm1(loss.mean()):+.1%} (standard error {loss.std() / len(loss) ** 0.5:.1%})")
-        target = 1.05 * float(np.exp(-dense.mean())) if name.endswith("1/8") else None
-    if banks:
-        notes.append(f"hit rate {sum(banks)[2] / sum(banks)[1]:.1%}")
-    return Figure(name, float(np.exp(-logprobs.mean())), "perplexity", None, target, True, ", ".join(notes)), logprobs
+        target = 1.05 * float(np.exp(-dense.mean())) if name.endswith("1/8") and "eviction" not in name else None
+    return Figure(name, float(np.exp(-logprobs.mean())), "perplexity", None, target, True, ", ".join(notes))
+
+
+def measure_eviction(task: Task, dense: np.ndarray, policy: str, share: int) -> Figure:
+    """`score` meets the same compactions as generation, and is faster."""
+    options = {"attention": "eviction", "attention_options": {"policy": policy, "budget": LENGTH // share}}
+    with modeling.from_pretrained(MODEL, dtype="float32", max_cache_tokens=EXTENDED, **options) as lm:
+        logprobs = np.array(lm.score([(task.prompt, task.continuation)])[0].token_logprobs[1:])
+        found = [forced(lm, task.prompt + question, answer)[1] for question, answer in task.questions]
+    return _figure(f"eviction, {policy}, 1/{share}", logprobs, dense, found)
 
 
 def hip_options(budget: int) -> dict[str, Any]:
@@ -105,6 +117,7 @@ def run() -> Iterator[Figure]:
             f"double_sparsity, shared, 1/{share}", task, dense, "double_sparsity", **sparsity, share_tokens=True
         )[0]
         yield measure(f"hip_attention, 1/{share}", task, dense, "hip_attention", **hip_options(LENGTH // share))[0]
+        yield from (measure_eviction(task, dense, policy, share) for policy in modeling.registry.policies.entries)
     rounded = sparsity | {"label_dtype": "fp8_e4m3", "share_tokens": True}
     yield measure("double_sparsity, shared, 1/16, FP8 labels", task, dense, "double_sparsity", **rounded)[0]
     for count in (16, 8, 4):

@@ -68,8 +68,14 @@ def token_logprobs(
     """The float32 log-probabilities of all scored tokens, end to end, and which tokens were the likeliest."""
     sequence_images = [find_images(sequence.tokens, images) for sequence in sequences]
     thresholds = engine.model.longrope_thresholds(engine.context)
+    budget = engine.layout.eviction.budget if engine.layout.eviction else math.inf
     cache_salts = [
-        (sequence.adapter, bisect_left(thresholds, len(sequence.tokens)), placed.salt if placed else ())
+        (
+            sequence.adapter,
+            bisect_left(thresholds, len(sequence.tokens)),
+            placed.salt if placed else (),
+            sequence.start if sequence.start > budget else 0,  # Such a prompt is compacted at its end.
+        )
         for sequence, placed in zip(sequences, sequence_images, strict=True)
     ]
     order, owners, positions = _share_positions(sequences, cache_salts)
@@ -88,9 +94,10 @@ def token_logprobs(
             output_positions=at,
             adapter=adapter,
             num_skipped_tokens=len(tokens) - at[-1] - 1,
+            generated_from=start,
             images=placed,
         )
-        for ((tokens, _, adapter), placed), at in zip(chosen, output_positions, strict=True)
+        for ((tokens, start, adapter), placed), at in zip(chosen, output_positions, strict=True)
     ]
 
     device, size = engine.device.torch, head_rows(engine)

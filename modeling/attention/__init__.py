@@ -1,6 +1,6 @@
 """The contract between models and the attention backends, which write and read their KV cache and recurrent state."""
 
-from modeling.attention.backend import Backend, Capture
+from modeling.attention.backend import Backend, Capture, Compaction
 from modeling.attention.batch import ForwardBatch, PageTable
 from modeling.attention.hosting import attach_state, smallest_page, state_parts, stored_specs
 from modeling.attention.images import ImageBatch
@@ -10,13 +10,25 @@ from modeling.attention.metadata import MetadataView
 from modeling.attention.plan import Plan, copied, matched, rebound
 from modeling.attention.spec import RotarySpec, Spec
 from modeling.attention.specs.dense import AttentionInputs, AttentionSpec
-from modeling.attention.state import EveryToken, Fixed, LastTokens, LayerState, OnePer, PerImage, PerRequest, StatePart
+from modeling.attention.state import (
+    BestTokens,
+    EveryToken,
+    Fixed,
+    LastTokens,
+    LayerState,
+    OnePer,
+    PerImage,
+    PerRequest,
+    StatePart,
+)
 
 __all__ = [
     "AttentionInputs",
     "AttentionSpec",
     "Backend",
+    "BestTokens",
     "Capture",
+    "Compaction",
     "EveryToken",
     "Fixed",
     "ForwardBatch",

@@ -4,12 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
 from functools import cached_property
-from typing import Any, ClassVar, Generic, TypeAlias
+from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias
 
 import torch
 from typing_extensions import TypeVar
 
-from modeling.arrays import upload
+from modeling.arrays import Array, upload
 from modeling.attention.batch import ForwardBatch
 from modeling.attention.spec import Spec
 from modeling.attention.state import LayerState, StatePart
@@ -29,6 +29,17 @@ class Capture(IntEnum):
     VERIFY = 2
     """Decode steps, and those that verify drafts."""
     ALWAYS = 3
+
+
+class Compaction(NamedTuple):
+    """R requests that each hold N tokens, more than the budget of their `BestTokens` parts. Arrays are on the host."""
+
+    rows: Array
+    """[R]"""
+    slots: Array
+    """[R, N], oldest first."""
+    lengths: Array
+    """[R]: the tokens that each has computed. Those of a request that was never compacted are N."""
 
 
 class Backend(ABC, Generic[SpecT]):
@@ -87,8 +98,20 @@ class Backend(ABC, Generic[SpecT]):
         """Whether a token's result depends on its being generated, or on the later tokens of its page.
 
         A scheduler then cuts prompts only between pages, computes generated tokens one at a time, and shares none.
+        `BestTokens` parts have a schedule of their own in place of that.
         """
         return False
+
+    def needs_all_heads(self, spec: SpecT) -> bool:
+        """Whether a result would change if tensor parallelism gave this backend only some of a layer's heads."""
+        return self.approximates(spec)
+
+    def compact(self, spec: SpecT, states: Sequence[LayerState], compaction: Compaction) -> None:
+        """For `BestTokens` parts, between two steps: move the entries to keep into the last of each request's slots.
+
+        `states` are those of all layers of `spec`. Like `plan`, this must not wait for the device.
+        """
+        raise NotImplementedError
 
     def follows_positions(self, spec: SpecT) -> bool:
         """Whether the tensors of a `verify` or `decode` batch may be up to `MAX_DRAFTS` ahead of its host lengths.

@@ -29,6 +29,15 @@ class PageTable:
     slots: torch.Tensor
     pages_host: Array
     starts_host: Array
+    max_pages: int | None = None
+    """The most pages that a request can have, if that is known."""
+    evicted_host: Array | None = None
+    """[B], for `BestTokens` parts: the first position that has an entry. Earlier pages are gone."""
+
+    def first_keys(self, requests: Array, positions: Array, window: int | None) -> Array:
+        """The position of the first key that a query at each of `positions` can read."""
+        first = np.maximum(positions - window + 1, 0) if window else np.zeros_like(positions)
+        return first if self.evicted_host is None else np.maximum(first, self.evicted_host[requests])
 
     def slots_host(self, requests: Array, positions: Array) -> Array:
         return locate(self.pages_host, self.starts_host[requests], positions, self.page_size)

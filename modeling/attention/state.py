@@ -15,6 +15,17 @@ class EveryToken:
 
 
 @dataclass(frozen=True)
+class BestTokens(EveryToken):
+    """An entry for each token, until `Backend.compact` keeps a request's best `budget` and the other pages are freed.
+
+    The kept entries take the slots of the last `budget` positions, so a request's entries always lie at the positions
+    from `PageTable.evicted_host` on. All parts in `ForwardBatch.table` must have the same budget.
+    """
+
+    budget: int
+
+
+@dataclass(frozen=True)
 class LastTokens:
     """An entry for each token, read only while it is among the last `count`, the query's own included.
 
@@ -57,14 +68,15 @@ class PerImage:
     tiles: int
 
 
-Lifetime: TypeAlias = EveryToken | LastTokens | OnePer | PerRequest | Fixed | PerImage
+Lifetime: TypeAlias = EveryToken | BestTokens | LastTokens | OnePer | PerRequest | Fixed | PerImage
 
 
 @dataclass(frozen=True)
 class StatePart:
     """One tensor of a layer's state. With no `dtype` it takes that of the cache.
 
-    A part `on_host` lies in the host's memory, pinned so that the device's kernels can reach it.
+    A part `on_host` lies in the host's memory, pinned so that the device's kernels can reach it. One that is read
+    with `int32_offsets` limits the pool, so that it has fewer than 2 ** 31 elements.
     """
 
     name: str
@@ -72,6 +84,7 @@ class StatePart:
     lifetime: Lifetime = EveryToken()
     dtype: torch.dtype | None = None
     on_host: bool = False
+    int32_offsets: bool = False
 
     @property
     def recurrent(self) -> bool:

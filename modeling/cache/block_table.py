@@ -20,7 +20,7 @@ class BlockTable:
 
     def __init__(self, layout: Layout, context: int) -> None:
         self.page_size = layout.page_size
-        longest = ceil_div(min(context, layout.tokens) + 1, self.page_size)
+        self.max_pages = longest = ceil_div(min(context, layout.longest_request) + 1, self.page_size)
         # A request with no token limit reserves a whole context. Beside a large pool, a larger table costs little.
         max_tokens = min(max(MAX_TOKENS, layout.bytes() // 256), 4 * MAX_TOKENS)
         self.entries = PADDING + max(min(layout.requests * longest, max_tokens // self.page_size), longest)
@@ -28,6 +28,8 @@ class BlockTable:
         self.pages = np.zeros(self.entries + self.window_offset, np.int32)
         self.tokens = np.zeros(self.entries * self.page_size, np.int32)
         self.start = np.zeros(layout.requests + 1, np.int64)
+        self.evicted = np.zeros(layout.requests + 1, np.int64) if layout.eviction else None
+        """For each row, the first position that still has an entry. The pages before it have been freed."""
         self._sizes: dict[int, int] = {}
         """The number of entries of each open row."""
         self._free_rows = list(range(1, layout.requests + 1))
@@ -54,6 +56,8 @@ class BlockTable:
 
     def close(self, row: int) -> None:
         heappush(self._free_rows, row)
+        if self.evicted is not None:
+            self.evicted[row] = 0
         gaps, start = self._gaps, self.start.item(row)
         end = start + self._sizes.pop(row)
         idx = bisect_left(gaps, (start, end))

@@ -1,6 +1,7 @@
 """How many KV cache pages and rows a memory budget buys. Pure arithmetic: nothing is allocated here."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -8,7 +9,8 @@ import psutil
 import torch
 
 from modeling.arrays import ceil_div
-from modeling.attention import EveryToken, Fixed, LastTokens, OnePer, PerImage, PerRequest, StatePart
+from modeling.attention import BestTokens, EveryToken, Fixed, LastTokens, OnePer, PerImage, PerRequest, StatePart
+from modeling.cache.eviction import INTERVAL, EvictionSchedule, Span
 from modeling.errors import ModelingError
 
 MAX_REQUESTS = 512
@@ -27,6 +29,8 @@ SHORT_WINDOW_SHARE = 0.05
 TOKENS_PER_ROW = 2048
 """A pool of a given size gets one row of recurrent state for so many tokens."""
 MIN_ROWS = 16
+TOKENS_PER_EVICTING_ROW = 512
+"""With eviction a request holds few tokens, so a pool gets one row for so many, or for each budget if that is less."""
 IMAGE_SHARE = 0.25
 """The most of the budget that the KV cache of cross-attention takes."""
 MAX_CROSS_IMAGES = 16
@@ -61,6 +65,17 @@ class Layout:
     """How many images the `PerImage` parts hold."""
     extra_pages: int = 0
     """How many more pages the pool may borrow. No request can count on them."""
+    eviction: EvictionSchedule | None = None
+    """For `BestTokens` parts."""
+
+    def most_held(self, span: Span) -> int:
+        """The most tokens that a request has in the KV cache at a time."""
+        return self.eviction.most_held(span) if self.eviction else span.total
+
+    @property
+    def longest_request(self) -> int:
+        """The most tokens that a request with a short prompt can compute."""
+        return sys.maxsize // 2 if self.most_held(Span(1, sys.maxsize)) <= self.tokens else self.tokens
 
     @property
     def tokens(self) -> int:
@@ -107,8 +122,14 @@ class Layout:
         """torch pins memory in powers of two."""
         return sum(1 << (self._bytes_of(part) - 1).bit_length() for part in self.parts if part.on_host)
 
+    @property
+    def within_int32(self) -> bool:
+        return all(math.prod(self.shape(part)) < 1 << 31 for part in self.parts if part.int32_offsets)
+
     def describe(self) -> str:
         sizes = [f"{self.tokens:,} tokens in pages of {self.page_size}", f"{self.requests} requests at once"]
+        if self.eviction:
+            sizes.append(f"a request keeps {self.eviction.budget:,} tokens")
         if self.extra_pages:
             sizes.append(f"up to {self.extra_pages * self.page_size:,} more tokens while requests wait")
         if self.window:
@@ -121,6 +142,20 @@ class Layout:
         return f"{format_bytes(self.bytes())}{host}: {', '.join(sizes)}"
 
 
+def _eviction(parts: Sequence[StatePart], chunk_tokens: int, tokens: int | None) -> EvictionSchedule | None:
+    """A pool of a given size may shorten the chunks. One that is sized by the free memory must not change a result."""
+    lifetimes = {part.lifetime for part in parts if isinstance(part.lifetime, EveryToken | OnePer)}
+    budgets = [lifetime.budget for lifetime in lifetimes if isinstance(lifetime, BestTokens)]
+    if not budgets:
+        return None
+    if len(lifetimes) > 1:
+        raise ModelingError(
+            f"One block table serves all layers, so they cannot keep both {' and '.join(map(str, lifetimes))}."
+        )
+    room = chunk_tokens if tokens is None else max(tokens - budgets[0], INTERVAL)
+    return EvictionSchedule(budgets[0], min(chunk_tokens, room))
+
+
 def plan_layout(
     parts: Sequence[StatePart],
     dtype: torch.dtype,
@@ -129,6 +164,7 @@ def plan_layout(
     budget: int,
     tokens: int | None = None,
     host_fraction: float = 0.5,
+    chunk_tokens: int = INTERVAL,
 ) -> Layout:
     """The largest layout within `budget` bytes, or the one that holds `tokens`.
 
@@ -136,7 +172,8 @@ def plan_layout(
     without `tokens` they hold no more than one whole context.
     """
     host_budget = int(psutil.virtual_memory().available * host_fraction)
-    empty = Layout(tuple(parts), dtype, page_size)
+    empty = Layout(tuple(parts), dtype, page_size, eviction=_eviction(parts, chunk_tokens, tokens))
+    eviction, typical = empty.eviction, min(context, TYPICAL_LENGTH)
     window, recurrent, row_bytes = empty.window, empty.recurrent, empty.bytes(PerRequest)
     token_bytes, window_bytes = empty.bytes(EveryToken, OnePer) / page_size, empty.bytes(LastTokens) / page_size
 
@@ -146,7 +183,7 @@ def plan_layout(
 
     def holding(pages: int) -> Layout:
         length = pages * page_size
-        held = length * min(window / min(context, TYPICAL_LENGTH), 1)
+        held = length * min(window, typical) / empty.most_held(Span(1, typical))
         if window_bytes and length >= 1024 * MAX_REQUESTS:  # A smaller pool runs fewer requests at once anyway.
             affordable = SHORT_WINDOW_SHARE * length * token_bytes / window_bytes
             held = max(held, min(MAX_REQUESTS * (window + 2 * page_size), affordable))
@@ -155,13 +192,16 @@ def plan_layout(
         rows = max_requests * (1 + recurrent)
         if row_bytes:
             wanted = rows if tokens is None else max(length // TOKENS_PER_ROW, MIN_ROWS)
+            if eviction:
+                wanted = max(length // min(eviction.budget, TOKENS_PER_EVICTING_ROW), MIN_ROWS)
             share = min(max(row_bytes / (row_bytes + TOKENS_PER_ROW * token_bytes), ROW_SHARES[0]), ROW_SHARES[1])
             rows = max(min(rows, wanted, int(share * budget / row_bytes) - 1), 1 + recurrent)
         snapshots = max(rows // 4, 1) if recurrent else 0
+        window_pages = ceil_div(int(held) + window + WINDOW_SLACK, page_size) + 2 if window else 0
         return replace(
             empty,
             pages=pages,
-            window_pages=min(pages, ceil_div(int(held) + window + WINDOW_SLACK, page_size) + 2) if window else 0,
+            window_pages=window_pages if eviction else min(pages, window_pages),
             requests=min(rows - snapshots, max_requests),
             snapshots=snapshots,
         )
@@ -172,6 +212,10 @@ def plan_layout(
     elif empty.host_bytes:
         high = ceil_div(context, page_size)
     smallest = holding(low)
+    if not smallest.within_int32:
+        raise ModelingError(
+            f"A cache of {smallest.tokens:,} tokens is more than this backend can address. Lower max_cache_tokens."
+        )
     for needed, available, where in (
         (smallest.bytes(), budget, ""),
         (smallest.host_bytes, host_budget, " on the host"),
@@ -184,5 +228,5 @@ def plan_layout(
     while low < high:
         middle = (low + high + 1) // 2
         fits = (candidate := holding(middle)).bytes() <= budget and candidate.host_bytes <= host_budget
-        low, high = (middle, high) if fits else (low, middle - 1)
+        low, high = (middle, high) if fits and candidate.within_int32 else (low, middle - 1)
     return holding(low)

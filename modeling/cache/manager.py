@@ -6,12 +6,17 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from modeling.arrays import Array, ceil_div, ranges
+from modeling.attention import Compaction
+from modeling.attention.batch import locate
 from modeling.cache.allocator import Allocator
 from modeling.cache.block_table import BlockTable
+from modeling.cache.eviction import INTERVAL, Span
 from modeling.cache.layout import Layout
 from modeling.cache.radix_tree import Node, RadixTree
 from modeling.cache.sliding_window import WindowPages
 from modeling.cache.snapshots import Snapshots
+
+_NEVER = 1 << 62
 
 
 class Match(NamedTuple):
@@ -42,11 +47,17 @@ class CacheManager:
     Pages of given tokens may enter the prefix cache as soon as the step that writes them is scheduled, since whoever
     reads them runs no earlier. Those of drafts must wait until they are accepted.
 
-    `copy_row(source, target)` copies recurrent state on the device, after all work that is already queued.
+    `copy_row(source, target)` copies recurrent state on the device, after all work that is already queued. So does
+    `compact` move the entries that a request keeps of its `BestTokens`, whose other pages are then freed.
     """
 
     def __init__(
-        self, layout: Layout, context: int, copy_row: Callable[[int, int], None], elastic: ResizablePool | None = None
+        self,
+        layout: Layout,
+        context: int,
+        copy_row: Callable[[int, int], None],
+        elastic: ResizablePool | None = None,
+        compact: Callable[[Compaction], None] | None = None,
     ) -> None:
         self.layout = layout
         self._elastic, self._may_borrow = elastic, True
@@ -62,6 +73,9 @@ class CacheManager:
         self._duplicates: dict[int, list[tuple[Array, Array]]] = {}
         # For each row, in pages: how many it has, how many of those the tree owns, and the first with a window page.
         self._num_pages, self._num_cached_pages, self._window_start = np.zeros((3, layout.requests + 1), np.int64)
+        self._compact = compact
+        self._spans: dict[int, Span] = {}
+        self._compact_at, self._shareable_len = np.full((2, layout.requests + 1), _NEVER, np.int64)
 
     @property
     def available(self) -> int:
@@ -88,6 +102,15 @@ class CacheManager:
             self.allocator.resize(pages)
             self._elastic.resize(pages)
 
+    def shareable_len(self, span: Span) -> int:
+        """How many of a request's tokens may lie in the prefix cache. A compaction overwrites the pages of the rest."""
+        eviction = self.layout.eviction
+        return point - eviction.budget if eviction and (point := eviction.next_point(span)) else _NEVER
+
+    def lasting_lens(self, rows: Array, lengths: Array) -> Array:
+        """`lengths`, or 0 for the rows that will not keep their first pages for as long as they run."""
+        return lengths * (self._shareable_len[rows] == _NEVER) if self._spans else lengths
+
     def match(self, cache_salt: Hashable, tokens: Array) -> Match:
         pages, snapshots = self.tree.match(cache_salt, tokens)
         count = len(pages)
@@ -107,6 +130,7 @@ class CacheManager:
         match: Match,
         sharing: bool = True,
         keys: Array | None = None,
+        span: Span | None = None,
     ) -> int | None:
         """A row that starts with the matched prefix and may reach `limit` tokens, or None while none is free.
 
@@ -115,6 +139,9 @@ class CacheManager:
         if (row := self.table.open(tokens, limit)) is None:
             return None
         self._uses_prefix_cache[row] = sharing
+        if span and self.layout.eviction:
+            self._spans[row], self._compact_at[row] = span, self.layout.eviction.next_point(span) or _NEVER
+            self._shareable_len[row] = self.shareable_len(span)
         if keys is not None and keys is not tokens:
             self._keys[row] = tokens = keys
         self._num_pages[row] = self._num_cached_pages[row] = count = len(match.pages)
@@ -141,7 +168,13 @@ class CacheManager:
         in_window = self.window // self.page_size + 2
         if self.windows and sum(min(count, in_window) for count in needed) + extra_pages > self.windows.available:
             return False
+        if self.layout.eviction:
+            return self._pages_to_come(lengths) + extra_pages <= self.available
         return sum(needed) + extra_pages <= self.available
+
+    def chunk_end(self, row: int, end: int) -> int:
+        """`end`, or an earlier length at which a step of `row` must stop."""
+        return min(end, self._compact_at.item(row))
 
     def max_allocatable_len(self, row: int) -> int:
         """The length that `row` could grow to now."""
@@ -177,7 +210,7 @@ class CacheManager:
     def cache_full_pages(self, row: int, length: int) -> None:
         """Offer the whole pages among the first `length` tokens of `row` to other requests."""
         first = self._num_cached_pages.item(row)
-        end = length // self.page_size
+        end = min(length, self._shareable_len.item(row)) // self.page_size
         if end > first and self._uses_prefix_cache[row]:
             tokens = self.table.tokens_of(row, first * self.page_size, end * self.page_size)
             if row in self._keys:
@@ -192,11 +225,13 @@ class CacheManager:
                 self._duplicates.setdefault(row, []).append((entries, cached_pages))
 
     def free_unneeded_pages(self, rows: Array, lengths: Array) -> None:
-        """After a step is queued: let go of pages that the tree had already, and of those that left the window."""
+        """After a step is queued: let go of pages that the tree had already, that left the window, or were evicted."""
         for row in list(self._duplicates):
             self._drop_duplicates(row)
         if self.windows:
             self._release_window(rows, self._first_visible(lengths))
+        if self._spans and (due := lengths >= self._compact_at[rows]).any():
+            self._keep_best(rows[due], lengths[due])
 
     def snapshot(self, row: int, length: int, at_branch: bool) -> None:
         """Keep the recurrent state of `row`, which must stand exactly after its `length` cached tokens."""
@@ -214,8 +249,9 @@ class CacheManager:
         self._drop_duplicates(row)
         if self.windows:
             self._release_window(np.array([row]), self._num_pages[[row]])
-        if (end := self._num_pages.item(row)) > (first := self._num_cached_pages.item(row)):
+        if (end := self._num_pages.item(row)) > (first := int(self._first_own_page(row))):
             self._free(self.table.pages_of(row, first, end))
+        self._spans.pop(row, None)
         self.tree.unlock(self._nodes.pop(row))
         self.table.close(row)
         self._keys.pop(row, None)
@@ -228,7 +264,7 @@ class CacheManager:
     def check(self) -> None:
         """Assert that every page, row and lock is accounted for."""
         rows = np.array(list(self._nodes), np.int64)
-        private = int((self._num_pages - self._num_cached_pages)[rows].sum())
+        private = int((self._num_pages[rows] - self._first_own_page(rows)).sum())
         assert self.allocator.free + self.tree.pages + private == self.allocator.capacity
         assert self.table.rows_in_use == len(rows)
         assert len(set(self.snapshots.rows) - {0}) == len(self.snapshots.rows) == self.layout.snapshots
@@ -241,6 +277,37 @@ class CacheManager:
             assert len(held) == self.windows.held
             in_use = np.count_nonzero(np.union1d(held, self.windows.of))
             assert in_use + self.windows.allocator.free == self.layout.window_pages
+
+    def _first_own_page(self, rows: Array | int) -> Array:
+        """Earlier pages are the tree's, or have been freed by a compaction."""
+        evicted = 0 if self.table.evicted is None else self.table.evicted[rows] // self.page_size
+        return np.maximum(self._num_cached_pages[rows], evicted)
+
+    def _pages_to_come(self, lengths: Mapping[int, int]) -> int:
+        """The pages that rows take on their way to `lengths`, and those that compacted rows are about to take back."""
+        eviction, evicted = self.layout.eviction, self.table.evicted
+        assert eviction and evicted is not None
+        ends = np.where(evicted > 0, evicted + eviction.budget + INTERVAL, 0)
+        for row, length in lengths.items():
+            ends[row] = min(length, evicted[row] + eviction.most_held(self._spans[row]))
+        return int(np.maximum(ceil_div(ends, self.page_size) - self._num_pages, 0).sum())
+
+    def _keep_best(self, rows: Array, lengths: Array) -> None:
+        eviction, evicted, table = self.layout.eviction, self.table.evicted, self.table
+        assert eviction and evicted is not None and self._compact
+        held = lengths - evicted[rows]
+        for count in np.unique(held).tolist():
+            alike, ends = rows[held == count], lengths[held == count]
+            slots = locate(table.pages, table.start[alike, None], ends[:, None] + np.arange(-count, 0), self.page_size)
+            self._compact(Compaction(alike, slots, ends))
+        first = self._first_own_page(rows)
+        evicted[rows] = lengths - eviction.budget
+        self._free(table.pages[ranges(table.start[rows] + first, self._first_own_page(rows) - first)])
+        self._num_cached_pages[rows] = self._shareable_len[rows] = 0
+        for row, length in zip(rows.tolist(), lengths.tolist(), strict=True):
+            self.tree.unlock(self._nodes[row])  # Its prefix stays cached, for as long as there is room.
+            self._nodes[row] = self.tree.lock_root(None)
+            self._compact_at[row] = eviction.next_point(self._spans[row], length) or _NEVER
 
     def _fill(self, entries: Array) -> None:
         """Write new pages to these entries of the block table."""

@@ -8,6 +8,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from modeling.attention import BestTokens, Compaction
+from modeling.attention.layer import stateful_layers
 from modeling.cache.layout import Layout
 from modeling.cache.manager import CacheManager
 from modeling.engine.extension import EngineExtension, RequestsFailed
@@ -43,6 +45,18 @@ def _half_written() -> ModelingError:
     )
 
 
+def _compactor(plan: LoadPlan) -> Callable[[Compaction], None]:
+    """The function that has each backend with `BestTokens` parts compact its layers."""
+    layers = list(stateful_layers(plan.model))
+    groups = [g for g in plan.resolution.groups if any(isinstance(part.lifetime, BestTokens) for part in g.parts)]
+
+    def compact(compaction: Compaction) -> None:
+        for group in groups:
+            group.backend.compact(group.spec, [layers[index].state for index in group.layers], compaction)
+
+    return compact
+
+
 class Engine:
     """Overlap scheduling: on an asynchronous device each step is queued before the output of the last one is read."""
 
@@ -72,6 +86,7 @@ class Engine:
         scratch = [tensor for extension in extensions for tensor in extension.scratch]
         self.memory = Memory(self.device, [*kv_cache(self.model, layout), *scratch], elastic)
         self._recurrent = recurrent
+        self._compact = _compactor(plan)
         self._extensions = extensions
         self._speculator = self.extension(Speculator)
         self._submitted: dict[Job, None] = {}
@@ -243,7 +258,7 @@ class Engine:
             self._closed = True
             if self.memory.elastic:
                 self.memory.elastic.resize(0)
-            del self.runner, self.scheduler, self.model, self._recurrent, self._in_flight, self._weights
+            del self.runner, self.scheduler, self.model, self._recurrent, self._compact, self._in_flight, self._weights
             self.memory, self._extensions, self._speculator = Memory(self.device, ()), (), None
 
     def _new_scheduler(self) -> Scheduler:
@@ -251,7 +266,7 @@ class Engine:
             parts = self._recurrent
             torch._foreach_copy_([part[target] for part in parts], [part[source] for part in parts])
 
-        cache = CacheManager(self.layout, self.context, copy_row, self.memory.elastic)
+        cache = CacheManager(self.layout, self.context, copy_row, self.memory.elastic, self._compact)
         cache.return_borrowed()
         return Scheduler(
             cache, self.chunk_tokens, self.prefix_cache, self.stats, self.runner, self._extensions, self._speculator

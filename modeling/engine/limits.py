@@ -24,13 +24,13 @@ def chunk_tokens(plan: LoadPlan) -> int:
 
 
 def check_fits(request: Request, layout: Layout) -> None:
-    needed = request.prompt_length + max(request.max_new_tokens - 1, 0)
-    if needed > layout.tokens:
+    if (needed := layout.most_held(request.span)) > layout.tokens:
         output = f" with max_new_tokens={request.max_new_tokens}" if request.max_new_tokens else ""
+        advice = f"lower the budget or chunk_tokens: it holds up to {needed:,}" if layout.eviction else "ask for less"
         raise ModelingError(
             f"A request of {request.prompt_length:,} tokens{output} "
             f"does not fit in the cache of {layout.tokens:,} tokens. "
-            "Raise max_cache_tokens or memory_fraction, or ask for less."
+            f"Raise max_cache_tokens or memory_fraction, or {advice}."
         )
     if request.images:
         request.images.check_fits(layout)

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from modeling.arrays import Array
+from modeling.cache.eviction import Span
 from modeling.engine.multimodal.prompt import PromptImages
 from modeling.options.sampling import GREEDY, SamplingParams
 
@@ -62,6 +63,8 @@ class Request:
     """The slot of the adapter that computes it, or 0 for the base."""
     num_skipped_tokens: int = 0
     """How many more tokens its sequence has, which need not be computed."""
+    generated_from: int | None = None
+    """The given tokens from this position on stand for generated ones, as a continuation that is scored does."""
     images: PromptImages | None = None
     """With images, `tokens` are given with image keys in place of placeholders, and become token ids here."""
 
@@ -96,6 +99,11 @@ class Request:
     @property
     def sequence_length(self) -> int:
         return len(self.tokens) + self.num_skipped_tokens
+
+    @property
+    def span(self) -> Span:
+        prompt = self.prompt_length if self.generated_from is None else min(self.generated_from, self.prompt_length)
+        return Span(prompt, self.prompt_length + max(self.max_new_tokens - 1, 0))
 
     @property
     def cache_keys(self) -> Array:

@@ -11,16 +11,19 @@ from itertools import pairwise
 from types import CodeType
 from typing import Any
 
+from torch import Tensor
+
 from modeling.evaluation.store import digest
 
 _WRITES = ("STORE_DEREF", "STORE_GLOBAL", "STORE_ATTR")
 _MUTATORS = ("append", "extend", "insert", "pop", "add", "update", "setdefault")
 _CREDENTIAL = re.compile("key|token$|secret|password", re.IGNORECASE)
 _DEPTH = 8
+_MAX_ELEMENTS = 1 << 24
 
 
 def function_key(function: Callable[..., Any]) -> str:
-    """Goes by the code and the plain values that it reads, such as a model's name.
+    """Goes by the code and the plain values that it reads, such as a model's name or the table of a mask.
 
     What the code itself changes, as a counter or a log, does not count. Nor does a credential.
     """
@@ -65,6 +68,8 @@ class _Code:
     def _value(self, value: Any, depth: int = 0) -> Any:
         if isinstance(value, str | int | float):
             return value
+        if type(value) is Tensor and value.numel() <= _MAX_ELEMENTS:
+            return digest(value.tolist())
         if depth > _DEPTH or value is os.environ or isinstance(value, CodeType):
             return None
         if isinstance(value, list | tuple):

@@ -1,8 +1,9 @@
 """What a model's records depend on, as parts of the key under which they are stored."""
 
 import hashlib
+import re
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
 from importlib import metadata
@@ -15,13 +16,15 @@ from torch import Tensor
 
 from modeling.api.language_model import Internals, LanguageModel, LockedModel
 from modeling.engine.multimodal.inputs import vision_tower
+from modeling.errors import ModelingError
 from modeling.evaluation.function_key import function_key
 from modeling.evaluation.store import digest
 from modeling.kernels.reference.packed import PackedWeight
 from modeling.layers.user_hooks import has_user_hooks
 from modeling.options.loading import PARALLEL, LoadOptions
 from modeling.parallel.world import with_local_device
-from modeling.registry import find_device
+from modeling.plugins import imported
+from modeling.registry import find_device, policies
 from modeling.user_files import user_path
 
 CACHE_OPTIONS = ("max_cache_tokens", "memory_fraction")
@@ -61,12 +64,28 @@ def machine(options: LoadOptions) -> list[str]:
     return [device.name, *map(metadata.version, ("torch", "transformers"))]
 
 
+def _functions(value: Any) -> Iterator[Callable[..., Any]]:
+    """The functions in a backend's options: given, listed by layer, or named as a policy or as "module:function"."""
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _functions(item)
+    elif isinstance(value, str) and value in policies.entries:
+        yield policies[value]
+    elif isinstance(value, str) and re.fullmatch(r"[\w.]+:\w+", value):
+        with suppress(ModelingError):  # Its backend says what is wrong with it.
+            yield from _functions(imported(value, "An option"))
+    elif callable(value):
+        yield value
+
+
 def load_key(options: LoadOptions, any_machine: bool = False) -> str:
     """Equal for load options that give equal records. So a run that ran out of memory can go on with less."""
     exact = options.attention == "auto"  # What a sparse backend computes depends on the chunks.
     ignored, defaults = (*_WITHOUT_EFFECT, *["chunk_tokens"] * exact), LoadOptions()
     chosen = {name: value for name, value in options if name not in ignored and value != getattr(defaults, name)}
-    functions = [function_key(value) for value in options.attention_options.values() if callable(value)]
+    if options.attention == "eviction":  # A small pool shortens the chunks after which a prompt is compacted.
+        chosen["max_cache_tokens"] = options.max_cache_tokens
+    functions = map(function_key, _functions(options.attention_options))
     return digest(chosen, option_files(options), None if any_machine else machine(options), *functions)
 
 

@@ -26,7 +26,7 @@ from modeling.loading.quantised.packing import pack_weights
 from modeling.loading.remote_code import refuse_unknown_code
 from modeling.loading.weight_files import find_weight_files
 from modeling.loading.weights import weight_bytes
-from modeling.options.loading import LoadOptions
+from modeling.options.loading import CHUNK_TOKENS, LoadOptions
 from modeling.parallel.parallelize import parallelize
 from modeling.parallel.process_group import ALONE, Ranks
 
@@ -69,11 +69,12 @@ class LoadPlan:
         budget = int(int(free_bytes * options.cache_fraction) * (1 - self._drafter_share))
         sizes = (self.resolution.page_size, self.context, budget, options.max_cache_tokens, options.cache_fraction)
         bidirectional = any(spec.traits.bidirectional for spec in self.model.specs)
-        layout = plan_layout(parts, self.dtype, *sizes)
+        layout = plan_layout(parts, self.dtype, *sizes, options.chunk_tokens or CHUNK_TOKENS)
         if self._may_borrow:
             most = plan_layout(parts, self.dtype, layout.page_size, self.context, int(free_bytes * MAX_CACHE_SHARE))
             layout = replace(layout, extra_pages=max(most.pages - layout.pages, 0))
-        return replace(layout, depends_on_chunking=self.resolution.approximate, bidirectional=bidirectional)
+        depends_on_chunking = self.resolution.approximate and not layout.eviction
+        return replace(layout, depends_on_chunking=depends_on_chunking, bidirectional=bidirectional)
 
     def drafter_cache_layout(self, free_bytes: int) -> Layout:
         assert self.drafter
@@ -176,10 +177,10 @@ def _plan_drafter(target: LoadPlan, config: ModelConfig, ranks: Ranks) -> LoadPl
 
 def _refuse_approximate_backends(plan: LoadPlan) -> None:
     for group in plan.resolution.groups:
-        if group.backend.approximates(group.spec) and plan.options.tensor_parallel > 1:
+        if group.backend.needs_all_heads(group.spec) and plan.options.tensor_parallel > 1:
             raise ModelingError(
-                f"The backend {group.backend_name!r} cannot run with tensor_parallel: it chooses keys by all of a "
-                "layer's heads. Use data_parallel or expert_parallel, or an exact backend."
+                f"The backend {group.backend_name!r} cannot run with tensor_parallel: it needs all of a layer's "
+                "heads. Use data_parallel or expert_parallel, or an exact backend."
             )
         if group.backend.approximates(group.spec) and plan.options.speculate is not None:
             raise ModelingError(

@@ -43,6 +43,8 @@ from tests.support.tiny import LLAMA, tokens
         (families.CONFIGS["gpt_oss"], "--expert-parallel=4", "does not divide the 6 experts of layers.0.mlp.experts"),
         (LLAMA, "--expert-parallel=2", "this llama model has none"),
         (LLAMA, "--tensor-parallel=2 --attention=hip_attention", "'hip_attention' cannot run with tensor_parallel"),
+        (LLAMA, "--tensor-parallel=2 --attention=eviction", "'eviction' cannot run with tensor_parallel"),
+        (LLAMA, '--tensor-parallel=2 --attention=flex --attention-options={"mask_mod":"torch:eq"}', "needs all"),
     ],
 )
 def test_what_cannot_be_split_is_named(config, flag, message, tmp_path, capsys):

@@ -56,13 +56,13 @@ def model(config, target, steps=STEPS, context=0, verifying=(), **options):
             engine.runner.dummy_run(plan._replace(drafts=np.zeros((requests, 7), np.int32)), engine.scheduler.running)
 
 
-def sparse(name, settings, target):
+def sparse(name, settings, target, **config):
     """A whole request, since only one that has a prompt decodes sparsely."""
     backend.why_no_triton = lambda *_: []
     attention.has_large_tiles = pruning.has_large_tiles = lambda _: target in ("sm90", "sm100")
     Bank.admit, Cache.slots = lambda *_: None, lambda *_: torch.zeros(1)  # They index by what was never computed.
     options = {"attention": name, "attention_options": settings | {"kernels": "triton"}, "max_cache_tokens": 8192}
-    with modeling.from_config(SMALL | LLAMA, device="compiling", dtype="bfloat16", **options) as lm:
+    with modeling.from_config(SMALL | LLAMA | config, device="compiling", dtype="bfloat16", **options) as lm:
         lm._engine.runner.sampler.draw = lambda scores, *_: scores.new_zeros(len(scores), dtype=torch.int32)
         lm.complete([[1] * 2000], max_new_tokens=2)
 
@@ -77,10 +77,13 @@ def single_kernels(target):
     from modeling.kernels.reference.activation import Activation
     from modeling.kernels.triton import elementwise, linear, logits, lora, rescoring, rope_tables, rounding, sampling
     from modeling.kernels.triton.attention.decode_work import plan_decode
+    from modeling.kernels.triton.attention.open_blocks import open_blocks
 
     def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, device="meta")
 
+    indices = empty(8, dtype=torch.int32)
+    open_blocks(empty(8, 64, 8, 128), empty(8, 64, dtype=torch.int32), indices, indices, 64)
     linear.linear(empty(8192, 4096), empty(28672, 4096), activation=Activation("silu", gated=True))
     lora.add_lora(empty(1, 4096), empty(1, 4096), LoRAWeights(empty(16, 4096), empty(4096, 16), None, None))
     for tokens, rank, mixed in ((8, 16, False), (8, 256, False), (8, 256, True), (600, 48, False), (600, 256, True)):
@@ -148,6 +151,7 @@ CASES = {
     ),
     "hip": partial(sparse, "hip_attention", {}),
     "hip-offload": partial(sparse, "hip_attention", {"offload": 4096, "extend_context": True}),
+    "eviction": partial(sparse, "eviction", {"budget": 512}, num_hidden_layers=3, model_type="qwen3"),
     "single": single_kernels,
     "portable-gemm": portable_gemm,
     "lfm2": partial(

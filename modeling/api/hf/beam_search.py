@@ -134,6 +134,7 @@ def _next_logits(engine: Engine, batch: Padded, beams: Sequence[_Beam], salt: Ha
             max_new_tokens=1,
             cache_salt=salt,
             has_siblings=True,
+            generated_from=len(batch.rows[row]),
             adapter=batch.adapters[row],
             images=images and PromptImages(tokens, {image.key: image for image, _ in images.placed}),
         )

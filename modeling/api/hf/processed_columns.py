@@ -42,7 +42,9 @@ class ProcessedColumns:
         engine, batch = self._engine, self._batch
         # As in transformers, a finished row goes on with the pad id, so it is the result that ends the requests.
         requests = [
-            Request(row, min(count, max(engine.layout.tokens + 1 - len(row), 1)), adapter=adapter, images=images)
+            Request(
+                row, min(count, max(engine.layout.longest_request + 1 - len(row), 1)), adapter=adapter, images=images
+            )
             for row, adapter, images in zip(batch.rows, batch.adapters, batch.images, strict=True)
         ]
         job, shortest = Job(requests, on_logits=self._keep), min(requests, key=lambda request: request.max_new_tokens)

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from modeling.attention import Backend, Capture, ForwardBatch, LayerState, Spec, StatePart
+from modeling.attention import Backend, Capture, Compaction, ForwardBatch, LayerState, Spec, StatePart
 from modeling.attention.backend import Commit
 from modeling.attention.kinds import kind_of
 from modeling.plugins import imported
@@ -52,6 +52,12 @@ class ByKind(Backend):
 
     def approximates(self, spec: Spec) -> bool:
         return self._for(spec).approximates(spec)
+
+    def needs_all_heads(self, spec: Spec) -> bool:
+        return self.approximates(spec) or self._for(spec).needs_all_heads(spec)
+
+    def compact(self, spec: Spec, states: Sequence[LayerState], compaction: Compaction) -> None:
+        self._for(spec).compact(spec, states, compaction)
 
     def follows_positions(self, spec: Spec) -> bool:
         return self._for(spec).follows_positions(spec)

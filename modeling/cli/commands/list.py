@@ -37,8 +37,15 @@ def _print_names(heading: str, names: list[str]) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    tables = (registry.models, registry.backends, registry.pools, registry.devices, registry.drafters)
-    listing = {f"{table.what}s": {name: _about(table, name) for name in sorted(table.entries)} for table in tables}
+    tables = (
+        registry.models,
+        registry.backends,
+        registry.policies,
+        registry.pools,
+        registry.devices,
+        registry.drafters,
+    )
+    listing = {table.plural: {name: _about(table, name) for name in sorted(table.entries)} for table in tables}
     unregistered = sorted(fallback_types() - registry.models.entries.keys())
     refused = {name: REFUSED[name] for name in unregistered if name in REFUSED}
     fallback = [name for name in unregistered if name not in refused]

@@ -118,6 +118,8 @@ class BatchBuilder:
                 slots=pages.slots,
                 pages_host=table.pages,
                 starts_host=table.start[plan.rows] + offset,
+                max_pages=table.max_pages,
+                evicted_host=None if offset or table.evicted is None else table.evicted[plan.rows],
             )
 
         main, mode = page_table(inputs.pages, 0), plan.mode

@@ -293,10 +293,8 @@ class Scheduler:
         ready = self.running.is_decoding & (self.running.seq_lens < self.running.max_lens)
         if self._decode_cache is None or self._decode_cache[0] != ready.tobytes():
             rows = np.flatnonzero(ready)
-            self._decode_cache = (
-                ready.tobytes(),
-                *group_by_prefix(self.cache.table, rows, self.running.num_computed[rows]),
-            )
+            lengths = self.cache.lasting_lens(rows, self.running.num_computed[rows])
+            self._decode_cache = (ready.tobytes(), *group_by_prefix(self.cache.table, rows, lengths))
         return self._decode_cache[1:]
 
     def _with_drafts(self, plan: StepPlan) -> StepPlan | None:
@@ -342,7 +340,7 @@ class Scheduler:
         They enter the prefix cache at once, so that requests of this very step can share them.
         """
         length = int(self.running.seq_lens[row])
-        latest_end = start + budget
+        latest_end = self.cache.chunk_end(row, start + budget)
         if self.cache.layout.depends_on_chunking:  # A preempted request must repeat its own steps.
             prompt, page = int(self.running.prompt_lens[row]), self.cache.page_size
             latest_end = min(ceil_div(latest_end, page) * page, prompt) if start < prompt else start + 1
@@ -376,7 +374,8 @@ class Scheduler:
         """Give a row to the first waiting request that need not wait for another's snapshot."""
         while self.waiting and len(deferred) < LOOKAHEAD and len(self.running.requests) < self.cache.layout.requests:
             request = self.waiting[0]
-            max_match_len = request.prompt_length if self.cache.layout.depends_on_chunking else None
+            depends_on_chunking = self.cache.layout.depends_on_chunking
+            max_match_len = request.prompt_length if depends_on_chunking else self.cache.shareable_len(request.span)
             salt = self._cache_salt(request)
             match = self.cache.match(salt, request.reusable_keys[:max_match_len])
             while span := self._atomic_span(request, match.length):
@@ -388,8 +387,8 @@ class Scheduler:
 
     def _admit(self, request: Request, match: Match) -> int | None:
         limit = request.prompt_length + request.max_new_tokens
-        sharing = self._prefix_cache or request.has_siblings
-        row = self.cache.open(self._cache_salt(request), request.tokens, limit, match, sharing, request.cache_keys)
+        salt, sharing = self._cache_salt(request), self._prefix_cache or request.has_siblings
+        row = self.cache.open(salt, request.tokens, limit, match, sharing, request.cache_keys, request.span)
         if row is None:
             return None
         lengths = {other: self.running.seq_lens.item(other) for other in self._prefilling} | {row: len(request.tokens)}

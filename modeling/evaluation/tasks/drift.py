@@ -25,6 +25,7 @@ class LoadedModel(NamedTuple):
 class _Piece(NamedTuple):
     example: int
     tokens: Array
+    context_length: int
     positions: Array
     images: PromptImages | None
 
@@ -53,7 +54,8 @@ def _groups(examples: Sequence[Sequence[Span]], images: Mapping[int, Image], siz
             positions = len(span.context) - 1 + np.arange(len(span.continuation))[span.mask]
             while len(positions):
                 taken, positions = positions[:tokens_left], positions[tokens_left:]
-                group.append(_Piece(index, tokens[: taken[-1] + 1], taken, find_images(tokens, images)))
+                placed = find_images(tokens, images)
+                group.append(_Piece(index, tokens[: taken[-1] + 1], len(span.context), taken, placed))
                 if not (tokens_left := tokens_left - len(taken)):
                     yield group
                     group, tokens_left = [], size
@@ -87,7 +89,16 @@ def _read_logprobs(model: LoadedModel, group: Sequence[_Piece], use: Callable[[T
 
     model.engine.run(
         Job(
-            [Request(p.tokens, output_positions=p.positions, adapter=model.adapter, images=p.images) for p in group],
+            [
+                Request(
+                    p.tokens,
+                    output_positions=p.positions,
+                    generated_from=p.context_length,
+                    adapter=model.adapter,
+                    images=p.images,
+                )
+                for p in group
+            ],
             on_hidden_states,
         )
     )

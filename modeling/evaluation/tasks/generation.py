@@ -174,7 +174,8 @@ class Generation(Task):
         special = encoder.tokenizer.all_special_tokens  # These are among the EOS ids now.
         stops = [stop for stop in self.stops if stop not in special]
         for idx, request in enumerate(requests):
-            request.max_new_tokens = min(request.max_new_tokens, encoder.engine.layout.tokens + 1 - len(request.tokens))
+            room = encoder.engine.layout.longest_request + 1 - len(request.tokens)
+            request.max_new_tokens = min(request.max_new_tokens, room)
             # An answer may itself repeat, as a grid of zeros does.
             longest = max((len(answer.encode()) for answer in batch[idx // options["n"]].example.answers), default=0)
             loop_tokens = None if self._token_limit else max(LOOP_TOKENS, 2 * longest)

@@ -64,7 +64,7 @@ def cut_into_blocks(
     token = cumsum_from_zero(q_lens)[request] + tile * QUERY_TILE
     count = np.minimum(q_lens[request] - tile * QUERY_TILE, QUERY_TILE)
     position = (kv_lens - q_lens)[request] + tile * QUERY_TILE
-    first_key = np.maximum(position - window + 1, 0) if window else np.zeros_like(position)
+    first_key = table.first_keys(request, position, window)
     keys = (position + count if last is None else last[token + count - 1] + 1) - first_key
 
     def block(tiles: Array) -> Block:

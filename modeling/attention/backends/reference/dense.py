@@ -37,7 +37,8 @@ def plan_rope(rotary: RotarySpec | None, batch: ForwardBatch, backend: Backend) 
 
 def _single_token_slots(batch: ForwardBatch, table: PageTable, window: int | None) -> slice | Tensor:
     length = int(batch.kv_lens_host[0])
-    slots = table.slots_host(np.array(0), np.arange(max(length - window, 0) if window else 0, length))
+    request = np.array(0)
+    slots = table.slots_host(request, np.arange(int(table.first_keys(request, np.array(length - 1), window)), length))
     return slice(int(slots[0]), int(slots[-1]) + 1) if (np.diff(slots) == 1).all() else upload(slots, batch.device)
 
 

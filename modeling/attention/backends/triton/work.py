@@ -18,21 +18,27 @@ SHARED_GROUPS = 16
 SHARED_SPLITS = 4
 
 
+def _requests(batch: ForwardBatch, table: PageTable) -> bytes:
+    """What a work list holds of its requests, but for their lengths."""
+    evicted = b"" if table.evicted_host is None else table.evicted_host.tobytes()
+    return table.starts_host.tobytes() + batch.q_lens_host.tobytes() + evicted
+
+
 class Work(Plan):
     """Three work lists and the spans of the partial results, in one tensor so that they take one upload."""
 
     packed: torch.Tensor = copied()
     sizes: tuple[int, int, int, int] = matched()
     partial_rows: int = matched()
-    planned: tuple[Array, Array, Array, object] = rebound()
-    """The page starts, query lengths, KV lengths and shared prefixes that the lists were made for."""
+    planned: tuple[bytes, Array, object] = rebound()
+    """The `_requests`, KV lengths and shared prefixes that the lists were made for."""
 
     def still_fits(self, batch: ForwardBatch, table: PageTable) -> bool:
         """Whether the lists also serve `batch`: the same requests, a few decoded tokens later."""
-        starts, q_lens, lengths, shared = self.planned
+        requests, lengths, shared = self.planned
         if not (batch.decode or batch.verify) or batch.shared is not shared:
             return False
-        if (table.starts_host.tobytes(), batch.q_lens_host.tobytes()) != (starts.tobytes(), q_lens.tobytes()):
+        if _requests(batch, table) != requests:
             return False
         growth = batch.kv_lens_host - lengths
         return growth.min() >= 0 and growth.max() < SPLIT_ALIGNMENT // 2
@@ -57,10 +63,6 @@ def work_items(capacity: int | None, **columns: Array | int) -> Array:
     return items
 
 
-def _first_key(positions: Array, window: int | None) -> Array:
-    return np.maximum(positions - window + 1, 0) if window else np.zeros_like(positions)
-
-
 def _cut_at_blocks(starts: Array, blocks: Array) -> tuple[Array, Array, Array, Array]:
     """Cut tokens at the edges of requests and images. Returns each run's request, start, length, and if in an image."""
     bounds = np.union1d(starts, blocks)
@@ -77,7 +79,7 @@ def _prefill(
     run, index = segment_indices(ceil_div(lengths, tile) * chosen[run_requests])
     request, token, left = run_requests[run], first[run] + index * tile, lengths[run] - index * tile
     position, count = (batch.kv_lens_host - starts[1:])[request] + token, np.minimum(left, tile)
-    key_start, key_end = _first_key(position, window), position + np.where(in_block[run], left, count)
+    key_start, key_end = table.first_keys(request, position, window), position + np.where(in_block[run], left, count)
     if window is None:  # Its position then matters only to the causal mask, so any kernel serves it.
         position = np.where(in_block[run], key_end, position)
     return work_items(
@@ -126,7 +128,7 @@ def plan_unsplit_work(
 ) -> Work:
     """Work for `deterministic=True`: only prefill items, with no split or shared keys, so no batch changes a result."""
     items = _prefill(batch, table, np.ones(len(batch.q_lens_host), bool), window, tile, blocks)
-    planned = (table.starts_host, batch.q_lens_host, batch.kv_lens_host, None)
+    planned = (_requests(batch, table), batch.kv_lens_host, None)
     return Work(packed=torch.from_numpy(items), sizes=(len(items), 0, 0, 0), partial_rows=0, planned=planned)
 
 
@@ -146,7 +148,7 @@ def plan_work(
     A verification is attended like a decode step, so that its keys are split over the GPU, `verify_tokens` to an item.
     """
     q_lens, kv_lens = batch.q_lens_host, batch.kv_lens_host
-    planned = (table.starts_host.copy(), q_lens.copy(), kv_lens.copy(), batch.shared)
+    planned = (_requests(batch, table), kv_lens.copy(), batch.shared)
     no_items = np.zeros((0, len(ITEM_FIELDS)), np.int32)
     single = (q_lens == 1) & (batch.decode or not batch.static) | batch.verify
     prefill = no_items if batch.decode or batch.verify else _prefill(batch, table, ~single, window, tile, blocks)
@@ -160,9 +162,10 @@ def plan_work(
     count = np.minimum(q_lens[requests] - offset, per_item)
     end = position + count
     shared = no_items
-    start, shared_splits = _first_key(position, window), np.zeros_like(end)
+    start, shared_splits = table.first_keys(requests, position, window), np.zeros_like(end)
     if share and batch.shared is not None and window is None:
-        shared, start, shared_splits = _shared(batch, table, tile)
+        shared, covered, shared_splits = _shared(batch, table, tile)
+        start = np.maximum(start, covered)
 
     # Split long requests until the GPU is full. Each is cut evenly, so there are at most requests + slots items.
     keys = end - start

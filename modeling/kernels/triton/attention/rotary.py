@@ -197,15 +197,18 @@ def apply_rope_and_store(
 
 @triton.jit
 def _apply_rope(
-    q, out, positions, frequencies, long, axes, stride, HEADS: tl.constexpr, DIM: tl.constexpr,
+    q, out, slots, positions, frequencies, long, axes, weight, stride,
+    EPS: tl.constexpr, HEADS: tl.constexpr, DIM: tl.constexpr,
     PAIRS: tl.constexpr, MSCALE: tl.constexpr, ADJACENT: tl.constexpr, OFFSET: tl.constexpr,
     BLOCK_H: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr, FAST: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
-    source, target = q + token * stride + head * DIM, out + (token * HEADS + head) * DIM
+    slot = token if slots is None else tl.load(slots + token)
+    source, target = q + token * stride + head * DIM, out + (slot * HEADS + head) * DIM
+    gains = load_gains(weight, PAIRS, ADJACENT, BLOCK_P)
     cos, sin = cos_sin(token, positions, frequencies, long, axes, PAIRS, MSCALE, BLOCK_P, FAST)
     pdl_wait(PDL, SHORT_KERNEL=True)
-    a, b = load_rotated(source + OFFSET, head < HEADS, cos, sin, PAIRS, ADJACENT, BLOCK_P)
+    a, b = load_rotated(source + OFFSET, head < HEADS, cos, sin, PAIRS, ADJACENT, BLOCK_P, gains, EPS)
     _store_rotated(target + OFFSET, head < HEADS, a, b, PAIRS, ADJACENT, BLOCK_P)
     if 2 * PAIRS < DIM:
         channel = tl.arange(0, BLOCK_D)[None, :]
@@ -213,13 +216,19 @@ def _apply_rope(
         tl.store(target + channel, tl.load(source + channel, unrotated), unrotated)
 
 
-def apply_rope(q: Tensor, positions: Tensor, rotary: Rotary) -> Tensor:
-    """Apply RoPE to queries [tokens, heads, size] that come without keys."""
-    q, out = row_major(q), q.new_empty(q.shape)
+def apply_rope(
+    q: Tensor, positions: Tensor, rotary: Rotary, norm: QKNorm | None = None, into: tuple[Tensor, Tensor] | None = None
+) -> Tensor:
+    """Apply `norm` and RoPE to queries [tokens, heads, size] that come without keys.
+
+    `into` is a contiguous tensor of such entries, and the int64 slot in it of each token.
+    """
+    q, (out, slots) = row_major(q), into or (q.new_empty(q.shape), None)
+    weight, _, eps = norm or (None, None, None)
     tokens, heads, dim = q.shape
     block_heads = min(pow2(heads), max(1024 // pow2(dim), 1))
     _apply_rope[tokens, triton.cdiv(heads, block_heads)](
-        q, out, positions, rotary.frequencies, rotary.long, rotary.axes, q.stride(0), heads, dim,
+        q, out, slots, positions, rotary.frequencies, rotary.long, rotary.axes, weight, q.stride(0), eps, heads, dim,
         rotary.pairs, rotary.mscale, rotary.adjacent, rotary.offset,
         block_heads, pow2(rotary.pairs), pow2(dim), has_fast_cos_sin(q), **pdl(q.device),
     )  # fmt: skip

@@ -1,0 +1,1 @@
+"""The `eviction` backend, and the policies that score tokens for it."""
