@@ -1,6 +1,7 @@
 """vLLM on the workloads of `real_use`, with its defaults: torch.compile, CUDA graphs and prefix caching.
 
-It runs in a process of its own, so that it has the whole GPU: `python -m benchmarks.vllm_peer MODEL WORKLOAD...`.
+It has a process of its own, and so the whole GPU: `python -m benchmarks.vllm_peer FORMAT MODEL WORKLOAD...`.
+FORMAT is vLLM's `config_format`: "auto" for its own model, and "modeling" for ours inside it.
 """
 
 import importlib.metadata
@@ -28,9 +29,9 @@ def installed_version() -> str | None:
         return None
 
 
-def rates(model: str, workloads: Sequence[str]) -> dict[str, float]:
+def rates(model: str, workloads: Sequence[str], config_format: str = "auto") -> dict[str, float]:
     """Output tokens a second, by workload: the better of two calls on new prompts."""
-    return in_subprocess(__name__, model, *workloads)
+    return in_subprocess(__name__, config_format, model, *workloads)
 
 
 def in_subprocess(module: str, *arguments: str) -> Any:
@@ -70,8 +71,8 @@ def _rate(llm: Any, workload: Workload) -> float:
     return sum(len(output.outputs[0].token_ids) for output in outputs) / (time.perf_counter() - start)
 
 
-def main(model: str, *workloads: str) -> None:
-    llm = load(model)
+def main(config_format: str, model: str, *workloads: str) -> None:
+    llm = load(model, config_format=config_format)
     report({name: max(_rate(llm, WORKLOADS[name]) for _ in range(2)) for name in workloads})
 
 

@@ -4,7 +4,7 @@ import inspect
 import pkgutil
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import asdict, fields
 from importlib.metadata import version
 from typing import Any
 
@@ -31,6 +31,8 @@ def features(spec: Spec) -> list[str]:
     """What a host's attention must do beyond the plain kind: "latent", or the fields that a dense spec sets."""
     if isinstance(spec, LatentSpec):
         return ["latent"]
+    if isinstance(spec, GatedDeltaSpec):  # Our kernels run it.
+        return []
     assert isinstance(spec, AttentionSpec)
     return [f.name for f in fields(spec) if f.name not in _ALWAYS_SERVED and getattr(spec, f.name) != f.default]
 
@@ -98,10 +100,12 @@ def read_config(host: str, files: HostedFiles, trust_remote_code: bool = False) 
         dtype = torch.bfloat16  # A host's "auto" takes 16 bits in any case, and SGLang's would take float16.
     fields = plain_config(model, host, (LatentSpec, GatedDeltaSpec)) | files.adapted_fields(model)
     fields |= {"architectures": [ARCHITECTURE], "dtype": dtype, "family_config": raw, "own_loader": files.own_loader}
-    recurrent = [isinstance(spec, GatedDeltaSpec) for spec in model.specs]
-    if any(recurrent):
-        layer_types = ["linear_attention" if is_recurrent else "full_attention" for is_recurrent in recurrent]
+    if recurrent := {spec for spec in model.specs if isinstance(spec, GatedDeltaSpec)}:
+        if len(recurrent) > 1 or any(spec.traits.window for spec in model.specs):
+            raise ModelingError(f"{host} needs the recurrent layers of a model to be alike, and the others to be full.")
+        layer_types = ["linear_attention" if spec in recurrent else "full_attention" for spec in model.specs]
         fields |= {"architectures": [HYBRID_ARCHITECTURE], "layer_types": layer_types}
+        fields["recurrent_spec"] = asdict(recurrent.pop())
     return fields, model.specs
 
 

@@ -44,6 +44,11 @@ class HostAttention(Backend):
     def prepare(self, specs: Sequence[Spec], device: torch.device, dtype: torch.dtype) -> None:
         self.triton = _runs_triton(device, dtype)
         self.recurrent: Backend = registry.backends["triton" if self.triton else "torch"]()
+        self._recurrent_specs = {spec for spec in specs if isinstance(spec, GatedDeltaSpec)}
+
+    def recurrent_planner(self) -> "RecurrentPlanner":
+        (spec,) = self._recurrent_specs
+        return RecurrentPlanner(spec, self.recurrent)
 
     def fuses_qk_norm(self, spec: Any) -> bool:
         return self.triton and spec.rotary is not None and spec.rotary.width == spec.head_dim
@@ -93,7 +98,19 @@ def rotated_latent(spec: LatentSpec, inputs: LatentInputs, rope: FusedRope | Cos
     return q, rotary.apply_rope(key, rope.positions, rope.rotary)
 
 
-def recurrent_batch(rows: Tensor, q_lens: Array, kv_lens: Array) -> ForwardBatch:
-    """What the backends of recurrent layers read of a step. `rows` are the requests' places in the host's cache."""
-    lengths: dict[str, Any] = {"q_lens_host": q_lens, "kv_lens_host": kv_lens, "decode": bool((q_lens == 1).all())}
-    return replace(ForwardBatch.from_positions(rows), rows=rows, **lengths)
+class RecurrentPlanner:
+    """Plans the steps of the recurrent layers of one `spec`, outside the host's CUDA graphs."""
+
+    def __init__(self, spec: GatedDeltaSpec, kernels: Backend) -> None:
+        self.spec, self._kernels = spec, kernels
+        self._decode_plans: dict[int, Any] = {}
+        """By the number of requests. They are refilled, because the graphs know them by their addresses."""
+
+    def plan(self, rows: Tensor, q_lens: Array, kv_lens: Array) -> Any:
+        """`rows` are the requests' places in the host's cache, in a tensor that the plan may keep."""
+        lengths: dict[str, Any] = {"q_lens_host": q_lens, "kv_lens_host": kv_lens, "decode": bool((q_lens == 1).all())}
+        batch = replace(ForwardBatch.from_positions(rows), rows=rows, **lengths)
+        if not batch.decode:
+            return self._kernels.plan(self.spec, batch)
+        self._decode_plans[len(rows)] = self._kernels.plan(self.spec, batch, self._decode_plans.get(len(rows)))
+        return self._decode_plans[len(rows)]

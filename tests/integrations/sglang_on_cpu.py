@@ -1,4 +1,7 @@
-"""Run in SGLang's environment: reads [[folder, prompts, options], ...], and writes the outputs of each."""
+"""Run in SGLang's environment: reads [[folder, prompts, options], ...], and writes the outputs of each.
+
+The option `reload` is not SGLang's: it names a folder with new weights.
+"""
 
 import json
 import os
@@ -21,7 +24,7 @@ sys.path.append(str(Path(__file__).with_name("stubs")))
 def greedy(folder, prompts, options):
     import sglang
 
-    cores = sorted(os.sched_getaffinity(0))
+    reload, cores = options.pop("reload", None), sorted(os.sched_getaffinity(0))
     os.environ["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(map(str, cores[: options.get("tp_size", 1)]))
     engine = sglang.Engine(
         model_path=folder,
@@ -37,7 +40,11 @@ def greedy(folder, prompts, options):
         chunked_prefill_size=64,
         **{"dtype": "float32"} | options,
     )
+    if reload:
+        engine.update_weights_from_disk(reload)
     settings = {"temperature": 0, "max_new_tokens": 12, "ignore_eos": True}
+    # A recurrent state is cached only where a request ends.
+    engine.generate(input_ids=prompts[0][:40], sampling_params=settings | {"max_new_tokens": 1})
     rounds = [engine.generate(input_ids=prompts, sampling_params=settings, return_logprob=True) for _ in range(2)]
     try:
         with_image = engine.generate(input_ids=prompts[1], image_data=Image.new("RGB", (8, 8)))["output_ids"]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.hosts import IN_BOTH, assert_ours, run_host
+from tests.support.hosts import IN_BOTH, assert_ours, other_weights, run_host, with_modelopt_file
 
 pytestmark = [pytest.mark.slow, pytest.mark.host]
 
@@ -17,13 +17,24 @@ def run(name, options, tmp_path):
     [
         *((name, 1) for name in ("llama", "gemma3_text", "mixtral", "deepseek_v3", "example")),
         *((name, 1) for name in IN_BOTH),
-        *((name, 1) for name in ("awq", "lora", "dora_with_new_tokens")),
-        *((name, 2) for name in ("llama", "deepseek_v3", "example")),
+        *((name, 1) for name in ("qwen3_5_text", "awq", "dora_with_new_tokens")),
+        *((name, 2) for name in ("llama", "deepseek_v3", "example", "qwen3_5_text")),
     ],
 )
 def test_it_gives_our_tokens(name, ranks, tmp_path):
     """The fallback is refused on two ranks, so there the example runs on its own package's class."""
     assert_ours(*run(name, {"tp_size": ranks}, tmp_path)[0])
+
+
+def test_a_format_that_sglang_would_take_for_itself_is_refused(tmp_path):
+    (_, result), printed = run(with_modelopt_file(tmp_path), {}, tmp_path)
+    assert result is None and "has ModelOpt's hf_quant_config.json" in printed
+
+
+def test_weight_updates_reach_the_model(tmp_path):
+    other = other_weights("deepseek_v3", tmp_path)
+    (_, result), _ = run("deepseek_v3", {"reload": other}, tmp_path)
+    assert_ours(other, result)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from modeling.attention import AttentionSpec, LayerState, stored_specs
+from modeling.attention import LayerState, stored_specs
+from modeling.attention.specs.gated_delta import GatedDeltaSpec
 from modeling.attention.specs.latent import LatentInputs, LatentSpec
 from modeling.integrations.hosted import interface, require_features
 from modeling.integrations.hosted_attention import HostAttention, rotated_dense, rotated_latent
@@ -25,6 +26,8 @@ ROPE_APART = ("fa3",)
 
 def _layer(index: int, spec: Any) -> nn.Module:
     options: dict[str, float]
+    if isinstance(spec, GatedDeltaSpec):
+        return nn.Module()
     if isinstance(spec, LatentSpec):
         shape, options = (spec.heads, spec.rank + spec.rotary.width, spec.scale, 1), {"v_head_dim": spec.rank}
     else:
@@ -40,13 +43,17 @@ class SglangAttention(HostAttention):
         self.step: Any = None
         """SGLang's batch of the forward pass that is running."""
         self._prefill, self._decode = interface("sglang.srt.runtime_context:attention_backends")()
+        self._host_backend = interface("sglang.srt.model_executor.forward_context:get_attn_backend")
 
     def add_layers(self, model: nn.Module) -> None:
         for backend in (self._prefill, self._decode):
             require_features(stored_specs(model), SERVED, "SGLang", backend)
         self.layers.extend(_layer(index, spec) for index, spec in enumerate(stored_specs(model)))
 
-    def run(self, spec: AttentionSpec | LatentSpec, inputs: Any, state: LayerState, plan: Any) -> Tensor:
+    def run(self, spec: Any, inputs: Any, state: LayerState, plan: Any) -> Tensor:
+        if isinstance(spec, GatedDeltaSpec):
+            states = self._host_backend().linear_attn_backend
+            return self.recurrent.run(spec, inputs, states.layer_state(state.layer), states.plan)
         layer = self.layers[state.layer]
         if isinstance(spec, LatentSpec):
             return self._absorbed(layer, spec, inputs, plan)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from modeling.attention import Backend, LayerState
 from modeling.attention.specs.gated_delta import GatedDeltaInputs, GatedDeltaSpec
 from modeling.integrations.hosted import interface
-from modeling.integrations.hosted_attention import recurrent_batch
+from modeling.integrations.hosted_attention import RecurrentPlanner
 
 _BACKENDS = "vllm.v1.attention.backends"
 MambaBase: Any = interface("vllm.model_executor.layers.mamba.abstract:MambaBase")
@@ -26,21 +26,16 @@ class PlanBuilder(AttentionMetadataBuilder):
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        self._layer = vllm_config.compilation_config.static_forward_context[layer_names[0]]
-        self._decode_plans: dict[int, Any] = {}
-        """By the number of requests. They are refilled, because CUDA graphs know them by their addresses."""
+        layer = vllm_config.compilation_config.static_forward_context[layer_names[0]]
+        self._planner = RecurrentPlanner(layer.spec, layer.kernels)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
-        step, layer, mode = common_attn_metadata, self._layer, self.vllm_config.cache_config.mamba_cache_mode
+        step, mode = common_attn_metadata, self.vllm_config.cache_config.mamba_cache_mode
         requests, kv_lens = step.num_reqs, step.seq_lens[: step.num_reqs]
         blocks = state_blocks(step.block_table_tensor[:requests], kv_lens, self.kv_cache_spec, mode)[:, 0]
         # A CUDA graph's padding has no tokens there. Here it has one each, on block 0, which no request is given.
         q_lens = np.diff(step.query_start_loc_cpu[: requests + 1].numpy()).clip(min=1)
-        batch = recurrent_batch(blocks * (kv_lens > 0), q_lens, step.seq_lens_cpu_upper_bound[:requests].numpy())
-        if not batch.decode:
-            return layer.kernels.plan(layer.spec, batch)
-        self._decode_plans[requests] = layer.kernels.plan(layer.spec, batch, self._decode_plans.get(requests))
-        return self._decode_plans[requests]
+        return self._planner.plan(blocks * (kv_lens > 0), q_lens, step.seq_lens_cpu_upper_bound[:requests].numpy())
 
 
 class RecurrentBackend(GDNAttentionBackend):

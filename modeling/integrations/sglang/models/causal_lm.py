@@ -48,21 +48,22 @@ class ModelingForCausalLM(nn.Module):
         asked = {name: getattr(arguments, name, None) for name in _SWITCHES}
         asked |= {name: (getattr(arguments, name, None) or 1) > 1 for name in _SIZES}
         asked["quantization"] = asked["quantization"] or quant_config
+        asked["mamba_ssm_dtype"] = getattr(arguments, "mamba_ssm_dtype", None) not in (None, "float32")
         asked["json_model_override_args"] = json.loads(arguments.json_model_override_args)
         asked["context_length past the model's"] = (arguments.context_length or 0) > config.max_position_embeddings
         refuse(asked, "SGLang")
 
-        self.config, self._backend = config, SglangAttention()
+        self.config, self.backend = config, SglangAttention()
         group = interface("sglang.srt.distributed.parallel_state:get_tp_group")()
         where = {"name": arguments.model_path, "revision": arguments.revision, "cache_dir": arguments.download_dir}
         files = HostedFiles.find(**where) if config.own_loader else None
-        self._hosted = HostedModel(config, self._backend, group, files, dummy=arguments.load_format == "dummy")
+        self._hosted = HostedModel(config, self.backend, group, files, dummy=arguments.load_format == "dummy")
         if not self._hosted.capturable:
             _turn_off_cuda_graphs()
         # Not `model`: SGLang would capture prefill in CUDA graphs through `model.layers`, as it does for its own.
         self.family = self._hosted.model
-        self._backend.add_layers(self.family)
-        self.attention, self._head = self._backend.layers, _Head(self.family)
+        self.backend.add_layers(self.family)
+        self.attention, self._head = self.backend.layers, _Head(self.family)
         processor = interface("sglang.srt.layers.logits_processor:LogitsProcessor", "skip_all_gather")
         self.logits_processor = processor(config, skip_all_gather=True)
 
@@ -77,7 +78,7 @@ class ModelingForCausalLM(nn.Module):
     @torch.no_grad()
     def forward(self, input_ids: Tensor, positions: Tensor, forward_batch: Any, **others: Any) -> Any:
         refuse({name: value is not None and value is not False for name, value in others.items()}, "SGLang")
-        self._backend.step = forward_batch
+        self.backend.step = forward_batch
         hidden = self._hosted.forward(input_ids, positions)
         return self.logits_processor(input_ids, hidden, self._head, forward_batch)
 
@@ -85,4 +86,8 @@ class ModelingForCausalLM(nn.Module):
         self._hosted.load_weights(weights)
 
 
-EntryClass = ModelingForCausalLM
+class ModelingHybridForCausalLM(ModelingForCausalLM):
+    """With recurrent layers."""
+
+
+EntryClass = [ModelingForCausalLM, ModelingHybridForCausalLM]
