@@ -32,7 +32,7 @@ from modeling.kernels.triton.attention.paged import Tile, choose_tile
 from modeling.kernels.triton.launch import gpu_info
 
 MIN_HEAD_DIM = 16
-MAX_SPLITS = 32
+MAX_SPLITS = 16
 PROGRAMS_PER_SM = 4
 """A decode step splits its keys until it has so many programs."""
 MAX_VARIANTS = 4096
