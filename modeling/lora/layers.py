@@ -12,7 +12,15 @@ from modeling.arrays import cumsum_from_zero, upload
 from modeling.errors import ModelingError
 from modeling.kernels.reference.activation import Activation, activate
 from modeling.kernels.reference.linear import linear
-from modeling.kernels.reference.lora import LoRAWeights, TokenAdapters, add_lora, keep_own_ranks, lora_linear, rescale
+from modeling.kernels.reference.lora import (
+    LoRAWeights,
+    TokenAdapters,
+    add_lora,
+    keep_own_ranks,
+    lora_linear,
+    rank_spans,
+    rescale,
+)
 from modeling.layers import Embedding, Linear, Norm, donate
 from modeling.layers.dispatch import KernelOp
 
@@ -35,11 +43,14 @@ class Adapted(nn.Module):
             self.change = _stacked(changes, present)
             ranks = np.array([0, *(len(change.down) if change else 0 for change in changes)])
             self._max_rank = int(ranks.max())
-            self._starts = upload(cumsum_from_zero(ranks).astype(np.int32), self.change.up.device)
+            starts = cumsum_from_zero(ranks)
+            self._starts = upload(starts.astype(np.int32), self.change.up.device)
+            self._spans = rank_spans(self.change.up, starts.tolist())
 
     @property
     def _adapters(self) -> TokenAdapters | None:
-        return TokenAdapters(self._mixture.adapter_indices, self._starts, self._max_rank) if self._mixture else None
+        mixture = self._mixture
+        return TokenAdapters(mixture.adapter_indices, self._starts, self._max_rank, self._spans) if mixture else None
 
     def __getattr__(self, name: str) -> Any:
         if name == "weight":

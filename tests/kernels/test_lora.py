@@ -36,8 +36,10 @@ def test_add_lora_equals_its_definition(form, size):
     ("tokens", "inputs", "outputs", "dtype"),
     [
         (70, 72, 40, torch.float32),
+        (20, 40, 256, torch.float32),
         (260, 40, 24, torch.float16),
         *(pytest.param(tokens, 3080, 1048, torch.bfloat16, marks=pytest.mark.gpu) for tokens in (2, 70, 700)),
+        pytest.param(64, 1024, 6144, torch.bfloat16, marks=pytest.mark.gpu),
     ],
     ids=str,
 )
@@ -58,6 +60,9 @@ def test_lora_linear_equals_its_definition(tokens, inputs, outputs, dtype, ranks
         adapters = reference.TokenAdapters(indices.int().to(DEVICE), starts.int().to(DEVICE), max(ranks))
     tables = [random(*[len(ranks) + 1] * bool(adapters), outputs).float() for _ in range(2 * gated)]
     x, y, down, up = random(tokens, inputs), random(tokens, outputs), random(rank, inputs), random(outputs, rank)
+    if adapters:  # As in a layer of two segments.
+        up[: outputs // 2, -8:], up[outputs // 2 :, :8] = 0, 0
+        adapters = adapters._replace(spans=reference.rank_spans(up, starts.tolist()))
     activation, residual = Activation("silu", gated=True) if gated else None, random(tokens, outputs // (1 + gated))
 
     def run(lora_linear, dtype):

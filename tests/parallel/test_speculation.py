@@ -3,6 +3,7 @@
 import pytest
 
 from modeling.engine.speculation import speculator
+from tests.support import round_heads
 from tests.support.draft_heads import with_head
 from tests.support.drafts import assert_same_outputs
 from tests.support.setups import assert_idle, load
@@ -41,3 +42,18 @@ def test_the_same_output(two, name, own_drafter, options, tmp_path):
     ):
         assert_same_outputs(outputs, expected)
         assert 0 < stats.accepted_tokens < stats.drafted_tokens if own_drafter else stats.drafted_tokens
+
+
+def drafted(rank, folder, options):
+    with load(folder, draft_tokens=3, **options) as lm:
+        return lm.complete(round_heads.PROMPTS, **OPTIONS | {"temperature": 4.0, "seed": 1}), lm.stats.accepted_tokens
+
+
+@pytest.mark.parametrize("name", ["dspark", "assistant"])
+def test_sharded_heads_draft_as_whole_ones(two, name, tmp_path):
+    is_block = name == "dspark"
+    head = round_heads.recorded("dspark_gated") if is_block else round_heads.with_assistant("gemma4_text", tmp_path)
+    expected, accepted = drafted(0, head.target.folder, {"speculate": head.speculate})
+    for outputs, found in two(drafted, head.target.folder, {"speculate": head.speculate, "tensor_parallel": 2}):
+        assert_same_outputs(outputs, expected)
+        assert found == accepted > 0

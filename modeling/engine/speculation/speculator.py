@@ -98,6 +98,8 @@ class Speculator(EngineExtension):
         self._began, self._captures, self._last_mode = 0.0, 0, ForwardMode.PREFILL
         self._probe: _Probe | None = None
         self._plain_steps, self._pause = 0, FIRST_PAUSE
+        self._backoff = 0
+        """The least pause. It doubles with each wrong probe, since a network's take the device's time too."""
 
     @contextmanager
     def steady(self, count: int) -> Iterator[None]:
@@ -123,7 +125,10 @@ class Speculator(EngineExtension):
         if self._fixed is None:
             if self._outcome:
                 self._policy.record_acceptance(*self._outcome)
-            choice = self._policy.choose(int(running.is_decoding.sum())), self._plain_steps >= self._pause
+            choice = (
+                self._policy.choose(int(running.is_decoding.sum())),
+                self._plain_steps >= max(self._pause, self._backoff),
+            )
             self._next, self._outcome = self._agreed(choice), None
 
     def propose(self, running: RunningBatch, rows: Array, limits: Array, pending: Array | None = None) -> Drafts | None:
@@ -201,4 +206,5 @@ class Speculator(EngineExtension):
             if running.serial[probe.row] == probe.serial:
                 right = int(running.tokens(probe.row)[probe.position] == probe.draft().item())
                 self._policy.record_acceptance(np.ones(1, np.int64), np.array([right]), probe.steps)
+                self._backoff = 0 if right else min(max(2 * self._backoff, 2 * FIRST_PAUSE), LONGEST_PAUSE)
             self._probe = None

@@ -1,6 +1,6 @@
 """A LoRA adapter's change to the output of a linear layer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,6 +9,8 @@ from torch import Tensor
 
 from modeling.kernels.reference.activation import Activation, activate
 from modeling.kernels.reference.norm import Normalisation, normalise
+
+SPAN_OUTPUTS = 64
 
 
 class LoRAWeights(NamedTuple):
@@ -23,6 +25,14 @@ class LoRAWeights(NamedTuple):
     shift: Tensor | None = None
 
 
+class RankSpans(NamedTuple):
+    """Where B is not zero. Each segment of a layer, such as q, k and v, has only some of an adapter's ranks."""
+
+    bounds: Tensor
+    """[adapters, blocks of SPAN_OUTPUTS outputs, 2], int32: the first rank and the end, which are multiples of 8."""
+    widest: int
+
+
 class TokenAdapters(NamedTuple):
     """For factors of several adapters side by side: whose each token gets. Adapter 0 is none, and has no ranks.
 
@@ -35,6 +45,17 @@ class TokenAdapters(NamedTuple):
     """[adapters + 1], int32: adapter i has the ranks from starts[i] to starts[i + 1], which are multiples of 8."""
     max_rank: int
     """The most ranks that one adapter has."""
+    spans: RankSpans | None = None
+
+
+def rank_spans(up: Tensor, starts: Sequence[int]) -> RankSpans:
+    """`starts` are as in `TokenAdapters`. It waits for the device."""
+    used = F.pad(up != 0, (0, 0, 0, -len(up) % SPAN_OUTPUTS)).view(-1, SPAN_OUTPUTS, up.shape[1] // 8, 8).any(3).any(1)
+    rank, limits = torch.arange(0, up.shape[1], 8), torch.tensor(starts)[:, None, None]
+    used = used.cpu() & (rank >= limits[:-1]) & (rank < limits[1:])
+    end = torch.where(used, rank + 8, 0).amax(2)
+    first = torch.where(used, rank, end[:, :, None]).amin(2)
+    return RankSpans(torch.stack([first, end], 2).to(up.device, torch.int32), int((end - first).max()))
 
 
 def keep_own_ranks(shrunk: Tensor, adapters: TokenAdapters | None) -> Tensor:
@@ -80,8 +101,7 @@ def add_lora(
 ) -> Tensor:
     """residual + activation(y after `change`) for one token, where y has just been computed from norm(x)."""
     y = y.addmm(F.linear(x if norm is None else normalise(x, norm), change.down), change.up.T)
-    if change.dora_scale is not None and change.shift is not None:
-        y = (y * change.dora_scale + change.shift).to(y.dtype)
+    y = rescale(y, change)
     if activation is not None:
         y = activate(y, activation)
     return y if residual is None else y.add_(residual)

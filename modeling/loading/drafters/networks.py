@@ -47,6 +47,8 @@ def open_draft_network(
         raise ModelingError(f"{error} A small model or a head goes by its folder or hub id.")
     source = Source(name, options.draft_revision, **options.hub)
     network, checkpoint = _open_network(source, target, weights=checkpoint is not None)
+    if isinstance(network, DraftHead) and target.implementation != "native":
+        raise ModelingError(f"{source} reads a model's hidden states, which needs a native model file.")
     if isinstance(network, BlockHead) and (options.draft_tokens or 0) > network.max_drafts:
         raise ModelingError(
             f"draft_tokens is {options.draft_tokens}, but {source} drafts at most {network.max_drafts}."

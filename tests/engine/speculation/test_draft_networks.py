@@ -187,7 +187,8 @@ def test_a_head_that_does_not_fit_is_refused(headed, changes, message, tmp_path)
         load(head.target.folder, speculate=head.speculate)
 
 
-def test_other_refusals(llama, stateful, tmp_path):
+def test_other_refusals(llama, stateful, headed, tmp_path):
+    head = headed("eagle3-llama")
     other = save_tiny(tmp_path, LLAMA)
     tokenizer = save_tokenizer(other.folder)
     tokenizer.add_tokens([f"word{i}" for i in range(20)])
@@ -198,6 +199,7 @@ def test_other_refusals(llama, stateful, tmp_path):
         (llama.folder, {"speculate": "sufix"}, "Did you mean 'suffix'"),
         (llama.folder, {"speculate": True}, "speculate must be text"),
         (llama.folder, {"speculate": other.folder}, "another vocabulary"),
+        (head.target.folder, {"speculate": head.speculate, "implementation": "transformers"}, "a native model file"),
         (llama.folder, {"draft_tokens": 2}, "needs speculate="),
         (llama.folder, {"speculate": "suffix", "draft_tokens": 17}, "at most 16"),
         (llama.folder, {"speculate": "suffix", "attention": "hip_attention"}, "would change the output"),

@@ -14,13 +14,13 @@ import triton.language as tl
 from torch import Tensor
 
 from modeling.kernels.reference.activation import Activation
-from modeling.kernels.reference.lora import LoRAWeights, TokenAdapters
+from modeling.kernels.reference.lora import SPAN_OUTPUTS, LoRAWeights, TokenAdapters
 from modeling.kernels.triton.activation import NO_ACTIVATION, apply, apply_gated
 from modeling.kernels.triton.launch import pdl, pdl_wait, pow2
 
 FEW_TOKENS = 256
 """Up to so many tokens, a kernel takes the time of its latency, and leaves room for another beside it."""
-BLOCK_OUTPUTS = 64
+BLOCK_OUTPUTS = SPAN_OUTPUTS
 
 
 @triton.jit
@@ -52,7 +52,7 @@ def _store(
 @triton.jit(do_not_specialize=["tokens", "rank_eighths"])
 def _expand_by_adapter(
     y, shrunk, up, dora_scale, shift, indices, starts, residual, out, tokens, rank_eighths, N: tl.constexpr,
-    ACTIVATION: tl.constexpr, GATED: tl.constexpr, CLAMP: tl.constexpr, UP_BIAS: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, CLAMP: tl.constexpr, UP_BIAS: tl.constexpr, spans,
     TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, RANKS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A program serves one adapter's tokens among TOKENS, 16 at a time. It loads its B before the base is done."""
@@ -64,11 +64,21 @@ def _expand_by_adapter(
     else:
         matches = (tl.load(indices + candidate, candidate < tokens, -1) == adapter).to(tl.int32)
         first, end = tl.load(starts + adapter) // 8 * 8, tl.load(starts + adapter + 1) // 8 * 8
-    count, so_far, rank = tl.sum(matches), tl.cumsum(matches, 0), first + tl.arange(0, RANKS)
-    rows, present = up + output.to(tl.int64) * total_rank + rank[:, None], (output < N) & (rank[:, None] < end)
-    tile = tl.load(rows, present & (count > 0), 0.0)
+    second_first, second_end = first, end
+    if spans is not None:
+        spans += 2 * (adapter * tl.num_programs(0) * (1 + GATED) + tl.program_id(0))
+        first, end = tl.load(spans) // 8 * 8, tl.load(spans + 1) // 8 * 8
+        if GATED:
+            spans += 2 * tl.num_programs(0)
+            second_first, second_end = tl.load(spans) // 8 * 8, tl.load(spans + 1) // 8 * 8
+    count, so_far = tl.sum(matches), tl.cumsum(matches, 0)
+    rank, second_rank = first + tl.arange(0, RANKS), second_first + tl.arange(0, RANKS)
+    rows, present = up + output.to(tl.int64) * total_rank, (output < N) & (count > 0)
+    tile = tl.load(rows + rank[:, None], present & (rank[:, None] < end), 0.0)
     if GATED:
-        second_tile = tl.load(rows + N * total_rank, present & (count > 0), 0.0)
+        second_tile = tl.load(
+            rows + N * total_rank + second_rank[:, None], present & (second_rank[:, None] < second_end), 0.0
+        )
     pdl_wait(PDL, SHORT_KERNEL=True)
 
     for start in tl.range(0, count, 16, num_stages=1):
@@ -77,8 +87,11 @@ def _expand_by_adapter(
             token = tl.program_id(1) * TOKENS + nth
         else:
             token = tl.program_id(1) * TOKENS + tl.sum((so_far[None, :] <= nth).to(tl.int32), 1)[:, None]
-        values = tl.load(shrunk + token * total_rank + rank[None, :], (nth < count) & (rank[None, :] < end), 0.0)
+        of_token = shrunk + token * total_rank
+        values = tl.load(of_token + rank[None, :], (nth < count) & (rank[None, :] < end), 0.0)
         product = tl.dot(values, tile, input_precision="ieee")
+        if GATED:
+            values = tl.load(of_token + second_rank[None, :], (nth < count) & (second_rank[None, :] < second_end), 0.0)
         second = tl.dot(values, second_tile, input_precision="ieee") if GATED else 0.0
         _store(
             y, product, second, dora_scale, shift, residual, out, token, adapter, output, (nth < count) & (output < N),
@@ -153,7 +166,7 @@ def lora_linear(
 ) -> Tensor:
     y, shrunk = _both_products(base, x, change.down)
     tokens, outputs = len(x), y.shape[1] // (2 if activation is not None and activation.gated else 1)
-    indices, starts, max_rank = adapters or (None, None, len(change.down))
+    indices, starts, max_rank, spans = adapters or (None, None, len(change.down), None)
     out, ranks = y.new_empty(tokens, outputs), pow2(max_rank, 16)
     arguments = (
         y.contiguous(), shrunk, change.up, change.dora_scale, change.shift, indices, starts,
@@ -161,9 +174,13 @@ def lora_linear(
         *(activation or NO_ACTIVATION),
     )  # fmt: skip
     blocks, launch = triton.cdiv(outputs, BLOCK_OUTPUTS), pdl(x.device)
-    if tokens <= FEW_TOKENS and ranks * x.itemsize <= 256:
+    aligned = outputs == y.shape[1] or outputs % BLOCK_OUTPUTS == 0
+    bounds, widest = (spans.bounds, pow2(spans.widest, 16)) if spans and aligned else (None, ranks)
+    if tokens <= FEW_TOKENS and widest * x.itemsize <= 256:
         size, count = (64, len(adapters.starts) - 1) if adapters else (16, 1)
-        _expand_by_adapter[blocks, triton.cdiv(tokens, size), count](*arguments, size, BLOCK_OUTPUTS, ranks, **launch)
+        _expand_by_adapter[blocks, triton.cdiv(tokens, size), count](
+            *arguments, bounds, size, BLOCK_OUTPUTS, widest, **launch
+        )
     else:
         ranks = min(ranks, 128 // x.itemsize)
         _expand_by_tokens[blocks, triton.cdiv(tokens, 64)](*arguments, 64, BLOCK_OUTPUTS, ranks, num_stages=2, **launch)
