@@ -4,7 +4,7 @@ A batch entry is a split of a tile of queries, and its rows are (token, query he
 loaded once for the whole group. Their number is dynamic, so one kernel serves all decode steps and one all others.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from modeling.arrays import ranges
-from modeling.attention import AttentionSpec, Capture, ForwardBatch, LayerState, Plan, StatePart
+from modeling.attention import AttentionSpec, Capture, ForwardBatch, LayerState, Plan, Spec, StatePart
+from modeling.attention.backends.flex.base import FlexAttention, dense_form
 from modeling.attention.backends.flex.block_lists import (
     BLOCK,
     BlockLists,
@@ -24,7 +25,7 @@ from modeling.attention.backends.flex.block_lists import (
     mask_by_block,
     plan_tiles,
 )
-from modeling.attention.backends.flex.mods import Mod, Mods
+from modeling.attention.backends.flex.mods import Mod, Mods, ModsByLayer
 from modeling.attention.backends.triton.dense import Dense, DensePlan
 from modeling.attention.plan import copied, matched, rebound
 from modeling.kernels.triton.attention.open_blocks import open_blocks
@@ -130,46 +131,59 @@ def _mask_by_block(mask: Mod, heads: int, *tensors: Tensor) -> tuple[Tensor, Ten
     return _compiled(mask_by_block)(mask, heads, *(_dynamic(tensor, 0) for tensor in tensors))
 
 
-class CompiledFlex(Dense):
-    def unsupported(self, spec: AttentionSpec, device: torch.device, dtype: torch.dtype) -> list[str]:
-        small = min(spec.head_dim, spec.value_dim) < MIN_HEAD_DIM
-        return super().unsupported(spec, device, dtype) + [f"its heads need {MIN_HEAD_DIM} channels or more"] * small
+class CompiledFlex(FlexAttention):
+    def __init__(self, masks: ModsByLayer, scores: ModsByLayer) -> None:
+        super().__init__(masks, scores)
+        self._dense, self._dtype = Dense(), torch.float32
 
-    def state(self, spec: AttentionSpec) -> tuple[StatePart, ...]:
-        parts = (*spec.state(), StatePart("positions", (), spec.lifetime, torch.int32))
+    def unsupported(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> list[str]:
+        dense = dense_form(spec)
+        is_small = min(dense.head_dim, dense.value_dim) < MIN_HEAD_DIM
+        return self._dense.unsupported(dense, device, dtype) + [f"it needs heads of at least {MIN_HEAD_DIM}"] * is_small
+
+    def state(self, spec: Spec) -> tuple[StatePart, ...]:
+        parts = spec.state() and (*spec.state(), StatePart("positions", (), dense_form(spec).lifetime, torch.int32))
         return tuple(replace(part, int32_offsets=True) for part in parts)
 
-    def page_size(self, spec: AttentionSpec) -> int:
+    def fuses_qk_norm(self, spec: Spec) -> bool:
+        return isinstance(spec, AttentionSpec) and self._dense.fuses_qk_norm(spec)
+
+    def page_size(self, spec: Spec) -> int:
         return BLOCK
 
-    def capture(self, spec: AttentionSpec) -> Capture:
+    def capture(self, spec: Spec) -> Capture:
         return Capture.DECODE
+
+    def prepare(self, specs: Sequence[Spec], device: torch.device, dtype: torch.dtype) -> None:
+        super().prepare(specs, device, dtype)
+        self._dense.prepare(specs, device, dtype)
+        self._dtype = dtype
 
     def _kernel(self, spec: AttentionSpec, batch: ForwardBatch) -> Tile:
         size, group = max(spec.head_dim, spec.value_dim), spec.heads // spec.kv_heads
         kernel = choose_tile(group, size, self._dtype, batch.device, batch.decode)
         return kernel._replace(stages=min(kernel.stages, 3))
 
-    def plan(self, spec: AttentionSpec, batch: ForwardBatch, into: FlexPlan | None = None) -> FlexPlan:  # type: ignore[override]
+    def _plan(self, spec: AttentionSpec, batch: ForwardBatch, into: FlexPlan | None) -> FlexPlan:
         kernel = self._kernel(spec, batch)
         if batch.decode:
             splits = PROGRAMS_PER_SM * gpu_info(batch.device).sms // (len(batch.q_lens_host) * spec.kv_heads)
             tiles = plan_tiles(spec, batch, 1, min(max(splits, 2), MAX_SPLITS))
         else:
             tiles = plan_tiles(spec, batch, kernel.rows // (spec.heads // spec.kv_heads), 1)
-        dense = super().plan(spec, batch, into.dense if into else None)
+        dense = self._dense.plan(spec, batch, into.dense if into else None)
         positions = torch.from_numpy(ranges(batch.kv_lens_host - batch.q_lens_host, batch.q_lens_host).astype(np.int32))
         return FlexPlan(dense, positions, tiles, kernel, {}).place(batch.device, into)
 
-    def rotate(self, spec: AttentionSpec, q: Tensor, plan: FlexPlan) -> Tensor:  # type: ignore[override]
-        return super().rotate(spec, q, plan.dense)
-
-    def store(self, spec: AttentionSpec, inputs: Any, state: LayerState, plan: FlexPlan) -> Tensor:  # type: ignore[override]
+    def _store(self, spec: AttentionSpec, inputs: Any, state: LayerState, plan: FlexPlan) -> Tensor:
         open_blocks(state["values"], state["positions"], plan.positions, plan.dense.slots, BLOCK)
-        return super().store(spec, inputs, state, plan.dense)
+        return self._dense.store(spec, inputs, state, plan.dense)
 
-    def attend_with(
-        self, mods: Mods, spec: AttentionSpec, q: Tensor, state: LayerState, plan: FlexPlan, sinks: Tensor | None = None
+    def _rotate(self, spec: AttentionSpec, q: Tensor, plan: FlexPlan) -> Tensor:
+        return self._dense.rotate(spec, q, plan.dense)
+
+    def _attend(
+        self, spec: AttentionSpec, mods: Mods, q: Tensor, state: LayerState, plan: FlexPlan, sinks: Tensor | None
     ) -> Tensor:
         tiles = plan.tiles
         if mods.mask not in plan.lists or plan.lists[mods.mask][0] is state:

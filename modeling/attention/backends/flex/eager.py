@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from modeling.attention import AttentionInputs, AttentionSpec, ForwardBatch, LayerState, Plan, rebound
+from modeling.attention import AttentionInputs, AttentionSpec, ForwardBatch, LayerState, Plan, Spec, rebound
+from modeling.attention.backends.flex.base import FlexAttention
 from modeling.attention.backends.flex.mods import Mod, Mods, evaluate
 from modeling.attention.backends.reference.blocks import Block, cut_into_blocks
-from modeling.attention.backends.reference.dense import Dense, apply_rope_and_store, plan_rope
+from modeling.attention.backends.reference.dense import apply_rope_and_store, plan_rope
 from modeling.kernels.reference.attention import attend, gather
-from modeling.kernels.reference.rotary import CosSin
+from modeling.kernels.reference.rotary import CosSin, apply_rope
 
 
 class EagerPlan(Plan):
@@ -25,25 +26,24 @@ def _positions(block: Block, visible: Tensor) -> tuple[Tensor, Tensor]:
     return block.q_positions[..., 0].int(), block.k_positions[:, 0].minimum(last).int()
 
 
-class EagerFlex(Dense):
-    def plan(self, spec: AttentionSpec, batch: ForwardBatch, into: EagerPlan | None = None) -> EagerPlan:  # type: ignore[override]
+class EagerFlex(FlexAttention):
+    def unsupported(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> list[str]:
+        return []
+
+    def _plan(self, spec: AttentionSpec, batch: ForwardBatch, into: EagerPlan | None) -> EagerPlan:
         table = batch.table_for(spec.lifetime)
         last = batch.last_visible() if spec.bidirectional and batch.images.blocks_host is not None else None
         blocks, rope = cut_into_blocks(batch, table, spec.window, last), plan_rope(spec.rotary, batch, self)
         return EagerPlan(table.slots.long(), blocks, rope, {}).place(batch.device, into)
 
-    def store(self, spec: AttentionSpec, inputs: AttentionInputs, state: LayerState, plan: EagerPlan) -> Tensor:
-        """Write the step's keys and values. Returns the rotated queries."""
+    def _store(self, spec: AttentionSpec, inputs: AttentionInputs, state: LayerState, plan: EagerPlan) -> Tensor:
         return apply_rope_and_store(inputs, state, plan.slots, plan.cos_sin)[0]
 
-    def attend_with(
-        self,
-        mods: Mods,
-        spec: AttentionSpec,
-        q: Tensor,
-        state: LayerState,
-        plan: EagerPlan,
-        sinks: Tensor | None = None,
+    def _rotate(self, spec: AttentionSpec, q: Tensor, plan: EagerPlan) -> Tensor:
+        return q if plan.cos_sin is None else apply_rope(q, plan.cos_sin)
+
+    def _attend(
+        self, spec: AttentionSpec, mods: Mods, q: Tensor, state: LayerState, plan: EagerPlan, sinks: Tensor | None
     ) -> Tensor:
         out = q.new_empty(len(q), spec.heads, spec.value_dim)
         for index, block in enumerate(plan.blocks):
@@ -55,14 +55,14 @@ class EagerFlex(Dense):
                 if mods.mask_heads == 1:
                     plan.masks[mods.mask, index] = visible
             if mods.score or mods.mask_heads > 1 or spec.alibi:
-                attended = self._attend(mods, spec, block, q[block.tokens], keys, values, visible, sinks)
+                attended = self._attend_block(mods, spec, block, q[block.tokens], keys, values, visible, sinks)
             else:
                 attended = attend(q[block.tokens], keys, values, visible[:, 0], spec.scale, spec.soft_cap, None, sinks)
                 attended = attended.masked_fill(~visible[:, 0].any(-1)[..., None, None], 0)
             out[block.tokens] = attended
         return out
 
-    def _attend(
+    def _attend_block(
         self,
         mods: Mods,
         spec: AttentionSpec,
