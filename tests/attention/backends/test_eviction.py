@@ -24,6 +24,7 @@ from tests.support.agreement import assert_agrees
 from tests.support.families import make
 from tests.support.setups import assert_idle, load, needs_interpreter, on_gpu
 from tests.support.tiny import GPT2, LLAMA, save_tiny, tokens
+from tests.support.vision import CONVERSATIONS
 
 POLICIES = ("streaming", "snapkv", "tova", "knorm", "keydiff")
 RECORDED = json.loads(kvpress.FILE.read_text())
@@ -302,3 +303,13 @@ def test_what_cannot_be_done_is_refused(llama, tmp_path):
     )
     with pytest.raises(ModelingError, match="its engine does not compact"):
         model(torch.arange(20), ForwardBatch.from_block_table(torch.arange(20)[None], [20], [20], 1))
+
+
+def test_image_tokens_are_evicted_like_others_unless_they_need_their_own_positions(vision):
+    settings = {"max_new_tokens": 4, "ignore_eos": True, "logprobs": True}
+    with evicting(vision("idefics3").folder, "tova", 6, chunk_tokens=5) as lm:
+        alone = lm.chat(CONVERSATIONS[0], **settings)
+        beside = lm.chat(CONVERSATIONS[::-1], **settings)[-1]
+        assert_same([(beside.token_ids, beside.logprobs)], [(alone.token_ids, alone.logprobs)])
+    with pytest.raises(ModelingError, match="does not implement M-RoPE"):
+        evicting(vision("qwen3_5").folder, "tova", 6).chat(CONVERSATIONS[0], **settings)

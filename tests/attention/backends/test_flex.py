@@ -18,6 +18,7 @@ from modeling.testing import check_backend
 from tests.support.agreement import assert_agrees
 from tests.support.setups import assert_idle, load, needs_interpreter, on_gpu
 from tests.support.tiny import LLAMA, Tiny, load_oracle, save_tiny, tokens
+from tests.support.vision import CONVERSATIONS
 
 LENGTH, NEW = 140, 4
 
@@ -238,3 +239,12 @@ def test_stored_evaluations_tell_mods_apart():
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(globals(), "by_head", sinks_and_window)
         assert key(f"{__name__}:by_head") != named
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"], ids=["M-RoPE", "bidirectional blocks"])
+def test_images(vision, family):
+    token_ids, logprobs = vision(family).greedy(CONVERSATIONS[0], NEW)
+    options = {"mask_mod": lambda b, h, q_idx, kv_idx: kv_idx >= 0}
+    with load(vision(family).folder, attention="flex", attention_options=options) as lm:
+        found = lm.chat(CONVERSATIONS[0], max_new_tokens=NEW, ignore_eos=True, logprobs=True)
+    assert (found.token_ids, found.logprobs) == (token_ids, pytest.approx(logprobs, abs=1e-4))

@@ -1,6 +1,6 @@
 """The user's `mask_mod` and `score_mod`: which layer has which, and their evaluation outside a FlexAttention kernel."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -42,7 +42,7 @@ class ModsByLayer:
         mod = imported(entry, self._name)
         if mod is not None and not callable(mod):
             raise ModelingError(f"{self._name} must be a function of {SIGNATURES[self._name]}, not {entry!r}.")
-        return mod if isinstance(mod, Hashable) else partial(mod)
+        return partial(mod) if mod and type(mod).__hash__ is None else mod  # Mods are keys of caches.
 
     def __bool__(self) -> bool:
         return bool(self._for_all or any(self._by_layer.values()))
