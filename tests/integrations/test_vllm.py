@@ -6,16 +6,19 @@ import re
 import signal
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 
 import modeling
 from tests.support.hosts import (
+    ADAPTERS,
     IN_BOTH,
     ROOT,
     SERVED,
     SMOL,
     assert_ours,
+    folder_of,
     other_weights,
     python_of,
     run_host,
@@ -65,6 +68,21 @@ def test_hybrids_quantised_checkpoints_and_adapters_give_our_tokens(environment,
         assert_ours(*outcome)
     for outcome in (uncached, latent):
         assert_ours(*outcome, cached=False)
+
+
+@pytest.mark.host
+@releases
+def test_vllms_own_lora_serves_an_adapter_beside_the_base(environment, tmp_path):
+    """Qwen3.5 packs four projections in one. MLA's expansion is never called, so an adapter on it is refused."""
+    names = ["lora", "lora_on_hybrid", "lora_on_latent"]
+    adapters = [Path(folder_of(name, tmp_path / name)) for name in names]
+    bases = [adapter.with_name(ADAPTERS[adapter.name][0]) for adapter in adapters]
+    options = {"enable_lora": True, "max_loras": 2}  # On a CPU, vLLM gives the base's requests its last slot.
+    jobs = [(base, options | {"lora": adapter}) for base, adapter in zip(bases, adapters, strict=True)]
+    *served, (_, refusal) = run(environment, [*jobs[:-1], (bases[-1], jobs[-1][1] | MLA)], tmp_path)
+    for adapter, (_, result) in zip(adapters, served, strict=False):
+        assert_ours(adapter, result, adapter=["default", None] * 2)
+    assert re.search("cannot adapt .*kv_b_proj", refusal)
 
 
 @pytest.mark.host
@@ -123,7 +141,7 @@ def test_on_two_ranks(environment, name, options, tmp_path):
 @releases
 def test_what_is_not_served_is_refused_by_name(environment, tmp_path):
     refusals = {
-        "vLLM's enable_lora cannot|LoRA is not supported for ModelingForCausalLM": ("llama", {"enable_lora": True}),
+        "vLLM's enable_lora on an adapter cannot": ("lora", {"enable_lora": True}),
         "vLLM's quantization cannot": ("llama", {"quantization": "fp8", "dtype": "bfloat16"}),
         "vLLM's hf_overrides cannot": ("llama", {"hf_overrides": {"rms_norm_eps": 1.0}}),
         "vLLM's cpu_offload_gb cannot": ("llama", {"cpu_offload_gb": 1}),

@@ -27,7 +27,8 @@ BATCHES = [
 ]
 """Chunked prefill; a cache hit in a padded batch; more requests than our decode kernel takes."""
 FAMILIES = ["llama", "gemma3_text", "qwen3_moe", "gpt_oss"]
-CASES = [*FAMILIES, "deepseek_v3", "qwen3_5_text", "awq", "lora", "reload", "uncapturable", "breakable", "published"]
+CASES = [*FAMILIES, "deepseek_v3", "qwen3_5_text", "published", "awq", "lora", "vllm_lora"]
+CASES += ["reload", "uncapturable", "breakable"]
 
 
 def prepare(case, folder):
@@ -55,12 +56,13 @@ def prepare(case, folder):
     if case == "awq":
         packed, plain = quantise(llama, case, folder)
         return packed, {}, plain.folder
-    if case == "lora":
+    if case in ("lora", "vllm_lora"):
         from tests.support.adapters import save_adapter
 
         adapter = save_adapter(llama.folder, folder / "adapter")
         adapter.oracle.merge_and_unload().save_pretrained(folder / "merged")
-        return adapter.folder, {}, folder / "merged"
+        served = (adapter.folder, {}) if case == "lora" else (llama.folder, {"lora": adapter.folder})
+        return *served, folder / "merged"
     if case == "reload":
         other = save_tiny(folder / "other", CONFIGS["llama"], seed=1)
         return llama.folder, {"reload": other.folder}, other.folder

@@ -1,7 +1,7 @@
 """Run where vLLM has a GPU: reads [folder, batches of prompts, options], and writes what each batch gave.
 
-The option `reload` is not vLLM's: after a sleep that drops the weights, as between a trainer's rollouts, those of that
-folder are loaded.
+Two options are not vLLM's. The weights of the folder `reload` are loaded after a sleep that drops the old ones, as
+between a trainer's rollouts. Every request names the adapter `lora`.
 """
 
 import json
@@ -34,9 +34,10 @@ class Inspection:
 def sampled(folder, batches, options):
     """A tiny model's greedy output loops, and would count the 16-bit error of a few tokens over and over."""
     import vllm
+    from vllm.lora.request import LoRARequest
 
-    reload = options.pop("reload", None)
-    engine = vllm.LLM(folder, **SETTINGS | options, enable_sleep_mode=bool(reload))
+    reload, lora = options.pop("reload", None), options.pop("lora", None)
+    engine = vllm.LLM(folder, **SETTINGS | options, enable_sleep_mode=bool(reload), enable_lora=bool(lora))
     if reload:
         engine.sleep(level=2)
         engine.wake_up()
@@ -44,7 +45,8 @@ def sampled(folder, batches, options):
     sampling = vllm.SamplingParams(max_tokens=24, ignore_eos=True, logprobs=8, detokenize=False)
     found = {"cuda_graphs": engine.collective_rpc("cuda_graphs")[0], "cached": 0, "batches": []}
     for prompts in batches:
-        results = engine.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False)
+        requests = [{"prompt_token_ids": prompt} for prompt in prompts]
+        results = engine.generate(requests, sampling, use_tqdm=False, lora_request=lora and LoRARequest("a", 1, lora))
         found["cached"] += sum(result.num_cached_tokens for result in results)
         outputs = [result.outputs[0] for result in results]
         logprobs = ([[(i, x.logprob) for i, x in step.items()] for step in out.logprobs] for out in outputs)

@@ -41,6 +41,7 @@ ADAPTERS = {
         "llama",
         {"use_dora": True, "resize": 136, "modules_to_save": ["embed_tokens", "lm_head"]},
     ),
+    "lora_on_hybrid": ("qwen3_5_text", {}),
     "lora_on_latent": ("published_latent", {"target_modules": ["q_b_proj", "kv_b_proj", "o_proj"]}),
 }
 
@@ -112,11 +113,11 @@ def run_host(environment, script, jobs, tmp_path, **variables):
     return list(zip(folders, found, strict=True)), done.stdout
 
 
-def assert_ours(folder, result, cached=True):
+def assert_ours(folder, result, cached=True, **options):
     """Both rounds, the second from the host's prefix cache. Here the example family runs on transformers' code."""
     assert isinstance(result, dict), result
     with modeling.from_pretrained(folder, device="cpu") as lm:
-        ours = lm.complete(PROMPTS, max_new_tokens=12, ignore_eos=True, logprobs=True)
+        ours = lm.complete(PROMPTS, max_new_tokens=12, ignore_eos=True, logprobs=True, **options)
     assert result["tokens"] == [[out.token_ids for out in ours]] * 2, folder
     np.testing.assert_allclose(result["logprobs"], [[out.logprobs for out in ours]] * 2, atol=2e-4, rtol=0)
     assert bool(result["cached"]) == cached

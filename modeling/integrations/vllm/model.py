@@ -1,6 +1,7 @@
 """One of our models behind vLLM's model interface."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from operator import attrgetter
 from typing import Any
 
@@ -11,10 +12,10 @@ from modeling.integrations.hosted import interface, refuse
 from modeling.integrations.hosted_files import HostedFiles
 from modeling.integrations.hosted_model import HostedModel
 from modeling.integrations.vllm.attention import VllmAttention
+from modeling.integrations.vllm.lora import LoRALayers
 
 _NOT_SERVED = {
     "quantization": ("quant_config", None),
-    "enable_lora": ("lora_config", None),
     "enable_prompt_embeds": ("model_config.enable_prompt_embeds", False),
     "pooling runner": ("model_config.runner_type", "generate"),
     "pipeline_parallel_size": ("parallel_config.pipeline_parallel_size", 1),
@@ -26,6 +27,8 @@ _NOT_SERVED = {
 }
 """By the name of vLLM's option: where its config has it, and the one value that is served."""
 
+SupportsLoRA: Any = interface("vllm.model_executor.models.interfaces:SupportsLoRA")
+
 
 def _is_set(config: Any, path: str, served: object) -> bool:
     try:
@@ -34,7 +37,7 @@ def _is_set(config: Any, path: str, served: object) -> bool:
         return False
 
 
-class ModelingForCausalLM(nn.Module):
+class ModelingForCausalLM(nn.Module, SupportsLoRA):
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__()
         config, loading = vllm_config.model_config, vllm_config.load_config
@@ -47,6 +50,16 @@ class ModelingForCausalLM(nn.Module):
         self.model, self.attention = self._hosted.model, backend.layers
         backend.add_layers(self.model, prefix)
         self._limit_cuda_graphs(vllm_config.compilation_config)
+        self.config, self.lora = config.hf_config, None
+        if vllm_config.lora_config:
+            unfit = {
+                "enable_lora with tensor_parallel_size": group.world_size > 1,
+                "enable_lora on an adapter": files and files.adapter,
+                "enable_lora on transformers' code": self.model.implementation == "transformers",
+            }
+            refuse(unfit, "vLLM")
+            self.lora = LoRALayers(self.model, "lora")
+            self.packed_modules_mapping, self.hf_to_vllm_mapper = self.lora.packed_modules, self.lora.name_mapper()
 
     def _options_not_served(self, vllm_config: Any) -> dict[str, object]:
         config = vllm_config.model_config
@@ -67,7 +80,7 @@ class ModelingForCausalLM(nn.Module):
         return bool(interface("vllm:envs").VLLM_USE_BREAKABLE_CUDAGRAPH)
 
     def modules(self, *_: Any, **__: Any) -> Iterator[nn.Module]:
-        """Only vLLM's own layers, because its layerwise reload swaps the parameters of these for meta tensors."""
+        """Only the attention layers, because vLLM's layerwise reload swaps the parameters of these for meta tensors."""
         return iter([self, *self.attention])
 
     def embed_input_ids(self, input_ids: Tensor) -> None:
@@ -77,7 +90,8 @@ class ModelingForCausalLM(nn.Module):
     def forward(self, input_ids: Tensor, positions: Tensor, inputs_embeds: Tensor | None = None, **_: Any) -> Tensor:
         if inputs_embeds is not None:
             self.embed_input_ids(input_ids)
-        return self._hosted.forward(input_ids, positions)
+        with self.lora.applied() if self.lora else nullcontext():
+            return self._hosted.forward(input_ids, positions)
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
         return self.model.logits(hidden)
