@@ -112,7 +112,7 @@ def test_the_openai_client_talks_to_vllm_serve(environment, llama, tmp_path):
     with modeling.from_pretrained(llama.folder, device="cpu") as lm:
         ours = lm.chat(messages, max_new_tokens=8, logprobs=True)
     assert logprobs == pytest.approx(ours.logprobs, abs=2e-4)
-    assert text == streamed == ours.text
+    assert text == streamed == ours.text.removesuffix("\N{REPLACEMENT CHARACTER}")  # vLLM holds back half a character.
 
 
 @pytest.mark.host
@@ -146,7 +146,7 @@ def test_what_is_not_served_is_refused_by_name(environment, tmp_path):
         "vLLM's hf_overrides cannot": ("llama", {"hf_overrides": {"rms_norm_eps": 1.0}}),
         "vLLM's cpu_offload_gb cannot": ("llama", {"cpu_offload_gb": 1}),
         "cannot be updated, because .* is an adapter": ("lora", {"send": other_weights("llama", tmp_path)}),
-        "vLLM's mamba_ssm_cache_dtype cannot": ("qwen3_5_text", {"mamba_ssm_cache_dtype": "float16"}),
+        "vLLM's mamba_cache_dtype cannot": ("qwen3_5_text", {"mamba_cache_dtype": "float16"}),
         "vLLM needs attention sinks at load": ("fallback_with_sinks", {}),
         "vLLM cannot run layer 0 .* indexed layers": ("glm_moe_dsa", {}),
     }
