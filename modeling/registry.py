@@ -71,6 +71,7 @@ backends: Registry[Backend] = Registry(
     Backend,
     {
         "torch": "modeling.attention.backends.reference:TorchBackend",
+        "cpu": "modeling.attention.backends.cpu:CpuBackend",
         "triton": "modeling.attention.backends.triton:TritonBackend",
         "flashinfer": "modeling.attention.backends.flashinfer:FlashInferBackend",
         "flat_paged": "modeling.attention.backends.flat_paged:FlatPagedBackend",

@@ -24,7 +24,7 @@ class LayerKind:
     spec: ClassVar[type[Spec]]
     """The class that `sharding` is written for. A subclass may have more that depends on heads, so it stays whole."""
     backends: ClassVar[Mapping[str, type[Backend] | str]] = {}
-    """What runs this kind for the backends "torch", "triton" and "flashinfer". One that is left out refuses it."""
+    """What runs this kind for the backends "torch", "cpu", "triton" and "flashinfer". One left out refuses it."""
     sharding: ClassVar[Callable[[Any], str] | str | None] = None
     """Takes the `modeling.parallel.Block` around such a layer, shards it, and returns a line for `explain`.
 
@@ -34,8 +34,9 @@ class LayerKind:
     """A subclass of `modeling.testing.Cases`. Without one, `check-backend` leaves this kind out."""
 
 
-_FOLDERS = {"torch": "reference", "triton": "triton", "flashinfer": "flashinfer"}
+_FOLDERS = {"torch": "reference", "cpu": "cpu", "triton": "triton", "flashinfer": "flashinfer"}
 _USUAL = ("torch", "triton")
+_WITH_CPU = (*_USUAL, "cpu")
 
 
 def _built_in(
@@ -53,18 +54,24 @@ def _built_in(
 
 _BUILT_IN = (
     _built_in(AttentionSpec, "dense:Dense", "rules:shard_dense", "dense:DenseCases", _FOLDERS),
-    _built_in(ChunkedSpec, "variants:Chunked", "rules:shard_dense_variant", "variants:ChunkedCases"),
-    _built_in(SharedKVSpec, "variants:SharedKV", "rules:shard_shared_kv", "variants:SharedKVCases"),
+    _built_in(ChunkedSpec, "variants:Chunked", "rules:shard_dense_variant", "variants:ChunkedCases", _WITH_CPU),
+    _built_in(SharedKVSpec, "variants:SharedKV", "rules:shard_shared_kv", "variants:SharedKVCases", _WITH_CPU),
     _built_in(BlockSpec, "block:BlockBackend", "rules:shard_dense_variant", None),
     _built_in(CrossAttentionSpec, "cross:Cross", "rules:shard_dense_variant", None),
-    _built_in(LatentSpec, "latent:Latent", "rules:shard_latent", "latent:LatentCases", _FOLDERS),
+    _built_in(LatentSpec, "latent:Latent", "rules:shard_latent", "latent:LatentCases", (*_USUAL, "flashinfer")),
     _built_in(IndexedSpec, "indexed:Indexed", "rules:shard_indexed", "indexed:IndexedCases"),
     _built_in(ReusedIndexSpec, "indexed:ReusedIndex", "rules:shard_indexed", "variants:ReusedIndexCases"),
     _built_in(CompressedSpec, "compressed:Compressed", "rules:shard_latent", "compressed:CompressedCases"),
-    _built_in(GatedDeltaSpec, "recurrent:GatedDelta", "recurrent_rules:shard_gated_delta", "recurrent:GatedDeltaCases"),
-    _built_in(KDASpec, "recurrent:GatedDelta", "recurrent_rules:shard_kda", "recurrent:KDACases"),
-    _built_in(Mamba2Spec, "recurrent:Mamba2", "recurrent_rules:shard_mamba2", "recurrent:Mamba2Cases"),
-    _built_in(ConvSpec, "recurrent:Conv", "recurrent_rules:shard_conv", "recurrent:ConvCases"),
+    _built_in(
+        GatedDeltaSpec,
+        "recurrent:GatedDelta",
+        "recurrent_rules:shard_gated_delta",
+        "recurrent:GatedDeltaCases",
+        _WITH_CPU,
+    ),
+    _built_in(KDASpec, "recurrent:GatedDelta", "recurrent_rules:shard_kda", "recurrent:KDACases", _WITH_CPU),
+    _built_in(Mamba2Spec, "recurrent:Mamba2", "recurrent_rules:shard_mamba2", "recurrent:Mamba2Cases", _WITH_CPU),
+    _built_in(ConvSpec, "recurrent:Conv", "recurrent_rules:shard_conv", "recurrent:ConvCases", _WITH_CPU),
 )
 layer_kinds: Registry[LayerKind] = Registry("layer kind", LayerKind, {kind.spec.kind: kind for kind in _BUILT_IN})
 

@@ -65,7 +65,7 @@ class Device(ABC):
 
     @property
     def kernels(self) -> str:
-        """The layers' kernels: "reference", "triton", or the name of a package that mirrors `kernels.reference`."""
+        """The layers' kernels: "reference", "triton", "cpu", or a package that mirrors `kernels.reference`."""
         return "reference"
 
     def turn_off_triton(self) -> None:

@@ -1,5 +1,8 @@
 """The host processor."""
 
+import functools
+import math
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -7,6 +10,7 @@ import psutil
 import torch
 
 from modeling.devices.base import Device
+from modeling.kernels.availability import cpu_kernels_problem
 
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -29,12 +33,30 @@ def _ulimit_free_bytes() -> float:
     return min((max(limit - taken, 0) for limit, taken in limits if limit >= 0), default=float("inf"))
 
 
+def _cgroup_cores() -> float:
+    """The cores' worth of time that this process's control group may use, as under `docker run --cpus`."""
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((_CGROUP / file).read_text() for file in files).split())
+            return quota / period if quota > 0 else math.inf
+    return math.inf
+
+
+@functools.cache
+def _follow_cpu_quota() -> None:
+    """torch counts the cores that the process may run on, but threads beyond a quota spend it on waiting."""
+    if "OMP_NUM_THREADS" not in os.environ and (cores := _cgroup_cores()) < torch.get_num_threads():
+        torch.set_num_threads(max(int(cores), 1))
+
+
 class Cpu(Device):
     type = "cpu"
+    backends = ("cpu", "torch")
     step_tokens = 1024  # Larger activations leave the caches, and the allocator maps fresh pages for each.
 
     def __init__(self, index: int | None = None) -> None:
         super().__init__(None)
+        _follow_cpu_quota()
 
     @classmethod
     def missing(cls) -> None:
@@ -42,6 +64,10 @@ class Cpu(Device):
 
     def free_memory(self) -> int:
         return int(min(psutil.virtual_memory().available, _cgroup_free_bytes(), _ulimit_free_bytes()))
+
+    @property
+    def kernels(self) -> str:
+        return "reference" if cpu_kernels_problem() else "cpu"
 
     def choose_dtype(self, asked: torch.dtype | None, stored: torch.dtype) -> tuple[torch.dtype, str]:
         return (torch.float32, "the default on the CPU") if asked is None else (asked, "as asked")

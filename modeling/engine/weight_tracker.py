@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from modeling.errors import ModelingError
+from modeling.kernels.reference.narrow import NarrowWeight, as_held
 from modeling.kernels.reference.packed import PackedWeight, stored_parts
 
 _WHOLE_CHECKPOINT = "*"
@@ -92,10 +93,12 @@ class WeightTracker:
 
     def _track(self) -> None:
         for parameter in self._all_parameters():
-            if not (isinstance(parameter, PackedWeight) or hasattr(parameter, "tracks_data")):
+            if isinstance(parameter, NarrowWeight):
+                parameter.plain_class = _with_tracked_data(nn.Parameter)
+            elif not (isinstance(parameter, PackedWeight) or hasattr(parameter, "tracks_data")):
                 parameter.__class__ = _with_tracked_data(type(parameter))
         self._samples = [sample for parameter in self._all_parameters() for sample in _samples(parameter)]
 
     def _addresses_and_versions(self) -> tuple[list[int], list[int]]:
-        parameters = self._all_parameters()
+        parameters = list(map(as_held, self._all_parameters()))
         return [p.data_ptr() for p in parameters], [0 if p.is_inference() else p._version for p in parameters]

@@ -19,7 +19,7 @@ from modeling.engine.multimodal.inputs import vision_tower
 from modeling.errors import ModelingError
 from modeling.evaluation.function_key import function_key
 from modeling.evaluation.store import digest
-from modeling.kernels.reference.packed import PackedWeight
+from modeling.kernels.reference.packed import PackedWeight, plain
 from modeling.layers.user_hooks import has_user_hooks
 from modeling.options.loading import PARALLEL, LoadOptions
 from modeling.parallel.world import with_local_device
@@ -134,7 +134,7 @@ def _contents(value: Any) -> Iterator[Any]:
 
 def _block_sums(tensor: Tensor) -> bytes:
     """The sums of a tensor's bits in blocks. Any change that is not made to deceive them shows."""
-    content = tensor.detach().reshape(-1).view(torch.uint8)
+    content = plain(tensor).detach().reshape(-1).view(torch.uint8)
     whole = len(content) // 4096 * 4096 * (content.storage_offset() % 4 == 0)
     sums = content[:whole].view(torch.int32).view(-1, 1024).sum(1, dtype=torch.int32) if whole else content[:0]
     return sums.cpu().numpy().tobytes() + content[whole:].cpu().numpy().tobytes()

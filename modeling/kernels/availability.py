@@ -1,14 +1,34 @@
-"""Whether Triton works on a GPU. Besides importing, it needs a C compiler and a compiler backend for that GPU."""
+"""Whether the CPU's kernels can run, and whether Triton works on a GPU, for which it needs a C compiler too."""
 
 import functools
 import importlib
 import importlib.util
+import sys
 
 import torch
 from packaging.version import Version
 
 OLDEST_TRITON = (3, 6)
+OLDEST_LLVMLITE = (0, 45)
 _MODULES = ("linear", "experts", "sampling", "attention.prefill")
+
+
+@functools.cache
+def cpu_kernels_problem() -> str | None:
+    """Why the kernels of `kernels.cpu` cannot run on this machine."""
+    if sys.platform != "linux" or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        return "they need Linux and an x86 processor with AVX2"
+    try:
+        import llvmlite
+
+        if Version(llvmlite.__version__).release < OLDEST_LLVMLITE:
+            return f"llvmlite {llvmlite.__version__} is older than {OLDEST_LLVMLITE[0]}.{OLDEST_LLVMLITE[1]}"
+        importlib.import_module("modeling.kernels.cpu.compiler").link_openmp()
+    except (ImportError, OSError) as error:
+        return f"llvmlite cannot be used ({error})"
+    except AttributeError:
+        return "this build of torch has no OpenMP"
+    return None
 
 
 def triton_problem(device: torch.device) -> str | None:

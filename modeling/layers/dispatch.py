@@ -1,5 +1,6 @@
 """Kernel dispatch: an operation has a torch definition, and each device may have a kernel of the same name."""
 
+import functools
 import importlib
 import importlib.util
 from collections.abc import Callable
@@ -24,11 +25,14 @@ def _plugin_kernel(package: str, module: str, name: str) -> Any:
         raise ModelingError(f"The device's kernels ({package}) cannot be imported: {error}") from error
 
 
+_cpu_kernel = functools.cache(functools.partial(_plugin_kernel, "modeling.kernels.cpu"))
+
+
 class KernelOp(Generic[F]):
     """A class attribute that holds a function of `kernels.reference`, until `bind_kernels` sets the device's kernel.
 
-    For `kernels.reference.norm.normalise`, the set "triton" has `kernels.triton.norm.normalise`. Any other package has
-    `package.norm.normalise`, or else the definition runs.
+    For `kernels.reference.norm.normalise`, the set "triton" has `kernels.triton.norm.normalise`. The set "cpu", or any
+    other package, has `package.norm.normalise`, or else the definition runs.
     """
 
     def __init__(self, definition: F) -> None:
@@ -41,7 +45,8 @@ class KernelOp(Generic[F]):
         """This operation in the set `kernels`. If `invariant`, from the set's batch-invariant module."""
         name, module = self.definition.__name__, self.definition.__module__
         if kernels not in BUILT_IN:
-            kernel = _plugin_kernel(kernels, "invariant" if invariant else module.rpartition(".")[2], name)
+            find = _cpu_kernel if kernels == "cpu" else functools.partial(_plugin_kernel, kernels)
+            kernel = find("invariant" if invariant else module.rpartition(".")[2], name)
             return kernel or self.implementation("reference", invariant)
         if invariant:
             invariant_kernels = importlib.import_module(f"modeling.kernels.{kernels}.invariant")

@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from modeling.kernels.reference.narrow import NarrowWeight
 from modeling.layers.linear import Linear
 from modeling.layers.weights import parameter
 
@@ -12,6 +13,8 @@ class Embedding(nn.Module):
         self.weight = parameter(count, hidden)
 
     def forward(self, ids: Tensor) -> Tensor:
+        if isinstance(self.weight, NarrowWeight):
+            return self.weight.stored.index_select(0, ids).float()
         # On a GPU, index_select copies up to 16 rows one after another. With int32, this gather is wrong on the CPU.
         return self.weight.gather(0, ids.long()[:, None].expand(-1, self.weight.shape[1]))
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from modeling.errors import ModelingError
+from modeling.kernels.reference.narrow import as_held
 from modeling.kernels.reference.packed import PackedWeight
 from modeling.layers import CausalLM
 from modeling.loading.quantised.formats import format_of
@@ -88,7 +89,7 @@ class Checkpoint:
             self._copy(self._read(file))
         for name in twice:
             first = model.get_parameter(targets.tied_to[name])
-            if torch.equal(first, model.get_parameter(name)):
+            if torch.equal(as_held(first), as_held(model.get_parameter(name))):
                 path, _, attribute = name.rpartition(".")
                 setattr(model.get_submodule(path), attribute, first)
 
@@ -96,6 +97,6 @@ class Checkpoint:
         targets = self._targets
 
         def pairs(stored: Stored) -> list[tuple[torch.Tensor, torch.Tensor]]:
-            return [(targets.by_name[name].view(targets.model), tensor) for name, tensor in targets.place(stored)]
+            return [(targets.by_name[name].held(targets.model), tensor) for name, tensor in targets.place(stored)]
 
         copy_all(pair for stored in tensors for pair in pairs(stored))

@@ -22,7 +22,7 @@ from modeling.loading.checkpoint import Checkpoint
 from modeling.loading.drafters.networks import add_coarse_head, open_draft_network
 from modeling.loading.model_config import ModelConfig
 from modeling.loading.quantised.activations import add_quantisers
-from modeling.loading.quantised.packing import pack_weights
+from modeling.loading.quantised.packing import hold_narrow, pack_weights
 from modeling.loading.remote_code import refuse_unknown_code
 from modeling.loading.weight_files import find_weight_files
 from modeling.loading.weights import weight_bytes
@@ -150,6 +150,8 @@ def _plan(
     resolution = registry.resolve(model.specs, device, options.replace(dtype=dtype))
     pack_weights(model, options.quantize, checkpoint.pieces() if checkpoint else None)
     add_quantisers(model, checkpoint.quantised if checkpoint else None, options.kv_cache_dtype)
+    if device.kernels == "cpu" and dtype == torch.float32 and not options.deterministic:
+        hold_narrow(model, checkpoint.pieces() if checkpoint else None, stored_dtype)
     context = resolution.context_length(model.context_length)
     return LoadPlan(options, model, checkpoint, device, dtype, dtype_reason, resolution, sharding, context)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from modeling.errors import ModelingError
+from modeling.kernels.reference.narrow import NarrowWeight
 from modeling.kernels.reference.packed import PackedWeight
 from modeling.layers import CausalLM, Drop, Rename, Transpose
 from modeling.layers.weights import Packed, Rules
@@ -50,8 +51,13 @@ class Target(NamedTuple):
     def view(self, model: nn.Module) -> Tensor:
         return model.get_parameter(self.parameter).data[self.where]
 
+    def held(self, model: nn.Module) -> Tensor:
+        """As `view`, but a narrow weight stays so, and gives its 16-bit values."""
+        parameter = model.get_parameter(self.parameter)
+        return parameter.stored[self.where] if isinstance(parameter, NarrowWeight) else self.view(model)
+
     def stored_shape(self, model: nn.Module) -> tuple[int, ...]:
-        return self.shard.shape if self.shard else tuple(self.view(model).shape)
+        return self.shard.shape if self.shard else tuple(self.held(model).shape)
 
     def take(self, stored: Tensor) -> Tensor:
         return self.shard.take(stored) if self.shard else stored
@@ -136,11 +142,11 @@ class Targets:
             target = self.by_name[name]
             if target.shard and target.shard.empty:
                 continue
-            expected = target.view(self.model)
+            expected = target.held(self.model)
             if tensor.shape != (shape := target.shard.shape if target.shard else expected.shape):
                 raise ModelingError(f"{where} has shape {list(tensor.shape)}, but the config asks for {list(shape)}.")
-            if not _converts(tensor.dtype, expected.dtype):
-                raise ModelingError(f"{where} is stored as {tensor.dtype}, which cannot stand for {expected.dtype}.")
+            if not _converts(tensor.dtype, dtype := self.model.get_parameter(target.parameter).dtype):
+                raise ModelingError(f"{where} is stored as {tensor.dtype}, which cannot stand for {dtype}.")
             yield name, target.take(tensor)
 
     def check(self, tensors: Iterable[Stored]) -> dict[str, Stored]:

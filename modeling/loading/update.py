@@ -9,6 +9,7 @@ from torch import Tensor
 
 from modeling.devices import Device
 from modeling.errors import ModelingError
+from modeling.kernels.reference.narrow import as_held, make_room
 from modeling.layers import CausalLM
 from modeling.layers.vision import Vision
 from modeling.loading.checkpoint import Checkpoint
@@ -121,7 +122,7 @@ class Update:
         tied = {name: torch.empty(0) for pair in self._targets.tied_to.items() for name in pair}
         for stored in self._staged or self._read():
             for name, tensor in self._targets.place(stored):
-                _check_values(stored, tensor, self._targets.by_name[name].view(model).dtype)
+                _check_values(stored, tensor, model.get_parameter(self._targets.by_name[name].parameter).dtype)
                 if name in tied:
                     tied[name] = tensor
         self._untied = [
@@ -151,7 +152,7 @@ class Update:
         for second, first in self._retied.items():
             for name, other in ((second, first), (first, second)):
                 if name not in self._filled:
-                    model.get_parameter(name).copy_(model.get_parameter(other))
+                    self._write(name, as_held(model.get_parameter(other)))
         if self._staged:
             self._staged = []
             self._device.free_memory()  # Which hands back what torch has cached.
@@ -159,4 +160,9 @@ class Update:
     def _write_values(self) -> None:
         for stored in self._staged or self._read():
             for name, tensor in self._targets.place(stored):
-                self._targets.by_name[name].view(self._model).copy_(tensor)
+                self._write(name, tensor)
+
+    def _write(self, name: str, values: Tensor) -> None:
+        target = self._targets.by_name[name]
+        make_room(self._model.get_parameter(target.parameter), values)
+        target.held(self._model).copy_(values)

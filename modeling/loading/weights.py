@@ -9,6 +9,7 @@ from torch import nn
 
 from modeling import checks
 from modeling.errors import ModelingError
+from modeling.kernels.reference.narrow import NarrowWeight, as_held
 from modeling.kernels.reference.packed import PackedWeight
 from modeling.layers import CausalLM, Norm
 from modeling.layers.weights import FixedParameter
@@ -30,6 +31,8 @@ def build_empty(model_class: Callable[[Any], CausalLM], config: Any, origin: str
 
 
 def _held_dtype(parameter: nn.Parameter, dtype: torch.dtype) -> torch.dtype:
+    if isinstance(parameter, NarrowWeight):
+        return parameter.stored.dtype
     return parameter.dtype if isinstance(parameter, FixedParameter) or not parameter.is_floating_point() else dtype
 
 
@@ -38,6 +41,12 @@ def weight_bytes(model: nn.Module, dtype: torch.dtype) -> int:
         p.packed_bytes if isinstance(p, PackedWeight) else p.numel() * _held_dtype(p, dtype).itemsize
         for p in model.parameters()
     )
+
+
+def _like(parameter: nn.Parameter, storage: torch.Tensor) -> nn.Parameter:
+    if isinstance(parameter, NarrowWeight):
+        return NarrowWeight.of(storage)
+    return type(parameter)(storage, requires_grad=False)
 
 
 def allocate(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
@@ -51,14 +60,15 @@ def allocate(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None
                 allocated[empty] = nn.Parameter(blank, requires_grad=False)
             elif empty not in allocated:
                 storage = torch.empty(empty.shape, dtype=_held_dtype(empty, dtype), device=device)
-                allocated[empty] = type(empty)(storage, requires_grad=False)
+                allocated[empty] = _like(empty, storage)
             setattr(module, name, allocated[empty])
 
 
 def untie(model: nn.Module, name: str) -> None:
     """Give the parameter `name` storage of its own, with the same values."""
     path, _, attribute = name.rpartition(".")
-    setattr(model.get_submodule(path), attribute, nn.Parameter(model.get_parameter(name).clone(), requires_grad=False))
+    tied = model.get_parameter(name)
+    setattr(model.get_submodule(path), attribute, _like(tied, as_held(tied).clone()))
 
 
 def randomise(model: nn.Module, seed: int = 0) -> None:
@@ -74,4 +84,4 @@ def randomise(model: nn.Module, seed: int = 0) -> None:
             elif isinstance(module, Norm) and name == "weight":
                 parameter.fill_(1 - module.offset)
             else:
-                parameter.normal_(0, 0.02, generator=generator)
+                as_held(parameter).normal_(0, 0.02, generator=generator)

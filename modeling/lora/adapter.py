@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from modeling.errors import ModelingError
 from modeling.kernels.reference.lora import LoRAWeights
+from modeling.kernels.reference.narrow import as_held
+from modeling.kernels.reference.packed import plain
 from modeling.layers import CausalLM
 from modeling.layers.linear import NEVER_CALLED
 from modeling.lora.experts import ExpertFactors, stack_factors
@@ -61,11 +63,11 @@ def build_adapter(model: CausalLM, tensors: AdapterTensors, merge: bool) -> Adap
             raise ModelingError(f"lora_bias on {path} is not implemented.")
         if called and (biased or not merge):
             bias = None if getattr(module, "bias", None) is None else current(f"{path}.bias")
-            changes[path] = _pack(current(name).T if transposed else current(name), bias, group)
+            changes[path] = _pack(plain(current(name)).T if transposed else current(name), bias, group)
         elif is_stacked(model, name) and not merge and all(factors.magnitude is None for factors in group):
             experts.setdefault(path, {})[attribute] = stack_factors(current(name), group)
         else:
-            replaced[name] = merged = current(name).clone()
+            replaced[name] = merged = plain(current(name)).clone()
             for factors in group:
                 part = merged.T if transposed else merged[factors.target.where]
                 part.copy_(factors.merged(part)[0])
@@ -80,11 +82,11 @@ def _replacements(model: CausalLM, tensors: AdapterTensors) -> dict[str, Tensor]
             replaced[target.parameter] = tensor
             continue
         if target.parameter not in replaced:
-            replaced[target.parameter] = model.get_parameter(target.parameter).clone()
+            replaced[target.parameter] = plain(model.get_parameter(target.parameter)).clone()
         replaced[target.parameter][target.where] = tensor
     replaced |= {name: replaced[other] for name, other in tensors.tied_to.items() if other in replaced}
     for name, rows, values in tensors.tokens:
-        replaced[name] = (replaced[name] if name in replaced else model.get_parameter(name)).clone()
+        replaced[name] = plain(replaced[name] if name in replaced else model.get_parameter(name)).clone()
         replaced[name][rows] = values.to(replaced[name].dtype)
     trained = {name for name, _, _ in tensors.tokens}
     return replaced | {
@@ -105,7 +107,7 @@ def _pack(weight: Tensor, bias: Tensor | None, group: list[Factors]) -> LoRAWeig
         rows, end = factors.target.where, start + len(factors.down)
         down[start:end], up[rows][:, start:end] = factors.down, factors.up.float() * factors.scale
         if dora_scale is not None and factors.magnitude is not None:
-            dora_scale[rows] = factors.merged(weight[rows])[1]  # type: ignore[assignment]
+            dora_scale[rows] = factors.merged(as_held(weight)[rows])[1]  # type: ignore[assignment]
         if shift is not None and factors.bias is not None:
             shift[rows] = factors.bias.float() * factors.scale
         start = end

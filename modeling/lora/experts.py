@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from modeling.kernels.reference.narrow import NarrowWeight
 from modeling.kernels.reference.packed import plain
 from modeling.kernels.reference.routing import Routes
 from modeling.lora.factors import Factors
@@ -35,6 +36,12 @@ def stack_factors(weight: Tensor, group: Sequence[Factors]) -> ExpertFactors:
     return ExpertFactors(down, up)
 
 
+def _of_experts(stacked: Tensor, ids: Tensor) -> Tensor:
+    if isinstance(stacked, NarrowWeight):
+        return stacked.stored.index_select(0, ids).float()
+    return plain(stacked).index_select(0, ids)
+
+
 class AdaptedExperts(nn.Module):
     """Calls `base` with updated weights. A step of few tokens updates only the experts that they are routed to."""
 
@@ -50,7 +57,7 @@ class AdaptedExperts(nn.Module):
         weights: dict[str, Tensor] = dict(self.base.named_parameters())
         changes, ids = self._changes, routes.ids.flatten()
         if len(ids) < self.count and not (self._invariant or self.has_scales_by_expert):
-            weights = {name: plain(stacked).index_select(0, ids) for name, stacked in weights.items()}
+            weights = {name: _of_experts(stacked, ids) for name, stacked in weights.items()}
             changes = {
                 name: ExpertFactors(*(f.index_select(0, ids) for f in factors)) for name, factors in changes.items()
             }

@@ -137,7 +137,7 @@ class _TensorMatcher:
 
     def _has_a_row_per_token(self, target: Target) -> bool:
         by_token = target.parameter.startswith("lm_head.") or is_embedding(self.model, target.parameter)
-        return by_token and len(target.view(self.model)) == self.model.vocab_size
+        return by_token and len(target.held(self.model)) == self.model.vocab_size
 
     def _shape(self, target: Target) -> tuple[int, ...]:
         shape = target.stored_shape(self.model)
@@ -181,9 +181,8 @@ class _TensorMatcher:
                     self.placed.tied_to[name] = other
         for stored, target, tensor in weights.values():
             self._check_shape(stored, tensor.shape, self._shape(target))
-            held = target.view(self.model)
-            copy = self._copy(stored, target.take(tensor), held.dtype)
-            if target.shard or not torch.equal(copy, held):  # Ranks must not decide by their shards.
+            copy = self._copy(stored, target.take(tensor), self.model.get_parameter(target.parameter).dtype)
+            if target.shard or not torch.equal(copy, target.held(self.model)):  # Ranks must not decide by their shards.
                 self.placed.replaced.append((target, copy))
             else:  # peft also stores the frozen embedding beside its factors.
                 self._finite.pop()

@@ -55,7 +55,7 @@ def cell(specs, name):
 
 
 def table():
-    backends, rows, seen = list(registry.backends.entries), defaultdict(list), set()
+    backends, rows, seen = [name for name in registry.backends.entries if name != "cpu"], defaultdict(list), set()
     for name, config in sorted(configs().items()):
         model = build_empty(*parse_config(config, name), name)
         seen.add(type(model))

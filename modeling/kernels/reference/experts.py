@@ -3,10 +3,11 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from modeling.kernels.reference.activation import Activation, activate
-from modeling.kernels.reference.gemm import gemm
+from modeling.kernels.reference.narrow import NarrowWeight
 from modeling.kernels.reference.rounding import Rounding, fake_quantise
 from modeling.kernels.reference.routing import Routes
 
@@ -24,7 +25,8 @@ class Stacked(NamedTuple):
         if rounding := self.rounding:
             pair = rounding.calibrated[expert if len(rounding.calibrated) > 1 else 0]
             rows = fake_quantise(rows, rounding._replace(calibrated=(pair,)))
-        return rows, self.weight[expert], None if self.bias is None else self.bias[expert]
+        weight = self.weight.stored[expert].float() if isinstance(self.weight, NarrowWeight) else self.weight[expert]
+        return rows, weight, None if self.bias is None else self.bias[expert]
 
 
 def mix_experts(
@@ -36,7 +38,7 @@ def mix_experts(
     """
 
     def apply(layer: Stacked, expert: int, rows: Tensor) -> Tensor:
-        return gemm(*layer.operands(rows, expert))
+        return F.linear(*layer.operands(rows, expert))
 
     ids, order = routes.ids.flatten().sort(stable=True)
     experts, counts = (values.tolist() for values in ids.unique_consecutive(return_counts=True))

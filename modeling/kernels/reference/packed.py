@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from modeling.kernels.reference.narrow import NarrowWeight, as_held
 from modeling.kernels.reference.quantisation import Parts, Scheme, dequantise, interleave, quantise
 
 ROW_ALIGNMENT = 16
@@ -181,7 +182,9 @@ class PackedWeight(Tensor):
 
 def stored_parts(tensor: Tensor) -> list[Tensor]:
     """The plain tensors that hold its values: a packed weight's parts, or else the tensor itself."""
-    return [part for part in tensor.parts if part is not None] if isinstance(tensor, PackedWeight) else [tensor]
+    return (
+        [part for part in tensor.parts if part is not None] if isinstance(tensor, PackedWeight) else [as_held(tensor)]
+    )
 
 
 def alike(weights: Sequence[Tensor]) -> bool:
@@ -207,4 +210,7 @@ def _same_order(first: Tensor | None, second: Tensor | None) -> bool:
 
 
 def plain(weight: Tensor) -> Tensor:
+    """A weight's values as a plain tensor, which is a copy if they are held in fewer bits."""
+    if isinstance(weight, NarrowWeight):
+        return weight.stored.float()
     return weight.unpacked() if isinstance(weight, PackedWeight) else weight

@@ -17,7 +17,7 @@ NF4 = (
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 )  # fmt: skip
 """The NormalFloat values of QLoRA (Dettmers et al. 2023, appendix E)."""
-_TABLES = {"e2m1": (*_E2M1, *(-value for value in _E2M1)), "nf4": NF4}
+TABLES = {"e2m1": (*_E2M1, *(-value for value in _E2M1)), "nf4": NF4}
 E4M3_MAX = 448.0
 
 
@@ -105,8 +105,8 @@ def dequantise(parts: Parts, scheme: Scheme, inputs: int) -> Tensor:
     """The float32 weight."""
     qweight = nibbles(parts.qweight) if scheme.bits == 4 else parts.qweight
     qweight = (qweight.unflatten(-1, (-1, 8, 4)).mT.flatten(-3) if scheme.interleaved else qweight)[..., :inputs]
-    if scheme.quant_type in _TABLES:
-        values = torch.tensor(_TABLES[scheme.quant_type], device=qweight.device)[qweight.int()]
+    if scheme.quant_type in TABLES:
+        values = torch.tensor(TABLES[scheme.quant_type], device=qweight.device)[qweight.int()]
     else:
         values = (qweight.view(torch.float8_e4m3fn) if scheme.quant_type == "e4m3" else qweight).float()
     values, scales = grouped(values, scheme.group), parts.scales.float()
@@ -136,7 +136,7 @@ def quantise(weight: Tensor, scheme: Scheme) -> Parts:
     """Round to the nearest code. The scales span each group's range, zero included. Nothing is interleaved."""
     values = grouped(weight.float(), scheme.group)
     top = (1 << scheme.bits) - 1
-    if scheme.quant_type in _TABLES:
+    if scheme.quant_type in TABLES:
         qweight, scales = _quantise_by_table(values, scheme)
         qweight = qweight.to(torch.uint8).flatten(-2)[..., : weight.shape[-1]]
         return Parts(pair_nibbles(qweight), scales[..., 0].to(scheme.scale_dtype))

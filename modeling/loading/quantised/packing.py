@@ -1,4 +1,4 @@
-"""Decides, on the meta device, which of a model's weights are held packed."""
+"""Decides, on the meta device, which of a model's weights are held packed or narrow."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from modeling.errors import ModelingError
+from modeling.kernels.reference.narrow import INPUT_MULTIPLE, NarrowWeight
 from modeling.kernels.reference.packed import PackedWeight, alike
 from modeling.kernels.reference.quantisation import Scheme
-from modeling.layers import CausalLM, Experts, Head, Linear
+from modeling.layers import CausalLM, Embedding, Experts, Head, Linear
 from modeling.layers.linear import NEVER_CALLED
 from modeling.loading.quantised.declared import NF4
 from modeling.loading.quantised.formats import format_of
@@ -65,6 +66,26 @@ def pack_weights(model: CausalLM, quantize: str | None, stored: Iterable[tuple[T
         for _, module, attribute in _packable(model):
             if not isinstance(module, Head):
                 _hold(module, attribute, experts if isinstance(module, Experts) else linears)
+
+
+def hold_narrow(model: CausalLM, pieces: Iterable[tuple[Target, Tensor]] | None, config_dtype: torch.dtype) -> None:
+    """For a float32 model on the CPU's kernels: a weight that is stored in 16 bits stays in them.
+
+    Without the `pieces` of a checkpoint, weights are random, and count as stored in `config_dtype`.
+    """
+    dtypes: dict[Tensor, set[torch.dtype | None]] = defaultdict(set)
+    for target, tensor in pieces or ():
+        dtypes[model.get_parameter(target.parameter)].add(None if isinstance(tensor, PackedWeight) else tensor.dtype)
+    narrowed: dict[Tensor, NarrowWeight] = {}
+    for path, module in model.named_modules():
+        read = isinstance(module, Linear | Embedding) and not path.endswith(NEVER_CALLED)
+        for attribute in ("gate_up_proj", "down_proj") if isinstance(module, Experts) else ("weight",) * read:
+            weight = getattr(module, attribute)
+            dtype, *others = dtypes[weight] or {config_dtype}
+            plain = type(weight) is nn.Parameter and weight.shape[-1] % INPUT_MULTIPLE == 0
+            if plain and not others and dtype in (torch.bfloat16, torch.float16):
+                empty = torch.empty(weight.shape, dtype=dtype, device="meta")
+                setattr(module, attribute, narrowed.setdefault(weight, NarrowWeight.of(empty)))
 
 
 def describe_packing(model: CausalLM) -> str | None:

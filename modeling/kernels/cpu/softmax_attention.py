@@ -1,0 +1,273 @@
+"""Attention that reads the KV cache's pages in place. Sizes of heads are multiples of 16, and all sums are float32."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from modeling.kernels.cpu.compiler import Address, Float, Int, kernel
+from modeling.kernels.cpu.language import (
+    LANES,
+    Pointer,
+    Value,
+    Variable,
+    barrier,
+    fma,
+    full,
+    lane_indices,
+    local_array,
+    loop,
+    maximum,
+    minimum,
+    shared_loop,
+    thread_index,
+    tracing,
+    when,
+    where,
+)
+from modeling.kernels.cpu.pages import Cache
+from modeling.kernels.cpu.vectors import exp, fill, largest, multiply_tiles, reduce_each, tanh, total, transpose
+
+SPLIT_KEYS = 256
+"""The most keys in a task of `decode`."""
+QUERY_ROWS = 2 * LANES
+"""The pairs of a token and a query head in a task of `prefill`."""
+KEY_BLOCK = 64
+_LOWEST = -3e38
+"""The maximum of no scores. Unlike -inf, it can be subtracted."""
+
+
+class Step(NamedTuple):
+    """`tokens` is int64 [tokens, 4]: the start of the request's pages, and the token's position, first key and last."""
+
+    tokens: Address
+    pages: Address
+    queries: Address
+    """float32 [tokens, heads, size], after RoPE."""
+    heads: Int
+    scale: Float
+    soft_cap: Float
+    """0 for none."""
+    alibi: Address
+    sinks: Address
+    """float32 [heads], as `alibi` is."""
+    keys: Cache
+    values: Cache
+    out: Address
+
+    def token(self, index: Value) -> list[Value]:
+        return [Pointer(self.tokens, torch.int64)[index * 4 + field] for field in range(4)]
+
+    def locate(self, start: Value, position: Value) -> tuple[Value, Value]:
+        """The page of a key, and its place there."""
+        index, size = Variable(position), self.keys.page_size
+        with when(size > 1):
+            index.set(position // size)
+        return Pointer(self.pages, torch.int32)[start + index], position - index * size
+
+    def scores(self, products: Value, slopes: Value, distances: Value) -> Value:
+        scores = Variable(products * self.scale)
+        with when(self.soft_cap != 0.0):
+            scores.set(tanh(scores / self.soft_cap) * self.soft_cap)
+        return fma(slopes, distances.to("float"), scores)
+
+
+def _optional(table: Value, index: Value, default: float) -> Value:
+    value = Variable(default)
+    with when(table != 0):
+        value.set(Pointer(table)[index])
+    return value.get()
+
+
+def decode_workspace(splits: int, heads: int, value_dim: int, threads: int) -> int:
+    return heads * (threads * SPLIT_KEYS + splits * (value_dim + LANES))
+
+
+@kernel
+def decode(
+    dtype: torch.dtype,
+    cache_dtype: torch.dtype,
+    /,
+    step: Step,
+    splits: Address,
+    split_count: Int,
+    merges: Address,
+    merge_count: Int,
+    threads: Int,
+    workspace: Address,
+) -> None:
+    """One token at a time, with keys in the lanes. Each split of a token's keys is a task, and they are then merged.
+
+    A row of `splits` is a token, its first key and a count. A row of `merges` is a token, its first split and a count.
+    """
+    keys, values, group = step.keys, step.values, step.heads // step.keys.heads
+    scores = Pointer(workspace) + thread_index() * step.heads * SPLIT_KEYS
+    key_offsets, value_offsets = (local_array(SPLIT_KEYS + LANES, torch.int64) for _ in range(2))
+
+    def partial(split: Value, head: Value) -> Pointer:
+        """The weighted sum of values, and after it the largest score and the sum of the weights."""
+        return Pointer(workspace) + (
+            threads * SPLIT_KEYS * step.heads + (split * step.heads + head) * (values.size + LANES)
+        )
+
+    def rows(cache: Cache, offsets: Pointer, block: Value, kv_head: Value) -> list[Pointer]:
+        head = Pointer(cache.address, cache_dtype) + kv_head * cache.head_stride
+        return [head + offsets[block + lane] for lane in range(LANES)]
+
+    def prefetch(cache: Cache, offsets: Pointer, block: Value, kv_head: Value) -> None:
+        for offset in loop(0, cache.size, 64 // cache_dtype.itemsize):
+            for row in rows(cache, offsets, block, kv_head):
+                row.prefetch(offset)
+
+    for split in shared_loop(split_count):
+        token, first, count = (Pointer(splits, torch.int64)[split * 3 + field] for field in range(3))
+        start, position, _, _ = step.token(token)
+        for index in loop(0, minimum(count + 2 * LANES, SPLIT_KEYS + LANES)):
+            page, place = step.locate(start, first + minimum(index, count - 1))
+            for cache, offsets in ((keys, key_offsets), (values, value_offsets)):
+                offsets[index] = page * cache.page_stride + place * cache.token_stride
+        for block in loop(0, count, LANES):
+            for kv_head in loop(0, keys.heads):
+                prefetch(keys, key_offsets, block + LANES, kv_head)
+                prefetch(values, value_offsets, block, kv_head)
+                block_keys = rows(keys, key_offsets, block, kv_head)
+                for head in loop(kv_head * group, (kv_head + 1) * group):
+                    query = Pointer(step.queries) + (token * step.heads + head) * keys.size
+                    sums = [Variable(full(0)) for _ in range(LANES)]
+                    for offset in loop(0, keys.size, LANES):
+                        vector = query.load(offset)
+                        for held, key in zip(sums, block_keys, strict=True):
+                            held.set(fma(key.load(offset), vector, held))
+                    distances = lane_indices() + (first + block - position)
+                    scored = step.scores(reduce_each(sums), _optional(step.alibi, head, 0.0), distances)
+                    scores.store(head * SPLIT_KEYS + block, where(lane_indices() < count - block, scored, -math.inf))
+        for head in loop(0, step.heads):
+            row, peaks, weights = scores + head * SPLIT_KEYS, Variable(full(_LOWEST)), Variable(full(0))
+            for block in loop(0, count, LANES):
+                peaks.set(maximum(peaks, row.load(block)))
+            peak = largest(peaks)
+            for block in loop(0, count, LANES):
+                row.store(block, weight := exp(row.load(block) - peak))
+                weights += weight
+            fill(result := partial(split, head), values.size)
+            result[values.size], result[values.size + 1] = peak, total(weights)
+        for block in loop(0, count, LANES):
+            for kv_head in loop(0, keys.heads):
+                block_values = rows(values, value_offsets, block, kv_head)
+                for offset in loop(0, values.size, LANES):
+                    vectors = [value.load(offset) for value in block_values]
+                    for head in loop(kv_head * group, (kv_head + 1) * group):
+                        row, result = scores + (head * SPLIT_KEYS + block), partial(split, head)
+                        halves = [result.load(offset), full(0)]
+                        for lane, vector in enumerate(vectors):
+                            halves[lane % 2] = fma(vector, row[lane], halves[lane % 2])
+                        result.store(offset, halves[0] + halves[1])
+    barrier()
+
+    for task in shared_loop(merge_count):
+        token, first, count = (Pointer(merges, torch.int64)[task * 3 + field] for field in range(3))
+        for head in loop(0, step.heads):
+            sink = _optional(step.sinks, head, -math.inf)
+            peak = Variable(sink)
+            for split in loop(first, first + count):
+                peak.set(maximum(peak, partial(split, head)[values.size]))
+            weights = Variable(exp(sink - peak))
+            for split in loop(first, first + count):
+                result = partial(split, head)
+                result[values.size] = factor = exp(result[values.size] - peak)
+                weights += factor * result[values.size + 1]
+            for offset in loop(0, values.size, LANES):
+                merged = Variable(full(0))
+                for split in loop(first, first + count):
+                    merged += partial(split, head).load(offset) * partial(split, head)[values.size]
+                Pointer(step.out, dtype).store((token * step.heads + head) * values.size + offset, merged / weights)
+
+
+def prefill_workspace(head_dim: int, value_dim: int, threads: int) -> int:
+    return threads * (head_dim + value_dim + 2 * LANES) * (QUERY_ROWS + KEY_BLOCK)
+
+
+@kernel
+def prefill(
+    dtype: torch.dtype, cache_dtype: torch.dtype, /, step: Step, tiles: Address, tile_count: Int, workspace: Address
+) -> None:
+    """FlashAttention with queries in the lanes, so that the softmax needs no sum across a vector.
+
+    A request has a row for each token and query head of a KV head. A row of `tiles` is the request's first token, and
+    the first and the last of up to QUERY_ROWS such rows.
+    """
+    keys, values, group = step.keys, step.values, step.heads // step.keys.heads
+    key_stride, value_stride, halves = keys.size + LANES, values.size + LANES, range(QUERY_ROWS // LANES)
+    queries = Pointer(workspace) + thread_index() * (key_stride + value_stride) * (QUERY_ROWS + KEY_BLOCK)
+    sums = queries + keys.size * QUERY_ROWS
+    block_keys = sums + values.size * QUERY_ROWS
+    block_values = block_keys + key_stride * KEY_BLOCK
+    scores, square = local_array(KEY_BLOCK * QUERY_ROWS), local_array(LANES * LANES)
+    positions, firsts, lasts = (local_array(QUERY_ROWS, torch.int32) for _ in range(3))
+    slopes, peaks, weights = (local_array(QUERY_ROWS) for _ in range(3))
+    places = local_array(QUERY_ROWS, torch.int64)
+
+    def multiply(left: Pointer, strides: tuple, right: list[Pointer], depth: Value, out: list[Pointer]) -> None:
+        for together in [halves] if tracing.get().target.avx512 else [[half] for half in halves]:
+            multiply_tiles(left, strides, [right[half] for half in together], depth, [out[half] for half in together])
+
+    for task in shared_loop(tile_count * keys.heads):
+        tile, kv_head = tile_count - 1 - task // keys.heads, task % keys.heads  # The longest first.
+        first_token, first_row, last_row = (Pointer(tiles, torch.int64)[tile * 3 + field] for field in range(3))
+        for lane in loop(0, QUERY_ROWS):
+            row = minimum(first_row + lane, last_row)
+            token, head = first_token + row // group, kv_head * group + row % group
+            _, positions[lane], firsts[lane], lasts[lane] = step.token(token)
+            places[lane], slopes[lane] = token * step.heads + head, _optional(step.alibi, head, 0.0)
+            peaks[lane], weights[lane] = _optional(step.sinks, head, _LOWEST), where(step.sinks != 0, 1.0, 0.0)
+        for half in loop(0, len(halves)):
+            for offset in loop(0, keys.size, LANES):
+                for lane in loop(0, LANES):
+                    query = Pointer(step.queries) + places[half * LANES + lane] * keys.size
+                    square.store(lane * LANES, query.load(offset))
+                transpose(square, LANES, queries + (half * keys.size + offset) * LANES)
+        fill(sums, values.size * QUERY_ROWS)
+        start, end = step.token(first_token)[0], lasts[QUERY_ROWS - 1] + 1
+
+        for block in loop(firsts[0], end, KEY_BLOCK):
+            count = minimum(KEY_BLOCK, end - block)
+            for index in loop(0, (count + LANES - 1) & -LANES):
+                located = step.locate(start, block + minimum(index, count - 1))
+                for cache, copy, stride in ((keys, block_keys, key_stride), (values, block_values, value_stride)):
+                    entry = cache.entry(cache_dtype, *located) + kv_head * cache.head_stride
+                    for offset in loop(0, cache.size, LANES):
+                        copy.store(index * stride + offset, entry.load(offset))
+            fill(scores, KEY_BLOCK * QUERY_ROWS)
+            for index in loop(0, count, LANES):
+                right = [queries + half * keys.size * LANES for half in halves]
+                out = [scores + (half * KEY_BLOCK + index) * LANES for half in halves]
+                multiply(block_keys + index * key_stride, (key_stride, 1), right, keys.size, out)
+            for half in loop(0, len(halves)):
+                lanes, column = half * LANES, scores + half * KEY_BLOCK * LANES
+                position, first, last, slope = (array.load(lanes) for array in (positions, firsts, lasts, slopes))
+                peak = Variable(old_peak := peaks.load(lanes))
+                for index in loop(0, count):
+                    key = (block + index).to("i32")
+                    scored = step.scores(column.load(index * LANES), slope, key - position)
+                    column.store(index * LANES, scored := where((first <= key) & (last >= key), scored, -math.inf))
+                    peak.set(maximum(peak, scored))
+                kept = exp(old_peak - peak)
+                weight_sum = Variable(weights.load(lanes) * kept)
+                for offset in loop(0, count * LANES, LANES):
+                    column.store(offset, weight := exp(column.load(offset) - peak))
+                    weight_sum += weight
+                peaks.store(lanes, peak)
+                weights.store(lanes, weight_sum)
+                for offset in loop(lanes * values.size, (lanes + LANES) * values.size, LANES):
+                    sums.store(offset, sums.load(offset) * kept)
+            for offset in loop(0, values.size, LANES):
+                right = [scores + half * KEY_BLOCK * LANES for half in halves]
+                out = [sums + (half * values.size + offset) * LANES for half in halves]
+                multiply(block_values + offset, (1, value_stride), right, count, out)
+
+        for lanes in loop(0, last_row - first_row + 1, LANES):
+            for offset in loop(0, values.size, LANES):
+                transpose(sums + (lanes * values.size + offset * LANES), LANES, square)
+                for lane in loop(0, minimum(LANES, last_row - first_row + 1 - lanes)):
+                    result = square.load(lane * LANES) * (1.0 / weights[lanes + lane])
+                    Pointer(step.out, dtype).store(places[lanes + lane] * values.size + offset, result)
