@@ -31,6 +31,10 @@ GPT_OSS_20B = _shape(
     "gpt_oss", 201088, 2880, 2880, 24, 64, head_dim=64, sliding_window=128,
     num_local_experts=32, num_experts_per_tok=4, quantization_config={"quant_method": "mxfp4"},
 )  # fmt: skip
+QWEN35_08B = _shape(
+    "qwen3_5_text", 248320, 1024, 3584, 24, 8, num_key_value_heads=2, head_dim=256, linear_num_value_heads=16,
+    tie_word_embeddings=True,
+)  # fmt: skip
 QWEN35_9B = {"model_type": "qwen3_5_text", "dtype": "bfloat16", "max_position_embeddings": 262144}
 
 MODELS: dict[str, tuple[Mapping[str, Any], dict[str, Any]]] = {

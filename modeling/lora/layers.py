@@ -15,6 +15,7 @@ from modeling.kernels.reference.linear import linear
 from modeling.kernels.reference.lora import (
     LoRAWeights,
     TokenAdapters,
+    adapted_linear,
     add_lora,
     keep_own_ranks,
     lora_linear,
@@ -23,6 +24,7 @@ from modeling.kernels.reference.lora import (
 )
 from modeling.layers import Embedding, Linear, Norm, donate
 from modeling.layers.dispatch import KernelOp
+from modeling.layers.user_hooks import is_hooked
 
 
 class Mixture:
@@ -73,6 +75,23 @@ class AdaptedLinear(Adapted):
                 self.base(x, norm), x, self.change, norm.operands() if norm else None, activation, residual
             )
         return self.lora_linear(self.base, norm(x) if norm else x, self.change, self._adapters, activation, residual)
+
+
+class FusedLinear(AdaptedLinear):
+    """The layer and its change in one kernel, which reads the layer's weight in place of calling it."""
+
+    adapted_linear = KernelOp(adapted_linear)
+
+    def forward(
+        self, x: Tensor, norm: Norm | None = None, activation: Activation | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        base: Any = self._modules["base"]
+        if is_hooked(base):
+            return super().forward(x, norm, activation, residual)
+        held, operands = base._parameters, norm.operands() if norm else None
+        return self.adapted_linear(
+            x, held["weight"], held.get("bias"), operands, activation, residual, self.change, self._adapters
+        )
 
 
 class AdaptedEmbedding(Adapted):
@@ -131,9 +150,14 @@ def takes_unmerged(module: nn.Module) -> bool:
     return is_plain or isinstance(module, Linear | Embedding)
 
 
-def adapt(base: nn.Module, changes: Sequence[LoRAWeights | None], mixture: Mixture | None, invariant: bool) -> Adapted:
+def adapt(
+    base: nn.Module, changes: Sequence[LoRAWeights | None], mixture: Mixture | None, invariant: bool, kernels: str
+) -> Adapted:
     if isinstance(base, nn.Linear | nn.Embedding):
         return AdaptedTorchLayer(base, changes)
+    unchanged = getattr(base.forward, "__func__", None) is Linear.forward and not base.roundings
+    if kernels == "cpu" and unchanged and not invariant:
+        return FusedLinear(base, changes, mixture)
     kind = Invariant if invariant else AdaptedEmbedding if isinstance(base, Embedding) else AdaptedLinear
     return kind(base, changes, mixture)
 

@@ -105,7 +105,7 @@ class Adapters:
             swaps.append(_swap(model, path, AdaptedExperts(model.get_submodule(path), factors, model.invariant)))
         for path in {path for adapter in adapters for path in adapter.changes}:
             changes = [adapter.changes.get(path) for adapter in adapters]
-            wrap = partial(adapt, changes=changes, mixture=mixture, invariant=model.invariant)
+            wrap = partial(adapt, changes=changes, mixture=mixture, invariant=model.invariant, kernels=self._kernels)
             wrapper = wrap_before_all_reduce(model.get_submodule(path), wrap)
             bind_kernels(wrapper, self._kernels, model.invariant)
             swaps.append(_swap(model, path, wrapper))

@@ -71,7 +71,7 @@ def test_the_plan_is_what_loading_does(plan, monkeypatch):
 
 def test_text(capsys):
     assert main(["plan", str(GOLDEN / "grok1"), "--device", "cpu"]) == 0
-    assert re.search(r"^parameters: [\d,]+$.*backend torch, pool paged", capsys.readouterr().out, re.M | re.S)
+    assert re.search(r"^parameters: [\d,]+$.*backend (cpu|torch), pool paged", capsys.readouterr().out, re.M | re.S)
 
 
 @pytest.mark.parametrize("memory", ["80", "0GB", "eighty", "80XB", "1,5GB"])

@@ -14,6 +14,7 @@ from modeling.kernels.availability import cpu_kernels_problem
 from modeling.kernels.reference import experts, gate, logits, norm
 from modeling.kernels.reference.activation import FUNCTIONS, Activation, activate
 from modeling.kernels.reference.experts import Stacked
+from modeling.kernels.reference.lora import LoRAWeights, TokenAdapters
 from modeling.kernels.reference.norm import Normalisation
 from modeling.kernels.reference.packed import PackedWeight, plain
 from modeling.kernels.reference.quantisation import Scheme
@@ -28,6 +29,7 @@ from modeling.kernels.cpu import experts as cpu_experts
 from modeling.kernels.cpu import gate as cpu_gate
 from modeling.kernels.cpu import linear as cpu_linear
 from modeling.kernels.cpu import logits as cpu_logits
+from modeling.kernels.cpu import lora as cpu_lora
 from modeling.kernels.cpu import norm as cpu_norm
 
 INT4 = Scheme("uint4", 128, torch.bfloat16, zeros=True)
@@ -62,7 +64,7 @@ def seeded_on_three_threads():
 def no_definitions(monkeypatch):
     """A kernel that handed its operands back would pass any comparison with the definition."""
     monkeypatch.setattr(cpu_linear, "has_amx", lambda: False)
-    for module in (cpu_linear, cpu_norm, cpu_gate, cpu_logits, cpu_experts):
+    for module in (cpu_linear, cpu_norm, cpu_gate, cpu_logits, cpu_experts, cpu_lora):
         monkeypatch.setattr(module, "reference", None)
 
 
@@ -154,6 +156,29 @@ def test_experts(name, ordered, tokens, no_definitions):
     x, routes = torch.randn(tokens, 160), Routes(torch.rand(tokens, 5).argsort()[:, :2], torch.rand(tokens, 2))
     operands = x, routes, gate_up, down, SWIGLU, x
     assert_near(cpu_experts.mix_experts(*operands), experts.mix_experts(*operands))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("bfloat16", torch.float32), ("int4", torch.float32), ("nvfp4", torch.bfloat16), ("bfloat16", torch.bfloat16)],
+    ids=str,
+)
+@pytest.mark.parametrize("tokens", [1, 7, 37])
+def test_adapters_in_the_kernel_of_their_layer(name, dtype, tokens, no_definitions):
+    """One adapter for all tokens, and then each token's own among ranks that fill more than a panel."""
+    weight, x, gain = held((74, 608), FORMATS[name]), torch.randn(tokens, 608).to(dtype), torch.randn(608).to(dtype)
+    for starts in ([0, 0, 8], [0, 0, 24, 24, 280]):
+        change = LoRAWeights(held((starts[-1], 608), dtype), held((74, starts[-1]), dtype))
+        indices = (torch.arange(tokens, dtype=torch.int32) + 3) % 4 if starts[3:] else torch.ones(tokens).int()
+        adapters = TokenAdapters(indices, torch.tensor(starts).int(), 256) if starts[3:] else None
+        norm, exact = Normalisation(gain, 1e-5), []
+        for row, index in zip(x.split(1), indices, strict=True):
+            own = slice(starts[index], starts[index + 1])
+            merged = plain(weight).double() + change.up[:, own].double() @ change.down[own].double()
+            exact.append(exact_linear(row, merged, None, norm, SWIGLU))
+        assert_near(
+            cpu_lora.adapted_linear(x, weight, None, norm, SWIGLU, None, change, adapters), torch.cat(exact), dtype
+        )
 
 
 def test_gates(no_definitions):

@@ -1,10 +1,11 @@
 """The product for many tokens, which is bound by arithmetic.
 
 The tokens are transposed into the lanes of vectors, so weights can stay in rows as they are held. A panel of 16 rows is
-widened into the L1 cache, and each of its values is then broadcast against all tokens. A word is a float32, or where
-the processor multiplies those, a pair of bfloat16.
+widened into the L1 cache, unless it holds words already, and each word is then broadcast against all tokens.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,20 +14,24 @@ from modeling.kernels.cpu.compiler import Address, Int, kernel
 from modeling.kernels.cpu.epilogue import Epilogue, finish
 from modeling.kernels.cpu.language import (
     LANES,
+    Operand,
     Pointer,
     Value,
     barrier,
+    constant,
     local_array,
     loop,
     minimum,
     shared_loop,
     thread_index,
-    tracing,
     when,
+    where,
 )
+from modeling.kernels.cpu.low_rank import LowRank
 from modeling.kernels.cpu.norm import NormArguments, normalised
 from modeling.kernels.cpu.vectors import TILE, ceil_div, fill, multiply_tiles, transpose
 from modeling.kernels.cpu.weights import Format, Weight, WeightArguments
+from modeling.kernels.reference.narrow import INPUT_MULTIPLE
 
 DEPTH = 256
 """The words in a row of a panel."""
@@ -37,39 +42,129 @@ _PANEL_STRIDE = DEPTH + LANES
 _SUMS = 2 * MAX_TASK_WIDTH * BLOCK_TILES * LANES
 
 
-def workspace_size(tokens: int, inputs: int, threads: int) -> int:
-    """Each thread's sums and 16 staged rows, and then all tokens' words."""
-    return threads * (_SUMS + LANES * (inputs + LANES)) + (tokens + LANES) * (inputs + DEPTH)
+def workspace_size(tokens: int, inputs: int, rank: int, threads: int) -> int:
+    """Each thread's sums and 16 staged rows, all tokens' words, and their products with an adapter's `down`."""
+    return threads * (_SUMS + LANES * (inputs + LANES)) + (tokens + LANES) * (inputs + DEPTH + rank + LANES)
+
+
+class _Tokens:
+    """The tokens as tiles, each of 16 tokens and DEPTH words."""
+
+    def __init__(self, memory: Pointer, tokens: Value, words: Value) -> None:
+        self._memory, self.words, self.tiles = memory, words, ceil_div(tokens, LANES)
+        self.end = memory + self.tiles * LANES * ceil_div(words, DEPTH) * DEPTH
+
+    def at(self, tile: Value, word: Value) -> Pointer:
+        return self._memory + ((word // DEPTH * self.tiles + tile) * DEPTH + word % DEPTH) * LANES
 
 
 def _widen_panel(weight: Weight, first_row: Value, first: Value, stop: Value, panel: Pointer) -> None:
     """Write the columns from `first` to `stop` of 16 rows."""
-    per_word = 4 // panel.dtype.itemsize
-    run = weight.run_length(DEPTH * per_word)
-    step = min(run, 2 * LANES)
+    run = weight.run_length(DEPTH * weight.per_word)
+    step = min(run, INPUT_MULTIPLE)
     for row in loop(0, LANES):
-        target = panel + (row * (_PANEL_STRIDE * per_word) - first)
-        if weight.held_as == panel.dtype:
-            source = weight.bytes_of(first_row + row).view(panel.dtype)
-            for column in loop(first, stop, LANES * per_word):
-                (target + column).view(torch.float32).store(0, (source + column).view(torch.float32).load())
-            continue
+        target = (panel + row * _PANEL_STRIDE).view(weight.word_dtype) + -first
         for start in loop(first, stop, run):
             read = weight.reader(first_row + row, start)
             for column in loop(start, minimum(start + run, stop), step):
-                for offset in range(0, step, LANES):
-                    target.store(column + offset, read(column + offset))
+                for offset in range(0, step, weight.per_vector):
+                    (target + (column + offset)).view(torch.float32).store(0, read(column + offset))
+
+
+def _multiply(
+    left: Callable[[Value], Pointer],
+    right: Pointer,
+    tile_size: Operand,
+    depth: Value,
+    count: Value,
+    out: Pointer,
+    **first_pass: Any,
+) -> None:
+    """`multiply_tiles` for `count` tiles, of which the first pass takes these options."""
+
+    def multiply(tile: Value, width: int, **options: Any) -> None:
+        tiles = [tile + index for index in range(width)]
+        multiply_tiles(
+            left, [right + tile * tile_size for tile in tiles], depth, [out + tile * TILE for tile in tiles], **options
+        )
+
+    for width in (1, 2):
+        with when(count % 2 == width % 2):
+            multiply(constant(0, "i64"), width, **first_pass)
+    for tile in loop(2 - count % 2, count, 2):
+        multiply(tile, 2)
+
+
+def _multiply_panel(
+    weight: Weight,
+    row: Value,
+    word: Value,
+    tokens: _Tokens,
+    first_tile: Value,
+    count: Value,
+    panel: Pointer,
+    out: Pointer,
+) -> None:
+    """Add the products of 16 rows and `count` tiles, over the words of one panel, and prefetch the next rows."""
+    depth, word_bits = minimum(DEPTH, tokens.words - word), weight.per_word * weight.bits
+    if not weight.holds_words:
+        _widen_panel(weight, row, word * weight.per_word, (word + depth) * weight.per_word, panel)
+    following = weight.bytes_of(row + LANES) + (word * word_bits >> 3)
+
+    def left(index: Value) -> Pointer:
+        words = (
+            weight.bytes_of(row + index).view(torch.float32) + word
+            if weight.holds_words
+            else panel + index * _PANEL_STRIDE
+        )
+        return words.view(weight.word_dtype)
+
+    def prefetch(first_row: Value, step: Value) -> None:
+        following.prefetch((first_row + (step >> 1 & 7)) * weight.row_bytes + (step >> 4) * (2 * word_bits))
+
+    _multiply(left, tokens.at(first_tile, word), DEPTH * LANES, depth, count, out, each_step=prefetch)
+
+
+def _shrink(lora: LowRank, down: Weight, count: Value, tokens: _Tokens, panel: Pointer, shrunk: Pointer) -> None:
+    """Write `down` times all tokens to `shrunk` [tiles, ranks, 16], with zeros in other ranks than a token's own."""
+    panels, bounds = ceil_div(lora.rank, LANES), local_array(2 * LANES, torch.int32)
+    for task in shared_loop(tokens.tiles * panels):
+        tile, first, out = task // panels, task % panels * LANES, shrunk + task * TILE
+        fill(out, TILE)
+        for word in loop(0, tokens.words, DEPTH):
+            _multiply_panel(down, first, word, tokens, tile, constant(1, "i64"), panel, out)
+        for lane in loop(0, LANES):
+            bounds[lane], bounds[lane + LANES] = lora.ranks_of(minimum(tile * LANES + lane, count - 1))
+        for index in loop(0, LANES):
+            own = (bounds.load() <= first + index) & (bounds.load(LANES) > first + index)
+            out.store(index * LANES, where(own, out.load(index * LANES), 0.0))
+
+
+def _add_up(
+    rank: Value, up_row: Callable[[Value], Pointer], shrunk: Pointer, count: Value, panel: Pointer, out: Pointer
+) -> None:
+    """Add the products of 16 rows of `up` and `count` tiles of `shrunk`."""
+    tile_size = ceil_div(rank, LANES) * TILE
+    for first in loop(0, rank, DEPTH):
+        depth = minimum(DEPTH, rank - first)
+        for row in loop(0, LANES):
+            for offset in loop(0, depth, LANES):
+                up_row(row).prefetch(LANES * rank + first + offset)
+                panel.store(row * _PANEL_STRIDE + offset, up_row(row).load(first + offset, depth - offset))
+        _multiply(lambda row: panel + row * _PANEL_STRIDE, shrunk + first * LANES, tile_size, depth, count, out)
 
 
 @kernel
 def gemm(
     held_as: Format,
     dtype: torch.dtype,
+    adapted: bool,
     /,
     x: Address,
-    tokens: Int,
+    token_count: Int,
     norm: NormArguments,
     matrix: WeightArguments,
+    lora: LowRank,
     epilogue: Epilogue,
     task_width: Int,
     block_width: Int,
@@ -77,73 +172,58 @@ def gemm(
     workspace: Address,
 ) -> None:
     """A task is `task_width` outputs. Its blocks of `block_width` go through all inputs before the next one starts."""
-    weight, target = Weight(held_as, matrix), tracing.get().target
-    multiplied_as = dtype if dtype == torch.bfloat16 and target.bfloat16 else torch.float32
-    per_word = 4 // multiplied_as.itemsize
-    words, tiles = weight.inputs // per_word, ceil_div(tokens, LANES)
+    weight, segments = Weight(held_as, matrix, dtype), epilogue.activation.segments
     per_thread = _SUMS + LANES * (weight.inputs + LANES)
-    sums, transposed = Pointer(workspace) + thread_index() * per_thread, Pointer(workspace) + threads * per_thread
+    sums = Pointer(workspace) + thread_index() * per_thread
+    tokens = _Tokens(Pointer(workspace) + threads * per_thread, token_count, weight.inputs // weight.per_word)
+    panel, by_token, shrunk = local_array(LANES * _PANEL_STRIDE), local_array(2 * TILE), tokens.end
 
-    def words_of(tile: Value, word: Value) -> Pointer:
-        return transposed + ((word // DEPTH * tiles + tile) * DEPTH + word % DEPTH) * LANES
-
-    for tile in shared_loop(tiles):
-        staged, stride = sums + _SUMS, words + LANES
+    for tile in shared_loop(tokens.tiles):
+        staged, stride = sums + _SUMS, tokens.words + LANES
         for lane in loop(0, LANES):
-            row = Pointer(x, dtype) + minimum(tile * LANES + lane, tokens - 1) * weight.inputs
+            row = Pointer(x, dtype) + minimum(tile * LANES + lane, token_count - 1) * weight.inputs
             for offset, vector in normalised(row, weight.inputs, norm, dtype):
-                (staged + lane * stride).view(multiplied_as).store(offset, weight.in_lane_order(vector))
-        for word in loop(0, words, LANES):
-            transpose(staged + word, stride, words_of(tile, word))
+                (staged + lane * stride).view(weight.word_dtype).store(offset, weight.in_lane_order(vector))
+        for word in loop(0, tokens.words, LANES):
+            transpose(staged + word, stride, tokens.at(tile, word))
     barrier()
+    if adapted:
+        down = Weight(dtype, lora.down_matrix(matrix, dtype), dtype, beside=weight)
+        _shrink(lora, down, token_count, tokens, panel, shrunk)
+        barrier()
 
-    panel, by_token = local_array(LANES * _PANEL_STRIDE).view(multiplied_as), local_array(2 * TILE)
+    def compute_block(start: Value, panels: Value, first_tile: Value, count: Value) -> None:
+        """`sums` becomes [segments, panels, count] tiles."""
+        fill(sums, segments * panels * count * TILE)
+        for segment in loop(0, segments):
+            first_row, out = segment * epilogue.width + start, sums + segment * panels * count * TILE
+            for word in loop(0, tokens.words, DEPTH):
+                for index in loop(0, panels):
+                    row = first_row + index * LANES
+                    _multiply_panel(weight, row, word, tokens, first_tile, count, panel, out + index * count * TILE)
+            for index in loop(0, panels) if adapted else ():
+                up_row = partial(lora.up_row, matrix, dtype, first_row + index * LANES)
+                own = shrunk + first_tile * ceil_div(lora.rank, LANES) * TILE
+                _add_up(lora.rank, up_row, own, count, panel, out + index * count * TILE)
 
-    def multiply_panel(row: Value, word: Value, first_tile: Value, count: Value, out: Pointer) -> None:
-        depth = minimum(DEPTH, words - word)
-        _widen_panel(weight, row, word * per_word, (word + depth) * per_word, panel)
-        following = weight.bytes_of(row + LANES) + (word * (per_word * weight.bits) >> 3)
+    def finish_block(start: Value, panels: Value, first_tile: Value, count: Value) -> None:
+        for tile in loop(0, count):
+            for index in loop(0, panels):
+                for segment in loop(0, segments):
+                    transpose(
+                        sums + ((segment * panels + index) * count + tile) * TILE, LANES, by_token + segment * TILE
+                    )
+                first_token = (first_tile + tile) * LANES
+                for lane in loop(0, minimum(LANES, token_count - first_token)):
+                    gate = by_token + lane * LANES
+                    finish(epilogue, dtype, first_token + lane, start + index * LANES, (gate, gate + TILE))
 
-        def prefetch(step: Value) -> None:
-            following.prefetch((step & 15) * weight.row_bytes + (step >> 4) * (2 * per_word * weight.bits))
-
-        def multiply(tile: Value, width: int, **options: Any) -> None:
-            right = [words_of(first_tile + tile + index, word) for index in range(width)]
-            outs = [out + (tile + index) * TILE for index in range(width)]
-            multiply_tiles(panel, (_PANEL_STRIDE, 1), right, depth, outs, **options)
-
-        if not target.avx512:
-            multiply(count * 0, 1, each_step=prefetch)
-            for tile in loop(1, count):
-                multiply(tile, 1)
-            return
-        with when(count % 2 == 1):
-            multiply(count * 0, 1, each_step=prefetch)
-        with when(count % 2 == 0):
-            multiply(count * 0, 2, each_step=prefetch)
-        for tile in loop(2 - count % 2, count, 2):
-            multiply(tile, 2)
-
-    blocks = ceil_div(tiles, BLOCK_TILES)
-    block_tiles, tasks = ceil_div(tiles, blocks), ceil_div(epilogue.width, task_width)
+    blocks = ceil_div(tokens.tiles, BLOCK_TILES)
+    block_tiles, tasks = ceil_div(tokens.tiles, blocks), ceil_div(epilogue.width, task_width)
     for task in shared_loop(tasks * blocks):
         first_tile, task_start = task // tasks * block_tiles, task % tasks * task_width
-        count = minimum(block_tiles, tiles - first_tile)
         for start in loop(task_start, minimum(task_start + task_width, epilogue.width), block_width):
             panels = ceil_div(minimum(block_width, epilogue.width - start), LANES)
-            segment_size = panels * count * TILE
-            fill(sums, epilogue.activation.segments * segment_size)
-            for segment in loop(0, epilogue.activation.segments):
-                for word in loop(0, words, DEPTH):
-                    for index in loop(0, panels):
-                        out = sums + (segment * segment_size + index * count * TILE)
-                        multiply_panel(segment * epilogue.width + start + index * LANES, word, first_tile, count, out)
-            for tile in loop(0, count):
-                for index in loop(0, panels):
-                    for segment in loop(0, epilogue.activation.segments):
-                        place = segment * segment_size + (index * count + tile) * TILE
-                        transpose(sums + place, LANES, by_token + segment * TILE)
-                    first_token = (first_tile + tile) * LANES
-                    for lane in loop(0, minimum(LANES, tokens - first_token)):
-                        gate = by_token + lane * LANES
-                        finish(epilogue, dtype, first_token + lane, start + index * LANES, (gate, gate + TILE))
+            block = start, panels, first_tile, minimum(block_tiles, tokens.tiles - first_tile)
+            compute_block(*block)
+            finish_block(*block)

@@ -11,6 +11,8 @@ from modeling.kernels.cpu.language import (
     Pointer,
     Value,
     Variable,
+    barrier,
+    constant,
     fma,
     full,
     local_array,
@@ -20,22 +22,28 @@ from modeling.kernels.cpu.language import (
     thread_index,
     tracing,
 )
+from modeling.kernels.cpu.low_rank import LowRank
 from modeling.kernels.cpu.norm import NormArguments, normalised
-from modeling.kernels.cpu.vectors import reduce_each
+from modeling.kernels.cpu.vectors import ceil_div, multiply_add, reduce_each
 from modeling.kernels.cpu.weights import Format, Weight, WeightArguments
 from modeling.kernels.reference.narrow import INPUT_MULTIPLE
 
 CACHE_LINE = 64
 MAX_TASK_WIDTH = 1024
 PREFETCH_BYTES = 2048
+RANKS_PER_TASK = 8
 STREAMS = 4
 """A task's rows are read as so many runs at once, each in the order of memory."""
 
 
+def workspace_size(tokens: int, inputs: int, rank: int, threads: int) -> int:
+    """Each thread's copy of the tokens, and then their products with an adapter's `down`."""
+    return tokens * (threads * inputs + rank + LANES)
+
+
 def _dot_rows(weight: Weight, indices: list[Value], inputs: list[Pointer]) -> list[Value]:
     """For each token, a vector of its products with the rows at `indices`."""
-    rows = len(indices)
-    sums = {place: Variable(full(0)) for place in product(range(len(inputs)), range(rows))}
+    sums = {place: Variable(full(0)) for place in product(range(len(inputs)), range(len(indices)))}
     run = weight.run_length(1 << 30)
     step = min(run, INPUT_MULTIPLE)
     ahead = [weight.bytes_of(index) + PREFETCH_BYTES for index in indices]
@@ -44,49 +52,79 @@ def _dot_rows(weight: Weight, indices: list[Value], inputs: list[Pointer]) -> li
         for column in loop(start, minimum(start + run, weight.inputs), step):
             for stream, line in product(ahead, range(0, step * weight.bits // 8, CACHE_LINE)):
                 stream.prefetch((column * weight.bits >> 3) + line, level=1)
-            for offset in range(0, step, LANES):
-                weights = [read(column + offset) for read in readers]
-                vectors = [token.load(column + offset) for token in inputs]
+            for offset in range(0, step, weight.per_vector):
+                words = [read(column + offset) for read in readers]
+                vectors = [(token + (column + offset)).view(torch.float32).load() for token in inputs]
                 for (token, row), held in sums.items():
-                    held.set(fma(weights[row], vectors[token], held))
-    return [reduce_each([sums[token, row] for row in range(rows)]) for token in range(len(inputs))]
+                    held.set(multiply_add(words[row], vectors[token], held, weight.word_dtype))
+    return [reduce_each([sums[token, row] for row in range(len(indices))]) for token in range(len(inputs))]
+
+
+def _multiply_rows(weight: Weight, first: Value, count: Value, inputs: list[Pointer], out: list[Pointer]) -> None:
+    """Write each token's products with `count` rows. Up to STREAMS - 1 further values may follow them."""
+    streams = min(STREAMS, (16 if tracing.get().target.avx512 else 4) // len(inputs))
+    for row in loop(0, apart := ceil_div(count, streams)):
+        places = [row + apart * stream for stream in range(streams)]
+        for products, dots in zip(out, _dot_rows(weight, [first + place for place in places], inputs), strict=True):
+            for stream, place in enumerate(places):
+                products[place] = dots.lane(stream)
+
+
+def _add_up(rows: list[Pointer], stride: Value, shrunk: Pointer, first: Value, end: Value, sums: Pointer) -> None:
+    """Add to 16 sums the products of as many rows of `up` with `shrunk`, over the ranks from `first` to `end`."""
+    products = [Variable(full(0)) for _ in rows]
+    for rank in loop(first, end, LANES):
+        vector = shrunk.load(rank, end - rank)
+        for held, row in zip(products, rows, strict=True):
+            row.prefetch(rank + 2 * LANES * stride, level=1)
+            held.set(fma(row.load(rank, end - rank), vector, held))
+    sums.store(0, sums.load() + reduce_each(products))
 
 
 @kernel
 def gemv(
     held_as: Format,
     dtype: torch.dtype,
+    adapted: bool,
     most_tokens: int,
     /,
     x: Address,
     tokens: Int,
     norm: NormArguments,
     matrix: WeightArguments,
+    lora: LowRank,
     epilogue: Epilogue,
     task_width: Int,
+    threads: Int,
     workspace: Address,
 ) -> None:
-    """`workspace` has room for `most_tokens` rows of x for each thread. A task is `task_width` outputs."""
-    weight = Weight(held_as, matrix)
-    staged = Pointer(workspace) + thread_index() * most_tokens * weight.inputs
+    """A task is `task_width` outputs. Each thread normalises the tokens for itself, so none waits for another."""
+    weight, segments = Weight(held_as, matrix, dtype), epilogue.activation.segments
+    staged = (Pointer(workspace) + thread_index() * most_tokens * weight.inputs).view(weight.word_dtype)
     for token in loop(0, tokens):
         for offset, vector in normalised(Pointer(x, dtype) + token * weight.inputs, weight.inputs, norm, dtype):
             staged.store(token * weight.inputs + offset, weight.in_lane_order(vector))
     inputs = [staged + minimum(index, tokens - 1) * weight.inputs for index in range(most_tokens)]
-    rows = min(STREAMS, (16 if tracing.get().target.avx512 else 4) // most_tokens)
-    sums = local_array(2 * most_tokens * MAX_TASK_WIDTH)
+    shrunk = Pointer(workspace) + threads * most_tokens * weight.inputs
+    if adapted:
+        down = Weight(dtype, lora.down_matrix(matrix, dtype), dtype, beside=weight)
+        for task in shared_loop(ceil_div(lora.rank, RANKS_PER_TASK)):
+            out = [shrunk + (index * (lora.rank + LANES) + task * RANKS_PER_TASK) for index in range(most_tokens)]
+            _multiply_rows(down, task * RANKS_PER_TASK, constant(RANKS_PER_TASK, "i64"), inputs, out)
+        barrier()
 
-    for task in shared_loop((epilogue.width + task_width - 1) // task_width):
+    sums = local_array(2 * most_tokens * MAX_TASK_WIDTH)
+    for task in shared_loop(ceil_div(epilogue.width, task_width)):
         start = task * task_width
         width = minimum(task_width, epilogue.width - start)
-        for segment in loop(0, epilogue.activation.segments):
-            for row in loop(0, apart := (width + rows - 1) // rows):
-                places = [row + apart * stream for stream in range(rows)]
-                indices = [segment * epilogue.width + start + place for place in places]
-                for index, dots in enumerate(_dot_rows(weight, indices, inputs)):
-                    for stream, place in enumerate(places):
-                        sums[(segment + 2 * index) * MAX_TASK_WIDTH + place] = dots.lane(stream)
+        for segment in loop(0, segments):
+            out = [sums + (segment + 2 * index) * MAX_TASK_WIDTH for index in range(most_tokens)]
+            _multiply_rows(weight, segment * epilogue.width + start, width, inputs, out)
         for token in loop(0, tokens):
             for row in loop(0, width, LANES):
                 gate = sums + (token * 2 * MAX_TASK_WIDTH + row)
+                for segment in loop(0, segments) if adapted else ():
+                    rows = [lora.up_row(matrix, dtype, segment * epilogue.width + start + row, i) for i in range(LANES)]
+                    own = shrunk + token * (lora.rank + LANES)
+                    _add_up(rows, lora.rank, own, *lora.ranks_of(token), gate + segment * MAX_TASK_WIDTH)
                 finish(epilogue, dtype, token, start + row, (gate, gate + MAX_TASK_WIDTH))

@@ -10,9 +10,10 @@ from modeling.kernels.cpu import gemm, gemv
 from modeling.kernels.cpu.compiler import Launch, has_amx, host_target, threads_for, workspace
 from modeling.kernels.cpu.epilogue import activation_arguments
 from modeling.kernels.cpu.language import LANES
+from modeling.kernels.cpu.low_rank import NO_LOW_RANK
 from modeling.kernels.cpu.norm import NO_NORM, norm_arguments, normalise
 from modeling.kernels.cpu.operands import fits, is_plain
-from modeling.kernels.cpu.weights import Format, weight_arguments
+from modeling.kernels.cpu.weights import Format, weight_arguments, word_dtype
 from modeling.kernels.reference import linear as reference
 from modeling.kernels.reference.activation import Activation
 from modeling.kernels.reference.norm import Normalisation
@@ -28,25 +29,24 @@ L2_BYTES = 1 << 19
 
 @functools.lru_cache(4096)
 def _schedule(
-    held_as: Format, dtype: torch.dtype, tokens: int, inputs: int, width: int, threads: int
+    held_as: Format, dtype: torch.dtype, tokens: int, inputs: int, width: int, rank: int, threads: int
 ) -> tuple[Launch, tuple[int, ...], int]:
     """The kernel for a product, the arguments that cut it into tasks, and the size of its workspace."""
     target = host_target()
-    pairs = dtype == torch.bfloat16 and target.bfloat16
 
-    def task_width(multiple: int, most: int) -> int:
+    def task_width(most: int) -> int:
         tasks = threads * max(TASKS_PER_THREAD, -(-width // (threads * most)))
-        return -(-width // (tasks * multiple)) * multiple
+        return -(-width // (tasks * LANES)) * LANES
 
-    if tokens <= (8 if target.avx512 and not pairs else 4):
+    if tokens <= (8 if target.avx512 else 4):
         most_tokens = 1 << (tokens - 1).bit_length()
-        cuts = (task_width(LANES, gemv.MAX_TASK_WIDTH),)
-        return gemv.gemv(held_as, dtype, most_tokens), cuts, threads * most_tokens * inputs
-    if tokens * inputs * (2 if pairs else 4) <= L2_BYTES and tokens <= 2 * LANES:
-        widths = task_width(LANES, width), LANES
+        size = gemv.workspace_size(most_tokens, inputs, rank, threads)
+        return gemv.gemv(held_as, dtype, rank > 0, most_tokens), (task_width(gemv.MAX_TASK_WIDTH), threads), size
+    if tokens <= 2 * LANES and tokens * inputs * word_dtype(dtype, target).itemsize <= L2_BYTES:
+        widths = task_width(gemv.MAX_TASK_WIDTH), LANES  # All tokens stay in the cache, so rows are read in order.
     else:
-        widths = (task_width(LANES, gemm.MAX_TASK_WIDTH),) * 2
-    return gemm.gemm(held_as, dtype), (*widths, threads), gemm.workspace_size(tokens, inputs, threads)
+        widths = (task_width(gemm.MAX_TASK_WIDTH),) * 2
+    return gemm.gemm(held_as, dtype, rank > 0), (*widths, threads), gemm.workspace_size(tokens, inputs, rank, threads)
 
 
 def multiply(
@@ -61,12 +61,42 @@ def multiply(
     bias: int,
     residual: int,
     activation: Activation | None,
+    lora: tuple[Any, ...] = NO_LOW_RANK,
 ) -> None:
     """`linear` on addresses and arguments that have been checked."""
     threads = threads_for(tokens * matrix[1] * matrix[2])
-    launch, cuts, size = _schedule(held_as, dtype, tokens, matrix[2], width, threads)
+    launch, cuts, size = _schedule(held_as, dtype, tokens, matrix[2], width, lora[2], threads)
     function = activation_arguments(activation)
-    launch(threads, x, tokens, *norm, *matrix, out, width, bias, residual, *function, *cuts, workspace(size))
+    launch(threads, x, tokens, *norm, *matrix, *lora, out, width, bias, residual, *function, *cuts, workspace(size))
+
+
+def try_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    norm: Normalisation | None,
+    activation: Activation | None,
+    residual: Tensor | None,
+    lora: tuple[Any, ...] = NO_LOW_RANK,
+) -> Tensor | None:
+    """`linear`, with the values of a `LowRank` update, or None if the kernels do not take these operands."""
+    if not (is_plain(x) and len(shape := x.shape) == 2 and (described := weight_arguments(weight))):
+        return None
+    (held_as, matrix), (tokens, inputs), dtype = described, shape, x.dtype
+    rows = matrix[1]
+    width = rows // 2 if activation is not None and activation.gated else rows
+    if inputs != matrix[2] or not (fits(bias, (rows,), dtype) and fits(residual, (tokens, width), dtype)):
+        return None
+    order = weight.order if isinstance(weight, PackedWeight) else None
+    if (tokens > AMX_TOKENS and held_as is dtype is torch.bfloat16 and has_amx()) or (order is not None and lora[2]):
+        return None
+    if order is not None or not (prologue := norm_arguments(norm, inputs, dtype)):
+        x, prologue = x if norm is None else normalise(x, norm), NO_NORM
+        x = x if order is None else x.index_select(1, order)
+    x, out = x.contiguous(), x.new_empty((tokens, width))
+    addends = 0 if bias is None else bias.data_ptr(), 0 if residual is None else residual.data_ptr()
+    multiply(x.data_ptr(), tokens, dtype, prologue, held_as, matrix, out.data_ptr(), width, *addends, activation, lora)
+    return out
 
 
 def linear(
@@ -77,25 +107,8 @@ def linear(
     activation: Activation | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
-    if not (is_plain(x) and x.dim() == 2 and (described := weight_arguments(weight))):
-        return reference.linear(x, weight, bias, norm, activation, residual)
-    (held_as, matrix), (tokens, inputs), dtype = described, x.shape, x.dtype
-    if tokens > AMX_TOKENS and held_as is dtype is torch.bfloat16 and has_amx():
-        return reference.linear(x, weight, bias, norm, activation, residual)
-    rows = matrix[1]
-    width = rows // 2 if activation is not None and activation.gated else rows
-    if inputs != matrix[2] or not (fits(bias, (rows,), dtype) and fits(residual, (tokens, width), dtype)):
-        return reference.linear(x, weight, bias, norm, activation, residual)
-    order = weight.order if isinstance(weight, PackedWeight) else None
-    if order is not None or not (prologue := norm_arguments(norm, inputs, dtype)):
-        x, prologue = x if norm is None else normalise(x, norm), NO_NORM
-        x = x if order is None else x.index_select(1, order)
-    x, out = x.contiguous(), x.new_empty((tokens, width))
-    bias_at, residual_at = 0 if bias is None else bias.data_ptr(), 0 if residual is None else residual.data_ptr()
-    multiply(
-        x.data_ptr(), tokens, dtype, prologue, held_as, matrix, out.data_ptr(), width, bias_at, residual_at, activation
-    )
-    return out
+    out = try_linear(x, weight, bias, norm, activation, residual)
+    return reference.linear(x, weight, bias, norm, activation, residual) if out is None else out
 
 
 def rounded_linear(

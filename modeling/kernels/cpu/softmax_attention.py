@@ -8,6 +8,7 @@ import torch
 from modeling.kernels.cpu.compiler import Address, Float, Int, kernel
 from modeling.kernels.cpu.language import (
     LANES,
+    Operand,
     Pointer,
     Value,
     Variable,
@@ -21,7 +22,6 @@ from modeling.kernels.cpu.language import (
     minimum,
     shared_loop,
     thread_index,
-    tracing,
     when,
     where,
 )
@@ -207,9 +207,10 @@ def prefill(
     slopes, peaks, weights = (local_array(QUERY_ROWS) for _ in range(3))
     places = local_array(QUERY_ROWS, torch.int64)
 
-    def multiply(left: Pointer, strides: tuple, right: list[Pointer], depth: Value, out: list[Pointer]) -> None:
-        for together in [halves] if tracing.get().target.avx512 else [[half] for half in halves]:
-            multiply_tiles(left, strides, [right[half] for half in together], depth, [out[half] for half in together])
+    def multiply(
+        left: Pointer, strides: tuple[Operand, Operand], right: list[Pointer], depth: Value, out: list[Pointer]
+    ) -> None:
+        multiply_tiles(lambda row: left + row * strides[0], right, depth, out, strides[1])
 
     for task in shared_loop(tile_count * keys.heads):
         tile, kv_head = tile_count - 1 - task // keys.heads, task % keys.heads  # The longest first.

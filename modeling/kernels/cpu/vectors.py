@@ -119,36 +119,45 @@ def look_up(table: Value, indices: Value) -> Value:
     return where(indices << constant(28, "i32") < 0, in_half(halves[1]), in_half(halves[0]))
 
 
-def _dot_pairs(first: Value, second: Value, addend: Value) -> Value:
-    pairs = second.view("bfloat"), first.view("i32").broadcast().view("bfloat")
+def as_pairs(low: Value, high: Value) -> Value:
+    """32 values, rounded to bfloat16, as 16 words."""
+    return call("llvm.x86.avx512bf16.cvtne2ps2bf16.512", high, low, returns="bfloat", lanes=32).view("float")
+
+
+def multiply_add(first: Value, second: Value, addend: Value, dtype: torch.dtype) -> Value:
+    """addend + first * second, of words. In bfloat16 the two products of a pair are summed."""
+    if dtype == torch.float32:
+        return fma(first, second, addend)
+    pairs = first.view("bfloat"), second.view("i32").broadcast().view("bfloat")
     return call("llvm.x86.avx512bf16.dpbf16ps.512", addend, *pairs, returns="float", lanes=LANES)
 
 
 def multiply_tiles(
-    left: Pointer,
-    left_strides: tuple[Operand, Operand],
+    left: Callable[[Value], Pointer],
     right: Sequence[Pointer],
     depth: Operand,
     out: Sequence[Pointer],
-    each_step: Callable[[Value], None] = lambda step: None,
+    left_stride: Operand = 1,
+    each_step: Callable[[Value, Value], None] = lambda first_row, step: None,
 ) -> None:
-    """out[t][i] += left[i, k] * right[t][k] for 16 rows i and all k < depth. out[t][i] and right[t][k] are vectors.
+    """out[t][i] += left(i)[k] * right[t][k] for 16 rows i and all words k < depth. Of `right` and `out`, vectors.
 
-    If `left` is in bfloat16, each k is a pair of values, and so is each lane of `right`.
+    There are one or two tiles t. With one, the depth must be even.
     """
-    multiply_add = _dot_pairs if left.dtype == torch.bfloat16 else fma
-    rows = (LANES if tracing.get().target.avx512 else 4) // len(right)  # As many sums as the registers hold.
-    for first in loop(0, LANES, rows):
-        scalars = left.view(torch.float32) + first * left_strides[0]
-        places = list(product(range(rows), range(len(right))))
-        sums = {(row, tile): Variable(out[tile].load((first + row) * LANES)) for row, tile in places}
-        for step in loop(0, depth):
-            each_step(step)
-            vectors, column = [tile.load(step * LANES) for tile in right], scalars + step * left_strides[1]
-            for (row, tile), held in sums.items():
-                held.set(multiply_add(column[left_strides[0] * row], vectors[tile], held))
-        for (row, tile), held in sums.items():
-            out[tile].store((first + row) * LANES, held)
+    rows, chains = (8, 2 // len(right)) if tracing.get().target.avx512 else (4 // len(right), 1)
+    for first in loop(0, LANES, rows):  # As many sums as keep the multipliers busy, and fit in the registers.
+        scalars, places = [left(first + row) for row in range(rows)], list(product(range(rows), range(len(right))))
+        sums = [{(row, t): Variable(full(0)) for row, t in places} for _ in range(chains)]
+        for step in loop(0, depth, chains):
+            each_step(first, step)
+            for chain, chain_sums in enumerate(sums):
+                vectors = [tile.load((step + chain) * LANES) for tile in right]
+                words = [row.view(torch.float32)[(step + chain) * left_stride] for row in scalars]
+                for (row, tile), held in chain_sums.items():
+                    held.set(multiply_add(vectors[tile], words[row], held, scalars[0].dtype))
+        for row, tile in places:
+            cell = out[tile] + (first + row) * LANES
+            cell.store(0, sum((chain_sums[row, tile] for chain_sums in sums), cell.load()))
 
 
 def fill(array: Pointer, size: Operand, number: float = 0.0) -> None:

@@ -1,6 +1,7 @@
 """A LoRA adapter's change to the output of a linear layer."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from modeling.kernels.reference.activation import Activation, activate
+from modeling.kernels.reference.linear import linear
 from modeling.kernels.reference.norm import Normalisation, normalise
 
 SPAN_OUTPUTS = 64
@@ -89,6 +91,21 @@ def lora_linear(
     y = rescale(y, change, adapters)
     y = y if activation is None else activate(y, activation)
     return y if residual is None else y.add_(residual)
+
+
+def adapted_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    norm: Normalisation | None,
+    activation: Activation | None,
+    residual: Tensor | None,
+    change: LoRAWeights,
+    adapters: TokenAdapters | None,
+) -> Tensor:
+    """`linear` with `change`, for a device that does all of it in one kernel."""
+    base = partial(linear, weight=weight, bias=bias)
+    return lora_linear(base, x if norm is None else normalise(x, norm), change, adapters, activation, residual)
 
 
 def add_lora(
