@@ -73,8 +73,9 @@ def assert_as_kvpress(lm, recorded):
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("family", kvpress.CONFIGS)
 @pytest.mark.parametrize("setup", [pytest.param({}, id="cpu"), GPU])
-def test_a_prefill_keeps_what_kvpress_keeps(tiny, family, policy, setup):
-    with evicting(tiny(family).folder, policy, kvpress.BUDGET, setup) as lm:
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+def test_a_prefill_keeps_what_kvpress_keeps(tiny, family, policy, setup, kernels):
+    with evicting(tiny(family).folder, policy, kvpress.BUDGET, setup, kernels) as lm:
         assert_as_kvpress(lm, RECORDED[f"{family}, {policy}"])
 
 

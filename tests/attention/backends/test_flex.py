@@ -96,6 +96,8 @@ def block_lists_on_the_cpu(monkeypatch):
         partial = times_listed(block_mask.kv_num_blocks, block_mask.kv_indices)
         full = times_listed(block_mask.full_kv_num_blocks, block_mask.full_kv_indices)
         slots = (partial + full).any(0).nonzero()[:, 0]
+        if not len(slots):
+            return q.new_zeros(*q.shape[:3], v.shape[3]), torch_flex.AuxOutput(torch.full(q.shape[:3], -torch.inf))
 
         def both(score, b, h, row, key):
             times = full[b, slots[key]] + partial[b, slots[key]] * block_mask.mask_mod(b, h, row, slots[key])

@@ -15,7 +15,9 @@ from modeling.arrays import ranges, upload
 from modeling.attention import AttentionSpec, Capture, ForwardBatch, LayerState, PerRequest, Plan, Spec, StatePart
 from modeling.attention.backend import Compaction
 from modeling.attention.backends.approximate import Approximate
+from modeling.attention.backends.cpu import CpuBackend
 from modeling.attention.backends.eviction.policies import Policy, PolicyFunction
+from modeling.attention.backends.reference import TorchBackend
 from modeling.attention.plan import copied
 from modeling.attention.specs.dense import UnnormedInputs
 from modeling.attention.state import BestTokens
@@ -49,6 +51,13 @@ class Eviction(Approximate):
         super().__init__(kernels)
         self._budget = int(checks.number("budget", checks.integer("budget", budget, least=1), most=1 << 30))
         self._policy = Policy(policy, policy_options, self._budget)
+        if kernels == "auto":
+            self._backends[False] = CpuBackend()
+
+    def unsupported(self, spec: Spec, device: torch.device, dtype: torch.dtype) -> list[str]:
+        if self._backends[False].unsupported(spec, device, dtype):  # Then all layers do without the CPU's kernels.
+            self._backends[False] = TorchBackend()
+        return super().unsupported(spec, device, dtype)
 
     def _unsupported(self, spec: AttentionSpec, device: torch.device) -> list[str]:
         return ["ALiBi needs each key's distance, which a compacted cache does not show"] * bool(spec.alibi)
@@ -62,10 +71,11 @@ class Eviction(Approximate):
         return (*kept, queries) if self._policy.window else kept
 
     def capture(self, spec: Spec) -> Capture:
-        return self._exact.capture(spec)
+        return self._exact.capture(spec) if self._triton else Capture.NEVER
 
     def fuses_qk_norm(self, spec: Spec) -> bool:
-        return self._exact.fuses_qk_norm(spec)
+        stores_in_torch = self._policy.window and not self._triton
+        return not stores_in_torch and self._exact.fuses_qk_norm(spec)
 
     def prepare(self, specs: Sequence[Any], device: torch.device, dtype: torch.dtype) -> None:
         super().prepare(specs, device, dtype)

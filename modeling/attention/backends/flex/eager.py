@@ -85,8 +85,8 @@ class EagerFlex(FlexAttention):
         if mods.score:
             scores = evaluate(mods.score, spec.heads, *_positions(block, block.visible(spec.window)), scores).float()
         scores = scores.masked_fill(~visible, -torch.inf)
-        total = scores.logsumexp(-1, keepdim=True)
-        total = total if sinks is None else total.logaddexp(sinks.float()[:, None, None])
-        weights = (scores - total.masked_fill(total.isneginf(), 0)).exp()
-        out = weights.reshape(tiles, spec.kv_heads, -1, weights.shape[-1]) @ values.transpose(1, 2).float()
-        return out.view(tiles, spec.heads, queries, -1).transpose(1, 2).to(q.dtype)
+        weights = scores.softmax(-1).reshape(tiles, spec.kv_heads, -1, scores.shape[-1])
+        out = (weights @ values.transpose(1, 2).float()).view(tiles, spec.heads, queries, -1)
+        if sinks is not None:
+            out = out * torch.sigmoid(scores.logsumexp(-1, keepdim=True) - sinks.float()[:, None, None])
+        return out.masked_fill(scores.amax(-1, keepdim=True).isneginf(), 0).transpose(1, 2).to(q.dtype)
