@@ -20,7 +20,7 @@ _SCALARS: dict[type, dict[str, Any]] = {
     str: {},
 }
 _TEXT_ARGUMENTS: dict[str, dict[str, Any]] = {
-    "attention_options": {"type": values.json_object, "metavar": "JSON"},
+    "attention_options": {"type": values.attention_options, "metavar": "JSON"},
     "chat_template_kwargs": {"type": values.json_object, "metavar": "JSON"},
     "tools": {"type": values.json_list, "metavar": "JSON"},
     "enable_thinking": {"nargs": "?", "const": True, "type": values.boolean, "metavar": "true|false"},

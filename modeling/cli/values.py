@@ -1,6 +1,7 @@
 """The types of flags that several commands share."""
 
 import argparse
+import functools
 import json
 import os
 import re
@@ -78,6 +79,24 @@ def defined_in_file(text: str) -> Any:
     return found
 
 
+def _with_functions(options: Any) -> Any:
+    """A backend's options, with the function in place of each FILE.py:NAME."""
+    defined = functools.cache(defined_in_file)  # Layers that get the same object share its compiled kernels.
+
+    def resolved(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: resolved(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(resolved, value))
+        return defined(value) if isinstance(value, str) and re.fullmatch(r".+\.py:\w+", value) else value
+
+    return resolved(options)
+
+
+def attention_options(text: str) -> dict[str, Any]:
+    return _with_functions(json_object(text))
+
+
 def judge_or_model(text: str) -> Any:
     return defined_in_file(text) if ".py:" in text or text.endswith(".py") else model_with_options(text)
 
@@ -94,8 +113,11 @@ def text_or_file(text: str) -> str:
 
 def model_with_options(text: str) -> dict[str, Any]:
     """PATH, PATH,OPTION=VALUE,... as in lm-eval's --model_args, or a JSON object. A value is JSON, or else text."""
-    if text.lstrip().startswith("{"):
-        return json_object(text)
+    options = json_object(text) if text.lstrip().startswith("{") else _path_with_options(text)
+    return options | {name: _with_functions(options[name]) for name in options.keys() & {"attention_options"}}
+
+
+def _path_with_options(text: str) -> dict[str, Any]:
     path, *pieces = [text] if os.path.exists(user_path(text)) else re.split(r",\s*([\w-]+)=", text)
     options = {"model": path}
     for name, value in zip(pieces[::2], pieces[1::2], strict=True):

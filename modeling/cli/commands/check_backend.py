@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 
 from modeling.cli.printing import print_json
-from modeling.cli.values import json_object
+from modeling.cli.values import attention_options
 from modeling.testing import check_backend
 
 
@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", help="a backend from `modeling list`")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--dtype", default="auto", help="default: bfloat16 on an accelerator, float32 on the CPU")
-    parser.add_argument("--attention-options", type=json_object, metavar="JSON", help="the backend's options")
+    parser.add_argument("--attention-options", type=attention_options, metavar="JSON", help="the backend's options")
     parser.add_argument("--only", nargs="+", default="*", metavar="PATTERN", help="cases to run, such as 'model*'")
     parser.add_argument("--json", action="store_true", help="print JSON")
 

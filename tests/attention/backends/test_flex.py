@@ -1,5 +1,6 @@
 """The flex backend, against transformers' models on torch's own FlexAttention over whole, unpaged sequences."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -12,11 +13,13 @@ from modeling import ModelingError
 from modeling.attention import StatePart
 from modeling.attention.backends.flex import FlexBackend
 from modeling.cache.layout import plan_layout
+from modeling.cli import main
+from modeling.cli.values import defined_in_file, model_with_options
 from modeling.evaluation.identity import load_key
 from modeling.options.loading import LoadOptions
 from modeling.testing import check_backend
 from tests.support.agreement import assert_agrees
-from tests.support.setups import assert_idle, load, needs_interpreter, on_gpu
+from tests.support.setups import assert_idle, load, needs_interpreter, needs_triton, on_gpu
 from tests.support.tiny import LLAMA, Tiny, load_oracle, save_tiny, tokens
 from tests.support.vision import CONVERSATIONS
 
@@ -226,6 +229,34 @@ def test_a_recurrent_layer_takes_no_mod(stateful):
         modeling.from_pretrained(
             stateful("qwen3_5_text").folder, attention="flex", attention_options={"mask_mod": {0: by_head}}
         )
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_command_line_takes_mods_from_a_file(llama, tmp_path, capsys, device):
+    (tmp_path / "idea.py").write_text("import torch\nW = 3\ndef near(b, h, q, k): return torch.abs(q - k) < W\n")
+    named = json.dumps({"mask_mod": [f"{tmp_path}/idea.py:near"] * 2})
+    command = ["generate", str(llama.folder), "Hello there", "--max-new-tokens=6", "--json", "--dtype=float32"]
+    assert (
+        main(
+            [*command, f"--device={device}", "--max-cache-tokens=256", "--attention=flex", "--attention-options", named]
+        )
+        == 0
+    )
+    options = model_with_options(f"path,attention_options={named}")["attention_options"]
+    with load(llama.folder, attention="flex", attention_options=options) as lm:
+        found = json.loads(capsys.readouterr().out)
+        assert str(lm.chat([{"role": "user", "content": "Hello there"}], max_new_tokens=6).token_ids) in str(found)
+    assert options["mask_mod"][0] is options["mask_mod"][1]
+
+
+@needs_triton
+def test_a_mod_from_a_file_can_be_compiled(tmp_path):
+    from modeling.attention.backends.flex.compiled import make_traceable
+
+    (tmp_path / "idea.py").write_text("import torch\nW = 3\ndef near(q, k): return torch.abs(q - k) < W\n")
+    make_traceable(near := defined_in_file(f"{tmp_path}/idea.py:near"))
+    compiled = torch.compile(lambda mod, k: mod(4, k), fullgraph=True, backend="eager")
+    assert compiled(near, torch.tensor([1, 2])).tolist() == [False, True]
 
 
 def test_stored_evaluations_tell_mods_apart():

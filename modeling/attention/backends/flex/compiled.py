@@ -4,9 +4,10 @@ A batch entry is a split of a tile of queries, and its rows are (token, query he
 loaded once for the whole group. Their number is dynamic, so one kernel serves all decode steps and one all others.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -131,6 +132,15 @@ def _mask_by_block(mask: Mod, heads: int, *tensors: Tensor) -> tuple[Tensor, Ten
     return _compiled(mask_by_block)(mask, heads, *(_dynamic(tensor, 0) for tensor in tensors))
 
 
+def make_traceable(mod: Any) -> None:
+    """torch.compile imports a function's module by name. Code that was run from a file has none, so its name goes."""
+    while isinstance(mod, partial):
+        mod = mod.func
+    namespace = getattr(mod, "__globals__", None) or getattr(type(mod).__call__, "__globals__", {})
+    if namespace.get("__name__") not in sys.modules:
+        namespace.pop("__name__", None)
+
+
 class CompiledFlex(FlexAttention):
     def __init__(self, masks: ModsByLayer, scores: ModsByLayer) -> None:
         super().__init__(masks, scores)
@@ -158,6 +168,9 @@ class CompiledFlex(FlexAttention):
         super().prepare(specs, device, dtype)
         self._dense.prepare(specs, device, dtype)
         self._dtype = dtype
+        for layer in range(len(specs)):
+            for mod in filter(None, (self._masks[layer], self._scores[layer])):
+                make_traceable(mod)
 
     def _kernel(self, spec: AttentionSpec, batch: ForwardBatch) -> Tile:
         size, group = max(spec.head_dim, spec.value_dim), spec.heads // spec.kv_heads
