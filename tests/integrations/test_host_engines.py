@@ -17,6 +17,7 @@ from modeling.integrations.continuous_batching import ContinuousModel
 from modeling.integrations.hosted_attention import HostAttention
 from modeling.integrations.hosted_files import HostedFiles
 from modeling.integrations.hosted_model import HostedModel
+from modeling.integrations.vllm.config_process import read_fields
 from tests.support import stateful, vision
 from tests.support.families import CONFIGS, RELATIVES, VARIANTS, like_llama, read
 from tests.support.hosts import PROMPTS, SERVED, SMOL, folder_of
@@ -156,6 +157,14 @@ def test_a_model_that_waits_for_the_device_is_kept_out_of_cuda_graphs(config, ke
     inside = hosted_model(config)
     inside._kernels = kernels
     assert inside.capturable == expected
+
+
+@pytest.mark.slow
+def test_transformers_code_never_runs_in_the_process_that_vllm_forks(tmp_path, monkeypatch):
+    files = HostedFiles.find(folder_of("fallback", tmp_path))
+    expected = hosted.read_config("vLLM", files)[0]
+    monkeypatch.delattr("modeling.fallback.model.probe")
+    assert read_fields(files, trust_remote_code=False) == expected
 
 
 def test_a_host_gets_the_eos_ids_of_an_adapters_base(tmp_path):

@@ -70,10 +70,12 @@ def test_rope_of_latent_attention(triton):
 
 
 @pytest.mark.parametrize("features", [{}, {"window": 100, "soft_cap": 2.0, "sinks": True}], ids=["plain", "features"])
-def test_decode_on_the_cache_of_flash_attention(features):
+def test_decode_on_the_cache_of_flash_attention(features, monkeypatch):
     """The last request is a CUDA graph's padding. The longest one is split."""
     from modeling.integrations.vllm import flash_cache
 
+    if features:
+        monkeypatch.setattr("modeling.kernels.triton.attention.decode_work.UNSORTED_REQUESTS", 1)
     spec, lengths = replace(SPEC, **features), torch.tensor([300, 1, 70, 0], dtype=torch.int32, device=DEVICE)
     table, positions = torch.randperm(80).view(4, 20).int().to(DEVICE), (lengths.long() - 1).clamp(min=0)
     slots = table[range(4), positions // BLOCK] * BLOCK + positions % BLOCK

@@ -25,16 +25,18 @@ BATCHES = [
     [LONG[:280], LONG[:1], *(tokens(length, length) for length in (200, 30, 9))],
     [tokens(2 + seed % 5, seed) for seed in range(70)],
 ]
-"""Chunked prefill; a cache hit in a padded batch; more requests than our decode kernel takes."""
+"""Chunked prefill; a cache hit in a padded batch; many requests."""
 FAMILIES = ["llama", "gemma3_text", "qwen3_moe", "gpt_oss"]
 CASES = [*FAMILIES, "deepseek_v3", "qwen3_5_text", "published", "awq", "lora", "vllm_lora"]
-CASES += ["reload", "uncapturable", "breakable"]
+CASES += ["reload", "uncapturable", "breakable", "named_backend"]
 
 
 def prepare(case, folder):
     """The model that vLLM is given, its options, and the plain checkpoint that transformers runs."""
     if case in FAMILIES:
         return make_without_choice(case, folder).folder, {}, folder
+    if case == "named_backend":  # It attends in decode steps too, and writes the KV cache itself.
+        return make_without_choice("qwen3_moe", folder).folder, {"attention_backend": "FLASH_ATTN"}, folder
     if case == "deepseek_v3":  # vLLM's MLA takes only the published sizes. Every token takes every expert.
         sizes = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
         return (

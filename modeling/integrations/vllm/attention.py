@@ -24,7 +24,7 @@ SERVED = {
 _LAYERS = "vllm.model_executor.layers"
 
 
-def _dense(spec: AttentionSpec, layer: Any, cache_config: Any, prefix: str) -> nn.Module:
+def _dense(spec: AttentionSpec, layer: Any, cache_config: Any, prefix: str) -> Any:
     if spec.sinks and layer.sinks is None:
         raise ModelingError("vLLM needs attention sinks at load, but transformers' code gives them with each call.")
     options = {
@@ -89,7 +89,9 @@ class VllmAttention(HostAttention):
             if isinstance(spec, AttentionSpec):
                 self.layers.append(attention := _dense(spec, layer, self._config.cache_config, name))
                 if self._knows_cache(spec, attention):
-                    self._flash_layers[spec] = name
+                    from modeling.integrations.vllm.flash_backend import FlashBackend
+
+                    self._flash_layers[spec], attention.attn_backend = name, FlashBackend
             elif isinstance(spec, LatentSpec):
                 self.layers.append(_latent(spec, owners[layer], self._config.cache_config, name))
             elif isinstance(spec, GatedDeltaSpec):

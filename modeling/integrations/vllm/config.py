@@ -4,8 +4,9 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from modeling.integrations.hosted import check_release, interface, read_config, refuse
+from modeling.integrations.hosted import check_release, interface, refuse
 from modeling.integrations.hosted_files import HostedFiles
+from modeling.integrations.vllm.config_process import read_fields
 
 TRIED = ("0.26", "0.31", "0.36")
 MLA_SIZES = (512, 64)
@@ -25,9 +26,7 @@ class Parser(ConfigParserBase):
     ) -> tuple[dict[str, Any], Any]:
         check_release("vllm", TRIED)
         refuse({"hf_overrides": options.get("hf_overrides")}, "vLLM")
-        fields, _ = read_config(
-            "vLLM", HostedFiles.find(model, revision, token=options.get("token")), trust_remote_code
-        )
+        fields = read_fields(HostedFiles.find(model, revision, token=options.get("token")), trust_remote_code)
         if (fields.get("kv_lora_rank"), fields.get("qk_rope_head_dim")) == MLA_SIZES:
             fields["model_type"] = "deepseek_v3"  # vLLM keeps a latent cache only for the types that it lists.
         elif "v_head_dim" in fields:

@@ -16,7 +16,7 @@ from modeling.kernels.triton.attention import paged
 from modeling.kernels.triton.attention.decode_work import plan_decode
 from modeling.kernels.triton.launch import gpu_info
 
-MAX_REQUESTS = 64
+MAX_REQUESTS = 1024
 
 
 class DecodePlan(NamedTuple):

@@ -15,7 +15,6 @@ _BACKENDS = "vllm.v1.attention.backends"
 MambaBase: Any = interface("vllm.model_executor.layers.mamba.abstract:MambaBase")
 AttentionMetadataBuilder: Any = interface("vllm.v1.attention.backend:AttentionMetadataBuilder")
 GDNAttentionBackend: Any = interface(f"{_BACKENDS}.gdn_attn:GDNAttentionBackend")
-state_blocks = interface(f"{_BACKENDS}.utils:mamba_get_block_table_tensor")
 get_forward_context = interface("vllm.forward_context:get_forward_context")
 
 
@@ -30,9 +29,11 @@ class PlanBuilder(AttentionMetadataBuilder):
         self._planner = RecurrentPlanner(layer.spec, layer.kernels)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
-        step, mode = common_attn_metadata, self.vllm_config.cache_config.mamba_cache_mode
+        step = common_attn_metadata
         requests, kv_lens = step.num_reqs, step.seq_lens[: step.num_reqs]
-        blocks = state_blocks(step.block_table_tensor[:requests], kv_lens, self.kv_cache_spec, mode)[:, 0]
+        # A request's state is in the block of its last token. Without a prefix cache, one block spans the context.
+        last = (kv_lens.long() - 1).clamp(min=0) // self.kv_cache_spec.block_size
+        blocks = step.block_table_tensor[:requests].gather(1, last[:, None])[:, 0]
         # A CUDA graph's padding has no tokens there. Here it has one each, on block 0, which no request is given.
         q_lens = np.diff(step.query_start_loc_cpu[: requests + 1].numpy()).clip(min=1)
         return self._planner.plan(blocks * (kv_lens > 0), q_lens, step.seq_lens_cpu_upper_bound[:requests].numpy())

@@ -9,20 +9,27 @@ from modeling.kernels.triton.attention.paged import FIELDS, ITEM_FIELDS
 from modeling.kernels.triton.launch import pow2
 
 MAX_SPLITS = 64
+UNSORTED_REQUESTS = 16
+"""More requests than this are taken longest first, so that short ones fill the last wave."""
 _ALIGNMENT = tl.constexpr(64)
 _BLOCK = tl.constexpr(16)
 
 
 @triton.jit(do_not_specialize=["requests", "slots", "table_stride"])
-def _plan_decode(kv_lens, items, spans, requests, slots, table_stride, WINDOW: tl.constexpr, REQUESTS: tl.constexpr):
+def _plan_decode(
+    kv_lens, order, items, spans, requests, slots, table_stride, WINDOW: tl.constexpr, REQUESTS: tl.constexpr
+):
     request = tl.arange(0, REQUESTS)
-    end = tl.load(kv_lens + request, request < requests, 0).to(tl.int32)
+    exists = request < requests
+    if order is not None:
+        request = tl.load(order + request, exists, 0).to(tl.int32)
+    end = tl.load(kv_lens + request, exists, 0).to(tl.int32)
     keys = end if WINDOW is None else tl.minimum(end, WINDOW)
     even = tl.maximum(tl.cdiv(tl.sum(keys), slots), 1)
     step = tl.maximum(tl.cdiv(keys, tl.maximum(keys // even, 1) * _ALIGNMENT), 1) * _ALIGNMENT
     splits = tl.cdiv(keys, step)
     first = tl.cumsum(splits, 0) - splits
-    stores_span = (request < requests) & (tl.program_id(0) == 0)
+    stores_span = exists & (tl.program_id(0) == 0)
     tl.store(spans + 2 * request, first, stores_span)
     tl.store(spans + 2 * request + 1, tl.where(splits > 1, splits, 0), stores_span)
 
@@ -52,7 +59,8 @@ def plan_decode(kv_lens: Tensor, table_stride: int, window: int | None, slots: i
     slots = min(slots, MAX_SPLITS * requests)
     items = kv_lens.new_empty(requests + slots, len(ITEM_FIELDS), dtype=torch.int32)
     spans = items.new_empty(requests, 2)
+    order = kv_lens.argsort(descending=True) if requests > UNSORTED_REQUESTS else None
     _plan_decode[(triton.cdiv(len(items), _BLOCK.value),)](
-        kv_lens, items, spans, requests, slots, table_stride, window, pow2(requests, 64)
+        kv_lens, order, items, spans, requests, slots, table_stride, window, pow2(requests, 64)
     )  # fmt: skip
     return items, spans
