@@ -1,4 +1,7 @@
-"""vLLM's FlashAttention backend, less some work on the CPU that our decode kernel does not need."""
+"""vLLM's FlashAttention backend, less some work on the CPU that our decode kernel does not need.
+
+It is not for models with sliding windows: vLLM's builder learns of those only if its first build is not a fast one.
+"""
 
 from typing import Any
 

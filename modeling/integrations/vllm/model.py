@@ -65,7 +65,11 @@ class ModelingForCausalLM(nn.Module, SupportsLoRA):
         config = vllm_config.model_config
         asked: dict[str, object] = {name: _is_set(vllm_config, *where) for name, where in _NOT_SERVED.items()}
         too_long = config.max_model_len > config.hf_config.max_position_embeddings
-        return asked | {"max_model_len past the model's context": too_long}
+        return asked | {
+            "max_model_len past the model's context": too_long,
+            "hf_config_path with a quantised checkpoint": config.hf_config_path and config.hf_config.own_loader,
+            "VLLM_BATCH_INVARIANT": interface("vllm:envs").VLLM_BATCH_INVARIANT,
+        }
 
     def _limit_cuda_graphs(self, compilation: Any) -> None:
         """Piecewise graphs need torch.compile, which our kernels do not go through, or vLLM's breakable graphs."""
