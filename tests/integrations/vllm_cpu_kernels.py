@@ -23,6 +23,7 @@ if Version(version("vllm")) >= Version("0.35"):  # Their model runner's own Trit
     os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 
 import torch
+from llvmlite.binding import ffi
 
 ops = importlib.import_module("vllm._cpu_ops" if importlib.util.find_spec("vllm._cpu_ops") else "vllm._custom_ops")
 
@@ -64,6 +65,8 @@ def attend_latents(out, query, cache, scale, block_table, seq_lens):
         out[request] = (query[request] @ latents.T * scale).softmax(-1) @ latents[:, : out.shape[-1]]
 
 
+# As a worker starts, vLLM 0.31 reads `vars` of every module's globals. llvmlite would look for a function `__dict__`.
+ffi.lib._fntab["__dict__"] = {}
 ops.mla_decode_kvcache_cpu = attend_latents
 torch.ops._C.init_cpu_memory_env = lambda *_: None
 torch.ops._C.compute_slot_mapping_kernel_impl = slot_mapping
