@@ -44,6 +44,10 @@ class Device(ABC):
     """Work is queued, so it pays to prepare the next step before this one's results are in."""
     graphs: ClassVar[bool] = False
     """Whether `capture` can record CUDA graphs, or the device's equivalent."""
+    pads_graphs: ClassVar[bool] = True
+    """Whether padding costs so little that a step takes the graph of a larger one."""
+    graph_backends: ClassVar[tuple[str, ...] | None] = None
+    """The only backends whose kernels `capture` can record, or None if it records any."""
     step_tokens: ClassVar[int | None] = None
     """The most tokens that are worth computing in one step, where more are slower."""
 

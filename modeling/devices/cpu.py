@@ -3,13 +3,16 @@
 import functools
 import math
 import os
+from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 
-from modeling.devices.base import Device
+from modeling.devices.base import Device, T
 from modeling.kernels.availability import cpu_kernels_problem
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -52,10 +55,12 @@ def _follow_cpu_quota() -> None:
 class Cpu(Device):
     type = "cpu"
     backends = ("cpu", "torch")
+    graphs, pads_graphs, graph_backends = True, False, ("cpu",)
     step_tokens = 1024  # Larger activations leave the caches, and the allocator maps fresh pages for each.
 
     def __init__(self, index: int | None = None) -> None:
         super().__init__(None)
+        self._recorded: deque[Any] = deque()
         _follow_cpu_quota()
 
     @classmethod
@@ -68,6 +73,11 @@ class Cpu(Device):
     @property
     def kernels(self) -> str:
         return "reference" if cpu_kernels_problem() else "cpu"
+
+    def capture(self, work: Callable[[], T]) -> Callable[[], T]:
+        from modeling.kernels.cpu.graphs import Graph
+
+        return Graph(work, self._recorded)
 
     def choose_dtype(self, asked: torch.dtype | None, stored: torch.dtype) -> tuple[torch.dtype, str]:
         return (torch.float32, "the default on the CPU") if asked is None else (asked, "as asked")

@@ -103,6 +103,10 @@ def _classes(plan: LoadPlan) -> tuple[type[Engine], type[ModelRunner]]:
 def _capture(plan: LoadPlan, world: World) -> Capture:
     """Which steps run in CUDA graphs."""
     device, options = plan.device, plan.options
+    if (recordable := device.graph_backends) is not None:  # Code from elsewhere may launch kernels unseen.
+        ours = device.kernels == "cpu" and plan.model.implementation == "native" and world.model.size == 1
+        if not (ours and all(group.backend_name in recordable for group in plan.resolution.groups)):
+            return Capture.NEVER
     if not (options.graphs and device.graphs and world.model.capturable(device.torch) and plan.model.capturable):
         return Capture.NEVER
     return min(plan.resolution.capture, Capture.DECODE if options.expert_parallel > 1 else Capture.ALWAYS)

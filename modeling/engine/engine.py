@@ -177,6 +177,8 @@ class Engine:
         weights, adapters = self._weights, self.runner.adapters
         weights.changed |= changed
         weights.poll()
+        if weights.watched_closely and not self.device.pads_graphs:  # Such graphs are cheap, and modules may be others.
+            self.runner.forget_graphs(None)
         if not weights.changed:
             return
         self._consistent = False

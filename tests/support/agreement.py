@@ -2,6 +2,8 @@
 
 import torch
 
+from modeling.attention.backends.cpu import CpuBackend
+from modeling.attention.layer import stateful_layers
 from tests.support.setups import assert_idle, load
 from tests.support.tiny import tokens
 
@@ -50,7 +52,9 @@ def assert_agrees(tiny, setup, length=40, chunk=13, steps=12, bound=FLOAT32_BOUN
         if dtype == torch.float32:
             for p, out in zip(prompts, outputs, strict=True):
                 assert tiny.logits(p + out.token_ids)[len(p) - 1 : -1].argmax(-1).tolist() == out.token_ids
-        assert bool(lm._engine.runner.graphs) == (
-            setup["device"] in ("cuda", "interpreted_gpu") and setup.get("graphs", True)
+        on_cpu_kernels = all(
+            layer.binding.backend.__class__ is CpuBackend for layer in stateful_layers(lm._engine.model)
         )
+        captures = setup["device"] in ("cuda", "interpreted_gpu") or (on_cpu_kernels and lm._engine.runner.capture)
+        assert bool(lm._engine.runner.graphs) == bool(captures and setup.get("graphs", True))
         assert_idle(lm)

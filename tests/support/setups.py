@@ -30,7 +30,7 @@ class QueuedCpu(Cpu):
 class InterpretedGpu(QueuedCpu):
     """Also uses the Triton twins, and "graphs" that rerun their step on the captured buffers and plans."""
 
-    graphs = True
+    graphs, pads_graphs, graph_backends = True, True, None
     kernels = "triton"
 
     def capture(self, work):

@@ -21,6 +21,7 @@ PREFILL_REQUESTS = (1, 2, 8, 32)
 LONG_GRAPH_TOKENS = (640, 768, 1024, 1280, 1536, 2048, 2560, 3072, 4096, 5120, 6144)
 LONG_GRAPH_REQUESTS = (32, 160, 288, 544, 1056)
 """The shapes of larger prefills. They are few, so that the warm-up can capture all those of up to 31 requests."""
+EXACT_REQUESTS = 32
 FREE_TOKENS = 64
 """A step of up to so many tokens takes about as long as one of fewer, so padding it costs nothing."""
 HOST_BOUND_KV_TOKENS = 300_000
@@ -63,6 +64,11 @@ def _round_up(count: int, sizes: tuple[int, ...]) -> int | None:
 def decode_shape(requests: int) -> GraphShape | None:
     size = _round_up(requests, DECODE_REQUESTS)
     return None if size is None else GraphShape(size, size)
+
+
+def exact_decode_shape(requests: int) -> GraphShape | None:
+    """For a device on which padding takes time."""
+    return GraphShape(requests, requests) if requests <= EXACT_REQUESTS else None
 
 
 def graph_shape(plan: StepPlan, context: int, max_tokens: int = PREFILL_TOKENS[-1]) -> GraphShape | None:
@@ -159,7 +165,7 @@ class CudaGraphs(dict[GraphKey, _Graph[R]]):
 
     def or_larger(self, key: GraphKey) -> GraphKey:
         """A larger decode graph that exists, until `key` has come up often enough to be worth its own."""
-        if key.mode is not ForwardMode.DECODE or key in self or not self._borrowing:
+        if key.mode is not ForwardMode.DECODE or key in self or not (self._borrowing and self._device.pads_graphs):
             return key
         self._times_seen[key] += 1
         if self._times_seen[key] > BORROWED_STEPS:

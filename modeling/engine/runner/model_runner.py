@@ -17,7 +17,15 @@ from modeling.cache.layout import Layout
 from modeling.engine.extension import EngineExtension, InputKind
 from modeling.engine.request import Request
 from modeling.engine.runner.batch_builder import BatchBuilder
-from modeling.engine.runner.cuda_graphs import PREFILL_TOKENS, CudaGraphs, GraphKey, GraphShape, graph_shape, pad
+from modeling.engine.runner.cuda_graphs import (
+    PREFILL_TOKENS,
+    CudaGraphs,
+    GraphKey,
+    GraphShape,
+    exact_decode_shape,
+    graph_shape,
+    pad,
+)
 from modeling.engine.runner.hidden_states import read_hidden_states, with_all_hidden_states
 from modeling.engine.runner.staging import Staged
 from modeling.engine.runner.step_inputs import NO_DRAFT, StepInputs, TokenBuffer
@@ -246,6 +254,8 @@ class ModelRunner:
         self.ran_with_hooks |= (hooked := self.model.has_user_hooks())  # A CUDA graph would skip them.
         if all_hidden_states or hooked or self.capture < plan.mode.capture:
             return None
+        if not self.device.pads_graphs:
+            return exact_decode_shape(len(plan.rows))
         return graph_shape(plan, self._context, self.max_graph_tokens)
 
     def _graph_key(self, key: GraphKey) -> tuple[GraphKey, bool]:

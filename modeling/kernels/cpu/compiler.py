@@ -9,7 +9,7 @@ import struct
 import tempfile
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
@@ -165,7 +165,13 @@ def kernel(function: Callable[..., None]) -> Callable[..., Launch]:
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             engine.finalize_object()
             run = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(engine.get_function_address("launch"))
-        return lambda *arguments: run(pack(*arguments))
+
+        def launch(*arguments: float) -> None:
+            run(packed := pack(*arguments))
+            if _thread.launches is not None:
+                _thread.launches.append(functools.partial(run, packed))
+
+        return launch
 
     return specialise
 
@@ -175,16 +181,30 @@ def threads_for(work: int) -> int:
     return torch.get_num_threads() if work >= PARALLEL_WORK else 1
 
 
-class _Workspace(threading.local):
+class _Thread(threading.local):
+    workspace: torch.Tensor | None = None
     size = address = 0
+    launches: list[Callable[[], Any]] | None = None
 
 
-_workspace = _Workspace()
+_thread = _Thread()
 
 
 def workspace(floats: int) -> int:
     """The address of memory that is the calling thread's until it asks again."""
-    if floats > _workspace.size:
-        memory = vars(_workspace)["memory"] = torch.empty(floats, dtype=torch.float32, device="cpu")
-        _workspace.size, _workspace.address = floats, memory.data_ptr()
-    return _workspace.address
+    if floats > _thread.size:
+        _thread.workspace = memory = torch.empty(floats, dtype=torch.float32, device="cpu")
+        _thread.size, _thread.address = floats, memory.data_ptr()
+    return _thread.address
+
+
+@contextmanager
+def recording(launches: list[Callable[[], Any]]) -> Iterator[None]:
+    """Append to `launches` what repeats each launch of this thread. They get new workspaces, so any thread may."""
+    before = dict(vars(_thread))
+    try:
+        _thread.launches, _thread.size = launches, 0
+        yield
+    finally:
+        vars(_thread).clear()
+        vars(_thread).update(before)

@@ -45,6 +45,29 @@ class Cache(NamedTuple):
         return Pointer(self.address, dtype) + (page * self.page_stride + place * self.token_stride)
 
 
+class Tables(NamedTuple):
+    """What changes from one step to the next. It lies in memory, as int64, so that a recorded launch sees it.
+
+    `pages` and `slots` are int32, `partials` float32, and the others int64. A row of `tokens` is the start of the
+    request's pages, and the token's position, first key and last key. The attention kernels describe the others.
+    """
+
+    tokens: Address
+    pages: Address
+    slots: Address
+    splits: Address
+    split_count: Int
+    merges: Address
+    merge_count: Int
+    partials: Address
+    tiles: Address
+    tile_count: Int
+
+
+def read_tables(address: Value) -> Tables:
+    return Tables(*(Pointer(address, torch.int64)[index] for index in range(len(Tables._fields))))
+
+
 class Rope(NamedTuple):
     """A `CosSin`, or with `width` 0, none."""
 
@@ -87,7 +110,7 @@ def rotate_and_store(
     v: Heads,
     qk_norm: QKNormArguments,
     rope: Rope,
-    slots: Address,
+    tables: Address,
     keys: Cache,
     values: Cache,
     queries: Address,
@@ -105,6 +128,7 @@ def rotate_and_store(
             target.store(offset, vector)
         _rotate(head, target, rope, token)
 
+    slots = read_tables(tables).slots
     for token in shared_loop(tokens):
         for index in loop(0, q.heads):
             prepare(q, token, index, qk_norm.q_weight, Pointer(queries) + (token * q.heads + index) * q.size)

@@ -25,7 +25,7 @@ from modeling.kernels.cpu.language import (
     when,
     where,
 )
-from modeling.kernels.cpu.pages import Cache
+from modeling.kernels.cpu.pages import Cache, Tables, read_tables
 from modeling.kernels.cpu.vectors import exp, fill, largest, multiply_tiles, reduce_each, tanh, total, transpose
 
 SPLIT_KEYS = 256
@@ -38,10 +38,7 @@ _LOWEST = -3e38
 
 
 class Step(NamedTuple):
-    """`tokens` is int64 [tokens, 4]: the start of the request's pages, and the token's position, first key and last."""
-
-    tokens: Address
-    pages: Address
+    tables: Address
     queries: Address
     """float32 [tokens, heads, size], after RoPE."""
     heads: Int
@@ -55,15 +52,12 @@ class Step(NamedTuple):
     values: Cache
     out: Address
 
-    def token(self, index: Value) -> list[Value]:
-        return [Pointer(self.tokens, torch.int64)[index * 4 + field] for field in range(4)]
-
-    def locate(self, start: Value, position: Value) -> tuple[Value, Value]:
+    def locate(self, tables: Tables, start: Value, position: Value) -> tuple[Value, Value]:
         """The page of a key, and its place there."""
         index, size = Variable(position), self.keys.page_size
         with when(size > 1):
             index.set(position // size)
-        return Pointer(self.pages, torch.int32)[start + index], position - index * size
+        return Pointer(tables.pages, torch.int32)[start + index], position - index * size
 
     def scores(self, products: Value, slopes: Value, distances: Value) -> Value:
         scores = Variable(products * self.scale)
@@ -79,36 +73,33 @@ def _optional(table: Value, index: Value, default: float) -> Value:
     return value.get()
 
 
-def decode_workspace(splits: int, heads: int, value_dim: int, threads: int) -> int:
-    return heads * (threads * SPLIT_KEYS + splits * (value_dim + LANES))
+def _row(table: Value, index: Value, fields: int) -> list[Value]:
+    return [Pointer(table, torch.int64)[index * fields + field] for field in range(fields)]
+
+
+def partials_size(splits: int, heads: int, value_dim: int) -> int:
+    return splits * heads * (value_dim + LANES)
+
+
+def workspace_size(heads: int, head_dim: int, value_dim: int, threads: int) -> int:
+    """Enough for either kernel."""
+    return threads * max(heads * SPLIT_KEYS, (head_dim + value_dim + 2 * LANES) * (QUERY_ROWS + KEY_BLOCK))
 
 
 @kernel
-def decode(
-    dtype: torch.dtype,
-    cache_dtype: torch.dtype,
-    /,
-    step: Step,
-    splits: Address,
-    split_count: Int,
-    merges: Address,
-    merge_count: Int,
-    threads: Int,
-    workspace: Address,
-) -> None:
+def decode(dtype: torch.dtype, cache_dtype: torch.dtype, /, step: Step, workspace: Address) -> None:
     """One token at a time, with keys in the lanes. Each split of a token's keys is a task, and they are then merged.
 
     A row of `splits` is a token, its first key and a count. A row of `merges` is a token, its first split and a count.
     """
+    tables = read_tables(step.tables)
     keys, values, group = step.keys, step.values, step.heads // step.keys.heads
     scores = Pointer(workspace) + thread_index() * step.heads * SPLIT_KEYS
     key_offsets, value_offsets = (local_array(SPLIT_KEYS + LANES, torch.int64) for _ in range(2))
 
     def partial(split: Value, head: Value) -> Pointer:
         """The weighted sum of values, and after it the largest score and the sum of the weights."""
-        return Pointer(workspace) + (
-            threads * SPLIT_KEYS * step.heads + (split * step.heads + head) * (values.size + LANES)
-        )
+        return Pointer(tables.partials) + (split * step.heads + head) * (values.size + LANES)
 
     def rows(cache: Cache, offsets: Pointer, block: Value, kv_head: Value) -> list[Pointer]:
         head = Pointer(cache.address, cache_dtype) + kv_head * cache.head_stride
@@ -119,11 +110,11 @@ def decode(
             for row in rows(cache, offsets, block, kv_head):
                 row.prefetch(offset)
 
-    for split in shared_loop(split_count):
-        token, first, count = (Pointer(splits, torch.int64)[split * 3 + field] for field in range(3))
-        start, position, _, _ = step.token(token)
+    for split in shared_loop(tables.split_count):
+        token, first, count = _row(tables.splits, split, 3)
+        start, position, _, _ = _row(tables.tokens, token, 4)
         for index in loop(0, minimum(count + 2 * LANES, SPLIT_KEYS + LANES)):
-            page, place = step.locate(start, first + minimum(index, count - 1))
+            page, place = step.locate(tables, start, first + minimum(index, count - 1))
             for cache, offsets in ((keys, key_offsets), (values, value_offsets)):
                 offsets[index] = page * cache.page_stride + place * cache.token_stride
         for block in loop(0, count, LANES):
@@ -164,8 +155,8 @@ def decode(
                         result.store(offset, halves[0] + halves[1])
     barrier()
 
-    for task in shared_loop(merge_count):
-        token, first, count = (Pointer(merges, torch.int64)[task * 3 + field] for field in range(3))
+    for task in shared_loop(tables.merge_count):
+        token, first, count = _row(tables.merges, task, 3)
         for head in loop(0, step.heads):
             sink = _optional(step.sinks, head, -math.inf)
             peak = Variable(sink)
@@ -183,19 +174,14 @@ def decode(
                 Pointer(step.out, dtype).store((token * step.heads + head) * values.size + offset, merged / weights)
 
 
-def prefill_workspace(head_dim: int, value_dim: int, threads: int) -> int:
-    return threads * (head_dim + value_dim + 2 * LANES) * (QUERY_ROWS + KEY_BLOCK)
-
-
 @kernel
-def prefill(
-    dtype: torch.dtype, cache_dtype: torch.dtype, /, step: Step, tiles: Address, tile_count: Int, workspace: Address
-) -> None:
+def prefill(dtype: torch.dtype, cache_dtype: torch.dtype, /, step: Step, workspace: Address) -> None:
     """FlashAttention with queries in the lanes, so that the softmax needs no sum across a vector.
 
     A request has a row for each token and query head of a KV head. A row of `tiles` is the request's first token, and
     the first and the last of up to QUERY_ROWS such rows.
     """
+    tables = read_tables(step.tables)
     keys, values, group = step.keys, step.values, step.heads // step.keys.heads
     key_stride, value_stride, halves = keys.size + LANES, values.size + LANES, range(QUERY_ROWS // LANES)
     queries = Pointer(workspace) + thread_index() * (key_stride + value_stride) * (QUERY_ROWS + KEY_BLOCK)
@@ -212,13 +198,13 @@ def prefill(
     ) -> None:
         multiply_tiles(lambda row: left + row * strides[0], right, depth, out, strides[1])
 
-    for task in shared_loop(tile_count * keys.heads):
-        tile, kv_head = tile_count - 1 - task // keys.heads, task % keys.heads  # The longest first.
-        first_token, first_row, last_row = (Pointer(tiles, torch.int64)[tile * 3 + field] for field in range(3))
+    for task in shared_loop(tables.tile_count * keys.heads):
+        tile, kv_head = tables.tile_count - 1 - task // keys.heads, task % keys.heads  # The longest first.
+        first_token, first_row, last_row = _row(tables.tiles, tile, 3)
         for lane in loop(0, QUERY_ROWS):
             row = minimum(first_row + lane, last_row)
             token, head = first_token + row // group, kv_head * group + row % group
-            _, positions[lane], firsts[lane], lasts[lane] = step.token(token)
+            _, positions[lane], firsts[lane], lasts[lane] = _row(tables.tokens, token, 4)
             places[lane], slopes[lane] = token * step.heads + head, _optional(step.alibi, head, 0.0)
             peaks[lane], weights[lane] = _optional(step.sinks, head, _LOWEST), where(step.sinks != 0, 1.0, 0.0)
         for half in loop(0, len(halves)):
@@ -228,12 +214,12 @@ def prefill(
                     square.store(lane * LANES, query.load(offset))
                 transpose(square, LANES, queries + (half * keys.size + offset) * LANES)
         fill(sums, values.size * QUERY_ROWS)
-        start, end = step.token(first_token)[0], lasts[QUERY_ROWS - 1] + 1
+        start, end = _row(tables.tokens, first_token, 4)[0], lasts[QUERY_ROWS - 1] + 1
 
         for block in loop(firsts[0], end, KEY_BLOCK):
             count = minimum(KEY_BLOCK, end - block)
             for index in loop(0, (count + LANES - 1) & -LANES):
-                located = step.locate(start, block + minimum(index, count - 1))
+                located = step.locate(tables, start, block + minimum(index, count - 1))
                 for cache, copy, stride in ((keys, block_keys, key_stride), (values, block_values, value_stride)):
                     entry = cache.entry(cache_dtype, *located) + kv_head * cache.head_stride
                     for offset in loop(0, cache.size, LANES):

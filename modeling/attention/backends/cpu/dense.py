@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from modeling.arrays import Array, ceil_div, cumsum_from_zero, segment_indices
-from modeling.attention import AttentionInputs, AttentionSpec, Backend, ForwardBatch, LayerState
+from modeling.attention import AttentionInputs, AttentionSpec, Backend, Capture, ForwardBatch, LayerState
 from modeling.attention.backends import longrope
 from modeling.attention.backends.reference.dense import plan_rope
-from modeling.attention.plan import Plan, rebound
+from modeling.attention.plan import Plan, copied, matched, rebound
 from modeling.attention.specs.dense import UnnormedInputs
 from modeling.errors import ModelingError
 from modeling.kernels.cpu import softmax_attention as kernels
@@ -26,20 +26,17 @@ _NO_ROPE, _NO_QK_NORM = (0,) * 5, (0, 0, 0, 0.0)
 
 
 class DensePlan(Plan):
-    """The arguments that a step's layers share. They are addresses, and `tables` keeps what lies there alive."""
-
-    tables: tuple[Any, ...] = rebound()
-    cos_sin: CosSin | None = rebound()
-    rope_and_slots: tuple[int, ...] = rebound()
-    queries: Tensor = rebound()
+    tables: Tensor = copied()
+    """The kernels' `Tables`."""
+    arrays: tuple[Any, ...] = rebound()
+    """What lies at the addresses in `tables`."""
+    cos: Tensor | None = copied()
+    sin: Tensor | None = copied()
+    queries: Tensor = copied()
     """Each layer's queries after RoPE, in float32."""
-    step: tuple[Any, ...] = rebound()
-    """The fields of the kernels' `Step`, up to `alibi`."""
-    decode: tuple[int, ...] = rebound()
-    prefill: tuple[int, ...] = rebound()
-    store_threads: int = rebound()
+    decodes: bool = matched()
+    prefills: bool = matched()
     threads: int = rebound()
-    workspace_size: int = rebound()
 
 
 def _table(*columns: Array) -> Array:
@@ -95,6 +92,9 @@ class Dense(Backend[AttentionSpec]):
     def context_length(self, spec: AttentionSpec, trained: int) -> int:
         return longrope.context_length(spec, trained)
 
+    def capture(self, spec: AttentionSpec) -> Capture:
+        return Capture.DECODE
+
     def fuses_qk_norm(self, spec: AttentionSpec) -> bool:
         return True
 
@@ -105,66 +105,57 @@ class Dense(Backend[AttentionSpec]):
         firsts = table.first_keys(requests, positions, spec.window)
         lasts = batch.last_visible() if spec.bidirectional else positions
         tokens, counts = _table(table.starts_host[requests], positions, firsts, lasts), lasts + 1 - firsts
-        threads = threads_for(int(counts.sum()) * spec.heads * spec.head_dim * 2)
+        keys = len(positions) * kernels.SPLIT_KEYS if batch.static else int(counts.sum())
+        threads = threads_for(keys * spec.heads * spec.head_dim * 2)
         rows = q_lens * (spec.heads // spec.kv_heads)
         tiled = (q_lens > 1) & (rows >= DECODE_ROWS)
         single = np.flatnonzero(~tiled[requests])
         splits, merges = _splits(single, firsts[single], counts[single], threads)
         tiles = _tiles(cumsum_from_zero(q_lens)[:-1][tiled], rows[tiled]) if tiled.any() else splits[:0]
 
-        cos_sin, rope = plan_rope(spec.rotary, batch, self), _NO_ROPE
-        if cos_sin:
-            rope = cos_sin.cos.data_ptr(), cos_sin.sin.data_ptr(), cos_sin.cos.shape[-1], *cos_sin[2:4]
+        rope = plan_rope(spec.rotary, batch, self)
         pages, slots = table.pages.int().contiguous(), table.slots.int().contiguous()
-        queries = pages.new_empty((len(positions), spec.heads, spec.head_dim), dtype=torch.float32)
-        alibi = self.constant(spec.alibi, batch.device).data_ptr() if spec.alibi else 0
-        addresses = tokens.ctypes.data, pages.data_ptr(), queries.data_ptr()
+        partials = np.empty(kernels.partials_size(len(splits), spec.heads, spec.value_dim), np.float32)
+        tables = (
+            *(tokens.ctypes.data, pages.data_ptr(), slots.data_ptr(), splits.ctypes.data, len(splits)),
+            *(merges.ctypes.data, len(merges), partials.ctypes.data, tiles.ctypes.data, len(tiles)),
+        )
+        shape = len(positions), spec.heads, spec.head_dim
         return DensePlan(
-            tables=(tokens, splits, merges, tiles, pages, slots),
-            cos_sin=cos_sin,
-            rope_and_slots=(*rope, slots.data_ptr()),
-            queries=queries,
-            step=(*addresses, spec.heads, spec.scale, spec.soft_cap or 0.0, alibi),
-            decode=(splits.ctypes.data, len(splits), merges.ctypes.data, len(merges), threads) if len(splits) else (),
-            prefill=(tiles.ctypes.data, len(tiles)) if len(tiles) else (),
-            store_threads=threads_for(queries.numel() * 8 if len(positions) > 1 else 0),
+            tables=torch.from_numpy(np.array(tables, np.int64)),
+            arrays=(tokens, pages, slots, splits, merges, partials, tiles),
+            cos=rope.cos if rope else None,
+            sin=rope.sin if rope else None,
+            queries=into.queries if into else pages.new_empty(shape, dtype=torch.float32),
+            decodes=len(splits) > 0,
+            prefills=len(tiles) > 0,
             threads=threads,
-            workspace_size=max(
-                kernels.decode_workspace(len(splits), spec.heads, spec.value_dim, threads),
-                kernels.prefill_workspace(spec.head_dim, spec.value_dim, torch.get_num_threads()),
-            ),
         ).place(batch.device, into)
 
     def run(
         self, spec: AttentionSpec, inputs: AttentionInputs | UnnormedInputs, state: LayerState, plan: DensePlan
     ) -> Tensor:
         dtype, (cache_dtype, caches) = inputs.q.dtype, _caches(state)
-        q, k, v = (
-            with_unit_stride(inputs.q, dtype),
-            with_unit_stride(inputs.k, dtype),
-            with_unit_stride(inputs.v, dtype),
-        )
+        q, k, v = (with_unit_stride(x, dtype) for x in inputs[:3])
         if (tokens := q.shape[0]) != plan.queries.shape[0]:
             raise ModelingError(f"The batch has {len(plan.queries)} tokens, but the layer was given {tokens}.")
-        qk_norm = _NO_QK_NORM
+        qk_norm, rope = _NO_QK_NORM, _NO_ROPE
         if isinstance(inputs, UnnormedInputs):
             weights = [with_unit_stride(weight, dtype) for weight in inputs.norm[:2]]
             qk_norm = 1, weights[0].data_ptr(), weights[1].data_ptr(), inputs.norm.eps
-        heads = *_heads(q), *_heads(k), *_heads(v)
+        if spec.rotary and plan.cos is not None and plan.sin is not None:
+            rope = plan.cos.data_ptr(), plan.sin.data_ptr(), spec.rotary.width, spec.rotary.adjacent, spec.rotary.offset
+        threads = threads_for(8 * q.numel()) if tokens > 1 else 1
         rotate_and_store(dtype, cache_dtype)(
-            plan.store_threads,
-            tokens,
-            *heads,
-            *qk_norm,
-            *plan.rope_and_slots,
-            *caches,
-            plan.step[2],
-            workspace(plan.workspace_size),
+            *(threads, tokens, *_heads(q), *_heads(k), *_heads(v), *qk_norm, *rope, plan.tables.data_ptr(), *caches),
+            *(plan.queries.data_ptr(), workspace(4 * threads * spec.head_dim)),
         )
         return self._attend(spec, q, cache_dtype, caches, plan, inputs.sinks)
 
     def rotate(self, spec: AttentionSpec, q: Tensor, plan: DensePlan) -> Tensor:
-        return q if plan.cos_sin is None else apply_rope(q, plan.cos_sin)
+        if spec.rotary is None or plan.cos is None or plan.sin is None:
+            return q
+        return apply_rope(q, CosSin(plan.cos, plan.sin, spec.rotary.adjacent, spec.rotary.offset))
 
     def attend(self, spec: AttentionSpec, q: Tensor, state: LayerState, plan: DensePlan) -> Tensor:
         """Attention of rotated queries over keys that are already stored."""
@@ -182,9 +173,21 @@ class Dense(Backend[AttentionSpec]):
     ) -> Tensor:
         out = like.new_empty((like.shape[0], spec.heads, spec.value_dim))
         sinks = None if sinks is None else with_unit_stride(sinks, torch.float32)
-        step = *plan.step, 0 if sinks is None else sinks.data_ptr(), *caches, out.data_ptr()
-        if plan.decode:
-            kernels.decode(out.dtype, cache_dtype)(plan.threads, *step, *plan.decode, workspace(plan.workspace_size))
-        if plan.prefill:
-            kernels.prefill(out.dtype, cache_dtype)(plan.threads, *step, *plan.prefill, workspace(plan.workspace_size))
+        alibi = self.constant(spec.alibi, like.device).data_ptr() if spec.alibi else 0
+        arguments = (
+            *(
+                plan.threads,
+                plan.tables.data_ptr(),
+                plan.queries.data_ptr(),
+                spec.heads,
+                spec.scale,
+                spec.soft_cap or 0,
+            ),
+            *(alibi, 0 if sinks is None else sinks.data_ptr(), *caches, out.data_ptr()),
+            workspace(kernels.workspace_size(spec.heads, spec.head_dim, spec.value_dim, plan.threads)),
+        )
+        if plan.decodes:
+            kernels.decode(out.dtype, cache_dtype)(*arguments)
+        if plan.prefills:
+            kernels.prefill(out.dtype, cache_dtype)(*arguments)
         return out

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modeling.arrays import Array, cumsum_from_zero
-from modeling.attention import Backend, ForwardBatch, LayerState, Plan, rebound
+from modeling.arrays import cumsum_from_zero
+from modeling.attention import Backend, Capture, ForwardBatch, LayerState, Plan, copied, matched
 from modeling.attention.specs.conv import ConvInputs, ConvSpec
 from modeling.attention.specs.gated_delta import GatedDeltaInputs, GatedDeltaSpec, KDASpec
 from modeling.attention.specs.mamba2 import Mamba2Inputs, Mamba2Spec
@@ -19,10 +19,13 @@ from modeling.kernels.cpu.recurrent import convolve, delta_rule, selective_scan
 
 
 class RequestsPlan(Plan):
-    table: Array = rebound()
-    requests: tuple[int, int] = rebound()
-    """The kernels' `Requests`, over `table`."""
-    tokens: int = rebound()
+    table: Tensor = copied()
+    tokens: int = matched()
+
+    @property
+    def requests(self) -> tuple[int, int]:
+        """The kernels' `Requests`."""
+        return self.table.data_ptr(), len(self.table)
 
 
 def _rows(x: Tensor) -> tuple[int, int]:
@@ -37,10 +40,13 @@ class _RecurrentBackend(Backend):
     def unsupported(self, spec: Any, device: torch.device, dtype: torch.dtype) -> list[str]:
         return [f"its sizes are multiples of {LANES}"] * any(size % LANES for size in self.sizes(spec))
 
+    def capture(self, spec: Any) -> Capture:
+        return Capture.DECODE
+
     def plan(self, spec: Any, batch: ForwardBatch, into: RequestsPlan | None = None) -> RequestsPlan:
         q_lens, bounds = batch.q_lens_host, cumsum_from_zero(batch.q_lens_host)
         table = np.stack([bounds[:-1], bounds[1:], batch.rows.numpy(), batch.kv_lens_host > q_lens], 1, dtype=np.int64)
-        return RequestsPlan(table, (table.ctypes.data, len(table)), int(bounds[-1])).place(batch.device, into)
+        return RequestsPlan(torch.from_numpy(table), int(bounds[-1])).place(batch.device, into)
 
     def convolve(
         self,
