@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from modeling.kernels.availability import cpu_kernels_problem
-from modeling.kernels.reference import experts, gate, logits, norm
+from modeling.kernels.reference import experts, gate, logits, norm, sampling
 from modeling.kernels.reference.activation import FUNCTIONS, Activation, activate
 from modeling.kernels.reference.experts import Stacked
 from modeling.kernels.reference.lora import LoRAWeights, TokenAdapters
@@ -31,6 +31,7 @@ from modeling.kernels.cpu import linear as cpu_linear
 from modeling.kernels.cpu import logits as cpu_logits
 from modeling.kernels.cpu import lora as cpu_lora
 from modeling.kernels.cpu import norm as cpu_norm
+from modeling.kernels.cpu import sampling as cpu_sampling
 
 INT4 = Scheme("uint4", 128, torch.bfloat16, zeros=True)
 FORMATS = {
@@ -64,7 +65,7 @@ def seeded_on_three_threads():
 def no_definitions(monkeypatch):
     """A kernel that handed its operands back would pass any comparison with the definition."""
     monkeypatch.setattr(cpu_linear, "has_amx", lambda: False)
-    for module in (cpu_linear, cpu_norm, cpu_gate, cpu_logits, cpu_experts, cpu_lora):
+    for module in (cpu_linear, cpu_norm, cpu_gate, cpu_logits, cpu_experts, cpu_lora, cpu_sampling):
         monkeypatch.setattr(module, "reference", None)
 
 
@@ -195,6 +196,24 @@ def test_the_first_largest_logit_and_the_total(size, dtype, no_definitions):
     (best, totals), (expected_best, expected_totals) = cpu_logits.summarise(rows), logits.summarise(rows)
     assert best.tolist() == expected_best.tolist()
     torch.testing.assert_close(totals, expected_totals, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("size", [7, 5003])
+def test_sampling_keeps_and_draws_the_same_tokens(size, dtype, no_definitions):
+    """In bfloat16 many scores tie."""
+    choices = [0, 1e-30, 0.7, 2], [1, 5, 2**24], [1e-9, 0.5, 0.95, 1], [0, 0.05, 1]
+    settings = torch.tensor(list(product(*choices)))
+    scores = (3 * torch.randn(len(settings), size)).to(dtype)
+    scores[::3, 2:6] = -torch.inf
+    keys = torch.randint(-(2**31), 2**31, (len(scores), 2), dtype=torch.int32)
+    for truncation in (False, True):
+        operands = scores, settings, truncation
+        torch.testing.assert_close(cpu_sampling.warp(*operands), sampling.warp(*operands))
+        operands = scores, settings, keys, truncation
+        assert torch.equal(cpu_sampling.draw(*operands), sampling.draw(*operands))
+    scores[0::3, 1], scores[1::3, 0], scores[2::3] = torch.nan, torch.inf, -torch.inf
+    assert (cpu_sampling.draw(scores, settings, keys, True) == -1).all()
 
 
 def test_the_backend_passes_its_check():

@@ -31,7 +31,6 @@ from modeling.kernels.cpu.low_rank import LowRank
 from modeling.kernels.cpu.norm import NormArguments, normalised
 from modeling.kernels.cpu.vectors import TILE, ceil_div, fill, multiply_tiles, transpose
 from modeling.kernels.cpu.weights import Format, Weight, WeightArguments
-from modeling.kernels.reference.narrow import INPUT_MULTIPLE
 
 DEPTH = 256
 """The words in a row of a panel."""
@@ -60,15 +59,10 @@ class _Tokens:
 
 def _widen_panel(weight: Weight, first_row: Value, first: Value, stop: Value, panel: Pointer) -> None:
     """Write the columns from `first` to `stop` of 16 rows."""
-    run = weight.run_length(DEPTH * weight.per_word)
-    step = min(run, INPUT_MULTIPLE)
     for row in loop(0, LANES):
-        target = (panel + row * _PANEL_STRIDE).view(weight.word_dtype) + -first
-        for start in loop(first, stop, run):
-            read = weight.reader(first_row + row, start)
-            for column in loop(start, minimum(start + run, stop), step):
-                for offset in range(0, step, weight.per_vector):
-                    (target + (column + offset)).view(torch.float32).store(0, read(column + offset))
+        target = panel + (row * _PANEL_STRIDE - first // weight.per_word)
+        for word, (vector,) in weight.vectors([first_row + row], first, stop):
+            target.store(word, vector)
 
 
 def _multiply(
@@ -182,8 +176,7 @@ def gemm(
         staged, stride = sums + _SUMS, tokens.words + LANES
         for lane in loop(0, LANES):
             row = Pointer(x, dtype) + minimum(tile * LANES + lane, token_count - 1) * weight.inputs
-            for offset, vector in normalised(row, weight.inputs, norm, dtype):
-                (staged + lane * stride).view(weight.word_dtype).store(offset, weight.in_lane_order(vector))
+            weight.stage(normalised(row, weight.inputs, norm, dtype), staged + lane * stride)
         for word in loop(0, tokens.words, LANES):
             transpose(staged + word, stride, tokens.at(tile, word))
     barrier()

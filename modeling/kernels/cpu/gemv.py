@@ -26,9 +26,7 @@ from modeling.kernels.cpu.low_rank import LowRank
 from modeling.kernels.cpu.norm import NormArguments, normalised
 from modeling.kernels.cpu.vectors import ceil_div, multiply_add, reduce_each
 from modeling.kernels.cpu.weights import Format, Weight, WeightArguments
-from modeling.kernels.reference.narrow import INPUT_MULTIPLE
 
-CACHE_LINE = 64
 MAX_TASK_WIDTH = 1024
 PREFETCH_BYTES = 2048
 RANKS_PER_TASK = 8
@@ -44,19 +42,10 @@ def workspace_size(tokens: int, inputs: int, rank: int, threads: int) -> int:
 def _dot_rows(weight: Weight, indices: list[Value], inputs: list[Pointer]) -> list[Value]:
     """For each token, a vector of its products with the rows at `indices`."""
     sums = {place: Variable(full(0)) for place in product(range(len(inputs)), range(len(indices)))}
-    run = weight.run_length(1 << 30)
-    step = min(run, INPUT_MULTIPLE)
-    ahead = [weight.bytes_of(index) + PREFETCH_BYTES for index in indices]
-    for start in loop(0, weight.inputs, run):
-        readers = [weight.reader(index, start) for index in indices]
-        for column in loop(start, minimum(start + run, weight.inputs), step):
-            for stream, line in product(ahead, range(0, step * weight.bits // 8, CACHE_LINE)):
-                stream.prefetch((column * weight.bits >> 3) + line, level=1)
-            for offset in range(0, step, weight.per_vector):
-                words = [read(column + offset) for read in readers]
-                vectors = [(token + (column + offset)).view(torch.float32).load() for token in inputs]
-                for (token, row), held in sums.items():
-                    held.set(multiply_add(words[row], vectors[token], held, weight.word_dtype))
+    for word, weights in weight.vectors(indices, 0, weight.inputs, PREFETCH_BYTES):
+        vectors = [token.load(word) for token in inputs]
+        for (token, row), held in sums.items():
+            held.set(multiply_add(weights[row], vectors[token], held, weight.word_dtype))
     return [reduce_each([sums[token, row] for row in range(len(indices))]) for token in range(len(inputs))]
 
 
@@ -100,10 +89,10 @@ def gemv(
 ) -> None:
     """A task is `task_width` outputs. Each thread normalises the tokens for itself, so none waits for another."""
     weight, segments = Weight(held_as, matrix, dtype), epilogue.activation.segments
-    staged = (Pointer(workspace) + thread_index() * most_tokens * weight.inputs).view(weight.word_dtype)
+    staged = Pointer(workspace) + thread_index() * most_tokens * weight.inputs
     for token in loop(0, tokens):
-        for offset, vector in normalised(Pointer(x, dtype) + token * weight.inputs, weight.inputs, norm, dtype):
-            staged.store(token * weight.inputs + offset, weight.in_lane_order(vector))
+        source = Pointer(x, dtype) + token * weight.inputs
+        weight.stage(normalised(source, weight.inputs, norm, dtype), staged + token * weight.inputs)
     inputs = [staged + minimum(index, tokens - 1) * weight.inputs for index in range(most_tokens)]
     shrunk = Pointer(workspace) + threads * most_tokens * weight.inputs
     if adapted:

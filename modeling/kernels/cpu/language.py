@@ -121,6 +121,8 @@ class Value:
     __sub__, __rsub__ = _operator("sub", "fsub"), _operator("sub", "fsub", reflected=True)
     __truediv__, __rtruediv__ = _operator("", "fdiv"), _operator("", "fdiv", reflected=True)
     __floordiv__, __mod__ = _operator("sdiv"), _operator("srem")
+    __xor__, __rrshift__ = _operator("xor"), _operator("lshr", reflected=True)
+    unsigned_divide = _operator("udiv")
     __and__, __or__, __lshift__, __rshift__ = _operator("and"), _operator("or"), _operator("shl"), _operator("lshr")
     __lt__, __le__ = _operator("icmp slt", "fcmp olt"), _operator("icmp sle", "fcmp ole")
     __gt__, __ge__ = _operator("icmp sgt", "fcmp ogt"), _operator("icmp sge", "fcmp oge")
@@ -271,6 +273,12 @@ class Pointer:
             return _widened(emit(f"load {vector}, {address}, align 1", self._element, LANES), self.dtype)
         operands = address, constant(1, "i32"), lane_indices() < count, Value("zeroinitializer", self._element, LANES)
         return _widened(call(self._masked("load"), *operands, returns=self._element, lanes=LANES), self.dtype)
+
+    def repeated(self, size: int) -> Value:
+        """So many bytes, 8 or 16, over and over in a vector of int64."""
+        return emit(f"load <{size // 8} x i64>, {self.address}, align 1", "i64", size // 8).shuffle(
+            [lane % (size // 8) for lane in range(8)]
+        )
 
     def store(self, offset: Operand, vector: Value, count: Value | None = None) -> None:
         stored, address = _narrowed(vector, self.dtype), (self + offset).address

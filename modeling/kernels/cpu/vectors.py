@@ -67,10 +67,21 @@ def normal_cdf(x: Value) -> Value:
     return where(x < 0.0, tail, 1.0 - tail)
 
 
+def _log_of_ratio(ratio: Value) -> Value:
+    """log((1 + ratio) / (1 - ratio)), for a ratio of at most 1/3."""
+    return ratio * _polynomial(ratio * ratio, [2 / order for order in range(15, 0, -2)])
+
+
+def log(x: Value) -> Value:
+    """Of a positive normal number."""
+    exponent = (x * math.sqrt(2)).view("i32") >> 23
+    near_one = (x.view("i32") - (exponent - 127 << 23)).view("float")
+    return fma((exponent - 127).to("float"), math.log(2), _log_of_ratio((near_one - 1.0) / (near_one + 1.0)))
+
+
 def softplus(x: Value) -> Value:
-    """max(x, 0) + log(1 + exp(-|x|)), by log(1 + y) = 2 artanh(y / (2 + y))."""
-    ratio = (small := exp(-intrinsic("fabs", x))) / (small + 2.0)
-    return fma(ratio, _polynomial(ratio * ratio, [2 / order for order in range(15, 0, -2)]), maximum(x, 0.0))
+    small = exp(-intrinsic("fabs", x))
+    return _log_of_ratio(small / (small + 2.0)) + maximum(x, 0.0)
 
 
 def reduce_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Value] = Value.__add__) -> Value:
