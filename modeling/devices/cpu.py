@@ -13,6 +13,7 @@ import psutil
 import torch
 
 from modeling.devices.base import Device, T
+from modeling.interrupts import interruptible
 from modeling.kernels.availability import cpu_kernels_problem
 
 _CGROUP = Path("/sys/fs/cgroup")
@@ -77,7 +78,7 @@ class Cpu(Device):
     def capture(self, work: Callable[[], T]) -> Callable[[], T]:
         from modeling.kernels.cpu.graphs import Graph
 
-        return Graph(work, self._recorded)
+        return Graph(interruptible(work), self._recorded)
 
     def choose_dtype(self, asked: torch.dtype | None, stored: torch.dtype) -> tuple[torch.dtype, str]:
         return (torch.float32, "the default on the CPU") if asked is None else (asked, "as asked")

@@ -47,9 +47,14 @@ UNREPEATABLE = {
 }
 
 
+@pytest.fixture
+def known_code(monkeypatch):
+    monkeypatch.setattr(graphs, "KNOWN_CODE", (*graphs.KNOWN_CODE, __name__))
+
+
 @pytest.mark.parametrize("name", REPEATABLE | UNREPEATABLE)
 @torch.inference_mode()
-def test_a_graph_gives_what_its_work_would_and_skips_python_only_if_it_can(name):
+def test_a_graph_gives_what_its_work_would_and_skips_python_only_if_it_can(name, known_code):
     function, x, calls = (REPEATABLE | UNREPEATABLE)[name], torch.empty(4, 32), []
     graph, generator = graphs.Graph(lambda: calls.append(0) or function(x), deque()), torch.Generator().manual_seed(0)
     for _ in range(3 * STEPS):
@@ -58,7 +63,7 @@ def test_a_graph_gives_what_its_work_would_and_skips_python_only_if_it_can(name)
     assert len(calls) == (graphs.EAGER_RUNS + 1 if name in REPEATABLE else 3 * STEPS)
 
 
-def test_recordings_are_bounded_in_number_and_size(monkeypatch):
+def test_recordings_are_bounded_in_number_and_size(monkeypatch, known_code):
     recorded, x = deque(), torch.ones(4, 32)
     every = [graphs.Graph(lambda: x + 1, recorded) for _ in range(graphs.MAX_RECORDINGS + 2)]
     for graph in sorted(every * STEPS, key=every.index):
@@ -96,6 +101,14 @@ def test_a_replay_gives_the_bits_of_an_eager_step_on_any_thread(options, llama, 
             outputs.append([(output.token_ids, output.logprobs) for output in both])
             assert is_replaying(lm) == replayed
     assert outputs[0] == outputs[1]
+
+
+def test_a_users_code_runs_in_every_step(llama):
+    with load(llama.folder) as lm:
+        mlp, calls = lm.model.layers[1].mlp, []
+        mlp.forward = lambda *arguments, **keywords: calls.append(0) or type(mlp).forward(mlp, *arguments, **keywords)
+        lm.complete([[5]], max_new_tokens=12, ignore_eos=True)
+        assert len(calls) == 12
 
 
 def test_a_module_that_the_user_changes_between_calls_is_not_skipped(llama):

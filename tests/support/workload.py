@@ -14,7 +14,7 @@ from tests.support.tiny import tokens
 class ReplayingCpu(QueuedCpu):
     """Takes the runtime down its path with graphs, without the cost of Triton's interpreter."""
 
-    graphs = True
+    graphs, pads_graphs, graph_backends = True, True, None
 
     def capture(self, work):
         return work

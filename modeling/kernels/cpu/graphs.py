@@ -3,6 +3,7 @@
 On a small model, the Python between two kernels takes as long as they do. A replay skips it.
 """
 
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -23,6 +24,8 @@ EAGER_RUNS = 2
 MAX_BYTES = 64 << 20
 """A recording keeps every tensor of its step. A step with more than this is long enough without one."""
 MAX_RECORDINGS = 4
+KNOWN_CODE = ("modeling.", "torch.", "contextlib")
+"""Other code within a step, such as a user's replacement of a `forward`, may do something else each time."""
 
 _METADATA = {"__get__", "__len__", "__hash__", "dim", "size", "numel", "stride", "storage_offset", "is_contiguous"}
 _METADATA |= {"is_floating_point", "element_size"}
@@ -62,7 +65,7 @@ class _Recorder(TorchFunctionMode):
         call = partial(function, *args, **(kwargs or {}))
         name, result = getattr(function, "__name__", ""), call()
         if self.repeatable and name not in _METADATA:
-            self.repeatable = self._note(name, call, result) and self._bytes <= MAX_BYTES
+            self.repeatable = _called_by_known_code() and self._note(name, call, result) and self._bytes <= MAX_BYTES
         return result
 
     def _note(self, name: str, call: partial[Any], result: Any) -> bool:
@@ -85,6 +88,16 @@ class _Recorder(TorchFunctionMode):
         self._bytes += sum(output.nbytes for output in outputs)
         self.steps += [] if name in _ALLOCATIONS else [partial(_compute_into, outputs, call)]
         return True
+
+
+def _called_by_known_code() -> bool:
+    frame: Any = sys._getframe()
+    while frame.f_code is not Graph._record.__code__:
+        if not frame.f_globals.get("__name__", "").startswith(KNOWN_CODE):
+            return False
+        if (frame := frame.f_back) is None:
+            return False
+    return True
 
 
 def _is_plain_parameter(tensor: Tensor) -> bool:
