@@ -1,4 +1,7 @@
-"""Attention that reads the KV cache's pages in place. Sizes of heads are multiples of 16, and all sums are float32."""
+"""Attention that reads the KV cache's pages in place. Sizes of heads are multiples of 16, and all sums are float32.
+
+Queries and keys are multiplied as words of `word_dtype`: float32, or pairs of bfloat16.
+"""
 
 import math
 from typing import NamedTuple
@@ -26,7 +29,18 @@ from modeling.kernels.cpu.language import (
     where,
 )
 from modeling.kernels.cpu.pages import Cache, Tables, read_tables
-from modeling.kernels.cpu.vectors import exp, fill, largest, multiply_tiles, reduce_each, tanh, total, transpose
+from modeling.kernels.cpu.vectors import (
+    as_pairs,
+    exp,
+    fill,
+    largest,
+    multiply_add,
+    multiply_tiles,
+    reduce_each,
+    tanh,
+    total,
+    transpose,
+)
 
 SPLIT_KEYS = 256
 """The most keys in a task of `decode`."""
@@ -77,6 +91,15 @@ def _row(table: Value, index: Value, fields: int) -> list[Value]:
     return [Pointer(table, torch.int64)[index * fields + field] for field in range(fields)]
 
 
+def _words(source: Pointer, word: Value, word_dtype: torch.dtype) -> Value:
+    """The vector of a query's or a key's words that starts at `word`."""
+    if source.dtype == word_dtype:
+        return source.view(torch.float32).load(word)
+    if word_dtype == torch.float32:
+        return source.load(word)
+    return as_pairs(source.load(2 * word), source.load(2 * word + LANES))
+
+
 def partials_size(splits: int, heads: int, value_dim: int) -> int:
     return splits * heads * (value_dim + LANES)
 
@@ -87,7 +110,9 @@ def workspace_size(heads: int, head_dim: int, value_dim: int, threads: int) -> i
 
 
 @kernel
-def decode(dtype: torch.dtype, cache_dtype: torch.dtype, /, step: Step, workspace: Address) -> None:
+def decode(
+    dtype: torch.dtype, cache_dtype: torch.dtype, word_dtype: torch.dtype, /, step: Step, workspace: Address
+) -> None:
     """One token at a time, with keys in the lanes. Each split of a token's keys is a task, and they are then merged.
 
     A row of `splits` is a token, its first key and a count. A row of `merges` is a token, its first split and a count.
@@ -125,10 +150,10 @@ def decode(dtype: torch.dtype, cache_dtype: torch.dtype, /, step: Step, workspac
                 for head in loop(kv_head * group, (kv_head + 1) * group):
                     query = Pointer(step.queries) + (token * step.heads + head) * keys.size
                     sums = [Variable(full(0)) for _ in range(LANES)]
-                    for offset in loop(0, keys.size, LANES):
-                        vector = query.load(offset)
+                    for word in loop(0, keys.size * word_dtype.itemsize >> 2, LANES):
+                        vector = _words(query, word, word_dtype)
                         for held, key in zip(sums, block_keys, strict=True):
-                            held.set(fma(key.load(offset), vector, held))
+                            held.set(multiply_add(_words(key, word, word_dtype), vector, held, word_dtype))
                     distances = lane_indices() + (first + block - position)
                     scored = step.scores(reduce_each(sums), _optional(step.alibi, head, 0.0), distances)
                     scores.store(head * SPLIT_KEYS + block, where(lane_indices() < count - block, scored, -math.inf))
@@ -175,7 +200,9 @@ def decode(dtype: torch.dtype, cache_dtype: torch.dtype, /, step: Step, workspac
 
 
 @kernel
-def prefill(dtype: torch.dtype, cache_dtype: torch.dtype, /, step: Step, workspace: Address) -> None:
+def prefill(
+    dtype: torch.dtype, cache_dtype: torch.dtype, word_dtype: torch.dtype, /, step: Step, workspace: Address
+) -> None:
     """FlashAttention with queries in the lanes, so that the softmax needs no sum across a vector.
 
     A request has a row for each token and query head of a KV head. A row of `tiles` is the request's first token, and
@@ -185,6 +212,7 @@ def prefill(dtype: torch.dtype, cache_dtype: torch.dtype, /, step: Step, workspa
     keys, values, group = step.keys, step.values, step.heads // step.keys.heads
     key_stride, value_stride, halves = keys.size + LANES, values.size + LANES, range(QUERY_ROWS // LANES)
     queries = Pointer(workspace) + thread_index() * (key_stride + value_stride) * (QUERY_ROWS + KEY_BLOCK)
+    key_words = keys.size * word_dtype.itemsize >> 2
     sums = queries + keys.size * QUERY_ROWS
     block_keys = sums + values.size * QUERY_ROWS
     block_values = block_keys + key_stride * KEY_BLOCK
@@ -194,9 +222,14 @@ def prefill(dtype: torch.dtype, cache_dtype: torch.dtype, /, step: Step, workspa
     places = local_array(QUERY_ROWS, torch.int64)
 
     def multiply(
-        left: Pointer, strides: tuple[Operand, Operand], right: list[Pointer], depth: Value, out: list[Pointer]
+        left: Pointer,
+        strides: tuple[Operand, Operand],
+        dtype: torch.dtype,
+        right: list[Pointer],
+        depth: Value,
+        out: list[Pointer],
     ) -> None:
-        multiply_tiles(lambda row: left + row * strides[0], right, depth, out, strides[1])
+        multiply_tiles(lambda row: (left + row * strides[0]).view(dtype), right, depth, out, strides[1])
 
     for task in shared_loop(tables.tile_count * keys.heads):
         tile, kv_head = tables.tile_count - 1 - task // keys.heads, task % keys.heads  # The longest first.
@@ -208,11 +241,11 @@ def prefill(dtype: torch.dtype, cache_dtype: torch.dtype, /, step: Step, workspa
             places[lane], slopes[lane] = token * step.heads + head, _optional(step.alibi, head, 0.0)
             peaks[lane], weights[lane] = _optional(step.sinks, head, _LOWEST), where(step.sinks != 0, 1.0, 0.0)
         for half in loop(0, len(halves)):
-            for offset in loop(0, keys.size, LANES):
+            for word in loop(0, key_words, LANES):
                 for lane in loop(0, LANES):
                     query = Pointer(step.queries) + places[half * LANES + lane] * keys.size
-                    square.store(lane * LANES, query.load(offset))
-                transpose(square, LANES, queries + (half * keys.size + offset) * LANES)
+                    square.store(lane * LANES, _words(query, word, word_dtype))
+                transpose(square, LANES, queries + (half * keys.size + word) * LANES)
         fill(sums, values.size * QUERY_ROWS)
         start, end = _row(tables.tokens, first_token, 4)[0], lasts[QUERY_ROWS - 1] + 1
 
@@ -220,15 +253,16 @@ def prefill(dtype: torch.dtype, cache_dtype: torch.dtype, /, step: Step, workspa
             count = minimum(KEY_BLOCK, end - block)
             for index in loop(0, (count + LANES - 1) & -LANES):
                 located = step.locate(tables, start, block + minimum(index, count - 1))
-                for cache, copy, stride in ((keys, block_keys, key_stride), (values, block_values, value_stride)):
-                    entry = cache.entry(cache_dtype, *located) + kv_head * cache.head_stride
-                    for offset in loop(0, cache.size, LANES):
-                        copy.store(index * stride + offset, entry.load(offset))
+                key, value = (c.entry(cache_dtype, *located) + kv_head * c.head_stride for c in (keys, values))
+                for word in loop(0, key_words, LANES):
+                    block_keys.store(index * key_stride + word, _words(key, word, word_dtype))
+                for offset in loop(0, values.size, LANES):
+                    block_values.store(index * value_stride + offset, value.load(offset))
             fill(scores, KEY_BLOCK * QUERY_ROWS)
             for index in loop(0, count, LANES):
                 right = [queries + half * keys.size * LANES for half in halves]
                 out = [scores + (half * KEY_BLOCK + index) * LANES for half in halves]
-                multiply(block_keys + index * key_stride, (key_stride, 1), right, keys.size, out)
+                multiply(block_keys + index * key_stride, (key_stride, 1), word_dtype, right, key_words, out)
             for half in loop(0, len(halves)):
                 lanes, column = half * LANES, scores + half * KEY_BLOCK * LANES
                 position, first, last, slope = (array.load(lanes) for array in (positions, firsts, lasts, slopes))
@@ -250,7 +284,7 @@ def prefill(dtype: torch.dtype, cache_dtype: torch.dtype, /, step: Step, workspa
             for offset in loop(0, values.size, LANES):
                 right = [scores + half * KEY_BLOCK * LANES for half in halves]
                 out = [sums + (half * values.size + offset) * LANES for half in halves]
-                multiply(block_values + offset, (1, value_stride), right, count, out)
+                multiply(block_values + offset, (1, value_stride), torch.float32, right, count, out)
 
         for lanes in loop(0, last_row - first_row + 1, LANES):
             for offset in loop(0, values.size, LANES):

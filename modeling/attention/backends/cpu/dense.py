@@ -14,10 +14,11 @@ from modeling.attention.plan import Plan, copied, matched, rebound
 from modeling.attention.specs.dense import UnnormedInputs
 from modeling.errors import ModelingError
 from modeling.kernels.cpu import softmax_attention as kernels
-from modeling.kernels.cpu.compiler import threads_for, workspace
+from modeling.kernels.cpu.compiler import host_target, threads_for, workspace
 from modeling.kernels.cpu.language import LANES
 from modeling.kernels.cpu.operands import with_unit_stride
 from modeling.kernels.cpu.pages import rotate_and_store
+from modeling.kernels.cpu.weights import word_dtype
 from modeling.kernels.reference.rotary import CosSin, apply_rope
 
 DECODE_ROWS = 8
@@ -186,8 +187,10 @@ class Dense(Backend[AttentionSpec]):
             *(alibi, 0 if sinks is None else sinks.data_ptr(), *caches, out.data_ptr()),
             workspace(kernels.workspace_size(spec.heads, spec.head_dim, spec.value_dim, plan.threads)),
         )
+        paired = out.dtype is cache_dtype and spec.head_dim % (2 * LANES) == 0
+        dtypes = out.dtype, cache_dtype, word_dtype(cache_dtype, host_target()) if paired else torch.float32
         if plan.decodes:
-            kernels.decode(out.dtype, cache_dtype)(*arguments)
+            kernels.decode(*dtypes)(*arguments)
         if plan.prefills:
-            kernels.prefill(out.dtype, cache_dtype)(*arguments)
+            kernels.prefill(*dtypes)(*arguments)
         return out
