@@ -111,6 +111,14 @@ def test_any_number_of_tokens_and_outputs(dtype, no_definitions):
         assert_near(cpu_linear.linear(x, weight), exact_linear(x, weight), dtype)
 
 
+def test_equal_tokens_get_equal_bits_wherever_they_stand():
+    """Sparse backends rank keys, and rounding must not decide between equal ones."""
+    x, weight = torch.randn(1, 608), held((40, 608), torch.bfloat16)
+    for tokens in (3, 7, 16, 41, 300):
+        y = cpu_linear.linear(x.expand(tokens, -1), weight)
+        assert (y == y[0]).all()
+
+
 @pytest.mark.parametrize("tokens", [1, 17])
 def test_every_norm_and_activation(tokens, no_definitions):
     x, weight, gain = 3 * torch.randn(tokens, 64) + 1, 4 * held((80, 64), torch.float32), torch.randn(64)

@@ -24,6 +24,7 @@ from modeling.kernels.cpu.language import (
     minimum,
     shared_loop,
     thread_index,
+    tracing,
     when,
     where,
 )
@@ -71,10 +72,11 @@ def _multiply(
     tile_size: Operand,
     depth: Value,
     count: Value,
+    alone: Value,
     out: Pointer,
     **first_pass: Any,
 ) -> None:
-    """`multiply_tiles` for `count` tiles, of which the first pass takes these options."""
+    """`multiply_tiles` for `count` tiles, `alone` if the product has only one. The first pass takes these options."""
 
     def multiply(tile: Value, width: int, **options: Any) -> None:
         tiles = [tile + index for index in range(width)]
@@ -82,9 +84,13 @@ def _multiply(
             left, [right + tile * tile_size for tile in tiles], depth, [out + tile * TILE for tile in tiles], **options
         )
 
-    for width in (1, 2):
-        with when(count % 2 == width % 2):
-            multiply(constant(0, "i64"), width, **first_pass)
+    first = constant(0, "i64")
+    with when(alone):  # One tile needs two chains to keep the multipliers busy.
+        multiply(first, 1, chains=2 if tracing.get().target.avx512 else 1, **first_pass)
+    with when((count % 2 == 1) & (alone == 0)):  # But equal tokens must get equal bits, wherever they stand.
+        multiply(first, 1, **first_pass)
+    with when(count % 2 == 0):
+        multiply(first, 2, **first_pass)
     for tile in loop(2 - count % 2, count, 2):
         multiply(tile, 2)
 
@@ -116,7 +122,9 @@ def _multiply_panel(
     def prefetch(first_row: Value, step: Value) -> None:
         following.prefetch((first_row + (step >> 1 & 7)) * weight.row_bytes + (step >> 4) * (2 * word_bits))
 
-    _multiply(left, tokens.at(first_tile, word), DEPTH * LANES, depth, count, out, each_step=prefetch)
+    _multiply(
+        left, tokens.at(first_tile, word), DEPTH * LANES, depth, count, tokens.tiles == 1, out, each_step=prefetch
+    )
 
 
 def _shrink(lora: LowRank, down: Weight, count: Value, tokens: _Tokens, panel: Pointer, shrunk: Pointer) -> None:
@@ -145,7 +153,15 @@ def _add_up(
             for offset in loop(0, depth, LANES):
                 up_row(row).prefetch(LANES * rank + first + offset)
                 panel.store(row * _PANEL_STRIDE + offset, up_row(row).load(first + offset, depth - offset))
-        _multiply(lambda row: panel + row * _PANEL_STRIDE, shrunk + first * LANES, tile_size, depth, count, out)
+        _multiply(
+            lambda row: panel + row * _PANEL_STRIDE,
+            shrunk + first * LANES,
+            tile_size,
+            depth,
+            count,
+            constant(0, "i1"),
+            out,
+        )
 
 
 @kernel

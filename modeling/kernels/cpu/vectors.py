@@ -149,13 +149,14 @@ def multiply_tiles(
     depth: Operand,
     out: Sequence[Pointer],
     left_stride: Operand = 1,
+    chains: int = 1,
     each_step: Callable[[Value, Value], None] = lambda first_row, step: None,
 ) -> None:
     """out[t][i] += left(i)[k] * right[t][k] for 16 rows i and all words k < depth. Of `right` and `out`, vectors.
 
-    There are one or two tiles t. With one, the depth must be even.
+    There are one or two tiles t. With two `chains`, even and odd k are summed apart, and the depth must be even.
     """
-    rows, chains = (8, 2 // len(right)) if tracing.get().target.avx512 else (4 // len(right), 1)
+    rows = 8 if tracing.get().target.avx512 else 4 // (len(right) * chains)
     for first in loop(0, LANES, rows):  # As many sums as keep the multipliers busy, and fit in the registers.
         scalars, places = [left(first + row) for row in range(rows)], list(product(range(rows), range(len(right))))
         sums = [{(row, t): Variable(full(0)) for row, t in places} for _ in range(chains)]
