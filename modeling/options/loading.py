@@ -127,7 +127,7 @@ class EngineKeywords(TypedDict, total=False):
         Count | None, option(None, "Chunked prefill: the most tokens in a step. Left out, 1,024 to 16,384")
     ]
     prefix_cache: Annotated[Bool, option(True, "Reuse computed prefixes, within a call and between calls")]
-    graphs: Annotated[Bool, option(True, "Replay decode steps and short prefills as CUDA graphs")]
+    graphs: Annotated[Bool, option(True, "Replay decode steps and short prefills as CUDA graphs, or the CPU's own")]
     tensor_parallel: Annotated[Count, option(1, "Under torchrun: shard each layer over so many ranks")]
     expert_parallel: Annotated[Count, option(1, "Under torchrun: share out the experts among so many ranks")]
     data_parallel: Annotated[Count, option(1, "Under torchrun: copies of the model. Commands use all that fit")]
