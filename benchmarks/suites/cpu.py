@@ -74,14 +74,15 @@ def beside_llama_cpp(name: str, shape: Mapping[str, Any]) -> Iterator[Figure]:
 def adapter_cost(name: str, shape: Mapping[str, Any]) -> Iterator[Figure]:
     """Calls with and without the adapter take turns."""
     with load(shape) as lm, tempfile.TemporaryDirectory() as folder:
-        save_lora(lm, Path(folder))
+        with load(shape) as twin:  # A model whose modules have been handed out records its graphs anew in each call.
+            save_lora(twin, Path(folder))
         adapter = lm.load_adapter(folder)
 
         def seconds(count: int, length: int, new: int, adapter: str | None) -> float:
             batch = [random_tokens(length, lm.config.vocab_size) for _ in range(count)]
             return wall_seconds(lambda: lm.complete(batch, max_new_tokens=new, ignore_eos=True, adapter=adapter))
 
-        for workload, sizes in zip(WORKLOADS, [(1, PREFILL, 1), (1, 1, 16), (BATCH, 1, 8)], strict=True):
+        for workload, sizes in zip(WORKLOADS, [(1, PREFILL, 1), (1, 1, 32), (BATCH, 1, 16)], strict=True):
             adapted, base = map(
                 min, zip(*((seconds(*sizes, adapter), seconds(*sizes, None)) for _ in range(5)), strict=True)
             )

@@ -82,6 +82,11 @@ class FusedLinear(AdaptedLinear):
 
     adapted_linear = KernelOp(adapted_linear)
 
+    def __init__(self, base: nn.Module, changes: Sequence[LoRAWeights | None], mixture: Mixture | None = None) -> None:
+        super().__init__(base, changes, mixture)
+        if not mixture:
+            self._spans = rank_spans(self.change.up, [0, len(self.change.down)])
+
     def forward(
         self, x: Tensor, norm: Norm | None = None, activation: Activation | None = None, residual: Tensor | None = None
     ) -> Tensor:
@@ -90,7 +95,15 @@ class FusedLinear(AdaptedLinear):
             return super().forward(x, norm, activation, residual)
         held, operands = base._parameters, norm.operands() if norm else None
         return self.adapted_linear(
-            x, held["weight"], held.get("bias"), operands, activation, residual, self.change, self._adapters
+            x,
+            held["weight"],
+            held.get("bias"),
+            operands,
+            activation,
+            residual,
+            self.change,
+            self._adapters,
+            self._spans,
         )
 
 

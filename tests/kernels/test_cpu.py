@@ -14,7 +14,7 @@ from modeling.kernels.availability import cpu_kernels_problem
 from modeling.kernels.reference import experts, gate, logits, norm, sampling
 from modeling.kernels.reference.activation import FUNCTIONS, Activation, activate
 from modeling.kernels.reference.experts import Stacked
-from modeling.kernels.reference.lora import LoRAWeights, TokenAdapters
+from modeling.kernels.reference.lora import LoRAWeights, TokenAdapters, rank_spans
 from modeling.kernels.reference.norm import Normalisation
 from modeling.kernels.reference.packed import PackedWeight, plain
 from modeling.kernels.reference.quantisation import Scheme
@@ -159,10 +159,12 @@ def test_what_the_kernels_do_not_take_runs_the_definition():
 
 
 @pytest.mark.parametrize(("name", "ordered"), [("float32", False), ("mxfp4", False), ("int4", False), ("int4", True)])
-@pytest.mark.parametrize("tokens", [1, 23])
+@pytest.mark.parametrize("tokens", [1, 2, 43])
 def test_experts(name, ordered, tokens, no_definitions):
-    gate_up, down = (Stacked(held(s, FORMATS[name], ordered), torch.randn(s[:2])) for s in ((5, 64, 160), (5, 160, 32)))
-    x, routes = torch.randn(tokens, 160), Routes(torch.rand(tokens, 5).argsort()[:, :2], torch.rand(tokens, 2))
+    gate_up, down = (
+        Stacked(held(s, FORMATS[name], ordered), torch.randn(s[:2])) for s in ((16, 64, 160), (16, 160, 32))
+    )
+    x, routes = torch.randn(tokens, 160), Routes(torch.rand(tokens, 16).argsort()[:, :2], torch.rand(tokens, 2))
     operands = x, routes, gate_up, down, SWIGLU, x
     assert_near(cpu_experts.mix_experts(*operands), experts.mix_experts(*operands))
 
@@ -180,13 +182,17 @@ def test_adapters_in_the_kernel_of_their_layer(name, dtype, tokens, no_definitio
         change = LoRAWeights(held((starts[-1], 608), dtype), held((74, starts[-1]), dtype))
         indices = (torch.arange(tokens, dtype=torch.int32) + 3) % 4 if starts[3:] else torch.ones(tokens).int()
         adapters = TokenAdapters(indices, torch.tensor(starts).int(), 256) if starts[3:] else None
+        change.up[:64, starts[-1] - 8 :] = 0
+        spans = rank_spans(change.up, starts if adapters else starts[1:])
         norm, exact = Normalisation(gain, 1e-5), []
         for row, index in zip(x.split(1), indices, strict=True):
             own = slice(starts[index], starts[index + 1])
             merged = plain(weight).double() + change.up[:, own].double() @ change.down[own].double()
             exact.append(exact_linear(row, merged, None, norm, SWIGLU))
         assert_near(
-            cpu_lora.adapted_linear(x, weight, None, norm, SWIGLU, None, change, adapters), torch.cat(exact), dtype
+            cpu_lora.adapted_linear(x, weight, None, norm, SWIGLU, None, change, adapters, spans),
+            torch.cat(exact),
+            dtype,
         )
 
 

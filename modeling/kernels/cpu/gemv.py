@@ -21,11 +21,13 @@ from modeling.kernels.cpu.language import (
     shared_loop,
     thread_index,
     tracing,
+    when,
+    where,
 )
 from modeling.kernels.cpu.low_rank import LowRank
 from modeling.kernels.cpu.norm import NormArguments, normalised
 from modeling.kernels.cpu.vectors import ceil_div, multiply_add, reduce_each
-from modeling.kernels.cpu.weights import Format, Weight, WeightArguments
+from modeling.kernels.cpu.weights import Format, Weight, WeightArguments, of_expert
 
 MAX_TASK_WIDTH = 1024
 PREFETCH_BYTES = 2048
@@ -113,7 +115,49 @@ def gemv(
             for row in loop(0, width, LANES):
                 gate = sums + (token * 2 * MAX_TASK_WIDTH + row)
                 for segment in loop(0, segments) if adapted else ():
-                    rows = [lora.up_row(matrix, dtype, segment * epilogue.width + start + row, i) for i in range(LANES)]
-                    own = shrunk + token * (lora.rank + LANES)
-                    _add_up(rows, lora.rank, own, *lora.ranks_of(token), gate + segment * MAX_TASK_WIDTH)
+                    first_row, own = segment * epilogue.width + start + row, shrunk + token * (lora.rank + LANES)
+                    rows = [lora.up_row(matrix, dtype, first_row, lane) for lane in range(LANES)]
+                    _add_up(
+                        rows,
+                        lora.rank,
+                        own,
+                        *lora.ranks_in_use(matrix, token, first_row),
+                        gate + segment * MAX_TASK_WIDTH,
+                    )
                 finish(epilogue, dtype, token, start + row, (gate, gate + MAX_TASK_WIDTH))
+
+
+@kernel
+def expert_gemv(
+    held_as: Format,
+    dtype: torch.dtype,
+    /,
+    x: Address,
+    pairs: Int,
+    pairs_per_row: Int,
+    ids: Address,
+    experts: Int,
+    matrix: WeightArguments,
+    epilogue: Epilogue,
+    task_width: Int,
+    workspace: Address,
+) -> None:
+    """Row p of the result is row p // pairs_per_row of x through expert ids[p], so the host need not see the ids."""
+    staged, sums = Pointer(workspace) + thread_index() * matrix.inputs, local_array(2 * MAX_TASK_WIDTH)
+    tasks = ceil_div(epilogue.width, task_width)
+    for task in shared_loop(pairs * tasks):
+        pair, start = task // tasks, task % tasks * task_width
+        expert, width = Pointer(ids, torch.int64)[pair], minimum(task_width, epilogue.width - start)
+        with when((expert >= 0) & (expert < experts)):
+            weight = Weight(held_as, WeightArguments(*of_expert(matrix, held_as, expert)), dtype)
+            source = Pointer(x, dtype) + pair // pairs_per_row * matrix.inputs
+            weight.stage(((offset, source.load(offset)) for offset in loop(0, matrix.inputs, LANES)), staged)
+            for segment in loop(0, epilogue.activation.segments):
+                _multiply_rows(
+                    weight, segment * epilogue.width + start, width, [staged], [sums + segment * MAX_TASK_WIDTH]
+                )
+            bias = where(epilogue.bias != 0, epilogue.bias + expert * matrix.rows * dtype.itemsize, 0)
+            for row in loop(0, width, LANES):
+                finish(
+                    epilogue._replace(bias=bias), dtype, pair, start + row, (sums + row, sums + row + MAX_TASK_WIDTH)
+                )

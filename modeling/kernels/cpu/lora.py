@@ -10,7 +10,7 @@ from modeling.kernels.cpu.norm import normalise
 from modeling.kernels.cpu.operands import fits
 from modeling.kernels.reference import lora as reference
 from modeling.kernels.reference.activation import Activation
-from modeling.kernels.reference.lora import LoRAWeights, TokenAdapters
+from modeling.kernels.reference.lora import LoRAWeights, RankSpans, TokenAdapters
 from modeling.kernels.reference.norm import Normalisation
 
 
@@ -23,6 +23,7 @@ def adapted_linear(
     residual: Tensor | None,
     change: LoRAWeights,
     adapters: TokenAdapters | None,
+    spans: RankSpans,
 ) -> Tensor:
     (down, up, dora_scale, *_), shape, dtype = change, x.shape, x.dtype
     outputs, rank = up.shape
@@ -34,7 +35,8 @@ def adapted_linear(
     )
     if fit and (adapters is None or fits(adapters.indices, shape[:1], torch.int32)):
         own = (adapters.indices.data_ptr(), adapters.starts.data_ptr()) if adapters else (0, 0)
-        out = try_linear(x, weight, bias, norm, activation, residual, (down.data_ptr(), up.data_ptr(), rank, *own))
+        lora = down.data_ptr(), up.data_ptr(), rank, *own, spans.bounds.data_ptr()
+        out = try_linear(x, weight, bias, norm, activation, residual, lora)
         if out is not None:
             return out
     base = partial(linear, weight=weight, bias=bias)

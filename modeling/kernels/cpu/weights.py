@@ -73,8 +73,8 @@ def weight_arguments(weight: Tensor) -> tuple[Format, tuple[Any, ...]] | None:
     return dtype, (weight.data_ptr(), rows, inputs, inputs * dtype.itemsize, 0, 0, 0)
 
 
-def of_expert(first: tuple[Any, ...], held_as: Format, expert: int) -> tuple[Any, ...]:
-    """The `WeightArguments` of a matrix in a stack, from those of the first."""
+def of_expert(first: tuple[Any, ...], held_as: Format, expert: Any) -> tuple[Any, ...]:
+    """The `WeightArguments` of a matrix in a stack, from those of the first. It serves kernels too."""
     values, rows, inputs, row_bytes, scales, zeros, groups = first
     if isinstance(held_as, Scheme):
         scales, zeros = scales + expert * rows * groups * held_as.scale_dtype.itemsize, zeros + expert * rows * groups

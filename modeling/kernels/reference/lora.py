@@ -102,8 +102,9 @@ def adapted_linear(
     residual: Tensor | None,
     change: LoRAWeights,
     adapters: TokenAdapters | None,
+    spans: RankSpans,
 ) -> Tensor:
-    """`linear` with `change`, for a device that does all of it in one kernel."""
+    """`linear` with `change`, for a device that does all of it in one kernel. That may skip what `spans` leave out."""
     base = partial(linear, weight=weight, bias=bias)
     return lora_linear(base, x if norm is None else normalise(x, norm), change, adapters, activation, residual)
 
