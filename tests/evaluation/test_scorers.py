@@ -110,7 +110,8 @@ def test_scores_of_any_size_can_be_drawn(run):
     assert "-1e+99" in result.report.read_text()
 
 
-def test_groups_and_the_other_columns(lm, tmp_path, capsys, llama):
+def test_groups_and_the_other_columns(tmp_path, capsys, llama):
+    lm = load(llama.folder, deterministic=True)  # A group is compared with its rows in a batch of their own.
     topics = ["b", "a", "b ", None]
     rows = [{"ID": f"r{i}", "Topic": topic, **PAIRS[i % 2]} for i, topic in enumerate(topics)]
     rows[0]["when"] = datetime.date(2024, 1, 2)
