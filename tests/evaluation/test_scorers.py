@@ -124,9 +124,9 @@ def test_groups_and_the_other_columns(tmp_path, capsys, llama):
         modeling.evaluate(lm, rows, group_by="Topics")
     (data := tmp_path / "data.json").write_text(json.dumps(rows[1:]))
     shutil.copytree(llama.folder, tmp_path / "checkpoint-1")
-    swept = modeling.sweep(tmp_path, data, group_by="Topic", **OPTIONS)
+    swept = modeling.sweep(tmp_path, data, group_by="Topic", deterministic=True, **OPTIONS)
     assert swept.rows[0].groups["a"] == pytest.approx(result.groups["a"]) and "perplexity by group" in str(swept)
-    assert main(["eval", str(llama.folder), str(data), "--group-by", "Topic"]) == 0
+    assert main(["eval", str(llama.folder), str(data), "--deterministic", "--group-by", "Topic"]) == 0
     assert f"{result.groups[None]['perplexity']:.3f}" in capsys.readouterr().out.partition("(none)")[2]
 
 
