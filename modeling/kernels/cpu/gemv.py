@@ -27,7 +27,7 @@ from modeling.kernels.cpu.language import (
 from modeling.kernels.cpu.low_rank import LowRank
 from modeling.kernels.cpu.norm import NormArguments, normalised
 from modeling.kernels.cpu.vectors import ceil_div, multiply_add, reduce_each
-from modeling.kernels.cpu.weights import Format, Weight, WeightArguments, of_expert
+from modeling.kernels.cpu.weights import CACHE_LINE, Format, Weight, WeightArguments, of_expert
 
 MAX_TASK_WIDTH = 1024
 PREFETCH_BYTES = 2048
@@ -54,7 +54,11 @@ def _dot_rows(weight: Weight, indices: list[Value], inputs: list[Pointer]) -> li
 def _multiply_rows(weight: Weight, first: Value, count: Value, inputs: list[Pointer], out: list[Pointer]) -> None:
     """Write each token's products with `count` rows. Up to STREAMS - 1 further values may follow them."""
     streams = min(STREAMS, (16 if tracing.get().target.avx512 else 4) // len(inputs))
-    for row in loop(0, apart := ceil_div(count, streams)):
+    apart = ceil_div(count, streams)
+    for offset in loop(0, minimum(PREFETCH_BYTES, apart * weight.row_bytes), CACHE_LINE):
+        for stream in range(streams):
+            weight.bytes_of(first + apart * stream).prefetch(offset, level=1)
+    for row in loop(0, apart):
         places = [row + apart * stream for stream in range(streams)]
         for products, dots in zip(out, _dot_rows(weight, [first + place for place in places], inputs), strict=True):
             for stream, place in enumerate(places):
@@ -67,7 +71,7 @@ def _add_up(rows: list[Pointer], stride: Value, shrunk: Pointer, first: Value, e
     for rank in loop(first, end, LANES):
         vector = shrunk.load(rank, end - rank)
         for held, row in zip(products, rows, strict=True):
-            row.prefetch(rank + 2 * LANES * stride, level=1)
+            row.prefetch(rank + 4 * LANES * stride, level=1)
             held.set(fma(row.load(rank, end - rank), vector, held))
     sums.store(0, sums.load() + reduce_each(products))
 
