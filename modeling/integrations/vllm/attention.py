@@ -84,17 +84,12 @@ class VllmAttention(HostAttention):
     def add_layers(self, model: nn.Module, prefix: str) -> None:
         owners = {layer: block for block in model.modules() for layer in block.children()}
         layers = (layer for layer in model.modules() if isinstance(layer, StatefulLayer))
-        windows = any(spec.traits.window for spec in stored_specs(model))
         for index, (layer, spec) in enumerate(zip(layers, stored_specs(model), strict=True)):
             name = f"{prefix}attention.{index}"
             if isinstance(spec, AttentionSpec):
                 self.layers.append(attention := _dense(spec, layer, self._config.cache_config, name))
                 if self._knows_cache(spec, attention):
                     self._flash_layers[spec] = name
-                    if not windows:
-                        from modeling.integrations.vllm.flash_backend import FlashBackend
-
-                        attention.attn_backend = FlashBackend
             elif isinstance(spec, LatentSpec):
                 self.layers.append(_latent(spec, owners[layer], self._config.cache_config, name))
             elif isinstance(spec, GatedDeltaSpec):

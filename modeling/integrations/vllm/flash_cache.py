@@ -1,7 +1,7 @@
 """Our kernels on the KV cache of vLLM's FlashAttention backend.
 
-The kernel that applies RoPE also writes the cache. A decode step of few requests takes the time of its kernels'
-latencies, which are shorter for our attention kernel than for FlashAttention, so such a step runs on ours.
+The kernel that applies RoPE also writes the cache. Decode steps attend on our kernel, which is the faster there.
+FlashAttention takes the steps with prefill.
 """
 
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from modeling.kernels.triton.attention.decode_work import plan_decode
 from modeling.kernels.triton.launch import gpu_info
 
 MAX_REQUESTS = 1024
+"""Each program of `plan_decode` holds all requests' lengths."""
 
 
 class DecodePlan(NamedTuple):
@@ -28,8 +29,8 @@ class DecodePlan(NamedTuple):
 def plan(spec: AttentionSpec, metadata: Any, tokens: int, dtype: torch.dtype) -> DecodePlan | None:
     """None unless the step is one for our kernel. Lengths are read on the GPU, so a CUDA graph may replay this."""
     kv_lens, device = metadata.seq_lens, metadata.seq_lens.device
-    few_decode = metadata.max_query_len == 1 and len(kv_lens) == tokens <= MAX_REQUESTS
-    if not few_decode or spec.alibi or Dense().unsupported(spec, device, dtype):
+    decodes = metadata.max_query_len == 1 and len(kv_lens) == tokens <= MAX_REQUESTS
+    if not decodes or spec.alibi or Dense().unsupported(spec, device, dtype):
         return None
     tile = paged.choose_tile(spec.heads // spec.kv_heads, spec.head_dim, dtype, device, True, tokens)
     slots = max(gpu_info(device).sms * tile.resident // spec.kv_heads, 1)
