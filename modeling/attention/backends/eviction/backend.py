@@ -18,12 +18,13 @@ from modeling.attention.backends.approximate import Approximate
 from modeling.attention.backends.cpu import CpuBackend
 from modeling.attention.backends.eviction.policies import Policy, PolicyFunction
 from modeling.attention.backends.reference import TorchBackend
-from modeling.attention.plan import copied
+from modeling.attention.backends.reference.dense import plan_rope
+from modeling.attention.plan import copied, rebound
 from modeling.attention.specs.dense import UnnormedInputs
 from modeling.attention.state import BestTokens
 from modeling.errors import ModelingError
 from modeling.kernels.reference.attention import store
-from modeling.kernels.reference.rotary import apply_rope
+from modeling.kernels.reference.rotary import CosSin, apply_rope
 
 SCRATCH_ELEMENTS = {"cpu": 1 << 21, "accelerator": 1 << 26}
 """Layers and requests are compacted together, as far as their keys or their attention weights have so many elements."""
@@ -33,6 +34,8 @@ class EvictionPlan(Plan):
     dense: Any = copied()
     query_slots: Tensor | None = copied()
     """Where each new query goes among its row's newest. Those that are not among them go to the padding row."""
+    cos_sin: CosSin | None = rebound()
+    """For those queries, where torch stores them."""
 
 
 class Eviction(Approximate):
@@ -105,31 +108,33 @@ class Eviction(Approximate):
                 f"A request has passed the budget of {self._budget} tokens, but its engine does not compact the KV "
                 "cache. Load the model with from_pretrained to use attention='eviction'."
             )
-        query_slots = None
+        query_slots, cos_sin = None, None
         if window := self._policy.window:
             q_lens, ends = batch.q_lens_host, batch.kv_lens_host
             positions = ranges(ends - q_lens, q_lens)
             rows = batch.rows_host.repeat(q_lens) * (positions >= ends.repeat(q_lens) - window)
             query_slots = torch.from_numpy(rows * window + positions % window)
-        return EvictionPlan(self._exact.plan(spec, batch, into and into.dense), query_slots).place(batch.device, into)
+            cos_sin = None if self._triton else plan_rope(spec.rotary, batch, self)
+        dense = self._exact.plan(spec, batch, into and into.dense)
+        return EvictionPlan(dense, query_slots, cos_sin).place(batch.device, into)
 
     def _run(self, spec: AttentionSpec, inputs: Any, state: LayerState, plan: EvictionPlan) -> Tensor:
         if plan.query_slots is not None:
-            self._store_queries(spec, inputs, state["queries"], plan.query_slots, plan.dense)
+            self._store_queries(spec, inputs, state["queries"], plan.query_slots, plan)
         return self._exact.run(spec, inputs, state, plan.dense)
 
-    def _store_queries(self, spec: AttentionSpec, inputs: Any, queries: Tensor, slots: Tensor, dense: Any) -> None:
-        if not spec.rotary:
-            store(queries, slots, inputs.q)
-        elif self._triton:
+    def _store_queries(
+        self, spec: AttentionSpec, inputs: Any, queries: Tensor, slots: Tensor, plan: EvictionPlan
+    ) -> None:
+        if self._triton and spec.rotary:
             from modeling.kernels.triton.attention import rotary as fused
 
-            rotary = spec.rotary
+            rotary, dense = spec.rotary, plan.dense
             rope = fused.Rotary(dense.frequencies, rotary.mscale, rotary.adjacent, rotary.offset, dense.long)
             norm = inputs.norm if isinstance(inputs, UnnormedInputs) else None
             fused.apply_rope(inputs.q, dense.positions, rope, norm, (queries, slots))
         else:
-            store(queries, slots, apply_rope(inputs.q, dense.cos_sin))
+            store(queries, slots, apply_rope(inputs.q, plan.cos_sin) if plan.cos_sin else inputs.q)
 
     def compact(self, spec: AttentionSpec, states: Sequence[LayerState], compaction: Compaction) -> None:
         requests, held = compaction.slots.shape
