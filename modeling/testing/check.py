@@ -13,7 +13,7 @@ from modeling.attention import Backend, Capture, Spec
 from modeling.attention.kinds import layer_kinds
 from modeling.errors import ModelingError
 from modeling.options.loading import CACHE_DTYPES, LoadOptions
-from modeling.testing import images, models, schedules
+from modeling.testing import blocks, images, models, schedules
 from modeling.testing.cases import Cases, cases_of
 from modeling.testing.scenario import Mismatch
 from modeling.testing.schedules import Harness
@@ -148,6 +148,9 @@ class _Suite:
             backend = self.make_backend()
             refusals = backend.unsupported(spec, self.device, self.dtype) or backend.unsupported_images(spec)
             yield _Case(name, refusals, partial(images.check_images, backend, spec, self.device, self.dtype))
+        for name, block in blocks.FEATURES.items():
+            run = partial(blocks.check_blocks, self._asked([block], self.dtype), block, self.device, self.dtype)
+            yield _Case(name, self._refusals([block]), run)
         for size in sorted({spec.page_size for spec in accepted}):
             if len(alike := [spec for spec in accepted if spec.page_size == size]) > 1:
                 suffix = f" (pages of {size})" * (size > 1)

@@ -8,15 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modeling.arrays import Array, ceil_div, cumsum_from_zero
-from modeling.attention import AttentionInputs, AttentionSpec, Backend, Capture, ForwardBatch, LayerState, Spec
+from modeling.arrays import Array, cumsum_from_zero
+from modeling.attention import AttentionInputs, AttentionSpec, Backend, Capture, ForwardBatch, Spec
 from modeling.attention.images import EncoderBatch, ImageBatch
 from modeling.attention.specs.cross import CrossAttentionInputs, CrossAttentionSpec
-from modeling.cache import Pool
-from modeling.cache.layout import Layout
 from modeling.testing import definition
 from modeling.testing.cases import rotary
-from modeling.testing.scenario import TOLERANCE, Mismatch
+from modeling.testing.lone_layer import LENGTH, LoneLayer, attended
 
 _DENSE = AttentionSpec(4, 2, 64, rotary=rotary(64))
 FEATURES: dict[str, Spec] = {
@@ -26,7 +24,6 @@ FEATURES: dict[str, Spec] = {
     "bidirectional blocks in a window": replace(_DENSE, bidirectional=True, window=21),
     "cross-attention": CrossAttentionSpec(AttentionSpec(4, 2, 64), tiles=2, tile_tokens=37),
 }
-LENGTH = 140
 BLOCKS: Sequence[Sequence[tuple[int, int]]] = ([(3, 12), (13, 83), (95, 130)], [], [(0, 40)])
 """The token ranges of the images in three sequences."""
 STEPS = ([90, 5, 40], [40, 1, 3], [2, 9, 1], [1, 1, 1], [1, 1, 1], [1, 1, 1])
@@ -48,32 +45,12 @@ def _tensors(batch: ForwardBatch) -> list[Tensor]:
     return [tensor for tensor in tensors if isinstance(tensor, Tensor)]
 
 
-class _ImageSteps:
-    """Plays STEPS on one layer, whose storage starts full of NaN."""
-
-    def __init__(self, backend: Backend, spec: Spec, device: torch.device, dtype: torch.dtype) -> None:
-        self.backend, self.spec, self.device, self.dtype = backend, spec, device, dtype
-        self._generator = torch.Generator().manual_seed(0)
-        self._page = 16 * backend.page_size(spec)
-        count = 3 * ceil_div(LENGTH, self._page)
-        self._table = (1 + torch.randperm(count, generator=self._generator)).view(3, -1).to(device)
-        backend.prepare([spec], device, dtype)
-        layout = Layout(backend.state(spec), dtype, self._page, count, count, requests=3, images=3)
-        parts = {p.name: Pool().allocate(p, layout.shape(p), p.dtype or dtype, device) for p in layout.parts}
-        for part in spec.state():
-            parts[part.name].fill_(torch.nan)
-        self._state = LayerState(0, parts)
-
-    def draw(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._generator).to(self.dtype)
-
+class _ImageSteps(LoneLayer):
     def play(self, step_of: Callable[[_Step], tuple[ImageBatch, Any]], exact: Tensor) -> float:
         num_computed, worst, captured, plan = np.zeros(3, np.int64), 0.0, None, None
         for number, counts in enumerate(map(np.array, STEPS)):
             images, inputs = step_of(step := _Step(num_computed, counts))
-            batch = ForwardBatch.from_block_table(
-                self._table, counts, num_computed := num_computed + counts, self._page
-            )
+            batch, num_computed = self.batch(*step), num_computed + counts
             static = number >= len(STEPS) - 2 and self.backend.capture(self.spec) >= Capture.DECODE
             batch = replace(batch, images=images, static=static)
             if captured:
@@ -83,11 +60,8 @@ class _ImageSteps:
                     old.copy_(new)
             else:
                 plan, captured = self.backend.plan(self.spec, batch), batch if static else None
-            out, expected = self.backend.run(self.spec, inputs, self._state, plan).cpu(), step.take(exact)
-            errors = (out - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1).clamp(min=1e-30)
-            if not (error := float(errors.max())) <= TOLERANCE[self.dtype]:
-                raise Mismatch(f"error {error:.1e} in a step of {counts.tolist()} tokens after {step.first.tolist()}")
-            worst = max(worst, error)
+            out = self.backend.run(self.spec, inputs, self.state, plan)
+            worst = max(worst, self.compare(out, step.take(exact), *step))
         return worst
 
 
@@ -101,12 +75,6 @@ def _mrope_positions(blocks: Sequence[tuple[int, int]]) -> Tensor:
     return positions
 
 
-def _attended(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
-    k, v = (x.double().repeat_interleave(spec.heads // spec.kv_heads, 1) for x in (k, v))
-    weights = definition.softmax(torch.einsum("qhd,khd->hqk", q.double(), k) * spec.scale, visible)
-    return torch.einsum("hqk,khd->qhd", weights.nan_to_num(), v)
-
-
 def _dense(steps: _ImageSteps, spec: AttentionSpec) -> float:
     assert spec.rotary
     q, k, v = (steps.draw(3, LENGTH, heads, spec.head_dim) for heads in (spec.heads, spec.kv_heads, spec.kv_heads))
@@ -118,7 +86,7 @@ def _dense(steps: _ImageSteps, spec: AttentionSpec) -> float:
             visible[first:end, first:end] = True
         visible &= order > order[:, None] - (spec.window or LENGTH)
         queries, keys = (definition.rotated(x[i].double(), spec.rotary, query_positions) for x in (q, k))
-        exact.append(_attended(spec, queries, keys, v[i], visible))
+        exact.append(attended(spec, queries, keys, v[i], visible))
 
     def step_of(step: _Step) -> tuple[ImageBatch, AttentionInputs]:
         by_sequence = zip(BLOCKS, step.first, step.counts, cumsum_from_zero(step.counts)[:-1], strict=True)
@@ -148,7 +116,7 @@ def _cross(steps: _ImageSteps, spec: CrossAttentionSpec) -> float:
     first[2, 44:] = 1
     tile = torch.arange(4).repeat_interleave(spec.tile_tokens)
     visible = (tile >= first[..., None]) & (tile < (first + counts)[..., None])
-    exact = [_attended(dense, q[i], k[t].flatten(0, 1), v[t].flatten(0, 1), visible[i]) for i, t in enumerate(lists)]
+    exact = [attended(dense, q[i], k[t].flatten(0, 1), v[t].flatten(0, 1), visible[i]) for i, t in enumerate(lists)]
 
     def step_of(step: _Step) -> tuple[ImageBatch, CrossAttentionInputs]:
         entries, seen = step.take(first + 4 * torch.arange(3)[:, None]).numpy(), step.take(counts)

@@ -8,7 +8,7 @@ import torch
 from modeling import ModelingError
 from modeling.attention.kinds import layer_kinds
 from modeling.cli import main
-from modeling.testing import check_backend, images
+from modeling.testing import blocks, check_backend, images
 from tests.support.setups import needs_interpreter
 from tests.testing.faults import FAULTS, Graphed, Planted
 
@@ -40,6 +40,7 @@ def test_flat_paged_passes(device):
 def test_triton_passes_in_the_interpreter():
     """The whole suite takes many minutes there, so one case of each sort stands for it."""
     only = ["all of them", "verified drafts", "plan refresh, decode", "plan refresh, prefill", "recurrent"]
+    only += blocks.FEATURES
     assert {result.outcome for result in check_backend("triton", "cpu", only=only).results} == {"passed"}
 
 
@@ -75,8 +76,8 @@ def test_planted_faults_are_caught(case, backend):
 
 
 def test_every_built_in_kind_has_cases():
-    with_images = {spec.kind for spec in images.FEATURES.values()}
-    assert {name for name in layer_kinds.entries if not layer_kinds[name].cases} <= with_images
+    with_own_steps = {spec.kind for spec in (images.FEATURES | blocks.FEATURES).values()}
+    assert {name for name in layer_kinds.entries if not layer_kinds[name].cases} <= with_own_steps
 
 
 def test_a_pattern_that_matches_nothing_is_refused():
