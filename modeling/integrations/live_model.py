@@ -12,7 +12,7 @@ from modeling import registry
 from modeling.api.language_model import LanguageModel
 from modeling.api.load import load_base
 from modeling.errors import ModelingError
-from modeling.loading.quantised.formats import format_of
+from modeling.loading.quantised.formats import declaration_in, format_of
 from modeling.loading.source import Source
 from modeling.lora.base import as_base
 from modeling.lora.provenance import Provenance, sample, update_norm
@@ -76,7 +76,7 @@ class LiveModel:
             options = options.replace(
                 device=str(model.device) if model.device.type in registry.devices.entries else "cpu"
             )
-        is_plain = "quantization_config" not in base.weights.json("config.json")
+        is_plain = not declaration_in(base.weights.json("config.json"))
         lm = load_base(base._replace(quantize="nf4" if is_plain and _packs_like_ours(model) else None), options)
         if hasattr(tokenizer, "tokenizer"):  # A processor, whose template is the one that is trained with.
             lm.tokenizer = text_tokenizer = copy.copy(tokenizer.tokenizer)

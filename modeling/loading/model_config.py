@@ -11,7 +11,7 @@ import torch
 from modeling.errors import ModelingError
 from modeling.layers import CausalLM
 from modeling.loading.config import declared_dtype, for_transformers, parse_config
-from modeling.loading.quantised.formats import with_modelopt_declaration
+from modeling.loading.quantised.formats import declaration_in, with_modelopt_declaration
 from modeling.loading.source import Source, trainer_checkpoints
 from modeling.loading.weights import build_empty
 from modeling.options.loading import ConfigKeywords, LoadOptions
@@ -19,12 +19,12 @@ from modeling.user_files import read_json
 
 
 def _declared(raw: Mapping[str, Any], source: Source | None) -> Mapping[str, Any]:
-    """`raw` with `is_chatglm2`, and the `quantization_config` that ModelOpt and early compressed-tensors move."""
+    """`raw` with `is_chatglm2`, and the `quantization_config` at the top, wherever its producer put it."""
     if source and raw.get("model_type") == "chatglm" and "tokenization_chatglm.py" in source:
         code = source.fetch("tokenization_chatglm.py").read_bytes()  # Its config.json equals that of ChatGLM3.
         raw = {**raw, "is_chatglm2": b"[Round {}]" in code and b"<|user|>" not in code}
-    if raw.get("compression_config") and not raw.get("quantization_config"):
-        raw = {**raw, "quantization_config": raw["compression_config"]}
+    if declaration := declaration_in(raw):
+        raw = {**raw, "quantization_config": declaration}
     return with_modelopt_declaration(raw, source) if source else raw
 
 
@@ -60,7 +60,7 @@ class ModelConfig:
         if options.revision or options.subfolder:
             raise ModelingError("revision and subfolder apply only to a hub id or a folder.")
         if is_content:
-            return cls(config.to_dict() if hasattr(config, "to_dict") else dict(config))
+            return cls(_declared(config.to_dict() if hasattr(config, "to_dict") else dict(config), None))
         file = Path(config)
         return cls(_declared(read_json(file), Source(file.parent) if file.name == "config.json" else None), str(file))
 

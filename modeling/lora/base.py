@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from modeling.errors import ModelingError
-from modeling.loading.quantised.formats import parse_format
+from modeling.loading.quantised.formats import declaration_in, parse_format
 from modeling.loading.source import Source
 from modeling.loading.weight_files import is_adapter
 from modeling.lora.files import open_adapter, read_config
@@ -90,7 +90,7 @@ def quantised_as_trained(adapter: Source, provenance: Provenance, base: Base, op
     plain = base._replace(quantize=None, rounding=None)
     config = base.weights.json("config.json") if "config.json" in base.weights else {}
     try:
-        is_quantised = parse_format(config.get("quantization_config"), str(base.weights))
+        is_quantised = parse_format(declaration_in(config), str(base.weights))
     except ModelingError as error:
         raise ModelingError(
             f"The base of {adapter} cannot be loaded. {error} An adapter from QLoRA also fits the model that was "

@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from modeling.errors import ModelingError
+from modeling.loading.quantised.formats import declaration_in
 from modeling.loading.source import Source
 from modeling.loading.weight_files import ADAPTER_CONFIG
 
@@ -39,7 +40,7 @@ def recorded_quantisation(adapter: Source) -> str | None:
         return "torchao's NF4" if model.get("quantize_base", ".qlora_" in str(model.get("_component_"))) else None
     folder = adapter if "config.json" in adapter else run  # axolotl saves the loaded model's config.
     if ADAPTER_CONFIG in folder and "config.json" in folder:
-        return quantisation_name(folder.json("config.json").get("quantization_config"))
+        return quantisation_name(declaration_in(folder.json("config.json")))
     return None
 
 

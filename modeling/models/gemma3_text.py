@@ -44,7 +44,10 @@ class Model(llama.Model):
 
 
 class MultimodalModel(Model):
-    """Gemma 3 with its vision tower. The tokens of an image attend to each other both ways."""
+    """Gemma 3 with its vision tower.
+
+    The tokens of an image attend to each other both ways.
+    """
 
     vision_class = Pooled
     weight_rules = (Pooled.not_text(), Rename(r"^(model\.)?language_model\.", ""), *Model.weight_rules)

@@ -8,7 +8,11 @@ from safetensors import safe_open
 
 from modeling.cli import main
 from tests.precision.test_producers import GOLDEN, graft, host  # noqa: F401
+from tests.support.agreement import assert_close
+from tests.support.families import CONFIGS
+from tests.support.quantised import quantise
 from tests.support.setups import load
+from tests.support.tiny import save_tiny, tokens
 
 
 def planned(folder, capsys):
@@ -30,3 +34,14 @@ def test_a_declaration_elsewhere(name, host, tmp_path, capsys):  # noqa: F811
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert usual["quantised"] and planned(tmp_path, capsys)["weight_bytes"] == usual["weight_bytes"]
     torch.testing.assert_close(load(tmp_path).model.layers[0].mlp.down_proj.weight.float(), expected)
+
+
+def test_a_declaration_inside_text_config(tmp_path, capsys):
+    tiny = save_tiny(tmp_path / "text", CONFIGS["gemma3_text"])
+    folder, plain = quantise(tiny, "awq", tmp_path / "awq")
+    usual, text = planned(folder, capsys), json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
+    nested = planned(folder, capsys)
+    assert usual["quantised"] and (nested["quantised"], nested["dtype"]) == (usual["quantised"], usual["dtype"])
+    with load(folder) as lm:
+        assert_close(lm(torch.tensor([tokens(9, 0)])).logits[0], plain.logits(tokens(9, 0)))

@@ -1,11 +1,13 @@
 import json
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 from modeling import ModelingError
+from modeling.attention.backends.reference.block import BlockBackend
 from modeling.attention.kinds import layer_kinds
 from modeling.cli import main
 from modeling.testing import blocks, check_backend, images
@@ -78,6 +80,13 @@ def test_planted_faults_are_caught(case, backend):
 def test_every_built_in_kind_has_cases():
     with_own_steps = {spec.kind for spec in (images.FEATURES | blocks.FEATURES).values()}
     assert {name for name in layer_kinds.entries if not layer_kinds[name].cases} <= with_own_steps
+
+
+@pytest.mark.parametrize(("fault", "failures"), [({"causal": True}, 2), ({"anchored": False}, 1)])
+def test_a_wrong_mask_of_a_drafters_block_is_caught(fault, failures, monkeypatch):
+    plan = BlockBackend.plan
+    monkeypatch.setattr(BlockBackend, "plan", lambda self, spec, *rest: plan(self, replace(spec, **fault), *rest))
+    assert len(outcomes(check_backend("torch", "cpu", only="drafter*"), "failed")) == failures
 
 
 def test_a_pattern_that_matches_nothing_is_refused():

@@ -15,8 +15,10 @@ from modeling.kernels.reference.rounding import Rounding
 from modeling.layers import CausalLM, Embedding, Experts, Linear, Router
 from modeling.layers.linear import NEVER_CALLED
 from modeling.layers.quantiser import Quantiser
+from modeling.loading.quantised.declared import Format
 from modeling.loading.quantised.formats import format_of
 from modeling.loading.quantised.kv_cache import kv_quantiser
+from modeling.loading.quantised.packing import declared_formats
 from modeling.loading.quantised.reader import QuantisedFiles
 from modeling.loading.targets import Target, Targets
 
@@ -26,21 +28,26 @@ Pieces = dict[str, Rounding]
 
 def add_quantisers(model: CausalLM, files: QuantisedFiles | None, kv_cache_dtype: str) -> None:
     """Call it once `model` is sharded and packed. Without `files`, weights are random and calibrated scales are 1."""
-    if not (quant_format := format_of(model.config)) or not (quant_format.inputs or quant_format.kv_cache):
+    if not (quant_format := format_of(model.config)) or not (quant_format.input_roundings or quant_format.kv_cache):
         return
     targets = Targets(model)
     if quant_format.kv_cache:
         _round_kv_caches(targets, quant_format.kv_cache, files, kv_cache_dtype == "fp8_e4m3")
-    if not quant_format.inputs:
+    if not quant_format.input_roundings:
         return
     weights: dict[str, Pieces] = defaultdict(dict)
-    packed = (name for name, weight in model.named_parameters() if isinstance(weight, PackedWeight))
-    for name, rounding in files.input_roundings() if files else ((name, quant_format.inputs) for name in packed):
+    for name, rounding in files.input_roundings() if files else _declared_roundings(model, quant_format):
         target = targets.by_name[name]
         if not (target.shard and target.shard.empty):
             weights[target.parameter][name] = rounding
     for name, pieces in weights.items():
         _round_inputs(targets, name, pieces)
+
+
+def _declared_roundings(model: CausalLM, quant_format: Format) -> Iterator[tuple[str, Rounding]]:
+    for name, own in declared_formats(model, quant_format).items():
+        if own.inputs and isinstance(model.get_parameter(name), PackedWeight):
+            yield name, own.inputs
 
 
 def _round_inputs(targets: Targets, weight: str, pieces: Pieces) -> None:
@@ -75,6 +82,8 @@ def _for_segments(segments: list[tuple[Target, Rounding | None]]) -> Iterator[tu
 
 def _for_experts(weight: str, pieces: list[tuple[Target, Rounding | None]]) -> Rounding:
     """One rounding for stacked experts. An expert's gate and up take the larger of their scales, as in vLLM."""
+    if len({rounding._replace(calibrated=()) for _, rounding in pieces if rounding}) > 1:
+        raise ModelingError(f"The experts of {weight} round their inputs in different ways, which is not implemented.")
     by_expert: dict[object, tuple[float, float]] = {}
     for target, rounding in pieces:
         if rounding is None:

@@ -16,6 +16,11 @@ STATIC_FP8 = Rounding("e4m3", dynamic=False)
 NVFP4_INPUTS = Rounding("e2m1", group=NVFP4.group, scale_format="e4m3")
 
 
+def _path(name: str) -> tuple[str, ...]:
+    """Without the wrappers, whose order differs between a multimodal model in memory and its checkpoint."""
+    return tuple(part for part in name.split(".") if part not in ("model", "language_model"))
+
+
 class Format(NamedTuple):
     """`layout` is a key of `LAYOUTS`. A scale serves `block_rows` rows. With no scheme, a layer stays plain."""
 
@@ -33,6 +38,24 @@ class Format(NamedTuple):
     inputs: Rounding | None = None
     """Of the inputs of every quantised layer."""
     kv_cache: Rounding | None = None
+    by_module: "Mapping[tuple[str, ...], Format] | None" = None
+    """With mixed precision, the format of each quantised module. Of the other fields, only `kv_cache` then counts."""
+
+    @classmethod
+    def mixed(cls, modules: "Mapping[str, Format]") -> "Format":
+        return cls("mixed precision", None, None, by_module={_path(name): own for name, own in modules.items()})
+
+    def of_weight(self, name: str) -> "Format | None":
+        """The format of the innermost declared module around the weight `name`."""
+        if self.by_module is None:
+            return self
+        path = _path(name)
+        return next((own for end in range(len(path), 0, -1) if (own := self.by_module.get(path[:end]))), None)
+
+    @property
+    def input_roundings(self) -> list[Rounding]:
+        formats = self.by_module.values() if self.by_module else [self]
+        return list(dict.fromkeys(own.inputs for own in formats if own.inputs))
 
 
 def require(settings: Mapping[str, Any], **allowed: tuple[Any, ...]) -> None:

@@ -9,13 +9,11 @@ import torch
 from modeling.errors import ModelingError
 from modeling.kernels.reference.quantisation import Scheme
 from modeling.kernels.reference.rounding import Rounding
-from modeling.loading.quantised import compressed_tensors, keys
+from modeling.loading.quantised import compressed_tensors, keys, modelopt
 from modeling.loading.quantised.compressed_tensors import kv_cache_rounding
 from modeling.loading.quantised.declared import (
     FP4,
     NF4,
-    NVFP4,
-    NVFP4_INPUTS,
     STATIC_FP8,
     Format,
     fp8_blocks,
@@ -65,24 +63,6 @@ def _fbgemm(settings: Mapping[str, Any]) -> Format:
     return fp8_blocks("", None, Rounding("e4m3", max_peak=bound and float(bound)))
 
 
-def _modelopt(settings: Mapping[str, Any]) -> Format:
-    require(settings, quant_algo=("fp8", "fp8_per_channel_per_token", "nvfp4", "w4a16_nvfp4"))
-    groups = settings.get("config_groups") or {}
-    if not isinstance(groups, Mapping) or not all(isinstance(group, Mapping) for group in groups.values()):
-        raise ValueError("config_groups must map names to objects")
-    for group in groups.values():
-        keys.refuse_unknown(group, keys.CONFIG_GROUP)
-        if isinstance(weights := group.get("weights"), Mapping):
-            keys.refuse_unknown(weights, keys.QUANTIZATION_ARGS)
-    algorithm = settings["quant_algo"].lower()
-    quant_format = fp8_blocks("", None, STATIC_FP8 if algorithm == "fp8" else Rounding("e4m3"))
-    if "nvfp4" in algorithm:
-        require(settings, group_size=(None, NVFP4.group), has_zero_point=(None, False), pre_quant_scale=(None, False))
-        quant_format = Format("nvfp4", NVFP4, NVFP4, inputs=NVFP4_INPUTS if algorithm == "nvfp4" else None)
-    kv_cache = settings.get("kv_cache_scheme") or settings.get("kv_cache_quant_algo")
-    return quant_format._replace(kv_cache=kv_cache_rounding(kv_cache))
-
-
 def _bitsandbytes(settings: Mapping[str, Any]) -> Format:
     require({"load_in_4bit": settings.get("load_in_4bit", settings.get("_load_in_4bit"))}, load_in_4bit=(True,))
     require(settings, bnb_4bit_quant_type=("nf4",), bnb_4bit_quant_storage=(None, "uint8"))
@@ -124,12 +104,18 @@ _METHODS: dict[str, tuple[Callable[[Mapping[str, Any]], Format], frozenset[str]]
     "fp8": (_fp8, keys.FP8),
     "fbgemm_fp8": (_fbgemm, keys.FBGEMM),
     "compressed-tensors": (compressed_tensors.parse, keys.COMPRESSED_TENSORS),
-    "modelopt": (_modelopt, keys.MODELOPT),
+    "modelopt": (modelopt.parse, keys.MODELOPT),
     "bitsandbytes": (_bitsandbytes, keys.BITSANDBYTES),
     "awq": (_awq, keys.AWQ),
     "gptq": (_gptq, keys.GPTQ),
     "mxfp4": (lambda settings: Format("mxfp4", None, FP4), keys.MXFP4),
 }
+
+
+def declaration_in(raw: Mapping[str, Any]) -> Any:
+    """The `quantization_config` of a config.json. Early compressed-tensors renames it, and some nest it."""
+    text = raw["text_config"] if isinstance(raw.get("text_config"), Mapping) else {}
+    return raw.get("quantization_config") or raw.get("compression_config") or text.get("quantization_config")
 
 
 def parse_format(settings: Any, origin: str) -> Format | None:

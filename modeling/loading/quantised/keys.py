@@ -46,9 +46,11 @@ COMPRESSED_TENSORS = _ANY | _keys(
     "config_groups format quantization_status sparsity_config transform_config kv_cache_scheme",
     "version global_compression_ratio run_compressed use_optimized_inference",
 )
-MODELOPT = _ANY | _keys(
-    "quant_algo group_size has_zero_point pre_quant_scale config_groups exclude_modules producer",
-    "kv_cache_quant_algo kv_cache_scheme",
+MODELOPT_LAYER = _keys("quant_algo group_size has_zero_point pre_quant_scale")
+MODELOPT = (
+    _ANY
+    | MODELOPT_LAYER
+    | _keys("quantized_layers config_groups exclude_modules producer kv_cache_quant_algo kv_cache_scheme")
 )
 BITSANDBYTES = _ANY | _keys(
     "load_in_4bit _load_in_4bit load_in_8bit _load_in_8bit",

@@ -10,11 +10,12 @@ from modeling.errors import ModelingError
 from modeling.kernels.reference.narrow import INPUT_MULTIPLE, NarrowWeight
 from modeling.kernels.reference.packed import PackedWeight, alike
 from modeling.kernels.reference.quantisation import Scheme
-from modeling.layers import CausalLM, Embedding, Experts, Head, Linear
+from modeling.layers import CausalLM, Embedding, Experts, Head, Linear, Rename
 from modeling.layers.linear import NEVER_CALLED
-from modeling.loading.quantised.declared import NF4
+from modeling.loading.quantised.declared import NF4, Format
 from modeling.loading.quantised.formats import format_of
-from modeling.loading.targets import Target
+from modeling.loading.targets import Target, Targets
+from modeling.loading.weight_files import Stored
 
 _INT8, _FP8 = Scheme("uint8"), Scheme("e4m3", rounds_inputs=True)
 _INT4 = Scheme("uint4", 128, torch.bfloat16, zeros=True)
@@ -52,6 +53,22 @@ def _hold_as_stored(model: CausalLM, stored: Iterable[tuple[Target, Tensor]]) ->
                 _hold(module, attribute, *kinds.pop())
 
 
+def declared_formats(model: CausalLM, quant_format: Format) -> dict[str, Format]:
+    """The format of each weight that the config alone shows to stay packed."""
+    if quant_format.by_module is None:
+        return {name: quant_format for name, module, _ in _packable(model) if not isinstance(module, Head)}
+    targets, renames = Targets(model), tuple(rule for rule in model.weight_rules if isinstance(rule, Rename))
+    renamed = Format.mixed(
+        {
+            name.removesuffix(".weight"): own
+            for path, own in quant_format.by_module.items()
+            for name in targets.translate(Stored("", ".".join(path) + ".weight", torch.empty(0)), renames)
+        }
+    )
+    found = {name: {*map(renamed.of_weight, targets.pieces.get(name, [name]))} for name, _, _ in _packable(model)}
+    return {name: own for name, formats in found.items() if len(formats) == 1 and (own := formats.pop())}
+
+
 def pack_weights(model: CausalLM, quantize: str | None, stored: Iterable[tuple[Target, Tensor]] | None = None) -> None:
     """Follow `quantize`, or the `stored` tensors of a quantised checkpoint, or lacking those, its config."""
     quant_format = format_of(model.config)
@@ -61,8 +78,13 @@ def pack_weights(model: CausalLM, quantize: str | None, stored: Iterable[tuple[T
         )
     if quant_format and stored is not None:
         _hold_as_stored(model, stored)
-    elif quant_format or quantize:
-        linears, experts = (quant_format.linears, quant_format.experts) if quant_format else SCHEMES[str(quantize)]
+    elif quant_format:
+        declared = declared_formats(model, quant_format)
+        for name, module, attribute in _packable(model):
+            if own := declared.get(name):
+                _hold(module, attribute, own.experts if isinstance(module, Experts) else own.linears)
+    elif quantize:
+        linears, experts = SCHEMES[quantize]
         for _, module, attribute in _packable(model):
             if not isinstance(module, Head):
                 _hold(module, attribute, experts if isinstance(module, Experts) else linears)
@@ -97,6 +119,7 @@ def describe_packing(model: CausalLM) -> str | None:
         return None
     local_count = model.parameter_count - model.parameters_on_other_ranks
     shares = [f"{count / local_count:.0%} of the parameters as {kind}" for kind, count in values.items()]
-    roundings = {"activations": quant_format.inputs, "keys and values": quant_format.kv_cache} if quant_format else {}
+    inputs = " or ".join(map(str, quant_format.input_roundings)) if quant_format else None
+    roundings = {"activations": inputs, "keys and values": quant_format and quant_format.kv_cache}
     rounded = [f"{what} rounded to {rounding}" for what, rounding in roundings.items() if rounding]
     return "; ".join([*(shares or ["no weight can stay packed, so all are unpacked"]), *rounded])

@@ -29,6 +29,7 @@ class QuantisedFiles:
         self._quant_format, self._targets = quant_format, targets
         self._file_of: dict[str, Path] = {}
         self._layouts: dict[str, Layout] = {}
+        self._rounds_inputs = bool(quant_format.input_roundings)
         self._calibrated: dict[str, torch.Tensor] = {}
         """The scales and zero points of activations and of the KV cache."""
         self._weights: dict[str, Stored] = {}
@@ -37,15 +38,27 @@ class QuantisedFiles:
             for stored in read_weight_file(file):
                 if self._file_of.setdefault(stored.name, file) != file:
                     raise ModelingError(f"{stored.name} is in both {file} and {self._file_of[stored.name]}.")
-                if (quant_format.inputs and stored.name.endswith((*_INPUT_SCALES, _INPUT_ZERO))) or (
+                if (self._rounds_inputs and stored.name.endswith((*_INPUT_SCALES, _INPUT_ZERO))) or (
                     quant_format.kv_cache and _KV_SCALE.match(stored.name)
                 ):
                     self._calibrated[stored.name] = stored.tensor.to(torch.float32, copy=True)
-                for layout in LAYOUTS[quant_format.layout]:
-                    if stored.name.endswith(layout.qweight) and stored.tensor.dtype in _QUANTISED_DTYPES:
-                        self._layouts[stored.name] = layout
+                if stored.tensor.dtype in _QUANTISED_DTYPES:
+                    self._find_layout(stored)
         self._aux_tensors = {name for qweight in self._layouts for name in self._aux_tensors_of(qweight).values()}
         self._aux_tensors |= set(self._calibrated)
+
+    def _find_layout(self, stored: Stored) -> None:
+        if own := self._quant_format.of_weight(stored.name):
+            for layout in LAYOUTS[own.layout]:
+                if stored.name.endswith(layout.qweight):
+                    self._layouts[stored.name] = layout
+        elif stored.name.endswith(".weight"):
+            raise ModelingError(f"{stored.origin}: {stored.name} is quantised, but quantized_layers does not list it.")
+
+    def _format_of(self, name: str) -> Format:
+        own = self._quant_format.of_weight(name)
+        assert own
+        return own
 
     def _aux_tensors_of(self, qweight: str) -> dict[str, str]:
         layout = self._layouts[qweight]
@@ -55,7 +68,7 @@ class QuantisedFiles:
     def read(self, file: Path, values: bool = True) -> Iterator[Stored]:
         """The weights whose codes lie in `file`. Without `values`, codes and scales are meta tensors."""
         for stored in self._read(file, values):
-            if not values and (self._quant_format.inputs or self._quant_format.kv_cache):
+            if not values and (self._rounds_inputs or self._quant_format.kv_cache):
                 self._weights[stored.name] = stored._replace(tensor=stored.tensor.to("meta"))
             yield stored
 
@@ -70,7 +83,7 @@ class QuantisedFiles:
             if layout := self._layouts.get(name):
                 aux_tensors = {suffix: fetch(other) for suffix, other in self._aux_tensors_of(name).items()}
                 try:
-                    weight = layout.read(fetch(name), aux_tensors, self._quant_format)
+                    weight = layout.read(fetch(name), aux_tensors, self._format_of(name))
                     _refuse_nan(weight)
                 except KeyError as error:
                     lacking = name.removesuffix(layout.qweight) + error.args[0]
@@ -85,15 +98,14 @@ class QuantisedFiles:
 
     def input_roundings(self) -> Iterator[tuple[str, Rounding]]:
         """How the inputs of each quantised weight are rounded, by its name in the model. `read` must have seen it."""
-        assert self._quant_format.inputs
         for stored in self._weights.values():
-            if isinstance(stored.tensor, PackedWeight) and (names := self._targets.translate(stored)):
-                rounding = self._quant_format.inputs
+            rounding = self._format_of(stored.name).inputs if isinstance(stored.tensor, PackedWeight) else None
+            if rounding and (names := self._targets.translate(stored)):
                 if rounding.needs_calibration:
-                    rounding = rounding._replace(calibrated=self._input_calibration(stored))
+                    rounding = rounding._replace(calibrated=self._input_calibration(stored, rounding))
                 yield from ((name, rounding) for name in names)
 
-    def _input_calibration(self, weight: Stored) -> tuple[tuple[float, float], ...]:
+    def _input_calibration(self, weight: Stored, rounding: Rounding) -> tuple[tuple[float, float], ...]:
         stem = weight.name.removesuffix(".weight")
         name = next((stem + suffix for suffix in _INPUT_SCALES if stem + suffix in self._calibrated), None)
         if name is None:
@@ -102,11 +114,7 @@ class QuantisedFiles:
             )
         scales = self._checked_scales(name, (1, weight.tensor.shape[:-2].numel()))
         scales = scales.double().reciprocal() if name.endswith("global_scale") else scales
-        zeros = (
-            self._calibrated.get(stem + _INPUT_ZERO)
-            if self._quant_format.inputs and not self._quant_format.inputs.symmetric
-            else None
-        )
+        zeros = None if rounding.symmetric else self._calibrated.get(stem + _INPUT_ZERO)
         return tuple((scale, 0.0 if zeros is None else zeros.flatten()[0].item()) for scale in scales.tolist())
 
     def _checked_scales(self, name: str, counts: Sequence[int | None]) -> torch.Tensor:
