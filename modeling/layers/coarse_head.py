@@ -8,7 +8,7 @@ from modeling.layers.linear import Linear
 
 
 class CoarseHead(Linear):
-    """It only finds candidates, whose logits then come from the exact head. So drafts hardly ever change."""
+    """It only finds candidates, whose logits then come from the exact head. So few drafts change."""
 
     rescore = KernelOp(rescore)
 
