@@ -77,7 +77,7 @@ def test_vllms_own_lora_serves_an_adapter_beside_the_base(environment, tmp_path)
     names = ["lora", "lora_on_hybrid", "lora_on_latent"]
     adapters = [Path(folder_of(name, tmp_path / name)) for name in names]
     bases = [adapter.with_name(ADAPTERS[adapter.name][0]) for adapter in adapters]
-    options = {"enable_lora": True, "max_loras": 2}  # On a CPU, vLLM gives the base's requests its last slot.
+    options = {"enable_lora": True}
     jobs = [(base, options | {"lora": adapter}) for base, adapter in zip(bases, adapters, strict=True)]
     *served, (_, refusal) = run(environment, [*jobs[:-1], (bases[-1], jobs[-1][1] | MLA)], tmp_path)
     for adapter, (_, result) in zip(adapters, served, strict=False):

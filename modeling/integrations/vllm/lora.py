@@ -46,12 +46,18 @@ class _StandIn(nn.Module):
     def __init__(self, linear: Linear, name: str) -> None:
         super().__init__()
         self.split, self._activate, self._name = linear.split, linear.activate, name
+        self._product = linear.__call__
         self.add_module(name, _around(linear))
 
     def forward(
         self, x: Tensor, norm: Norm | None = None, activation: Activation | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        y = getattr(self, self._name)((norm(x) if norm else x).contiguous())
+        layer, x = getattr(self, self._name), (norm(x) if norm else x).contiguous()
+        y = layer(x)
+        if x.is_cpu and hasattr(layer, "punica_wrapper"):  # There, vLLM takes "no adapter" for its last adapter.
+            plain = layer.punica_wrapper.token_lora_indices[: len(x)] < 0
+            if plain.any():
+                y[plain] = self._product(x[plain])
         y = y if activation is None else self._activate(y, activation)
         return y if residual is None else y.add_(residual)
 
