@@ -1,7 +1,7 @@
 """The product for many tokens, which is bound by arithmetic.
 
 The tokens are transposed into the lanes of vectors, so weights can stay in rows as they are held. A panel of 16 rows is
-widened into the L1 cache, unless it holds words already, and each word is then broadcast against all tokens.
+widened into the L1 cache, and each word is then broadcast against all tokens.
 """
 
 from collections.abc import Callable
@@ -68,29 +68,24 @@ def _widen_panel(weight: Weight, first_row: Value, first: Value, stop: Value, pa
 
 def _multiply(
     left: Callable[[Value], Pointer],
+    dtype: torch.dtype,
     right: Pointer,
     tile_size: Operand,
     depth: Value,
     count: Value,
-    alone: Value,
     out: Pointer,
     **first_pass: Any,
 ) -> None:
-    """`multiply_tiles` for `count` tiles, `alone` if the product has only one. The first pass takes these options."""
+    """`multiply_tiles` for `count` tiles, of which the first pass takes these options. Equal tokens get equal bits."""
 
-    def multiply(tile: Value, width: int, **options: Any) -> None:
-        tiles = [tile + index for index in range(width)]
-        multiply_tiles(
-            left, [right + tile * tile_size for tile in tiles], depth, [out + tile * TILE for tile in tiles], **options
-        )
+    def multiply(first: Value, width: int, **options: Any) -> None:
+        tiles = [first + index for index in range(width)]
+        rights, outs = [right + tile * tile_size for tile in tiles], [out + tile * TILE for tile in tiles]
+        multiply_tiles(left, dtype, rights, depth, outs, **options)
 
-    first = constant(0, "i64")
-    with when(alone):  # One tile needs two chains to keep the multipliers busy.
-        multiply(first, 1, chains=2 if tracing.get().target.avx512 else 1, **first_pass)
-    with when((count % 2 == 1) & (alone == 0)):  # But equal tokens must get equal bits, wherever they stand.
-        multiply(first, 1, **first_pass)
-    with when(count % 2 == 0):
-        multiply(first, 2, **first_pass)
+    for width in (1, 2):
+        with when(count % 2 == width % 2):
+            multiply(constant(0, "i64"), width, **first_pass)
     for tile in loop(2 - count % 2, count, 2):
         multiply(tile, 2)
 
@@ -107,24 +102,31 @@ def _multiply_panel(
 ) -> None:
     """Add the products of 16 rows and `count` tiles, over the words of one panel, and prefetch the next rows."""
     depth, word_bits = minimum(DEPTH, tokens.words - word), weight.per_word * weight.bits
-    if not weight.holds_words:
+    following, right, dtype = weight.bytes_of(row + LANES), tokens.at(first_tile, word), weight.word_dtype
+    chains = 2 if tracing.get().target.avx512 else 1
+
+    def in_place(index: Value) -> Pointer:
+        assert isinstance(weight.held_as, torch.dtype)
+        return weight.bytes_of(row + index).view(weight.held_as) + word * weight.per_word
+
+    def in_panel(index: Value) -> Pointer:
+        return (panel + index * _PANEL_STRIDE).view(dtype)
+
+    def prefetch_in_order(_: Value, __: Value, words_done: Value) -> None:
+        following.prefetch((word * LANES + words_done) * word_bits >> 3)
+
+    def prefetch_same_columns(first_row: Value, step: Value, _: Value) -> None:
+        following.prefetch((first_row + (step >> 1 & 7)) * weight.row_bytes + ((word + (step & -16)) * word_bits >> 3))
+
+    # A single tile uses each weight once, so it is not worth a copy if it can be read as it is.
+    direct = weight.holds_words or (chains == 2 and weight.held_as == torch.bfloat16 and not weight.reordered)
+    with when(tokens.tiles > int(direct)):
         _widen_panel(weight, row, word * weight.per_word, (word + depth) * weight.per_word, panel)
-    following = weight.bytes_of(row + LANES) + (word * word_bits >> 3)
-
-    def left(index: Value) -> Pointer:
-        words = (
-            weight.bytes_of(row + index).view(torch.float32) + word
-            if weight.holds_words
-            else panel + index * _PANEL_STRIDE
-        )
-        return words.view(weight.word_dtype)
-
-    def prefetch(first_row: Value, step: Value) -> None:
-        following.prefetch((first_row + (step >> 1 & 7)) * weight.row_bytes + (step >> 4) * (2 * word_bits))
-
-    _multiply(
-        left, tokens.at(first_tile, word), DEPTH * LANES, depth, count, tokens.tiles == 1, out, each_step=prefetch
-    )
+    with when(tokens.tiles == 1):
+        left = in_place if direct else in_panel
+        multiply_tiles(left, dtype, [right], depth, [out], chains=chains, each_step=prefetch_in_order)
+    with when(tokens.tiles > 1):
+        _multiply(in_panel, dtype, right, DEPTH * LANES, depth, count, out, each_step=prefetch_same_columns)
 
 
 def _shrink(lora: LowRank, down: Weight, count: Value, tokens: _Tokens, panel: Pointer, shrunk: Pointer) -> None:
@@ -154,13 +156,7 @@ def _add_up(
                 up_row(row).prefetch(LANES * rank + first + offset)
                 panel.store(row * _PANEL_STRIDE + offset, up_row(row).load(first + offset, depth - offset))
         _multiply(
-            lambda row: panel + row * _PANEL_STRIDE,
-            shrunk + first * LANES,
-            tile_size,
-            depth,
-            count,
-            constant(0, "i1"),
-            out,
+            lambda row: panel + row * _PANEL_STRIDE, torch.float32, shrunk + first * LANES, tile_size, depth, count, out
         )
 
 

@@ -13,7 +13,7 @@ from modeling.kernels.cpu.language import LANES
 from modeling.kernels.cpu.low_rank import NO_LOW_RANK
 from modeling.kernels.cpu.norm import NO_NORM, norm_arguments, normalise
 from modeling.kernels.cpu.operands import fits, is_plain
-from modeling.kernels.cpu.weights import Format, weight_arguments, word_dtype
+from modeling.kernels.cpu.weights import Format, weight_arguments
 from modeling.kernels.reference import linear as reference
 from modeling.kernels.reference.activation import Activation
 from modeling.kernels.reference.norm import Normalisation
@@ -24,7 +24,6 @@ TASKS_PER_THREAD = 4
 """More than one, so that a slow or busy core holds the others up less."""
 AMX_TOKENS = 32
 """Above this, bfloat16 is left to torch on processors with AMX, which torch uses and these kernels do not."""
-L2_BYTES = 1 << 19
 
 
 @functools.lru_cache(4096)
@@ -42,10 +41,8 @@ def _schedule(
         most_tokens = 1 << (tokens - 1).bit_length()
         size = gemv.workspace_size(most_tokens, inputs, rank, threads)
         return gemv.gemv(held_as, dtype, rank > 0, most_tokens), (task_width(gemv.MAX_TASK_WIDTH), threads), size
-    if tokens <= 2 * LANES and tokens * inputs * word_dtype(dtype, target).itemsize <= L2_BYTES:
-        widths = task_width(gemv.MAX_TASK_WIDTH), LANES  # All tokens stay in the cache, so rows are read in order.
-    else:
-        widths = (task_width(gemm.MAX_TASK_WIDTH),) * 2
+    one_tile = tokens <= LANES  # It stays in the cache, so rows can be read in order.
+    widths = (task_width(gemv.MAX_TASK_WIDTH), LANES) if one_tile else (task_width(gemm.MAX_TASK_WIDTH),) * 2
     return gemm.gemm(held_as, dtype, rank > 0), (*widths, threads), gemm.workspace_size(tokens, inputs, rank, threads)
 
 

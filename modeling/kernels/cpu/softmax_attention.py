@@ -229,7 +229,7 @@ def prefill(
         depth: Value,
         out: list[Pointer],
     ) -> None:
-        multiply_tiles(lambda row: (left + row * strides[0]).view(dtype), right, depth, out, strides[1])
+        multiply_tiles(lambda row: (left + row * strides[0]).view(dtype), dtype, right, depth, out, strides[1])
 
     for task in shared_loop(tables.tile_count * keys.heads):
         tile, kv_head = tables.tile_count - 1 - task // keys.heads, task % keys.heads  # The longest first.

@@ -145,28 +145,36 @@ def multiply_add(first: Value, second: Value, addend: Value, dtype: torch.dtype)
 
 def multiply_tiles(
     left: Callable[[Value], Pointer],
+    dtype: torch.dtype,
     right: Sequence[Pointer],
     depth: Operand,
     out: Sequence[Pointer],
     left_stride: Operand = 1,
     chains: int = 1,
-    each_step: Callable[[Value, Value], None] = lambda first_row, step: None,
+    each_step: Callable[[Value, Value, Value], None] = lambda first_row, step, words_done: None,
 ) -> None:
     """out[t][i] += left(i)[k] * right[t][k] for 16 rows i and all words k < depth. Of `right` and `out`, vectors.
 
-    There are one or two tiles t. With two `chains`, even and odd k are summed apart, and the depth must be even.
+    Words are of `dtype`, and there are one or two tiles t. With two `chains`, even and odd k are summed apart, and the
+    depth must be even. Then `left` may also be in bfloat16 against words of float32.
     """
     rows = 8 if tracing.get().target.avx512 else 4 // (len(right) * chains)
+
+    def word(row: Pointer, step: Value, chain: int) -> Value:
+        if row.dtype == dtype:
+            return row.view(torch.float32)[(step + chain) * left_stride]
+        pair = (row + step).view(torch.float32)[0].view("i32").broadcast()
+        return (pair & -(1 << 16) if chain else pair << 16).view("float")
+
     for first in loop(0, LANES, rows):  # As many sums as keep the multipliers busy, and fit in the registers.
         scalars, places = [left(first + row) for row in range(rows)], list(product(range(rows), range(len(right))))
         sums = [{(row, t): Variable(full(0)) for row, t in places} for _ in range(chains)]
         for step in loop(0, depth, chains):
-            each_step(first, step)
-            for chain, chain_sums in enumerate(sums):
-                vectors = [tile.load((step + chain) * LANES) for tile in right]
-                words = [row.view(torch.float32)[(step + chain) * left_stride] for row in scalars]
-                for (row, tile), held in chain_sums.items():
-                    held.set(multiply_add(vectors[tile], words[row], held, scalars[0].dtype))
+            each_step(first, step, first * depth + step * rows)
+            vectors = [[tile.load((step + chain) * LANES) for tile in right] for chain in range(chains)]
+            for (row, tile), chain in product(places, range(chains)):
+                held = sums[chain][row, tile]
+                held.set(multiply_add(vectors[chain][tile], word(scalars[row], step, chain), held, dtype))
         for row, tile in places:
             cell = out[tile] + (first + row) * LANES
             cell.store(0, sum((chain_sums[row, tile] for chain_sums in sums), cell.load()))

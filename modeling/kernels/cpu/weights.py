@@ -106,7 +106,8 @@ class Weight:
             self._order = _nibble_order(self.per_vector)
         elif self.bits == 4:
             self._order = [first + lane for first in range(0, self.per_vector, LANES) for lane in _nibble_order(LANES)]
-        self.holds_words = held_as == self.word_dtype and not self._order
+        self.reordered = self._order is not None
+        self.holds_words = held_as == self.word_dtype and not self.reordered
         if self.bits == 4:
             self._integers = local_array(_ZEROS + LANES) + _ZEROS
             for first in range(-_ZEROS, LANES, LANES):
