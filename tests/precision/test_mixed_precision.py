@@ -16,7 +16,7 @@ from tests.support.export_modelopt import GOLDEN
 from tests.support.rounding import RoundedInputs, assert_rounds_like, by_compressed_tensors
 from tests.support.setups import GPU_FLOAT32, TORCH, load
 
-DEQUANTISED = GOLDEN.parent / "modelopt_mixed_weights.safetensors"
+DEQUANTISED = GOLDEN.parent / "dequantised.safetensors"
 CONFIG = json.loads((GOLDEN / "config.json").read_text())
 DECLARATION = CONFIG["quantization_config"]
 PROMPTS = torch.randint(3, 64, (20, 4), generator=torch.Generator().manual_seed(0)).tolist()

@@ -1,4 +1,4 @@
-"""Writes tests/golden/modelopt_mixed. It needs nvidia-modelopt: `python -m tests.support.export_modelopt`."""
+"""Writes tests/golden/modelopt. It needs nvidia-modelopt: `python -m tests.support.export_modelopt`."""
 
 import copy
 from pathlib import Path
@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-GOLDEN = Path(__file__).parents[1] / "golden" / "modelopt_mixed"
+GOLDEN = Path(__file__).parents[1] / "golden" / "modelopt" / "mixed"
 SHAPE = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 64, "moe_intermediate_size": 32, "head_dim": 16}
 SHAPE |= {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1, "initializer_range": 0.2}
 SHAPE |= {"num_experts": 4, "num_experts_per_tok": 2, "mlp_only_layers": [0]}
@@ -48,7 +48,7 @@ def main():
     (GOLDEN / "generation_config.json").unlink()
     stored = load_file(GOLDEN / "model.safetensors")
     weights = {name: dequantised(name, stored) for name in stored if name.endswith(".weight")}
-    save_file(weights, GOLDEN.parent / "modelopt_mixed_weights.safetensors")
+    save_file(weights, GOLDEN.parent / "dequantised.safetensors")
 
 
 if __name__ == "__main__":
