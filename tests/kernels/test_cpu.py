@@ -212,6 +212,12 @@ def test_the_first_largest_logit_and_the_total(size, dtype, no_definitions):
     torch.testing.assert_close(totals, expected_totals, equal_nan=True)
 
 
+def test_unlikely_tokens_count_beside_a_certain_one(no_definitions):
+    """Each is below half of the last bit of 1, but together they lower every log-probability."""
+    row = torch.full((1, 151936), -17.0).index_fill(1, torch.tensor([3]), 0)
+    assert cpu_logits.summarise(row)[1].item() == pytest.approx(row.double().logsumexp(1).item(), abs=1e-6)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("size", [7, 5003])
 def test_sampling_keeps_and_draws_the_same_tokens(size, dtype, no_definitions):

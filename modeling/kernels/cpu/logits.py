@@ -38,8 +38,11 @@ def _summarise(dtype: torch.dtype, /, logits: Address, rows: Int, size: Int, bes
             places.set(where(higher, lane_indices() + offset, places))
         peak = largest(peaks)
         shift = where(intrinsic("fabs", peak) < math.inf, peak, 0.0)
-        for offset in loop(0, size, LANES):
-            sums += exp(read(row, offset) - shift)
+        lost = Variable(full(0))
+        for offset in loop(0, size, LANES):  # Kahan's sum: beside the peak, a plain one drops the unlikely tokens.
+            term, before = exp(read(row, offset) - shift) + lost, sums.get()
+            sums += term
+            lost.set(term - (sums - before))
         Pointer(totals)[row] = result = intrinsic("log", total(sums)) + peak
         first = reduce_each([where(peaks == peak, places, size)], minimum).lane(0)
         Pointer(best, torch.int32)[row] = where(intrinsic("fabs", result) < math.inf, first, -1)
