@@ -60,7 +60,7 @@ def load(model: str, **more: Any) -> Any:
     return LLM(str(folder), load_format="dummy", skip_tokenizer_init=True, max_model_len=4096, **settings)
 
 
-def _rate(llm: Any, workload: Workload) -> float:
+def rate(llm: Any, workload: Workload) -> float:
     from vllm import SamplingParams
 
     options = {"temperature": 0, "ignore_eos": True, "detokenize": False, **workload.sampling}
@@ -73,7 +73,7 @@ def _rate(llm: Any, workload: Workload) -> float:
 
 def main(config_format: str, model: str, *workloads: str) -> None:
     llm = load(model, config_format=config_format)
-    report({name: max(_rate(llm, WORKLOADS[name]) for _ in range(2)) for name in workloads})
+    report({name: max(rate(llm, WORKLOADS[name]) for _ in range(2)) for name in workloads})
 
 
 if __name__ == "__main__":

@@ -63,4 +63,4 @@ def run() -> Iterator[Figure]:
 
 if __name__ == "__main__":
     llm = vllm_peer.load("8b", attention_backend="FLEX_ATTENTION")
-    vllm_peer.report(max(vllm_peer._rate(llm, WORKLOADS["standard"]) for _ in range(2)))
+    vllm_peer.report(max(vllm_peer.rate(llm, WORKLOADS["standard"]) for _ in range(2)))

@@ -14,6 +14,7 @@ import torch
 
 import modeling
 from benchmarks.measure import Figure
+from benchmarks.suites.long_context_calls import evicting
 from modeling.attention.layer import stateful_layers
 from modeling.evaluation.calibration import calibrate
 
@@ -85,7 +86,7 @@ def _figure(name: str, logprobs: np.ndarray, dense: np.ndarray | None, found: li
 
 def measure_eviction(task: Task, dense: np.ndarray, policy: str, share: int) -> Figure:
     """`score` meets the same compactions as generation, and is faster."""
-    options = {"attention": "eviction", "attention_options": {"policy": policy, "budget": LENGTH // share}}
+    options = evicting(policy, budget=LENGTH // share)
     with modeling.from_pretrained(MODEL, dtype="float32", max_cache_tokens=EXTENDED, **options) as lm:
         logprobs = np.array(lm.score([(task.prompt, task.continuation)])[0].token_logprobs[1:])
         found = [forced(lm, task.prompt + question, answer)[1] for question, answer in task.questions]

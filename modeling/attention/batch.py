@@ -116,9 +116,13 @@ class ForwardBatch:
         features = self.images.features
         return embeddings if features is None else embeddings.index_copy_(0, features.token_indices, features.levels[0])
 
+    def positions_host(self) -> Array:
+        """[T]: each token's position, by the host's lengths."""
+        return ranges(self.kv_lens_host - self.q_lens_host, self.q_lens_host)
+
     def last_visible(self) -> Array:
         """[T]: the position of the last key that each token sees, in a layer with bidirectional blocks."""
-        last = ranges(self.kv_lens_host - self.q_lens_host, self.q_lens_host)
+        last = self.positions_host()
         for first, end in () if self.images.blocks_host is None else self.images.blocks_host:
             last[first:end] = last[end - 1]
         return last

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from modeling import checks
-from modeling.arrays import ranges, upload
+from modeling.arrays import upload
 from modeling.attention import AttentionSpec, Capture, ForwardBatch, LayerState, PerRequest, Plan, Spec, StatePart
 from modeling.attention.backend import Compaction
 from modeling.attention.backends.approximate import Approximate
@@ -110,8 +110,7 @@ class Eviction(Approximate):
             )
         query_slots, cos_sin = None, None
         if window := self._policy.window:
-            q_lens, ends = batch.q_lens_host, batch.kv_lens_host
-            positions = ranges(ends - q_lens, q_lens)
+            q_lens, ends, positions = batch.q_lens_host, batch.kv_lens_host, batch.positions_host()
             rows = batch.rows_host.repeat(q_lens) * (positions >= ends.repeat(q_lens) - window)
             query_slots = torch.from_numpy(rows * window + positions % window)
             cos_sin = None if self._triton else plan_rope(spec.rotary, batch, self)
@@ -127,12 +126,13 @@ class Eviction(Approximate):
         self, spec: AttentionSpec, inputs: Any, queries: Tensor, slots: Tensor, plan: EvictionPlan
     ) -> None:
         if self._triton and spec.rotary:
+            from modeling.attention.backends.triton.dense import rotary_of
             from modeling.kernels.triton.attention import rotary as fused
 
-            rotary, dense = spec.rotary, plan.dense
-            rope = fused.Rotary(dense.frequencies, rotary.mscale, rotary.adjacent, rotary.offset, dense.long)
+            rope = rotary_of(spec, plan.dense)
+            assert rope
             norm = inputs.norm if isinstance(inputs, UnnormedInputs) else None
-            fused.apply_rope(inputs.q, dense.positions, rope, norm, (queries, slots))
+            fused.apply_rope(inputs.q, plan.dense.positions, rope, norm, (queries, slots))
         else:
             store(queries, slots, apply_rope(inputs.q, plan.cos_sin) if plan.cos_sin else inputs.q)
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import and_masks
 
-from modeling.arrays import ranges, upload
+from modeling.arrays import upload
 from modeling.attention import AttentionSpec, Backend, ForwardBatch, LayerState, Spec
 from modeling.attention.backends import longrope
 from modeling.attention.backends.flex.mods import Mod, Mods, ModsByLayer, checked_mods
@@ -74,7 +74,7 @@ class FlexAttention(Backend):
 
     def plan(self, spec: Spec, batch: ForwardBatch, into: Any = None) -> Any:
         if isinstance(spec, ChunkedSpec):  # Its RoPE counts from the start of the chunk.
-            positions = ranges(batch.kv_lens_host - batch.q_lens_host, batch.q_lens_host) % spec.chunk
+            positions = batch.positions_host() % spec.chunk
             batch = replace(batch, positions=upload(positions.astype(np.int32), batch.device))
         return self._plan(dense_form(spec), batch, into)
 

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from modeling.arrays import ranges
 from modeling.attention import AttentionSpec, Capture, ForwardBatch, LayerState, Plan, Spec, StatePart
 from modeling.attention.backends.flex.base import FlexAttention, dense_form
 from modeling.attention.backends.flex.block_lists import (
@@ -185,7 +184,7 @@ class CompiledFlex(FlexAttention):
         else:
             tiles = plan_tiles(spec, batch, kernel.rows // (spec.heads // spec.kv_heads), 1)
         dense = self._dense.plan(spec, batch, into.dense if into else None)
-        positions = torch.from_numpy(ranges(batch.kv_lens_host - batch.q_lens_host, batch.q_lens_host).astype(np.int32))
+        positions = torch.from_numpy(batch.positions_host().astype(np.int32))
         return FlexPlan(dense, positions, tiles, kernel, {}).place(batch.device, into)
 
     def _store(self, spec: AttentionSpec, inputs: Any, state: LayerState, plan: FlexPlan) -> Tensor:

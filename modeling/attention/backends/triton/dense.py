@@ -43,7 +43,7 @@ class DensePlan(Plan):
     """The decode kernel also applies RoPE and writes the KV cache."""
 
 
-def _rotary(spec: AttentionSpec, plan: DensePlan) -> Rotary | None:
+def rotary_of(spec: AttentionSpec, plan: DensePlan) -> Rotary | None:
     if spec.rotary is None or plan.frequencies is None:
         return None
     rotary = spec.rotary
@@ -142,7 +142,7 @@ class Dense(Backend[AttentionSpec]):
         self, spec: AttentionSpec, inputs: AttentionInputs | UnnormedInputs, state: LayerState, plan: DensePlan
     ) -> Tensor:
         (q, k, v, sinks), norm = inputs[:4], inputs.norm if isinstance(inputs, UnnormedInputs) else None
-        rotary, keys, values = _rotary(spec, plan), state["keys"], state["values"]
+        rotary, keys, values = rotary_of(spec, plan), state["keys"], state["values"]
         if plan.one_kernel and rotary and keys.dtype == values.dtype == q.dtype:
             return self.attend(spec, q, state, plan, sinks, paged.NewTokens(k, v, plan.slots, rotary, norm))
         return self.attend(spec, self.store(spec, inputs, state, plan), state, plan, sinks)
@@ -152,10 +152,10 @@ class Dense(Backend[AttentionSpec]):
     ) -> Tensor:
         """Write the rotated keys and the values to the KV cache. Returns the rotated queries."""
         cache, norm = (state["keys"], state["values"]), inputs.norm if isinstance(inputs, UnnormedInputs) else None
-        return apply_rope_and_store(*inputs[:3], *cache, _rope_positions(plan), plan.slots, _rotary(spec, plan), norm)
+        return apply_rope_and_store(*inputs[:3], *cache, _rope_positions(plan), plan.slots, rotary_of(spec, plan), norm)
 
     def rotate(self, spec: AttentionSpec, q: Tensor, plan: DensePlan) -> Tensor:
-        return q if (rotary := _rotary(spec, plan)) is None else apply_rope(q, _rope_positions(plan), rotary)
+        return q if (rotary := rotary_of(spec, plan)) is None else apply_rope(q, _rope_positions(plan), rotary)
 
     def attend(
         self,
