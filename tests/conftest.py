@@ -12,6 +12,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"  # For the programs that tests start.
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+os.environ["USE_HUB_KERNELS"] = "NO"  # Oracles run transformers' own code, here and in the programs that tests start.
 pytest.register_assert_rewrite("tests.support")
 collect_ignore = ["released"]
 

@@ -224,7 +224,7 @@ def verify(name: str, count: int | None, tolerance: float, load_keywords: dict[s
         print(f"Running it in transformers, in {dtype}.", file=sys.stderr)
         settings = {"dtype": dtype, "device_map": device, "attn_implementation": "eager", "trust_remote_code": False}
         try:
-            oracle = auto.from_pretrained(source.folder, config=oracle_config, **settings).eval()
+            oracle = auto.from_pretrained(source.folder, config=oracle_config, use_kernels=False, **settings).eval()
             return _trace(oracle.get_decoder(), layers, lambda: oracle(ids.to(device), use_cache=False).logits)
         except Exception as error:  # transformers and the packages that it needs fail in many ways
             raise ModelingError(f"transformers cannot run {source}: {error}") from error
