@@ -108,7 +108,7 @@ BLOCKS = [(1, 1, 1), (70, 2, 1), (1, 1, 1), (3, 1, 64)]
 ODD = {
     "conv": (ConvSpec(300, conv_kernel=3), BLOCKS),
     "mamba2": (Mamba2Spec(4, 40, 2, 12, conv_kernel=4, dt_limit=(0.2, 2.0)), BLOCKS),
-    "channel decay": (KDASpec(1, 2, 12, 20, conv_kernel=4), SHORT),
+    "channel decay": (KDASpec(1, 2, 40, 20, conv_kernel=4), [(1, 1, 1), (70, 2, 66), (1, 1, 1), (3, 1, 64)]),
     "recurrent": (
         GatedDeltaSpec(1, 2, 12, 40, conv_kernel=4),
         [(1, 1, 1), (131, 2, 1), (1, 1, 1), (3, 1, 64), (1, 1, 1)],
@@ -156,6 +156,11 @@ def test_a_layer_matches_its_torch_definition(spec, steps, dtype):
         pytest.param(GatedDeltaSpec(8, 16, 64, 128, conv_kernel=4), torch.bfloat16, id="recurrent-64x128"),
         pytest.param(GatedDeltaSpec(16, 16, 128, 128, conv_kernel=4), torch.bfloat16, id="recurrent-16-heads"),
         pytest.param(GatedDeltaSpec(16, 48, 128, 128, conv_kernel=4), torch.float16, id="recurrent-48-heads"),
+        pytest.param(GatedDeltaSpec(30, 30, 96, 192, 4, max_beta=2.0), torch.bfloat16, id="recurrent-96x192"),
+        pytest.param(KDASpec(64, 64, 128, 128, 4, min_log_decay=-5.0), torch.bfloat16, id="channel-decay-bounded"),
+        pytest.param(KDASpec(16, 16, 128, 128, conv_kernel=4), torch.float16, id="channel-decay-16-heads"),
+        pytest.param(KDASpec(8, 8, 64, 64, conv_kernel=4), torch.bfloat16, id="channel-decay-64x64"),
+        pytest.param(ConvSpec(2048, conv_kernel=7), torch.bfloat16, id="conv-7"),
         pytest.param(Mamba2Spec(32, 128, 2, 256, conv_kernel=4), torch.bfloat16, id="mamba2-128x256"),
         pytest.param(Mamba2Spec(24, 64, 1, 256, conv_kernel=4), torch.bfloat16, id="mamba2-64x256"),
         pytest.param(Mamba2Spec(16, 80, 8, 128, conv_kernel=4), torch.bfloat16, id="mamba2-80x128"),

@@ -1,5 +1,6 @@
 """Gated DeltaNet and KDA: linear attention, with a recurrent state of fixed size in place of a KV cache."""
 
+import math
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -31,11 +32,17 @@ class GatedDeltaSpec(Spec):
     key_dim: int
     value_dim: int
     conv_kernel: int
+    max_beta: float = 1.0
+    """With 2, a write can reflect the state, and not only erase from it."""
+    min_log_decay: float | None = None
 
     def __post_init__(self) -> None:
         for name in ("key_heads", "value_heads", "key_dim", "value_dim"):
             checks.integer(f"A recurrent layer's {name}", getattr(self, name), least=1)
         checks.integer("The length of a recurrent layer's convolution", self.conv_kernel, least=2)
+        checks.positive("A recurrent layer's largest beta", self.max_beta)
+        if self.min_log_decay is not None and not -math.inf < self.min_log_decay < 0:
+            raise ModelingError(f"The lower bound of a log decay must be negative, not {self.min_log_decay}.")
         if self.value_heads % self.key_heads:
             raise ModelingError(f"{self.key_heads} key heads do not divide {self.value_heads} value heads.")
 
@@ -73,7 +80,8 @@ class KDASpec(GatedDeltaSpec):
 class GatedDeltaInputs(NamedTuple):
     """What a backend gets for a `GatedDeltaSpec`. It returns [tokens, value heads, value size].
 
-    beta = sigmoid(b) and log_decay = -exp(A_log) * softplus(a + dt_bias).
+    beta = max_beta * sigmoid(b), and log_decay = -exp(A_log) * softplus(a + dt_bias). If the spec has a lower bound,
+    log_decay = min_log_decay * sigmoid(exp(A_log) * (a + dt_bias)).
     """
 
     conv_input: torch.Tensor

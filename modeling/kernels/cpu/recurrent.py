@@ -122,6 +122,8 @@ def delta_rule(
     key_dim: int,
     value_dim: int,
     by_channel: bool,
+    max_beta: float,
+    min_log_decay: float | None,
     /,
     requests: Requests,
     key_heads: Int,
@@ -138,8 +140,12 @@ def delta_rule(
     width = math.gcd(value_dim, 4 * LANES)
     offsets = range(0, width, LANES)
     q, k, decay = (local_array(key_dim) for _ in range(3))
+
+    def decay_of(x: Value, rate: Value) -> Value:
+        return exp(-rate * softplus(x) if min_log_decay is None else sigmoid(x * rate) * min_log_decay)
+
     for head, first, end, row, resumes in requests.tasks(heads):
-        state, rate = memory.row(row) + head * key_dim * value_dim, -exp(Pointer(a_log)[head])
+        state, rate = memory.row(row) + head * key_dim * value_dim, exp(Pointer(a_log)[head])
         with when(resumes == 0):
             fill(state, key_dim * value_dim)
         key_start = head // (heads // key_heads) * key_dim
@@ -150,17 +156,17 @@ def delta_rule(
                 _to_length(inputs + (key_heads * key_dim + key_start), key_dim, 1.0, k)
                 if by_channel:
                     for channel in loop(head * key_dim, (head + 1) * key_dim, LANES):
-                        steps = softplus(a.row(token, dtype).load(channel) + Pointer(dt_bias).load(channel))
-                        decay.store(channel - head * key_dim, exp(rate * steps))
+                        shifted = a.row(token, dtype).load(channel) + Pointer(dt_bias).load(channel)
+                        decay.store(channel - head * key_dim, decay_of(shifted, rate))
                 else:
-                    factor = exp(rate * softplus(a.row(token, dtype)[head] + Pointer(dt_bias)[head]))
+                    factor = decay_of(a.row(token, dtype)[head] + Pointer(dt_bias)[head], rate)
                 predicted, results = ([Variable(full(0)) for _ in offsets] for _ in range(2))
                 for index in loop(0, key_dim):
                     weight = k[index] * decay[index] if by_channel else k[index]
                     for offset, held in zip(offsets, predicted, strict=True):
                         held.set(fma(state.load(index * value_dim + column + offset), weight, held))
                 v = inputs + (2 * key_heads * key_dim + head * value_dim + column)
-                beta = sigmoid(b.row(token, dtype)[head])
+                beta = sigmoid(b.row(token, dtype)[head]) * max_beta
                 writes = [
                     (v.load(offset) - (held if by_channel else held * factor)) * beta
                     for offset, held in zip(offsets, predicted, strict=True)

@@ -15,6 +15,7 @@ _QWEN = {"model_type": "qwen3_5_text", "head_dim": 64, "linear_key_head_dim": 32
 _QWEN |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 _LAYERS = {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
 _MAMBA_NO_BIAS = Mamba2Spec(3, 32, 1, 16, conv_kernel=2)
+_STRONG_DECAY = KDASpec(1, 2, 32, 32, conv_kernel=2)
 _CONV_NO_BIAS = ConvSpec(40, conv_kernel=4)
 
 
@@ -22,6 +23,7 @@ class GatedDeltaCases(Cases[GatedDeltaSpec]):
     features = {
         "recurrent": GatedDeltaSpec(2, 4, 32, 32, conv_kernel=4),
         "recurrent, other sizes": GatedDeltaSpec(2, 2, 64, 128, conv_kernel=2),
+        "recurrent, beta up to 2": GatedDeltaSpec(1, 1, 48, 192, conv_kernel=4, max_beta=2.0),
     }
     models = {"Qwen3.5": TINY | _QWEN | _LAYERS}
 
@@ -38,21 +40,24 @@ class GatedDeltaCases(Cases[GatedDeltaSpec]):
         ):  # A first token's output is q.k times v. Near 0, rounding q and k would swamp it.
             x[:, :width] = 0.6 * x[:, :width] + 0.8 * x[:, width : 2 * width]
         dt_bias, A_log = (draw.weight(count, dtype=torch.float32) for count in (decays, heads))
+        b, a = draw.tokens(heads), draw.tokens(decays, scale=30 if spec == _STRONG_DECAY else 3)
         # Heads that remember for long, so that a lost state shows.
-        return GatedDeltaInputs(
-            conv_input, conv_weight, draw.tokens(heads), draw.tokens(decays, scale=3), dt_bias, A_log - 4
-        )
+        if spec == _STRONG_DECAY:  # Most tokens leave a channel as it is, and some wipe it out.
+            dt_bias, A_log = dt_bias - 40, A_log + 6
+        elif spec.min_log_decay:
+            dt_bias, A_log = dt_bias - 6, A_log / 4 + 4
+        return GatedDeltaInputs(conv_input, conv_weight, b, a, dt_bias, A_log - 4)
 
     def define(self, spec: GatedDeltaSpec, inputs: GatedDeltaInputs, positions: Tensor) -> Tensor:
         width, repeats = spec.key_heads * spec.key_dim, spec.value_heads // spec.key_heads
         q, k, v = F.silu(convolution(inputs.conv_input, inputs.conv_weight)).tensor_split([width, 2 * width], 1)
         q, k = (x.unflatten(1, (-1, spec.key_dim)).repeat_interleave(repeats, 1) for x in (q, k))
         q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
-        decay = F.softplus(inputs.a + inputs.dt_bias).unflatten(1, (spec.value_heads, -1))
-        decay = (-inputs.A_log.exp()[:, None] * decay).exp()
+        a, rates = (inputs.a + inputs.dt_bias).unflatten(1, (spec.value_heads, -1)), inputs.A_log.exp()[:, None]
+        decay = (spec.min_log_decay / (1 + (-rates * a).exp()) if spec.min_log_decay else -rates * F.softplus(a)).exp()
         state, outputs = q.new_zeros(spec.value_heads, spec.key_dim, spec.value_dim), []
         steps = (q[:, :, None], k[:, :, None], v.unflatten(1, (-1, 1, spec.value_dim)))
-        for query, key, value, beta, kept in zip(*steps, inputs.b.sigmoid(), decay, strict=True):
+        for query, key, value, beta, kept in zip(*steps, spec.max_beta * inputs.b.sigmoid(), decay, strict=True):
             state = state * kept[..., None]
             state = state + key.mT * (beta[:, None, None] * (value - key @ state))
             outputs.append((query @ state)[:, 0] * spec.key_dim**-0.5)
@@ -63,7 +68,11 @@ class GatedDeltaCases(Cases[GatedDeltaSpec]):
 
 
 class KDACases(GatedDeltaCases):
-    features = {"decay per channel": KDASpec(2, 2, 32, 16, conv_kernel=4)}
+    features = {
+        "decay per channel": KDASpec(2, 2, 32, 16, conv_kernel=4),
+        "decay per channel, bounded": KDASpec(1, 1, 48, 16, conv_kernel=4, min_log_decay=-5.0),
+        "decay per channel, strong": _STRONG_DECAY,
+    }
     models = {}
     long_context = 300
 

@@ -87,7 +87,7 @@ class GatedDelta(_RecurrentBackend):
         b, a = with_unit_stride(inputs.b, x.dtype), with_unit_stride(inputs.a, x.dtype)
         dt_bias, a_log = with_unit_stride(inputs.dt_bias, torch.float32), with_unit_stride(inputs.A_log, torch.float32)
         out = x.new_empty((plan.tokens, spec.value_heads, spec.value_dim))
-        delta_rule(x.dtype, spec.key_dim, spec.value_dim, isinstance(spec, KDASpec))(
+        delta_rule(x.dtype, spec.key_dim, spec.value_dim, isinstance(spec, KDASpec), spec.max_beta, spec.min_log_decay)(
             threads_for(out.numel() * spec.key_dim),
             *(*plan.requests, spec.key_heads, spec.value_heads, convolved, spec.channels, *_rows(b), *_rows(a)),
             *(dt_bias.data_ptr(), a_log.data_ptr(), *_rows(state["memory"]), out.data_ptr()),

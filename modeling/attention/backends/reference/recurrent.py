@@ -85,9 +85,10 @@ class _RecurrentBackend(Backend):
 class GatedDelta(_RecurrentBackend):
     def run(self, spec: GatedDeltaSpec, inputs: GatedDeltaInputs, state: LayerState, plan: GroupsPlan) -> Tensor:
         rule = channel_delta_rule if isinstance(spec, KDASpec) else delta_rule
-        beta = inputs.b.float().sigmoid()[..., None]
-        steps = F.softplus(inputs.a.float() + inputs.dt_bias)
-        log_decay = -inputs.A_log.float().exp()[:, None] * steps.unflatten(1, (spec.value_heads, -1))
+        beta = spec.max_beta * inputs.b.float().sigmoid()[..., None]
+        a = (inputs.a.float() + inputs.dt_bias).unflatten(1, (spec.value_heads, -1))
+        rates, bound = inputs.A_log.float().exp()[:, None], spec.min_log_decay
+        log_decay = -rates * F.softplus(a) if bound is None else bound * (rates * a).sigmoid()
         key_channels, repeats = spec.key_heads * spec.key_dim, spec.value_heads // spec.key_heads
         out = inputs.conv_input.new_empty(len(inputs.conv_input), spec.value_heads, spec.value_dim)
         for group in plan.groups:

@@ -19,7 +19,8 @@ from modeling.kernels.triton.recurrent import delta_rule, mamba2
 from modeling.kernels.triton.recurrent.conv import ITEM_SIZE, Walk, advance_history, convolve
 
 MAX_CONV_KERNEL = 16
-MAX_HEAD_DIM = 128
+MAX_KEY_DIM = 128
+MAX_VALUE_DIM = 256
 MAX_STATE_SIZE = 256
 VERIFY_BLOCK = 8
 """The tokens of a convolution's work item in a step that verifies drafts."""
@@ -93,8 +94,8 @@ class _RecurrentBackend(Backend):
 
 class GatedDelta(_RecurrentBackend):
     def unsupported(self, spec: GatedDeltaSpec, device: torch.device, dtype: torch.dtype) -> list[str]:
-        size = max(spec.key_dim, spec.value_dim)
-        too_large = [f"recurrent heads of size {size} exceed {MAX_HEAD_DIM}"] if size > MAX_HEAD_DIM else []
+        limits = (spec.key_dim, MAX_KEY_DIM), (spec.value_dim, MAX_VALUE_DIM)
+        too_large = [f"recurrent heads of size {size} exceed {limit}" for size, limit in limits if size > limit]
         return too_large + super().unsupported(spec, device, dtype)
 
     def _run(
@@ -102,25 +103,25 @@ class GatedDelta(_RecurrentBackend):
     ) -> tuple[Tensor, Commit]:
         conv_input, rows, memory = inputs.conv_input, plan.linear_state_indices, state["memory"]
         heads = delta_rule.Heads(spec.key_heads, spec.value_heads, spec.key_dim, spec.value_dim)
-        gates = delta_rule.Gates(inputs.b, inputs.a, inputs.dt_bias, inputs.A_log)
-        kda = isinstance(spec, KDASpec)
+        ranges = spec.max_beta, spec.min_log_decay
+        gates = delta_rule.Gates(inputs.b, inputs.a, inputs.dt_bias, inputs.A_log, *ranges, isinstance(spec, KDASpec))
         qkv = conv_input.new_empty(conv_input.shape)
         out = conv_input.new_empty(len(conv_input), spec.value_heads, spec.value_dim)
         convolution = (conv_input, inputs.conv_weight, state["history"], qkv)
         singles, requests, blocks = plan.lists()
         if len(singles):
             delta_rule.causal_conv1d(*convolution, singles, rows, heads, 1)
-            delta_rule.token_scan(qkv, gates, memory, out, Walk(singles, rows, one_token=True), heads, kda)
+            delta_rule.token_scan(qkv, gates, memory, out, Walk(singles, rows, one_token=True), heads)
         if len(requests):
             delta_rule.causal_conv1d(*convolution, blocks, rows, heads, plan.block, advance)
-            if kda or plan.verify:
-                delta_rule.token_scan(qkv, gates, memory, out, Walk(requests, rows, advance=advance), heads, kda)
+            if plan.verify:
+                delta_rule.token_scan(qkv, gates, memory, out, Walk(requests, rows, advance=advance), heads)
             else:
                 delta_rule.chunked_scan(qkv, gates, memory, out, blocks, requests, rows, heads)
 
         def commit(accepted: Tensor) -> None:
             advance_history(conv_input, state["history"], requests, rows, accepted)
-            delta_rule.token_scan(qkv, gates, memory, None, Walk(requests, rows, accepted=accepted), heads, kda)
+            delta_rule.token_scan(qkv, gates, memory, None, Walk(requests, rows, accepted=accepted), heads)
 
         return out, commit
 
