@@ -78,11 +78,11 @@ class Gpu(Device):
         return super().choose_dtype(asked, stored)
 
     def active(self) -> AbstractContextManager[object]:
-        return self._module.device(self.torch)
+        return self._module.device(self.torch.index)
 
     def download(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         copy, arrived = tensor.to("cpu", non_blocking=True), self._module.Event()
-        arrived.record()
+        arrived.record(self._module.current_stream(self.torch.index))  # Finding the device takes as long as the copy.
 
         def wait() -> torch.Tensor:
             arrived.synchronize()

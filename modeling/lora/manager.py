@@ -54,7 +54,7 @@ class Adapters:
 
     def passes(self, slots: Array) -> Array:
         """For requests with these slots, a number that is equal for those that can run together."""
-        return np.where(np.isin(slots, self._sharing), BASE, slots)
+        return np.where((slots[:, None] == self._sharing).any(1), BASE, slots)
 
     def active_adapter(self, slots: Array) -> int:
         """The active adapter of a pass over requests with these slots."""

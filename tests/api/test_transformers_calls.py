@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 import torch
-from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from transformers import GenerationConfig, LogitsProcessorList, NoRepeatNGramLogitsProcessor, StoppingCriteriaList
 
 from modeling import ModelingError
 from tests.support.agreement import assert_close
@@ -99,6 +99,25 @@ def test_scores_and_logits_of_generate(llama, lm):
     assert torch.equal(results[0].sequences, results[1].sequences)
     for name in ("scores", "logits"):
         torch.testing.assert_close(*(torch.stack(result[name]) for result in results), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("setup", [TORCH, QUEUED, GPU_FLOAT32])
+def test_banned_tokens_are_those_of_transformers(llama, setup):
+    lm, first = load(llama.folder, setup), llama.greedy(tokens(7, 0), 8)
+    ids = torch.cat([IDS[:1], torch.tensor([[5, 6, 7, 5, 6, 8, 5], [9, 9, 9, 9, 9, 9, 9], [1, 2, 3, 4, 1, 2, 3]])])
+    shown = {"return_dict_in_generate": True, "output_scores": True, "max_new_tokens": 6, "pad_token_id": 0}
+    for options in [
+        *({"no_repeat_ngram_size": size} for size in (1, 2, 3, 4, 8)),
+        {"min_length": 10, "eos_token_id": [first[1], 3]},
+        {"min_new_tokens": 2, "eos_token_id": first[1], "begin_suppress_tokens": first[:1]},
+        {"suppress_tokens": first[:3], "repetition_penalty": 1.2},
+        {"bad_words_ids": [[4], [3], first[:2], [9, 9, 1], [9, 2], [8, 5, 2], [7] * 9], "eos_token_id": 3},
+        {"logits_processor": [NoRepeatNGramLogitsProcessor(2), shift_by_row], "no_repeat_ngram_size": 3},
+    ]:
+        expected = llama.oracle.generate(ids, attention_mask=torch.ones_like(ids), **shown, **options)
+        found = lm.generate(ids, attention_mask=torch.ones_like(ids), **shown, **options)
+        assert torch.stack(expected.scores).isinf().any() or options == {"no_repeat_ngram_size": 8}
+        torch.testing.assert_close(torch.stack(found.scores).cpu(), torch.stack(expected.scores), atol=2e-4, rtol=0)
 
 
 def test_a_streamer_gets_the_prompt_and_then_each_token(llama, lm):

@@ -21,7 +21,7 @@ XPU_CALLS = {
     "memory_reserved": 2,
     "is_bf16_supported": False,
     "graph_pool_handle": (0, 1),
-} | dict.fromkeys(["empty_cache", "synchronize", "device", "Event", "XPUGraph", "graph"])
+} | dict.fromkeys(["empty_cache", "synchronize", "device", "current_stream", "Event", "XPUGraph", "graph"])
 
 
 @pytest.mark.parametrize(("name", "advice"), [("xpu", "XPU build of torch"), ("hpu", "habana-torch-plugin")])

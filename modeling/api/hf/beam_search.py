@@ -14,7 +14,7 @@ from torch import Tensor
 
 from modeling.api.hf.generation_config import GenerateSettings
 from modeling.api.hf.logits_processors import (
-    apply_processors,
+    apply_processor,
     check_peaks,
     logits_processors,
     should_stop,
@@ -87,7 +87,9 @@ def beam_search(engine: Engine, batch: Padded, settings: GenerateSettings, token
     while not all(search.done for search in searches):
         running = [beam for search in searches for beam in search.running]
         logits = _next_logits(engine, batch, running, salt)
-        scores = apply_processors(processors, _ids(batch, running).to(logits.device), logits.log_softmax(-1))
+        ids, scores = _ids(batch, running).to(logits.device), logits.log_softmax(-1)
+        for processor in processors:
+            scores = apply_processor(processor, ids, scores)
         check_peaks(*torch.stack([logits.amax(-1), scores.amax(-1).double()]).cpu().numpy())
         for name, steps in shown.items():
             steps.append(scores if name == "scores" else logits)

@@ -69,14 +69,12 @@ def logits_processors(settings: GenerateSettings, width: int, vocabulary: int, d
     return [*processors, lp.LogitNormalization()] if settings["renormalize_logits"] else processors
 
 
-def apply_processors(processors: Sequence[Any], ids: Tensor, logits: Tensor) -> Tensor:
-    """The scores of a whole batch. `logits` stay as they are."""
-    scores = logits.clone() if processors else logits
-    for processor in processors:
-        scores = processor(ids, scores)
-        if not isinstance(scores, Tensor) or scores.shape != logits.shape:
-            raise ModelingError(f"A logits processor returned {_shown(scores)}, not {_shown(logits)}.")
-    return scores
+def apply_processor(processor: Any, ids: Tensor | Array, scores: Tensor) -> Tensor:
+    """The new scores of a whole batch. A caller's processor may overwrite the old ones."""
+    result = processor(ids, scores)
+    if not isinstance(result, Tensor) or result.shape != scores.shape:
+        raise ModelingError(f"A logits processor returned {_shown(result)}, not {_shown(scores)}.")
+    return result
 
 
 def check_peaks(logits: Array, scores: Array) -> None:

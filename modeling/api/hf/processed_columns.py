@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from modeling.api.hf.generation_config import GenerateSettings
-from modeling.api.hf.logits_processors import apply_processors, check_peaks, logits_processors
+from modeling.api.hf.logits_processors import apply_processor, check_peaks, logits_processors
 from modeling.api.hf.padding import Padded
 from modeling.api.hf.sequences import Sequences
+from modeling.api.hf.token_bans import TokenBans, as_token_bans
 from modeling.arrays import Array, upload
 from modeling.engine.engine import Engine
 from modeling.engine.limits import check_fits
@@ -27,7 +28,10 @@ class ProcessedColumns:
     def __init__(self, engine: Engine, batch: Padded, settings: GenerateSettings, result: Sequences) -> None:
         self._engine, self._batch, self._settings, self._result = engine, batch, settings, result
         self._device = engine.device.torch
-        self._processors = logits_processors(settings, batch.ids.shape[1], batch.vocabulary, self._device)
+        self._processors = [
+            as_token_bans(processor, batch.vocabulary, self._device) or processor
+            for processor in logits_processors(settings, batch.ids.shape[1], batch.vocabulary, self._device)
+        ]
         self._column, self._rows = 0, np.arange(len(batch.rows))
         self._arrived: list[tuple[Array, Tensor]] = []
         """The logits of this column so far, with their rows."""
@@ -81,11 +85,12 @@ class ProcessedColumns:
     def _choose(self, job: Job, logits: Tensor) -> Callable[[], Array]:
         """Queue the choice of a column. The result waits for it."""
         result, device = self._result, self._device
-        scores = apply_processors(self._processors, upload(result.ids, device), logits)
+        result.logits = None if result.logits is None else (*result.logits, logits.clone())
+        scores, logit_peaks = logits, logits.amax(-1) if self._processors else None
+        for processor in self._processors:
+            ids = result.host_ids if isinstance(processor, TokenBans) else upload(result.ids, device)
+            scores = apply_processor(processor, ids, scores)
         result.scores = None if result.scores is None else (*result.scores, scores)
-        result.logits = (
-            None if result.logits is None else (*result.logits, logits.clone() if scores is logits else logits)
-        )
         if self._settings["do_sample"]:  # Gumbel noise from torch's generator: a seed gives the draws of transformers.
             scores = scores - torch.empty_like(scores).exponential_().clamp(min=1e-30).log()
         peaks, tokens = scores.max(-1)
@@ -94,7 +99,8 @@ class ProcessedColumns:
             self._tokens.masked_fill_(upload(result.finished, device), min(self._settings.pad, scores.shape[1] - 1))
         self._column, self._arrived, self._has_logits = self._column + 1, [], np.zeros_like(self._has_logits)
         self._engine.resume(job, self._tokens, self._column - 1)
-        download = self._engine.device.download(torch.stack([self._tokens, logits.amax(-1), peaks]))
+        summary = [self._tokens, peaks if logit_peaks is None else logit_peaks, peaks]
+        download = self._engine.device.download(torch.stack(summary))
 
         def wait() -> Array:
             tokens, logit_peaks, score_peaks = download().numpy()

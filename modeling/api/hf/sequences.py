@@ -17,7 +17,9 @@ class Sequences:
 
     def __init__(self, ids: Tensor, count: int, settings: GenerateSettings, criteria: Sequence[Any]) -> None:
         self._all = torch.cat([ids, ids.new_full((len(ids), count), settings.pad)], 1)
-        self._width, self._settings, self._criteria = ids.shape[1], settings, criteria
+        self._on_host = self._all.cpu().numpy()
+        self._width = self._uploaded = ids.shape[1]
+        self._settings, self._criteria, self._eos = settings, criteria, np.array(settings.eos)
         self.finished, self.new_tokens = np.zeros(len(ids), bool), 0
         self.scores: tuple[Tensor, ...] | None = None
         self.logits: tuple[Tensor, ...] | None = None
@@ -26,14 +28,21 @@ class Sequences:
 
     @property
     def ids(self) -> Tensor:
+        """On the prompt's device, which gets new columns only when they are asked for."""
+        if self._uploaded < self._width:
+            new, self._uploaded = slice(self._uploaded, self._width), self._width
+            upload(self._on_host[:, new].copy(), self._all.device, into=self._all[:, new])
         return self._all[:, : self._width]
 
+    @property
+    def host_ids(self) -> Array:
+        return self._on_host[:, : self._width]
+
     def append(self, tokens: Array) -> None:
-        column = torch.from_numpy(np.where(self.finished, self._settings.pad, tokens))
-        upload(column, self._all.device, into=self._all[:, self._width])
+        self._on_host[:, self._width] = column = np.where(self.finished, self._settings.pad, tokens)
         self._width, self.new_tokens = self._width + 1, self.new_tokens + 1
         if (streamer := self._settings["streamer"]) is not None:
-            streamer.put(column)
-        self.finished |= (tokens[:, None] == np.array(self._settings.eos)).any(1)
+            streamer.put(torch.from_numpy(column))
+        self.finished |= (tokens[:, None] == self._eos).any(1)
         if self._criteria:
             self.finished |= should_stop(self._criteria, self.ids, self.scores)
