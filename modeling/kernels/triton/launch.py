@@ -76,6 +76,18 @@ def pdl_wait(PDL: tl.constexpr, SHORT_KERNEL: tl.constexpr = False):
 
 
 @triton.jit
+def pdl_beside(PDL: tl.constexpr, beside):
+    """As a SHORT_KERNEL's `pdl_wait`. With `beside`, the kernel needs nothing of the one before it, and runs beside it.
+
+    That one must have finished its own wait. The first program waits all the same, so the next kernel follows both.
+    """
+    if PDL:
+        gdc_launch_dependents()
+        if (beside == 0) | (tl.program_id(0) == 0):
+            gdc_wait()
+
+
+@triton.jit
 def tanh(x):
     return 1 - 2 / (tl.exp(2 * x) + 1)
 

@@ -174,11 +174,11 @@ class Dense(Backend[AttentionSpec]):
         prefill_tile, decode_tile = plan.tiles
         partials = paged.new_partials(spans, plan.work.partial_rows, spec.heads, spec.value_dim)
         keys, values = state["keys"], state["values"]
-        for items in (prefill, shared):
-            if len(items):
-                attend_many(q, keys, values, out, items, plan.pages, scoring, prefill_tile, partials)
+        tensors, beside = (q, keys, values, out), False
+        for items in filter(len, (prefill, shared)):
+            beside = attend_many(*tensors, items, plan.pages, scoring, prefill_tile, partials)
         if len(decode):
-            paged.attend(q, keys, values, out, decode, plan.pages, scoring, decode_tile, partials, plan.positions, new)
+            paged.attend(*tensors, decode, plan.pages, scoring, decode_tile, partials, plan.positions, new, beside)
         if len(spans):
             paged.merge(out, partials, sinks)
         return out

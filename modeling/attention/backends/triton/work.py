@@ -101,9 +101,10 @@ def _shared(batch: ForwardBatch, table: PageTable, tile: int) -> tuple[Array, Ar
     best = np.argsort((1 - batch.shared.counts) * batch.shared.lengths, kind="stable")[:SHARED_GROUPS]
     first, counts, lengths = (column[best] for column in batch.shared)
     tiles, requests = ceil_div(counts, tile), len(batch.q_lens_host)
-    step = (
-        ceil_div(lengths, np.clip(SHARED_GROUPS // tiles.sum(), 1, SHARED_SPLITS) * SPLIT_ALIGNMENT) * SPLIT_ALIGNMENT
-    )
+    # These items compute, and the others read. Where those take longer, they get half of the GPU from the start.
+    leaves_room = tiles @ lengths < batch.kv_lens_host.sum() - counts @ lengths
+    most_splits = np.clip(SHARED_GROUPS // (1 + leaves_room) // tiles.sum(), 1, SHARED_SPLITS)
+    step = ceil_div(lengths, most_splits * SPLIT_ALIGNMENT) * SPLIT_ALIGNMENT
     splits = ceil_div(lengths, step)
     group, index = segment_indices(tiles * splits)
     offset, split = index // splits[group] * tile, index % splits[group]

@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from modeling.kernels.triton.attention.paged import FIELDS, Partials
 from modeling.kernels.triton.gluon_names import async_load, barrier
-from modeling.kernels.triton.launch import LOG2E, gpu_info, row_major
+from modeling.kernels.triton.launch import LOG2E, gdc_launch_dependents, gpu_info, row_major
 
 HALF = gl.constexpr(64)
 KEYS = gl.constexpr(128)
@@ -215,6 +215,7 @@ def _attend_hopper(
     STRIDES: gl.constexpr, PAGE: gl.constexpr, KV_HEADS: gl.constexpr, GROUP: gl.constexpr, DIM: gl.constexpr,
     FACTOR: gl.constexpr,
 ):  # fmt: skip
+    gdc_launch_dependents()  # Decoding requests can use the SMs that have no item.
     queries, blocks = _ring(q.dtype.element_ty, HALVES, HALF, DIM, 1), _ring(q.dtype.element_ty, RING, KEYS, DIM, 2)
     results = (out, spans, partial_outputs, partial_lse)
     sources = (q, keys, values, pages, q_stride)

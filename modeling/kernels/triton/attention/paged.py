@@ -23,7 +23,17 @@ from modeling.kernels.triton.attention.rotary import (
     load_rotated,
 )
 from modeling.kernels.triton.fp8 import query_for_cache, widen, widen_pairs
-from modeling.kernels.triton.launch import INTERPRETED, LOG2E, gpu_info, pdl, pdl_wait, pow2, row_major, tanh
+from modeling.kernels.triton.launch import (
+    INTERPRETED,
+    LOG2E,
+    gpu_info,
+    pdl,
+    pdl_beside,
+    pdl_wait,
+    pow2,
+    row_major,
+    tanh,
+)
 
 ITEM_FIELDS = ("token", "count", "position", "page_start", "key_start", "key_end", "split", "last")
 """The int32 columns of a work list. `split` is -1 for an item that finishes its tokens. A count of 0 is padding.
@@ -209,10 +219,10 @@ def _scan(
     return acc, running_max, exp_sum
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["beside"])
 def _attend(
     q, keys, values, out, items, pages, positions, slopes, sinks, spans, partial_outputs, partial_lse, q_stride,
-    k, v, slots, frequencies, q_weight, k_weight, k_stride, v_stride,
+    beside, k, v, slots, frequencies, q_weight, k_weight, k_stride, v_stride,
     MSCALE: tl.constexpr, ADJACENT: tl.constexpr, EPS: tl.constexpr, FAST: tl.constexpr,
     K_STRIDES: tl.constexpr, V_STRIDES: tl.constexpr, PAGE: tl.constexpr,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, V_DIM: tl.constexpr,
@@ -252,7 +262,7 @@ def _attend(
         cos, sin = cos_sin(first_token, positions, frequencies, None, None, DIM // 2, MSCALE, DIM // 2, FAST)
         q_gains = load_gains(q_weight, DIM // 2, ADJACENT, DIM // 2)
         k_gains = load_gains(k_weight, DIM // 2, ADJACENT, DIM // 2)
-    pdl_wait(PDL, SHORT_KERNEL=True)
+    pdl_beside(PDL, beside)
     if count == 0:
         return
 
@@ -347,10 +357,11 @@ def attend(
     partials: Partials,
     positions: Tensor | None = None,
     new: NewTokens | None = None,
+    beside: bool = False,
 ) -> None:
     """q, out: [tokens, heads, size]. keys, values: [pages, page size, KV heads, size], contiguous in the last axis.
 
-    Decode items follow `positions`, so a list stays right while its requests grow.
+    Decode items follow `positions`, so a list stays right while its requests grow. `beside` is as for `pdl_beside`.
     """
     q = row_major(q)
     (_, page, kv_heads, dim), v_dim = keys.shape, values.shape[-1]
@@ -364,7 +375,7 @@ def attend(
         )  # fmt: skip
     _attend[(len(items) * kv_heads,)](
         q, keys, values, out, items, pages, positions, scoring.slopes, scoring.sinks, *partials, q.stride(0),
-        *rope_and_store,
+        int(beside), *rope_and_store,
         keys.stride()[:3], values.stride()[:3], page, kv_heads, q.shape[1] // kv_heads, dim, v_dim,
         scoring.scale, scoring.window, scoring.soft_cap, *(scoring.block or (1, True, False)),
         tile.rows, tile.keys, pow2(dim, 16), pow2(v_dim, 16), tile.rows > 16 and not tile.invariant, tile.invariant,
@@ -406,7 +417,8 @@ def merge(out: Tensor, partials: Partials, sinks: Tensor | None = None) -> None:
     _, heads, size = out.shape
     # A lone token has the most splits, which narrow programs read all at once.
     block_heads, channels = (1, 32) if len(partials.spans) == 1 else (math.gcd(heads, 4), pow2(size))
+    splits = max(2048 // channels, 4) if len(partials.spans) <= REQUEST_BOUNDS[0] else 4  # Many have few each.
     _merge[len(partials.spans), heads // block_heads, triton.cdiv(size, channels)](
-        out, sinks, *partials, heads, size, block_heads, max(2048 // channels, 4), channels,
+        out, sinks, *partials, heads, size, block_heads, splits, channels,
         num_warps=block_heads, **pdl(out.device),
     )  # fmt: skip

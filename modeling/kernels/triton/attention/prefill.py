@@ -24,8 +24,11 @@ def attend_many(
     scoring: Scoring,
     tile: Tile,
     partials: Partials,
-) -> None:
-    """Attention for work items of many tokens. The arguments are those of `paged.attend`."""
+) -> bool:
+    """Attention for work items of many tokens. The arguments are those of `paged.attend`.
+
+    Returns whether a `paged.attend` of other items may run `beside` it.
+    """
     features = (scoring.window, scoring.soft_cap, scoring.slopes, scoring.sinks)
     plain = not tile.invariant and all(feature is None for feature in features)
     alike = q.dtype == keys.dtype and keys.shape == values.shape and keys.stride() == values.stride()
@@ -33,8 +36,9 @@ def attend_many(
         from modeling.kernels.triton.attention import hopper_prefill
 
         hopper_prefill.attend(q, keys, values, out, items, pages, scoring.scale, partials)
-    else:
-        attend(q, keys, values, out, items, pages, scoring, tile, partials)
+        return True
+    attend(q, keys, values, out, items, pages, scoring, tile, partials)
+    return False
 
 
 @functools.cache
