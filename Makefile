@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 JOBS ?= 12
+FLOOR := transformers==5.17.0
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: run docs test test-slow test-gpu test-cards test-vllm test-sglang lint
+.PHONY: run docs test test-slow test-floor test-gpu test-cards test-vllm test-sglang lint
 
 run: .venv/installed
 	@$(BIN)/modeling generate $(MODEL) "What is the capital of France?"
@@ -11,8 +12,13 @@ run: .venv/installed
 test: .venv/installed
 	$(BIN)/pytest -q -n 2 -m "not slow"
 
-test-slow: .venv/installed .venv-speculators/installed .venv-vllm/installed
+test-slow: .venv/installed .venv-speculators/installed .venv-vllm/installed test-floor
 	$(BIN)/pytest -q -n 2 --dist loadgroup --no-loadscope-reorder -m "slow and not host"
+
+# What leans most on transformers, on the oldest release that is supported.
+test-floor: .venv-floor/installed
+	PYTHONPATH=$(CURDIR)/.venv-floor $(BIN)/pytest -q -n 2 -m "not slow" tests/fallback tests/api/test_generate.py \
+		tests/api/test_images.py tests/loading/test_as_transformers_loads.py tests/models/test_families.py
 
 # Uses the Python that is active, with the machine's own build of torch, and needs no network.
 test-gpu:
@@ -51,13 +57,18 @@ lint: .venv/installed
 	$(BIN)/pip install -q -c constraints.txt -e ".[test,lint]"
 	touch $@
 
+.venv-floor/installed: .venv/installed
+	$(BIN)/pip install -q --upgrade --target $(@D) --no-deps $(FLOOR) huggingface-hub==1.33.0 tokenizers==0.23.2
+	touch $@
+
 # The tests train a drafter with it. It asks for torchvision and an older datasets, and works without.
 .venv-speculators/installed: .venv/installed
 	$(BIN)/pip install -q --upgrade --target $(@D) -c constraints.txt loguru openai pydantic-settings
 	$(BIN)/pip install -q --upgrade --target $(@D) --no-deps speculators==0.9.0 hs-connectors==0.9.0
 	touch $@
 
-.venv-vllm/installed: INSTALL = install_vllm.py 0.31.0 -c constraints.txt
+# vLLM 0.31 takes no later transformers.
+.venv-vllm/installed: INSTALL = install_vllm.py 0.31.0 $(FLOOR)
 .venv-vllm-current/installed: INSTALL = install_vllm.py 0.36.0
 .venv-sglang/installed: INSTALL = install_sglang.py 1.0.1
 .venv-%/installed: pyproject.toml constraints.txt $(wildcard tests/integrations/install_*.py)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 from tests.support.setups import GPU_FLOAT32, QUEUED, TORCH, assert_idle, load
 from tests.support.tiny import tokens
@@ -39,6 +40,7 @@ def test_it_equals_transformers(llama, setup, options):
     assert_idle(lm)
 
 
+@pytest.mark.skipif(transformers.__version__.startswith("5.17."), reason="it does not rank the beams that it draws")
 def test_sampled_beams_have_transformers_draws(llama):
     results = []
     for model in (llama.oracle, load(llama.folder)):

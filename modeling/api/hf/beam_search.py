@@ -94,7 +94,11 @@ def beam_search(engine: Engine, batch: Padded, settings: GenerateSettings, token
         for name, steps in shown.items():
             steps.append(scores if name == "scores" else logits)
         totals = (scores + scores.new_tensor([beam.score for beam in running])[:, None]).view(rows, -1)
-        chosen = torch.multinomial(totals.softmax(-1), kept) if settings["do_sample"] else totals.topk(kept).indices
+        if settings["do_sample"]:
+            drawn = torch.multinomial(totals.softmax(-1), kept)
+            chosen = drawn.gather(1, totals.gather(1, drawn).argsort(descending=True))
+        else:
+            chosen = totals.topk(kept).indices
         parents = chosen // batch.vocabulary + width * torch.arange(rows, device=chosen.device)[:, None]
         columns = [part.flatten().tolist() for part in (totals.gather(1, chosen), chosen % batch.vocabulary, parents)]
         candidates = [
