@@ -1,5 +1,8 @@
 """Host-side index arithmetic, and the way host arrays reach a device."""
 
+import math
+import mmap
+import weakref
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -49,6 +52,19 @@ def common_prefix(a: Array, b: Array) -> int:
 def host_buffer(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Unwritten host memory from which `device` can copy without the host waiting."""
     return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=device.type in _PINNED)
+
+
+def host_table(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """As `host_buffer`, for many gigabytes. torch would round the size up to a power of two, and never free it."""
+    if device.type != "cuda":
+        return host_buffer(shape, dtype, device)
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + 2 * mmap.PAGESIZE, np.uint8)  # Whole pages are pinned, so none may be another's.
+    table = torch.from_numpy(memory[-memory.ctypes.data % mmap.PAGESIZE :][:size])
+    runtime: Any = torch.cuda.cudart()
+    torch.cuda.check_error(runtime.cudaHostRegister(table.data_ptr(), size, 0))
+    weakref.finalize(memory, runtime.cudaHostUnregister, table.data_ptr()).atexit = False
+    return table.view(dtype).view(shape)
 
 
 def upload(source: Array | torch.Tensor, device: torch.device, into: torch.Tensor | None = None) -> torch.Tensor:

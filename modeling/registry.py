@@ -59,6 +59,8 @@ _MODELS |= {
     "qwen3_5_moe": "qwen3_5_text:MoEModel",
     "qwen3_5_moe_text": "qwen3_5_text:MoEModel",
     "qwen3_next": "qwen3_5_text:NextModel",
+    "qwen4": "qwen4_text:Model",
+    **dict.fromkeys(("qwen4_exp", "qwen4_exp_text", "qwen4_moe", "qwen4_moe_text"), "qwen4_text:MoEModel"),
     "smolvlm": "idefics3:Model",
 }
 """By `model_type`: the class `Model` in the file of that name, or the class that is listed here."""

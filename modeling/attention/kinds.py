@@ -14,6 +14,8 @@ from modeling.attention.specs.gated_delta import GatedDeltaSpec, KDASpec
 from modeling.attention.specs.indexed import IndexedSpec, ReusedIndexSpec
 from modeling.attention.specs.latent import LatentSpec
 from modeling.attention.specs.mamba2 import Mamba2Spec
+from modeling.attention.specs.qsa import QSASpec
+from modeling.attention.specs.token_history import TokenHistorySpec
 from modeling.attention.specs.variants import ChunkedSpec, SharedKVSpec
 from modeling.plugins import Registry
 
@@ -40,13 +42,13 @@ _WITH_CPU = (*_USUAL, "cpu")
 
 
 def _built_in(
-    spec: type[Spec], backend: str, sharding: str, cases: str | None, backends: Iterable[str] = _USUAL
+    spec: type[Spec], backend: str, sharding: str | None, cases: str | None, backends: Iterable[str] = _USUAL
 ) -> type[LayerKind]:
     """The three strings lie under a backend's folder, under `modeling.parallel` and under `modeling.testing.kinds`."""
     fields = {
         "spec": spec,
         "backends": {name: f"modeling.attention.backends.{_FOLDERS[name]}.{backend}" for name in backends},
-        "sharding": f"modeling.parallel.{sharding}",
+        "sharding": sharding and f"modeling.parallel.{sharding}",
         "cases": cases and f"modeling.testing.kinds.{cases}",
     }
     return type(spec.__name__.removesuffix("Spec"), (LayerKind,), fields)
@@ -62,6 +64,8 @@ _BUILT_IN = (
     _built_in(IndexedSpec, "indexed:Indexed", "rules:shard_indexed", "indexed:IndexedCases"),
     _built_in(ReusedIndexSpec, "indexed:ReusedIndex", "rules:shard_indexed", "variants:ReusedIndexCases"),
     _built_in(CompressedSpec, "compressed:Compressed", "rules:shard_latent", "compressed:CompressedCases"),
+    _built_in(QSASpec, "qsa:QSA", "rules:shard_qsa", "qsa:QSACases", _WITH_CPU),
+    _built_in(TokenHistorySpec, "token_history:TokenHistory", None, "qsa:TokenHistoryCases", _WITH_CPU),
     _built_in(
         GatedDeltaSpec,
         "recurrent:GatedDelta",

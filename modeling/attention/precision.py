@@ -18,7 +18,8 @@ def with_precision(spec: Spec, cache_dtype: torch.dtype | None, invariant: bool,
         dense, asked = with_precision(spec.dense, cache_dtype, invariant, what)
         assert isinstance(dense, AttentionSpec)
         return replace(spec, dense=dense), asked
-    keeps_tokens = not all(isinstance(part.lifetime, PerRequest) for part in spec.state())
+    floats = [part for part in spec.state() if part.dtype is None or part.dtype.is_floating_point]
+    keeps_tokens = not all(isinstance(part.lifetime, PerRequest) for part in floats)
     asked = ["kv_cache_dtype"] * (cache_dtype is not None and keeps_tokens) + ["deterministic=True"] * invariant
     if not asked:
         return spec, asked

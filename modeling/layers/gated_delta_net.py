@@ -15,12 +15,18 @@ from modeling.layers.weights import parameter
 
 
 class GatedDeltaNet(nn.Module):
-    """out_proj(norm(delta rule(q, k, v, b, a)) * silu(z)). `segments` name the projection to [q k v z b a]."""
+    """out_proj(norm(delta rule(q, k, v, b, a)) * silu(z)). `segments` name the projection to [q k v z b a].
+
+    Without `silu_gate`, z goes through a sigmoid.
+    """
 
     gated_norm = KernelOp(gated_norm)
 
-    def __init__(self, hidden: int, spec: GatedDeltaSpec, segments: Mapping[str, Size], eps: float) -> None:
+    def __init__(
+        self, hidden: int, spec: GatedDeltaSpec, segments: Mapping[str, Size], eps: float, silu_gate: bool = True
+    ) -> None:
         super().__init__()
+        self.silu_gate = silu_gate
         heads = spec.value_heads
         self.widths = [spec.channels, heads * spec.value_dim, heads, heads]
         self.in_proj = Linear(hidden, segments, "column")
@@ -38,5 +44,5 @@ class GatedDeltaNet(nn.Module):
         y = self.recurrence.run(
             GatedDeltaInputs(conv_input, self.conv_weight[:, 0], b, a, self.dt_bias, self.A_log), batch
         )
-        y = self.gated_norm(y, z.view(y.shape), self.norm.weight, self.norm.eps)
+        y = self.gated_norm(y, z.view(y.shape), self.norm.weight, self.norm.eps, self.silu_gate)
         return self.out_proj(y.flatten(1), residual=residual)

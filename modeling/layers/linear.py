@@ -13,6 +13,7 @@ from modeling.kernels.reference.linear import linear, rounded_linear
 from modeling.kernels.reference.rounding import Rounding
 from modeling.layers.dispatch import KernelOp
 from modeling.layers.norm import Norm
+from modeling.layers.user_hooks import is_hooked
 from modeling.layers.weights import Piece, parameter
 
 Role: TypeAlias = Literal["column", "row", "replicated"]
@@ -92,3 +93,15 @@ class Linear(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{channels(self.inputs)} -> {sum(self.widths)}, {self.role}"
+
+
+def plain_weights(*layers: nn.Module) -> tuple[Tensor, ...] | None:
+    """The layers' weights, if a kernel may multiply by them in place of calling the layers.
+
+    It may not where one has a bias, an adapter or a hook, or is quantised.
+    """
+    plain = all(
+        type(layer) is Linear and type(layer.weight) is nn.Parameter and layer.bias is None and not layer.roundings
+        for layer in layers
+    )
+    return tuple(layer.weight for layer in layers) if plain and not is_hooked(*layers) else None  # type: ignore[misc]

@@ -23,6 +23,10 @@ class Buffer(FixedParameter):
     """A table or statistic that is loaded like a parameter, but that publishers do not count as one."""
 
 
+class HostParameter(nn.Parameter):
+    """A parameter that stays in host memory, pinned so that the device's kernels can read it."""
+
+
 def buffer(*shape: int, dtype: torch.dtype) -> nn.Parameter:
     return Buffer(torch.empty(shape, dtype=dtype), requires_grad=False)
 

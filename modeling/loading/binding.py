@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import psutil
 import torch
 
 from modeling.attention import EveryToken, LayerState
@@ -13,7 +14,7 @@ from modeling.layers import CausalLM
 from modeling.layers.dispatch import bind_kernels
 from modeling.loading.elastic_pool import ElasticPool
 from modeling.loading.plan import LoadPlan
-from modeling.loading.weights import allocate, randomise
+from modeling.loading.weights import allocate, randomise, weight_bytes
 
 
 @torch.inference_mode(False)
@@ -25,6 +26,10 @@ def materialise(plan: LoadPlan) -> CausalLM:
         raise ModelingError(
             f"The weights take {format_bytes(plan.weight_bytes)} in {plan.dtype}, "
             f"but {device.name} has {format_bytes(free)} free."
+        )
+    if (on_host := weight_bytes(model, plan.dtype, on_host=True)) > (free := psutil.virtual_memory().available):
+        raise ModelingError(
+            f"The tables that stay in host memory take {format_bytes(on_host)}, but it has {format_bytes(free)} free."
         )
     with device.active():
         allocate(model, device.torch, plan.dtype)

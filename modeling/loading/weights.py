@@ -8,12 +8,16 @@ from accelerate import init_empty_weights
 from torch import nn
 
 from modeling import checks
+from modeling.arrays import host_table
 from modeling.errors import ModelingError
 from modeling.kernels.reference.narrow import NarrowWeight, as_held
 from modeling.kernels.reference.packed import PackedWeight
 from modeling.layers import CausalLM, Norm
-from modeling.layers.weights import FixedParameter
+from modeling.layers.ngram import NGramEmbedding
+from modeling.layers.weights import FixedParameter, HostParameter
 from modeling.loading.heads import is_classifier, make_classifier
+
+RANDOM_ROWS = 1 << 14
 
 
 def build_empty(model_class: Callable[[Any], CausalLM], config: Any, origin: str) -> CausalLM:
@@ -36,10 +40,12 @@ def _held_dtype(parameter: nn.Parameter, dtype: torch.dtype) -> torch.dtype:
     return parameter.dtype if isinstance(parameter, FixedParameter) or not parameter.is_floating_point() else dtype
 
 
-def weight_bytes(model: nn.Module, dtype: torch.dtype) -> int:
+def weight_bytes(model: nn.Module, dtype: torch.dtype, on_host: bool = False) -> int:
+    """The bytes of the weights on the device, or of those that stay on the host."""
     return sum(
         p.packed_bytes if isinstance(p, PackedWeight) else p.numel() * _held_dtype(p, dtype).itemsize
         for p in model.parameters()
+        if isinstance(p, HostParameter) == on_host
     )
 
 
@@ -58,6 +64,8 @@ def allocate(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None
                 scheme = empty.scheme.held_on(device)
                 blank = PackedWeight.blank(empty.shape, scheme, empty.order is not None, dtype, device)
                 allocated[empty] = nn.Parameter(blank, requires_grad=False)
+            elif isinstance(empty, HostParameter):
+                allocated[empty] = _like(empty, host_table(empty.shape, _held_dtype(empty, dtype), device))
             elif empty not in allocated:
                 storage = torch.empty(empty.shape, dtype=_held_dtype(empty, dtype), device=device)
                 allocated[empty] = _like(empty, storage)
@@ -83,5 +91,12 @@ def randomise(model: nn.Module, seed: int = 0) -> None:
                 parameter.copy_(values.normal_(0, 0.02, generator=generator))
             elif isinstance(module, Norm) and name == "weight":
                 parameter.fill_(1 - module.offset)
+            elif isinstance(parameter, HostParameter):  # Drawing all of it would take minutes.
+                drawn = torch.empty(RANDOM_ROWS, *parameter.shape[1:], dtype=torch.float32, device=generator.device)
+                drawn = drawn.normal_(0, 0.02, generator=generator).cpu().to(parameter.dtype)
+                for rows in parameter.split(RANDOM_ROWS):
+                    rows.copy_(drawn[: len(rows)])
             else:
                 as_held(parameter).normal_(0, 0.02, generator=generator)
+        if isinstance(module, NGramEmbedding):
+            module.randomise_tables(generator)

@@ -1,7 +1,7 @@
 """Qwen3.5 and Qwen3-Next: Gated DeltaNet in most layers, gated attention in the others, and norms of 1 + weight."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import nn
 
@@ -24,26 +24,31 @@ class Model(llama.Model):
         *renames({"linear_attn": "self_attn", "conv1d.weight": "conv_weight", "shared_expert": "shared_experts"}),
     )
     vision_class = Grids
-    implemented = {"hidden_act": ("silu", "swish"), "attn_output_gate": (True,)}
+    implemented: ClassVar[dict[str, tuple[Any, ...]]] = {"hidden_act": ("silu", "swish"), "attn_output_gate": (True,)}
 
     def attention(self, config: Any, index: int) -> nn.Module:
         if (kind := config.layer_types[index]) == "linear_attention":
             return self.gated_delta_net(config)
         if kind != "full_attention":
             raise unknown("layer type", kind, ("full_attention", "linear_attention"))
+        return self.full_attention(config)
+
+    def full_attention(self, config: Any) -> nn.Module:
+        q_norm, k_norm = (RMSNorm(config.head_dim, config.rms_norm_eps, offset=1.0) for _ in "qk")
+        return GatedAttention(config.hidden_size, self.attention_spec(config), q_norm, k_norm, config.attention_bias)
+
+    def attention_spec(self, config: Any) -> AttentionSpec:
         heads, size = config.num_attention_heads, config.head_dim
         rotary = rotary_from_config(config, int(size * config.rope_parameters.get("partial_rotary_factor", 1)))
-        if config.model_type.startswith("qwen3_5"):
+        if config.model_type != "qwen3_next":
             rotary = with_mrope(rotary, config.rope_parameters.get("mrope_section", (11, 11, 10)), interleaved=True)
-        spec = AttentionSpec(heads, config.num_key_value_heads or heads, size, rotary=rotary)
-        q_norm, k_norm = (RMSNorm(size, config.rms_norm_eps, offset=1.0) for _ in "qk")
-        return GatedAttention(config.hidden_size, spec, q_norm, k_norm, config.attention_bias)
+        return AttentionSpec(heads, config.num_key_value_heads or heads, size, rotary=rotary)
 
-    def gated_delta_net(self, config: Any) -> nn.Module:
+    def gated_delta_net(self, config: Any, silu_gate: bool = True) -> nn.Module:
         heads = (config.linear_num_key_heads, config.linear_num_value_heads)
         sizes = (config.linear_key_head_dim, config.linear_value_head_dim)
         spec = GatedDeltaSpec(*heads, *sizes, config.linear_conv_kernel_dim)
-        return GatedDeltaNet(config.hidden_size, spec, self.projections(spec), config.rms_norm_eps)
+        return GatedDeltaNet(config.hidden_size, spec, self.projections(spec), config.rms_norm_eps, silu_gate)
 
     def projections(self, spec: GatedDeltaSpec) -> Mapping[str, int]:
         """The checkpoint's names and widths for Gated DeltaNet's projection to [q k v z b a]."""

@@ -46,6 +46,18 @@ class AllReduceMoE:
         return y if residual is None else y.add_(residual)
 
 
+@dataclass
+class AllReduceRows:
+    """A table of which this rank holds the rows from `first` on. It gives zeros for the ids of other ranks."""
+
+    part: Callable[..., Tensor]
+    first: int
+    ranks: Ranks
+
+    def __call__(self, ids: Tensor, like: Tensor) -> Tensor:
+        return self.ranks.all_reduce(self.part(ids - self.first, like))
+
+
 def wrap_before_all_reduce(layer: nn.Module, wrap: Callable[[nn.Module], M]) -> M:
     """`wrap(layer)`. If the layer's output is a sum, each rank's part is wrapped, and then the results are summed."""
     if not isinstance(summed := layer.forward, AllReduceLinear):

@@ -8,7 +8,8 @@ from modeling.errors import ModelingError
 from modeling.layers import Experts, Linear, MixtureOfExperts, Norm
 from modeling.layers.grouped_linear import GroupedLinear
 from modeling.layers.linear import Size, Whole, channels
-from modeling.parallel.all_reduce import AllReduceMoE
+from modeling.layers.ngram import HostTable
+from modeling.parallel.all_reduce import AllReduceMoE, AllReduceRows
 from modeling.parallel.block import Block, CannotShard, end_to_end, scaled
 
 
@@ -89,6 +90,20 @@ def shard_dense_variant(block: Block) -> str:
     dense, description = _dense_shard(block, layer.spec.dense)
     layer.spec = replace(layer.spec, dense=dense)
     return description
+
+
+def shard_qsa(block: Block) -> str:
+    return f"{shard_dense_variant(block)}; the indexer, which all heads read, whole on every rank"
+
+
+def shard_host_table(block: Block) -> str:
+    """Ranks on one host share its memory, so each keeps some of the rows."""
+    table, ranks = block.module, block.ranks
+    assert isinstance(table, HostTable)
+    rows = range(ranks.rank * table.rows // ranks.size, (ranks.rank + 1) * table.rows // ranks.size)
+    block.shard(table, "weight", 0, rows)
+    table.forward = AllReduceRows(table.forward, rows.start, ranks)  # type: ignore[method-assign]
+    return f"{len(rows):,} of {table.rows:,} rows"
 
 
 def shard_shared_kv(block: Block) -> str:

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator
 from torch import nn
 
 from modeling.attention.kinds import kind_of
+from modeling.layers.ngram import HostTable
 from modeling.parallel.all_reduce import AllReduceLinear
 from modeling.parallel.block import Block, CannotShard
 from modeling.parallel.process_group import Ranks
-from modeling.parallel.rules import MOE_RULES, shard_mlp
+from modeling.parallel.rules import MOE_RULES, shard_host_table, shard_mlp
 from modeling.plugins import imported
 
 
@@ -25,6 +26,8 @@ def _visit(block: Block) -> Iterator[str]:
     if rule := MOE_RULES.get(type(block.module).forward):
         yield f"experts: {rule(block)}"
         return
+    if isinstance(block.module, HostTable):
+        yield f"table in host memory: {shard_host_table(block)}"
     if block.columns or block.rows or block.stateful:
         name = f"{block.stateful[0].spec.kind} layer" if block.stateful else type(block.module).__name__
         yield f"{name}: {_shard(block)}"

@@ -23,10 +23,18 @@ _DEEPSEEK = _COMMON | _EXPERTS | {"n_routed_experts": 4, "q_lora_rank": 32, "qk_
 _DEEPSEEK |= {"index_n_heads": 32, "index_head_dim": 16}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
 
+_QWEN4 = _QWEN | {"rope_parameters": _AXES, "hc_count": 3, "hc_lowrank": 24, "indexer_kv_heads": 1}
+_QWEN4 |= {"indexer_n_heads": 32, "indexer_head_dim": 16, "indexer_budget": 8, "indexer_compress_ratio": 4}
+NGRAMS = {"ple_layer_ids": [1], "ple_embed_dim": 32, "heads_per_ngram": 2, "ngram_vocab_size_base": 50}
+NGRAMS |= {"make_ngram_vocab_size_divisible_by": 8, "split_ngram_parts": 5, "eos_token_id": 9}
+
 CONFIGS = {
     "qwen3_5_text": _QWEN | {"intermediate_size": 96, "rope_parameters": _AXES},
     "qwen3_5_moe_text": _QWEN | _QWEN_EXPERTS | {"rope_parameters": _AXES},
     "qwen3_next": _QWEN | _QWEN_EXPERTS | {"intermediate_size": 96, "mlp_only_layers": [1], "norm_topk_prob": False},
+    "qwen4_text": _QWEN4 | {"intermediate_size": 96},
+    "qwen4_moe_text": _QWEN4 | _QWEN_EXPERTS | {"norm_topk_prob": False},
+    "qwen4_exp_text": _QWEN4 | _QWEN_EXPERTS | NGRAMS | {"output_gate_type": "sigmoid"},
     "deepseek_v32": _DEEPSEEK
     | {
         "num_hidden_layers": 2,
@@ -87,7 +95,7 @@ HYBRIDS = {
 """With a short convolution, Mamba-2 or a decay per channel."""
 ONE_OF_EACH_HYBRID = ["lfm2", "nemotron_h", "kimi_linear"]
 FAMILIES = list(CONFIGS)
-ONE_OF_EACH_KIND = ["qwen3_5_text", "deepseek_v32", "deepseek_v4"]
+ONE_OF_EACH_KIND = ["qwen3_5_text", "deepseek_v32", "deepseek_v4", "qwen4_exp_text"]
 
 
 class TinyV4(Tiny):

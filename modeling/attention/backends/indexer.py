@@ -33,6 +33,14 @@ class VisiblePlan(Plan):
     max_entries: int = matched()
     runs: Tensor | None = copied()
 
+    def entries(self) -> Visible:
+        return Visible(self.pages, self.starts, self.positions, self.ratio, self.max_entries)
+
+
+def page_starts(batch: ForwardBatch) -> Tensor:
+    """[tokens]: where each token's request starts in the block table."""
+    return batch.table.starts if batch.decode else int32(np.repeat(batch.table.starts_host, batch.q_lens_host))
+
 
 def plan_visible(batch: ForwardBatch, ratio: int, indexer: IndexerSpec | None, ahead: int = 0) -> VisiblePlan:
     """The device's positions may be `ahead` of the host's by so many tokens."""
@@ -45,8 +53,7 @@ def plan_visible(batch: ForwardBatch, ratio: int, indexer: IndexerSpec | None, a
         most = len(batch.q_lens_host) + len(batch.positions) // RUN
         size = most if batch.static and not batch.decode else len(cuts) - 1
         runs = int32(np.stack([padded(cuts[:-1], size), padded(np.diff(cuts), size)], 1))
-    starts = batch.table.starts if batch.decode else int32(np.repeat(batch.table.starts_host, batch.q_lens_host))
-    return VisiblePlan(batch.table.pages, starts, batch.positions, ratio, longest // ratio, runs)
+    return VisiblePlan(batch.table.pages, page_starts(batch), batch.positions, ratio, longest // ratio, runs)
 
 
 class IndexerBackend(Backend[SpecT]):
@@ -54,6 +61,7 @@ class IndexerBackend(Backend[SpecT]):
 
     norm_rope = staticmethod(norm_rope.norm_rope)
     select_top_k = staticmethod(indexer_kernels.select_top_k)
+    select_groups = staticmethod(indexer_kernels.select_groups)
     attend = staticmethod(sparse_attention.attend_sparse)
 
     def unsupported(self, spec: Any, device: torch.device, dtype: torch.dtype) -> list[str]:
@@ -72,7 +80,7 @@ class IndexerBackend(Backend[SpecT]):
         keys: Tensor | None,
     ) -> Entries:
         """The entries of `cache` that each query attends to. Nothing is scored while all of them would be selected."""
-        seen = Visible(visible.pages, visible.starts, visible.positions, visible.ratio, visible.max_entries)
+        seen = visible.entries()
         if indexer is None or visible.max_entries <= indexer.top_k:
             return Entries(cache, seen, None)
         assert queries and keys is not None and visible.runs is not None

@@ -11,6 +11,7 @@ def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
     return (x * torch.sigmoid(gate.float())).to(x.dtype)
 
 
-def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """RMSNorm of each head, times silu(gate). Both are [tokens, heads, size]."""
-    return (normalise(x.float(), Normalisation(weight, eps)) * torch.nn.functional.silu(gate.float())).to(x.dtype)
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, silu: bool = True) -> Tensor:
+    """RMSNorm of each head, times silu(gate) or sigmoid(gate). Both are [tokens, heads, size]."""
+    factor = torch.nn.functional.silu(gate.float()) if silu else gate.float().sigmoid()
+    return (normalise(x.float(), Normalisation(weight, eps)) * factor).to(x.dtype)

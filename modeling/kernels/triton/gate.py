@@ -9,7 +9,7 @@ from modeling.kernels.triton.launch import pdl, pdl_wait, pow2
 
 @triton.jit
 def _gate(
-    x, gate, weight, out, eps, STRIDES: tl.constexpr,
+    x, gate, weight, out, eps, SILU: tl.constexpr, STRIDES: tl.constexpr,
     HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
@@ -20,22 +20,25 @@ def _gate(
     z = tl.load(gate + token * STRIDES[0] + head * STRIDES[1] + channel * STRIDES[2], in_bounds, 0.0).to(tl.float32)
     if weight is not None:
         norm_weight = tl.load(weight + channel, channel < SIZE, 0.0).to(tl.float32)
-        y *= tl.rsqrt(tl.sum(y * y, 1) / SIZE + eps)[:, None] * norm_weight * z
+        y *= tl.rsqrt(tl.sum(y * y, 1) / SIZE + eps)[:, None] * norm_weight
+    if SILU:
+        y *= z
     tl.store(out + offs, y * tl.sigmoid(z), in_bounds)
 
 
-def _launch(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+def _launch(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float, silu: bool) -> Tensor:
     (tokens, heads, size), out = x.shape, x.new_empty(x.shape)
     block_heads = min(pow2(heads), max(1024 // pow2(size), 1))
     _gate[tokens, triton.cdiv(heads, block_heads)](
-        x.contiguous(), gate, weight, out, eps, gate.stride(), heads, size, block_heads, pow2(size), **pdl(x.device)
-    )
+        x.contiguous(), gate, weight, out, eps, silu, gate.stride(), heads, size, block_heads, pow2(size),
+        **pdl(x.device),
+    )  # fmt: skip
     return out
 
 
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
-    return _launch(x, gate, None, 0.0)
+    return _launch(x, gate, None, 0.0, False)
 
 
-def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return _launch(x, gate, weight, eps)
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, silu: bool = True) -> Tensor:
+    return _launch(x, gate, weight, eps, silu)

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from modeling.attention import ForwardBatch
 from modeling.layers import Drop, Linear, Rename, RMSNorm, renames
 from modeling.layers.draft_head import DraftHead
+from modeling.layers.gated_residual import StreamNorm
 from modeling.layers.hyper_connections import HyperHead
 from modeling.layers.weights import Rules
-from modeling.models import deepseek_v4
+from modeling.models import deepseek_v4, qwen4_text
 
 
 class MTP(DraftHead):
@@ -77,6 +78,37 @@ class QwenMTP(MTP):
         return [target.block(target.config, max(i for i, kind in enumerate(kinds) if kind == "full_attention"))]
 
 
+class Qwen4MTP(DraftHead):
+    """Qwen4's MTP goes on from the target's residual streams, and has a gated mean of its own to merge them."""
+
+    weight_rules = (
+        Drop(r"^(?!mtp\.)|^mtp\.layers\.[1-9]"),
+        *renames({"mtp": "", "pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm"}),
+        *qwen4_text.Model.weight_rules,
+    )
+
+    def __init__(self, target: Any) -> None:
+        super().__init__(config := target.config)
+        hidden, eps = config.hidden_size, config.rms_norm_eps
+        self.aux_layer_ids = (config.num_hidden_layers,)
+        self.feature_shape = (config.hc_count, hidden)
+        self.enorm, self.hnorm = target.new_norm(config), StreamNorm(config.hc_count, hidden, eps)
+        self.fc_embedding, self.fc_hidden = Linear(hidden, hidden), Linear(hidden, hidden)
+        block = qwen4_text.Block(config, target.full_attention(config), target.feed_forward(config, 0))
+        self.layers, self.norm = nn.ModuleList([block]), target.final_norm(config)
+
+    def features(self, aux_hidden_states: Sequence[Tensor], hidden: Tensor) -> Tensor:
+        return aux_hidden_states[0]
+
+    def forward(self, input_ids: Tensor, batch: ForwardBatch, features: Tensor) -> Tensor:  # type: ignore[override]
+        streams = self.fc_hidden(self.hnorm(features).flatten(0, 1)).view_as(features)
+        streams = streams + self.fc_embedding(self.embed_tokens(input_ids), self.enorm)[:, None]
+        return self.layers[0](streams, input_ids, batch).clone()
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.apply_head(self.norm(hidden))
+
+
 class DeepseekV4MTP(DraftHead):
     """DeepSeek-V4's MTP goes on from the target's residual streams, and merges them with a separate head."""
 
@@ -111,7 +143,7 @@ class DeepseekV4MTP(DraftHead):
         return self.apply_head(self.hc_head.merge(hidden), self.norm)
 
 
-HEADS: dict[str, type[MTP | DeepseekV4MTP]] = {
+HEADS: dict[str, type[DraftHead]] = {
     "deepseek_v3": MTP,
     "deepseek_v32": MTP,
     "deepseek_v4": DeepseekV4MTP,
@@ -122,5 +154,6 @@ HEADS: dict[str, type[MTP | DeepseekV4MTP]] = {
     "qwen3_next": QwenMTP,
     "qwen3_5_text": QwenMTP,
     "qwen3_5_moe_text": QwenMTP,
+    **dict.fromkeys(("qwen4_text", "qwen4_moe_text", "qwen4_exp_text"), Qwen4MTP),
 }
 """By the target's model type."""

@@ -12,7 +12,7 @@ from modeling.testing.kinds.latent import DEEPSEEK, latent_attention, latent_inp
 
 CONTEXT = 4096
 _LATENT = LatentSpec(16, 128, 32, 32, rotary(32, adjacent=True), scale=0.1)
-_NO_ROTATION = RotarySpec((0.0,) * 4)
+NO_ROTATION = RotarySpec((0.0,) * 4)
 
 
 def index_queries(indexer: IndexerSpec, draw: Draw) -> IndexQueries:
@@ -28,7 +28,7 @@ def selected(indexer: IndexerSpec, queries: IndexQueries, keys: Tensor, position
 
 class IndexedCases(Cases[IndexedSpec]):
     features = {
-        "indexed": IndexedSpec(_LATENT, IndexerSpec(16, 16, 24, _NO_ROTATION, CONTEXT)),
+        "indexed": IndexedSpec(_LATENT, IndexerSpec(16, 16, 24, NO_ROTATION, CONTEXT)),
         "indexed, rotary": IndexedSpec(_LATENT, IndexerSpec(16, 16, 8, rotary(8), CONTEXT)),
     }
     float32_only = ("indexed, rotary",)
@@ -39,7 +39,7 @@ class IndexedCases(Cases[IndexedSpec]):
 
     def inputs(self, spec: IndexedSpec, draw: Draw) -> IndexedInputs:
         queries, key = index_queries(spec.indexer, draw), draw.tokens(spec.indexer.size, contiguous=True)
-        if spec.indexer.rotary == _NO_ROTATION:  # Small integers make each score exact in any dtype, and many equal.
+        if spec.indexer.rotary == NO_ROTATION:  # Small integers make each score exact in any dtype, and many equal.
             for x in (*queries, key):
                 x.round_().clamp_(-2, 2)
         return IndexedInputs(latent_inputs(spec.latent, draw), queries, key)

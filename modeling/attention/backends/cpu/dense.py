@@ -136,7 +136,24 @@ class Dense(Backend[AttentionSpec]):
     def run(
         self, spec: AttentionSpec, inputs: AttentionInputs | UnnormedInputs, state: LayerState, plan: DensePlan
     ) -> Tensor:
-        dtype, (cache_dtype, caches) = inputs.q.dtype, _caches(state)
+        cache = _caches(state)
+        self._store(spec, inputs, *cache, plan)
+        return self._attend(spec, inputs.q, *cache, plan, inputs.sinks)
+
+    def store(self, spec: AttentionSpec, inputs: AttentionInputs, state: LayerState, plan: DensePlan) -> Tensor:
+        """Write the rotated keys and the values to the KV cache. Returns the rotated queries."""
+        self._store(spec, inputs, *_caches(state), plan)
+        return plan.queries.to(inputs.q.dtype)
+
+    def _store(
+        self,
+        spec: AttentionSpec,
+        inputs: AttentionInputs | UnnormedInputs,
+        cache_dtype: torch.dtype,
+        caches: tuple[int, ...],
+        plan: DensePlan,
+    ) -> None:
+        dtype = inputs.q.dtype
         q, k, v = (with_unit_stride(x, dtype) for x in inputs[:3])
         if (tokens := q.shape[0]) != plan.queries.shape[0]:
             raise ModelingError(f"The batch has {len(plan.queries)} tokens, but the layer was given {tokens}.")
@@ -151,7 +168,6 @@ class Dense(Backend[AttentionSpec]):
             *(threads, tokens, *_heads(q), *_heads(k), *_heads(v), *qk_norm, *rope, plan.tables.data_ptr(), *caches),
             *(plan.queries.data_ptr(), workspace(4 * threads * spec.head_dim)),
         )
-        return self._attend(spec, q, cache_dtype, caches, plan, inputs.sinks)
 
     def rotate(self, spec: AttentionSpec, q: Tensor, plan: DensePlan) -> Tensor:
         if spec.rotary is None or plan.cos is None or plan.sin is None:

@@ -91,8 +91,11 @@ class Dense(Backend[AttentionSpec]):
         return DensePlan(table.slots.long(), blocks, rope, single_token).place(batch.device, into)
 
     def run(self, spec: AttentionSpec, inputs: AttentionInputs, state: LayerState, plan: DensePlan) -> Tensor:
-        q, _ = apply_rope_and_store(inputs, state, plan.slots, plan.cos_sin)
-        return self.attend(spec, q, state, plan, inputs.sinks)
+        return self.attend(spec, self.store(spec, inputs, state, plan), state, plan, inputs.sinks)
+
+    def store(self, spec: AttentionSpec, inputs: AttentionInputs, state: LayerState, plan: DensePlan) -> Tensor:
+        """Write the rotated keys and the values to the KV cache. Returns the rotated queries."""
+        return apply_rope_and_store(inputs, state, plan.slots, plan.cos_sin)[0]
 
     def rotate(self, spec: AttentionSpec, q: Tensor, plan: DensePlan) -> Tensor:
         return q if plan.cos_sin is None else apply_rope(q, plan.cos_sin)

@@ -12,7 +12,7 @@ from modeling.kernels.triton.sparse import indexer as indexer_kernels
 from modeling.kernels.triton.sparse import norm_rope
 
 MAX_SIZE, MAX_ROTARY = 512, 64
-MAX_INDEX_HEADS, MAX_INDEX_SIZE = 64, 128
+MAX_INDEX_HEADS, MAX_INDEX_SIZE = 64, 256
 
 
 def beyond_limits(size: int, rotary: int, indexer: IndexerSpec | None) -> list[str]:
@@ -26,6 +26,7 @@ def beyond_limits(size: int, rotary: int, indexer: IndexerSpec | None) -> list[s
 class TritonIndexerBackend(IndexerBackend[SpecT]):
     norm_rope = staticmethod(norm_rope.norm_rope)
     select_top_k = staticmethod(indexer_kernels.select_top_k)
+    select_groups = staticmethod(indexer_kernels.select_groups)
     attend = staticmethod(sparse_attention.attend_sparse)
 
     def capture(self, spec: SpecT) -> Capture:

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from modeling.kernels.reference.indexer import RUN, Visible
+from modeling.kernels.reference.indexer import RUN, GroupTable, Visible
 from modeling.kernels.triton.launch import gpu_info, pdl, pdl_wait, pow2, row_major
 
 MAX_SCORES = 1 << 26
@@ -26,14 +26,20 @@ def as_rank(score):
 
 @triton.jit(do_not_specialize=["first", "end"])
 def _score(
-    q, weights, keys, ranks, pages, starts, positions, runs, first, end, q_stride, weight_stride, width,
+    q, weights, keys, ranks, pages, starts, positions, runs, table_positions, first, end,
+    q_stride, weight_stride, width,
     HEADS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, RATIO: tl.constexpr, TOP_K: tl.constexpr,
-    BLOCK_H: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
+    BLOCK_H: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr, RUN: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token, count = tl.load(runs + 2 * tl.program_id(0)), tl.load(runs + 2 * tl.program_id(0) + 1)
     seen = (tl.load(positions + token) + count) // RATIO
     pages += tl.load(starts + token)
     pdl_wait(PDL)
+    if table_positions is not None and tl.program_id(1) == 0:  # Not in `_select`: attention reads them before its wait.
+        member = tl.arange(0, RUN)
+        length = tl.load(positions + token + member, member < count, 0) + 1
+        last = tl.minimum(length // RATIO, TOP_K) * RATIO + length % RATIO - 1
+        tl.store(table_positions + token + member, last, member < count)
     if (token < first) | (token >= end) | (seen <= TOP_K):
         return
     head, channel = tl.arange(0, BLOCK_H), tl.arange(0, BLOCK)[None, :]
@@ -45,8 +51,12 @@ def _score(
         for offs in range(count):
             query_row = token.to(tl.int64) + offs
             query = tl.load(q + query_row * q_stride + head[:, None] * SIZE + channel, is_query, 0.0)
-            weight = tl.load(weights + query_row * weight_stride + head, head < HEADS, 0.0).to(tl.float32)
-            score = tl.sum(tl.maximum(tl.dot(k, tl.trans(query), input_precision="ieee"), 0.0) * weight[None, :], 1)
+            by_head = tl.maximum(tl.dot(k, tl.trans(query), input_precision="ieee"), 0.0)
+            if weights is not None:
+                by_head *= tl.load(weights + query_row * weight_stride + head, head < HEADS, 0.0).to(tl.float32)[
+                    None, :
+                ]
+            score = tl.sum(by_head, 1)
             tl.store(ranks + (query_row - first) * width + entry, as_rank(score), entry < seen)
 
 
@@ -110,23 +120,51 @@ def write_selected(
 @triton.jit(do_not_specialize=["first"])
 def _select(
     ranks, selected, pages, starts, positions, first, width,
-    PAGE: tl.constexpr, RATIO: tl.constexpr, TOP_K: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    PAGE: tl.constexpr, RATIO: tl.constexpr, TOP_K: tl.constexpr, OPEN_GROUP: tl.constexpr, BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     token = first + tl.program_id(0)
-    seen = (tl.load(positions + token) + 1) // RATIO
+    position = tl.load(positions + token)
+    seen = (position + 1) // RATIO
     pages += tl.load(starts + token)
     ranks += tl.program_id(0).to(tl.int64) * width
-    selected += token.to(tl.int64) * TOP_K
+    selected += token.to(tl.int64) * (TOP_K + OPEN_GROUP)
     pdl_wait(PDL)
+    if OPEN_GROUP:
+        own = position // RATIO
+        tl.store(selected + tl.minimum(seen, TOP_K), tl.load(pages + own // PAGE) * PAGE + own % PAGE)
     select(ranks, selected, pages, seen, width, PAGE, TOP_K, BLOCK)
 
 
-def select_top_k(q: Tensor, weights: Tensor, keys: Tensor, visible: Visible, runs: Tensor, count: int) -> Tensor:
-    q, weights = row_major(q), row_major(weights)
+def select_top_k(q: Tensor, weights: Tensor | None, keys: Tensor, visible: Visible, runs: Tensor, count: int) -> Tensor:
+    selected = q.new_empty(len(q), count, dtype=torch.int32)
+    _fill(q, weights, keys, visible, runs, selected, None)
+    return selected
+
+
+def select_groups(
+    q: Tensor, weights: Tensor | None, keys: Tensor, visible: Visible, runs: Tensor, out: GroupTable
+) -> None:
+    _fill(q, weights, keys, visible, runs, *out)
+
+
+def _fill(
+    q: Tensor,
+    weights: Tensor | None,
+    keys: Tensor,
+    visible: Visible,
+    runs: Tensor,
+    selected: Tensor,
+    positions: Tensor | None,
+) -> None:
+    """With `positions`, they and `selected` are a `GroupTable`."""
+    q, weights = row_major(q), None if weights is None else row_major(weights)
+    open_group, weight_stride = int(positions is not None), 0 if weights is None else weights.stride(0)
+    count = selected.shape[1] - open_group
     (tokens, heads, size), page = q.shape, keys.shape[1]
     width = triton.cdiv(min(visible.max_entries, len(keys) * page), 16) * 16
     rows = min(max(MAX_SCORES // width // RUN, 1) * RUN, tokens)
-    ranks, selected = q.new_empty(rows, width, dtype=torch.int32), q.new_empty(tokens, count, dtype=torch.int32)
+    ranks = q.new_empty(rows, width, dtype=torch.int32)
     sms, hopper = gpu_info(q.device).sms, gpu_info(q.device).hopper
     # Tiles of under 64 keys avoid wgmma, which Triton 3.6 can miscompile for narrow operands.
     tile = 128 if hopper and q.dtype.itemsize == 2 and (heads, size) == (64, 128) else 32
@@ -135,12 +173,11 @@ def select_top_k(q: Tensor, weights: Tensor, keys: Tensor, visible: Visible, run
     for first in range(0, tokens, rows):
         end = min(first + rows, tokens)
         _score[len(runs), splits](
-            q, weights, keys, ranks, *visible[:3], runs, first, end, q.stride(0), weights.stride(0), width,
-            heads, size, page, visible.ratio, count, pow2(heads, 16), pow2(size, 16), tile,
+            q, weights, keys, ranks, *visible[:3], runs, positions, first, end, q.stride(0), weight_stride, width,
+            heads, size, page, visible.ratio, count, pow2(heads, 16), pow2(size, 16), tile, RUN,
             num_stages=2, **pdl(q.device),
         )  # fmt: skip
         _select[(end - first,)](
-            ranks, selected, *visible[:3], first, width, page, visible.ratio, count, lanes,
+            ranks, selected, *visible[:3], first, width, page, visible.ratio, count, open_group, lanes,
             num_warps=warps, **pdl(q.device),
         )  # fmt: skip
-    return selected
