@@ -17,6 +17,7 @@ from modeling.engine.runner.cuda_graphs import DECODE_REQUESTS, LONG_GRAPH_REQUE
 from modeling.engine.step import StepPlan
 from modeling.errors import ModelingError
 from modeling.layers import Router
+from modeling.layers.weights import HostParameter
 from modeling.options.sampling import SamplingParams
 
 MIN_PARAMETERS_FOR_WARMUP = 10_000_000
@@ -60,7 +61,8 @@ def _long_graph_sizes(engine: Engine) -> list[int]:
         return []
     router = next((module for module in model.modules() if isinstance(module, Router)), None)
     expert_share = router.routing.top_k / len(router.weight) if router else 1
-    matrices = [weight for weight in model.parameters() if weight.dim() > 1 and len(weight) != model.vocab_size]
+    weights = (weight for weight in model.parameters() if not isinstance(weight, HostParameter))
+    matrices = [weight for weight in weights if weight.dim() > 1 and len(weight) != model.vocab_size]
     active = sum(weight.numel() * (expert_share if weight.dim() == 3 else 1) for weight in matrices)
     host_bound = LAUNCH_COST * len(model.specs) / max(active, 1)
     most = min(host_bound, engine.chunk_tokens, engine.layout.tokens, engine.context * (num_requests - 1))

@@ -12,7 +12,9 @@ from modeling.layers.ngram import PLE
 from modeling.layers.qsa import QSA
 from modeling.layers.rotary import context_length
 from modeling.layers.weights import renames
-from modeling.models import qwen3_5_text
+from modeling.layers import qwen_hybrid
+from modeling.layers.towers import Grids
+from modeling.models import llama
 
 
 def stream_sizes(config: Any) -> tuple[int, int, int, float]:
@@ -33,11 +35,12 @@ class Block(nn.Module):
         return self.mlp_hyper_connection(streams, self.mlp)
 
 
-class Model(qwen3_5_text.Model):
+class Model(llama.Model):
     """The last norm is `hyper_connection_mixer`, which also merges the streams."""
 
-    weight_rules = (*qwen3_5_text.Model.weight_rules, *renames({"hyper_connection_mixer": "norm"}))
-    implemented = qwen3_5_text.Model.implemented | {"output_gate_type": ("silu", "sigmoid"), "indexer_kv_heads": (1,)}
+    weight_rules = (*qwen_hybrid.WEIGHT_RULES, *renames({"hyper_connection_mixer": "norm"}))
+    vision_class = Grids
+    implemented = qwen_hybrid.IMPLEMENTED | {"output_gate_type": ("silu", "sigmoid"), "indexer_kv_heads": (1,)}
 
     def forward(self, input_ids: Tensor, batch: ForwardBatch) -> Tensor:
         streams = self.embed_inputs(input_ids, batch)[:, None].repeat(1, self.config.hc_count, 1)
@@ -52,13 +55,13 @@ class Model(qwen3_5_text.Model):
 
     def attention(self, config: Any, index: int) -> nn.Module:
         if config.layer_types[index] == "linear_attention":
-            return self.gated_delta_net(config, silu_gate=config.output_gate_type != "sigmoid")
+            return qwen_hybrid.gated_delta_net(config, silu_gate=config.output_gate_type != "sigmoid")
         return self.full_attention(config)
 
     def full_attention(self, config: Any) -> nn.Module:
-        if config.indexer_n_heads is None:
-            return super().full_attention(config)
-        dense, ratio = self.attention_spec(config), config.indexer_compress_ratio
+        dense, ratio = qwen_hybrid.attention_spec(config), config.indexer_compress_ratio
+        if ratio is None:
+            return qwen_hybrid.gated_attention(config, dense)
         assert dense.rotary
         sizes = config.indexer_n_heads, config.indexer_head_dim, config.indexer_budget // ratio
         spec = QSASpec(dense, IndexerSpec(*sizes, dense.rotary, context_length(config)), ratio)
@@ -70,4 +73,4 @@ class Model(qwen3_5_text.Model):
 
 class MoEModel(Model):
     def feed_forward(self, config: Any, index: int) -> nn.Module:
-        return qwen3_5_text.mixture(config, config.norm_topk_prob)
+        return qwen_hybrid.mixture(config, config.norm_topk_prob)

@@ -11,7 +11,7 @@ from tests.support.setups import GPU_FLOAT32, QUEUED, TORCH, assert_idle, load
 from tests.support.stateful import FAMILIES, ONE_OF_EACH_KIND
 from tests.support.tiny import tokens
 
-PAGE = {"qwen3_5_text": 1, "deepseek_v32": 1, "deepseek_v4": 256}
+PAGE = {"qwen3_5_text": 1, "deepseek_v32": 1, "deepseek_v4": 256, "qwen4_exp_text": 4}
 
 
 def complete(lm, tiny, prompts, count):
@@ -34,7 +34,7 @@ def test_six_continuations_share_their_context(stateful, family, setup):
 
 
 @pytest.mark.parametrize("setup", [QUEUED, GPU_FLOAT32])
-@pytest.mark.parametrize(("family", "reused"), [("qwen3_5_text", 275), ("deepseek_v32", 275), ("deepseek_v4", 256)])
+@pytest.mark.parametrize(("family", "reused"), [("qwen3_5_text", 275), ("deepseek_v32", 275), ("deepseek_v4", 256), ("qwen4_exp_text", 268)])
 def test_the_next_turn_of_a_chat_resumes(stateful, family, reused, setup):
     tiny, prompt = stateful(family), tokens(270, seed=0)
     with load(tiny.folder, setup) as lm:
@@ -80,7 +80,7 @@ def test_more_branches_than_snapshots_are_each_computed_once(stateful):
 @pytest.mark.parametrize("setup", [QUEUED, GPU_FLOAT32])
 @pytest.mark.parametrize("family", ONE_OF_EACH_KIND)
 def test_preempted_requests_resume_where_they_were(stateful, family, setup):
-    tiny, paged = stateful(family), PAGE[family] > 1
+    tiny, paged = stateful(family), PAGE[family] > 4
     prompts = [tokens((250 if paged else 20) + seed, seed) for seed in range(3)]
     with load(tiny.folder, setup, max_cache_tokens=1024 if paged else 80) as lm:
         complete(lm, tiny, prompts, 14)

@@ -48,7 +48,7 @@ def test_outputs_are_the_same_after_waking_with_every_adapter(llama, tmp_path, s
 
 
 @pytest.mark.parametrize("setup", [QUEUED, GPU_BFLOAT16])
-@pytest.mark.parametrize("family", ["qwen3_5_text", "deepseek_v4"])
+@pytest.mark.parametrize("family", ["qwen4_exp_text", "deepseek_v4"])
 def test_carried_state_and_a_drafter_survive_the_loss_of_the_weights(stateful, family, setup):
     tiny = stateful(family)
     lm = load(tiny.folder, setup, speculate=tiny.folder, draft_tokens=2)

@@ -14,6 +14,8 @@ from tests.support.tiny import Tiny, tokens
 TARGETS = {
     "qwen3_5_text": ["in_proj_qkv", "in_proj_a", "out_proj", "q_proj"],
     "qwen3_next": ["in_proj_qkvz", "in_proj_ba"],
+    "qwen4_text": ["q_proj", "index_qk_proj", "input_mix_weight_up", "block_inject_weight"],
+    "qwen4_exp_text": ["in_proj_z", "key_proj", "value_proj", "input_mix_weight_down", "shared_expert.up_proj"],
     "deepseek_v32": ["q_a_proj", "q_b_proj", "wk", "wq_b"],
     "deepseek_v4": ["q_a_proj", "q_b_proj", "kv_proj", "weights_proj", "o_b_proj"],
 }

@@ -10,7 +10,7 @@ import modeling
 from modeling import ModelingError
 from tests.support.agreement import assert_agrees, assert_close
 from tests.support.setups import GPU_BFLOAT16, GPU_FLOAT32, INTERPRETED, QUEUED, TORCH, load, on_gpu
-from tests.support.stateful import CONFIGS, FAMILIES, ONE_OF_EACH_KIND, save_stateful
+from tests.support.stateful import CONFIGS, FAMILIES, NGRAMS, ONE_OF_EACH_KIND, save_stateful
 from tests.support.tiny import tokens
 
 CPU_BFLOAT16 = pytest.param({"device": "cpu", "dtype": torch.bfloat16}, id="bfloat16")
@@ -28,6 +28,7 @@ def test_agrees_with_transformers(stateful, family, setup):
 def test_16_bit_error_is_near_that_of_transformers(stateful, family, setup):
     """Rounding flips close choices, in any implementation, so every expert and entry is chosen here."""
     changes = {"qwen3_5_text": {}, "deepseek_v32": {"index_topk": 512, "first_k_dense_replace": 2}}
+    changes["qwen4_exp_text"] = {"indexer_budget": 512, "num_experts_per_tok": 4}
     tiny = stateful(family, **changes.get(family, {"index_topk": 128, "num_hash_layers": 3}))
     assert_agrees(tiny, setup, length=263, chunk=67, steps=32)
 
@@ -75,6 +76,9 @@ def test_chunks_may_be_cut_anywhere(stateful, family, chunk, setup):
         ("qwen3_5_text", {"attention_bias": True, "tie_word_embeddings": True, "linear_conv_kernel_dim": 2}),
         ("qwen3_5_text", {"layer_types": ["linear_attention"] * 3}),
         ("qwen3_next", {"decoder_sparse_step": 2, "norm_topk_prob": True, "mlp_only_layers": []}),
+        ("qwen4_text", {"attention_bias": True, "tie_word_embeddings": True, "indexer_compress_ratio": 1}),
+        ("qwen4_moe_text", NGRAMS | {"ple_layer_ids": [1, 2], "ngram_size": 5, "ple_conv_kernel_size": 2}),
+        ("qwen4_exp_text", {"indexer_compress_ratio": 3, "indexer_budget": 21, "eos_token_id": [9, 2]}),
         ("deepseek_v4", {"scoring_func": "sigmoid", "mlp_bias": True, "hc_mult": 1, "hc_sinkhorn_iters": 1}),
         ("deepseek_v4", {"compress_ratios": [0, 0, 0], "sliding_window": 128}),
     ],

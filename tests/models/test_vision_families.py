@@ -59,7 +59,7 @@ def test_an_accelerator_gives_the_tower_several_images_a_call(vision, expected, 
 
 
 @pytest.mark.parametrize("setup", [QUEUED, GPU_FLOAT32])
-@pytest.mark.parametrize("family", [*KINDS, "qwen3_vl", "mistral3", "gemma4"])
+@pytest.mark.parametrize("family", [*KINDS, "qwen4_exp", "qwen3_vl", "mistral3", "gemma4"])
 def test_chunks_preemption_and_cache_hits_fall_anywhere(vision, expected, family, setup):
     tiny = vision(family)
     longest = tiny.inputs(CONVERSATIONS[0]).input_ids.shape[1]
@@ -144,7 +144,10 @@ def test_bfloat16_is_as_close_as_transformers(vision, family, setup):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_config_that_leaves_everything_to_its_defaults_can_be_built(family):
-    model = ModelConfig({"model_type": family, "vision_config": {}, "text_config": {}}, "It").build()
+    """But for the indexer of `qwen4_exp`, which has no defaults, and without which transformers builds nothing."""
+    text = {key: value for key, value in FAMILIES[family].text.items() if key.startswith("indexer")}
+    text = text | {"indexer_head_dim": 256} if family == "qwen4_exp" else {}
+    model = ModelConfig({"model_type": family, "vision_config": {}, "text_config": text}, "It").build()
     network = Tower(model.vision, None, Cpu(), torch.float32).network
     assert {name.partition(".")[0] for name in network.state_dict()} == set(model.vision.modules)
 

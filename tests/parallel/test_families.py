@@ -17,7 +17,7 @@ from tests.support.workload import alone, assert_same, run_workload
 
 EVERY_FAMILY = [*families.CONFIGS, *families.GOLDEN_NAMES, *stateful.FAMILIES]
 WITH_EXPERTS = [
-    *("mixtral", "qwen3_moe", "dbrx", "gpt_oss", "grok1", "qwen3_5_moe_text", "qwen3_next"),
+    *("mixtral", "qwen3_moe", "dbrx", "gpt_oss", "grok1", "qwen3_5_moe_text", "qwen3_next", "qwen4_exp_text"),
     *(name for name in EVERY_FAMILY if name.startswith("deepseek")),
 ]
 

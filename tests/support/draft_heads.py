@@ -156,6 +156,9 @@ class MTP:
 
 
 class StreamsMTP(MTP):
+    def as_input(self, streams):
+        return streams[None]
+
     @staticmethod
     def _with_streams(model, ids):
         streams = []
@@ -171,9 +174,20 @@ class StreamsMTP(MTP):
     def step(self, ids, features):
         embeddings, streams = self.normed(ids, features)
         inputs = streams @ self.w["h_proj"].T + (embeddings @ self.w["e_proj"].T)[:, None]
-        with self.block.layers[0].register_forward_pre_hook(lambda _, given: (inputs[None], *given[1:])):
+        with self.block.layers[0].register_forward_pre_hook(lambda _, given: (self.as_input(inputs), *given[1:])):
             streams, hidden = self._with_streams(self.block, ids)
         return streams, self.target.lm_head(hidden)
+
+
+class GatedStreamsMTP(StreamsMTP):
+    """Qwen4's streams lie end to end, and each has its own part of the norm's weight."""
+
+    @torch.no_grad()
+    def step(self, ids, features):
+        return super().step(ids, features.view(len(ids), -1, 64))
+
+    def as_input(self, streams):
+        return streams.flatten(1)[None]
 
 
 _ONE_BLOCK = {
@@ -187,6 +201,9 @@ _ONE_BLOCK = {
     "qwen3_5_text": {"layer_types": ["full_attention"]},
     "qwen3_5_moe_text": {"layer_types": ["full_attention"]},
     "qwen3_next": {"layer_types": ["full_attention"], "mlp_only_layers": []},
+    "qwen4_text": {"layer_types": ["full_attention"]},
+    "qwen4_moe_text": {"layer_types": ["full_attention"]},
+    "qwen4_exp_text": {"layer_types": ["full_attention"], "ple_layer_ids": []},
 }
 MTP_FAMILIES = list(_ONE_BLOCK)
 
@@ -202,22 +219,25 @@ def with_mtp(folder, family):
     target = _save(folder / "target", family, **({"mlp_only_layers": [0]} if family == "qwen3_next" else {}))
     block = _save(folder / "block", family, **{"num_hidden_layers": 1} | _ONE_BLOCK[family])
     (config, weights), generator = families.read(target.folder), torch.Generator().manual_seed(2)
-    shapes = {"enorm": (64,), "hnorm": (64,)}
-    shapes |= {"e_proj": (64, 64), "h_proj": (64, 64)} if family == "deepseek_v4" else {"eh_proj": (64, 128)}
+    kind = GatedStreamsMTP if family.startswith("qwen4") else StreamsMTP if family == "deepseek_v4" else MTP
+    shapes = {"enorm": (64,), "hnorm": (3, 64) if kind is GatedStreamsMTP else (64,)}
+    shapes |= {"e_proj": (64, 64), "h_proj": (64, 64)} if kind is not MTP else {"eh_proj": (64, 128)}
     extra = {n: 0.2 * torch.randn(shape, generator=generator) + (len(shape) == 1) for n, shape in shapes.items()}
     tensors = {
         n.removeprefix("model.").removeprefix("language_model."): t for n, t in families.read(block.folder)[1].items()
     }
     tensors = {n: t for n, t in tensors.items() if not n.startswith(("embed", "lm_head", "head."))}
-    tensors |= {f"{name}.weight": tensor for name, tensor in extra.items()}
+    tensors |= {f"{name}.weight": x.flatten() if name == "hnorm" else x for name, x in extra.items()}
     for name, tensor in tensors.items():
         if family.startswith("qwen"):
             for ours, theirs in {
                 "enorm": "pre_fc_norm_embedding",
                 "hnorm": "pre_fc_norm_hidden",
                 "eh_proj": "fc",
+                "e_proj": "fc_embedding",
+                "h_proj": "fc_hidden",
             }.items():
-                name = name.replace(ours, theirs)
+                name = theirs + ".weight" if name == f"{ours}.weight" else name
             weights[f"mtp.{name}"] = tensor
         elif family == "nemotron_h":
             name = name.removeprefix("backbone.").replace("norm_f.", "layers.1.final_layernorm.")
@@ -232,9 +252,8 @@ def with_mtp(folder, family):
         for name, shared in {"embed_tokens": "model.embed_tokens", "shared_head.head": "lm_head"}.items():
             weights[f"model.layers.{config['num_hidden_layers']}.{name}.weight"] = weights[f"{shared}.weight"].clone()
     save_file(weights, target.folder / "model.safetensors", {"format": "pt"})
-    Path(target.folder, "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1}))
+    Path(target.folder, "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1, "num_mtp_layers": 1}))
     shutil.rmtree(block.folder)
-    kind = StreamsMTP if family == "deepseek_v4" else MTP
     return Headed(target, "mtp", kind(target, block, extra, offset=float(family.startswith("qwen"))))
 
 

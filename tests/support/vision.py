@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from modeling.loading.vision.processor import make_processor
+from tests.support.stateful import CONFIGS
 from tests.support.tiny import LLAMA, randomise
 
 TEXT = LLAMA | {"vocab_size": 320, "pad_token_id": 0, "max_position_embeddings": 2048}
@@ -119,6 +120,9 @@ EXPERTS = {"model_type": "qwen3_5_moe_text", "num_experts": 4, "num_experts_per_
 FAMILIES["qwen3_5_moe"] = replace(
     FAMILIES["qwen3_5"], text=FAMILIES["qwen3_5"].text | EXPERTS | {"shared_expert_intermediate_size": 32}
 )
+for _name in ("qwen4", "qwen4_moe", "qwen4_exp"):
+    _text = {key: value for key, value in CONFIGS[f"{_name}_text"].items() if key not in ("vocab_size", "eos_token_id")}
+    FAMILIES[_name] = replace(FAMILIES["qwen3_5"], text=_text | {"model_type": f"{_name}_text"})
 SPECIAL = ["<pad>", "<s>", "</s>", "<turn>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>"]
 SPECIAL += ["[IMG_BREAK]", "[IMG_END]", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>", "<|video|>"]
 SPECIAL += ["<boi>", "<eoi>", "<audio>", "<boa>", "<eoa>", *(f"<row_{i}_col_{j}>" for i in (1, 2) for j in (1, 2))]

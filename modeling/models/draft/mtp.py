@@ -92,7 +92,7 @@ class Qwen4MTP(DraftHead):
         hidden, eps = config.hidden_size, config.rms_norm_eps
         self.aux_layer_ids = (config.num_hidden_layers,)
         self.feature_shape = (config.hc_count, hidden)
-        self.enorm, self.hnorm = target.new_norm(config), StreamNorm(config.hc_count, hidden, eps)
+        self.enorm, self.hnorm = RMSNorm(hidden, eps, offset=1.0), StreamNorm(config.hc_count, hidden, eps)
         self.fc_embedding, self.fc_hidden = Linear(hidden, hidden), Linear(hidden, hidden)
         block = qwen4_text.Block(config, target.full_attention(config), target.feed_forward(config, 0))
         self.layers, self.norm = nn.ModuleList([block]), target.final_norm(config)

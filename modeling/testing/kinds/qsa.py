@@ -23,7 +23,7 @@ _DENSE = AttentionSpec(4, 2, 64, rotary=rotary(16))
 
 def _normed(x: Tensor, norm: Normalisation) -> Tensor:
     assert norm.weight is not None
-    return x * (x.square().mean(-1, keepdim=True) + norm.eps).rsqrt() * (norm.weight + norm.offset)
+    return x * (x.square().mean(-1, keepdim=True) + norm.eps).float().rsqrt() * (norm.weight + norm.offset)
 
 
 class QSACases(Cases[QSASpec]):
@@ -40,7 +40,7 @@ class QSACases(Cases[QSASpec]):
         if indexer.rotary == NO_ROTATION:
             # Each score is exact in any dtype, and many are equal: the values are small integers, and an `eps` that
             # swamps their squares makes each norm a power of two.
-            eps = 2.0**60
+            eps = 2.0**30
             for x in (q, k, *weights):
                 x.round_().clamp_(-2, 2)
         norms = (Normalisation(weight, eps, offset=1.0) for weight in weights)
@@ -48,7 +48,7 @@ class QSACases(Cases[QSASpec]):
 
     def define(self, spec: QSASpec, inputs: QSAInputs, positions: Tensor) -> Tensor:
         (q, k, v, _), index, ratio = inputs.attention, inputs.indexer, spec.ratio
-        firsts = torch.arange(0, len(k) - ratio + 1, ratio)
+        firsts = torch.arange(len(k) // ratio) * ratio
         means = index.k[: len(firsts) * ratio].view(len(firsts), ratio, spec.indexer.size).mean(1, keepdim=True)
         keys = definition.rotated(_normed(means, index.k_norm), spec.indexer.rotary, firsts)[:, 0]
         queries = IndexQueries(_normed(index.q, index.q_norm), torch.ones_like(index.q[..., 0]))

@@ -7,6 +7,7 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
 import modeling
 from modeling import ModelingError
@@ -47,6 +48,18 @@ def test_the_definition_of_mtp_gives_the_logits_of_transformers(headed):
         hidden, positions = model.model(ids[:, :-1]).last_hidden_state, torch.arange(1, 12)[None]
         _, logits, _ = MtpModel.from_pretrained(model)(ids[:, 1:], hidden, torch.ones_like(positions), positions, None)
     assert_close(draft_logits(definition, tokens(12, 0), 1), logits[0])
+
+
+def test_the_definition_of_qwen4s_mtp_gives_the_logits_of_transformers(headed):
+    from transformers.modeling_layers import MtpModel
+
+    target, _, definition = headed("qwen4_moe_text")
+    model = load_oracle(target.folder, config=AutoConfig.from_pretrained(target.folder, mtp_layer_types=["indexed_attention"]))
+    ids, positions = torch.tensor([tokens(22, 0)]), torch.arange(1, 22)[None]
+    streams = definition.features(tokens(22, 0)[:-1])[None]
+    with torch.no_grad():
+        _, logits, _ = MtpModel.from_pretrained(model)(ids[:, 1:], streams, torch.ones_like(positions), positions, None)
+    assert_close(draft_logits(definition, tokens(22, 0), 1), logits[0])
 
 
 def check_head(headed, setup, prompts):
