@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from benchmarks.measure import Ceilings
-from modeling.attention import EveryToken, LastTokens
+from modeling.attention import EveryToken, LastTokens, StatePart
+from modeling.attention.specs.qsa import QSASpec
+from modeling.attention.specs.token_history import TokenHistorySpec
 from modeling.attention.specs.variants import SharedKVSpec
 from modeling.kernels.reference.packed import PackedWeight
 from modeling.layers import CausalLM, Linear, MixtureOfExperts
@@ -49,7 +51,9 @@ class Roofline:
     """Each matrix costs the longer of reading it and multiplying by it. Attention's arithmetic is not counted.
 
     In a decode step each layer reads its KV cache once, also if that is another layer's, and reads and writes its
-    recurrent state. All requests are taken to run at once, with their prompts in one step. Tokens are taken to choose
+    recurrent state. Qwen Sparse Attention reads no more than its budget, and past that the index keys too.
+
+    All requests are taken to run at once, with their prompts in one step. Tokens are taken to choose
     experts uniformly and independently: where they agree more than that, fewer weights are read, and the limit can be
     passed.
     """
@@ -63,11 +67,17 @@ class Roofline:
                 self.layers += [Matrix.of(w, share) for w in (module.experts.gate_up_proj, module.experts.down_proj)]
             elif isinstance(module, Linear) and module is not model.lm_head:
                 self.layers.append(Matrix.of(module.weight))
+        self._cache_itemsize = cache_itemsize
+        self.sparse = [spec for spec in model.specs if isinstance(spec, QSASpec)]
         self.parts = [
-            (part.lifetime, math.prod(part.shape) * (part.dtype.itemsize if part.dtype else cache_itemsize))
+            (part.lifetime, self._bytes(part))
             for spec in model.specs
+            if not isinstance(spec, QSASpec | TokenHistorySpec)
             for part in (spec.dense if isinstance(spec, SharedKVSpec) else spec).state()
         ]
+
+    def _bytes(self, part: StatePart) -> int:
+        return math.prod(part.shape) * (part.dtype.itemsize if part.dtype else self._cache_itemsize)
 
     def _matrix_seconds(self, matrices: Sequence[Matrix], tokens: Counts) -> float:
         """The time of `matrices` in steps of `tokens` tokens each."""
@@ -87,6 +97,10 @@ class Roofline:
                 reads += size * int((np.minimum(lengths[:, None] + step, lifetime.count) * running).sum())
             else:
                 reads += 2 * size * int(tokens.sum())
+        for spec in self.sparse:
+            held, has_choice = distinct[:, None] + step, lengths[:, None] + step > spec.budget
+            reads += sum(map(self._bytes, spec.dense.state())) * int((np.minimum(held, spec.budget) * running).sum())
+            reads += 2 * spec.indexer.size * int((held // spec.ratio * has_choice * running).sum())
         return self._matrix_seconds([*self.layers, self.head], tokens) + reads / self.gpu.copy
 
     def prefill_seconds(self, tokens: int, scored: int) -> float:

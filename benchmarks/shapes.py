@@ -36,6 +36,11 @@ QWEN35_08B = _shape(
     tie_word_embeddings=True,
 )  # fmt: skip
 QWEN35_9B = {"model_type": "qwen3_5_text", "dtype": "bfloat16", "max_position_embeddings": 262144}
+QWEN4_35B_A3B = {
+    "model_type": "qwen4_moe_text", "dtype": "bfloat16", "max_position_embeddings": 262144,
+    "num_experts": 256, "num_experts_per_tok": 8, "output_gate_type": "sigmoid",
+}  # fmt: skip
+"""transformers' defaults for Qwen4 with MoE, but for the experts, which are as many as Qwen3.5-35B-A3B has."""
 
 MODELS: dict[str, tuple[Mapping[str, Any], dict[str, Any]]] = {
     "8b": (LLAMA_8B, {}),
@@ -50,5 +55,7 @@ MODELS: dict[str, tuple[Mapping[str, Any], dict[str, Any]]] = {
     "gpt-oss-20b": (GPT_OSS_20B, {}),
     "qwen3-30b-a3b": (QWEN3_30B_A3B, {}),
     "qwen3.5-9b": (QWEN35_9B, {}),
+    "qwen4-35b-a3b": (QWEN4_35B_A3B, {}),
+    "qwen4-35b-a3b-cut": (QWEN4_35B_A3B | {"num_hidden_layers": 24}, {"memory_fraction": 0.8}),
 }
 """For `--models`: a shape, and the options that it is loaded with."""

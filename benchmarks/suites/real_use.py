@@ -75,6 +75,8 @@ USUAL = {
     "gpt-oss-20b": (*_SMALL, "offline1000"),
     "qwen3-30b-a3b": _SMALL,
     "qwen3.5-9b": _SMALL,
+    "qwen4-35b-a3b": ("batch1",),
+    "qwen4-35b-a3b-cut": ("batch1", "standard"),
 }
 """The workloads of each model, unless `--workloads` names others."""
 

@@ -45,6 +45,8 @@ def _model_lines(plan: LoadPlan, engine: Engine, name: str) -> Iterator[str]:
         yield "deterministic: results do not depend on the batch"
     yield str(plan.resolution)
     yield f"memory: weights {format_bytes(weight_bytes(model, plan.dtype))}; cache {engine.layout.describe()}"
+    if on_host := weight_bytes(model, plan.dtype, on_host=True):
+        yield f"  tables in host memory: {format_bytes(on_host)}"
     reason = "it has a model file" if model.implementation == "native" else f"{family} has no native file"
     yield f"implementation: {model.implementation} ({reason if plan.options.implementation == 'auto' else 'as asked'})"
     unused = plan.checkpoint.unused if plan.checkpoint else []

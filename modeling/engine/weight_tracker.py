@@ -47,15 +47,15 @@ class WeightTracker:
         self.changed = self.moved = False
         self.half_written: set[str] = set()
         """The tensors of updates that were begun and not finished."""
-        self._samples: list[Tensor] = []
-        self._fingerprint = torch.empty(0)
+        self._samples: dict[torch.device, list[Tensor]] = {}
+        self._fingerprint: list[Tensor] = []
         self.watched_closely = False
 
     @torch.inference_mode(False)
     def watch_closely(self) -> None:
         """From now on, also notice any write through `.data`, and by a sample those that bypass torch altogether."""
         self._track()
-        self._fingerprint, self.watched_closely = torch.cat(self._samples), True
+        self._fingerprint, self.watched_closely = self._sampled(), True
 
     def poll(self) -> None:
         addresses, versions = self._addresses_and_versions()
@@ -71,8 +71,8 @@ class WeightTracker:
         if self.watched_closely:
             if self.moved:
                 self._track()
-            fingerprint = torch.cat(self._samples)
-            self.changed |= not torch.equal(fingerprint, self._fingerprint)
+            fingerprint = self._sampled()
+            self.changed |= not all(map(torch.equal, fingerprint, self._fingerprint))
             self._fingerprint = fingerprint
 
     def overwrite(self, write: Callable[[], None], names: Iterable[str] | None) -> None:
@@ -97,7 +97,12 @@ class WeightTracker:
                 parameter.plain_class = _with_tracked_data(nn.Parameter)
             elif not (isinstance(parameter, PackedWeight) or hasattr(parameter, "tracks_data")):
                 parameter.__class__ = _with_tracked_data(type(parameter))
-        self._samples = [sample for parameter in self._all_parameters() for sample in _samples(parameter)]
+        self._samples = {}
+        for parameter in self._all_parameters():
+            self._samples.setdefault(parameter.device, []).extend(_samples(parameter))
+
+    def _sampled(self) -> list[Tensor]:
+        return [torch.cat(samples) for samples in self._samples.values()]
 
     def _addresses_and_versions(self) -> tuple[list[int], list[int]]:
         parameters = list(map(as_held, self._all_parameters()))

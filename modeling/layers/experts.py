@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from modeling import checks
 from modeling.errors import ModelingError, unknown
 from modeling.kernels.reference.experts import Stacked, mix_experts
+from modeling.kernels.reference.gate import add_gated
 from modeling.kernels.reference.rounding import Rounding
 from modeling.kernels.reference.routing import SCORES, Routes, Routing, route
 from modeling.layers.dispatch import KernelOp
-from modeling.layers.linear import Linear
+from modeling.layers.linear import Linear, plain_weights
 from modeling.layers.mlp import activation
 from modeling.layers.norm import Norm
 from modeling.layers.weights import Piece, buffer, parameter
@@ -126,6 +127,8 @@ class Experts(nn.Module):
 class MixtureOfExperts(nn.Module):
     """The routed experts, plus an MLP that all tokens share. With `gated`, a learned sigmoid weights that MLP."""
 
+    add_gated = KernelOp(add_gated)
+
     def __init__(self, gate: Router, experts: Experts, shared: nn.Module | None = None, gated: bool = False) -> None:
         super().__init__()
         self.gate, self.experts, self.shared_experts = gate, experts, shared
@@ -137,11 +140,15 @@ class MixtureOfExperts(nn.Module):
         """residual + mixture(norm(x)). `residual` is as for `Linear`, and `ids` as for `Router`."""
         x, routes = self.gate(x, norm, ids)
         if self.shared_experts and self.shared_expert_gate:
-            shared, gate = self.shared_experts(x), self.shared_expert_gate(x).sigmoid()
-            residual = shared * gate if residual is None else residual.addcmul(shared, gate)
+            residual = self._add_shared(self.shared_experts(x), self.shared_expert_gate, x, residual)
         elif self.shared_experts:
             residual = self.shared_experts(x, residual=residual)
         return self.routed(x, routes, residual)
+
+    def _add_shared(self, shared: Tensor, gate: Linear, x: Tensor, residual: Tensor | None) -> Tensor:
+        if weights := plain_weights(gate):
+            return self.add_gated(shared, x, weights[0], residual)
+        return shared * gate(x).sigmoid() if residual is None else residual.addcmul(shared, gate(x).sigmoid())
 
     def routed(self, x: Tensor, routes: Routes, residual: Tensor | None) -> Tensor:
         """residual + the routed experts' part. It must be linear in their outputs, which ranks may sum."""

@@ -7,13 +7,13 @@ from torch import Tensor, nn
 from modeling.attention import ForwardBatch
 from modeling.attention.specs.indexed import IndexerSpec
 from modeling.attention.specs.qsa import QSASpec
+from modeling.layers import qwen_hybrid
 from modeling.layers.gated_residual import GatedMean, GatedResidual, Streams
 from modeling.layers.ngram import PLE
 from modeling.layers.qsa import QSA
 from modeling.layers.rotary import context_length
-from modeling.layers.weights import renames
-from modeling.layers import qwen_hybrid
 from modeling.layers.towers import Grids
+from modeling.layers.weights import renames
 from modeling.models import llama
 
 

@@ -34,7 +34,9 @@ def test_six_continuations_share_their_context(stateful, family, setup):
 
 
 @pytest.mark.parametrize("setup", [QUEUED, GPU_FLOAT32])
-@pytest.mark.parametrize(("family", "reused"), [("qwen3_5_text", 275), ("deepseek_v32", 275), ("deepseek_v4", 256), ("qwen4_exp_text", 268)])
+@pytest.mark.parametrize(
+    ("family", "reused"), [("qwen3_5_text", 275), ("deepseek_v32", 275), ("deepseek_v4", 256), ("qwen4_exp_text", 268)]
+)
 def test_the_next_turn_of_a_chat_resumes(stateful, family, reused, setup):
     tiny, prompt = stateful(family), tokens(270, seed=0)
     with load(tiny.folder, setup) as lm:

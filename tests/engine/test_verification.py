@@ -65,8 +65,14 @@ def test_right_and_wrong_drafts_under_preemption_and_prefix_hits(folder, family,
 @pytest.mark.parametrize(
     ("family", "setup"),
     [
-        *(for_family(family, SLOWLY_INTERPRETED) for family in ("qwen3_5_text", "qwen4_exp_text", "mamba2", "deepseek_v3")),
-        *(for_family(f, GPU_FLOAT32) for f in ("qwen3_next", "qwen4_exp_text", *ONE_OF_EACH_HYBRID, "deepseek_v3", "deepseek_v32")),
+        *(
+            for_family(family, SLOWLY_INTERPRETED)
+            for family in ("qwen3_5_text", "qwen4_exp_text", "mamba2", "deepseek_v3")
+        ),
+        *(
+            for_family(f, GPU_FLOAT32)
+            for f in ("qwen3_next", "qwen4_exp_text", *ONE_OF_EACH_HYBRID, "deepseek_v3", "deepseek_v32")
+        ),
     ],
 )
 def test_overlapped_verification_in_cuda_graphs(folder, family, setup):

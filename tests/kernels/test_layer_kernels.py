@@ -1,10 +1,15 @@
 """Each Triton kernel against its torch definition in float32."""
 
+from functools import partial
+
 import pytest
 import torch
 
-from modeling.kernels.reference import activation, linear, logits, norm
+from modeling.arrays import host_table
+from modeling.kernels.reference import activation, gate, linear, logits, norm
 from modeling.kernels.reference.activation import FUNCTIONS, Activation
+from modeling.kernels.reference.gated_residual import Mixer, Streams, read_streams
+from modeling.kernels.reference.host_table import gather_rows
 from modeling.kernels.reference.norm import Normalisation
 from modeling.layers.dispatch import KernelOp
 from tests.support.setups import DEVICE, GPU, needs_triton
@@ -38,6 +43,39 @@ def test_norms(random):
     heads = random(3, 200)[:, 8:128].unflatten(1, (5, 24))
     for weight in (random(24), random(5, 24), None):
         check(norm.normalise, heads, Normalisation(weight, 1e-6))
+
+
+def test_a_shared_experts_gate(random):
+    for residual in (None, random(3, 100)):
+        check(gate.add_gated, random(3, 100), random(3, 100), random(1, 100) / 10, residual)
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+@pytest.mark.parametrize("last", [False, True])
+def test_gated_residual_streams(tokens, last, random):
+    for count, size, rank in [(3, 100, 22), (4, 2048, 320), (4, 2560, 320)] if GPU else [(3, 100, 22)]:
+        shapes = [(rank, count * size), (count * size, rank), (count, count * size)]
+        weights = [4 * random(*shape) / shape[1] ** 0.5 for shape in shapes[: 3 - last]]
+        streams = [
+            random(tokens, count, size),
+            *([random(tokens, size), 4 * random(tokens, count)] * (rank > 22 or last)),
+        ]
+        rms, results = Normalisation(random(count, size), 1e-2, offset=1.0), []
+        for kernels, cast in (("reference", widened), ("triton", lambda x: x)):
+            layers = [partial(linear.linear, weight=cast(weight)) for weight in weights] + [None] * last
+            read = KernelOp(read_streams).implementation(kernels)
+            results.append(read(Streams(*map(cast, streams)), Mixer(cast(rms), *layers, tuple(weights))))
+        for exact, found in zip(*results, strict=True):
+            assert found is exact is None or (found - exact).norm() / exact.norm() < TOLERANCE[rms.weight.dtype]
+
+
+def test_rows_of_a_table_in_host_memory(random):
+    like = random(1)
+    table = host_table((1000, 160), like.dtype, DEVICE).copy_(random(1000, 160))
+    ids = torch.tensor([[999, 0, 5, 5], [-1, 1000, 7, 1 << 33]], device=DEVICE)
+    found = KernelOp(gather_rows).implementation("triton")(table, ids, like)
+    assert table.is_cpu and table.is_pinned() == GPU and found.device == like.device
+    assert torch.equal(found[0].cpu(), table[[999, 0, 5, 5]]) and torch.equal(found, gather_rows(table, ids, like))
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)

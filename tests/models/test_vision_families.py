@@ -10,6 +10,7 @@ from modeling.engine.multimodal.inputs import vision_tower
 from modeling.loading.model_config import ModelConfig
 from modeling.loading.vision.tower import Tower
 from tests.support.setups import GPU_BFLOAT16, GPU_FLOAT32, INTERPRETED, OVERLAPPING, QUEUED, TORCH, assert_idle, load
+from tests.support.tiny import require_type
 from tests.support.vision import CONVERSATIONS, FAMILIES, SMALL, TALL, WIDE, load_oracle, user
 
 NEW = 5
@@ -145,6 +146,7 @@ def test_bfloat16_is_as_close_as_transformers(vision, family, setup):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_config_that_leaves_everything_to_its_defaults_can_be_built(family):
     """But for the indexer of `qwen4_exp`, which has no defaults, and without which transformers builds nothing."""
+    require_type(family)
     text = {key: value for key, value in FAMILIES[family].text.items() if key.startswith("indexer")}
     text = text | {"indexer_head_dim": 256} if family == "qwen4_exp" else {}
     model = ModelConfig({"model_type": family, "vision_config": {}, "text_config": text}, "It").build()

@@ -136,6 +136,16 @@ CASES = {
     "qwen3_next": partial(
         model, EXPERTS | {"model_type": "qwen3_next", "num_hidden_layers": 4, "num_experts": 16}, verifying=(1,)
     ),
+    "qwen4": partial(
+        model,
+        EXPERTS
+        | {"model_type": "qwen4_exp_text", "num_hidden_layers": 4, "num_experts": 16, "hidden_size": 2048}
+        | {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_budget": 2048}
+        | {"indexer_compress_ratio": 4, "ple_layer_ids": [2], "ngram_vocab_size_base": 1000, "eos_token_id": 0},
+        steps=((1, 1), (16, 16), (300, 2)),
+        context=4096,
+        verifying=(1,),
+    ),
     "deepseek_v32": partial(model, V3 | {"model_type": "deepseek_v32"}, context=4096),
     "deepseek_v4": partial(
         model, DEEPSEEK | {"model_type": "deepseek_v4", "num_hidden_layers": 3, "compress_ratios": [0, 4, 128]}

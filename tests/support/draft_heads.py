@@ -252,7 +252,9 @@ def with_mtp(folder, family):
         for name, shared in {"embed_tokens": "model.embed_tokens", "shared_head.head": "lm_head"}.items():
             weights[f"model.layers.{config['num_hidden_layers']}.{name}.weight"] = weights[f"{shared}.weight"].clone()
     save_file(weights, target.folder / "model.safetensors", {"format": "pt"})
-    Path(target.folder, "config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1, "num_mtp_layers": 1}))
+    Path(target.folder, "config.json").write_text(
+        json.dumps(config | {"num_nextn_predict_layers": 1, "num_mtp_layers": 1})
+    )
     shutil.rmtree(block.folder)
     return Headed(target, "mtp", kind(target, block, extra, offset=float(family.startswith("qwen"))))
 

@@ -33,7 +33,9 @@ CONFIGS = {
     "qwen3_5_moe_text": _QWEN | _QWEN_EXPERTS | {"rope_parameters": _AXES},
     "qwen3_next": _QWEN | _QWEN_EXPERTS | {"intermediate_size": 96, "mlp_only_layers": [1], "norm_topk_prob": False},
     "qwen4_text": _QWEN4 | {"intermediate_size": 96},
-    "qwen4_moe_text": _QWEN4 | _QWEN_EXPERTS | {"norm_topk_prob": False, "layer_types": ["linear_attention"] * 2 + ["full_attention"]},
+    "qwen4_moe_text": _QWEN4
+    | _QWEN_EXPERTS
+    | {"norm_topk_prob": False, "layer_types": ["linear_attention"] * 2 + ["full_attention"]},
     "qwen4_exp_text": _QWEN4 | _QWEN_EXPERTS | NGRAMS | {"output_gate_type": "sigmoid"},
     "deepseek_v32": _DEEPSEEK
     | {

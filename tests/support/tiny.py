@@ -4,9 +4,10 @@ import copy
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 LLAMA = {
     "model_type": "llama",
@@ -79,7 +80,13 @@ def randomise(model, seed):
             buffer.uniform_(0.7, 1.3, generator=generator)
 
 
+def require_type(model_type):
+    if model_type not in CONFIG_MAPPING:
+        pytest.skip(f"this version of transformers has no {model_type}")
+
+
 def save_tiny(folder, config, seed=0, **save_options):
+    require_type(config["model_type"])
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(config)), attn_implementation="eager")
     randomise(model, seed)

@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedToke
 
 from modeling.loading.vision.processor import make_processor
 from tests.support.stateful import CONFIGS
-from tests.support.tiny import LLAMA, randomise
+from tests.support.tiny import LLAMA, randomise, require_type
 
 TEXT = LLAMA | {"vocab_size": 320, "pad_token_id": 0, "max_position_embeddings": 2048}
 VIT = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -204,6 +204,7 @@ def load_oracle(folder, dtype=torch.float32):
 
 
 def save_vision(folder, name, seed=0):
+    require_type(config_of(name)["model_type"])
     torch.manual_seed(seed)
     family, folder = FAMILIES[name], Path(folder)
     model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(**config_of(name)))

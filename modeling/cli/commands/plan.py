@@ -19,6 +19,7 @@ from modeling.loading.plan import choose_dtype, plan_load
 from modeling.loading.quantised.formats import format_of
 from modeling.loading.quantised.packing import describe_packing
 from modeling.loading.weight_files import is_adapter
+from modeling.loading.weights import weight_bytes
 from modeling.lora.base import find_base, model_or_adapter
 from modeling.options.loading import LoadOptions
 from modeling.parallel.process_group import Ranks
@@ -88,6 +89,8 @@ def plan(name: str, memory: int | None, options: LoadOptions) -> dict[str, Any]:
         notes.append(f"The sizes are for the stored dtype, but {device.name} would compute in {_dtype_name(computed)}.")
     memory = memory or device.free_memory()
     weights = planned.weight_bytes + (planned.drafter.weight_bytes if planned.drafter else 0)
+    if on_host := weight_bytes(model, dtype, on_host=True):
+        notes.append(f"The model's tables also take {format_bytes(on_host)} of the host's memory.")
 
     # With no pages or rows, a layout holds just the one of each that is kept for padding.
     unit = layout = Layout(tuple(resolution.parts), dtype, resolution.page_size)

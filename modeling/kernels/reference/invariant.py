@@ -26,6 +26,7 @@ from modeling.kernels.reference.sampling import apply_bitmask, draw, penalise, w
 
 __all__ = ["activate", "apply_bitmask", "draw", "linear", "mix_experts", "normalise", "route", "summarise", "warp"]
 __all__ += ["fake_quantise", "penalise", "product", "qkv_norm", "rounded_linear", "scaled_residual_norm", "soft_cap"]
+__all__ += ["add_gated"]
 
 BLOCK = 16
 
@@ -55,6 +56,11 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def activate(x: Tensor, activation: Activation) -> Tensor:
     return torch.cat([activations.activate(row, activation) for row in x.split(1)])
+
+
+def add_gated(y: Tensor, x: Tensor, weight: Tensor, residual: Tensor | None) -> Tensor:
+    gate = torch.cat([logit.sigmoid() for logit in _product(x, weight, None).split(1)])
+    return y * gate if residual is None else (y * gate).add_(residual)
 
 
 def linear(

@@ -42,3 +42,23 @@ def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
 
 def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, silu: bool = True) -> Tensor:
     return _launch(x, gate, weight, eps, silu)
+
+
+@triton.jit
+def _add_gated(y, x, weight, residual, out, SIZE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    channel = tl.arange(0, BLOCK)
+    offs, in_bounds = tl.program_id(0).to(tl.int64) * SIZE + channel, channel < SIZE
+    row = tl.load(weight + channel, in_bounds, 0.0).to(tl.float32)
+    pdl_wait(PDL, SHORT_KERNEL=True)
+    values = tl.load(y + offs, in_bounds).to(tl.float32)
+    values *= tl.sigmoid(tl.sum(tl.load(x + offs, in_bounds, 0.0).to(tl.float32) * row))
+    if residual is not None:
+        values += tl.load(residual + offs, in_bounds).to(tl.float32)
+    tl.store(out + offs, values, in_bounds)
+
+
+def add_gated(y: Tensor, x: Tensor, weight: Tensor, residual: Tensor | None) -> Tensor:
+    (tokens, size), out = y.shape, y.new_empty(y.shape)
+    residual = None if residual is None else residual.contiguous()
+    _add_gated[(tokens,)](y.contiguous(), x.contiguous(), weight, residual, out, size, pow2(size), **pdl(y.device))
+    return out

@@ -54,7 +54,9 @@ def test_the_definition_of_qwen4s_mtp_gives_the_logits_of_transformers(headed):
     from transformers.modeling_layers import MtpModel
 
     target, _, definition = headed("qwen4_moe_text")
-    model = load_oracle(target.folder, config=AutoConfig.from_pretrained(target.folder, mtp_layer_types=["indexed_attention"]))
+    model = load_oracle(
+        target.folder, config=AutoConfig.from_pretrained(target.folder, mtp_layer_types=["indexed_attention"])
+    )
     ids, positions = torch.tensor([tokens(22, 0)]), torch.arange(1, 22)[None]
     streams = definition.features(tokens(22, 0)[:-1])[None]
     with torch.no_grad():

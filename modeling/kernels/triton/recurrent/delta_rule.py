@@ -138,7 +138,9 @@ def _token_scan(
         k = tl.load(qkv_row + KEY_HEADS * K + key_channel, i < K, 0.0).to(tl.float32)[:, None]
         v = tl.load(qkv_row + 2 * KEY_HEADS * K + head * V + j, j < V, 0.0).to(tl.float32)
         beta = MAX_BETA * tl.sigmoid(tl.load(b + token * b_stride + head).to(tl.float32))
-        s *= tl.exp(_log_decay(tl.load(a + token * a_stride + decay_channel).to(tl.float32) + shift, rate, MIN_LOG_DECAY))
+        s *= tl.exp(
+            _log_decay(tl.load(a + token * a_stride + decay_channel).to(tl.float32) + shift, rate, MIN_LOG_DECAY)
+        )
         s += k * (beta * (v - tl.sum(k * s, 0)))[None, :]
         if out is not None:
             tl.store(out + (token * VALUE_HEADS + head) * V + j, tl.sum(q * s, 0) * K**-0.5, j < V)
