@@ -53,14 +53,17 @@ _MODELS |= {
     "granitemoehybrid": "granite:HybridModel",
     "kimi_k2": "deepseek_v3:Model",
     "lfm2_moe": "lfm2:MoEModel",
+    "lfm3_vl": "lfm3:Model",
     "llama4": "llama4_text:Model",
     "mistral3": "ministral3:MultimodalModel",
+    "muse_glimmer": "muse_glimmer_text:Model",
     "qwen3_5": "qwen3_5_text:Model",
     "qwen3_5_moe": "qwen3_5_text:MoEModel",
     "qwen3_5_moe_text": "qwen3_5_text:MoEModel",
     "qwen3_next": "qwen3_5_text:NextModel",
     "qwen4": "qwen4_text:Model",
     **dict.fromkeys(("qwen4_exp", "qwen4_exp_text", "qwen4_moe", "qwen4_moe_text"), "qwen4_text:MoEModel"),
+    "qwen3_vl_moe": "qwen3_vl:MoEModel",
     "smolvlm": "idefics3:Model",
 }
 """By `model_type`: the class `Model` in the file of that name, or the class that is listed here."""
@@ -97,6 +100,11 @@ drafters: Registry[Drafter] = Registry(
 def register_model(name: str, model: type[CausalLM] | str) -> None:
     """Serve the configs whose `model_type`, or one of whose `architectures`, is `name`."""
     models.register(name, model)
+
+
+def is_built_in(name: str) -> bool:
+    """Whether a model file of this package serves the model type `name`."""
+    return name in _MODELS and models[name].__module__.startswith("modeling.models.")
 
 
 def register_backend(name: str, backend: type[Backend] | str) -> None:

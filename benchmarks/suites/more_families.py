@@ -1,4 +1,4 @@
-"""Gemma 4, LFM2 and Nemotron-H against their limits, and the fallback against the native Llama. As in `real_use`."""
+"""Gemma 4, LFM2, LFM3 and Nemotron-H against their limits, and the fallback against the native Llama. As in `real_use`."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -22,6 +22,7 @@ FAMILIES: dict[str, Mapping[str, Any]] = {
     "LFM2-2.6B": _COMMON
     | {"model_type": "lfm2", "hidden_size": 2048, "intermediate_size": 10752, "num_hidden_layers": 30}
     | {"block_auto_adjust_ff_dim": False, "full_attn_idxs": [2, 5, 9, 13, 17, 21, 24, 27]},
+    "LFM3-1.7B": _COMMON | {"model_type": "lfm3"},
     "Nemotron-H-8B": _COMMON
     | {"model_type": "nemotron_h", "hybrid_override_pattern": "M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M-"},
 }

@@ -1,24 +1,37 @@
 """Multi-head, grouped-query and multi-query attention (MHA, GQA, MQA): the projections around a RadixAttention."""
 
+from collections.abc import Mapping
+
 from torch import Tensor, nn
 
 from modeling.attention import AttentionSpec, ForwardBatch, RadixAttention
 from modeling.kernels.reference.qkv_norm import QKNorm
 from modeling.layers.elementwise import QKVNorm
-from modeling.layers.linear import Linear
+from modeling.layers.linear import Linear, Size
 from modeling.layers.norm import Norm, RMSNorm
 from modeling.layers.user_hooks import is_hooked
 
 
 class SelfAttention(nn.Module):
-    """o_proj(attention(q_proj(x), k_proj(x), v_proj(x))). Subclasses change q, k and v by overriding `project`."""
+    """o_proj(attention(q_proj(x), k_proj(x), v_proj(x))). Subclasses change q, k and v by overriding `project`.
 
-    def __init__(self, hidden: int, spec: AttentionSpec, bias: bool = False, output_bias: bool | None = None) -> None:
+    `gates` are further outputs of the same projection, for a subclass with a `forward` of its own.
+    """
+
+    def __init__(
+        self,
+        hidden: int,
+        spec: AttentionSpec,
+        bias: bool = False,
+        output_bias: bool | None = None,
+        gates: Mapping[str, Size] | None = None,
+    ) -> None:
         super().__init__()
         segments = {
             "q_proj": (spec.heads, spec.head_dim),
             "k_proj": (spec.kv_heads, spec.head_dim),
             "v_proj": (spec.kv_heads, spec.value_dim),
+            **(gates or {}),
         }
         self.qkv_proj = Linear(hidden, segments, "column", bias)
         self.attention = RadixAttention(spec)
@@ -44,8 +57,9 @@ class NormedAttention(SelfAttention):
         k_norm: Norm,
         bias: bool = False,
         output_bias: bool | None = None,
+        gates: Mapping[str, Size] | None = None,
     ) -> None:
-        super().__init__(hidden, spec, bias, output_bias)
+        super().__init__(hidden, spec, bias, output_bias, gates)
         self.q_norm, self.k_norm = q_norm, k_norm
         plain = all(type(norm) is RMSNorm and norm.weight.dim() == 1 and not norm.offset for norm in (q_norm, k_norm))
         self.fused_norms = QKVNorm(spec.head_dim, q_norm.eps) if plain and q_norm.eps == k_norm.eps else None
@@ -53,20 +67,28 @@ class NormedAttention(SelfAttention):
     def forward(
         self, x: Tensor, batch: ForwardBatch, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        unchanged = type(self).project is NormedAttention.project and type(self.attention) is RadixAttention
-        hooked = is_hooked(self.q_norm, self.k_norm, self.attention)
-        if hooked or not (unchanged and self.fused_norms and self.attention.fuses_qk_norm):
+        if type(self).project is not NormedAttention.project:
             return super().forward(x, batch, norm, residual)
         q, k, v = super().project(x, norm)
+        return self.o_proj(self.attend(q, k, v, batch), residual=residual)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: ForwardBatch) -> Tensor:
+        """QK-norm and attention, in the backend's own kernel if it has one for both."""
+        plain = type(self.attention) is RadixAttention and not is_hooked(self.q_norm, self.k_norm, self.attention)
+        if not (plain and self.fused_norms and self.attention.fuses_qk_norm):
+            return self.attention(*self._normed(q, k), v, batch)
         qk_norm = QKNorm(self.q_norm.weight, self.k_norm.weight, self.fused_norms.eps)
-        return self.o_proj(self.attention.with_qk_norm(q, k, v, qk_norm, batch), residual=residual)
+        return self.attention.with_qk_norm(q, k, v, qk_norm, batch)
 
     def project(self, x: Tensor, norm: Norm | None) -> tuple[Tensor, ...]:
         q, k, v = super().project(x, norm)
+        return *self._normed(q, k), v
+
+    def _normed(self, q: Tensor, k: Tensor) -> tuple[Tensor, ...]:
         heads = (-1, self.attention.spec.head_dim)
         if self.fused_norms and not is_hooked(self.q_norm, self.k_norm):
-            return *self.fused_norms(q, k, weights=(self.q_norm.weight, self.k_norm.weight)), v
-        return self.q_norm(q.unflatten(1, heads)), self.k_norm(k.unflatten(1, heads)), v
+            return self.fused_norms(q, k, weights=(self.q_norm.weight, self.k_norm.weight))
+        return self.q_norm(q.unflatten(1, heads)), self.k_norm(k.unflatten(1, heads))
 
 
 class FullWidthNormedAttention(SelfAttention):

@@ -1,8 +1,9 @@
-"""Modules for small fused operations: a product, a soft cap, a scaled residual norm, and QK-norm."""
+"""Modules for small fused operations: a product, a gate, a soft cap, a scaled residual norm, and QK-norm."""
 
 from torch import Tensor, nn
 
 from modeling.kernels.reference.elementwise import product, scaled_residual_norm, soft_cap
+from modeling.kernels.reference.gate import sigmoid_gate
 from modeling.kernels.reference.qkv_norm import qkv_norm
 from modeling.layers.dispatch import KernelOp
 from modeling.layers.norm import RMSNorm
@@ -15,6 +16,16 @@ class Product(nn.Module):
 
     def forward(self, x: Tensor, factor: Tensor) -> Tensor:
         return self.product(x, factor)
+
+
+class SigmoidGate(nn.Module):
+    """x * sigmoid(gate), for x of [tokens, heads * size]. `gate` is [tokens, heads, size], or [tokens, heads, 1]."""
+
+    sigmoid_gate = KernelOp(sigmoid_gate)
+
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
+        heads = x.view(*gate.shape[:2], -1)
+        return self.sigmoid_gate(heads, gate.expand_as(heads)).flatten(1)
 
 
 class SoftCap(nn.Module):

@@ -14,7 +14,14 @@ class GatedAttention(nn.Module):
 
     sigmoid_gate = KernelOp(sigmoid_gate)
 
-    def __init__(self, hidden: int, spec: AttentionSpec, q_norm: Norm, k_norm: Norm, bias: bool = False) -> None:
+    def __init__(
+        self,
+        hidden: int,
+        spec: AttentionSpec,
+        q_norm: Norm | None = None,
+        k_norm: Norm | None = None,
+        bias: bool = False,
+    ) -> None:
         super().__init__()
         size = spec.head_dim
         segments = {"q_proj": (spec.heads, 2 * size), "k_proj": (spec.kv_heads, size), "v_proj": (spec.kv_heads, size)}
@@ -29,5 +36,7 @@ class GatedAttention(nn.Module):
         size = self.attention.spec.head_dim
         q, k, v = self.qkv_proj.split(self.qkv_proj(x, norm))
         q, gate = q.unflatten(1, (-1, 2, size)).unbind(2)
-        y = self.attention(self.q_norm(q), self.k_norm(k.unflatten(1, (-1, size))), v, batch)
+        if self.q_norm and self.k_norm:
+            q, k = self.q_norm(q), self.k_norm(k.unflatten(1, (-1, size)))
+        y = self.attention(q, k, v, batch)
         return self.o_proj(self.sigmoid_gate(y.view(gate.shape), gate).flatten(1), residual=residual)

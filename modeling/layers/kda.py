@@ -11,7 +11,7 @@ from modeling.kernels.reference.gate import sigmoid_gate
 from modeling.layers.dispatch import KernelOp
 from modeling.layers.linear import Linear, Size, Whole
 from modeling.layers.norm import Norm, RMSNorm
-from modeling.layers.weights import Piece, parameter
+from modeling.layers.weights import Piece, parameter, stacked_pieces
 
 
 class KimiDeltaAttention(nn.Module):
@@ -47,6 +47,4 @@ class KimiDeltaAttention(nn.Module):
         return self.o_proj(self.sigmoid_gate(y, self.g_b_proj(g).view(y.shape)).flatten(1), residual=residual)
 
     def pieces(self, path: str) -> Iterator[Piece]:
-        for index, name in enumerate("qkv"):
-            rows = slice(index * self.width, (index + 1) * self.width)
-            yield Piece(f"{path}.{name}_conv1d.weight", "conv_weight", (rows,))
+        return stacked_pieces(path, "conv_weight", {f"{name}_conv1d.weight": self.width for name in "qkv"})

@@ -34,6 +34,17 @@ class RMSNorm(Norm):
         super().__init__(size, eps, centred=False, bias=False, offset=offset)
 
 
+class WeightlessRMSNorm(nn.Module):
+    normalise = KernelOp(normalise)
+
+    def __init__(self, eps: float) -> None:
+        super().__init__()
+        self.eps = float(eps)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.normalise(x, Normalisation(None, self.eps), None)
+
+
 class LayerNorm(Norm):
     def __init__(self, size: int | tuple[int, int], eps: float, bias: bool = True) -> None:
         super().__init__(size, eps, centred=True, bias=bias)

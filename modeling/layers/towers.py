@@ -1,7 +1,7 @@
 """The kinds of vision tower, by what their processors make of an image."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -55,23 +55,55 @@ class Tiles(Vision):
 class Grids(Vision):
     """Qwen: the patches of all images lie end to end. Qwen3-VL's DeepStack adds levels from within the tower."""
 
-    modules = ("visual",)
+    modules: ClassVar[tuple[str, ...]] = ("visual",)
     inputs = ("pixel_values", "image_grid_thw")
     mrope = packed = True
 
+    @property
+    def merge_size(self) -> int:
+        """The side of the square of patches that becomes one token."""
+        return self.config.vision_config.spatial_merge_size
+
     def split(self, inputs: Mapping[str, Tensor]) -> list[Pixels]:
-        grids, merged = inputs["image_grid_thw"], self.config.vision_config.spatial_merge_size
+        grids, merged = inputs["image_grid_thw"], self.merge_size
         if (grids[:, 0] != 1).any() or (grids[:, 1:] % merged).any() or (grids < 1).any():
             raise ValueError(f"image_grid_thw must have one frame, and sides that are multiples of {merged}")
         images = zip(inputs["pixel_values"].split(grids.prod(1).tolist()), grids, grids[:, 1:] // merged, strict=True)
         return [
-            Pixels({"pixel_values": patches, "image_grid_thw": grid[None]}, int(sides.prod()), tuple(sides.tolist()))
+            Pixels(
+                {"pixel_values": patches, "image_grid_thw": grid[None]},
+                int(sides.prod()),
+                tuple(sides.tolist()) if self.mrope else None,
+            )
             for patches, grid, sides in images
         ]
 
     def features(self, network: Any, inputs: Mapping[str, Tensor]) -> Tensor:
         output = network.get_image_features(**inputs, return_dict=True)
         return torch.stack([flat(level) for level in (output.pooler_output, *(output.get("deepstack_features") or ()))])
+
+
+class PlainGrids(Grids):
+    """GLM-5.3: Qwen's patches, whose tokens take their positions as text does."""
+
+    mrope = False
+
+
+class ConvGrids(PlainGrids):
+    """LFM3-VL: convolutions over each image's grid of patches, between layers of attention."""
+
+    modules = ("vision_tower", "multi_modal_projector")
+    renames = {"patchifier": "patch_embed", "q_layernorm": "q_norm", "k_layernorm": "k_norm"}
+
+
+class AdaptedGrids(PlainGrids):
+    """Muse Glimmer: an adapter, a projection and a norm follow the tower."""
+
+    modules = ("vision_tower", "vision_adapter", "vision_projection", "perception_emb_norm")
+
+    @property
+    def merge_size(self) -> int:
+        return self.config.vision_config.merge_size
 
 
 class Pooled(Vision):

@@ -30,6 +30,8 @@ class Vision:
 
     modules: ClassVar[tuple[str, ...]]
     """The tower and the projector, as transformers' model calls them."""
+    renames: ClassVar[Mapping[str, str]] = {}
+    """Parts of the checkpoint's names that transformers' modules call otherwise."""
     inputs: ClassVar[tuple[str, ...]] = ("pixel_values",)
     """The processor's outputs that `split` reads."""
     mrope: ClassVar[bool] = False

@@ -7,6 +7,7 @@ the ones before it left. The final name must be that of a parameter, or of a pie
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import torch
@@ -43,6 +44,12 @@ class Piece(NamedTuple):
     name: str
     parameter: str
     where: tuple[int | slice, ...]
+
+
+def stacked_pieces(path: str, parameter: str, rows: Mapping[str, int]) -> Iterator[Piece]:
+    """The pieces of a parameter that is its module's tensors end to end. `rows` gives each one's name and length."""
+    for (name, count), end in zip(rows.items(), accumulate(rows.values()), strict=True):
+        yield Piece(f"{path}.{name}", parameter, (slice(end - count, end),))
 
 
 @runtime_checkable

@@ -187,7 +187,7 @@ def _untag_floats(value: Any) -> Any:
 
 def parse_config(content: Mapping[str, Any], origin: str, implementation: str = "native") -> tuple[type[CausalLM], Any]:
     """The model class for a config.json, and the config with that family's defaults filled in."""
-    from transformers import CONFIG_MAPPING
+    from transformers import CONFIG_MAPPING, __version__
 
     check_limits(content, origin)
     family = _registered_family(content)
@@ -202,6 +202,8 @@ def parse_config(content: Mapping[str, Any], origin: str, implementation: str = 
             )
     if family is None:
         raise _unknown_family(content, origin)
+    if model_class and registry.is_built_in(family) and not (model_class.config_defaults or _in_transformers(raw)):
+        raise ModelingError(f"{origin}: {family} needs a newer transformers than {__version__}.")
     raw = _text_part(raw, origin)
     if model_class is None:
         raise ModelingError(f"{origin}: {family} has no native file for a {raw['model_type']} language model.")

@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from modeling.layers import Experts, MixtureOfExperts, NormedAttention, RMSNorm, Router, Routing
+from modeling.layers import NormedAttention, RMSNorm
+from modeling.layers.qwen_moe import is_moe_layer, qwen_moe
 from modeling.models import llama
 
 
@@ -15,10 +16,6 @@ class Model(llama.Model):
         return NormedAttention(config.hidden_size, spec, q_norm, k_norm, config.attention_bias)
 
     def feed_forward(self, config: Any, index: int) -> nn.Module:
-        hidden, count = config.hidden_size, config.num_experts
-        if not count or index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step:
-            return super().feed_forward(config, index)
-        return MixtureOfExperts(
-            Router(hidden, count, Routing(config.num_experts_per_tok, norm_order=1 if config.norm_topk_prob else None)),
-            Experts(count, hidden, config.moe_intermediate_size, config.hidden_act),
-        )
+        if is_moe_layer(config, index):
+            return qwen_moe(config, config.norm_topk_prob)
+        return super().feed_forward(config, index)

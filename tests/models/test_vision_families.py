@@ -151,7 +151,7 @@ def test_a_config_that_leaves_everything_to_its_defaults_can_be_built(family):
     text = text | {"indexer_head_dim": 256} if family == "qwen4_exp" else {}
     model = ModelConfig({"model_type": family, "vision_config": {}, "text_config": text}, "It").build()
     network = Tower(model.vision, None, Cpu(), torch.float32).network
-    assert {name.partition(".")[0] for name in network.state_dict()} == set(model.vision.modules)
+    assert {name for name, _ in network.named_children()} == set(model.vision.modules)
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "mllama"])

@@ -94,6 +94,8 @@ RELATIVES = {
     "gpt_neox": like_llama("gpt_neox", num_key_value_heads=4),
     "granite": like_llama("granite", **GRANITE, attention_bias=True, mlp_bias=True),
     "granitemoe": like_llama("granitemoe", **GRANITE, num_local_experts=4, tie_word_embeddings=True),
+    "minicpm5_moe": like_llama("minicpm5_moe", **GLM, **GLM_EXPERTS, attention_bias=True),
+    "minimax_m2": like_llama("minimax_m2", head_dim=32, rotary_dim=16, num_local_experts=6, num_experts_per_tok=2),
     "ministral3": like_llama(
         "ministral3",
         head_dim=16,

@@ -77,6 +77,10 @@ _FALCON |= {"mlp_multipliers": [0.7, 0.3], "ssm_multipliers": [0.9, 1.1, 0.7, 1.
 HYBRIDS = {
     "lfm2": _LFM2 | {"conv_bias": True, "block_multiple_of": 24},
     "lfm2_moe": _LFM2 | _EXPERTS | {"num_experts": 4, "num_dense_layers": 1, "routed_scaling_factor": 1.5},
+    "lfm3": _HYBRID
+    | {"layer_types": ["conv", "full_attention", "sliding_attention"], "num_hidden_layers": 3, "sliding_window": 9}
+    | {"head_dim": 32, "conv_bias": True, "bos_token_id": 1, "eos_token_id": 2},
+    "olmo_hybrid": _HYBRID | _MIXED | {"linear_num_key_heads": 2, "linear_key_head_dim": 16, "eos_token_id": 2},
     "bamba": _HYBRID | _MAMBA | {"attn_layer_indices": [1], "mamba_proj_bias": True},
     "granitemoehybrid": _HYBRID | _MAMBA | _MIXED | _GRANITE | {"num_local_experts": 4, "shared_intermediate_size": 48},
     "falcon_h1": _HYBRID | _MAMBA | _FALCON | {"mamba_n_groups": 1, "time_step_limit": [0.1, 2.0]},

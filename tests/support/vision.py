@@ -123,8 +123,32 @@ FAMILIES["qwen3_5_moe"] = replace(
 for _name in ("qwen4", "qwen4_moe", "qwen4_exp"):
     _text = {key: value for key, value in CONFIGS[f"{_name}_text"].items() if key not in ("vocab_size", "eos_token_id")}
     FAMILIES[_name] = replace(FAMILIES["qwen3_5"], text=_text | {"model_type": f"{_name}_text"})
+FAMILIES["qwen3_vl_moe"] = replace(
+    FAMILIES["qwen3_vl"],
+    text=FAMILIES["qwen3_vl"].text
+    | EXPERTS
+    | {"model_type": "qwen3_vl_moe_text", "moe_intermediate_size": 24, "mlp_only_layers": [1]},
+)
+FAMILIES["lfm3_vl"] = Family(
+    {"model_type": "lfm3", "num_hidden_layers": 3} | WINDOWS | {"layer_types": ["conv", *WINDOWS["layer_types"]]},
+    VIT | {"num_key_value_heads": 1, "patch_size": 4, "layer_types": ["conv", "full_attention"]},
+    QWEN_PROCESSOR,
+    "<|image_pad|>",
+    QWEN_MARKER,
+    outer={"projector_hidden_size": 48},
+)
+FAMILIES["muse_glimmer"] = Family(
+    {"model_type": "muse_glimmer_text", "final_logit_softcapping": 4.0, "qk_scale_factor": 1.5, "post_norm_eps": 0.1}
+    | WINDOWS,
+    VIT | {"patch_size": 4, "pos_emb_height": 4, "pos_emb_width": 4},
+    QWEN_PROCESSOR | {"image_processor_type": "Qwen2VLImageProcessor"},  # Its own needs torchvision.
+    "<|patch|>",
+    "<|patch|>",
+    outer={"out_hidden_size": 128, "projector_hidden_size": 48},
+)
 SPECIAL = ["<pad>", "<s>", "</s>", "<turn>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>"]
 SPECIAL += ["[IMG_BREAK]", "[IMG_END]", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>", "<|video|>"]
+SPECIAL += ["<|image_start|>", "<|image_end|>"]
 SPECIAL += ["<boi>", "<eoi>", "<audio>", "<boa>", "<eoa>", *(f"<row_{i}_col_{j}>" for i in (1, 2) for j in (1, 2))]
 TEMPLATE = (
     "<s>{%% for m in messages %%}<turn>{{ m.role }}: {%% if m.content is string %%}{{ m.content }}{%% else %%}"

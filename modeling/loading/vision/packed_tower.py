@@ -40,6 +40,8 @@ def _attend(
 ) -> tuple[Tensor, None]:
     """q, k and v are [1, heads, tokens, size]. Returns [1, tokens, heads, size]."""
     q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
+    if (group := q.shape[1] // k.shape[1]) > 1:
+        k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
     out = q.new_empty(q.shape)
     with sdpa_kernel(_NOT_CUDNN):
         for tokens in _equal_lengths(cu_seq_lens_q):

@@ -102,6 +102,8 @@ def _image_processor(model_type: str, settings: Mapping[str, Any]) -> Any:
     if not hasattr(transformers, f"{name}Pil"):
         name = auto.IMAGE_PROCESSOR_MAPPING_NAMES[model_type.removesuffix("_moe")]["torchvision"]
     if not transformers.utils.is_torchvision_available() or name in auto.DEFAULT_TO_PIL_BACKEND_IMAGE_PROCESSORS:
+        if not hasattr(transformers, f"{name}Pil"):
+            raise ModelingError(f"transformers has {name} only for torchvision: install that.")
         name += "Pil"
     # At the top level, some Pillow classes are stand-ins that ask for torchvision.
     module = importlib.import_module(getattr(transformers, name).__module__)

@@ -71,6 +71,7 @@ class Tower:
     def name_of(self, stored: str) -> str | None:
         """The name here of a checkpoint's tensor or module, or None if it is not the tower's."""
         name = _WRAPPERS.sub("", stored).replace("vision_tower.vision_model.", "vision_tower.")
+        name = ".".join(self.vision.renames.get(part, part) for part in name.split("."))
         return name if name.partition(".")[0] in self.vision.modules else None
 
     def _tower_tensors(self, tensors: Iterable[Stored]) -> dict[str, Stored]:
