@@ -15,7 +15,7 @@ def _gate(
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     channel = tl.arange(0, BLOCK)[None, :]
     offs, in_bounds = (token * HEADS + head) * SIZE + channel, (head < HEADS) & (channel < SIZE)
-    pdl_wait(PDL)
+    pdl_wait(PDL, SHORT_KERNEL=True)
     y = tl.load(x + offs, in_bounds, 0.0).to(tl.float32)
     z = tl.load(gate + token * STRIDES[0] + head * STRIDES[1] + channel * STRIDES[2], in_bounds, 0.0).to(tl.float32)
     if weight is not None:

@@ -59,7 +59,8 @@ class QSACases(Cases[QSASpec]):
         visible = F.pad(groups, (0, 1))[:, token // ratio] | in_open_group
         assert spec.dense.rotary
         q, k = definition.rotated(q[positions], spec.dense.rotary, positions), definition.rotated(k, spec.dense.rotary)
-        return attended(spec.dense, q, *(definition.cached(x, spec.dense.cache_dtype) for x in (k, v)), visible)
+        k, v = (definition.cached(x, spec.dense.cache_dtype) for x in (k, v))
+        return attended(spec.dense, q, k, v, visible)
 
     def with_precision(self, spec: QSASpec, cache_dtype: torch.dtype | None, invariant: bool) -> QSASpec:
         return replace(spec, dense=DenseCases().with_precision(spec.dense, cache_dtype, invariant))

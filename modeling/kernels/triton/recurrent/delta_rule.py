@@ -16,6 +16,8 @@ from modeling.kernels.triton.activation import softplus
 from modeling.kernels.triton.launch import gpu_info, pdl, pdl_wait, pow2, row_major
 from modeling.kernels.triton.recurrent.conv import Walk, input_at, load_item, replace_history
 
+ONE_TOKEN_TILE = 32, 4
+"""The value channels and warps of a program that takes one token."""
 FORGOTTEN = tl.constexpr(-100.0)
 """A log_decay that leaves nothing in float32. Lower ones are raised to it, so that float16 holds them."""
 
@@ -127,10 +129,11 @@ def _token_scan(
     key_channel = head // (VALUE_HEADS // KEY_HEADS) * K + i
     decay_channel = head * K + tl.minimum(i, K - 1)[:, None] if KDA else head
     rate, shift = tl.exp(tl.load(A_log + head).to(tl.float32)), tl.load(dt_bias + decay_channel).to(tl.float32)
-    if accepted is None:
-        pdl_wait(PDL)
-
+    # The state can be read before waiting: the convolution let this kernel start only after it had waited itself.
     s = tl.load(state_ptrs, in_bounds & has_initial_state, 0.0)
+    if accepted is None:
+        pdl_wait(PDL, SHORT_KERNEL=ONE_TOKEN)
+
     for offs in range(1 if ONE_TOKEN else length):
         token = first + offs
         qkv_row = qkv + token * (2 * KEY_HEADS * K + VALUE_HEADS * V)
@@ -150,7 +153,7 @@ def _token_scan(
 
 def token_scan(qkv: Tensor, gates: Gates, state: Tensor, out: Tensor | None, walk: Walk, heads: Heads) -> None:
     """Go token by token from `state` [rows, value heads, key size, value size]."""
-    columns, warps = (32, 4) if walk.one_token and not gates.kda else (16, 1)
+    columns, warps = ONE_TOKEN_TILE if walk.one_token and not gates.kda else (16, 1)
     columns = min(pow2(heads.value_dim), columns)
     _token_scan[len(walk.items), heads.value_heads, triton.cdiv(heads.value_dim, columns)](
         qkv, *gates.arguments(), state, out, walk.items, walk.rows, walk.accepted, state.stride(0),
