@@ -18,7 +18,7 @@ from modeling.kernels.reference.host_table import gather_rows
 from modeling.layers.dispatch import KernelOp
 from modeling.layers.gated_residual import StreamNorm
 from modeling.layers.linear import Linear
-from modeling.layers.weights import HostParameter, Piece, buffer, parameter
+from modeling.layers.weights import Buffer, HostParameter, Piece, buffer, parameter
 
 
 def primes_from(start: int) -> Iterator[int]:
@@ -34,10 +34,19 @@ class HostTable(nn.Module):
         super().__init__()
         self.rows, self.parts = rows, checks.integer("The number of parts of an n-gram table", parts, least=1)
         self.weight = HostParameter(torch.empty(rows, size), requires_grad=False)
+        self.weight_scale: Tensor | None = None
+
+    def hold_in_fp8(self) -> None:
+        """As a checkpoint may store it, with one scale for the whole table. Call it before there is any storage."""
+        self.weight = HostParameter(self.weight.to(torch.float8_e4m3fn), requires_grad=False)
+        self.weight_scale = Buffer(self.weight.new_empty(1, dtype=torch.float32), requires_grad=False)
 
     def forward(self, ids: Tensor, like: Tensor) -> Tensor:
         """The rows, on the device and in the dtype of `like`."""
-        return self.gather_rows(self.weight, ids, like)
+        if self.weight_scale is None:
+            return self.gather_rows(self.weight, ids, like.device)
+        codes = self.gather_rows(self.weight.view(torch.uint8), ids, like.device)
+        return (codes.view(self.weight.dtype).float() * self.weight_scale).to(like.dtype)
 
     def pieces(self, path: str) -> Iterator[Piece]:
         step = ceil_div(self.rows, self.parts)

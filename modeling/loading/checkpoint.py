@@ -40,6 +40,11 @@ class Checkpoint:
 
     def __init__(self, model: CausalLM, files: Sequence[Path], origin: str) -> None:
         self.files, self._targets = files, Targets(model)
+        if self._targets.host_tables:
+            for table in {self._targets.fp8_table(stored) for file in files for stored in read_weight_file(file)}:
+                if table:
+                    table.hold_in_fp8()
+            self._targets = Targets(model)
         quant_format = format_of(model.config)
         self.quantised = quant_format and QuantisedFiles(files, quant_format, self._targets)
         self._filled = self._targets.check(self._headers())

@@ -11,6 +11,7 @@ from modeling.errors import ModelingError
 from modeling.kernels.reference.narrow import NarrowWeight
 from modeling.kernels.reference.packed import PackedWeight
 from modeling.layers import CausalLM, Drop, Rename, Transpose
+from modeling.layers.ngram import HostTable
 from modeling.layers.weights import Packed, Rules
 from modeling.loading.heads import is_classifier
 from modeling.loading.quantised.double_quantisation import with_rounded_scales
@@ -75,6 +76,7 @@ class Targets:
         """For a parameter that is another one under a second name, the first name."""
         self.unused: list[str] = []
         """The stored tensors that the last `check` found no use for."""
+        self.host_tables = {f"{path}.": m for path, m in model.named_modules() if isinstance(m, HostTable)}
         first_names: dict[nn.Parameter, str] = {}
         shards = shards_of(model)
         for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -123,6 +125,13 @@ class Targets:
     def _is_double_quantised(self, name: str) -> bool:
         held = self.model.get_parameter(self.by_name[name].parameter) if name in self.by_name else None
         return isinstance(held, PackedWeight) and held.scheme.double_quantised
+
+    def fp8_table(self, stored: Stored) -> HostTable | None:
+        """The table in host memory of which `stored` holds rows in FP8, if it does."""
+        if not self.host_tables or stored.tensor.dtype != torch.float8_e4m3fn:
+            return None
+        names = self.translate(stored._replace(tensor=stored.tensor.to("meta")))
+        return next((table for path, table in self.host_tables.items() for n in names if n.startswith(path)), None)
 
     def is_stored_transposed(self, name: str) -> bool:
         """Whether a checkpoint holds the weight `name` as [..., in, out], as for GPT-2 and the experts of gpt-oss."""

@@ -37,7 +37,8 @@ def build_empty(model_class: Callable[[Any], CausalLM], config: Any, origin: str
 def _held_dtype(parameter: nn.Parameter, dtype: torch.dtype) -> torch.dtype:
     if isinstance(parameter, NarrowWeight):
         return parameter.stored.dtype
-    return parameter.dtype if isinstance(parameter, FixedParameter) or not parameter.is_floating_point() else dtype
+    fixed = isinstance(parameter, FixedParameter) or not parameter.is_floating_point() or parameter.itemsize == 1
+    return parameter.dtype if fixed else dtype
 
 
 def weight_bytes(model: nn.Module, dtype: torch.dtype, on_host: bool = False) -> int:

@@ -70,12 +70,11 @@ def test_gated_residual_streams(tokens, last, random):
 
 
 def test_rows_of_a_table_in_host_memory(random):
-    like = random(1)
-    table = host_table((1000, 160), like.dtype, DEVICE).copy_(random(1000, 160))
+    table = host_table((1000, 160), random(1).dtype, DEVICE).copy_(random(1000, 160))
     ids = torch.tensor([[999, 0, 5, 5], [-1, 1000, 7, 1 << 33]], device=DEVICE)
-    found = KernelOp(gather_rows).implementation("triton")(table, ids, like)
-    assert table.is_cpu and table.is_pinned() == GPU and found.device == like.device
-    assert torch.equal(found[0].cpu(), table[[999, 0, 5, 5]]) and torch.equal(found, gather_rows(table, ids, like))
+    found = KernelOp(gather_rows).implementation("triton")(table, ids, DEVICE)
+    assert table.is_cpu and table.is_pinned() == GPU and found.device == ids.device
+    assert torch.equal(found[0].cpu(), table[[999, 0, 5, 5]]) and torch.equal(found, gather_rows(table, ids, DEVICE))
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)

@@ -1,3 +1,4 @@
+import copy
 import re
 import shutil
 
@@ -8,10 +9,12 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 import modeling
 from modeling import ModelingError
+from modeling.cache.layout import format_bytes
 from tests.support.agreement import assert_agrees, assert_close
+from tests.support.quantised import FP8, configure
 from tests.support.setups import GPU_BFLOAT16, GPU_FLOAT32, INTERPRETED, QUEUED, TORCH, load, on_gpu
 from tests.support.stateful import CONFIGS, FAMILIES, NGRAMS, ONE_OF_EACH_KIND, save_stateful
-from tests.support.tiny import tokens
+from tests.support.tiny import Tiny, tokens
 
 CPU_BFLOAT16 = pytest.param({"device": "cpu", "dtype": torch.bfloat16}, id="bfloat16")
 
@@ -122,6 +125,49 @@ def with_weights(tiny, folder, weights):
     shutil.copy(tiny.folder / "config.json", folder)
     save_file(weights, folder / "model.safetensors")
     return folder
+
+
+@pytest.mark.parametrize("setup", [TORCH, GPU_FLOAT32])
+def test_an_ngram_table_stays_in_host_memory_and_in_fp8(stateful, setup, tmp_path):
+    tiny, prompt = stateful("qwen4_exp_text"), tokens(20, seed=1)
+    weights, exact = load_file(tiny.folder / "model.safetensors"), copy.deepcopy(tiny.oracle)
+    for name in [name for name in weights if ".shard_" in name]:
+        weights[name] = (weights[name] / 0.003).to(torch.float8_e4m3fn)
+        weights[name.partition("shard_")[0] + "weight_scale"] = torch.tensor([0.003])
+    table = exact.model.layers[0].ple.ple_embedding.ngram_embedding.weight.data
+    table.copy_((table / 0.003).to(torch.float8_e4m3fn).float() * 0.003)
+    folder = with_weights(tiny, tmp_path, weights)
+    for changes in ({}, {"quantization_config": FP8 | {"modules_to_convert": ["ngram_embedding"]}}):
+        configure(folder, **changes)
+        with load(folder, setup) as lm:
+            assert_close(lm(torch.tensor([prompt])).logits[0], Tiny(folder, exact).logits(prompt))
+            assert [weight.is_cpu for weight in lm.parameters() if weight.shape == table.shape] == [True]
+            assert f"tables in host memory: {format_bytes(table.numel())}" in lm.explain()
+
+
+def test_ngrams_start_anew_after_the_end_of_a_text(stateful):
+    tiny, prompt = stateful("qwen4_exp_text"), [9, 5, 6, 7, 9, 9, 8, 9, 5, 6, 7, 8]
+    with load(tiny.folder, chunk_tokens=5) as lm:
+        assert_close(lm(torch.tensor([prompt])).logits[0], tiny.logits(prompt))
+
+
+@pytest.mark.parametrize("setup", [TORCH, GPU_FLOAT32])
+def test_qwen4_with_quantised_weights(stateful, setup):
+    tiny, prompt = stateful("qwen4_exp_text", indexer_budget=64), tokens(20, seed=1)
+    with load(tiny.folder, setup, quantize="int8") as lm, load(tiny.folder, setup) as plain:
+        for name, weight in lm.model.named_parameters():
+            plain.model.get_parameter(name).copy_(weight.to(weight.dtype))
+        found, exact = (m.complete([prompt], max_new_tokens=4, logprobs=True)[0].logprobs for m in (lm, plain))
+        assert "quantised: " in lm.explain() and found == pytest.approx(exact, abs=2e-4)
+
+
+def test_a_hook_on_a_block_of_qwen4_sees_its_streams(stateful):
+    tiny, prompt, seen = stateful("qwen4_exp_text"), tokens(20, seed=1), []
+    with load(tiny.folder) as lm:
+        for layers, run in ((lm.model.layers, lm), (tiny.oracle.model.layers, tiny.oracle)):
+            with layers[1].register_forward_hook(lambda _, __, output: seen.append(output.reshape(20, -1))):
+                run(torch.tensor([prompt]))
+    assert_close(*seen)
 
 
 def as_published(weights):

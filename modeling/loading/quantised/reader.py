@@ -42,7 +42,7 @@ class QuantisedFiles:
                     quant_format.kv_cache and _KV_SCALE.match(stored.name)
                 ):
                     self._calibrated[stored.name] = stored.tensor.to(torch.float32, copy=True)
-                if stored.tensor.dtype in _QUANTISED_DTYPES:
+                if stored.tensor.dtype in _QUANTISED_DTYPES and not targets.fp8_table(stored):
                     self._find_layout(stored)
         self._aux_tensors = {name for qweight in self._layouts for name in self._aux_tensors_of(qweight).values()}
         self._aux_tensors |= set(self._calibrated)
