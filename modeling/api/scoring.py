@@ -50,14 +50,14 @@ def _share_positions(sequences: Sequence[Scored], cache_salts: Sequence[Any]) ->
 
     Returns that order; and for each scored token, which of them computes its logits, and where.
     """
-    order = sorted(range(len(sequences)), key=lambda i: (cache_salts[i], sequences[i].tokens[:-1].tobytes()))
-    inputs = [sequences[i] for i in order]
+    inputs = [sequence.tokens[:-1] for sequence in sequences]
+    order = sorted(range(len(sequences)), key=lambda i: (cache_salts[i], inputs[i].tobytes()))
     owners: list[Array] = [np.zeros(0, np.int64)] * len(sequences)
-    owner = np.zeros(max(len(sequence.tokens) for sequence in inputs), np.int64)
-    for rank, (index, (tokens, start, _)) in enumerate(zip(order, inputs, strict=True)):
-        follows = rank and cache_salts[order[rank - 1]] == cache_salts[index]
-        owner[common_prefix(inputs[rank - 1].tokens[:-1], tokens[:-1]) if follows else 0 : len(tokens) - 1] = rank
-        owners[index] = owner[start - 1 : len(tokens) - 1].copy()
+    owner, before = np.zeros(max(map(len, inputs)), np.int64), -1
+    for rank, index in enumerate(order):
+        follows, length = rank and cache_salts[before] == cache_salts[index], len(inputs[index])
+        owner[common_prefix(inputs[before], inputs[index]) if follows else 0 : length] = rank
+        owners[index], before = owner[sequences[index].start - 1 : length].copy(), index
     positions = ranges(np.array([s.start - 1 for s in sequences]), np.array(list(map(len, owners))))
     return order, np.concatenate(owners), positions
 
@@ -86,19 +86,19 @@ def token_logprobs(
     by_read = np.argsort(keys, kind="stable")
     reads, first, counts = np.unique(keys[by_read], return_index=True, return_counts=True)
     ranks, bounds = np.unique(reads >> 32, return_index=True)
-    output_positions = np.split(reads & 0xFFFFFFFF, bounds[1:])
-    chosen = ((sequences[order[rank]], sequence_images[order[rank]]) for rank in ranks)
-    requests = [
-        Request(
-            tokens[: at[-1] + 1],
-            output_positions=at,
-            adapter=adapter,
-            num_skipped_tokens=len(tokens) - at[-1] - 1,
-            generated_from=start,
-            images=placed,
+    read_positions, requests = reads & 0xFFFFFFFF, []
+    for rank, (first_read, end) in zip(ranks.tolist(), pairwise([*bounds.tolist(), len(reads)]), strict=True):
+        (tokens, start, adapter), length = sequences[order[rank]], read_positions.item(end - 1) + 1
+        requests.append(
+            Request(
+                tokens[:length],
+                output_positions=read_positions[first_read:end],
+                adapter=adapter,
+                num_skipped_tokens=len(tokens) - length,
+                generated_from=start,
+                images=sequence_images[order[rank]],
+            )
         )
-        for ((tokens, start, adapter), placed), at in zip(chosen, output_positions, strict=True)
-    ]
 
     device, size = engine.device.torch, head_rows(engine)
     logprobs = torch.empty(len(targets), dtype=torch.float32, device=device)

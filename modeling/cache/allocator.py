@@ -22,6 +22,8 @@ class Allocator:
         assert count <= self.free
         reused = min(count, self._returned_count)
         self._returned_count -= reused
+        if reused == count:
+            return self._returned[self._returned_count : self._returned_count + reused].copy()
         fresh = np.arange(self._touched + 1, self._touched + 1 + count - reused, dtype=np.int32)
         self._touched += len(fresh)
         if not reused:

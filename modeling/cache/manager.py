@@ -1,6 +1,7 @@
 """The KV cache manager: which pages and rows belong to whom. All on the host: the device sees only the block table."""
 
 from collections.abc import Callable, Hashable, Mapping
+from itertools import accumulate
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -12,7 +13,7 @@ from modeling.cache.allocator import Allocator
 from modeling.cache.block_table import BlockTable
 from modeling.cache.eviction import INTERVAL, Span
 from modeling.cache.layout import Layout
-from modeling.cache.radix_tree import Node, RadixTree
+from modeling.cache.radix_tree import Node, Path, RadixTree, pages_on
 from modeling.cache.sliding_window import WindowPages
 from modeling.cache.snapshots import Snapshots
 
@@ -28,6 +29,7 @@ class Match(NamedTuple):
     """The longest prefix that the tree has tokens for. With a snapshot there, it could have resumed."""
     pages: Array
     snapshot: Node | None
+    path: Path
 
 
 class ResizablePool(Protocol):
@@ -112,15 +114,18 @@ class CacheManager:
         return lengths * (self._shareable_len[rows] == _NEVER) if self._spans else lengths
 
     def match(self, cache_salt: Hashable, tokens: Array) -> Match:
-        pages, snapshots = self.tree.match(cache_salt, tokens)
+        path = self.tree.match(cache_salt, tokens)
+        pages, snapshots = pages_on(path), {}
         count = len(pages)
         if self.recurrent or self.windows:
+            reached = zip(path, accumulate(shared for _, shared in path), strict=True)
+            snapshots = {end: node for (node, shared), end in reached if node.snapshot and shared == len(node.pages)}
             ends = np.array([0, *snapshots]) if self.recurrent else np.arange(count + 1)
             if self.windows:
                 missing = np.concatenate([[0], np.cumsum(self.windows.of[pages] == 0)])
                 ends = ends[missing[ends] == missing[self._first_visible(ends * self.page_size)]]
             count = int(ends[-1])
-        return Match(count * self.page_size, len(pages) * self.page_size, pages[:count], snapshots.get(count))
+        return Match(count * self.page_size, len(pages) * self.page_size, pages[:count], snapshots.get(count), path)
 
     def open(
         self,
@@ -143,11 +148,10 @@ class CacheManager:
             self._spans[row], self._compact_at[row] = span, self.layout.eviction.next_point(span) or _NEVER
             self._shareable_len[row] = self.shareable_len(span)
         if keys is not None and keys is not tokens:
-            self._keys[row] = tokens = keys
+            self._keys[row] = keys
         self._num_pages[row] = self._num_cached_pages[row] = count = len(match.pages)
-        self._nodes[row], entries = self.tree.lock_root(cache_salt), self.table.entries_of(row, 0, count)
+        self._nodes[row], entries = self.tree.lock(cache_salt, match.path, count), self.table.entries_of(row, 0, count)
         if count:
-            self._nodes[row], _ = self.tree.extend(self._nodes[row], tokens[: match.length], match.pages)
             self.table.write(entries, match.pages)
         if self.windows:
             self._window_start[row] = first = int(self._first_visible(match.length))
@@ -249,7 +253,8 @@ class CacheManager:
         self._drop_duplicates(row)
         if self.windows:
             self._release_window(np.array([row]), self._num_pages[[row]])
-        if (end := self._num_pages.item(row)) > (first := int(self._first_own_page(row))):
+        end = self._num_pages.item(row)
+        if end > self._num_cached_pages.item(row) and end > (first := int(self._first_own_page(row))):
             self._free(self.table.pages_of(row, first, end))
         self._spans.pop(row, None)
         self.tree.unlock(self._nodes.pop(row))
@@ -306,7 +311,7 @@ class CacheManager:
         self._num_cached_pages[rows] = self._shareable_len[rows] = 0
         for row, length in zip(rows.tolist(), lengths.tolist(), strict=True):
             self.tree.unlock(self._nodes[row])  # Its prefix stays cached, for as long as there is room.
-            self._nodes[row] = self.tree.lock_root(None)
+            self._nodes[row] = self.tree.lock(None, [], 0)
             self._compact_at[row] = eviction.next_point(self._spans[row], length) or _NEVER
 
     def _fill(self, entries: Array) -> None:

@@ -1,8 +1,9 @@
 """The radix tree of the prefix cache."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 import numpy as np
 
@@ -17,11 +18,25 @@ class Node:
 
     parent: "Node | None"
     key: Hashable
-    tokens: Array
+    tokens: bytes
+    """int32. Most comparisons find a whole node, which takes bytes a tenth of the time of an array."""
     pages: Array
     locks: int = 0
     snapshot: int = 0
     children: "dict[Hashable, Node]" = field(default_factory=dict)
+
+
+Path: TypeAlias = list[tuple[Node, int]]
+"""Nodes from the top down, each with the number of its pages that match. Only the last may match in part."""
+
+
+def _as_bytes(tokens: Array) -> bytes:
+    return tokens.astype(np.int32, copy=False).tobytes()
+
+
+def pages_on(path: Path) -> Array:
+    pages = [node.pages[:shared] for node, shared in path]
+    return np.concatenate(pages) if pages[1:] else pages[0] if pages else NO_PAGES
 
 
 class RadixTree:
@@ -31,31 +46,23 @@ class RadixTree:
     """
 
     def __init__(self, page_size: int) -> None:
-        self.page_size = page_size
+        self._page_bytes = 4 * page_size
         self.pages = 0
         self.unlocked_pages = 0
-        self._top = Node(None, None, NO_PAGES, NO_PAGES)
+        self._top = Node(None, None, b"", NO_PAGES)
         # Least recently used first. A path is unlocked from its leaf up, so a node always precedes its parent.
         self._unlocked: OrderedDict[Node, None] = OrderedDict()
 
-    def match(self, cache_salt: Hashable, tokens: Array) -> tuple[Array, dict[int, Node]]:
-        """The pages of the longest cached prefix, and the nodes on it that have a snapshot, by page count.
+    def match(self, cache_salt: Hashable, tokens: Array) -> Path:
+        """The longest cached prefix. Nothing changes, and the result holds until something does."""
+        root = self._top.children.get(cache_salt)
+        return self._walk(root, _as_bytes(tokens)) if root else []
 
-        Nothing changes, and the result holds until the next eviction.
-        """
-        pages, snapshots, count = [NO_PAGES], {}, 0
-        if root := self._top.children.get(cache_salt):
-            for node, shared in self._walk(root, tokens):
-                pages.append(node.pages[:shared])
-                count += shared
-                if node.snapshot and shared == len(node.pages):
-                    snapshots[count] = node
-        return np.concatenate(pages) if pages[2:] else pages[-1], snapshots
-
-    def lock_root(self, cache_salt: Hashable) -> Node:
-        root = self._top.children.get(cache_salt) or Node(self._top, cache_salt, NO_PAGES, NO_PAGES)
-        self._top.children[cache_salt] = root
-        return self._lock(root)
+    def lock(self, cache_salt: Hashable, path: Path, pages: int) -> Node:
+        """Lock and return the node that ends after the first `pages` of a match."""
+        if not (root := self._top.children.get(cache_salt)):
+            root = self._top.children[cache_salt] = Node(self._top, cache_salt, b"", NO_PAGES)
+        return self._descend(self._lock(root), path, pages)
 
     def extend(self, node: Node, tokens: Array, pages: Array) -> tuple[Node, Array]:
         """Carry the lock on `node` down along `tokens`, whole pages that lie in `pages`.
@@ -63,14 +70,12 @@ class RadixTree:
         Returns the node that ends with them, and the pages that the tree already had for their start. The tree now
         owns the rest of `pages`.
         """
-        found = [NO_PAGES]
-        for child, shared in list(self._walk(node, tokens)):
-            node = self._lock(child if shared == len(child.pages) else self._split(child, shared))
-            found.append(node.pages)
-        cached_pages = np.concatenate(found) if found[2:] else found[-1]
-        if len(cached_pages) < len(pages):
-            new_tokens = tokens[len(cached_pages) * self.page_size :].copy()
-            leaf = Node(node, self._key(new_tokens), new_tokens, pages[len(cached_pages) :].copy(), locks=1)
+        new_tokens, cached_pages = _as_bytes(tokens), NO_PAGES
+        if path := self._walk(node, new_tokens):
+            cached_pages = pages_on(path)
+            node, new_tokens = self._descend(node, path, len(pages)), new_tokens[len(cached_pages) * self._page_bytes :]
+        if new_tokens:
+            leaf = Node(node, new_tokens[: self._page_bytes], new_tokens, pages[len(cached_pages) :].copy(), 1)
             node.children[leaf.key] = leaf
             self.pages += len(leaf.pages)
             node = leaf
@@ -105,17 +110,28 @@ class RadixTree:
         self.unlocked_pages -= len(node.pages)
         return node
 
-    def _key(self, tokens: Array) -> bytes:
-        return tokens[: self.page_size].tobytes()
+    def _walk(self, node: Node, tokens: bytes) -> Path:
+        path, start = [], 0
+        while child := node.children.get(tokens[start : start + self._page_bytes]):
+            if not tokens.startswith(child.tokens, start):
+                shared = common_prefix(
+                    np.frombuffer(child.tokens, np.int32), np.frombuffer(tokens, np.int32, -1, start)
+                )
+                return [*path, (child, 4 * shared // self._page_bytes)]
+            path.append((child, len(child.pages)))
+            node, start = child, start + len(child.tokens)
+        return path
 
-    def _walk(self, node: Node, tokens: Array) -> Iterator[tuple[Node, int]]:
-        """The nodes below `node` along `tokens`, each with the number of its pages that match."""
-        while child := node.children.get(self._key(tokens)):
-            shared = common_prefix(child.tokens, tokens) // self.page_size
-            yield child, shared
-            if shared < len(child.pages):
-                return
-            node, tokens = child, tokens[len(child.tokens) :]
+    def _descend(self, node: Node, path: Path, pages: int) -> Node:
+        """Carry the lock on `node` down `path`, for no more than `pages`."""
+        for child, shared in path:
+            if not (shared := min(shared, pages)):
+                break
+            node, pages = (
+                self._lock(child if shared == len(child.pages) else self._split(child, shared)),
+                pages - shared,
+            )
+        return node
 
     def _lock(self, node: Node) -> Node:
         if node in self._unlocked:
@@ -127,11 +143,11 @@ class RadixTree:
     def _split(self, node: Node, pages: int) -> Node:
         """Move the first `pages` of `node` into a new parent, which the caller must lock."""
         assert node.parent is not None
-        cut = pages * self.page_size
-        head = Node(node.parent, node.key, node.tokens[:cut].copy(), node.pages[:pages].copy(), node.locks)
+        cut = pages * self._page_bytes
+        head = Node(node.parent, node.key, node.tokens[:cut], node.pages[:pages].copy(), node.locks)
         node.parent.children[head.key] = head
         node.parent, node.tokens, node.pages = head, node.tokens[cut:], node.pages[pages:]
-        node.key = self._key(node.tokens)
+        node.key = node.tokens[: self._page_bytes]
         head.children[node.key] = node
         if not node.locks:
             self.unlocked_pages -= pages

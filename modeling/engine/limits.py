@@ -24,7 +24,8 @@ def chunk_tokens(plan: LoadPlan) -> int:
 
 
 def check_fits(request: Request, layout: Layout) -> None:
-    if (needed := layout.most_held(request.span)) > layout.tokens:
+    may_exceed = request.prompt_length + request.max_new_tokens > layout.tokens
+    if may_exceed and (needed := layout.most_held(request.span)) > layout.tokens:
         output = f" with max_new_tokens={request.max_new_tokens}" if request.max_new_tokens else ""
         advice = f"lower the budget or chunk_tokens: it holds up to {needed:,}" if layout.eviction else "ask for less"
         raise ModelingError(

@@ -19,6 +19,7 @@ After a fault it may see the same output again.
 """
 StopFilter: TypeAlias = Callable[[Array], Array]
 """Marks those of some tokens after which a stop condition could first hold."""
+_NO_POSITIONS, _NO_LOGPROBS = np.zeros(0, np.int64), np.zeros(0, np.float32)
 
 
 class Constraint(Protocol):
@@ -53,7 +54,7 @@ class Request:
     stop_interval: int = 0
     """With this or a filter, the stop condition is asked only after every so many tokens, and where the filter says."""
     constraint: Constraint | None = None
-    output_positions: Array = field(default_factory=lambda: np.zeros(0, np.int64))
+    output_positions: Array = field(default_factory=lambda: _NO_POSITIONS)
     """Rising positions whose hidden states go to the job's `on_hidden_states`."""
     cache_salt: Hashable = None
     """Only requests with equal salts share a prefix. With an adapter, its slot is made part of this."""
@@ -69,7 +70,7 @@ class Request:
     """With images, `tokens` are given with image keys in place of placeholders, and become token ids here."""
 
     prompt_length: int = field(init=False)
-    logprobs: Array = field(init=False, default_factory=lambda: np.zeros(0, np.float32))
+    logprobs: Array = field(init=False, default_factory=lambda: _NO_LOGPROBS)
     top_logprobs: list[dict[int, float]] = field(init=False, default_factory=list)
     finish_reason: str | None = field(init=False, default=None)
     job: "Job | None" = field(init=False, default=None)
@@ -117,7 +118,9 @@ class Request:
     def reusable_keys(self) -> Array:
         """The keys that may come from the prefix cache: those before the first whose hidden state is needed."""
         return self.cache_keys[
-            : self.output_positions[self.num_outputs_done] if self.num_outputs_done < len(self.output_positions) else -1
+            : self.output_positions.item(self.num_outputs_done)
+            if self.num_outputs_done < len(self.output_positions)
+            else -1
         ]
 
     def check_finished(self, output: Array) -> str | None:

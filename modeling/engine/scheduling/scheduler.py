@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import reduce
 from itertools import islice
 from typing import Protocol
 
@@ -158,7 +157,8 @@ class Scheduler:
         """Cache work that must follow the step in the device's queue, and so cannot wait for its output."""
         self._newest, ends = plan, plan.num_computed + (plan.query_lens if plan.drafts is None else 1)
         self.cache.free_unneeded_pages(plan.rows, ends)
-        for row, end in zip(plan.rows[plan.num_decodes :].tolist(), ends[plan.num_decodes :].tolist(), strict=True):
+        prefills = slice(plan.num_decodes if self.cache.recurrent else len(ends), None)
+        for row, end in zip(plan.rows[prefills].tolist(), ends[prefills].tolist(), strict=True):
             if point := self._snapshots.reached(self.running.requests[row], end):
                 self.cache.snapshot(row, end, point.at_branch)
 
@@ -270,8 +270,8 @@ class Scheduler:
 
     def _release(self, row: int) -> Request:
         """Take a request off its row. What it has computed stays in the prefix cache."""
-        computed = int(self.running.num_computed[row])
-        if computed <= self.running.host_lens[row]:
+        computed = self.running.num_computed.item(row)
+        if computed <= self.running.host_lens.item(row):
             self._cache_full_pages(row, computed)
             if self.running.is_decoding[row] and not self.running.state_ahead[row]:
                 self.cache.snapshot(row, computed, at_branch=False)
@@ -327,7 +327,7 @@ class Scheduler:
             row = pending.popleft() if pending else self._admit_next(deferred) if may_admit else None
             if row is None:
                 break
-            start = int(self.running.num_computed[row])
+            start = self.running.num_computed.item(row)
             if count := self._reserve_chunk(row, start, budget):
                 chunks.append((row, start))
                 budget -= count
@@ -339,7 +339,7 @@ class Scheduler:
 
         They enter the prefix cache at once, so that requests of this very step can share them.
         """
-        length = int(self.running.seq_lens[row])
+        length = self.running.seq_lens.item(row)
         latest_end = self.cache.chunk_end(row, start + budget)
         if self.cache.layout.depends_on_chunking:  # A preempted request must repeat its own steps.
             prompt, page = int(self.running.prompt_lens[row]), self.cache.page_size
@@ -367,34 +367,37 @@ class Scheduler:
                 return span
         return None
 
-    def _cache_salt(self, request: Request) -> Hashable:
-        return reduce(lambda salt, extension: extension.cache_salt(request, salt), self._extensions, request.cache_salt)
-
     def _admit_next(self, deferred: list[Request]) -> int | None:
         """Give a row to the first waiting request that need not wait for another's snapshot."""
-        while self.waiting and len(deferred) < LOOKAHEAD and len(self.running.requests) < self.cache.layout.requests:
+        layout = self.cache.layout
+        while self.waiting and len(deferred) < LOOKAHEAD and len(self.running.requests) < layout.requests:
             request = self.waiting[0]
-            depends_on_chunking = self.cache.layout.depends_on_chunking
-            max_match_len = request.prompt_length if depends_on_chunking else self.cache.shareable_len(request.span)
-            salt = self._cache_salt(request)
-            match = self.cache.match(salt, request.reusable_keys[:max_match_len])
-            while span := self._atomic_span(request, match.length):
-                match = self.cache.match(salt, request.reusable_keys[: span[0]])
+            keys, salt = request.reusable_keys, request.cache_salt
+            if layout.depends_on_chunking:
+                keys = keys[: request.prompt_length]
+            elif layout.eviction:
+                keys = keys[: self.cache.shareable_len(request.span)]
+            for extension in self._extensions:
+                salt = extension.cache_salt(request, salt)
+            match = self.cache.match(salt, keys)
+            while atomic := self._atomic_span(request, match.length):
+                match = self.cache.match(salt, keys[: atomic[0]])
             if not self._snapshots.should_wait_for_snapshot(request, match):
-                return self._admit(request, match)
+                return self._admit(request, salt, match)
             deferred.append(self.waiting.popleft())
         return None
 
-    def _admit(self, request: Request, match: Match) -> int | None:
-        limit = request.prompt_length + request.max_new_tokens
-        salt, sharing = self._cache_salt(request), self._prefix_cache or request.has_siblings
-        row = self.cache.open(salt, request.tokens, limit, match, sharing, request.cache_keys, request.span)
+    def _admit(self, request: Request, salt: Hashable, match: Match) -> int | None:
+        limit, sharing = request.prompt_length + request.max_new_tokens, self._prefix_cache or request.has_siblings
+        span = request.span if self.cache.layout.eviction else None
+        row = self.cache.open(salt, request.tokens, limit, match, sharing, request.cache_keys, span)
         if row is None:
             return None
         lengths = {other: self.running.seq_lens.item(other) for other in self._prefilling} | {row: len(request.tokens)}
         reserved = int(np.count_nonzero(self.running.is_decoding))
         fits = not self.running.requests or self.cache.can_allocate(lengths, reserved)
-        fits = fits and all(extension.can_admit(request) for extension in self._extensions)
+        for extension in self._extensions:
+            fits = fits and extension.can_admit(request)
         if fits and self.cache.recurrent and sharing:
             fits = self._snapshots.reserve(request, match, self.waiting)
         if not fits:
