@@ -4,15 +4,18 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_NEW_OBJECTS = 20_000
+
 
 @contextmanager
-def old_objects_frozen() -> Iterator[None]:
-    """Each full collection would otherwise go through all that torch and transformers have made."""
-    if gc.get_freeze_count():
+def fewer_collections() -> Iterator[None]:
+    """Every hundredth collection goes through all that torch and transformers have made, while the device waits."""
+    thresholds = gc.get_threshold()
+    if not 0 < thresholds[0] < _NEW_OBJECTS:
         yield
         return
-    gc.freeze()
     try:
+        gc.set_threshold(_NEW_OBJECTS)
         yield
     finally:
-        gc.unfreeze()
+        gc.set_threshold(*thresholds)

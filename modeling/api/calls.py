@@ -6,6 +6,7 @@ from typing import TypeAlias, TypeVar
 from tqdm.auto import tqdm
 
 from modeling.api.text.prompts import Texts
+from modeling.collector import fewer_collections
 from modeling.engine.engine import Engine
 from modeling.engine.request import Job
 
@@ -28,6 +29,7 @@ class Progress:
         self._bar.close()
 
 
+@fewer_collections()
 def run(engine: Engine, call: Call[T], progress: bool = False) -> T:
     """The result of `call`."""
     while True:

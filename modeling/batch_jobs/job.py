@@ -19,7 +19,7 @@ from modeling.batch_jobs.executors import executor
 from modeling.batch_jobs.inputs import Inputs, Window, expected_rows
 from modeling.batch_jobs.output import OutputFile, line_end, line_start
 from modeling.batch_jobs.worker import CALL_ROWS, Piece, Results, result_names
-from modeling.collector import old_objects_frozen
+from modeling.collector import fewer_collections
 from modeling.errors import ModelingError
 from modeling.evaluation.data.rows import Data
 from modeling.evaluation.spool import batched
@@ -67,7 +67,7 @@ def batch(
         windows = job.skip_written(stack.enter_context(closing(inputs.windows())))
         runner = stack.enter_context(executor(model, load_options, replicas, checked))
         file.begin(runner.model_key)
-        stack.enter_context(old_objects_frozen())
+        stack.enter_context(fewer_collections())
         resumed, shown = file.rows, checks.flag("progress", progress)
         total = expected_rows(data, checked.limit) if shown else None
         pace = {"smoothing": 0.05, "mininterval": 0.1 if sys.stderr.isatty() else 10}  # A log keeps every update.

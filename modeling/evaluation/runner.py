@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 from tqdm.auto import tqdm
 
 from modeling.api.language_model import LanguageModel, LockedModel, internals
-from modeling.collector import old_objects_frozen
+from modeling.collector import fewer_collections
 from modeling.errors import ModelingError
 from modeling.evaluation.data.examples import Example
 from modeling.evaluation.data.images import images_of
@@ -107,7 +107,7 @@ def run_task(
     With a `label` there is a progress bar. Several ranks share out the examples, and each gets all the records.
     """
     quiet = label is None or internals(lm).engine.world.all_ranks.rank > 0
-    with internals(lm).hold() as locked, old_objects_frozen():
+    with internals(lm).hold() as locked, fewer_collections():
         run = _Run(lm, locked, task, stored, reference)
         notes = run.check()
         with tqdm(total=len(task.examples), desc=label, unit="example", leave=False, disable=quiet) as bar:

@@ -33,7 +33,7 @@ from modeling.engine.multimodal.prompt import Image, token_ids
 from modeling.errors import ModelingError
 
 Prompt: TypeAlias = str | Sequence[int] | Array | torch.Tensor
-_BATCH = 256
+_BATCH = 1024
 _PIECE = 1 << 16
 """Characters. A longer prompt is measured piece by piece, as tokenising takes over 100 bytes a character."""
 SURROGATE = re.compile(r"[\ud800-\udfff]")
@@ -71,6 +71,23 @@ def checked_ids(values: Any, vocabulary: int, what: str, or_text: bool = False) 
             f"{what} has the token id {ids[idx]} at position {idx}, outside the vocabulary of {vocabulary}."
         )
     return ids.astype(np.int32)
+
+
+def _tokenise(tokenizer: Any, texts: list[str], special_tokens: bool) -> list[list[int]]:
+    """Where transformers only hands texts on to `tokenizers`, that is asked for the ids alone, in half the time."""
+    from transformers import PreTrainedTokenizerFast as Plain
+
+    is_plain = all(
+        getattr(type(tokenizer), name, None) is getattr(Plain, name) for name in ("__call__", "_encode_plus")
+    )
+    count = 1 if is_plain else len(texts)  # Its own call turns off any truncation and padding that another has left.
+    options = {"add_special_tokens": special_tokens, "return_attention_mask": False, "verbose": False}
+    ids = tokenizer(texts[:count], **options)["input_ids"]
+    if rest := texts[count:]:
+        ids += [
+            each.ids for each in tokenizer.backend_tokenizer.encode_batch_fast(rest, add_special_tokens=special_tokens)
+        ]
+    return ids
 
 
 class PromptEncoder:
@@ -112,11 +129,11 @@ class PromptEncoder:
         texts = [text for text in texts if (text, special_tokens) not in self._prepared]
         for start in range(0, len(texts) if self.tokenizer is not None else 0, _BATCH):
             batch = texts[start : start + _BATCH]
-            options = {"add_special_tokens": special_tokens, "return_attention_mask": False, "verbose": False}
-            bos = [self.tokenizer.bos_token_id] * 2
-            for text, ids in zip(batch, self.tokenizer(batch, **options)["input_ids"], strict=True):
-                if ids[:2] != bos and max(ids, default=0) < self.vocabulary:  # Else `encode` has more to do.
-                    self._prepared[text, special_tokens] = np.frombuffer(array.array("i", ids), np.int32)
+            lists, bos = _tokenise(self.tokenizer, batch, special_tokens), [self.tokenizer.bos_token_id] * 2
+            arrays = [np.frombuffer(array.array("i", ids), np.int32) for ids in lists]
+            if np.concatenate(arrays).max(initial=0) < self.vocabulary:  # Else `encode` has more to do, as for two BOS.
+                pairs = zip(batch, lists, arrays, strict=True)
+                self._prepared |= {(text, special_tokens): found for text, ids, found in pairs if ids[:2] != bos}
 
     def share_prepared(self, other: "PromptEncoder", texts: Iterable[str], special_tokens: bool) -> None:
         """Take the ids that `other`, which has the same tokenizer and vocabulary, has prepared for `texts`."""

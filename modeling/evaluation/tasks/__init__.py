@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from modeling.collector import fewer_collections
 from modeling.errors import ModelingError
 from modeling.evaluation.data.examples import read_examples
 from modeling.evaluation.data.hf_datasets import Selection
@@ -19,6 +20,7 @@ from modeling.user_files import user_path
 KINDS: dict[str, type[Task]] = {task.kind: task for task in (AnswerPerplexity, Choice, Generation, Preference)}
 
 
+@fewer_collections()
 def read_task(data: Data, options: Mapping[str, Any], hub: Mapping[str, Any] = {}, others: Sequence[Any] = ()) -> Task:
     """The task that `options` name or the columns suggest. Beside `others`, it skips options that do not apply."""
     checked, one_of_several = EvaluationOptions(**options), bool(others)

@@ -21,7 +21,7 @@ from modeling.api.text import chat_template
 from modeling.api.text.boundary import encode_pair, encode_text
 from modeling.api.text.detokenizer import decode
 from modeling.api.text.reasoning import reasoning_format
-from modeling.arrays import Array, common_prefix
+from modeling.arrays import Array, common_prefix, cumsum_from_zero
 from modeling.engine.multimodal.encoder import usable
 from modeling.errors import ModelingError
 from modeling.evaluation.data.conversations import Turns
@@ -112,12 +112,17 @@ class Encoder:
     def decode(self, tokens: Array) -> str:
         return decode(self.tokenizer, self.prompts.token_ids(tokens), special_tokens=True)
 
-    def score(self, spans: Sequence[Span]) -> Iterator[float]:
+    def score(self, spans: Sequence[Span]) -> list[float]:
         """The log-probability of each span."""
+        if not spans:
+            return []
         sequences = [Scored(np.concatenate(span[:2]), len(span.context), self.prompts.adapter) for span in spans]
-        scores = run(self.engine, scoring.score(self.engine, sequences, self.prompts.images))
-        for span, score in zip(spans, scores, strict=True):
-            yield float(np.array(score.token_logprobs)[span.mask].sum())
+        logprobs, _ = run(self.engine, scoring.token_logprobs(self.engine, sequences, self.prompts.images))
+        starts = cumsum_from_zero(np.array([len(span.continuation) for span in spans]))[:-1]
+        for span, start in zip(spans, starts.tolist(), strict=True):
+            if not isinstance(span.mask, slice):
+                logprobs[start : start + len(span.continuation)][~span.mask] = 0
+        return np.add.reduceat(logprobs, starts, dtype=np.float64).tolist()
 
     def prompt(self, example: Example, new_tokens: int) -> Array:
         """What an answer is generated from."""
@@ -150,7 +155,10 @@ class Encoder:
         return self._fitting(self._assistant_spans(messages, example))
 
     def _fitting(self, spans: Iterable[Span]) -> list[Span]:
-        for span in (spans := list(spans)):
+        """Without images, all fit if the longest does."""
+        spans = list(spans)
+        longest = sorted(spans, key=lambda span: len(span.context) + len(span.continuation))[-1:]
+        for span in spans if self.prompts.images else longest:
             self._check_cache(self.prompts.fitting(np.concatenate([span.context, span.continuation[:-1]]), WHAT), 0)
         return spans
 

@@ -37,7 +37,7 @@ class Likelihood(Task):
         return [[span] for span in spans]
 
     def run(self, encoder: Encoder, batch: Sequence[Encoded]) -> Iterator[dict[int, Record]]:
-        logprobs, records = encoder.score([span for item in batch for span in self.spans(item, {})]), {}
+        logprobs, records = iter(encoder.score([span for item in batch for span in self.spans(item, {})])), {}
         for item in batch:
             sums = np.array([sum(next(logprobs) for _ in spans) for spans in item.tokens])
             records[item.index] = self.scored(encoder, item.example, self.spans(item, {}), sums)

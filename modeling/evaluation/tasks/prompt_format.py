@@ -113,7 +113,7 @@ def _raw_likelihood(encoder: Encoder) -> _Likelihood:
         answer = example.answers[0]
         spans = encoder.continuations(example, list(dict.fromkeys([as_continuation(example.prompt, answer), answer])))
         closed = [Span(span.context, np.append(span.continuation, end)) for span in spans for end in ends]
-        scores = list(encoder.score([*spans, *closed]))
+        scores = encoder.score([*spans, *closed])
         alone.append(np.logaddexp.reduce(scores[: len(spans)]))
         ended.append(np.logaddexp.reduce(scores[len(spans) :]))
         tokens += len(closed[0].continuation)
@@ -127,7 +127,7 @@ def _chat_likelihood(encoder: Encoder) -> _Likelihood:
         ((context, reply, _),) = encoder.replies(example, example.as_replies(example.answers[:1]))
         ends = np.flatnonzero(np.isin(reply, encoder.prompts.eos_ids))
         spans.append(Span(context, reply[: ends[0] + 1] if len(ends) else reply))
-    scores = np.array(list(encoder.score(spans)))
+    scores = np.array(encoder.score(spans))
     return _Likelihood(scores, scores, sum(len(span.continuation) for span in spans))
 
 
