@@ -111,7 +111,8 @@ class RadixTree:
         return node
 
     def _walk(self, node: Node, tokens: bytes) -> Path:
-        path, start = [], 0
+        path: Path = []
+        start = 0
         while child := node.children.get(tokens[start : start + self._page_bytes]):
             if not tokens.startswith(child.tokens, start):
                 shared = common_prefix(
