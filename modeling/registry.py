@@ -49,6 +49,7 @@ _MODELS |= {
     "gemma4": "gemma4_text:MultimodalModel",
     "gemma4_unified": "gemma4_text:Model",
     "gemma4_unified_text": "gemma4_text:Model",
+    "glm5_next": "glm5_next_text:Model",
     "granitemoe": "granite:MoEModel",
     "granitemoehybrid": "granite:HybridModel",
     "kimi_k2": "deepseek_v3:Model",

@@ -11,7 +11,7 @@ from modeling.attention.specs.conv import ConvSpec
 from modeling.attention.specs.cross import CrossAttentionSpec
 from modeling.attention.specs.dense import AttentionSpec
 from modeling.attention.specs.gated_delta import GatedDeltaSpec, KDASpec
-from modeling.attention.specs.indexed import IndexedSpec, ReusedIndexSpec
+from modeling.attention.specs.indexed import IndexedSpec, PooledIndexSpec, ReusedIndexSpec
 from modeling.attention.specs.latent import LatentSpec
 from modeling.attention.specs.mamba2 import Mamba2Spec
 from modeling.attention.specs.qsa import QSASpec
@@ -63,6 +63,7 @@ _BUILT_IN = (
     _built_in(LatentSpec, "latent:Latent", "rules:shard_latent", "latent:LatentCases", (*_USUAL, "flashinfer")),
     _built_in(IndexedSpec, "indexed:Indexed", "rules:shard_indexed", "indexed:IndexedCases"),
     _built_in(ReusedIndexSpec, "indexed:ReusedIndex", "rules:shard_indexed", "variants:ReusedIndexCases"),
+    _built_in(PooledIndexSpec, "indexed:PooledIndex", "rules:shard_indexed", "indexed:PooledIndexCases"),
     _built_in(CompressedSpec, "compressed:Compressed", "rules:shard_latent", "compressed:CompressedCases"),
     _built_in(QSASpec, "qsa:QSA", "rules:shard_qsa", "qsa:QSACases", _WITH_CPU),
     _built_in(TokenHistorySpec, "token_history:TokenHistory", None, "qsa:TokenHistoryCases", _WITH_CPU),

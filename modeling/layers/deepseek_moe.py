@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from modeling.layers.experts import Experts, MixtureOfExperts, Router, Routing
 from modeling.layers.mlp import GatedMLP
 
@@ -11,17 +13,17 @@ def is_moe_layer(config: Any, index: int) -> bool:
     return bool(config.n_routed_experts) and index >= config.first_k_dense_replace and on_period
 
 
-def deepseek_moe(config: Any, router: Router) -> MixtureOfExperts:
+def deepseek_moe(config: Any, router: Router, limit: float | None = None) -> MixtureOfExperts:
     hidden, function, bias = config.hidden_size, config.hidden_act, getattr(config, "mlp_bias", False)
     width, shared = config.moe_intermediate_size, config.n_shared_experts
     return MixtureOfExperts(
         router,
-        Experts(len(router.weight), hidden, width, function),
-        GatedMLP(hidden, shared * width, function, bias) if shared else None,
+        Experts(len(router.weight), hidden, width, function, limit=limit),
+        GatedMLP(hidden, shared * width, function, bias, limit) if shared else None,
     )
 
 
-def aux_loss_free_router(config: Any, experts: int | None = None) -> Router:
+def aux_loss_free_router(config: Any, experts: int | None = None, dtype: torch.dtype | None = None) -> Router:
     """DeepSeek-V3's router: sigmoid scores, experts in groups, and a bias that balances their load."""
     routing = Routing(
         config.num_experts_per_tok,
@@ -32,6 +34,5 @@ def aux_loss_free_router(config: Any, experts: int | None = None) -> Router:
         top_groups=config.topk_group,
         top_k_per_group=2,
     )
-    return Router(
-        config.hidden_size, config.n_routed_experts if experts is None else experts, routing, correction_bias=True
-    )
+    count = config.n_routed_experts if experts is None else experts
+    return Router(config.hidden_size, count, routing, correction_bias=True, dtype=dtype)

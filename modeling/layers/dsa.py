@@ -10,7 +10,9 @@ from modeling.attention.specs.indexed import (
     IndexedInputs,
     IndexedSpec,
     IndexerSpec,
+    IndexPooling,
     IndexQueries,
+    PooledIndexSpec,
     ReusedIndexInputs,
     ReusedIndexSpec,
     Selection,
@@ -20,6 +22,7 @@ from modeling.layers.linear import Linear, Size, Whole
 from modeling.layers.mla import LATENT_EPS, MLA, latent_spec
 from modeling.layers.norm import LayerNorm, Norm, RMSNorm
 from modeling.layers.rotary import context_length
+from modeling.layers.weights import parameter
 
 
 def indexed_spec(config: Any, adjacent: bool = False) -> IndexedSpec:
@@ -32,21 +35,24 @@ def indexed_spec(config: Any, adjacent: bool = False) -> IndexedSpec:
 class DSA(nn.Module):
     """The projections of MLA and of the indexer. With a `selection`, later layers can reuse the top-k."""
 
-    def __init__(self, config: Any, spec: IndexedSpec, selection: Selection | None = None) -> None:
+    def __init__(
+        self, config: Any, spec: IndexedSpec, selection: Selection | None = None, eps: float = LATENT_EPS
+    ) -> None:
         super().__init__()
         self.selection = selection
         hidden, q_rank, latent, indexer = config.hidden_size, config.q_lora_rank, spec.latent, spec.indexer
-        self.qkv_a_proj = Linear(
-            hidden,
-            {
-                "q_a_proj": q_rank,
-                "kv_a_proj_with_mqa": latent.rank + latent.rotary.width,
-                "indexer.wk": indexer.size,
-                "indexer.weights_proj": indexer.heads,
-            },
-        )
-        self.q_a_layernorm, self.kv_a_layernorm = RMSNorm(q_rank, LATENT_EPS), RMSNorm(latent.rank, LATENT_EPS)
+        segments = {
+            "q_a_proj": q_rank,
+            "kv_a_proj_with_mqa": latent.rank + latent.rotary.width,
+            "indexer.wk": indexer.size,
+            "indexer.weights_proj": indexer.heads,
+        }
+        pooled = isinstance(spec, PooledIndexSpec)
+        self.qkv_a_proj = Linear(hidden, segments | {"indexer.gate": indexer.size} if pooled else segments)
+        self.q_a_layernorm, self.kv_a_layernorm = RMSNorm(q_rank, eps), RMSNorm(latent.rank, eps)
         self.indexer = nn.ModuleDict({"k_norm": LayerNorm(indexer.size, LATENT_EPS)})
+        if isinstance(spec, PooledIndexSpec):
+            self.indexer.bias = parameter(spec.ratio, indexer.size)
         queries: dict[str, Size] = {"q_b_proj": (latent.heads, latent.head_dim)}
         queries["indexer.wq_b"] = Whole(indexer.heads * indexer.size)
         self.queries = Linear(q_rank, queries, "column")
@@ -54,10 +60,10 @@ class DSA(nn.Module):
         self.attention = StatefulLayer(spec)
         self.o_proj = Linear((latent.heads, latent.value_dim), hidden, "row")
 
-    def forward(self, x: Tensor, batch: ForwardBatch, norm: Norm, residual: Tensor) -> Tensor:
+    def forward(self, x: Tensor, batch: ForwardBatch, norm: Norm, residual: Tensor | None = None) -> Tensor:
         spec = self.attention.spec
         heads, rank = spec.latent.heads, spec.latent.rank
-        q_latent, kv, index_key, index_weights = self.qkv_a_proj.split(self.qkv_a_proj(x, norm))
+        q_latent, kv, index_key, index_weights, *gates = self.qkv_a_proj.split(self.qkv_a_proj(x, norm))
         q, index_q = self.queries.split(self.queries(q_latent, self.q_a_layernorm))
         kv_b_weight = self.kv_b_proj.weight.unflatten(0, (heads, -1))
         inputs = IndexedInputs(
@@ -65,6 +71,7 @@ class DSA(nn.Module):
             IndexQueries(index_q.unflatten(1, (spec.indexer.heads, -1)), index_weights),
             self.indexer["k_norm"](index_key),
             self.selection,
+            IndexPooling(gates[0], self.indexer.get_parameter("bias")) if gates else None,
         )
         return self.o_proj(self.attention.run(inputs, batch).flatten(1), residual=residual)
 
@@ -85,6 +92,6 @@ class _OnSelection(StatefulLayer[ReusedIndexSpec]):
 class ReusingDSA(MLA):
     """DSA without an indexer: it attends to the tokens that the last `DSA` layer has left in `selection`."""
 
-    def __init__(self, config: Any, spec: IndexedSpec, selection: Selection) -> None:
-        super().__init__(config, spec.latent)
+    def __init__(self, config: Any, spec: IndexedSpec, selection: Selection, eps: float = LATENT_EPS) -> None:
+        super().__init__(config, spec.latent, eps)
         self.attention = _OnSelection(ReusedIndexSpec(spec.latent, spec.indexer), selection)

@@ -19,9 +19,11 @@ class KimiDeltaAttention(nn.Module):
 
     sigmoid_gate = KernelOp(sigmoid_gate)
 
-    def __init__(self, hidden: int, heads: int, size: int, conv_kernel: int, eps: float) -> None:
+    def __init__(
+        self, hidden: int, heads: int, size: int, conv_kernel: int, eps: float, min_log_decay: float | None = None
+    ) -> None:
         super().__init__()
-        spec = KDASpec(heads, heads, size, size, conv_kernel)
+        spec = KDASpec(heads, heads, size, size, conv_kernel, min_log_decay=min_log_decay)
         segments: dict[str, Size] = dict.fromkeys(("q_proj", "k_proj", "v_proj"), (heads, size))
         segments |= {"f_a_proj": Whole(size), "g_a_proj": Whole(size), "b_proj": (heads, 1)}
         self.in_proj = Linear(hidden, segments, "column")

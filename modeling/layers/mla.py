@@ -11,7 +11,7 @@ from modeling.layers.norm import Norm, RMSNorm
 from modeling.layers.rotary import rotary_from_config, yarn_mscale
 
 LATENT_EPS = 1e-6
-"""The norms of the latents do not follow `rms_norm_eps`."""
+"""In DeepSeek's models, the norms of the latents do not follow `rms_norm_eps`."""
 
 
 def latent_spec(config: Any, adjacent: bool = True) -> LatentSpec:
@@ -27,7 +27,7 @@ def latent_spec(config: Any, adjacent: bool = True) -> LatentSpec:
 class MLA(nn.Module):
     """Keys and values come from one latent. With `q_lora_rank`, the queries come from a latent of their own."""
 
-    def __init__(self, config: Any, spec: LatentSpec) -> None:
+    def __init__(self, config: Any, spec: LatentSpec, eps: float = LATENT_EPS) -> None:
         super().__init__()
         hidden, bias = config.hidden_size, config.attention_bias
         self.q_rank = config.q_lora_rank
@@ -35,17 +35,17 @@ class MLA(nn.Module):
         if self.q_rank:
             latents = {"q_a_proj": self.q_rank, "kv_a_proj_with_mqa": sum(self.kv_widths)}
             self.qkv_a_proj = Linear(hidden, latents, bias=bias)
-            self.q_a_layernorm = RMSNorm(self.q_rank, LATENT_EPS)
+            self.q_a_layernorm = RMSNorm(self.q_rank, eps)
             self.q_b_proj = Linear(self.q_rank, (spec.heads, spec.head_dim), "column")
         else:
             self.q_proj = Linear(hidden, (spec.heads, spec.head_dim), "column")
             self.kv_a_proj_with_mqa = Linear(hidden, sum(self.kv_widths), bias=bias)
-        self.kv_a_layernorm = RMSNorm(spec.rank, LATENT_EPS)
+        self.kv_a_layernorm = RMSNorm(spec.rank, eps)
         self.kv_b_proj = Linear(spec.rank, (spec.heads, spec.nope_dim + spec.value_dim), "column")
         self.attention: nn.Module = LatentAttention(spec)
         self.o_proj = Linear((spec.heads, spec.value_dim), hidden, "row", bias)
 
-    def forward(self, x: Tensor, batch: ForwardBatch, norm: Norm, residual: Tensor) -> Tensor:
+    def forward(self, x: Tensor, batch: ForwardBatch, norm: Norm, residual: Tensor | None = None) -> Tensor:
         if self.q_rank:
             q_latent, kv = self.qkv_a_proj.split(self.qkv_a_proj(x, norm))
             q = self.q_b_proj(q_latent, self.q_a_layernorm)

@@ -99,7 +99,8 @@ def _text_part(raw: dict[str, Any], origin: str) -> dict[str, Any]:
     """The config of the language model inside a multimodal one. Keys about the whole checkpoint are the outer ones."""
     from transformers import CONFIG_MAPPING, AutoConfig
 
-    if raw.get("text_config") is None and "vision_config" in raw and _in_transformers(raw):
+    may_be_flat = "vision_config" in raw or raw.get("model_type") == "glm5_next"
+    if raw.get("text_config") is None and may_be_flat and _in_transformers(raw):
         raw = raw | {"text_config": _flat_text_part(raw, origin)}
     if (text := raw.get("text_config")) is None:
         return raw
@@ -119,7 +120,7 @@ def _text_part(raw: dict[str, Any], origin: str) -> dict[str, Any]:
 
 
 def _flat_text_part(raw: dict[str, Any], origin: str) -> dict[str, Any] | None:
-    """Qwen2.5-VL's published configs keep the language model's keys at the top."""
+    """Qwen2.5-VL's published configs, and GLM-5.3's without a tower, keep the language model's keys at the top."""
     from transformers import CONFIG_MAPPING
 
     try:

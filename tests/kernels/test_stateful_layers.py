@@ -10,7 +10,14 @@ from modeling.attention.backends.triton import TritonBackend
 from modeling.attention.specs.compressed import CompressedInputs, CompressedSpec, Pooling
 from modeling.attention.specs.conv import ConvInputs, ConvSpec
 from modeling.attention.specs.gated_delta import GatedDeltaInputs, GatedDeltaSpec, KDASpec
-from modeling.attention.specs.indexed import IndexedInputs, IndexedSpec, IndexerSpec, IndexQueries
+from modeling.attention.specs.indexed import (
+    IndexedInputs,
+    IndexedSpec,
+    IndexerSpec,
+    IndexPooling,
+    IndexQueries,
+    PooledIndexSpec,
+)
 from modeling.attention.specs.latent import LatentInputs, LatentSpec
 from modeling.attention.specs.mamba2 import Mamba2Inputs, Mamba2Spec
 from modeling.cache.layout import Layout
@@ -68,7 +75,9 @@ def make_inputs(spec, count, dtype, seed):
         kv_b_weight = draw(mla.heads, mla.nope_dim + mla.value_dim, mla.rank, scale=mla.rank**-0.5)
         q, key = draw(count, mla.heads, mla.head_dim), draw(count, mla.rotary.width)
         latent = LatentInputs(q, draw(count, mla.rank), key, kv_b_weight)
-        return IndexedInputs(latent, queries(spec.indexer), draw(count, spec.indexer.size))
+        size = spec.indexer.size
+        pooled = IndexPooling(draw(count, size), draw(spec.ratio, size)) if isinstance(spec, PooledIndexSpec) else None
+        return IndexedInputs(latent, queries(spec.indexer), draw(count, size), pooling=pooled)
     return CompressedInputs(
         draw(count, spec.heads, spec.size),
         draw(count, spec.size),
@@ -83,7 +92,7 @@ def make_inputs(spec, count, dtype, seed):
 def run_steps(backend, spec, dtype, steps):
     """The outputs of `steps`, each the new tokens of three requests, on scattered pages and rows that held NaN."""
     width = -(-int(np.sum(steps, 0).max()) // spec.page_size)
-    layout = Layout(spec.state(), dtype, spec.page_size, pages=3 * width, requests=4)
+    layout = Layout(spec.state(), dtype, spec.page_size, pages=3 * width, requests=4, window_pages=3 * width)
     parts = {
         p.name: torch.full(layout.shape(p), torch.nan, dtype=p.dtype or dtype, device=DEVICE) for p in spec.state()
     }
@@ -117,6 +126,10 @@ ODD = {
         IndexedSpec(LatentSpec(3, 24, 8, 12, rotary(4), 0.3), IndexerSpec(3, 12, 5, rotary(4, 0, False), 64)),
         SHORT,
     ),
+    "pooled-index": (
+        PooledIndexSpec(LatentSpec(3, 24, 8, 12, rotary(0), 0.3), IndexerSpec(3, 12, 2, rotary(0), 64), ratio=3),
+        SHORT,
+    ),
     "overlapped": (CompressedSpec(3, 24, 5, rotary(8, 16), 1e-6, 2, 2, IndexerSpec(3, 12, 4, rotary(8, 4), 64)), SHORT),
     "pooled": (CompressedSpec(17, 16, 3, rotary(4, 12), 1e-6, ratio=16), SHORT),
 }
@@ -127,6 +140,9 @@ PUBLISHED = {
     "channel decay": KDASpec(32, 32, 128, 128, conv_kernel=4),
     "recurrent": GatedDeltaSpec(16, 32, 128, 128, conv_kernel=4),
     "indexed": IndexedSpec(LatentSpec(128, 512, 128, 128, rotary(64), 192**-0.5), published_indexer(2048, 0)),
+    "pooled-index": PooledIndexSpec(
+        LatentSpec(64, 512, 256, 256, rotary(0), 1 / 16), IndexerSpec(32, 128, 128, rotary(0), 4096), ratio=16
+    ),
     "overlapped": CompressedSpec(**V4, ratio=4, span=2, indexer=published_indexer(512, 64)),
     "pooled": CompressedSpec(**V4, ratio=128),
 }

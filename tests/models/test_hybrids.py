@@ -11,10 +11,10 @@ from tests.support.agreement import assert_agrees, assert_close
 from tests.support.families import VARIANTS, make
 from tests.support.setups import GPU_BFLOAT16, GPU_FLOAT32, INTERPRETED, QUEUED, TORCH, assert_idle, load
 from tests.support.stateful import HYBRIDS, ONE_OF_EACH_HYBRID, save_stateful
-from tests.support.tiny import tokens
+from tests.support.tiny import require_type, tokens
 
 CPU_BFLOAT16 = pytest.param({"device": "cpu", "dtype": torch.bfloat16}, id="bfloat16", marks=pytest.mark.slow)
-EVERY_KIND = [*ONE_OF_EACH_HYBRID, "gemma4_text", "llama4_text"]
+EVERY_KIND = [*ONE_OF_EACH_HYBRID, "lfm3", "gemma4_text", "llama4_text"]
 
 
 @pytest.fixture
@@ -39,7 +39,7 @@ def test_agrees_with_transformers(tiny, setup):
 
 
 @pytest.mark.parametrize("setup", [CPU_BFLOAT16, GPU_BFLOAT16])
-@pytest.mark.parametrize("family", [*ONE_OF_EACH_HYBRID, "falcon_h1", "mamba2"])
+@pytest.mark.parametrize("family", [*ONE_OF_EACH_HYBRID, "falcon_h1", "mamba2", "lfm3", "olmo_hybrid"])
 def test_16_bit_error_is_near_that_of_transformers(stateful, family, setup):
     every_expert = {"num_experts_per_tok": 4} if "num_experts_per_tok" in HYBRIDS[family] else {}
     assert_agrees(stateful(family, **every_expert), setup, length=140, chunk=67, steps=32)
@@ -47,7 +47,7 @@ def test_16_bit_error_is_near_that_of_transformers(stateful, family, setup):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("setup", [INTERPRETED])
-@pytest.mark.parametrize("family", ["lfm2", "nemotron_h"])
+@pytest.mark.parametrize("family", ["lfm2", "nemotron_h", "glm5_next"])
 def test_triton_backend_with_padded_graph_steps(tiny, setup):
     assert_completes(load(tiny.folder, setup, chunk_tokens=13), tiny, [tokens(15, 1), tokens(1, 2)], 3)
 
@@ -82,6 +82,9 @@ def test_rejected_drafts_are_rolled_back(tiny, setup, monkeypatch):
         ("kimi_linear", ["q_proj", "f_a_proj", "g_b_proj", "b_proj"]),
         ("gemma4_text", ["q_proj", "k_proj", "up_proj", "per_layer_input_gate", "per_layer_projection"]),
         ("llama4_text", ["q_proj", "o_proj", "gate_proj"]),
+        ("lfm3", "all-linear"),
+        ("olmo_hybrid", "all-linear"),
+        ("glm5_next", ["q_proj", "f_a_proj", "q_b_proj", "kv_b_proj", "wk", "o_proj"]),
     ],
 )
 def test_adapters_agree_with_peft(tiny, targets, tmp_path):
@@ -100,6 +103,9 @@ def test_adapters_agree_with_peft(tiny, targets, tmp_path):
         ("falcon_h1", {"mamba_rms_norm": True, "mamba_norm_before_gate": False, "projectors_bias": True}),
         ("nemotron_h", {"moe_latent_size": None, "mlp_bias": True, "use_bias": True, "time_step_limit": [0.1, 2.0]}),
         ("kimi_linear", {"q_lora_rank": 16, "linear_conv_kernel_dim": 2}),
+        ("lfm3", {"use_sandwich_norm": False, "use_attention_gate": False, "tie_word_embeddings": False}),
+        ("olmo_hybrid", {"linear_allow_neg_eigval": False, "rope_parameters": {"rope_theta": None}}),
+        ("glm5_next", {"linear_lower_bound": None, "index_kpool": 1, "norm_topk_prob": False}),
     ],
 )
 def test_config_options_are_honoured_and_a_live_model_updates_the_weights(family, changes, tmp_path):
@@ -121,8 +127,13 @@ def test_config_options_are_honoured_and_a_live_model_updates_the_weights(family
         ("falcon_h1", {"ssm_multipliers": [1.0]}, "5 numbers"),
         ("nemotron_h", {"sliding_window": 8}, "sliding_window"),
         ("kimi_linear", {"mla_use_nope": False}, "mla_use_nope"),
+        ("lfm3", {"attention_bias": True}, "attention_bias"),
+        ("glm5_next", {"index_kpool_always_select_tail": False}, "index_kpool_always_select_tail"),
+        ("glm5_next", {"index_topk_pattern": "FSF"}, "first sparse layer"),
+        ("glm5_next", {"linear_lower_bound": 1.0}, "must be negative"),
     ],
 )
 def test_a_config_that_cannot_be_honoured_is_refused(family, changes, cause):
+    require_type(family)
     with pytest.raises(ModelingError, match=cause):
         modeling.from_config({"model_type": family, **HYBRIDS[family], **changes}, device="cpu")

@@ -155,6 +155,16 @@ class MTP:
         return int(place)
 
 
+class PlainResidualMTP(MTP):
+    """GLM-5.3's block has no hyper-connections. Here they leave each stream as the one residual would be."""
+
+    def __init__(self, target, block, extra, offset):
+        super().__init__(target, block, extra, offset)
+        self.target.config.rms_norm_eps = self.target.config.text_config.rms_norm_eps
+        layer = self.block.language_model.layers[0]
+        layer.attn_hc.forward = layer.ffn_hc.forward = lambda x: (x.new_ones(x.shape[:3]), torch.eye(3), x[:, :, 0])
+
+
 class StreamsMTP(MTP):
     def as_input(self, streams):
         return streams[None]
@@ -196,6 +206,7 @@ _ONE_BLOCK = {
     "deepseek_v4": {"compress_ratios": [0], "num_hash_layers": 0},
     "glm4_moe": {"first_k_dense_replace": 0},
     "glm4_moe_lite": {"mlp_layer_types": ["sparse"]},
+    "glm5_next": {"layer_types": ["full_attention"], "mlp_layer_types": ["sparse"], "index_topk_pattern": "F"},
     "glm_moe_dsa": {"first_k_dense_replace": 0, "index_topk_pattern": "F"},
     "nemotron_h": {"hybrid_override_pattern": "*E", "num_hidden_layers": 2},
     "qwen3_5_text": {"layer_types": ["full_attention"]},
@@ -243,6 +254,10 @@ def with_mtp(folder, family):
             name = name.removeprefix("backbone.").replace("norm_f.", "layers.1.final_layernorm.")
             if not name.startswith("embed"):
                 weights[f"mtp.{name if name.startswith('layers.') else f'layers.0.{name}'}"] = tensor
+        elif family == "glm5_next":
+            name = "shared_head.norm.weight" if name == "norm.weight" else name.removeprefix("layers.0.")
+            if not name.startswith(("hc_", "visual.")):
+                weights[f"model.language_model.layers.{config['num_hidden_layers']}.{name}"] = tensor
         elif family == "deepseek_v4":
             weights[f"mtp.0.{name.removeprefix('layers.0.')}"] = tensor
         else:
@@ -251,6 +266,8 @@ def with_mtp(folder, family):
     if family in ("deepseek_v3", "deepseek_v32", "glm4_moe"):
         for name, shared in {"embed_tokens": "model.embed_tokens", "shared_head.head": "lm_head"}.items():
             weights[f"model.layers.{config['num_hidden_layers']}.{name}.weight"] = weights[f"{shared}.weight"].clone()
+    if family == "glm5_next":
+        kind, config["text_config"]["num_nextn_predict_layers"] = PlainResidualMTP, 1
     save_file(weights, target.folder / "model.safetensors", {"format": "pt"})
     Path(target.folder, "config.json").write_text(
         json.dumps(config | {"num_nextn_predict_layers": 1, "num_mtp_layers": 1})

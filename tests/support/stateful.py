@@ -74,6 +74,8 @@ _GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_
 _FALCON = {f"{key}_multiplier": 0.6 + i / 10 for i, key in enumerate(("key", "lm_head", "ssm_in", "ssm_out"))}
 _FALCON |= {"embedding_multiplier": 2.0, "attention_in_multiplier": 1.2, "attention_out_multiplier": 0.4}
 _FALCON |= {"mlp_multipliers": [0.7, 0.3], "ssm_multipliers": [0.9, 1.1, 0.7, 1.3, 0.5], "mamba_d_ssm": 96}
+GLM_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "patch_size": 4}
+GLM_TOWER |= {"out_hidden_size": 64, "projection_intermediate_size": 48}
 HYBRIDS = {
     "lfm2": _LFM2 | {"conv_bias": True, "block_multiple_of": 24},
     "lfm2_moe": _LFM2 | _EXPERTS | {"num_experts": 4, "num_dense_layers": 1, "routed_scaling_factor": 1.5},
@@ -97,9 +99,16 @@ HYBRIDS = {
     | {"num_key_value_heads": 4, "num_local_experts": 4, "linear_num_heads": 4, "linear_head_dim": 16}
     | {"kv_lora_rank": 24, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 12}
     | {"bos_token_id": 1, "eos_token_id": 2},
+    "glm5_next": _HYBRID
+    | _DEEPSEEK
+    | {"layer_types": ["linear_attention", "full_attention", "full_attention"], "index_topk_pattern": "FFS"}
+    | {"num_hidden_layers": 3, "mlp_layer_types": ["dense", "sparse", "dense"], "num_key_value_heads": 4}
+    | {"kv_lora_rank": 24, "qk_nope_head_dim": 16, "qk_rope_head_dim": 0, "v_head_dim": 12, "rms_norm_eps": 1e-2}
+    | {"linear_num_heads": 4, "linear_head_dim": 16, "index_topk": 8, "index_kpool": 4, "hc_mult": 3}
+    | {"swiglu_limit": 2.0, "vision_config": GLM_TOWER},
 }
 """With a short convolution, Mamba-2 or a decay per channel."""
-ONE_OF_EACH_HYBRID = ["lfm2", "nemotron_h", "kimi_linear"]
+ONE_OF_EACH_HYBRID = ["lfm2", "nemotron_h", "kimi_linear", "glm5_next"]
 FAMILIES = list(CONFIGS)
 ONE_OF_EACH_KIND = ["qwen3_5_text", "deepseek_v32", "deepseek_v4", "qwen4_exp_text"]
 
@@ -124,7 +133,9 @@ def save_stateful(folder, family, **changes):
     tiny = save_tiny(folder, {"model_type": family, **(CONFIGS | HYBRIDS)[family], **changes})
     generator = torch.Generator().manual_seed(1)
     for name, tensor in tiny.oracle.state_dict().items():
-        if name.endswith("A_log"):
+        if family == "glm5_next" and name.endswith(("A_log", "dt_bias")):  # Its decay is a sigmoid of their product.
+            tensor.uniform_(*((-0.5, 0.5) if name.endswith("A_log") else (-8, -3)), generator=generator)
+        elif name.endswith("A_log"):
             tensor.uniform_(-5, -1, generator=generator)
         elif name.endswith("tid2eid"):
             tensor.copy_(torch.rand(len(tensor), 4, generator=generator).argsort()[:, : tensor.shape[1]])

@@ -7,7 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    CONFIG_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 LLAMA = {
     "model_type": "llama",
@@ -48,9 +54,14 @@ class Tiny:
         return ids[len(prompt) :]
 
 
+def auto_class(config):
+    return AutoModelForImageTextToText if config.model_type == "glm5_next" else AutoModelForCausalLM
+
+
 def load_oracle(folder, dtype=torch.float32, config=None):
     options = {} if config is None else {"config": copy.deepcopy(config)}
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager", **options)
+    auto = auto_class(config or AutoConfig.from_pretrained(folder))
+    model = auto.from_pretrained(folder, dtype=dtype, attn_implementation="eager", **options)
     return as_trained(model).eval()
 
 
@@ -88,7 +99,8 @@ def require_type(model_type):
 def save_tiny(folder, config, seed=0, **save_options):
     require_type(config["model_type"])
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(config)), attn_implementation="eager")
+    parsed = AutoConfig.for_model(**copy.deepcopy(config))
+    model = auto_class(parsed).from_config(parsed, attn_implementation="eager")
     randomise(model, seed)
     model.save_pretrained(folder, **save_options)
     return Tiny(Path(folder), as_trained(model).eval())

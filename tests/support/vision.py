@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from modeling.loading.vision.processor import make_processor
-from tests.support.stateful import CONFIGS
+from tests.support.stateful import CONFIGS, GLM_TOWER, HYBRIDS
 from tests.support.tiny import LLAMA, randomise, require_type
 
 TEXT = LLAMA | {"vocab_size": 320, "pad_token_id": 0, "max_position_embeddings": 2048}
@@ -136,6 +136,13 @@ FAMILIES["lfm3_vl"] = Family(
     "<|image_pad|>",
     QWEN_MARKER,
     outer={"projector_hidden_size": 48},
+)
+FAMILIES["glm5_next"] = Family(
+    {key: value for key, value in HYBRIDS["glm5_next"].items() if key not in ("vocab_size", "vision_config")},
+    GLM_TOWER,
+    {"patch_size": 4, "min_image_tokens": 2, "max_image_tokens": 20},
+    "<|image|>",
+    "<|image|>",
 )
 FAMILIES["muse_glimmer"] = Family(
     {"model_type": "muse_glimmer_text", "final_logit_softcapping": 4.0, "qk_scale_factor": 1.5, "post_norm_eps": 0.1}

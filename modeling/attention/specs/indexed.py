@@ -8,7 +8,7 @@ from torch import Tensor
 from modeling import checks
 from modeling.attention.spec import RotarySpec, Spec
 from modeling.attention.specs.latent import LatentInputs, LatentSpec
-from modeling.attention.state import StatePart
+from modeling.attention.state import LastTokens, OnePer, StatePart
 from modeling.errors import ModelingError
 
 
@@ -76,6 +76,35 @@ class ReusedIndexSpec(IndexedSpec):
         return f"{self.latent.describe()}, over an earlier layer's best {self.indexer.top_k}"
 
 
+@dataclass(frozen=True)
+class PooledIndexSpec(IndexedSpec):
+    """Tokens form groups of `ratio`. A query sees the complete groups that `indexer` selects, and its own open one.
+
+    A group's index key is sum(softmax(gates + bias) * keys) over its tokens, with a softmax for each channel.
+    """
+
+    kind: ClassVar[str] = "pooled_index"
+
+    ratio: int
+
+    def __post_init__(self) -> None:
+        checks.integer("The number of tokens in an indexer's group", self.ratio, least=1)
+        if self.indexer.rotary.width:
+            raise ModelingError("An indexer over pooled keys is not implemented with RoPE.")
+
+    @property
+    def page_size(self) -> int:
+        return self.ratio
+
+    def state(self) -> tuple[StatePart, ...]:
+        """The last tokens' own [key | gate] are kept, so that a request can be cut back into the middle of a group."""
+        members = StatePart("index_members", (2 * self.indexer.size,), LastTokens(self.ratio))
+        return (*self.latent.state(), StatePart("index_keys", (self.indexer.size,), OnePer(self.ratio)), members)
+
+    def describe(self) -> str:
+        return f"{self.latent.describe()}, over groups of {self.ratio} tokens: {self.indexer.describe()}"
+
+
 class Selection:
     """Where an indexed layer leaves its top-k selection for the layers that reuse it, in its backend's own form."""
 
@@ -89,6 +118,13 @@ class ReusedIndexInputs(NamedTuple):
     selection: Selection
 
 
+class IndexPooling(NamedTuple):
+    gates: Tensor
+    """[tokens, size]"""
+    bias: Tensor
+    """[ratio, size], by a token's place in its group."""
+
+
 class IndexedInputs(NamedTuple):
     """What a backend gets for an `IndexedSpec`. It returns [tokens, heads, value size]."""
 
@@ -97,3 +133,5 @@ class IndexedInputs(NamedTuple):
     index_key: Tensor
     """[tokens, size], not yet rotated."""
     selection: Selection | None = None
+    pooling: IndexPooling | None = None
+    """For a `PooledIndexSpec`."""

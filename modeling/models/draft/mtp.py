@@ -13,7 +13,7 @@ from modeling.layers.draft_head import DraftHead
 from modeling.layers.gated_residual import StreamNorm
 from modeling.layers.hyper_connections import HyperHead
 from modeling.layers.weights import Rules
-from modeling.models import deepseek_v4, qwen4_text
+from modeling.models import deepseek_v4, llama, qwen4_text
 
 
 class MTP(DraftHead):
@@ -28,7 +28,7 @@ class MTP(DraftHead):
 
     def select_tensors(self, config: Any) -> Rules:
         """Rules that drop the target's tensors, and name the block's as those of its first layer."""
-        prefix = rf"(model\.)?layers\.{config.num_hidden_layers}\."
+        prefix = rf"(?:model\.)?(?:language_model\.)?layers\.{config.num_hidden_layers}\."
         return (
             Drop(rf"^(?!{prefix})|\.(embed_tokens|shared_head\.head)\."),
             Rename(rf"^{prefix}(shared_head\.)?(?=(enorm|hnorm|eh_proj|norm)\.)", ""),
@@ -51,6 +51,16 @@ class Glm5MTP(MTP):
         config = copy.copy(target.config)
         config.indexer_types, config.mlp_layer_types = ["full"], ["sparse"]
         return [target.block(config, 0)]
+
+
+class Glm5NextMTP(MTP):
+    def blocks(self, target: Any) -> list[nn.Module]:
+        """Sparse attention and experts, on a plain residual stream."""
+        config = copy.copy(target.config)
+        config.layer_types, config.indexer_types, config.mlp_layer_types = ["indexed_attention"], ["full"], ["sparse"]
+        return [
+            llama.Block(target.attention(config, 0), target.feed_forward(config, 0), lambda: target.new_norm(config))
+        ]
 
 
 class NemotronMTP(MTP):
@@ -149,6 +159,7 @@ HEADS: dict[str, type[DraftHead]] = {
     "deepseek_v4": DeepseekV4MTP,
     "glm4_moe": MTP,
     "glm4_moe_lite": MTP,
+    "glm5_next_text": Glm5NextMTP,
     "glm_moe_dsa": Glm5MTP,
     "nemotron_h": NemotronMTP,
     "qwen3_next": QwenMTP,

@@ -1,10 +1,19 @@
 """The cases of DeepSeek Sparse Attention."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from modeling.attention import RotarySpec
-from modeling.attention.specs.indexed import IndexedInputs, IndexedSpec, IndexerSpec, IndexQueries
+from modeling.attention.specs.indexed import (
+    IndexedInputs,
+    IndexedSpec,
+    IndexerSpec,
+    IndexPooling,
+    IndexQueries,
+    PooledIndexSpec,
+)
 from modeling.attention.specs.latent import LatentSpec
 from modeling.testing import definition
 from modeling.testing.cases import Cases, Draw, rotary
@@ -53,3 +62,38 @@ class IndexedCases(Cases[IndexedSpec]):
 
     def tolerance_factor(self, spec: IndexedSpec) -> float:
         return 2.0  # The absorbed form rounds twice more.
+
+
+_NO_ROPE = RotarySpec(())
+_POOLED = PooledIndexSpec(replace(_LATENT, rotary=_NO_ROPE), IndexerSpec(16, 16, 5, _NO_ROPE, CONTEXT), ratio=4)
+_GLM = {"model_type": "glm5_next_text", "qk_rope_head_dim": 0, "index_n_heads": 16, "index_topk": 16, "index_kpool": 4}
+_GLM |= {"linear_num_heads": 2, "linear_head_dim": 32, "pad_token_id": None, "index_topk_pattern": "FFS"}
+
+
+class PooledIndexCases(IndexedCases):
+    features = {"pooled index": _POOLED, "pooled index, groups of 3": replace(_POOLED, ratio=3)}
+    float32_only = ("pooled index, groups of 3", "GLM-5.3")
+    models = {"GLM-5.3": DEEPSEEK | _GLM | {"layer_types": ["linear_attention", *["full_attention"] * 2]}}
+
+    def inputs(self, spec: PooledIndexSpec, draw: Draw) -> IndexedInputs:  # type: ignore[override]
+        inputs = super().inputs(spec, draw)
+        pooling = IndexPooling(draw.tokens(spec.indexer.size), draw.weight(spec.ratio, spec.indexer.size))
+        if spec == _POOLED:  # Each channel of a group's key is one token's small integer, so scores are exact.
+            for x in (*inputs.index_queries, inputs.index_key):
+                x.round_().clamp_(-2, 2)
+            pooling.gates.round_().clamp_(-2, 2).mul_(4096)
+            pooling.bias.copy_(1024 * pooling.bias.argsort(0))
+        return inputs._replace(pooling=pooling)
+
+    def define(self, spec: PooledIndexSpec, inputs: IndexedInputs, positions: Tensor) -> Tensor:  # type: ignore[override]
+        assert inputs.pooling
+        tokens, ratio = torch.arange(len(inputs.index_key)), spec.ratio
+        whole = len(tokens) // ratio
+        keys, gates = (
+            x[: whole * ratio].unflatten(0, (whole, ratio)) for x in (inputs.index_key, inputs.pooling.gates)
+        )
+        keys, complete = ((gates + inputs.pooling.bias).softmax(1) * keys).sum(1), (positions[:, None] + 1) // ratio
+        groups = selected(spec.indexer, inputs.index_queries, keys, positions, torch.arange(whole) < complete)
+        visible = (tokens // ratio == complete) & (tokens <= positions[:, None])
+        visible[:, : whole * ratio] |= groups.repeat_interleave(ratio, 1)
+        return latent_attention(spec.latent, inputs.latent, positions, visible)

@@ -9,7 +9,7 @@ from modeling.attention.backends.reference import indexed
 from modeling.attention.specs.indexed import IndexedSpec, IndexerSpec
 from modeling.kernels.triton.sparse import attention as sparse_attention
 from modeling.kernels.triton.sparse import indexer as indexer_kernels
-from modeling.kernels.triton.sparse import norm_rope
+from modeling.kernels.triton.sparse import norm_rope, pooled_keys
 
 MAX_SIZE, MAX_ROTARY = 512, 64
 MAX_INDEX_HEADS, MAX_INDEX_SIZE = 64, 256
@@ -46,3 +46,7 @@ class Indexed(TritonIndexerBackend[IndexedSpec], indexed.Indexed):
 
 class ReusedIndex(Indexed, indexed.ReusedIndex):
     pass
+
+
+class PooledIndex(Indexed, indexed.PooledIndex):
+    pool_index_keys = staticmethod(pooled_keys.pool_index_keys)
