@@ -50,9 +50,9 @@ def test_a_shared_experts_gate(random):
         check(gate.add_gated, random(3, 100), random(3, 100), random(1, 100) / 10, residual)
 
 
-@pytest.mark.parametrize("tokens", [1, 5])
+@pytest.mark.parametrize(("tokens", "plain"), [(1, True), (5, True), (5, False)])
 @pytest.mark.parametrize("last", [False, True])
-def test_gated_residual_streams(tokens, last, random):
+def test_gated_residual_streams(tokens, plain, last, random):
     for count, size, rank in [(3, 100, 22), (4, 2048, 320), (4, 2560, 320)] if GPU else [(3, 100, 22)]:
         shapes = [(rank, count * size), (count * size, rank), (count, count * size)]
         weights = [4 * random(*shape) / shape[1] ** 0.5 for shape in shapes[: 3 - last]]
@@ -64,7 +64,7 @@ def test_gated_residual_streams(tokens, last, random):
         for kernels, cast in (("reference", widened), ("triton", lambda x: x)):
             layers = [partial(linear.linear, weight=cast(weight)) for weight in weights] + [None] * last
             read = KernelOp(read_streams).implementation(kernels)
-            results.append(read(Streams(*map(cast, streams)), Mixer(cast(rms), *layers, tuple(weights))))
+            results.append(read(Streams(*map(cast, streams)), Mixer(cast(rms), *layers, tuple(weights) if plain else None)))
         for exact, found in zip(*results, strict=True):
             assert found is exact is None or (found - exact).norm() / exact.norm() < TOLERANCE[rms.weight.dtype]
 

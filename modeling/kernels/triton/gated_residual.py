@@ -10,8 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from modeling.kernels.reference.activation import Activation
 from modeling.kernels.reference.gated_residual import Mixer, Streams
 from modeling.kernels.triton.launch import INTERPRETED, pdl, pdl_wait, pow2
+from modeling.kernels.triton.linear import linear
 
 DOWN_TILE, UP_TILE = ((32, 4), (32, 4)) if INTERPRETED else ((4, 4), (4, 4))
 """The rows of a program for each stream, and its warps."""
@@ -29,22 +31,40 @@ def _written(values, output, logits, token, stream, channel, STREAMS: tl.constex
 
 
 @triton.jit
-def _write_and_norm(
-    values, output, logits, norm_weight, written, normed,
-    STREAMS: tl.constexpr, SIZE: tl.constexpr, EPS: tl.constexpr, NORM_WEIGHT_OFFSET: tl.constexpr,
-    BLOCK: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
-    row, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    gain = tl.load(norm_weight + row % STREAMS * SIZE + channel, channel < SIZE).to(tl.float32) + NORM_WEIGHT_OFFSET
-    pdl_wait(PDL, SHORT_KERNEL=True)
-    x = _written(values, output, logits, row // STREAMS, row % STREAMS, channel, STREAMS, SIZE)
-    if output is not None:
-        tl.store(written + row * SIZE + channel, x, channel < SIZE)
-    tl.store(normed + row * SIZE + channel, x * tl.rsqrt(tl.sum(x * x) / SIZE + EPS) * gain, channel < SIZE)
+def _sum_logits(parts, logits, STRIDE: tl.constexpr, STREAMS: tl.constexpr, BLOCK_S: tl.constexpr):
+    """Each stream has left its part of a token's logits, STRIDE apart."""
+    each = tl.arange(0, BLOCK_S)
+    values = tl.load(parts + each[:, None] * STRIDE + each, (each < STREAMS)[:, None] & (each < STREAMS), 0.0)
+    tl.store(logits + each, tl.sum(values, 0), each < STREAMS)
 
 
 @triton.jit
-def _gated_mean(gates, normed, out, STREAMS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+def _write_and_norm(
+    values, output, logits, norm_weight, inject, written, normed, parts,
+    STREAMS: tl.constexpr, SIZE: tl.constexpr, EPS: tl.constexpr, NORM_WEIGHT_OFFSET: tl.constexpr,
+    SCALE: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """One stream of one token. `normed` is multiplied by SCALE."""
+    row, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
+    offs, in_bounds = row % STREAMS * SIZE + channel, channel < SIZE
+    gain = tl.load(norm_weight + offs, in_bounds, 0.0).to(tl.float32) + NORM_WEIGHT_OFFSET
+    pdl_wait(PDL, SHORT_KERNEL=True)
+    x = _written(values, output, logits, row // STREAMS, row % STREAMS, channel, STREAMS, SIZE)
+    if output is not None:
+        tl.store(written + row * SIZE + channel, x, in_bounds)
+    x *= tl.rsqrt(tl.sum(x * x) / SIZE + EPS) * gain
+    tl.store(normed + row * SIZE + channel, x * SCALE, in_bounds)
+    if inject is not None:
+        each = tl.arange(0, BLOCK_S)
+        tile = tl.load(inject + each[:, None] * (STREAMS * SIZE) + offs, (each < STREAMS)[:, None] & in_bounds, 0.0)
+        tl.store(parts + row * STREAMS + each, tl.sum(tile.to(tl.float32) * x, 1), each < STREAMS)
+
+
+@triton.jit
+def _gated_sum(
+    gates, normed, parts, out, logits, STREAMS: tl.constexpr, SIZE: tl.constexpr, SCALE: tl.constexpr,
+    BLOCK_S: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
     token, channel = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     pdl_wait(PDL, SHORT_KERNEL=True)
     total = tl.zeros((BLOCK,), tl.float32)
@@ -52,7 +72,9 @@ def _gated_mean(gates, normed, out, STREAMS: tl.constexpr, SIZE: tl.constexpr, B
         offs = (token * STREAMS + stream) * SIZE + channel
         gate = tl.sigmoid(tl.load(gates + offs, channel < SIZE).to(tl.float32))
         total += gate * tl.load(normed + offs, channel < SIZE).to(tl.float32)
-    tl.store(out + token * SIZE + channel, total / STREAMS, channel < SIZE)
+    tl.store(out + token * SIZE + channel, total * SCALE, channel < SIZE)
+    if parts is not None and tl.program_id(1) == 0:
+        _sum_logits(parts + token * (STREAMS * STREAMS), logits + token * STREAMS, STREAMS, STREAMS, BLOCK_S)
 
 
 @triton.jit
@@ -104,37 +126,47 @@ def _up(
     channel = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     tl.store(out + channel, tl.sum(tl.reshape(gate * x, (ROWS, BLOCK_S)), 1) / STREAMS, channel < SIZE)
     if logits is not None and tl.program_id(0) == 0:
-        each = tl.arange(0, BLOCK_S)
-        is_part = (each < STREAMS)[:, None] & (each < STREAMS)
-        parts = tl.load(partials + each[:, None] * OUTPUTS + RANK + each, is_part, 0.0)
-        tl.store(logits + each, tl.sum(parts, 0), each < STREAMS)
+        _sum_logits(partials + RANK, logits, OUTPUTS, STREAMS, BLOCK_S)
+
+
+def _one_token(streams: Streams, mixer: Mixer, written: Tensor, mixed: Tensor, logits: Tensor | None) -> None:
+    assert mixer.weights
+    (_, count, size), (down, up, *inject), norm = written.shape, mixer.weights, mixer.norm
+    rank, outputs, launch = len(down), len(down) + count * len(inject), pdl(written.device)
+    normed, partials = (written.new_empty(count, width, dtype=torch.float32) for width in (size, outputs))
+    rows, warps = DOWN_TILE
+    _down[triton.cdiv(rank, rows) + triton.cdiv(outputs - rank, rows), count](
+        *streams, norm.weight, down, *(inject or [down]), written, normed, partials, count, size, norm.eps, norm.offset,
+        rank, outputs, rows, pow2(size), num_warps=warps * (1 + (size > 2048)), **launch,
+    )  # fmt: skip
+    rows, warps = UP_TILE
+    _up[(triton.cdiv(size, rows),)](
+        partials, up, normed, mixed, logits, count, size, rank, outputs, rows, pow2(count), pow2(rank),
+        num_warps=warps, **launch,
+    )  # fmt: skip
 
 
 def read_streams(streams: Streams, mixer: Mixer) -> tuple[Tensor, Tensor, Tensor | None]:
-    values, *last = (None if x is None else x.contiguous() for x in streams)
-    assert values is not None
-    (tokens, count, size), norm, launch = values.shape, mixer.norm, pdl(values.device)
-    written = values if streams.output is None else torch.empty_like(values)
-    mixed, sizes = values.new_empty(tokens, size), (count, size, norm.eps, norm.offset)
-    if tokens == 1 and mixer.weights:
-        down, up, *inject = mixer.weights
-        rank, normed = len(down), values.new_empty(count * size, dtype=torch.float32)
-        partials = normed.new_empty(count, rank + count * len(inject))
-        logits = normed.new_empty(1, count) if inject else None
-        (rows, warps), outputs = DOWN_TILE, partials.shape[1]
-        _down[triton.cdiv(rank, rows) + triton.cdiv(outputs - rank, rows), count](
-            values, *last, norm.weight, down, *(inject or [down]), written, normed, partials, *sizes, rank, outputs,
-            rows, pow2(size), num_warps=warps * (1 + (size > 2048)), **launch,
-        )  # fmt: skip
-        rows, warps = UP_TILE
-        _up[(triton.cdiv(size, rows),)](
-            partials, up, normed, mixed, logits, count, size, rank, outputs, rows, pow2(count), pow2(rank),
-            num_warps=warps, **launch,
-        )  # fmt: skip
+    streams = Streams._make(None if x is None else x.contiguous() for x in streams)
+    values, norm, weights = streams.values, mixer.norm, mixer.weights
+    (tokens, count, size), launch = values.shape, pdl(values.device)
+    written, mixed = values if streams.output is None else torch.empty_like(values), values.new_empty(tokens, size)
+    inject = weights[2] if weights and mixer.inject else None
+    logits = None if inject is None else values.new_empty(tokens, count, dtype=torch.float32)
+    if tokens == 1 and weights:
+        _one_token(streams, mixer, written, mixed, logits)
         return mixed, written, logits
-    normed = values.new_empty(tokens, count * size)
-    _write_and_norm[(tokens * count,)](values, *last, norm.weight, written, normed, *sizes, pow2(size), **launch)
-    logits = mixer.inject(normed) if mixer.inject else None
-    gates = mixer.up(F.silu(mixer.down(normed) / count))
-    _gated_mean[tokens, triton.cdiv(size, 1024)](gates, normed, mixed, count, size, min(pow2(size), 1024), **launch)
-    return mixed, written, logits
+
+    # With plain weights, dividing `normed` by the number of streams serves both the low-rank product and the mean.
+    normed, scale = values.new_empty(tokens, count * size), 1 / count if weights else 1.0
+    parts = None if logits is None else logits.new_empty(tokens, count, count)
+    _write_and_norm[(tokens * count,)](
+        *streams, norm.weight, inject, written, normed, parts, count, size, norm.eps, norm.offset, scale,
+        pow2(count), pow2(size), **launch,
+    )  # fmt: skip
+    low = linear(normed, weights[0], activation=Activation("silu")) if weights else F.silu(mixer.down(normed) / count)
+    _gated_sum[tokens, triton.cdiv(size, 1024)](
+        mixer.up(low), normed, parts, mixed, logits, count, size, 1 / (count * scale), pow2(count),
+        min(pow2(size), 1024), **launch,
+    )  # fmt: skip
+    return mixed, written, mixer.inject(normed) if mixer.inject and not weights else logits

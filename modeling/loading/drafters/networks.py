@@ -16,6 +16,8 @@ from modeling.kernels.reference.packed import PackedWeight
 from modeling.layers import CausalLM, Linear
 from modeling.layers.coarse_head import CoarseHead
 from modeling.layers.draft_head import BlockHead, CachelessHead, DraftHead
+from modeling.layers.gated_residual import GatedMean
+from modeling.layers.hyper_connections import HyperHead
 from modeling.loading.checkpoint import Checkpoint
 from modeling.loading.config import parse_config
 from modeling.loading.drafters.assistant import ASSISTANT_TYPES, assistant_config
@@ -49,6 +51,9 @@ def open_draft_network(
     network, checkpoint = _open_network(source, target, weights=checkpoint is not None)
     if isinstance(network, DraftHead) and target.implementation != "native":
         raise ModelingError(f"{source} reads a model's hidden states, which needs a native model file.")
+    has_streams = any(isinstance(module, GatedMean | HyperHead) for module in target.modules())
+    if isinstance(network, DraftHead) and network.aux_layer_ids and has_streams:
+        raise ModelingError(f"{source} reads one residual stream, but this model has several.")
     if isinstance(network, BlockHead) and (options.draft_tokens or 0) > network.max_drafts:
         raise ModelingError(
             f"draft_tokens is {options.draft_tokens}, but {source} drafts at most {network.max_drafts}."

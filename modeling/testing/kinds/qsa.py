@@ -14,11 +14,17 @@ from modeling.kernels.reference.index_keys import IndexInputs
 from modeling.kernels.reference.norm import Normalisation
 from modeling.testing import definition
 from modeling.testing.cases import Cases, Draw, rotary
+from modeling.testing.kinds import TINY
 from modeling.testing.kinds.dense import DenseCases
 from modeling.testing.kinds.indexed import CONTEXT, NO_ROTATION, selected
 from modeling.testing.lone_layer import attended
 
 _DENSE = AttentionSpec(4, 2, 64, rotary=rotary(16))
+_QWEN4 = {"model_type": "qwen4_exp_text", "layer_types": ["linear_attention", "full_attention", "full_attention"]}
+_QWEN4 |= {"head_dim": 64, "linear_num_key_heads": 2, "linear_num_value_heads": 4, "hc_lowrank": 32}
+_QWEN4 |= {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 64}
+_QWEN4 |= {"indexer_budget": 24, "indexer_compress_ratio": 4, "ple_layer_ids": [1], "ngram_vocab_size_base": 100}
+_QWEN4 |= {"num_experts": 2, "num_experts_per_tok": 2}
 
 
 def _normed(x: Tensor, norm: Normalisation) -> Tensor:
@@ -31,7 +37,8 @@ class QSACases(Cases[QSASpec]):
         "QSA": QSASpec(_DENSE, IndexerSpec(4, 16, 6, NO_ROTATION, CONTEXT), ratio=4),
         "QSA, rotary": QSASpec(_DENSE, IndexerSpec(16, 32, 5, rotary(16), CONTEXT), ratio=3),
     }
-    float32_only = ("QSA, rotary",)
+    models = {"Qwen4": TINY | _QWEN4}
+    float32_only = ("QSA, rotary", "Qwen4")
 
     def inputs(self, spec: QSASpec, draw: Draw) -> QSAInputs:
         indexer = spec.indexer

@@ -18,6 +18,7 @@ from tests.support.agreement import assert_close
 from tests.support.draft_heads import EAGLE3, EAGLE3_TARGET, MTP_FAMILIES, Eagle3, draft_logits, with_head
 from tests.support.drafts import OPTIONS, recorded_drafts
 from tests.support.setups import GPU_FLOAT32, INTERPRETED, OVERLAPPING, load
+from tests.support.stateful import CONFIGS
 from tests.support.tiny import LLAMA, load_oracle, save_tiny, save_tokenizer, tokens
 
 HEADS = ["eagle3-llama", "eagle3-qwen3", "eagle3-flat", *MTP_FAMILIES]
@@ -200,6 +201,13 @@ def test_a_head_that_does_not_fit_is_refused(headed, changes, message, tmp_path)
     head = changed_head(headed("eagle3-llama"), tmp_path / "head", **changes)
     with pytest.raises(ModelingError, match=message):
         load(head.target.folder, speculate=head.speculate)
+
+
+def test_a_head_for_one_residual_stream_is_refused_by_a_model_with_several(headed):
+    config = CONFIGS["qwen4_exp_text"] | {"model_type": "qwen4_exp_text", "num_hidden_layers": 6, "layer_types": None}
+    config |= {key: EAGLE3_TARGET[key] for key in ("hidden_size", "vocab_size")}
+    with pytest.raises(ModelingError, match="one residual stream"):
+        modeling.from_config(config, device="cpu", speculate=headed("eagle3-llama").speculate)
 
 
 def test_other_refusals(llama, stateful, headed, tmp_path):
