@@ -93,7 +93,11 @@ class ConvGrids(PlainGrids):
     """LFM3-VL: convolutions over each image's grid of patches, between layers of attention."""
 
     modules = ("vision_tower", "multi_modal_projector")
-    renames = {"patchifier": "patch_embed", "q_layernorm": "q_norm", "k_layernorm": "k_norm"}
+    renames: ClassVar[Mapping[str, str]] = {
+        "patchifier": "patch_embed",
+        "q_layernorm": "q_norm",
+        "k_layernorm": "k_norm",
+    }
 
 
 class AdaptedGrids(PlainGrids):

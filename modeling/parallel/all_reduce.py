@@ -47,6 +47,19 @@ class AllReduceMoE:
 
 
 @dataclass
+class AllReduceRMSNorm:
+    """An RMSNorm over the channels of all ranks, each of which holds as many."""
+
+    norm: Norm
+    ranks: Ranks
+
+    def __call__(self, x: Tensor) -> Tensor:
+        y = x.float()
+        mean_square = self.ranks.all_reduce(y.square().mean(-1, keepdim=True)) / self.ranks.size
+        return (y * (mean_square + self.norm.eps).rsqrt() * self.norm.weight).to(x.dtype)
+
+
+@dataclass
 class AllReduceRows:
     """A table of which this rank holds the rows from `first` on. It gives zeros for the ids of other ranks."""
 

@@ -6,10 +6,11 @@ from modeling.attention import AttentionSpec
 from modeling.attention.specs.variants import SharedKVAttention
 from modeling.errors import ModelingError
 from modeling.layers import Experts, Linear, MixtureOfExperts, Norm
+from modeling.layers.attention import FullWidthNormedAttention
 from modeling.layers.grouped_linear import GroupedLinear
 from modeling.layers.linear import Size, Whole, channels
 from modeling.layers.ngram import HostTable
-from modeling.parallel.all_reduce import AllReduceMoE, AllReduceRows
+from modeling.parallel.all_reduce import AllReduceMoE, AllReduceRMSNorm, AllReduceRows
 from modeling.parallel.block import Block, CannotShard, end_to_end, scaled
 
 
@@ -71,9 +72,14 @@ def _shard_heads(block: Block, count: int, kv_count: int) -> tuple[range, range]
 
 def _dense_shard(block: Block, spec: AttentionSpec) -> tuple[AttentionSpec, str]:
     across = {(channels(size),) for size in _column_sizes(block) if size != (1, channels(size))}
-    if any(tuple(norm.weight.shape) in across for norm in block.children(Norm)):
+    full_width = type(block.module) is FullWidthNormedAttention
+    if not full_width and any(tuple(norm.weight.shape) in across for norm in block.children(Norm)):
         raise CannotShard("a norm spans its heads")
     heads, kv_heads = _shard_heads(block, spec.heads, spec.kv_heads)
+    if full_width:
+        for norm, run in zip(block.children(Norm), (heads, kv_heads), strict=True):
+            block.shard(norm, "weight", 0, scaled(run, spec.head_dim))
+            norm.forward = AllReduceRMSNorm(norm, block.ranks)  # type: ignore[assignment]
     alibi = spec.alibi and spec.alibi[heads.start : heads.stop]
     description = f"{len(heads)} of {spec.heads} heads, on {len(kv_heads)} of {spec.kv_heads} KV heads"
     return replace(spec, heads=len(heads), kv_heads=len(kv_heads), alibi=alibi), description

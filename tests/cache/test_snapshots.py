@@ -11,7 +11,7 @@ from tests.support.setups import GPU_FLOAT32, QUEUED, TORCH, assert_idle, load
 from tests.support.stateful import FAMILIES, ONE_OF_EACH_KIND
 from tests.support.tiny import tokens
 
-PAGE = {"qwen3_5_text": 1, "deepseek_v32": 1, "deepseek_v4": 256, "qwen4_exp_text": 4}
+PAGE = {"qwen3_5_text": 1, "deepseek_v32": 1, "deepseek_v4": 256, "qwen4_exp_text": 4, "glm5_next": 4}
 
 
 def complete(lm, tiny, prompts, count):
@@ -22,7 +22,7 @@ def complete(lm, tiny, prompts, count):
 
 
 @pytest.mark.parametrize("setup", [TORCH, GPU_FLOAT32])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "glm5_next"])
 def test_six_continuations_share_their_context(stateful, family, setup):
     tiny, context = stateful(family), tokens(600, seed=0)
     pairs = [(context, [seed, *tokens(11, seed)]) for seed in range(1, 7)]
@@ -91,7 +91,7 @@ def test_preempted_requests_resume_where_they_were(stateful, family, setup):
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
-@pytest.mark.parametrize("family", ONE_OF_EACH_KIND)
+@pytest.mark.parametrize("family", [*ONE_OF_EACH_KIND, "glm5_next"])
 def test_random_trees_of_prompts_on_a_small_pool(stateful, family, seed, monkeypatch):
     """Pages of 8 tokens and groups of 4 and 8, so that short prompts cross many boundaries."""
     rng = random.Random(seed)

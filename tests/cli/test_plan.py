@@ -4,11 +4,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import modeling
 from modeling.cli import main
 from tests.support.adapters import save_adapter
 from tests.support.families import CONFIGS, GOLDEN
+from tests.support.tiny import require_type
 
 PUBLISHED = Path(__file__).parents[3] / "shared" / "configs"
 LLAMA_8B = {"model_type": "llama", "vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336}
@@ -37,6 +40,23 @@ def plan(capsys, tmp_path):
 @pytest.mark.parametrize(("file", "parameters"), counted())
 def test_parameters_of_published_configs(file, parameters, plan):
     assert plan(PUBLISHED / file)["parameters"] == parameters
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        *("lfm3", "lfm3_vl", "glm5_next", "olmo_hybrid", "minicpm5_moe", "minimax_m2", "muse_glimmer", "qwen3_vl_moe"),
+        *("qwen4", "qwen4_moe"),
+    ],
+)
+def test_parameters_of_default_configs(model_type, plan):
+    """Of the language model: a vision tower takes no memory until an image comes."""
+    require_type(model_type)
+    config = AutoConfig.for_model(model_type)
+    with torch.device("meta"):
+        model = (AutoModelForImageTextToText if config.sub_configs else AutoModelForCausalLM).from_config(config)
+    text = {*model.get_decoder().parameters(), *model.lm_head.parameters()}
+    assert plan(config.to_dict())["parameters"] == sum(parameter.numel() for parameter in text)
 
 
 def test_llama_on_a_card_that_this_machine_may_lack(plan):

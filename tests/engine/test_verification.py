@@ -22,6 +22,7 @@ SIZES = {
     "deepseek_v3": (20, 90),
     "deepseek_v32": (20, 90),
     "qwen3_next": (20, 90),
+    "glm5_next": (20, 90),
     "deepseek_v4": (492, 1280),
 }
 
@@ -54,11 +55,13 @@ def test_right_and_wrong_drafts_under_preemption_and_prefix_hits(folder, family,
     assert stats.generated_tokens == 4 * 24
     assert_idle(lm)
 
-    # What the drafts have left in the prefix cache serves the next turn. V4 resumes from its prompt's last whole page.
+    # What the drafts have left in the prefix cache serves the next turn. Paged state resumes from a prompt's last page.
     with_script(lm)
     turn = [prompts[-1] + expected[-1].token_ids + tokens(4, 9)]
     assert_same_outputs(lm.complete(turn, **GREEDY), plain.complete(turn, **GREEDY))
-    assert lm.stats.reused_tokens - stats.reused_tokens >= (256 if family == "deepseek_v4" else shared + 20)
+    assert lm.stats.reused_tokens - stats.reused_tokens >= {"deepseek_v4": 256, "glm5_next": 20}.get(
+        family, shared + 20
+    )
     assert_idle(lm)
 
 

@@ -23,6 +23,7 @@ WITH_EXPERTS = [
 
 
 OTHER_KINDS = [*families.VARIANTS, *stateful.ONE_OF_EACH_HYBRID, "falcon_h1", "granitemoehybrid", "glm_moe_dsa"]
+OTHER_KINDS += ["lfm3", "olmo_hybrid", "minicpm5_moe"]
 
 
 @pytest.mark.parametrize("name", [*EVERY_FAMILY, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHER_KINDS)])
@@ -32,13 +33,13 @@ def test_tensor_parallel(name, family, two):
         assert_same(found, expected)
 
 
-@pytest.mark.parametrize("name", [*WITH_EXPERTS, "nemotron_h", "llama4_text", "gemma4_text"])
+@pytest.mark.parametrize("name", [*WITH_EXPERTS, "nemotron_h", "llama4_text", "gemma4_text", "glm5_next"])
 def test_expert_parallel(name, family, two):
     for rank, found in enumerate(two(run_workload, family(name).folder, expert_parallel=2)):
         assert_same(found, alone(family(name).folder, rank))
 
 
-@pytest.mark.parametrize("name", ["cohere", "qwen3_next"])
+@pytest.mark.parametrize("name", ["cohere", "qwen3_next", "minimax_m2"])
 def test_fewer_kv_heads_than_ranks(name, family, four):
     expected = alone(family(name).folder)
     for found in four(run_workload, family(name).folder, tensor_parallel=4):

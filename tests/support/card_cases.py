@@ -26,6 +26,8 @@ EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 256}
 DEEPSEEK = EXPERTS | {"n_routed_experts": 16, "q_lora_rank": 256}
 V3 = DEEPSEEK | {"model_type": "deepseek_v3", "n_group": 2, "topk_group": 1, "first_k_dense_replace": 0}
 GPT_OSS = {"model_type": "gpt_oss", "num_hidden_layers": 2, "intermediate_size": 256, "num_local_experts": 8}
+OLMO = {"intermediate_size": 1024, "num_attention_heads": 4}
+GLM5 = DEEPSEEK | {"model_type": "glm5_next_text", "intermediate_size": 1024, "layer_types": ["full_attention"]}
 STEPS = ((1, 1), (4, 4), (16, 16), (48, 48), (300, 2))
 """Tokens and requests."""
 NO_E4M3 = ("sm80", "sm86")
@@ -156,6 +158,8 @@ CASES = {
     "kimi_linear": partial(
         model, {"model_type": "kimi_linear", "intermediate_size": 1024, "layer_types": ["linear_attention"]}
     ),
+    "olmo_hybrid": partial(model, {"model_type": "olmo_hybrid", "num_hidden_layers": 2} | OLMO, steps=STEPS[-1:]),
+    "glm5_next": partial(model, GLM5, steps=(STEPS[0], STEPS[-1]), context=4096),
     "double_sparsity": partial(
         sparse, "double_sparsity", {"channels": {key(0, "qk"): [[*range(128)]] * 8}, "threshold": 16}
     ),
