@@ -46,17 +46,20 @@ def test_parameters_of_published_configs(file, parameters, plan):
     "model_type",
     [
         *("lfm3", "lfm3_vl", "glm5_next", "olmo_hybrid", "minicpm5_moe", "minimax_m2", "muse_glimmer", "qwen3_vl_moe"),
-        *("qwen4", "qwen4_moe"),
+        *("qwen4", "qwen4_moe", "qwen4_exp"),
     ],
 )
 def test_parameters_of_default_configs(model_type, plan):
     """Of the language model: a vision tower takes no memory until an image comes."""
     require_type(model_type)
-    config = AutoConfig.for_model(model_type)
+    # `qwen4_exp` has no default indexer, without which transformers builds nothing, and by default no n-gram table.
+    text = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128, "indexer_budget": 2048}
+    text |= {"indexer_compress_ratio": 4, "ple_layer_ids": [2], "eos_token_id": 248044}
+    config = AutoConfig.for_model(model_type, **({"text_config": text} if model_type == "qwen4_exp" else {}))
     with torch.device("meta"):
         model = (AutoModelForImageTextToText if config.sub_configs else AutoModelForCausalLM).from_config(config)
-    text = {*model.get_decoder().parameters(), *model.lm_head.parameters()}
-    assert plan(config.to_dict())["parameters"] == sum(parameter.numel() for parameter in text)
+    weights = {*model.get_decoder().parameters(), *model.lm_head.parameters()}
+    assert plan(config.to_dict())["parameters"] == sum(parameter.numel() for parameter in weights)
 
 
 def test_llama_on_a_card_that_this_machine_may_lack(plan):
