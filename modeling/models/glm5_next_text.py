@@ -59,7 +59,7 @@ class Model(llama.Model):
         "scoring_func": ("sigmoid",),
         "topk_method": ("noaux_tc",),
         "attention_bias": (False,),
-        "index_kpool_always_select_tail": (True,),
+        **dict.fromkeys(("mhc", "mla_use_nope", "index_kpool_compress", "index_kpool_always_select_tail"), (True,)),
     }
 
     def __init__(self, config: Any) -> None:

@@ -39,7 +39,7 @@ class TransposeExperts(Transpose):
 
     def apply(self, name: str, tensor: Tensor, config: Any) -> Mapping[str, Tensor]:
         inputs = config.moe_intermediate_size if name.endswith("down_proj") else config.hidden_size
-        return {name: tensor if tensor.shape[-1] == inputs else tensor.mT}
+        return {name: tensor.mT if tensor.shape[-2] == inputs != tensor.shape[-1] else tensor}
 
 
 class MoEModel(Model):

@@ -8,7 +8,7 @@ from modeling import ModelingError
 from modeling.engine.sampling.sampler import Sampler, SamplingNeeds
 from tests.support.adapters import save_adapter
 from tests.support.agreement import assert_agrees, assert_close
-from tests.support.families import VARIANTS, make
+from tests.support.families import VARIANTS, make, read, write
 from tests.support.setups import GPU_BFLOAT16, GPU_FLOAT32, INTERPRETED, QUEUED, TORCH, assert_idle, load
 from tests.support.stateful import HYBRIDS, ONE_OF_EACH_HYBRID, save_stateful
 from tests.support.tiny import require_type, tokens
@@ -116,6 +116,14 @@ def test_config_options_are_honoured_and_a_live_model_updates_the_weights(family
         weight.data.mul_(0.9)
     lm.update_weights(tiny.oracle.state_dict())
     assert_close(lm(torch.tensor([prompt])).logits[0], tiny.logits(prompt))
+
+
+def test_olmo_hybrids_convolutions_as_published(stateful, tmp_path):
+    """transformers saves equal thirds under these names."""
+    tiny, prompt, path = stateful("olmo_hybrid"), tokens(20, seed=1), "model.layers.0.linear_attn"
+    (config, weights), whole = read(tiny.folder), tiny.oracle.get_parameter(f"{path}.conv1d.weight").detach()
+    weights |= {f"{path}.{name}_conv1d.weight": x for name, x in zip("qkv", whole.split([32, 32, 128]), strict=True)}
+    assert_close(load(write(tmp_path, config, weights))(torch.tensor([prompt])).logits[0], tiny.logits(prompt))
 
 
 @pytest.mark.parametrize(

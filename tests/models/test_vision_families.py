@@ -9,8 +9,10 @@ from modeling.devices.cpu import Cpu
 from modeling.engine.multimodal.inputs import vision_tower
 from modeling.loading.model_config import ModelConfig
 from modeling.loading.vision.tower import Tower
+from tests.support.families import read, write
 from tests.support.setups import GPU_BFLOAT16, GPU_FLOAT32, INTERPRETED, OVERLAPPING, QUEUED, TORCH, assert_idle, load
 from tests.support.tiny import require_type
+from tests.support.tiny import tokens
 from tests.support.vision import CONVERSATIONS, FAMILIES, SMALL, TALL, WIDE, load_oracle, user
 
 NEW = 5
@@ -47,6 +49,14 @@ def test_logits_and_greedy_output(vision, expected, family, setup):
         row_logits = tiny.logits(CONVERSATIONS[row])
         torch.testing.assert_close(logits[place, -len(row_logits) :], row_logits, atol=1e-4, rtol=1e-4)
         assert output[place, -NEW:].tolist() == expected(family)[row][0]
+
+
+def test_qwen3_vls_experts_as_published(vision, tmp_path):
+    tiny, prompt = vision("qwen3_vl_moe"), torch.tensor([tokens(20, 0)])
+    config, weights = read(tiny.folder)
+    state = tiny.oracle.state_dict()
+    write(tmp_path, config, weights | {name: x.mT for name, x in state.items() if ".experts." in name})
+    torch.testing.assert_close(load(tmp_path)(prompt).logits, tiny.oracle(prompt).logits, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("setup", [QUEUED])

@@ -65,7 +65,11 @@ class Glimmer:
 
 
 def with_glimmer(target, folder, taps=(0, 1)):
-    sizes = {"hidden_size": target.oracle.config.hidden_size, "intermediate_size": 48, "num_hidden_layers": 2}
+    sizes = {
+        "hidden_size": target.oracle.config.get_text_config().hidden_size,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+    }
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "sliding_window": WINDOW}
     block = {"block_size": BLOCK, "mask_token_id": MASK_ID, "target_layer_ids": list(taps)}
     config = AutoConfig.for_model("muse_glimmer_assistant", **sizes, **block, attn_implementation="eager")

@@ -138,7 +138,8 @@ FAMILIES["lfm3_vl"] = Family(
     outer={"projector_hidden_size": 48},
 )
 FAMILIES["glm5_next"] = Family(
-    {key: value for key, value in HYBRIDS["glm5_next"].items() if key not in ("vocab_size", "vision_config")},
+    {key: value for key, value in HYBRIDS["glm5_next"].items() if key not in ("vocab_size", "vision_config")}
+    | {"model_type": "glm5_next_text"},
     GLM_TOWER,
     {"patch_size": 4, "min_image_tokens": 2, "max_image_tokens": 20},
     "<|image|>",

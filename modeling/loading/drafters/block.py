@@ -49,6 +49,8 @@ def block_config(raw: Mapping[str, Any], origin: str, target: CausalLM) -> Any:
         raise ModelingError(f"{origin}: sample_from_anchor is given twice, with different values.")
     given = {"sample_from_anchor": "dspark" in (kind or classes).lower(), **SPECULATORS_TYPES.get(str(kind), {})}
     given |= {key: value for keys in (raw, nested) for key, value in keys.items() if value is not None}
+    if raw.get("model_type") == _MUSE and target.config.model_type == "muse_glimmer_text":  # It has no LM head.
+        given = {key: getattr(target.config, key) for key in ("output_multiplier", "final_logit_softcapping")} | given
     for key, values in _IMPLEMENTED.items():
         if given.get(key, values[0]) not in values:
             raise ModelingError(f"{origin}: {key}={given[key]!r} is not implemented for block drafters.")

@@ -66,6 +66,13 @@ def test_the_drafts_of_transformers(llama, setup, tmp_path):
     check_drafts(with_glimmer(llama, tmp_path), setup)
 
 
+def test_muse_glimmers_assistant_scales_its_logits_as_the_model_does(vision, tmp_path):
+    target = vision("muse_glimmer")
+    head, scale = with_glimmer(target, tmp_path, taps=(0,)), target.oracle.config.text_config.output_multiplier
+    head.definition.finish = lambda logits: 4 * (logits * scale / 4).tanh()
+    check_drafts(head, TORCH.values[0])
+
+
 @pytest.mark.parametrize(
     ("nested", "changes", "definition"),
     [
