@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from modeling.errors import ModelingError
 from modeling.kernels.reference.activation import Activation, activate
 from modeling.kernels.reference.linear import linear, rounded_linear
+from modeling.kernels.reference.narrow import NarrowWeight
+from modeling.kernels.reference.packed import PackedWeight
 from modeling.kernels.reference.rounding import Rounding
 from modeling.layers.dispatch import KernelOp
 from modeling.layers.norm import Norm
@@ -100,8 +102,8 @@ def plain_weights(*layers: nn.Module) -> tuple[Tensor, ...] | None:
 
     It may not where one has a bias, an adapter or a hook, or is quantised.
     """
-    plain = all(
-        type(layer) is Linear and type(layer.weight) is nn.Parameter and layer.bias is None and not layer.roundings
-        for layer in layers
+    weights = tuple(
+        layer.weight for layer in layers if type(layer) is Linear and layer.bias is None and not layer.roundings
     )
-    return tuple(layer.weight for layer in layers) if plain and not is_hooked(*layers) else None  # type: ignore[misc]
+    packed = any(isinstance(weight, PackedWeight | NarrowWeight) for weight in weights)
+    return None if len(weights) < len(layers) or packed or is_hooked(*layers) else weights

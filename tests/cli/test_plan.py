@@ -53,7 +53,7 @@ def test_parameters_of_default_configs(model_type, plan):
     """Of the language model: a vision tower takes no memory until an image comes."""
     require_type(model_type)
     # `qwen4_exp` has no default indexer, without which transformers builds nothing, and by default no n-gram table.
-    text = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128, "indexer_budget": 2048}
+    text = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_budget": 2048}
     text |= {"indexer_compress_ratio": 4, "ple_layer_ids": [2], "eos_token_id": 248044}
     config = AutoConfig.for_model(model_type, **({"text_config": text} if model_type == "qwen4_exp" else {}))
     with torch.device("meta"):
