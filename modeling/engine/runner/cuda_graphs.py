@@ -18,7 +18,7 @@ from modeling.engine.step import ForwardMode, StepPlan
 DECODE_REQUESTS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512, 640, 768, 896, 1024)
 PREFILL_TOKENS = (16, 32, 64, 128, 192, 256, 384, 512)
 PREFILL_REQUESTS = (1, 2, 8, 32)
-LONG_GRAPH_TOKENS = (640, 768, 1024, 1280, 1536, 2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192, 8704, 9216)
+LONG_GRAPH_TOKENS = (640, 768, 1024, 1280, 1536, 2048, 2560, 3072, 4096, 5120, 6144)
 LONG_GRAPH_REQUESTS = (32, 160, 288, 544, 1056)
 """The shapes of larger prefills. They are few, so that the warm-up can capture all those of up to 31 requests."""
 EXACT_REQUESTS = 32
@@ -26,8 +26,6 @@ FREE_TOKENS = 64
 """A step of up to so many tokens takes about as long as one of fewer, so padding it costs nothing."""
 HOST_BOUND_KV_TOKENS = 300_000
 """An H100 reads about this many tokens of a layer's KV cache in the time that the host takes to launch the layer."""
-HOST_BOUND_PROMPTS = 400
-"""The host admits and ends about this many requests in the time that it takes to launch a step's kernels."""
 EAGER_STEPS = 2
 """How often a long prefill that the warm-up did not capture runs eagerly before it gets a graph."""
 BORROWED_STEPS = 16
@@ -100,15 +98,14 @@ def graph_shape(plan: StepPlan, context: int, max_tokens: int = PREFILL_TOKENS[-
 
 
 def _long_shape(plan: StepPlan, context: int, max_tokens: int) -> GraphShape | None:
-    """A graph pays only while the GPU would wait for the host. Many requests add to the work of both."""
+    """A graph pays only while the GPU would wait for the host. With many requests, their KV caches count too."""
     num_tokens, num_requests = int(plan.query_lens.sum()), len(plan.rows)
     size = _round_up(num_requests + 1, LONG_GRAPH_REQUESTS)
     total = size and _round_up(num_tokens + size - num_requests, LONG_GRAPH_TOKENS)
     if not size or not total or total - num_tokens > context:
         return None
     attention_load = int(plan.num_computed.sum()) / HOST_BOUND_KV_TOKENS if size > LONG_GRAPH_REQUESTS[0] else 0
-    host_load = 1 + (num_requests - plan.num_decodes) / HOST_BOUND_PROMPTS if size > LONG_GRAPH_REQUESTS[0] else 1
-    return GraphShape(total, size) if total / max_tokens + attention_load <= host_load else None
+    return GraphShape(total, size) if total / max_tokens + attention_load <= 1 else None
 
 
 def pad(plan: StepPlan, shape: GraphShape) -> StepPlan:
