@@ -64,7 +64,9 @@ def test_gated_residual_streams(tokens, plain, last, random):
         for kernels, cast in (("reference", widened), ("triton", lambda x: x)):
             layers = [partial(linear.linear, weight=cast(weight)) for weight in weights] + [None] * last
             read = KernelOp(read_streams).implementation(kernels)
-            results.append(read(Streams(*map(cast, streams)), Mixer(cast(rms), *layers, tuple(weights) if plain else None)))
+            results.append(
+                read(Streams(*map(cast, streams)), Mixer(cast(rms), *layers, tuple(weights) if plain else None))
+            )
         for exact, found in zip(*results, strict=True):
             assert found is exact is None or (found - exact).norm() / exact.norm() < TOLERANCE[rms.weight.dtype]
 

@@ -11,8 +11,7 @@ from modeling.loading.model_config import ModelConfig
 from modeling.loading.vision.tower import Tower
 from tests.support.families import read, write
 from tests.support.setups import GPU_BFLOAT16, GPU_FLOAT32, INTERPRETED, OVERLAPPING, QUEUED, TORCH, assert_idle, load
-from tests.support.tiny import require_type
-from tests.support.tiny import tokens
+from tests.support.tiny import require_type, tokens
 from tests.support.vision import CONVERSATIONS, FAMILIES, SMALL, TALL, WIDE, load_oracle, user
 
 NEW = 5

@@ -26,6 +26,7 @@ from modeling.api.text.chat_template import (
     start_of_user_turn,
 )
 from modeling.api.text.message_keys import with_template_keys
+from modeling.api.text.tokenising import tokenise
 from modeling.api.text.tool_calls import tool_call_parser
 from modeling.arrays import Array
 from modeling.engine.multimodal.encoder import ImageEncoder, usable
@@ -73,23 +74,6 @@ def checked_ids(values: Any, vocabulary: int, what: str, or_text: bool = False) 
     return ids.astype(np.int32)
 
 
-def _tokenise(tokenizer: Any, texts: list[str], special_tokens: bool) -> list[list[int]]:
-    """Where transformers only hands texts on to `tokenizers`, that is asked for the ids alone, in half the time."""
-    from transformers import PreTrainedTokenizerFast as Plain
-
-    is_plain = all(
-        getattr(type(tokenizer), name, None) is getattr(Plain, name) for name in ("__call__", "_encode_plus")
-    )
-    count = 1 if is_plain else len(texts)  # Its own call turns off any truncation and padding that another has left.
-    options = {"add_special_tokens": special_tokens, "return_attention_mask": False, "verbose": False}
-    ids = tokenizer(texts[:count], **options)["input_ids"]
-    if rest := texts[count:]:
-        ids += [
-            each.ids for each in tokenizer.backend_tokenizer.encode_batch_fast(rest, add_special_tokens=special_tokens)
-        ]
-    return ids
-
-
 class PromptEncoder:
     """The prompt encoder of one call, for the base or for one adapter. `what` names the argument in errors."""
 
@@ -129,7 +113,7 @@ class PromptEncoder:
         texts = [text for text in texts if (text, special_tokens) not in self._prepared]
         for start in range(0, len(texts) if self.tokenizer is not None else 0, _BATCH):
             batch = texts[start : start + _BATCH]
-            lists, bos = _tokenise(self.tokenizer, batch, special_tokens), [self.tokenizer.bos_token_id] * 2
+            lists, bos = tokenise(self.tokenizer, batch, special_tokens), [self.tokenizer.bos_token_id] * 2
             arrays = [np.frombuffer(array.array("i", ids), np.int32) for ids in lists]
             if np.concatenate(arrays).max(initial=0) < self.vocabulary:  # Else `encode` has more to do, as for two BOS.
                 pairs = zip(batch, lists, arrays, strict=True)
@@ -170,9 +154,9 @@ class PromptEncoder:
             tokenizer = self.need_tokenizer(f"Text, as in {what},")
             if lone := SURROGATE.search(prompt):
                 raise ModelingError(f"{what} is not valid Unicode: it has a lone surrogate at {lone.start()}.")
-            ids = np.array(tokenizer(prompt, add_special_tokens=special_tokens, verbose=False)["input_ids"])
+            ids = np.array(tokenise(tokenizer, [prompt], special_tokens)[0])
             doubled = special_tokens and len(ids) > 1 and ids[0] == ids[1] == tokenizer.bos_token_id
-            if doubled and ids.tolist() != tokenizer(prompt, add_special_tokens=False, verbose=False)["input_ids"]:
+            if doubled and ids.tolist() != tokenise(tokenizer, [prompt], False)[0]:
                 ids = ids[1:]
             prompt = ids
         return self.ids(prompt, what)
