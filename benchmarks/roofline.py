@@ -12,6 +12,7 @@ from torch import Tensor
 
 from benchmarks.measure import Ceilings
 from modeling.attention import EveryToken, LastTokens, StatePart
+from modeling.attention.specs.indexed import PooledIndexSpec
 from modeling.attention.specs.qsa import QSASpec
 from modeling.attention.specs.token_history import TokenHistorySpec
 from modeling.attention.specs.variants import SharedKVSpec
@@ -51,7 +52,7 @@ class Roofline:
     """Each matrix costs the longer of reading it and multiplying by it. Attention's arithmetic is not counted.
 
     In a decode step each layer reads its KV cache once, also if that is another layer's, and reads and writes its
-    recurrent state. Qwen Sparse Attention reads no more than its budget, and past that the index keys too.
+    recurrent state. An indexer over groups bounds what is read by its budget, and past that its keys are read too.
 
     All requests are taken to run at once, with their prompts in one step. Tokens are taken to choose
     experts uniformly and independently: where they agree more than that, fewer weights are read, and the limit can be
@@ -68,11 +69,11 @@ class Roofline:
             elif isinstance(module, Linear) and module is not model.lm_head:
                 self.layers.append(Matrix.of(module.weight))
         self._cache_itemsize = cache_itemsize
-        self.sparse = [spec for spec in model.specs if isinstance(spec, QSASpec)]
+        self.sparse = [spec for spec in model.specs if isinstance(spec, QSASpec | PooledIndexSpec)]
         self.parts = [
             (part.lifetime, self._bytes(part))
             for spec in model.specs
-            if not isinstance(spec, QSASpec | TokenHistorySpec)
+            if not isinstance(spec, QSASpec | PooledIndexSpec | TokenHistorySpec)
             for part in (spec.dense if isinstance(spec, SharedKVSpec) else spec).state()
         ]
 
@@ -98,8 +99,12 @@ class Roofline:
             else:
                 reads += 2 * size * int(tokens.sum())
         for spec in self.sparse:
-            held, has_choice = distinct[:, None] + step, lengths[:, None] + step > spec.budget
-            reads += sum(map(self._bytes, spec.dense.state())) * int((np.minimum(held, spec.budget) * running).sum())
+            budget, attention = (
+                spec.indexer.top_k * spec.ratio,
+                spec.dense if isinstance(spec, QSASpec) else spec.latent,
+            )
+            held, has_choice = distinct[:, None] + step, lengths[:, None] + step > budget
+            reads += sum(map(self._bytes, attention.state())) * int((np.minimum(held, budget) * running).sum())
             reads += 2 * spec.indexer.size * int((held // spec.ratio * has_choice * running).sum())
         return self._matrix_seconds([*self.layers, self.head], tokens) + reads / self.gpu.copy
 

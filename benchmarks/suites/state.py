@@ -5,6 +5,7 @@ Widths are the published ones, which are the defaults of transformers' configs. 
 
 from collections.abc import Iterator, Mapping
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -25,6 +26,8 @@ SHAPES = {
     "DeepSeek-V3.2": ({"model_type": "deepseek_v32", **_V32}, 1024),
     "DeepSeek-V4": ({"model_type": "deepseek_v4", **_V4}, 1024),
 }
+KDA = {"model_type": "kimi_linear", "num_hidden_layers": 4, "layer_types": ["linear_attention"] * 4, **_LONG}
+KDA |= {"mlp_layer_types": ["dense"] * 4}
 
 
 def spread_hash_routes(model: nn.Module) -> None:
@@ -80,7 +83,22 @@ def compare(name: str) -> Iterator[Figure]:
         yield Figure(f"{phase} at 32K, {name}", rate, "tok/s", target=gain * peer, note=note)
 
 
+def kda_prefill() -> Iterator[Figure]:
+    """Kimi Linear's widths in four KDA layers, in blocks and with the kernel that goes token by token in their place."""
+    from modeling.kernels.triton.recurrent import conv, delta_rule
+
+    def by_token(qkv: Any, gates: Any, state: Any, out: Any, _: Any, requests: Any, rows: Any, heads: Any) -> None:
+        delta_rule.token_scan(qkv, gates, state, out, conv.Walk(requests, rows), heads)
+
+    with modeling.from_config(KDA, dtype="bfloat16", max_cache_tokens=2 * CONTEXT) as lm:
+        rate = measure(lm)[0]
+        with patch.object(delta_rule, "chunked_scan", by_token):
+            before = measure(lm)[0]
+    yield Figure("prefill at 32K, KDA", rate, "tok/s", note=f"token by token {before:,.0f}: {rate / before:.1f} times")
+
+
 def run() -> Iterator[Figure]:
     ceilings()
     for name in SHAPES:
         yield from compare(name)
+    yield from kda_prefill()

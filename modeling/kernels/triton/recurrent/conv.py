@@ -39,14 +39,21 @@ def load_item(items, rows, index, accepted=None):
 
 
 @triton.jit
+def _new_input(x, gate, offs, stride, gate_stride, valid):
+    offs = tl.cast(offs, tl.int64)
+    new = tl.load(x + offs * stride, valid, 0.0)
+    if gate is not None:
+        factor = tl.load(gate + offs * gate_stride, valid, 0.0)
+        new = (new.to(tl.float32) * factor.to(tl.float32)).to(new.dtype)
+    return new
+
+
+@triton.jit
 def input_at(
     x, gate, history, offs, stride, gate_stride, valid, has_initial_state, CHANNELS: tl.constexpr, KEPT: tl.constexpr
 ):
     """The inputs at `offs` among the request's new tokens. Negative places lie in its history."""
-    new = tl.load(x + offs.to(tl.int64) * stride, valid & (offs >= 0), 0.0)
-    if gate is not None:
-        factor = tl.load(gate + offs.to(tl.int64) * gate_stride, valid & (offs >= 0), 0.0)
-        new = (new.to(tl.float32) * factor.to(tl.float32)).to(new.dtype)
+    new = _new_input(x, gate, offs, stride, gate_stride, valid & (offs >= 0))
     return tl.where(
         offs < 0, tl.load(history + (offs + KEPT) * CHANNELS, valid & (offs < 0) & has_initial_state, 0.0), new
     )
@@ -71,40 +78,61 @@ def _convolve(
     CHANNELS: tl.constexpr, KEPT: tl.constexpr, TOKENS: tl.constexpr, PART: tl.constexpr, WIDTH: tl.constexpr,
     BLOCK_KEPT: tl.constexpr, ADVANCE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
+    """A program walks its item, PART tokens at a time. The last inputs stay in registers, so each is loaded once."""
     row, token, offset, length, has_initial_state = load_item(items, rows, tl.program_id(0))
-    pdl_wait(PDL, SHORT_KERNEL=True)
-    if length == 0:
-        return
-    channel = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)[None, :]
-    in_bounds = channel < CHANNELS
+    channel = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    in_bounds = (channel < CHANNELS) & (length > 0)
     x += token * stride + channel
     history += row * (KEPT * CHANNELS) + channel
     if input_gate is not None:
         input_gate += token * input_stride + channel
-
-    for first in range(offset, tl.minimum(offset + TOKENS, length), PART):
-        offs = first + tl.arange(0, PART)[:, None]
-        valid = in_bounds & (offs < length)
-        y = tl.zeros((PART, WIDTH), tl.float32)
-        for tap in tl.static_range(KEPT + 1):
-            source = offs + (tap - KEPT)
-            seen = input_at(
-                x, input_gate, history, source, stride, input_stride, valid, has_initial_state, CHANNELS, KEPT
+    taps, seen = (), ()
+    for tap in tl.static_range(KEPT + 1):
+        taps += (tl.load(conv_weight + channel * (KEPT + 1) + tap, in_bounds, 0.0).to(tl.float32),)
+    shift = tl.zeros((WIDTH,), tl.float32) if bias is None else tl.load(bias + channel, in_bounds, 0.0).to(tl.float32)
+    if TOKENS == 1:  # An earlier step wrote the history, so it need not wait.
+        for age in tl.static_range(KEPT):
+            seen += (tl.load(history + age * CHANNELS, in_bounds & has_initial_state, 0.0).to(tl.float32),)
+    pdl_wait(PDL, SHORT_KERNEL=True)
+    if length == 0:
+        return
+    if TOKENS > 1:
+        for age in tl.static_range(KEPT):
+            before = offset + (age - KEPT)
+            old = input_at(
+                x, input_gate, history, before, stride, input_stride, in_bounds, has_initial_state, CHANNELS, KEPT
             )
-            y += seen.to(tl.float32) * tl.load(conv_weight + channel * (KEPT + 1) + tap, in_bounds, 0.0).to(tl.float32)
-        if bias is not None:
-            y += tl.load(bias + channel, in_bounds, 0.0).to(tl.float32)
-        if output_gate is None:
-            y *= tl.sigmoid(y)
-        else:
-            y *= tl.load(output_gate + (token + offs) * output_stride + channel, valid, 0.0).to(tl.float32)
-        tl.store(out + (token + offs) * CHANNELS + channel, y, valid)
+            seen += (old.to(tl.float32),)
 
-    if ADVANCE and offset == 0:  # Only a request's first item reads the history, so only that one may replace it.
+    for first in range(offset, offset + 1 if TOKENS == 1 else tl.minimum(offset + TOKENS, length), PART):
+        inputs, factors = seen, ()
+        for i in tl.static_range(PART):
+            valid = in_bounds & (first + i < length)
+            inputs += (_new_input(x, input_gate, first + i, stride, input_stride, valid).to(tl.float32),)
+            if output_gate is not None:
+                factors += (tl.load(output_gate + (token + first + i) * output_stride + channel, valid, 0.0),)
+        for i in tl.static_range(PART):
+            y = shift
+            for tap in tl.static_range(KEPT + 1):
+                y += inputs[i + tap] * taps[tap]
+            y *= tl.sigmoid(y) if output_gate is None else factors[i].to(tl.float32)
+            tl.store(out + (token + first + i) * CHANNELS + channel, y, in_bounds & (first + i < length))
+        seen = inputs[PART:]
+
+    if ADVANCE and TOKENS == 1:
+        tl.debug_barrier()
+        for age in tl.static_range(KEPT):
+            tl.store(history + age * CHANNELS, seen[age], in_bounds)
+    elif ADVANCE and offset == 0:  # Only a request's first item reads the history, so only that one may replace it.
         replace_history(
             x, input_gate, history, length, stride, input_stride, in_bounds, has_initial_state,
             CHANNELS, KEPT, BLOCK_KEPT,
         )  # fmt: skip
+
+
+def _tile(tokens: int) -> tuple[int, int, int]:
+    """The tokens that are loaded at a time, the channels of a program, and warps."""
+    return (1, 128, 4) if tokens == 1 else (4, 256, 4)
 
 
 def convolve(
@@ -127,11 +155,11 @@ def convolve(
     channels, conv_kernel = conv_weight.shape
     factors = [row_major(gate) for gate in gates] if gates else [None, None]
     strides = [0 if gate is None else gate.stride(0) for gate in factors]
-    width = min(pow2(channels), 256)
+    part, width, warps = _tile(tokens)
     _convolve[len(items), triton.cdiv(channels, width)](
         x, *factors, conv_weight.contiguous(), bias, history, out, items, rows, x.stride(0), *strides,
-        channels, conv_kernel - 1, tokens, min(tokens, 16), width, pow2(conv_kernel - 1), advance,
-        num_warps=2 if tokens == 1 else 4, **pdl(x.device),
+        channels, conv_kernel - 1, tokens, part, width, pow2(conv_kernel - 1), advance,
+        num_warps=warps, num_stages=1, **pdl(x.device),
     )  # fmt: skip
 
 
