@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from modeling import checks
 from modeling.attention import AttentionSpec, ForwardBatch
 from modeling.errors import ModelingError
 from modeling.layers import GatedMLP, Norm, Rename, RMSNorm, SelfAttention
@@ -40,7 +39,7 @@ class Model(llama.Model):
             raise ModelingError("Each layer_rope_theta must be 0, for no RoPE, or equal to rope_theta.")
         super().__init__(config)
         self.embed_norm = WeightlessRMSNorm(config.rms_norm_eps)
-        self.soft_cap = SoftCap(checks.positive("final_logit_softcapping", config.final_logit_softcapping))
+        self.soft_cap = SoftCap(config.final_logit_softcapping)
 
     def block(self, config: Any, index: int) -> nn.Module:
         def norm(eps: float = config.rms_norm_eps) -> nn.Module:

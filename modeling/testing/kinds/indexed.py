@@ -70,13 +70,13 @@ _GLM = {"model_type": "glm5_next_text", "qk_rope_head_dim": 0, "index_n_heads": 
 _GLM |= {"linear_num_heads": 2, "linear_head_dim": 32, "pad_token_id": None, "index_topk_pattern": "FFS"}
 
 
-class PooledIndexCases(IndexedCases):
+class PooledIndexCases(Cases[PooledIndexSpec]):
     features = {"pooled index": _POOLED, "pooled index, groups of 3": replace(_POOLED, ratio=3)}
     float32_only = ("pooled index, groups of 3", "GLM-5.3")
     models = {"GLM-5.3": DEEPSEEK | _GLM | {"layer_types": ["linear_attention", *["full_attention"] * 2]}}
 
-    def inputs(self, spec: PooledIndexSpec, draw: Draw) -> IndexedInputs:  # type: ignore[override]
-        inputs = super().inputs(spec, draw)
+    def inputs(self, spec: PooledIndexSpec, draw: Draw) -> IndexedInputs:
+        inputs = IndexedCases().inputs(spec, draw)
         pooling = IndexPooling(draw.tokens(spec.indexer.size), draw.weight(spec.ratio, spec.indexer.size))
         if spec == _POOLED:  # Each channel of a group's key is one token's small integer, so scores are exact.
             for x in (*inputs.index_queries, inputs.index_key):
@@ -85,7 +85,7 @@ class PooledIndexCases(IndexedCases):
             pooling.bias.copy_(1024 * pooling.bias.argsort(0))
         return inputs._replace(pooling=pooling)
 
-    def define(self, spec: PooledIndexSpec, inputs: IndexedInputs, positions: Tensor) -> Tensor:  # type: ignore[override]
+    def define(self, spec: PooledIndexSpec, inputs: IndexedInputs, positions: Tensor) -> Tensor:
         assert inputs.pooling
         tokens, ratio = torch.arange(len(inputs.index_key)), spec.ratio
         whole = len(tokens) // ratio
@@ -97,3 +97,6 @@ class PooledIndexCases(IndexedCases):
         visible = (tokens // ratio == complete) & (tokens <= positions[:, None])
         visible[:, : whole * ratio] |= groups.repeat_interleave(ratio, 1)
         return latent_attention(spec.latent, inputs.latent, positions, visible)
+
+    def tolerance_factor(self, spec: PooledIndexSpec) -> float:
+        return IndexedCases().tolerance_factor(spec)
