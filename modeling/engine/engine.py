@@ -265,8 +265,9 @@ class Engine:
 
     def _new_scheduler(self) -> Scheduler:
         def copy_row(source: int, target: int) -> None:
-            parts = self._recurrent
-            torch._foreach_copy_([part[target] for part in parts], [part[source] for part in parts])
+            for dtype in {part.dtype for part in self._recurrent}:  # Tensors of one dtype share a kernel.
+                parts = [part for part in self._recurrent if part.dtype == dtype]
+                torch._foreach_copy_([part[target] for part in parts], [part[source] for part in parts])
 
         cache = CacheManager(self.layout, self.context, copy_row, self.memory.elastic, self._compact)
         cache.return_borrowed()

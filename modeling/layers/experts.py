@@ -7,14 +7,16 @@ from torch import Tensor, nn
 
 from modeling import checks
 from modeling.errors import ModelingError, unknown
-from modeling.kernels.reference.experts import Stacked, mix_experts
+from modeling.kernels.reference.activation import Activation
+from modeling.kernels.reference.experts import Shared, Stacked, mix_experts, mix_with_shared
 from modeling.kernels.reference.gate import add_gated
 from modeling.kernels.reference.rounding import Rounding
 from modeling.kernels.reference.routing import SCORES, Routes, Routing, route
 from modeling.layers.dispatch import KernelOp
 from modeling.layers.linear import Linear, plain_weights
-from modeling.layers.mlp import activation
+from modeling.layers.mlp import GatedMLP, activation
 from modeling.layers.norm import Norm
+from modeling.layers.user_hooks import is_hooked
 from modeling.layers.weights import Piece, buffer, parameter
 
 __all__ = ["Experts", "MixtureOfExperts", "Router", "Routes", "Routing"]
@@ -108,10 +110,13 @@ class Experts(nn.Module):
     def has_scales_by_expert(self) -> bool:
         return any(len(rounding.calibrated) > 1 for rounding in self.roundings.values())
 
-    def forward(self, x: Tensor, routes: Routes, residual: Tensor | None = None) -> Tensor:
+    def operands(self) -> tuple[Stacked, Stacked, Activation]:
         gate_up = Stacked(self.gate_up_proj, self.gate_up_proj_bias, self.roundings.get("gate_up_proj"))
         down = Stacked(self.down_proj, self.down_proj_bias, self.roundings.get("down_proj"))
-        return self.mix(x, routes, gate_up, down, self.activation, residual)
+        return gate_up, down, self.activation
+
+    def forward(self, x: Tensor, routes: Routes, residual: Tensor | None = None) -> Tensor:
+        return self.mix(x, routes, *self.operands(), residual)
 
     def pieces(self, path: str) -> Iterator[Piece]:
         for expert in range(self.count):
@@ -128,6 +133,7 @@ class MixtureOfExperts(nn.Module):
     """The routed experts, plus an MLP that all tokens share. With `gated`, a learned sigmoid weights that MLP."""
 
     add_gated = KernelOp(add_gated)
+    mix_with_shared = KernelOp(mix_with_shared)
 
     def __init__(self, gate: Router, experts: Experts, shared: nn.Module | None = None, gated: bool = False) -> None:
         super().__init__()
@@ -139,11 +145,24 @@ class MixtureOfExperts(nn.Module):
     ) -> Tensor:
         """residual + mixture(norm(x)). `residual` is as for `Linear`, and `ids` as for `Router`."""
         x, routes = self.gate(x, norm, ids)
+        shared = self._plain_shared() if len(x) == 1 else None
+        if shared and (y := self.mix_with_shared(x, routes, *self.experts.operands(), shared, residual)) is not None:
+            return y
         if self.shared_experts and self.shared_expert_gate:
             residual = self._add_shared(self.shared_experts(x), self.shared_expert_gate, x, residual)
         elif self.shared_experts:
             residual = self.shared_experts(x, residual=residual)
         return self.routed(x, routes, residual)
+
+    def _plain_shared(self) -> Shared | None:
+        """The shared expert, if it is like the routed ones, and nothing stands between this module and either."""
+        mlp, experts = self.shared_experts, self.experts
+        unchanged = type(self).routed is MixtureOfExperts.routed and type(experts) is Experts
+        if not (unchanged and type(mlp) is GatedMLP) or "forward" in vars(experts) or is_hooked(mlp, experts):
+            return None
+        weights = plain_weights(mlp.gate_up_proj, mlp.down_proj, *filter(None, [self.shared_expert_gate]))
+        alike = weights and weights[0].shape == experts.gate_up_proj.shape[1:] and mlp.activation == experts.activation
+        return Shared(*weights) if weights and alike else None
 
     def _add_shared(self, shared: Tensor, gate: Linear, x: Tensor, residual: Tensor | None) -> Tensor:
         if weights := plain_weights(gate):

@@ -100,10 +100,12 @@ class Linear(nn.Module):
 def plain_weights(*layers: nn.Module) -> tuple[Tensor, ...] | None:
     """The layers' weights, if a kernel may multiply by them in place of calling the layers.
 
-    It may not where one has a bias, an adapter or a hook, or is quantised.
+    It may not where one has a bias, an adapter, a hook or an all-reduce, or is quantised.
     """
     weights = tuple(
-        layer.weight for layer in layers if type(layer) is Linear and layer.bias is None and not layer.roundings
+        layer.weight
+        for layer in layers
+        if type(layer) is Linear and layer.bias is None and not layer.roundings and "forward" not in vars(layer)
     )
     packed = any(isinstance(weight, PackedWeight | NarrowWeight) for weight in weights)
     return None if len(weights) < len(layers) or packed or is_hooked(*layers) else weights

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from modeling.kernels.reference.activation import Activation, activate
-from modeling.kernels.reference.experts import Stacked, mix_experts
+from modeling.kernels.reference.experts import Shared, Stacked, mix_experts, mix_with_shared
 from modeling.kernels.reference.norm import Normalisation
 from modeling.kernels.reference.routing import Routes, Routing, route
 from modeling.layers.dispatch import KernelOp
@@ -30,7 +30,7 @@ def spread(routes, experts):
 
 
 @needs_triton
-@pytest.mark.parametrize("tokens", [1, 9])
+@pytest.mark.parametrize("tokens", [1, 9, pytest.param(200, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("routing", ROUTINGS.values(), ids=ROUTINGS)
 def test_routing_twin(routing, tokens):
     torch.manual_seed(0)
@@ -65,6 +65,23 @@ def test_nan_is_routed_to_real_experts_and_reaches_the_weights():
         x, random(36, 16), None, ROUTINGS["best two of groups"]
     )
     assert ((ids >= 0) & (ids < 36)).all() and weights.isnan().all()
+
+
+@needs_triton
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_shared_expert_runs_with_the_routed_ones(gated, dtype):
+    size, width, activation = 136, 72, Activation("silu", gated=True)
+    x, residual, gate = random(3, 1, size, dtype=dtype)
+    gate_up, down = random(7, 2 * width, size, dtype=dtype, scale=0.1), random(7, size, width, dtype=dtype, scale=0.1)
+    routes = Routes(torch.tensor([[4, 0, 2]], device=DEVICE).int(), random(1, 3))
+    shared = Shared(gate_up[6], down[6], gate / 10 if gated else None)
+    kernel = KernelOp(mix_with_shared).implementation("triton")
+    found = kernel(x, routes, Stacked(gate_up[:6]), Stacked(down[:6]), activation, shared, residual)
+    share = (x.float() @ shared.gate.float().T).sigmoid() if gated else routes.weights.new_ones(1, 1)
+    routes = Routes(torch.nn.functional.pad(routes.ids, (0, 1), value=6), torch.cat([routes.weights, share], 1))
+    exact = mix_experts(x.float(), routes, Stacked(gate_up.float()), Stacked(down.float()), activation, residual)
+    assert (found - exact).norm() / exact.norm() < TOLERANCE[dtype]
 
 
 def check_mixture(mix, dtype, tokens, experts, size, width, top_k=3):

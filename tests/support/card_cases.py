@@ -142,6 +142,7 @@ CASES = {
         model,
         EXPERTS
         | {"model_type": "qwen4_exp_text", "num_hidden_layers": 4, "num_experts": 16, "hidden_size": 2048}
+        | {"shared_expert_intermediate_size": 256}
         | {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_budget": 2048}
         | {"indexer_compress_ratio": 4, "ple_layer_ids": [2], "ngram_vocab_size_base": 1000, "eos_token_id": 0},
         steps=((1, 1), (16, 16), (300, 2)),

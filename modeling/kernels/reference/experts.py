@@ -29,6 +29,28 @@ class Stacked(NamedTuple):
         return rows, weight, None if self.bias is None else self.bias[expert]
 
 
+class Shared(NamedTuple):
+    """The plain weights of a shared expert that has the routed ones' width and activation."""
+
+    gate_up: Tensor
+    down: Tensor
+    gate: Tensor | None = None
+    """[1, size]: the expert's output is multiplied by sigmoid(x . gate)."""
+
+
+def mix_with_shared(
+    x: Tensor,
+    routes: Routes,
+    gate_up: Stacked,
+    down: Stacked,
+    activation: Activation,
+    shared: Shared,
+    residual: Tensor | None,
+) -> Tensor | None:
+    """`mix_experts` plus a shared expert, or None where a device gains nothing from running them together."""
+    return None
+
+
 def mix_experts(
     x: Tensor, routes: Routes, gate_up: Stacked, down: Stacked, activation: Activation, residual: Tensor | None = None
 ) -> Tensor:

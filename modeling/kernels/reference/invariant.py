@@ -16,7 +16,7 @@ from modeling.kernels.reference import logits as logit_rows
 from modeling.kernels.reference import routing as routers
 from modeling.kernels.reference.activation import Activation
 from modeling.kernels.reference.elementwise import product, scaled_residual_norm, soft_cap
-from modeling.kernels.reference.experts import Stacked
+from modeling.kernels.reference.experts import Stacked, mix_with_shared
 from modeling.kernels.reference.norm import Normalisation, normalise
 from modeling.kernels.reference.packed import plain
 from modeling.kernels.reference.qkv_norm import qkv_norm
@@ -26,7 +26,7 @@ from modeling.kernels.reference.sampling import apply_bitmask, draw, penalise, w
 
 __all__ = ["activate", "apply_bitmask", "draw", "linear", "mix_experts", "normalise", "route", "summarise", "warp"]
 __all__ += ["fake_quantise", "penalise", "product", "qkv_norm", "rounded_linear", "scaled_residual_norm", "soft_cap"]
-__all__ += ["add_gated"]
+__all__ += ["add_gated", "mix_with_shared"]
 
 BLOCK = 16
 

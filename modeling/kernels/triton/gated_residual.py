@@ -4,6 +4,8 @@ One token takes two kernels, which load their weights while the kernels before t
 linear layers' own GEMMs, with a kernel before them and one after.
 """
 
+import math
+
 import torch
 import torch.nn.functional as F
 import triton
@@ -15,27 +17,23 @@ from modeling.kernels.reference.gated_residual import Mixer, Streams
 from modeling.kernels.triton.launch import INTERPRETED, pdl, pdl_wait, pow2
 from modeling.kernels.triton.linear import linear
 
-DOWN_TILE, UP_TILE = ((32, 4), (32, 4)) if INTERPRETED else ((4, 4), (4, 4))
-"""The rows of a program for each stream, and its warps."""
+DOWN_WEIGHTS, DOWN_WARPS = 1 << 15, 8
+"""The weights and the warps of a program of `_mixer_down`."""
+UP_TILE = (32, 4) if INTERPRETED else (8, 4)
+"""The channels and the warps of a program of `_mixer_up`."""
 
 
 @triton.jit
 def _written(values, output, logits, token, stream, channel, STREAMS: tl.constexpr, SIZE: tl.constexpr):
-    """One stream of a token with the last output added, rounded as it is stored, in float32."""
-    x = tl.load(values + (token * STREAMS + stream) * SIZE + channel, channel < SIZE, 0.0)
+    """Streams of a token with the last output added, rounded as they are stored, in float32."""
+    x = tl.load(values + (token * STREAMS + stream) * SIZE + channel, (stream < STREAMS) & (channel < SIZE), 0.0)
     if output is not None:
-        share = 2 * tl.sigmoid(tl.load(logits + token * STREAMS + stream).to(tl.float32) / STREAMS)
+        share = 2 * tl.sigmoid(
+            tl.load(logits + token * STREAMS + stream, stream < STREAMS, -1e4).to(tl.float32) / STREAMS
+        )
         added = share * tl.load(output + token * SIZE + channel, channel < SIZE, 0.0).to(tl.float32)
         x = (x.to(tl.float32) + added).to(x.dtype)
     return x.to(tl.float32)
-
-
-@triton.jit
-def _sum_logits(parts, logits, STRIDE: tl.constexpr, STREAMS: tl.constexpr, BLOCK_S: tl.constexpr):
-    """Each stream has left its part of a token's logits, STRIDE apart."""
-    each = tl.arange(0, BLOCK_S)
-    values = tl.load(parts + each[:, None] * STRIDE + each, (each < STREAMS)[:, None] & (each < STREAMS), 0.0)
-    tl.store(logits + each, tl.sum(values, 0), each < STREAMS)
 
 
 @triton.jit
@@ -74,76 +72,82 @@ def _gated_sum(
         total += gate * tl.load(normed + offs, channel < SIZE).to(tl.float32)
     tl.store(out + token * SIZE + channel, total * SCALE, channel < SIZE)
     if parts is not None and tl.program_id(1) == 0:
-        _sum_logits(parts + token * (STREAMS * STREAMS), logits + token * STREAMS, STREAMS, STREAMS, BLOCK_S)
+        each = tl.arange(0, BLOCK_S)
+        is_part = (each < STREAMS)[:, None] & (each < STREAMS)
+        by_stream = tl.load(parts + (token * STREAMS + each[:, None]) * STREAMS + each, is_part, 0.0)
+        tl.store(logits + token * STREAMS + each, tl.sum(by_stream, 0), each < STREAMS)
 
 
 @triton.jit
-def _down(
-    values, output, logits, norm_weight, down, inject, written, normed, partials,
+def _mixer_down(
+    values, output, logits, norm_weight, down, inject, written, normed, low, new_logits,
     STREAMS: tl.constexpr, SIZE: tl.constexpr, EPS: tl.constexpr, NORM_WEIGHT_OFFSET: tl.constexpr,
-    RANK: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+    RANK: tl.constexpr, ROWS: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """One stream's part of ROWS of the outputs [down | inject]. The first program also stores the stream."""
-    stream, row = tl.program_id(1), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    channel = tl.arange(0, BLOCK)[None, :]
-    offs, in_bounds = stream * SIZE + channel, channel < SIZE
-    if tl.program_id(0) * ROWS < RANK:
-        weight, index, count, first = down, row, RANK, 0
-    else:
-        weight, index, count, first = inject, row - tl.cdiv(RANK, ROWS) * ROWS, OUTPUTS - RANK, RANK
-    rows = weight + index[:, None] * (STREAMS * SIZE) + offs
-    tile = tl.load(rows, (index < count)[:, None] & in_bounds, 0.0, eviction_policy="evict_first")
-    gain = tl.load(norm_weight + offs, in_bounds, 0.0).to(tl.float32) + NORM_WEIGHT_OFFSET
+    """ROWS of the low-rank outputs, or in the last programs, of the logits. The first also stores the streams."""
+    stream, channel = tl.arange(0, BLOCK_S)[:, None], tl.arange(0, BLOCK)[None, :]
+    offs, in_bounds = stream * SIZE + channel, (stream < STREAMS) & (channel < SIZE)
+    first = tl.program_id(0) * ROWS
+    is_low = first < RANK
+    weight, row = (
+        down if is_low else inject,
+        tl.where(is_low, first, first - tl.cdiv(RANK, ROWS) * ROWS) + tl.arange(0, ROWS),
+    )
+    is_row = row < tl.where(is_low, RANK, STREAMS)
+    rows = weight + row[:, None, None] * (STREAMS * SIZE) + offs[None]
+    tile = tl.load(rows, is_row[:, None, None] & in_bounds[None], 0.0, eviction_policy="evict_first")
+    gain = tl.load(norm_weight + offs, in_bounds, 0.0)
     pdl_wait(PDL, SHORT_KERNEL=True)
 
     x = _written(values, output, logits, 0, stream, channel, STREAMS, SIZE)
-    scale, total = tl.rsqrt(tl.sum(x * x) / SIZE + EPS), tl.sum(tile.to(tl.float32) * (x * gain), 1)
-    tl.store(partials + stream * OUTPUTS + first + index, total * scale, index < count)
-    if tl.program_id(0) == 0:
-        tl.store(normed + offs, x * gain * scale, in_bounds)
-        if output is not None:
-            tl.store(written + offs, x, in_bounds)
+    if output is not None:
+        tl.store(written + offs, x, in_bounds & (first == 0))
+    x *= tl.rsqrt(tl.sum(x * x, 1) / SIZE + EPS)[:, None] * (gain.to(tl.float32) + NORM_WEIGHT_OFFSET)
+    tl.store(normed + offs, x, in_bounds & (first == 0))
+    total = tl.sum(tl.sum(tile.to(tl.float32) * x[None], 1), 1)
+    tl.store(low + row, total / STREAMS * tl.sigmoid(total / STREAMS), is_row & is_low)
+    if new_logits is not None:
+        tl.store(new_logits + row, total, is_row & ~is_low)
 
 
 @triton.jit
-def _up(
-    partials, up, normed, out, logits, STREAMS: tl.constexpr, SIZE: tl.constexpr,
-    RANK: tl.constexpr, OUTPUTS: tl.constexpr, ROWS: tl.constexpr, BLOCK_S: tl.constexpr, BLOCK_R: tl.constexpr,
-    PDL: tl.constexpr,
+def _mixer_up(
+    low, up, normed, out, STREAMS: tl.constexpr, SIZE: tl.constexpr, RANK: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK_S: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """ROWS channels of the gated mean. The first program also sums the parts of the logits."""
-    lane, rank = tl.arange(0, ROWS * BLOCK_S), tl.arange(0, BLOCK_R)[None, :]
+    """ROWS channels of the gated mean. A row is read in short pieces, so that few threads have to sum it."""
+    lane, column = tl.arange(0, ROWS * BLOCK_S), tl.arange(0, COLUMNS)[None, :]
     channel, stream = tl.program_id(0) * ROWS + lane // BLOCK_S, lane % BLOCK_S
     row, valid = stream * SIZE + channel, (channel < SIZE) & (stream < STREAMS)
-    tile = tl.load(up + row[:, None] * RANK + rank, valid[:, None] & (rank < RANK), 0.0, eviction_policy="evict_first")
+    tiles = ()
+    for start in tl.static_range(0, RANK, COLUMNS):
+        at, in_bounds = up + row[:, None] * RANK + start + column, valid[:, None] & (start + column < RANK)
+        tiles += (tl.load(at, in_bounds, 0.0, eviction_policy="evict_first"),)
     pdl_wait(PDL, SHORT_KERNEL=True)
 
-    x = tl.load(normed + row, valid, 0.0)
-    low = tl.zeros((1, BLOCK_R), tl.float32)
-    for part in tl.static_range(STREAMS):
-        low += tl.load(partials + part * OUTPUTS + rank, rank < RANK, 0.0) / STREAMS
-    gate = tl.sigmoid(tl.sum(tile.to(tl.float32) * (low * tl.sigmoid(low)), 1))
+    x, total = tl.load(normed + row, valid, 0.0).to(tl.float32), tl.zeros((ROWS * BLOCK_S, COLUMNS), tl.float32)
+    for piece in tl.static_range(len(tiles)):
+        at = piece * COLUMNS + column + 0 * lane[:, None]
+        total += tiles[piece].to(tl.float32) * tl.load(low + at, at < RANK, 0.0).to(tl.float32)
+    gated = tl.reshape(tl.sigmoid(tl.sum(total, 1)) * x, (ROWS, BLOCK_S))
     channel = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    tl.store(out + channel, tl.sum(tl.reshape(gate * x, (ROWS, BLOCK_S)), 1) / STREAMS, channel < SIZE)
-    if logits is not None and tl.program_id(0) == 0:
-        _sum_logits(partials + RANK, logits, OUTPUTS, STREAMS, BLOCK_S)
+    tl.store(out + channel, tl.sum(gated, 1) / STREAMS, channel < SIZE)
 
 
 def _one_token(streams: Streams, mixer: Mixer, written: Tensor, mixed: Tensor, logits: Tensor | None) -> None:
     assert mixer.weights
     (_, count, size), (down, up, *inject), norm = written.shape, mixer.weights, mixer.norm
-    rank, outputs, launch = len(down), len(down) + count * len(inject), pdl(written.device)
-    normed, partials = (written.new_empty(count, width, dtype=torch.float32) for width in (size, outputs))
-    rows, warps = DOWN_TILE
-    _down[triton.cdiv(rank, rows) + triton.cdiv(outputs - rank, rows), count](
-        *streams, norm.weight, down, *(inject or [down]), written, normed, partials, count, size, norm.eps, norm.offset,
-        rank, outputs, rows, pow2(size), num_warps=warps * (1 + (size > 2048)), **launch,
+    rank, launch, blocks = len(down), pdl(written.device), (pow2(count), pow2(size))
+    normed, low = torch.empty_like(written), written.new_empty(rank)
+    rows = min(max(DOWN_WEIGHTS // math.prod(blocks), 1), pow2(rank))
+    _mixer_down[(triton.cdiv(rank, rows) + triton.cdiv(count * len(inject), rows),)](
+        *streams, norm.weight, down, *(inject or [down]), written, normed, low, logits, count, size, norm.eps,
+        norm.offset, rank, rows, *blocks, num_warps=DOWN_WARPS * (1 + (size > 2048)), **launch,
     )  # fmt: skip
     rows, warps = UP_TILE
-    _up[(triton.cdiv(size, rows),)](
-        partials, up, normed, mixed, logits, count, size, rank, outputs, rows, pow2(count), pow2(rank),
-        num_warps=warps, **launch,
-    )  # fmt: skip
+    _mixer_up[(triton.cdiv(size, rows),)](
+        low, up, normed, mixed, count, size, rank, rows, pow2(count), min(pow2(rank), 64), num_warps=warps, **launch
+    )
 
 
 def read_streams(streams: Streams, mixer: Mixer) -> tuple[Tensor, Tensor, Tensor | None]:

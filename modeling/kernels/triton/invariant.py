@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from modeling.kernels.reference.activation import Activation
+from modeling.kernels.reference.experts import mix_with_shared
 from modeling.kernels.reference.norm import Normalisation
 from modeling.kernels.reference.packed import PackedWeight
 from modeling.kernels.reference.rounding import Rounding
@@ -24,7 +25,7 @@ from modeling.kernels.triton.sampling import apply_bitmask, draw, penalise, warp
 
 __all__ = ["activate", "apply_bitmask", "draw", "linear", "mix_experts", "normalise", "route", "summarise", "warp"]
 __all__ += ["fake_quantise", "penalise", "product", "qkv_norm", "rounded_linear", "scaled_residual_norm", "soft_cap"]
-__all__ += ["add_gated"]
+__all__ += ["add_gated", "mix_with_shared"]
 
 PAIRS_PER_EXPERT = 16
 """Experts always run with the tile for this many pairs an expert, whatever the batch."""

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from modeling.kernels.reference.norm import Normalisation
-from modeling.kernels.triton.launch import pdl, pdl_wait, pow2, row_major
+from modeling.kernels.triton.launch import pdl, pdl_wait, pow2
 
 
 def is_fusable(norm: Normalisation) -> bool:
@@ -21,7 +21,7 @@ def fused_norm_args(norm: Normalisation | None) -> tuple[Tensor | None, float, f
 
 @triton.jit
 def _normalise(
-    x, weight, bias, residual, out, x_stride, eps,
+    x, weight, bias, residual, out, x_stride, head_stride, eps,
     HEADS: tl.constexpr, SIZE: tl.constexpr, PER_HEAD: tl.constexpr, CENTRED: tl.constexpr,
     NORM_WEIGHT_OFFSET: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -34,7 +34,7 @@ def _normalise(
         norm_weight = tl.load(weight + weight_offs, in_bounds).to(tl.float32) + NORM_WEIGHT_OFFSET
     pdl_wait(PDL, SHORT_KERNEL=True)
 
-    y = tl.load(x + token * x_stride + offs, in_bounds, 0.0).to(tl.float32)
+    y = tl.load(x + token * x_stride + head * head_stride + channel, in_bounds, 0.0).to(tl.float32)
     if residual is not None:
         stream = tl.load(residual + token * (HEADS * SIZE) + offs, in_bounds).to(tl.float32)
     if CENTRED:
@@ -50,12 +50,13 @@ def _normalise(
 
 
 def normalise(x: Tensor, norm: Normalisation, residual: Tensor | None = None) -> Tensor:
-    x, out = row_major(x), torch.empty(x.shape, dtype=x.dtype, device=x.device)
+    x, out = x if x.stride(-1) == 1 else x.contiguous(), torch.empty(x.shape, dtype=x.dtype, device=x.device)
     heads, size = x.shape[1] if x.dim() == 3 else 1, x.shape[-1]
     block_heads = min(pow2(heads), max(2048 // pow2(size), 1))
     _normalise[x.shape[0], triton.cdiv(heads, block_heads)](
-        x, norm.weight, norm.bias, None if residual is None else residual.contiguous(), out, x.stride(0), norm.eps,
-        heads, size, int(norm.weight is not None and norm.weight.dim() == 2), norm.centred, norm.offset,
+        x, norm.weight, norm.bias, None if residual is None else residual.contiguous(), out, x.stride(0),
+        x.stride(1) if heads > 1 else 0, norm.eps, heads, size,
+        int(norm.weight is not None and norm.weight.dim() == 2), norm.centred, norm.offset,
         block_heads, pow2(size), num_warps=8 if size > 2048 else 4, **pdl(x.device),
     )  # fmt: skip
     return out

@@ -8,7 +8,7 @@ from torch import Tensor
 from modeling.kernels.reference.norm import Normalisation
 from modeling.kernels.reference.routing import Routes, Routing
 from modeling.kernels.triton.activation import softplus
-from modeling.kernels.triton.launch import INTERPRETED, pdl, pdl_wait, pow2
+from modeling.kernels.triton.launch import INTERPRETED, gpu_info, pdl, pdl_wait, pow2
 from modeling.kernels.triton.norm import fused_norm_args, is_fusable, normalise
 
 FEW_LOGITS = 48 if INTERPRETED else 3072
@@ -124,6 +124,7 @@ def route(
     norm: Normalisation | None = None,
     few_logits: int = FEW_LOGITS,
 ) -> tuple[Tensor, Routes]:
+    """With a `few_logits` of 0, one kernel computes the logits of any number of tokens."""
     x, launch = x.contiguous(), pdl(x.device)
     tokens, (experts, size) = len(x), weight.shape
     logits = x.new_empty(tokens, experts, dtype=torch.float32)
@@ -135,6 +136,8 @@ def route(
         _few_logits[experts, tokens](
             x, weight, norm_weight, normed, logits, eps, experts, size, offset, pow2(size), **launch
         )
+    elif few_logits and x.is_cuda and x.itemsize == 2 and x.dtype == weight.dtype and gpu_info(x.device).ampere:
+        logits = torch.mm(x, weight.T, out_dtype=torch.float32)
     else:
         grid = (triton.cdiv(tokens, 32) * triton.cdiv(experts, 32),)
         _logits[grid](x.to(weight.dtype), weight, logits, tokens, experts, size, **launch)

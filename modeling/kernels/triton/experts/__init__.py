@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from modeling.kernels.reference.activation import Activation
-from modeling.kernels.reference.experts import Stacked
+from modeling.kernels.reference.experts import Shared, Stacked
 from modeling.kernels.reference.packed import PackedWeight
 from modeling.kernels.reference.routing import Routes
 from modeling.kernels.triton.experts.gemv import moe_gemv
@@ -56,6 +56,24 @@ def _pair_by_pair(x: Tensor, ids: Tensor, gate_up: Stacked, down: Stacked, activ
     return x
 
 
+def _are_plain(*layers: Stacked) -> bool:
+    return not any(isinstance(layer.weight, PackedWeight) or layer.rounding for layer in layers)
+
+
+def mix_with_shared(
+    x: Tensor,
+    routes: Routes,
+    gate_up: Stacked,
+    down: Stacked,
+    activation: Activation,
+    shared: Shared,
+    residual: Tensor | None,
+) -> Tensor | None:
+    if len(x) > 1 or not _are_plain(gate_up, down):
+        return None
+    return moe_gemv(x.contiguous(), routes, gate_up, down, activation, residual, shared)
+
+
 def mix_experts(
     x: Tensor,
     routes: Routes,
@@ -72,7 +90,7 @@ def mix_experts(
     pairs, experts = tokens * top_k, len(down.weight)
     quantised = [layer.weight for layer in (gate_up, down) if isinstance(layer.weight, PackedWeight)]
     few = load is None and (tokens == 1 or 2 * pairs <= experts)
-    if few and not (quantised or gate_up.rounding or down.rounding):
+    if few and _are_plain(gate_up, down):
         return moe_gemv(x, routes, gate_up, down, activation, residual)
 
     arguments = (x, routes.ids, gate_up, down, activation)

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from modeling.kernels.reference.activation import Activation
-from modeling.kernels.reference.experts import Stacked
+from modeling.kernels.reference.experts import Shared, Stacked
 from modeling.kernels.reference.routing import Routes
 from modeling.kernels.triton.activation import apply, apply_gated
 from modeling.kernels.triton.launch import INTERPRETED, pdl, pdl_wait, pow2
@@ -47,64 +47,95 @@ def _row_products(rows, vectors, valid, K: tl.constexpr, COLUMNS: tl.constexpr, 
 
 @triton.jit
 def _gate_up(
-    x, weight, bias, ids, out, WIDTH: tl.constexpr, SIZE: tl.constexpr, TOP_K: tl.constexpr,
+    x, weight, bias, shared, ids, out, WIDTH: tl.constexpr, SIZE: tl.constexpr, TOP_K: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, CLAMP: tl.constexpr, UP_BIAS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """ROWS outputs of one pair. With a gate, the rows that are read alternate between gate and up."""
+    """ROWS outputs of one pair. With a gate, the rows that are read alternate between gate and up.
+
+    A lone token's `shared` expert is one more pair. Its programs come first, and load while the router still runs.
+    """
     HALVES: tl.constexpr = 2 if GATED else 1
-    pair, lane = tl.program_id(0), tl.arange(0, HALVES * ROWS)
-    output = tl.program_id(1) * ROWS + lane // HALVES
-    pdl_wait(PDL)
-    row = tl.load(ids + pair).to(tl.int64) * (HALVES * WIDTH) + lane % HALVES * WIDTH + output
-    vector = x + pair // TOP_K * SIZE
-    y = _row_products(weight + row[:, None] * SIZE, vector, (output < WIDTH)[:, None], SIZE, COLUMNS, False)
-    if bias is not None:
-        y += tl.load(bias + row, output < WIDTH).to(tl.float32)
+    pair, block, lane = tl.program_id(0), tl.program_id(1), tl.arange(0, HALVES * ROWS)
+    if shared is not None:
+        routed = block * (TOP_K + 1) + pair - tl.num_programs(1)
+        pair, block = (
+            tl.where(routed < 0, TOP_K, routed % TOP_K),
+            tl.where(routed < 0, routed + tl.num_programs(1), routed // TOP_K),
+        )
+    output = block * ROWS + lane // HALVES
+    row, valid = lane % HALVES * WIDTH + output, output < WIDTH
+    if shared is not None and pair == TOP_K:
+        y = _row_products(shared + row[:, None] * SIZE, x, valid[:, None], SIZE, COLUMNS, PDL)
+    else:
+        pdl_wait(PDL)
+        stacked = tl.load(ids + pair).to(tl.int64) * (HALVES * WIDTH) + row
+        y = _row_products(
+            weight + stacked[:, None] * SIZE, x + pair // TOP_K * SIZE, valid[:, None], SIZE, COLUMNS, False
+        )
+        if bias is not None:
+            y += tl.load(bias + stacked, valid).to(tl.float32)
     if GATED:
         gate, up = tl.split(tl.reshape(y, (ROWS, 2)))
         y = apply_gated(gate, up, ACTIVATION, CLAMP, UP_BIAS)
     else:
         y = apply(y, ACTIVATION)
-    output = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    output = block * ROWS + tl.arange(0, ROWS)
     tl.store(out + pair * WIDTH + output, y, output < WIDTH)
 
 
 @triton.jit
 def _down(
-    inner, weight, bias, ids, weights, residual, out, WIDTH: tl.constexpr, SIZE: tl.constexpr, TOP_K: tl.constexpr,
+    inner, weight, bias, ids, weights, x, shared, shared_gate, residual, out,
+    WIDTH: tl.constexpr, SIZE: tl.constexpr, TOP_K: tl.constexpr, BLOCK_W: tl.constexpr, BLOCK_S: tl.constexpr,
     BLOCK_K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token, lane = tl.program_id(0), tl.arange(0, ROWS * BLOCK_K)
     output, pair = tl.program_id(1) * ROWS + lane // BLOCK_K, token * TOP_K + tl.minimum(lane % BLOCK_K, TOP_K - 1)
     valid = (output < SIZE) & (lane % BLOCK_K < TOP_K)
-    # The routes can be read before waiting: `_gate_up` let this kernel start only after it had waited for them itself.
+    # x and the routes can be read before waiting: `_gate_up` let this kernel start only after it had waited itself.
     row, route_weight = tl.load(ids + pair).to(tl.int64) * SIZE + output, tl.load(weights + pair, valid, 0.0)
     rows, vectors = weight + row[:, None] * WIDTH, inner + pair[:, None] * WIDTH
+    own = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    if shared is not None:
+        column, share = tl.arange(0, BLOCK_W)[None, :], 1.0
+        tile = tl.load(shared + own[:, None] * WIDTH + column, (own < SIZE)[:, None] & (column < WIDTH), 0.0)
+        if shared_gate is not None:
+            channel = tl.arange(0, BLOCK_S)
+            gate = tl.load(shared_gate + channel, channel < SIZE, 0.0).to(tl.float32)
+            share = tl.sigmoid(tl.sum(gate * tl.load(x + channel, channel < SIZE, 0.0).to(tl.float32)))
     y = _row_products(rows, vectors, valid[:, None], WIDTH, COLUMNS, PDL)
     if bias is not None:
         y += tl.load(bias + row, valid, 0.0).to(tl.float32)
     total = tl.sum(tl.reshape(y * route_weight, (ROWS, BLOCK_K)), 1)
-    output = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    if shared is not None:
+        total += share * tl.sum(tile * tl.load(inner + TOP_K * WIDTH + column, column < WIDTH, 0.0).to(tl.float32), 1)
     if residual is not None:
-        total += tl.load(residual + token * SIZE + output, output < SIZE).to(tl.float32)
-    tl.store(out + token * SIZE + output, total, output < SIZE)
+        total += tl.load(residual + token * SIZE + own, own < SIZE).to(tl.float32)
+    tl.store(out + token * SIZE + own, total, own < SIZE)
 
 
 def moe_gemv(
-    x: Tensor, routes: Routes, gate_up: Stacked, down: Stacked, activation: Activation, residual: Tensor | None
+    x: Tensor,
+    routes: Routes,
+    gate_up: Stacked,
+    down: Stacked,
+    activation: Activation,
+    residual: Tensor | None,
+    shared: Shared | None = None,
 ) -> Tensor:
     """`mix_experts` for contiguous tensors. Programs for the same rows run together, and share them in the L2 cache."""
     (tokens, top_k), (_, size, width) = routes.ids.shape, down.weight.shape
     launch = pdl(x.device)
-    inner, out = x.new_empty(tokens * top_k, width), torch.empty_like(x)
+    shared_gate_up, *shared_output = shared or (None, None, None)
+    inner, out = x.new_empty(tokens * top_k + bool(shared), width), torch.empty_like(x)
     rows = GATE_UP.outputs * (1 if activation.gated else 2)
-    _gate_up[tokens * top_k, triton.cdiv(width, rows)](
-        x, *gate_up[:2], routes.ids, inner, width, size, top_k, *activation,
+    _gate_up[len(inner), triton.cdiv(width, rows)](
+        x, *gate_up[:2], shared_gate_up, routes.ids, inner, width, size, top_k, *activation,
         rows, GATE_UP.columns(size, 2), num_warps=GATE_UP.warps, **launch,
     )  # fmt: skip
     _down[tokens, triton.cdiv(size, DOWN.outputs)](
-        inner, *down[:2], *routes, residual, out, width, size, top_k,
+        inner, *down[:2], *routes, x, *shared_output, residual, out, width, size, top_k, pow2(width), pow2(size),
         pow2(top_k), DOWN.outputs, DOWN.columns(width, pow2(top_k)), num_warps=DOWN.warps, **launch,
     )  # fmt: skip
     return out

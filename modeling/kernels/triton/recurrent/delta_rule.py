@@ -14,10 +14,12 @@ from torch import Tensor
 from modeling.kernels.reference.delta_rule import BLOCK, L2_NORM_EPS
 from modeling.kernels.triton.activation import softplus
 from modeling.kernels.triton.launch import gpu_info, pdl, pdl_wait, pow2, row_major
-from modeling.kernels.triton.recurrent.conv import Walk, input_at, load_item, replace_history
+from modeling.kernels.triton.recurrent.conv import Walk, load_item, replace_history
 
-ONE_TOKEN_TILE = 32, 4
-"""The value channels and warps of a program that takes one token."""
+STEP_TILE, CONV_TILE = (8, 4), (16, 4)
+"""The heads of a program that convolves one token, and the tokens that any other takes at a time. Then the warps."""
+FEW_TILE, MANY_TILE, FEW_REQUESTS = (32, 4), (64, 4), 8
+"""The value channels and the warps of a program that scans one token."""
 FORGOTTEN = tl.constexpr(-100.0)
 """A log_decay that leaves nothing in float32. Lower ones are raised to it, so that float16 holds them."""
 
@@ -55,36 +57,88 @@ def _log_decay(x, rate, MIN_LOG_DECAY: tl.constexpr):
 
 
 @triton.jit
+def _head_channels(head, KEY_HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, WIDTH: tl.constexpr):
+    """For heads of [q k v]: their channels, which of those exist, and whether they are values."""
+    lane, is_value = tl.arange(0, WIDTH)[None, :], head >= 2 * KEY_HEADS
+    if K == V:
+        return head * K + lane, lane < K, is_value
+    else:
+        first = tl.minimum(head, 2 * KEY_HEADS) * K + tl.maximum(head - 2 * KEY_HEADS, 0) * V
+        return first + lane, lane < tl.where(is_value, V, K), is_value
+
+
+@triton.jit
+def _activated(y, is_value, EPS: tl.constexpr):
+    """silu of rows that are each a head. Queries and keys get unit length."""
+    y *= tl.sigmoid(y)
+    return y * tl.where(is_value, 1.0, tl.rsqrt(tl.sum(y * y, 1) + EPS)[:, None])
+
+
+@triton.jit
+def _conv_step(
+    conv_input, conv_weight, history, out, items, rows, stride, ROW: tl.constexpr,
+    KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, CONV_KERNEL: tl.constexpr,
+    EPS: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """One token, for HEADS heads. The history is an earlier step's, so its part is summed before the wait."""
+    CHANNELS: tl.constexpr = 2 * KEY_HEADS * K + VALUE_HEADS * V
+    row, token, _, _, has_initial_state = load_item(items, rows, tl.program_id(0))
+    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    channel, in_bounds, is_value = _head_channels(head, KEY_HEADS, K, V, WIDTH)
+    in_bounds &= head < 2 * KEY_HEADS + VALUE_HEADS
+    history, taps = history + row * ROW + channel, conv_weight + channel * CONV_KERNEL
+    y, seen = tl.zeros((HEADS, WIDTH), tl.float32), ()
+    for tap in tl.static_range(CONV_KERNEL - 1):
+        seen += (tl.load(history + tap * CHANNELS, in_bounds & has_initial_state, 0.0),)
+        y += seen[tap].to(tl.float32) * tl.load(taps + tap, in_bounds, 0.0).to(tl.float32)
+    last_tap = tl.load(taps + (CONV_KERNEL - 1), in_bounds, 0.0).to(tl.float32)
+    tl.debug_barrier()
+    pdl_wait(PDL, SHORT_KERNEL=True)
+
+    x = tl.load(conv_input + token * stride + channel, in_bounds, 0.0)
+    tl.store(out + token * CHANNELS + channel, _activated(y + x.to(tl.float32) * last_tap, is_value, EPS), in_bounds)
+    seen += (x,)
+    for tap in tl.static_range(CONV_KERNEL - 1):
+        tl.store(history + tap * CHANNELS, seen[tap + 1], in_bounds)
+
+
+@triton.jit
 def _causal_conv1d(
     conv_input, conv_weight, history, out, items, rows, stride, ROW: tl.constexpr,
     KEY_HEADS: tl.constexpr, VALUE_HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr, CONV_KERNEL: tl.constexpr,
-    EPS: tl.constexpr, TOKENS: tl.constexpr, WIDTH: tl.constexpr, BLOCK_KEPT: tl.constexpr, ADVANCE: tl.constexpr,
-    PDL: tl.constexpr,
+    EPS: tl.constexpr, TOKENS: tl.constexpr, PART: tl.constexpr, WIDTH: tl.constexpr, BLOCK_KEPT: tl.constexpr,
+    ADVANCE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     CHANNELS: tl.constexpr = 2 * KEY_HEADS * K + VALUE_HEADS * V
     KEPT: tl.constexpr = CONV_KERNEL - 1
-    row, token, offset, length, has_initial_state = load_item(items, rows, tl.program_id(0))
+    row, token, offset, length, has_initial_state = load_item(items, rows, tl.program_id(1))
+    channel, in_bounds, is_value = _head_channels(tl.program_id(0), KEY_HEADS, K, V, WIDTH)
+    taps = ()
+    for tap in tl.static_range(CONV_KERNEL):
+        taps += (tl.load(conv_weight + channel * CONV_KERNEL + tap, in_bounds, 0.0).to(tl.float32),)
     pdl_wait(PDL)
     if length == 0:
         return
-    head, lane = tl.program_id(1), tl.arange(0, WIDTH)[None, :]
-    is_value = head >= 2 * KEY_HEADS
-    channel = tl.minimum(head, 2 * KEY_HEADS) * K + tl.maximum(head - 2 * KEY_HEADS, 0) * V + lane
-    in_bounds = lane < (K if K == V else tl.where(is_value, V, K))
     conv_input += token * stride + channel
     history += row * ROW + channel
 
-    offs = offset + tl.arange(0, TOKENS)[:, None]
-    valid = in_bounds & (offs < length)
-    y = tl.zeros((TOKENS, WIDTH), tl.float32)
-    for tap in tl.static_range(CONV_KERNEL):
-        x = input_at(
-            conv_input, None, history, offs + (tap - KEPT), stride, 0, valid, has_initial_state, CHANNELS, KEPT
-        )
-        y += x.to(tl.float32) * tl.load(conv_weight + channel * CONV_KERNEL + tap, in_bounds, 0.0).to(tl.float32)
-    y *= tl.sigmoid(y)
-    y *= tl.where(is_value, 1.0, tl.rsqrt(tl.sum(y * y, 1) + EPS))[:, None]
-    tl.store(out + (token + offs) * CHANNELS + channel, y, valid)
+    for first in range(offset, tl.minimum(offset + TOKENS, length), PART):
+        offs = first + tl.arange(0, PART)[:, None]
+        valid = in_bounds & (offs < length)
+        y = tl.zeros((PART, WIDTH), tl.float32)
+        for tap in tl.static_range(CONV_KERNEL):
+            source = offs + (tap - KEPT)
+            y += (
+                tl.load(conv_input + source.to(tl.int64) * stride, valid & (source >= 0), 0.0).to(tl.float32)
+                * taps[tap]
+            )
+        if (first < KEPT) & has_initial_state:
+            for tap in tl.static_range(KEPT):
+                y += (
+                    tl.load(history + (offs + tap) * CHANNELS, valid & (offs + tap < KEPT), 0.0).to(tl.float32)
+                    * taps[tap]
+                )
+        tl.store(out + (token + offs) * CHANNELS + channel, _activated(y, is_value, EPS), valid)
 
     if ADVANCE and offset == 0:  # Only a request's first item reads the history, so only that one may replace it.
         replace_history(
@@ -105,11 +159,17 @@ def causal_conv1d(
 ) -> None:
     """Fill `out` with unit q, unit k and v for items of up to `tokens` tokens. If `advance`, `history` moves on."""
     conv_input, conv_kernel = row_major(conv_input), conv_weight.shape[1]
-    _causal_conv1d[len(items), 2 * heads.key_heads + heads.value_heads](
-        conv_input, conv_weight.contiguous(), history, out, items, rows, conv_input.stride(0), history.stride(0),
-        *heads, conv_kernel, L2_NORM_EPS, tokens, pow2(max(heads.key_dim, heads.value_dim)), pow2(conv_kernel - 1),
-        advance, num_warps=min(max(tokens // 2, 1), 8), **pdl(conv_input.device),
-    )  # fmt: skip
+    count, width = 2 * heads.key_heads + heads.value_heads, pow2(max(heads.key_dim, heads.value_dim))
+    tensors = conv_input, conv_weight.contiguous(), history, out, items, rows, conv_input.stride(0), history.stride(0)
+    sizes, launch = (*heads, conv_kernel, L2_NORM_EPS), pdl(conv_input.device)
+    if tokens == 1:
+        block, warps = STEP_TILE
+        _conv_step[len(items), triton.cdiv(count, block)](*tensors, *sizes, block, width, num_warps=warps, **launch)
+        return
+    part, warps = CONV_TILE
+    _causal_conv1d[count, len(items)](
+        *tensors, *sizes, tokens, min(tokens, part), width, pow2(conv_kernel - 1), advance, num_warps=warps, **launch
+    )
 
 
 @triton.jit
@@ -129,7 +189,7 @@ def _token_scan(
     key_channel = head // (VALUE_HEADS // KEY_HEADS) * K + i
     decay_channel = head * K + tl.minimum(i, K - 1)[:, None] if KDA else head
     rate, shift = tl.exp(tl.load(A_log + head).to(tl.float32)), tl.load(dt_bias + decay_channel).to(tl.float32)
-    # The state can be read before waiting: the convolution let this kernel start only after it had waited itself.
+    # The state can be read before waiting: only an earlier step has written it.
     s = tl.load(state_ptrs, in_bounds & has_initial_state, 0.0)
     if accepted is None:
         pdl_wait(PDL, SHORT_KERNEL=ONE_TOKEN)
@@ -153,7 +213,8 @@ def _token_scan(
 
 def token_scan(qkv: Tensor, gates: Gates, state: Tensor, out: Tensor | None, walk: Walk, heads: Heads) -> None:
     """Go token by token from `state` [rows, value heads, key size, value size]."""
-    columns, warps = ONE_TOKEN_TILE if walk.one_token and not gates.kda else (16, 1)
+    one_token = FEW_TILE if len(walk.items) <= FEW_REQUESTS else MANY_TILE
+    columns, warps = one_token if walk.one_token and not gates.kda else (16, 1)
     columns = min(pow2(heads.value_dim), columns)
     _token_scan[len(walk.items), heads.value_heads, triton.cdiv(heads.value_dim, columns)](
         qkv, *gates.arguments(), state, out, walk.items, walk.rows, walk.accepted, state.stride(0),

@@ -133,7 +133,12 @@ def _select(
     if OPEN_GROUP:
         own = position // RATIO
         tl.store(selected + tl.minimum(seen, TOP_K), tl.load(pages + own // PAGE) * PAGE + own % PAGE)
-    select(ranks, selected, pages, seen, width, PAGE, TOP_K, BLOCK)
+    if seen > TOP_K:
+        select(ranks, selected, pages, seen, width, PAGE, TOP_K, BLOCK)
+    else:
+        for start in range(0, seen, 1024):
+            entry = start + tl.arange(0, 1024)
+            tl.store(selected + entry, tl.load(pages + entry // PAGE, entry < seen) * PAGE + entry % PAGE, entry < seen)
 
 
 def select_top_k(q: Tensor, weights: Tensor | None, keys: Tensor, visible: Visible, runs: Tensor, count: int) -> Tensor:
