@@ -15,10 +15,11 @@ test: .venv/installed
 test-slow: .venv/installed .venv-speculators/installed .venv-vllm/installed test-floor
 	$(BIN)/pytest -q -n 2 --dist loadgroup --no-loadscope-reorder -m "slow and not host"
 
-# What leans most on transformers, on the oldest release that is supported.
+# What leans most on transformers, on the oldest release that is supported. Its huggingface-hub has no pytest plug-in.
 test-floor: .venv-floor/installed
-	PYTHONPATH=$(CURDIR)/.venv-floor $(BIN)/pytest -q -n 2 -m "not slow" tests/fallback tests/api/test_generate.py \
-		tests/api/test_images.py tests/loading/test_as_transformers_loads.py tests/models/test_families.py
+	PYTHONPATH=$(CURDIR)/.venv-floor $(BIN)/pytest -q -n 2 -p no:huggingface_hub -m "not slow" tests/fallback \
+		tests/api/test_transformers_calls.py tests/api/test_images.py tests/loading/test_as_transformers_loads.py \
+		tests/models/test_families.py
 
 # Uses the Python that is active, with the machine's own build of torch, and needs no network.
 test-gpu:

@@ -84,7 +84,7 @@ class NGramEmbedding(nn.Module):
 
 
 def ngram_embedding(config: Any, index: int) -> NGramEmbedding:
-    """That of a model's `index`th PLE. All its heads, in all layers, have different primes as their sizes."""
+    """The embedding of a model's `index`th PLE. Each head of each PLE has another prime as its size."""
     heads = (config.ngram_size - 1) * config.heads_per_ngram
     sizes = list(islice(primes_from(config.ngram_vocab_size_base), index * heads, (index + 1) * heads))
     multiple = config.make_ngram_vocab_size_divisible_by
@@ -116,9 +116,10 @@ class PLE(nn.Module):
         match = match * streams.shape[-1] ** -0.5
         gate = (match.abs().clamp_min(1e-6).sqrt() * match.sign()).sigmoid()
         gated = (gate * value[:, None]).to(streams.dtype)
-        x = self.norm_conv(gated).flatten(1)
-        spread = F.pad(self.conv_weight.mT, (self.dilation - 1, 0)).flatten(1)[:, self.dilation - 1 :]
+        return gated + F.silu(self.convolve(self.norm_conv(gated).flatten(1), batch)).view_as(gated)
+
+    def convolve(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        """The dilated convolution, as a gated one with zeros between its taps and gates of 1."""
+        taps = F.pad(self.conv_weight.mT, (self.dilation - 1, 0)).flatten(1)[:, self.dilation - 1 :]
         ones = torch.ones_like(x)
-        return gated + F.silu(
-            self.convolution.run(ConvInputs(x, ones, ones, spread.contiguous(), None), batch)
-        ).view_as(gated)
+        return self.convolution.run(ConvInputs(x, ones, ones, taps.contiguous(), None), batch)

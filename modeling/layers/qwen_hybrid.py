@@ -10,7 +10,7 @@ from modeling.layers.gated_attention import GatedAttention
 from modeling.layers.gated_delta_net import GatedDeltaNet
 from modeling.layers.mlp import GatedMLP
 from modeling.layers.norm import RMSNorm
-from modeling.layers.rotary import rotary_from_config, with_mrope
+from modeling.layers.rotary import rotary_from_config, rotary_width, with_mrope
 from modeling.layers.weights import Drop, Rename, Rules, renames
 
 WEIGHT_RULES: Rules = (
@@ -23,7 +23,7 @@ IMPLEMENTED: dict[str, tuple[Any, ...]] = {"hidden_act": ("silu", "swish"), "att
 
 def attention_spec(config: Any, mrope: bool = True) -> AttentionSpec:
     heads, size = config.num_attention_heads, config.head_dim
-    rotary = rotary_from_config(config, int(size * config.rope_parameters.get("partial_rotary_factor", 1)))
+    rotary = rotary_from_config(config, rotary_width(size, config.rope_parameters))
     if mrope:
         rotary = with_mrope(rotary, config.rope_parameters.get("mrope_section", (11, 11, 10)), interleaved=True)
     return AttentionSpec(heads, config.num_key_value_heads or heads, size, rotary=rotary)

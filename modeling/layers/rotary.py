@@ -118,6 +118,13 @@ def rotary_from_config(
     return RotarySpec(tuple(frequencies.tolist()), adjacent, offset, mscale, max_length, long_frequencies)
 
 
+def rotary_width(head_dim: int, parameters: Mapping[str, Any]) -> int:
+    """The channels that `partial_rotary_factor` gives to RoPE. Proportional RoPE has all, and holds some still."""
+    if parameters.get("rope_type") == "proportional":
+        return head_dim
+    return int(head_dim * parameters.get("partial_rotary_factor", 1))
+
+
 def with_mrope(rotary: RotarySpec, sections: Sequence[int], interleaved: bool) -> RotarySpec:
     """`sections` count the pairs that follow time, row and column: one after another, or taking turns."""
     pairs = range(len(rotary.frequencies))

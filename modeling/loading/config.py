@@ -38,10 +38,15 @@ def _unknown_family(raw: Mapping[str, Any], origin: str) -> ModelingError:
 
 @contextmanager
 def _validating(family: str, origin: str) -> Iterator[None]:
+    from transformers import __version__
+
     try:
         yield
     except Exception as error:  # transformers validates fields with errors of many kinds
-        raise ModelingError(f"{origin} is not a valid {family} config: {' '.join(str(error).split())}") from error
+        reason = " ".join(str(error).split())
+        raise ModelingError(
+            f"{origin} is not a valid {family} config for transformers {__version__}: {reason}"
+        ) from error
 
 
 def fallback_types() -> set[str]:

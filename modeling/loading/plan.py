@@ -22,7 +22,7 @@ from modeling.loading.checkpoint import Checkpoint
 from modeling.loading.drafters.networks import add_coarse_head, open_draft_network
 from modeling.loading.model_config import ModelConfig
 from modeling.loading.quantised.activations import add_quantisers
-from modeling.loading.quantised.packing import hold_narrow, pack_weights
+from modeling.loading.quantised.packing import hold_declared_tables, hold_narrow, pack_weights
 from modeling.loading.remote_code import refuse_unknown_code
 from modeling.loading.weight_files import find_weight_files
 from modeling.loading.weights import weight_bytes
@@ -143,6 +143,8 @@ def _plan(
     ranks: Ranks,
     device: Device,
 ) -> LoadPlan:
+    if not checkpoint:
+        hold_declared_tables(model)
     sharding = parallelize(model, options, ranks)
     if checkpoint and options.ranks_per_copy > 1:
         checkpoint.read_shards()

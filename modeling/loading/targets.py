@@ -133,11 +133,19 @@ class Targets:
         names = self.translate(stored._replace(tensor=stored.tensor.to("meta")))
         return next((table for path, table in self.host_tables.items() for n in names if n.startswith(path)), None)
 
-    def is_stored_transposed(self, name: str) -> bool:
-        """Whether a checkpoint holds the weight `name` as [..., in, out], as for GPT-2 and the experts of gpt-oss."""
+    def is_dropped(self, name: str) -> bool:
+        """Whether the model has no use for the stored tensor `name`, as far as its name tells."""
+        rules = tuple(rule for rule in self.model.weight_rules if isinstance(rule, Drop | Rename))
+        return not self.translate(Stored("", name, torch.empty(0, device="meta")), rules)
+
+    def is_stored_transposed(self, name: str, shape: Sequence[int] = (1, 2, 4)) -> bool:
+        """Whether a checkpoint holds the weight `name` as [..., in, out], as for GPT-2 and the experts of gpt-oss.
+
+        Where a family's checkpoints come in both forms, the stored `shape` tells.
+        """
         rules = tuple(rule for rule in self.model.weight_rules if isinstance(rule, Drop | Rename | Transpose))
-        probe = Stored("", name, torch.empty(1, 2, 4, device="meta"))
-        return any(tensor.shape == (1, 4, 2) for tensor in self.translate(probe, rules).values())
+        probe = Stored("", name, torch.empty(shape, device="meta"))
+        return any(not tensor.is_contiguous() for tensor in self.translate(probe, rules).values())
 
     def place(self, stored: Stored) -> Iterator[tuple[str, Tensor]]:
         """The names and values that a stored tensor fills, with shape and dtype checked."""

@@ -13,7 +13,7 @@ from modeling.layers import CausalLM
 from modeling.layers.linear import NEVER_CALLED
 from modeling.lora.experts import ExpertFactors, stack_factors
 from modeling.lora.factors import Factors
-from modeling.lora.layers import takes_unmerged
+from modeling.lora.layers import is_normed_embedding, takes_unmerged
 from modeling.lora.tensors import AdapterTensors, is_embedding, is_stacked
 
 RANK_MULTIPLE = 8
@@ -61,7 +61,7 @@ def build_adapter(model: CausalLM, tensors: AdapterTensors, merge: bool) -> Adap
         biased = any(factors.bias is not None for factors in group)
         if biased and not called:
             raise ModelingError(f"lora_bias on {path} is not implemented.")
-        if called and (biased or not merge):
+        if called and (biased or not merge or is_normed_embedding(module)):
             bias = None if getattr(module, "bias", None) is None else current(f"{path}.bias")
             changes[path] = _pack(plain(current(name)).T if transposed else current(name), bias, group)
         elif is_stacked(model, name) and not merge and all(factors.magnitude is None for factors in group):

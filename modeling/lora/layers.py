@@ -155,10 +155,16 @@ class AdaptedTorchLayer(Adapted):
         return rescale(y + F.linear(F.linear(x, down), up), self.change)
 
 
+def is_normed_embedding(module: nn.Module) -> bool:
+    """Here or in transformers. peft adds its update after the norm, so no merged weight gives the same."""
+    return type(module).__name__.endswith("NormedEmbedding")
+
+
 def takes_unmerged(module: nn.Module) -> bool:
     """Whether `adapt` can wrap a module. transformers has subclasses that do more, such as routers."""
     if isinstance(module, nn.Embedding):
-        return type(module).forward is nn.Embedding.forward or type(module).__name__.endswith("ScaledWordEmbedding")
+        is_scaled = type(module).__name__.endswith("ScaledWordEmbedding")
+        return type(module).forward is nn.Embedding.forward or is_scaled or is_normed_embedding(module)
     is_plain = type(module).forward is nn.Linear.forward or type(module).__name__ == "FalconLinear"
     return is_plain or isinstance(module, Linear | Embedding)
 

@@ -11,6 +11,7 @@ from modeling.errors import ModelingError
 from modeling.layers import CausalLM
 from modeling.loading.vision.tower import Tower
 from modeling.lora.adapter import build_adapter
+from modeling.lora.layers import is_normed_embedding
 from modeling.lora.tensors import AdapterTensors
 
 
@@ -22,6 +23,9 @@ def merge_into(model: CausalLM, tower: Tower | None, tensors: AdapterTensors, or
         raise ModelingError(
             f"{origin} has a classification head or lora_bias, so it cannot be a base. Merge it with peft."
         )
+    for path in {factors.target.parameter.rpartition(".")[0] for factors in tensors.factors}:
+        if is_normed_embedding(model.get_submodule(path)):
+            raise ModelingError(f"{origin} cannot be a base: its LoRA on {path} follows a norm, so it does not merge.")
     by_weight = sorted(tensors.factors, key=lambda factors: factors.target.parameter)
     groups = (list(group) for _, group in groupby(by_weight, key=lambda factors: factors.target.parameter))
     for part in (replace(tensors, factors=[]), *(AdapterTensors(group) for group in groups)):

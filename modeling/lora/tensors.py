@@ -13,6 +13,7 @@ from modeling.loading.vision.tower import Tower
 from modeling.loading.weight_files import Stored
 from modeling.lora.config import AdapterConfig
 from modeling.lora.factors import Factors
+from modeling.lora.layers import is_normed_embedding
 from modeling.lora.names import role_of, unwrapped, weight_name
 from modeling.lora.tower import TowerAdapter, split_off_tower
 from modeling.parallel.expert_parallel import is_expert_parallel
@@ -248,6 +249,11 @@ class _TensorMatcher:
         rows = self.config.trained_tokens(module)
         for name in self._names(module):
             count, width = self._shape(self._target(name, stored))
+            if is_normed_embedding(self.model.get_submodule(name.rpartition(".")[0])):
+                raise ModelingError(
+                    f"{self.config.origin}: trainable_token_indices is not implemented for this model, since peft "
+                    f"then leaves out the norm of {module}. Train with modules_to_save."
+                )
             self._check_shape(stored, stored.tensor.shape, (len(rows), width))
             if max(rows) >= count:
                 raise ModelingError(

@@ -15,7 +15,7 @@ from modeling.layers.experts import Experts, MixtureOfExperts, Router, Routing
 from modeling.layers.grouped_linear import GroupedLinear
 from modeling.layers.hyper_connections import HyperConnection, HyperHead
 from modeling.layers.linear import Linear, Size, Whole
-from modeling.layers.rotary import context_length, rotary_from_config
+from modeling.layers.rotary import context_length, rotary_from_config, rotary_width
 from modeling.layers.weights import Convert, Drop, Rename, buffer, parameter, renames
 
 PUBLISHED_NAMES = {
@@ -49,7 +49,7 @@ SCORES = {"sqrtsoftplus": "sqrt_softplus", "sigmoid": "sigmoid"}
 def compressed_spec(config: Any, kind: str) -> CompressedSpec:
     """The last channels of a head are rotated, in the indexer too."""
     parameters = config.rope_parameters["main" if kind == "sliding_attention" else "compress"]
-    width = int(config.head_dim * parameters.get("partial_rotary_factor", 1))
+    width = rotary_width(config.head_dim, parameters)
     rotary = rotary_from_config(config, width, parameters, adjacent=True, offset=config.head_dim - width)
     spec = CompressedSpec(
         config.num_attention_heads, config.head_dim, config.sliding_window, rotary, config.rms_norm_eps

@@ -58,8 +58,7 @@ class Model(llama.Model):
         if (kind := config.layer_types[index]) == "conv":
             return ShortConv(config.hidden_size, config.conv_L_cache, config.conv_bias)
         window, rope = llama.window(config, index), config.rope_parameters[kind]
-        if rope["rope_type"] != "proportional":
-            llama.require_full_rope(config, rope)
+        llama.require_full_rope(config, rope)
         spec = llama.attention_spec(config, window=window, rotary=rotary_from_config(config, config.head_dim, rope))
         q_norm, k_norm = (RMSNorm(spec.head_dim, config.norm_eps) for _ in "qk")
         attention = HeadGatedAttention if config.use_attention_gate else NormedAttention

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from modeling.attention import AttentionSpec, ForwardBatch, RotarySpec
 from modeling.errors import ModelingError
 from modeling.layers import CausalLM, Embedding, GatedMLP, Head, RMSNorm, SelfAttention, donate, rotary_from_config
+from modeling.layers.rotary import rotary_width
 from modeling.layers.weights import Rename, Rules
 
 
@@ -29,7 +30,7 @@ class Model(CausalLM):
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
+        self.embed_tokens = self.embedding(config)
         self.layers = nn.ModuleList(self.block(config, index) for index in range(config.num_hidden_layers))
         self.norm = self.final_norm(config)
         self.lm_head = Head(self.embed_tokens, config.tie_word_embeddings)
@@ -39,6 +40,9 @@ class Model(CausalLM):
         for layer in self.layers:
             x = layer(x, batch)
         return self.norm(x)
+
+    def embedding(self, config: Any) -> Embedding:
+        return Embedding(config.vocab_size, config.hidden_size)
 
     def block(self, config: Any, index: int) -> nn.Module:
         attention, mlp = self.attention(config, index), self.feed_forward(config, index)
@@ -85,8 +89,13 @@ DEFAULT_ROPE_PARAMETERS = {"rope_type": "default", "rope_theta": 10000}
 def partial_rope(config: Any, adjacent: bool = False, **changes: Any) -> RotarySpec:
     """RoPE on the first `partial_rotary_factor` of a head's channels. `changes` replace some `rope_parameters`."""
     parameters = config.rope_parameters | changes
-    width = int(attention_spec(config, rotary=None).head_dim * parameters.get("partial_rotary_factor", 1))
+    width = rotary_width(attention_spec(config, rotary=None).head_dim, parameters)
     return rotary_from_config(config, width, parameters, adjacent)
+
+
+def full_rope(config: Any) -> RotarySpec:
+    """RoPE on the whole head, for a family that takes no `partial_rotary_factor` but that of proportional RoPE."""
+    return rotary_from_config(config, attention_spec(config, rotary=None).head_dim)
 
 
 def window(config: Any, index: int) -> int | None:
@@ -100,5 +109,5 @@ def window(config: Any, index: int) -> int | None:
 
 
 def require_full_rope(config: Any, parameters: Mapping[str, Any]) -> None:
-    if parameters.get("partial_rotary_factor", 1) != 1:
+    if parameters.get("partial_rotary_factor", 1) != 1 and parameters.get("rope_type") != "proportional":
         raise ModelingError(f"partial_rotary_factor is not implemented for {config.model_type} models.")

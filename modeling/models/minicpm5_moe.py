@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from modeling.layers import renames
@@ -19,5 +20,5 @@ class Model(llama.Model):
 
     def feed_forward(self, config: Any, index: int) -> nn.Module:
         if config.mlp_layer_types[index] == "sparse":
-            return deepseek_moe(config, aux_loss_free_router(config))
+            return deepseek_moe(config, aux_loss_free_router(config, dtype=torch.float32))
         return super().feed_forward(config, index)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from modeling.layers import Experts, MixtureOfExperts, Router, Routing, renames
@@ -29,7 +30,8 @@ class Model(llama.Model):
 
     def feed_forward(self, config: Any, index: int) -> nn.Module:
         hidden, count = config.hidden_size, config.num_local_experts
+        routing = Routing(config.num_experts_per_tok, "sigmoid", norm_order=1)
         return MixtureOfExperts(
-            Router(hidden, count, Routing(config.num_experts_per_tok, "sigmoid", norm_order=1), correction_bias=True),
+            Router(hidden, count, routing, correction_bias=True, dtype=torch.float32),
             Experts(count, hidden, config.intermediate_size, config.hidden_act),
         )

@@ -8,7 +8,7 @@ from modeling.attention import AttentionSpec, ForwardBatch
 from modeling.errors import ModelingError
 from modeling.layers import GatedMLP, Norm, Rename, RMSNorm, SelfAttention
 from modeling.layers.elementwise import QKVNorm, SigmoidGate, SoftCap
-from modeling.layers.norm import WeightlessRMSNorm
+from modeling.layers.embedding import NormedEmbedding
 from modeling.layers.sandwich_norm import SandwichBlock
 from modeling.layers.towers import AdaptedGrids
 from modeling.models import llama
@@ -38,8 +38,10 @@ class Model(llama.Model):
         if set(config.layer_rope_theta) - {0, config.rope_parameters["rope_theta"]}:
             raise ModelingError("Each layer_rope_theta must be 0, for no RoPE, or equal to rope_theta.")
         super().__init__(config)
-        self.embed_norm = WeightlessRMSNorm(config.rms_norm_eps)
         self.soft_cap = SoftCap(config.final_logit_softcapping)
+
+    def embedding(self, config: Any) -> NormedEmbedding:
+        return NormedEmbedding(config.vocab_size, config.hidden_size, config.rms_norm_eps)
 
     def block(self, config: Any, index: int) -> nn.Module:
         def norm(eps: float = config.rms_norm_eps) -> nn.Module:
@@ -53,9 +55,6 @@ class Model(llama.Model):
         no_rope: dict[str, Any] = {} if config.layer_rope_theta[index] else {"rotary": None}
         spec = llama.attention_spec(config, scale=scale, window=window, **no_rope)
         return Attention(config.hidden_size, spec, config.rms_norm_eps)
-
-    def embed(self, input_ids: Tensor) -> Tensor:
-        return self.embed_norm(self.embed_tokens(input_ids))
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.soft_cap(self.lm_head(hidden).mul_(self.config.output_multiplier))

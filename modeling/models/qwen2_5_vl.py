@@ -16,6 +16,6 @@ class Model(llama.Model):
 
     def attention(self, config: Any, index: int) -> nn.Module:
         sections = config.rope_parameters.get("mrope_section", (16, 24, 24))
-        rotary = with_mrope(llama.partial_rope(config, partial_rotary_factor=1), sections, interleaved=False)
+        rotary = with_mrope(llama.full_rope(config), sections, interleaved=False)
         spec = llama.attention_spec(config, window=llama.window(config, index), rotary=rotary)
         return SelfAttention(config.hidden_size, spec, bias=True, output_bias=False)

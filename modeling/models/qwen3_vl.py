@@ -20,7 +20,7 @@ class Model(llama.Model):
 
     def attention(self, config: Any, index: int) -> nn.Module:
         sections = config.rope_parameters.get("mrope_section", (24, 20, 20))
-        rotary = with_mrope(llama.partial_rope(config, partial_rotary_factor=1), sections, interleaved=True)
+        rotary = with_mrope(llama.full_rope(config), sections, interleaved=True)
         spec = llama.attention_spec(config, rotary=rotary)
         q_norm, k_norm = (RMSNorm(spec.head_dim, config.rms_norm_eps) for _ in "qk")
         return NormedAttention(config.hidden_size, spec, q_norm, k_norm, config.attention_bias)

@@ -29,7 +29,7 @@ class Block(nn.Module):
 
     def forward(self, streams: Tensor | Streams, input_ids: Tensor, batch: ForwardBatch) -> Tensor | Streams:
         if self.ple:
-            streams = streams.clone()
+            streams = streams.clone()  # A plain tensor, with the last block's output added.
             streams = streams + self.ple(streams, input_ids, batch)
         streams = self.attn_hyper_connection(streams, lambda x: self.self_attn(x, batch))
         return self.mlp_hyper_connection(streams, self.mlp)
@@ -49,8 +49,8 @@ class Model(llama.Model):
         return self.norm(streams)
 
     def block(self, config: Any, index: int) -> nn.Module:
-        numbers = getattr(config, "ple_layer_ids", None) or []
-        ple = PLE(config, numbers.index(index + 1)) if index + 1 in numbers else None
+        ple_layers = [number - 1 for number in getattr(config, "ple_layer_ids", None) or []]
+        ple = PLE(config, ple_layers.index(index)) if index in ple_layers else None
         return Block(config, self.attention(config, index), self.feed_forward(config, index), ple)
 
     def attention(self, config: Any, index: int) -> nn.Module:

@@ -7,9 +7,10 @@ from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTok
 
 import modeling
 from modeling import ModelingError
+from tests.support import stateful
 from tests.support.families import CONFIGS
 from tests.support.setups import GPU_FLOAT32, TORCH, load
-from tests.support.tiny import LLAMA, randomise, save_tokenizer, tokens
+from tests.support.tiny import LLAMA, randomise, require_type, save_tokenizer, tokens
 
 INPUTS = [tokens(30, 0), tokens(3, 1), [*tokens(30, 0)[:20], 7], [*tokens(5, 2), 3, 3], [3], tokens(30, 0)]
 """3 is the pad token."""
@@ -48,6 +49,12 @@ def test_a_multimodal_checkpoint_classifies_text(tmp_path):
     config = {"model_type": "gemma3", "text_config": CONFIGS["gemma3_text"], "vision_config": vision}
     model = save_classifier(tmp_path, config, 3)
     assert_equals(load(tmp_path).classify(INPUTS[:3]), model, INPUTS[:3])
+
+
+def test_qwen4_classifies_the_mean_of_its_streams(tmp_path):
+    require_type("qwen4_text")
+    model = save_classifier(tmp_path, stateful.CONFIGS["qwen4_text"] | {"model_type": "qwen4_text"}, 2)
+    assert_equals(load(tmp_path).classify(INPUTS), model, INPUTS)
 
 
 def test_texts_and_conversations_share_their_start_and_nothing_else_is_computed(llama, tmp_path):

@@ -11,6 +11,7 @@ import modeling
 from modeling.cli import main
 from tests.support.adapters import save_adapter
 from tests.support.families import CONFIGS, GOLDEN
+from tests.support.quantised import FP8_TABLE
 from tests.support.tiny import require_type
 
 PUBLISHED = Path(__file__).parents[3] / "shared" / "configs"
@@ -60,6 +61,15 @@ def test_parameters_of_default_configs(model_type, plan):
         model = (AutoModelForImageTextToText if config.sub_configs else AutoModelForCausalLM).from_config(config)
     weights = {*model.get_decoder().parameters(), *model.lm_head.parameters()}
     assert plan(config.to_dict())["parameters"] == sum(parameter.numel() for parameter in weights)
+
+
+@pytest.mark.parametrize(("changes", "size"), [({}, "76.29 GiB"), ({"quantization_config": FP8_TABLE}, "38.15 GiB")])
+def test_an_ngram_table_is_counted_apart_from_the_weights(changes, size, plan):
+    """By default it has 320,001,536 rows of 128."""
+    config = {"model_type": "qwen4_exp_text", "num_hidden_layers": 4, "eos_token_id": 2, "dtype": "bfloat16", **changes}
+    without, with_table = plan(config), plan(config | {"ple_layer_ids": [2]})
+    assert with_table["weight_bytes"] - without["weight_bytes"] < 2**27
+    assert f"N-gram tables stay in host memory, and take {size} of it." in with_table["notes"]
 
 
 def test_llama_on_a_card_that_this_machine_may_lack(plan):

@@ -22,7 +22,9 @@ SIZES = {
     "deepseek_v3": (20, 90),
     "deepseek_v32": (20, 90),
     "qwen3_next": (20, 90),
+    "qwen4_exp_text": (20, 90),
     "glm5_next": (20, 90),
+    "olmo_hybrid": (20, 90),
     "deepseek_v4": (492, 1280),
 }
 
@@ -59,9 +61,8 @@ def test_right_and_wrong_drafts_under_preemption_and_prefix_hits(folder, family,
     with_script(lm)
     turn = [prompts[-1] + expected[-1].token_ids + tokens(4, 9)]
     assert_same_outputs(lm.complete(turn, **GREEDY), plain.complete(turn, **GREEDY))
-    assert lm.stats.reused_tokens - stats.reused_tokens >= {"deepseek_v4": 256, "glm5_next": 20}.get(
-        family, shared + 20
-    )
+    paged = {"deepseek_v4": 256, "glm5_next": 20, "qwen4_exp_text": 20}
+    assert lm.stats.reused_tokens - stats.reused_tokens >= paged.get(family, shared + 20)
     assert_idle(lm)
 
 

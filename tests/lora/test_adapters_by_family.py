@@ -38,6 +38,27 @@ def test_dora_on_every_layer_equals_peft(name, tmp_path):
     assert lm.complete([prompt], max_new_tokens=3, ignore_eos=True)[0].token_ids == peft.greedy(prompt, 3)
 
 
+@pytest.mark.parametrize("implementation", ["native", "transformers"])
+def test_lora_on_muse_glimmers_embedding_follows_its_norm(implementation, vision, tmp_path):
+    base, prompt = vision("muse_glimmer").folder, tokens(12, 0)
+    peft = save_adapter(base, tmp_path, target_modules=["embed_tokens", "up_proj"])
+    for merge in (False, True):
+        lm = load(base, implementation=implementation)
+        lm.load_adapter(peft.folder, merge=merge)
+        assert_close(lm(torch.tensor([prompt])).logits[0], peft.logits(prompt))
+
+
+def test_what_a_normed_embedding_cannot_take_is_refused(vision, tmp_path):
+    base = vision("muse_glimmer").folder
+    trained_tokens = save_adapter(base, tmp_path / "tokens", target_modules=["up_proj"], trainable_token_indices=[5])
+    with pytest.raises(ModelingError, match="leaves out the norm"):
+        load(trained_tokens.folder)
+    first = save_adapter(base, tmp_path / "first", target_modules=["embed_tokens"])
+    second = save_adapter(base, tmp_path / "second", target_modules=["up_proj"])
+    with pytest.raises(ModelingError, match="cannot be a base"):
+        load(second.folder, base=first.folder)
+
+
 def merged_by_hand(source, folder, wanted):
     """An adapter for the stored weights that `wanted` matches, and a copy of the checkpoint with it added in."""
     generator, weights, tensors = torch.Generator().manual_seed(0), load_file(source / "model.safetensors"), {}

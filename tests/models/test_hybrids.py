@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 import modeling
 from modeling import ModelingError
@@ -145,3 +146,9 @@ def test_a_config_that_cannot_be_honoured_is_refused(family, changes, cause):
     require_type(family)
     with pytest.raises(ModelingError, match=cause):
         modeling.from_config({"model_type": family, **HYBRIDS[family], **changes}, device="cpu")
+
+
+def test_a_family_that_this_transformers_lacks_asks_for_a_newer_one(monkeypatch):
+    monkeypatch.setattr(type(transformers.CONFIG_MAPPING), "__contains__", lambda _, name: name != "lfm3")
+    with pytest.raises(ModelingError, match=f"lfm3 needs a newer transformers than {transformers.__version__}"):
+        modeling.from_config({"model_type": "lfm3", **HYBRIDS["lfm3"]}, device="cpu")

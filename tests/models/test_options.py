@@ -9,8 +9,9 @@ import modeling
 from modeling import ModelingError
 from modeling.layers import MixtureOfExperts, alibi_slopes
 from tests.support.agreement import assert_close
-from tests.support.families import CONFIGS, DBRX, GOLDEN, Golden, like_llama, make, read, write
+from tests.support.families import CONFIGS, DBRX, GOLDEN, RELATIVES, Golden, like_llama, make, read, write
 from tests.support.setups import load
+from tests.support.stateful import CONFIGS as STATEFUL
 from tests.support.tiny import randomise, save_tiny, tokens
 
 IDS = tokens(40, seed=1)
@@ -56,6 +57,17 @@ VARIANTS = {
 @pytest.mark.parametrize("config", VARIANTS.values(), ids=VARIANTS)
 def test_variant_agrees_with_transformers(config, tmp_path):
     tiny = save_tiny(tmp_path, config)
+    assert_close(logits(tiny.folder), tiny.logits(IDS))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [CONFIGS["llama"], RELATIVES["minimax_m2"], STATEFUL["qwen3_next"] | {"model_type": "qwen3_next"}],
+    ids=lambda config: config["model_type"],
+)
+def test_proportional_rope_spans_the_whole_head(config, tmp_path):
+    rope = {"rope_type": "proportional", "rope_theta": 500.0, "partial_rotary_factor": 0.5}
+    tiny = save_tiny(tmp_path, config | {"rope_parameters": rope})
     assert_close(logits(tiny.folder), tiny.logits(IDS))
 
 

@@ -27,8 +27,9 @@ def test_family_agrees_with_transformers(name, setup, tmp_path):
     assert_agrees(make(name, tmp_path), setup, steps=5)
 
 
-def test_ernies_router_stays_in_float32(tmp_path):
-    tiny, name = make("ernie4_5_moe", tmp_path), "layers.1.mlp.gate.weight"
+@pytest.mark.parametrize("family", ["ernie4_5_moe", "minicpm5_moe", "minimax_m2"])
+def test_a_router_stays_in_float32(family, tmp_path):
+    tiny, name = make(family, tmp_path), "layers.1.mlp.gate.weight"
     lm = load(tmp_path, dtype="bfloat16")
     assert torch.equal(lm.model.get_parameter(name), tiny.oracle.model.get_parameter(name))
     assert lm(torch.tensor([PROMPT])).logits.isfinite().all()

@@ -11,7 +11,7 @@ import modeling
 from modeling import ModelingError
 from modeling.cache.layout import format_bytes
 from tests.support.agreement import assert_agrees, assert_close
-from tests.support.quantised import FP8, configure
+from tests.support.quantised import FP8_TABLE, configure, with_fp8_table
 from tests.support.setups import GPU_BFLOAT16, GPU_FLOAT32, INTERPRETED, QUEUED, TORCH, load, on_gpu
 from tests.support.stateful import CONFIGS, FAMILIES, NGRAMS, ONE_OF_EACH_KIND, save_stateful
 from tests.support.tiny import Tiny, tokens
@@ -130,14 +130,11 @@ def with_weights(tiny, folder, weights):
 @pytest.mark.parametrize("setup", [TORCH, GPU_FLOAT32])
 def test_an_ngram_table_stays_in_host_memory_and_in_fp8(stateful, setup, tmp_path):
     tiny, prompt = stateful("qwen4_exp_text"), tokens(20, seed=1)
-    weights, exact = load_file(tiny.folder / "model.safetensors"), copy.deepcopy(tiny.oracle)
-    for name in [name for name in weights if ".shard_" in name]:
-        weights[name] = (weights[name] / 0.003).to(torch.float8_e4m3fn)
-        weights[name.partition("shard_")[0] + "weight_scale"] = torch.tensor([0.003])
+    weights, exact = with_fp8_table(load_file(tiny.folder / "model.safetensors")), copy.deepcopy(tiny.oracle)
     table = exact.model.layers[0].ple.ple_embedding.ngram_embedding.weight.data
     table.copy_((table / 0.003).to(torch.float8_e4m3fn).float() * 0.003)
     folder = with_weights(tiny, tmp_path, weights)
-    for changes in ({}, {"quantization_config": FP8 | {"modules_to_convert": ["ngram_embedding"]}}):
+    for changes in ({}, {"quantization_config": FP8_TABLE}):
         configure(folder, **changes)
         with load(folder, setup) as lm:
             assert_close(lm(torch.tensor([prompt])).logits[0], Tiny(folder, exact).logits(prompt))

@@ -7,9 +7,11 @@ import torch
 
 from modeling.devices.cpu import Cpu
 from modeling.engine.multimodal.inputs import vision_tower
+from modeling.kernels.reference.packed import PackedWeight
 from modeling.loading.model_config import ModelConfig
 from modeling.loading.vision.tower import Tower
 from tests.support.families import read, write
+from tests.support.quantised import FP8, fp8
 from tests.support.setups import GPU_BFLOAT16, GPU_FLOAT32, INTERPRETED, OVERLAPPING, QUEUED, TORCH, assert_idle, load
 from tests.support.tiny import require_type, tokens
 from tests.support.vision import CONVERSATIONS, FAMILIES, SMALL, TALL, WIDE, load_oracle, user
@@ -48,6 +50,23 @@ def test_logits_and_greedy_output(vision, expected, family, setup):
         row_logits = tiny.logits(CONVERSATIONS[row])
         torch.testing.assert_close(logits[place, -len(row_logits) :], row_logits, atol=1e-4, rtol=1e-4)
         assert output[place, -NEW:].tolist() == expected(family)[row][0]
+
+
+def test_qwen3_vls_fp8_experts_as_published_stay_packed(vision, tmp_path):
+    """Codes and scales are both stored as [experts, in, out]."""
+    tiny = vision("qwen3_vl_moe")
+    (config, weights), values = read(tiny.folder), {}
+    for name, experts in tiny.oracle.state_dict().items():
+        if ".experts." in name:
+            stored, exact = zip(*(fp8("", expert, (16, 16)) for expert in experts), strict=True)
+            weights[name] = torch.stack([expert[".weight"].mT for expert in stored])
+            weights[f"{name}_scale_inv"] = torch.stack([expert[".weight_scale_inv"].mT for expert in stored])
+            values[name.removeprefix("model.language_model.")] = torch.stack(exact)
+    lm = load(write(tmp_path, config | {"quantization_config": FP8 | {"weight_block_size": [16, 16]}}, weights))
+    assert values
+    for name, exact in values.items():
+        held = lm.model.get_parameter(name)
+        assert isinstance(held, PackedWeight) and torch.equal(held.unpacked(), exact)
 
 
 def test_qwen3_vls_experts_as_published(vision, tmp_path):

@@ -6,6 +6,8 @@ from modeling import ModelingError
 from tests.support.setups import assert_idle, load
 from tests.support.vision import CONVERSATIONS, picture, user
 
+SLOW = ["glm5_next", "muse_glimmer", "qwen3_vl_moe", "qwen4_moe"]
+
 
 def answers(rank, folder):
     with load(folder, tensor_parallel=2) as lm:
@@ -16,7 +18,9 @@ def answers(rank, folder):
         return outputs, lm.explain()
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "mllama"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_vl", "mllama", *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
+)
 def test_the_same_output(two, vision, family):
     expected = [vision(family).greedy(chat, 4) for chat in CONVERSATIONS[:3]]
     for outputs, report in two(answers, vision(family).folder):

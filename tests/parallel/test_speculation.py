@@ -29,6 +29,7 @@ def speculated(rank, folder, options):
         ("qwen3_next", True, {"tensor_parallel": 2, "draft_tokens": 3}),
         ("qwen3_next", True, {"tensor_parallel": 2}),
         ("deepseek_v3", False, {"tensor_parallel": 2, "draft_tokens": 2}),
+        ("qwen4_exp_text", True, {"tensor_parallel": 2, "draft_tokens": 3}),
         ("eagle3-qwen3", False, {"tensor_parallel": 2, "draft_tokens": 2}),
         ("deepseek_v3", False, {"expert_parallel": 2, "draft_tokens": 2}),
     ],

@@ -38,7 +38,7 @@ def results(start, length=37, steps=8, rounds=2, adapter=None):
 
 
 @pytest.mark.parametrize("setup", [TORCH, GPU_BFLOAT16])
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_oss", "deepseek_v3", "minicpm5_moe"])
 def test_one_result_whatever_the_batch_chunks_or_cache(family, setup, tmp_path):
     tiny = make(family, tmp_path)
     assert len(results(lambda **options: load(tiny.folder, setup, deterministic=True, **options))) == 1

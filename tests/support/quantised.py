@@ -107,6 +107,7 @@ def _with(function, **settings):
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False}
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [48, 48]}
+FP8_TABLE = FP8 | {"modules_to_convert": ["ngram_embedding"]}
 INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32, "symmetric": False}
 W4A16 = {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": {"0": {"weights": INT4}}}
 FP8_WEIGHTS = compressed_tensors(strategy="block", block_structure=[48, 48])
@@ -148,6 +149,12 @@ def quantise(tiny, name, folder, pattern=None):
         save(folder / place, tensors)
     configure(folder / "packed", quantization_config=settings)
     return folder / "packed", replace(tiny, folder=folder / "plain", oracle=load_oracle(folder / "plain"))
+
+
+def with_fp8_table(weights, scale=0.003):
+    """Qwen4's n-gram tables as its FP8 checkpoints store them, with one scale each."""
+    shards = {name: (rows / scale).to(torch.float8_e4m3fn) for name, rows in weights.items() if ".shard_" in name}
+    return weights | shards | {name.partition("shard_")[0] + "weight_scale": torch.tensor([scale]) for name in shards}
 
 
 def save(folder, tensors, name="model.safetensors"):

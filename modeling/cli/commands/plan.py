@@ -90,7 +90,7 @@ def plan(name: str, memory: int | None, options: LoadOptions) -> dict[str, Any]:
     memory = memory or device.free_memory()
     weights = planned.weight_bytes + (planned.drafter.weight_bytes if planned.drafter else 0)
     if on_host := weight_bytes(model, dtype, on_host=True):
-        notes.append(f"The model's tables also take {format_bytes(on_host)} of the host's memory.")
+        notes.append(f"N-gram tables stay in host memory, and take {format_bytes(on_host)} of it.")
 
     # With no pages or rows, a layout holds just the one of each that is kept for padding.
     unit = layout = Layout(tuple(resolution.parts), dtype, resolution.page_size)

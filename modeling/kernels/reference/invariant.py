@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from modeling.kernels.reference import activation as activations
+from modeling.kernels.reference import gate as gates
 from modeling.kernels.reference import logits as logit_rows
 from modeling.kernels.reference import routing as routers
 from modeling.kernels.reference.activation import Activation
@@ -26,7 +27,7 @@ from modeling.kernels.reference.sampling import apply_bitmask, draw, penalise, w
 
 __all__ = ["activate", "apply_bitmask", "draw", "linear", "mix_experts", "normalise", "route", "summarise", "warp"]
 __all__ += ["fake_quantise", "penalise", "product", "qkv_norm", "rounded_linear", "scaled_residual_norm", "soft_cap"]
-__all__ += ["add_gated", "mix_with_shared"]
+__all__ += ["add_gated", "mix_with_shared", "sigmoid_gate"]
 
 BLOCK = 16
 
@@ -115,6 +116,10 @@ def mix_experts(
     for weighted in (outputs * routes.weights[..., None]).unbind(1):
         out += weighted
     return out.to(x.dtype)
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    return torch.cat([gates.sigmoid_gate(*rows) for rows in zip(x.split(1), gate.split(1), strict=True)])
 
 
 def summarise(logits: Tensor) -> tuple[Tensor, Tensor]:

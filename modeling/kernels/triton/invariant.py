@@ -13,7 +13,7 @@ from modeling.kernels.reference.rounding import Rounding
 from modeling.kernels.triton import experts, routing
 from modeling.kernels.triton.activation import activate
 from modeling.kernels.triton.elementwise import product, scaled_residual_norm, soft_cap
-from modeling.kernels.triton.gate import add_gated
+from modeling.kernels.triton.gate import add_gated, sigmoid_gate
 from modeling.kernels.triton.launch import INTERPRETED
 from modeling.kernels.triton.linear.dequantise import permute_for_act_order
 from modeling.kernels.triton.linear.gemm import Epilogue, Tile, gemm, supports_tma, tma_gemm, tma_tile
@@ -25,7 +25,7 @@ from modeling.kernels.triton.sampling import apply_bitmask, draw, penalise, warp
 
 __all__ = ["activate", "apply_bitmask", "draw", "linear", "mix_experts", "normalise", "route", "summarise", "warp"]
 __all__ += ["fake_quantise", "penalise", "product", "qkv_norm", "rounded_linear", "scaled_residual_norm", "soft_cap"]
-__all__ += ["add_gated", "mix_with_shared"]
+__all__ += ["add_gated", "mix_with_shared", "sigmoid_gate"]
 
 PAIRS_PER_EXPERT = 16
 """Experts always run with the tile for this many pairs an expert, whatever the batch."""

@@ -12,6 +12,7 @@ from modeling.kernels.reference.packed import PackedWeight, alike
 from modeling.kernels.reference.quantisation import Scheme
 from modeling.layers import CausalLM, Embedding, Experts, Head, Linear, Rename
 from modeling.layers.linear import NEVER_CALLED
+from modeling.layers.ngram import HostTable
 from modeling.loading.quantised.declared import NF4, Format
 from modeling.loading.quantised.formats import format_of
 from modeling.loading.targets import Target, Targets
@@ -67,6 +68,14 @@ def declared_formats(model: CausalLM, quant_format: Format) -> dict[str, Format]
     )
     found = {name: {*map(renamed.of_weight, targets.pieces.get(name, [name]))} for name, _, _ in _packable(model)}
     return {name: own for name, formats in found.items() if len(formats) == 1 and (own := formats.pop())}
+
+
+def hold_declared_tables(model: CausalLM) -> None:
+    """Without a checkpoint to tell: the n-gram tables that the config lists in `modules_to_convert` are in FP8."""
+    listed = model.config.quantization_config.get("modules_to_convert") if format_of(model.config) else None
+    for path, module in model.named_modules():
+        if isinstance(module, HostTable) and isinstance(listed, list) and path.endswith(tuple(map(str, listed))):
+            module.hold_in_fp8()
 
 
 def pack_weights(model: CausalLM, quantize: str | None, stored: Iterable[tuple[Target, Tensor]] | None = None) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -42,10 +42,16 @@ class QuantisedFiles:
                     quant_format.kv_cache and _KV_SCALE.match(stored.name)
                 ):
                     self._calibrated[stored.name] = stored.tensor.to(torch.float32, copy=True)
-                if stored.tensor.dtype in _QUANTISED_DTYPES and not targets.fp8_table(stored):
+                if stored.tensor.dtype in _QUANTISED_DTYPES and not self._is_left_as_stored(stored):
                     self._find_layout(stored)
         self._aux_tensors = {name for qweight in self._layouts for name in self._aux_tensors_of(qweight).values()}
         self._aux_tensors |= set(self._calibrated)
+
+    def _is_left_as_stored(self, stored: Stored) -> bool:
+        """An n-gram table in FP8 is in no layout. To an MTP head it is only one of the weights to drop."""
+        if stored.tensor.dtype != torch.float8_e4m3fn or not stored.name.endswith(".weight"):
+            return False
+        return self._targets.fp8_table(stored) is not None or self._targets.is_dropped(stored.name)
 
     def _find_layout(self, stored: Stored) -> None:
         if own := self._quant_format.of_weight(stored.name):
@@ -82,8 +88,12 @@ class QuantisedFiles:
         for name, stored in opened(file).items():
             if layout := self._layouts.get(name):
                 aux_tensors = {suffix: fetch(other) for suffix, other in self._aux_tensors_of(name).items()}
+                qweight = fetch(name)
+                if self._can_transpose(name, qweight, aux_tensors):
+                    qweight, layout = qweight.mT.contiguous(), layout._replace(stored_out_in=True)
+                    aux_tensors = {suffix: scales.mT for suffix, scales in aux_tensors.items()}
                 try:
-                    weight = layout.read(fetch(name), aux_tensors, self._format_of(name))
+                    weight = layout.read(qweight, aux_tensors, self._format_of(name))
                     _refuse_nan(weight)
                 except KeyError as error:
                     lacking = name.removesuffix(layout.qweight) + error.args[0]
@@ -95,6 +105,14 @@ class QuantisedFiles:
                 )
             elif name not in self._aux_tensors and not self._is_filler(stored):
                 yield stored
+
+    def _can_transpose(self, name: str, qweight: torch.Tensor, aux_tensors: Mapping[str, torch.Tensor]) -> bool:
+        """Whether these are FP8 experts of [experts, in, out] in square blocks, which stay packed once transposed."""
+        quant_format = self._format_of(name)
+        is_square = quant_format.linears is not None and quant_format.linears.group == quant_format.block_rows
+        is_stacked = all(tensor.dim() == 3 for tensor in (qweight, *aux_tensors.values()))
+        is_fp8 = qweight.dtype == torch.float8_e4m3fn
+        return is_square and is_stacked and is_fp8 and self._targets.is_stored_transposed(name, qweight.shape)
 
     def input_roundings(self) -> Iterator[tuple[str, Rounding]]:
         """How the inputs of each quantised weight are rounded, by its name in the model. `read` must have seen it."""

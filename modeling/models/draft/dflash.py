@@ -180,7 +180,7 @@ class Model(BlockHead):
             attention.attention.store(*attention.keys_and_values(context), batch)
 
     def embed(self, input_ids: Tensor) -> Tensor:
-        x, scale = self.embed_tokens(input_ids), self.config.input_embedding_scale
+        x, scale = self.embed_tokens.lookup(input_ids), self.config.input_embedding_scale
         return x if scale == 1 else x * scale
 
     def logits(self, hidden: Tensor) -> Tensor:

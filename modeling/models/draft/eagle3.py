@@ -83,7 +83,7 @@ class Model(DraftHead):
         return self.fc(torch.cat(list(aux_hidden_states), -1), self.input_norm)
 
     def forward(self, input_ids: Tensor, batch: ForwardBatch, features: Tensor) -> Tensor:  # type: ignore[override]
-        x = self.first(self.embed_tokens(input_ids), features, batch)
+        x = self.first(self.embed_tokens.lookup(input_ids), features, batch)
         for layer in self.layers.values():
             x = layer(x, batch)
         return self.norm(x) if self.config.norm_output else x

@@ -16,7 +16,8 @@ from modeling.loading.drafters import networks
 from tests.support import families
 from tests.support.agreement import assert_close
 from tests.support.draft_heads import EAGLE3, EAGLE3_TARGET, MTP_FAMILIES, Eagle3, draft_logits, with_head
-from tests.support.drafts import OPTIONS, recorded_drafts
+from tests.support.drafts import OPTIONS, assert_same_outputs, recorded_drafts
+from tests.support.quantised import FP8_TABLE, with_fp8_table
 from tests.support.setups import GPU_FLOAT32, INTERPRETED, OVERLAPPING, load
 from tests.support.stateful import CONFIGS
 from tests.support.tiny import LLAMA, load_oracle, save_tiny, save_tokenizer, tokens
@@ -63,6 +64,14 @@ def test_the_definition_of_qwen4s_mtp_gives_the_logits_of_transformers(headed):
     with torch.no_grad():
         _, logits, _ = MtpModel.from_pretrained(model)(ids[:, 1:], streams, torch.ones_like(positions), positions, None)
     assert_close(draft_logits(definition, tokens(22, 0), 1), logits[0])
+
+
+def test_mtp_beside_an_ngram_table_in_fp8(headed, tmp_path):
+    config, weights = families.read(headed("qwen4_exp_text").target.folder)
+    folder = families.write(tmp_path, config | {"quantization_config": FP8_TABLE}, with_fp8_table(weights))
+    lm, prompts = load(folder, speculate="mtp", draft_tokens=2), [tokens(9, 0)]
+    assert_same_outputs(lm.complete(prompts, **OPTIONS), load(folder).complete(prompts, **OPTIONS))
+    assert lm.stats.drafted_tokens
 
 
 def check_head(headed, setup, prompts):
