@@ -94,7 +94,7 @@ class _TensorMatcher:
             module, role = role_of(name) or ("", "")
             if self.config.classifies and _CLASSIFIER.fullmatch(name):
                 self._classifier(stored)
-            elif self._is_unused(f"{module}.weight" if role else name):
+            elif self.targets.is_dropped(f"{module}.weight" if role else name):
                 if self.config.classifies and name.startswith("score.") and ".original_module." not in name:
                     self._target(name, stored)
                 self.placed.unused.append(stored.name)
@@ -118,9 +118,6 @@ class _TensorMatcher:
         self._check_complete([module for module, roles in modules.items() if roles], [s.name for s in whole])
         self._check_finite()
         return self.placed
-
-    def _is_unused(self, name: str) -> bool:
-        return not self.targets.translate(Stored("", name, torch.empty(0, device="meta")), self._naming_rules)
 
     def _copy(self, stored: Stored, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         if not tensor.is_floating_point() and not (dtype and not dtype.is_floating_point):
