@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from modeling.attention import AttentionSpec, ForwardBatch
+from modeling.errors import ModelingError
 from modeling.layers import GatedMLP, Norm, NormedAttention, Rename, RMSNorm, renames, rotary_from_config
 from modeling.layers.elementwise import SigmoidGate
 from modeling.layers.sandwich_norm import SandwichBlock
@@ -57,7 +58,9 @@ class Model(llama.Model):
     def attention(self, config: Any, index: int) -> nn.Module:
         if (kind := config.layer_types[index]) == "conv":
             return ShortConv(config.hidden_size, config.conv_L_cache, config.conv_bias)
-        window, rope = llama.window(config, index), config.rope_parameters[kind]
+        window, rope = llama.window(config, index), config.rope_parameters.get(kind)
+        if rope is None:
+            raise ModelingError(f"rope_parameters has no entry for the {kind} layers.")
         llama.require_full_rope(config, rope)
         spec = llama.attention_spec(config, window=window, rotary=rotary_from_config(config, config.head_dim, rope))
         q_norm, k_norm = (RMSNorm(spec.head_dim, config.norm_eps) for _ in "qk")

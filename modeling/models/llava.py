@@ -16,8 +16,9 @@ class Model(llama.Model):
 
     @classmethod
     def around(cls, text: type[CausalLM] | None) -> type[CausalLM] | None:
-        """LLaVA can wrap any family that keeps Llama's embeddings and forward pass, where images are spliced in."""
-        like_llama = all(getattr(text, name, None) is getattr(llama.Model, name) for name in ("embed", "forward"))
+        """LLaVA splices in images and has a plain LM head, so it wraps the families that do the same as Llama."""
+        methods = ("embedding", "embed", "forward", "logits")
+        like_llama = all(getattr(text, name, None) is getattr(llama.Model, name) for name in methods)
         return cls if text is llama.Model else _with_tower(cast(Any, text)) if like_llama else None
 
 

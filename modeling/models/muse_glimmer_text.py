@@ -35,6 +35,8 @@ class Model(llama.Model):
     implemented = {"attention_bias": (False,)}
 
     def __init__(self, config: Any) -> None:
+        if len(config.layer_rope_theta) < config.num_hidden_layers:
+            raise ModelingError("layer_rope_theta needs a number for each layer.")
         if set(config.layer_rope_theta) - {0, config.rope_parameters["rope_theta"]}:
             raise ModelingError("Each layer_rope_theta must be 0, for no RoPE, or equal to rope_theta.")
         super().__init__(config)

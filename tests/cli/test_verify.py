@@ -11,6 +11,7 @@ from modeling.layers import Convert, Drop, Regroup, Rename, Transpose, renames
 from modeling.loading.config import parse_config
 from modeling.models import llama
 from tests.support.families import CONFIGS, DBRX, GOLDEN, make, read, write
+from tests.support.stateful import save_stateful
 from tests.support.tiny import save_tiny
 
 
@@ -32,6 +33,12 @@ def test_a_right_model_agrees(name, verify, tmp_path):
     assert [stage["name"] for stage in found["stages"]] == ["embedding", "layer 0", "layer 1", "logits"]
     assert [row["name"] for row in found["passes"]] == passes
     assert found["first_departure"] is None and 0 < found["stages"][-1]["error"] < 1e-5
+
+
+def test_qwen4s_streams_agree_past_the_indexers_budget(verify, tmp_path):
+    found = verify(save_stateful(tmp_path, "qwen4_exp_text", indexer_budget=72).folder)
+    assert found["first_departure"] is None and not found["notes"]
+    assert verify(tmp_path, "--tokens", "64")["notes"] == ["Not checked: the window of 72. Raise --tokens."]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -137,6 +137,7 @@ def test_olmo_hybrids_convolutions_as_published(stateful, tmp_path):
         ("nemotron_h", {"sliding_window": 8}, "sliding_window"),
         ("kimi_linear", {"mla_use_nope": False}, "mla_use_nope"),
         ("lfm3", {"attention_bias": True}, "attention_bias"),
+        ("lfm3", {"rope_parameters": {"rope_theta": 1e4}}, "no entry for the full_attention layers"),
         ("glm5_next", {"index_kpool_always_select_tail": False}, "index_kpool_always_select_tail"),
         ("glm5_next", {"index_topk_pattern": "FSF"}, "first sparse layer"),
         ("glm5_next", {"linear_lower_bound": 1.0}, "must be negative"),

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from modeling.devices.cpu import Cpu
 from modeling.engine.multimodal.inputs import vision_tower
@@ -13,8 +14,8 @@ from modeling.loading.vision.tower import Tower
 from tests.support.families import read, write
 from tests.support.quantised import FP8, fp8
 from tests.support.setups import GPU_BFLOAT16, GPU_FLOAT32, INTERPRETED, OVERLAPPING, QUEUED, TORCH, assert_idle, load
-from tests.support.tiny import require_type, tokens
-from tests.support.vision import CONVERSATIONS, FAMILIES, SMALL, TALL, WIDE, load_oracle, user
+from tests.support.tiny import randomise, require_type, tokens
+from tests.support.vision import CONVERSATIONS, FAMILIES, SMALL, TALL, WIDE, config_of, load_oracle, user
 
 NEW = 5
 KINDS = ["idefics3", "qwen3_5", "gemma3", "mllama"]
@@ -50,6 +51,16 @@ def test_logits_and_greedy_output(vision, expected, family, setup):
         row_logits = tiny.logits(CONVERSATIONS[row])
         torch.testing.assert_close(logits[place, -len(row_logits) :], row_logits, atol=1e-4, rtol=1e-4)
         assert output[place, -NEW:].tolist() == expected(family)[row][0]
+
+
+def test_llava_does_not_scale_the_logits_of_the_family_that_it_wraps(tmp_path):
+    config = config_of("llava")
+    config["text_config"] |= {"model_type": "cohere", "logit_scale": 0.5}
+    oracle = AutoModelForImageTextToText.from_config(AutoConfig.for_model(**config)).eval()
+    randomise(oracle, 0)
+    oracle.save_pretrained(tmp_path)
+    prompt = torch.tensor([tokens(20, 0)])
+    torch.testing.assert_close(load(tmp_path)(prompt).logits, oracle(prompt).logits, atol=1e-4, rtol=0)
 
 
 def test_qwen3_vls_fp8_experts_as_published_stay_packed(vision, tmp_path):

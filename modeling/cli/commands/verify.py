@@ -19,6 +19,7 @@ from modeling import ModelingError, checks
 from modeling.cli.flags import add_load_flags, load_options
 from modeling.cli.printing import print_json
 from modeling.layers import CausalLM
+from modeling.layers.gated_residual import Streams
 from modeling.layers.mlp import geglu_activation
 from modeling.loading.config import for_transformers
 from modeling.loading.model_config import ModelConfig
@@ -34,7 +35,8 @@ TAIL = 16
 MAX_DEFAULT_TOKENS = 10_000
 """transformers' eager attention takes memory by the square of the length, so more must be asked for."""
 _GROUP_KEYS = {"bamba": "mamba_n_groups", "granitemoehybrid": "mamba_n_groups", "mamba2": "n_groups"}
-_WINDOW_KEYS = ("sliding_window", "sliding_window_size", "window_size", "attention_chunk_size", "index_topk")
+_WINDOW_KEYS = ("sliding_window", "sliding_window_size", "window_size", "attention_chunk_size")
+_TOP_K_KEYS = ("index_topk", "indexer_budget")
 
 
 class Trace(NamedTuple):
@@ -65,7 +67,7 @@ def _watched(model: nn.Module, count: int) -> Iterator[dict[str, list[Tensor]]]:
     seen: dict[str, list[Tensor]] = defaultdict(list)
 
     def keep(name: str, value: Any) -> None:
-        state = value[0] if isinstance(value, tuple) else value
+        state = value.clone() if isinstance(value, Streams) else value[0] if isinstance(value, tuple) else value
         seen[name].append(state.to("cpu", torch.float32, copy=True).flatten())
 
     with ExitStack() as hooks, torch.no_grad():
@@ -118,7 +120,7 @@ def _in_steps(lm: Any, ids: list[int], tail: int) -> tuple[list[int], dict[str, 
 
 def _windows(model: CausalLM) -> set[int]:
     """The model's window sizes. They come from the config too, since the specs lack one that the family left out."""
-    sizes = [getattr(model.config, key, None) for key in _WINDOW_KEYS]
+    sizes = [getattr(model.config, key, None) for key in (*_WINDOW_KEYS, *_TOP_K_KEYS)]
     sizes += [spec.traits.window for spec in model.specs]
     return {size for size in sizes if isinstance(size, int) and 0 < size < model.context_length}
 

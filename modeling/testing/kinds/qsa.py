@@ -1,6 +1,7 @@
 """The cases of Qwen4's layers: Qwen Sparse Attention, and the token history of its n-gram embeddings."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,7 +21,10 @@ from modeling.testing.kinds.indexed import CONTEXT, NO_ROTATION, selected
 from modeling.testing.lone_layer import attended
 
 _DENSE = AttentionSpec(4, 2, 64, rotary=rotary(16))
-_QWEN4 = {"model_type": "qwen4_exp_text", "layer_types": ["linear_attention", "full_attention", "full_attention"]}
+_QWEN4: dict[str, Any] = {
+    "model_type": "qwen4_exp_text",
+    "layer_types": ["linear_attention", "full_attention", "full_attention"],
+}
 _QWEN4 |= {"head_dim": 64, "linear_num_key_heads": 2, "linear_num_value_heads": 4, "hc_lowrank": 32}
 _QWEN4 |= {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 64}
 _QWEN4 |= {"indexer_budget": 24, "indexer_compress_ratio": 4, "ple_layer_ids": [1], "ngram_vocab_size_base": 100}
