@@ -26,6 +26,15 @@ def test_padding_on_either_side(side, tmp_path):
     assert torch.equal(generated[:, :9], ids) and generated[:, 9:].tolist() == [tiny.greedy(row, 5) for row in rows]
 
 
+def test_outputs_are_built_without_a_deprecation_warning(llama, monkeypatch):
+    lm, ids, warnings = load(llama.folder), torch.tensor([tokens(6, 0)]), []
+    monkeypatch.setattr("transformers.utils.generic.logger.warning_once", warnings.append)
+    lm(ids)
+    for beams in (1, 2):
+        lm.generate(ids, max_new_tokens=2, num_beams=beams, return_dict_in_generate=True)
+    assert warnings == []
+
+
 def test_finished_rows_are_filled_with_the_pad_id(llama):
     ids = torch.tensor([tokens(6, 0), tokens(6, 1)])
     options = {"eos_token_id": llama.greedy(tokens(6, 0), 3)[-1], "pad_token_id": 0, "max_new_tokens": 8}

@@ -21,7 +21,7 @@ from modeling.api.hf.logits_processors import (
     stopping_criteria,
 )
 from modeling.api.hf.padding import Padded
-from modeling.api.hf.unimplemented import NoCache
+from modeling.api.hf.unimplemented import NoCache, cache_field
 from modeling.arrays import Array, upload
 from modeling.engine.engine import Engine
 from modeling.engine.limits import check_fits, check_free_memory
@@ -162,6 +162,6 @@ def _result(batch: Padded, settings: GenerateSettings, best: Sequence[_Beam], sh
         sequences=sequences,
         sequences_scores=shown["scores"][0].new_tensor([beam.score for beam in best]) if "scores" in shown else None,
         beam_indices=_padded([beam.parents for beam in best], -1).int().to(sequences.device),
-        past_key_values=NoCache(),
+        **cache_field(GenerateBeamDecoderOnlyOutput, NoCache()),
         **{name: tuple(steps) for name, steps in shown.items()},
     )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from modeling import checks
 from modeling.api.hf.padding import Padded, integer_matrix
-from modeling.api.hf.unimplemented import NoCache
+from modeling.api.hf.unimplemented import NoCache, cache_field
 from modeling.api.scoring import head_rows
 from modeling.arrays import Array, upload
 from modeling.engine.engine import Engine
@@ -96,7 +96,7 @@ def forward(engine: Engine, batch: Padded, labels: Any, dtype: torch.dtype, opti
     output = CausalLMOutputWithPast(
         loss=loss,
         logits=logits if np.array_equal(columns, kept) else logits[:, order],
-        past_key_values=NoCache() if use_cache else None,
+        **cache_field(CausalLMOutputWithPast, NoCache() if use_cache else None),
         hidden_states=states,
     )
     return output if return_dict else output.to_tuple()

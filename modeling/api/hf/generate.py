@@ -19,7 +19,7 @@ from modeling.api.hf.logits_processors import stopping_criteria
 from modeling.api.hf.padding import Padded
 from modeling.api.hf.processed_columns import ProcessedColumns
 from modeling.api.hf.sequences import Sequences
-from modeling.api.hf.unimplemented import NoCache
+from modeling.api.hf.unimplemented import NoCache, cache_field
 from modeling.arrays import Array
 from modeling.engine.engine import Engine
 from modeling.engine.limits import check_free_memory
@@ -99,4 +99,6 @@ def generate(engine: Engine, batch: Padded, settings: GenerateSettings, tokenize
         return sequences
     from transformers.generation import GenerateDecoderOnlyOutput
 
-    return GenerateDecoderOnlyOutput(sequences, result.scores, result.logits, past_key_values=NoCache())
+    return GenerateDecoderOnlyOutput(
+        sequences, result.scores, result.logits, **cache_field(GenerateDecoderOnlyOutput, NoCache())
+    )

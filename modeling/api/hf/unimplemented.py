@@ -36,6 +36,11 @@ class NoCache:
         raise ModelingError(_NO_CACHE)
 
 
+def cache_field(output_class: type, cache: NoCache | None) -> dict[str, Any]:
+    """The keyword for `cache` in an output of transformers, whose later versions warn about the earlier name."""
+    return {"cache" if "cache" in output_class.__dataclass_fields__ else "past_key_values": cache}  # type: ignore[attr-defined]
+
+
 def refuse_unimplemented(options: Mapping[str, Any]) -> dict[str, Any]:
     """Raise for any argument that is not implemented, and return the others."""
     for name, reason in _UNIMPLEMENTED.items():
