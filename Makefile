@@ -46,6 +46,7 @@ compile/%: $(TRITONS:%=.venv-triton/%/triton)
 
 docs: .venv/installed
 	$(BIN)/python -m docs.make_reference
+	$(BIN)/python -m docs.make_type_tables
 
 lint: .venv/installed
 	$(BIN)/ruff check .

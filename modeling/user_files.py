@@ -10,6 +10,11 @@ from modeling.errors import ModelingError
 MAX_JSON_BYTES = 64 << 20
 
 
+def cache_folder(name: str) -> Path:
+    """A place in the user's cache for what can be computed again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "modeling", name)
+
+
 def refuse_lfs_pointer(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(24) == b"version https://git-lfs.":

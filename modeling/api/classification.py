@@ -17,7 +17,8 @@ from modeling.engine.multimodal.prompt import find_images
 from modeling.engine.request import Job, Request
 from modeling.engine.scheduling.scheduler import not_finite
 from modeling.errors import ModelingError
-from modeling.loading.heads import ValueHead, is_classifier
+from modeling.layers.model import is_classifier
+from modeling.loading.heads import ValueHead
 
 
 def _up_to_pooled_token(encoder: PromptEncoder, given: Any, what: str, pad: int | None) -> Array:

@@ -43,8 +43,9 @@ from modeling.engine.scheduling.scheduler import Stats
 from modeling.errors import ModelingError, cannot_pickle, unknown
 from modeling.interrupts import interruptible
 from modeling.layers import CausalLM
+from modeling.layers.model import is_classifier
 from modeling.loading.generation import token_ids
-from modeling.loading.heads import is_classifier, read_value_head
+from modeling.loading.heads import read_value_head
 from modeling.loading.quantised.formats import format_of
 from modeling.loading.source import Source
 from modeling.loading.targets import describe_unused
@@ -120,7 +121,8 @@ class LanguageModel(ModuleMethods):
         self.config, self.generation_config = engine.model.config, generation_config
         self.device, self.dtype = engine.device.torch, engine.layout.dtype
         self.name_or_path = name
-        self.input_modalities = ("image", "text") if engine.model.vision else ("text",)
+        vision = engine.model.vision
+        self.input_modalities = ("image", "text") if vision and not vision.refusal else ("text",)
         self._open_engine: Engine | None = engine
         self._adapters = adapters
         self._async_calls = AsyncCalls(engine)

@@ -124,7 +124,7 @@ def _images(plan: LoadPlan, layout: Layout, adapters: Adapters, stats: Stats) ->
     assert plan.model.vision
     tower = Tower(plan.model.vision, plan.checkpoint.files if plan.checkpoint else None, plan.device, plan.dtype)
     refusals = dict.fromkeys(
-        f"the backend {group.backend_name} refuses: {', and '.join(reasons)}"
+        f"the backend {group.backend_name} refuses: {', and '.join(reasons)}. Choose torch or triton"
         for group in plan.resolution.groups
         if (reasons := group.backend.unsupported_images(group.spec))
     )

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from modeling.fallback import network
+from modeling.fallback import network, sides
 from modeling.fallback.fusion import Fusions
 from modeling.fallback.interface import RUN, Call, attending, select
 from modeling.fallback.probes import TOKENS, Findings
@@ -59,6 +59,7 @@ def _attend(call: Call) -> Tensor:
 
 def can_capture(config: Any, findings: Findings, dtype: torch.dtype) -> bool:
     meta_network = network.build(config, dtype)
+    sides.remove_tower(meta_network, findings.tower)
     fusions = Fusions()
     vars(fusions)["mix"] = lambda x, *_: torch.empty_like(x)  # Its kernels never wait, but its definition does.
     fusions.install(meta_network)
@@ -69,6 +70,8 @@ def can_capture(config: Any, findings: Findings, dtype: torch.dtype) -> bool:
             for count in (1, TOKENS):
                 ids = torch.empty(count, dtype=torch.long, device="meta")
                 halves.logits(halves.hidden(ids, ids))
+                if findings.images and findings.images.mrope:
+                    halves.hidden(ids, ids.expand(3, -1))
     except Exception:  # The meta device refuses a read in many ways.
         return False
     return True

@@ -8,9 +8,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import eager_mask
 
-RUN, PROBE = "modeling", "modeling_probe"
-"""The names that are registered in transformers' attention interface. Under RUN, transformers builds no masks."""
+RUN, PROBE, WITH_MASKS = "modeling", "modeling_probe", "modeling_with_masks"
+"""The names that are registered in transformers' attention interface.
+
+Under RUN, transformers builds no masks. Under PROBE it gives their rules, and under WITH_MASKS eager attention's.
+"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +74,7 @@ def _mask_rule(mask_function: Callable[..., Tensor], local_size: int | None = No
     return MaskRule(mask_function, local_size)
 
 
-AttentionInterface.register(RUN, _attend)
-AttentionInterface.register(PROBE, _attend)
+for _name in (RUN, PROBE, WITH_MASKS):
+    AttentionInterface.register(_name, _attend)
 AttentionMaskInterface.register(PROBE, _mask_rule)
+AttentionMaskInterface.register(WITH_MASKS, eager_mask)

@@ -1,6 +1,6 @@
 """transformers' model code, with its attention calls bound to `RadixAttention`."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -8,12 +8,17 @@ from torch import Tensor, nn
 
 from modeling.attention import AttentionInputs, ForwardBatch, RadixAttention
 from modeling.errors import ModelingError
-from modeling.fallback import network, weights
+from modeling.fallback import handover, network, weights
 from modeling.fallback.capture import can_capture
+from modeling.fallback.errors import Refusal
 from modeling.fallback.fusion import Fusions
 from modeling.fallback.interface import RUN, Call, attending, select
-from modeling.fallback.probes import Refusal, probe
+from modeling.fallback.probes import probe
+from modeling.fallback.vision import AnyVision
 from modeling.layers import CausalLM
+from modeling.layers.linear import is_plain_linear
+from modeling.layers.model import Product, is_classifier
+from modeling.layers.weights import FixedParameter
 
 _OF_THE_TEXT_PART = ("hidden_size", "num_hidden_layers", "vocab_size", "bos_token_id", "eos_token_id", "pad_token_id")
 _TORCH_TABLES = ("_modules", "_parameters", "_buffers")
@@ -24,29 +29,34 @@ class Model(CausalLM):
     """A transformers network as a `CausalLM`. Its modules keep their names, so checkpoints and adapters fit."""
 
     implementation = "transformers"
-    refused_options = ("quantize", "deterministic", "tensor_parallel", "expert_parallel")
+    refused_options = ("deterministic", "tensor_parallel", "expert_parallel")
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         try:
-            _check_kind(config)
             self._findings = findings = probe(config)
         except Refusal as reason:
             raise ModelingError(f"transformers' code for {config.model_type} cannot run here: {reason}.") from reason
         hf_model = network.build(config, torch.bfloat16)
         select(hf_model, RUN)
-        self.weight_rules = weights.prepare(hf_model)
+        self.weight_rules, names = weights.prepare(hf_model, findings.tower)
+        if findings.images:
+            self.vision = AnyVision(config, findings.images, findings.tower, names)
+            handover.intercept(hf_model.get_decoder())
         self._context = findings.context
         self._halves = network.Halves(hf_model, findings.body, findings.output)
         vars(self).update({table: vars(hf_model)[table] for table in _TORCH_TABLES})
-        projection = hf_model.get_output_embeddings()  # BERT's `lm_head` is a module around it.
-        self.lm_head.widths = projection.widths = [len(projection.weight)]
-        self._layers = [RadixAttention(spec) for spec in findings.specs]
-        self.radix_attention = nn.Sequential(*self._layers)
+        if is_classifier(config):
+            self._modules["lm_head"], self._headless_vocab_size = None, len(hf_model.get_input_embeddings().weight)
+        else:
+            projection = hf_model.get_output_embeddings()  # BERT's `lm_head` is a module around it.
+            self.lm_head.widths = projection.widths = [len(projection.weight)]
         self.fusions = Fusions()
         self.fusions.install(hf_model)
-        for layer in self._layers:
+        self._layers = [RadixAttention(spec) for spec in findings.specs]
+        for number, (layer, caller) in enumerate(zip(self._layers, findings.callers, strict=True)):
             layer.sinks = None  # The model's code holds them, and passes them with each call.
+            hf_model.get_submodule(caller).add_module(f"radix_attention_{number}", layer)
         for key in _OF_THE_TEXT_PART:
             if getattr(config, key, None) is None:
                 setattr(config, key, getattr(config.get_text_config(), key, None))
@@ -66,11 +76,22 @@ class Model(CausalLM):
             inputs = AttentionInputs(call.q.to(dtype), call.k.to(dtype), call.v.to(dtype), call.keywords.get("s_aux"))
             return next(layers).run(inputs, batch).to(call.v.dtype)
 
+        images = batch.images
+        positions = batch.positions if images.rope_positions is None else images.rope_positions
+        hidden = partial(self._halves.hidden, input_ids, positions)
         with attending(attend):
-            return self._halves.hidden(input_ids, batch.positions)
+            if images.features is None:
+                return hidden()
+            assert isinstance(self.vision, AnyVision) and self.vision.handover
+            return self.vision.handover.run(images.features, hidden)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._halves.logits(hidden)
+
+    def product_of(self, path: str, module: nn.Module) -> Product | None:
+        if is_plain_linear(module) and not isinstance(module.weight, FixedParameter):
+            return "head" if path == "score" or module is self._halves.network.get_output_embeddings() else "linear"
+        return "experts" if module in self.fusions.experts else None
 
     @cached_property
     def capturable(self) -> bool:  # type: ignore[override]
@@ -81,20 +102,5 @@ class Model(CausalLM):
         return self._modules.get("lm_head", self._halves.network.get_output_embeddings())
 
     @property
-    def vocab_size(self) -> int:
-        return sum(self.lm_head.widths)
-
-    @property
     def context_length(self) -> int:
         return self._context
-
-
-def _check_kind(config: Any) -> None:
-    if getattr(config, "quantization_config", None):
-        raise Refusal("the checkpoint is quantised")
-    if "Classification" in str(config.architectures):
-        raise Refusal("the checkpoint is a classifier")
-    if config.is_encoder_decoder:
-        raise Refusal("it has an encoder")
-    if config.model_type.endswith("_assistant"):
-        raise Refusal("it drafts for another model, whose KV cache it reads")

@@ -3,6 +3,7 @@
 That holds if tokens meet only in attention calls that an `AttentionSpec` describes, and positions come from outside.
 """
 
+import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -13,23 +14,21 @@ import torch
 from torch import Tensor, nn
 
 from modeling.attention import AttentionSpec
-from modeling.errors import ModelingError
-from modeling.fallback import stand_ins
+from modeling.fallback import sides, stand_ins
+from modeling.fallback.errors import Refusal, refusing
+from modeling.fallback.image_probes import ImageFindings, ImageProbe, takes_images
 from modeling.fallback.interface import PROBE, RUN, Call, Handler, MaskRule, attending, select
-from modeling.fallback.network import Halves, build, with_buffers
+from modeling.fallback.network import Halves, build, model_class, with_buffers
+from modeling.fallback.probe_attention import by_specs, close, within_tokens
+from modeling.layers.model import is_classifier
 from modeling.layers.rotary import context_length
 
 TOKENS = 12
-TOLERANCE = 2e-4
 _LONGEST_RULE = 1 << 18
 _WIDEST_HIDDEN, _WIDEST_LAYER, _BUFFER_VALUES = 1 << 16, 1 << 21, 1 << 28
 _NO_INTERFACE = "it does not call transformers' attention interface"
 _UNDERSTOOD = {"scaling", "softcap", "s_aux", "sliding_window", "dropout", "is_causal"}
 _PASSED_THROUGH = {"position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep"}
-
-
-class Refusal(ModelingError):
-    """Why the fallback cannot run a model, as a clause."""
 
 
 class Findings(NamedTuple):
@@ -39,6 +38,12 @@ class Findings(NamedTuple):
     """The path of the module that returns the last hidden state."""
     output: type
     context: int
+    callers: list[str]
+    """For each spec, the path of the module that makes the call."""
+    tower: tuple[str, ...] = ()
+    """The paths of the modules and parameters that text never reaches."""
+    images: ImageFindings | None = None
+    """None unless it is an image-text model."""
 
 
 @dataclass(frozen=True)
@@ -54,18 +59,21 @@ def probe(config: Any) -> Findings:
 
 @lru_cache(maxsize=16)
 def _probe(key: _ByContent) -> Findings:
-    try:
-        with torch.device("cpu"), torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with refusing("without transformers' own masks and cache"), torch.device("cpu"), torch.no_grad():
+        _check_kind(key.config)
+        with torch.autocast("cpu", enabled=False):
             return _Probe(key.config).run()
-    except Refusal:
-        raise
-    except ImportError as error:
-        raise Refusal(f"it needs another package ({' '.join(str(error).split()):.200})") from error
-    except Exception as error:  # Model code that needs a real mask or cache fails in many ways.
-        if MaskRule.__name__ in str(error):
-            raise Refusal("it reads its attention mask") from error
-        cause = " ".join(f"{type(error).__name__}: {error}".split())
-        raise Refusal(f"its code fails without transformers' own masks and cache ({cause:.200})") from error
+
+
+def _check_kind(config: Any) -> None:
+    if "Classification" in str(config.architectures) and not is_classifier(config):
+        raise Refusal("it classifies something else than whole sequences")
+    if type(config) not in (auto := model_class(config))._model_mapping:
+        raise Refusal(f"{auto.__name__} does not load it")
+    if config.is_encoder_decoder:
+        raise Refusal("it has an encoder")
+    if config.model_type.endswith("_assistant"):
+        raise Refusal("it drafts for another model, whose KV cache it reads")
 
 
 def _check_size(config: Any) -> None:
@@ -90,6 +98,8 @@ class _Probe:
         rows = min(len(self.network.get_input_embeddings().weight), 128)
         self.ids = torch.randint(rows, (TOKENS,), generator=torch.Generator().manual_seed(0))
         self.positions = torch.arange(TOKENS)
+        self.classifies = is_classifier(config)
+        self.pad = next((pad for part in (config, self.text) if (pad := _pad_of(part)) is not None), None)
 
     def run(self) -> Findings:
         if getattr(self.network, "_is_stateful", False):  # Where a release has no such mark, the probes tell.
@@ -100,19 +110,41 @@ class _Probe:
             raise Refusal("with recurrent_kv_cache_mode='last_loop', a loop reads the KV cache of another")
         if not self.decoder._can_set_attn_implementation():
             raise Refusal(_NO_INTERFACE)
+        _check_inputs(self.network)
+        if self.classifies and not _has_plain_score(self.network):
+            raise Refusal("its classification head is not one linear layer without a bias, named score")
         declared = _declared_context(self.text)
         stand_ins.fill(self.network, seed=0)
         with stand_ins.CheapProducts():
-            specs, (body, output) = self._specs(declared), self._body()
+            (specs, callers), (body, output) = self._specs(declared or _LONGEST_RULE), self._body()
             halves = Halves(self.network, body, output)
             if not self._holds(partial(self._is_tokenwise, halves, TOKENS)):
                 raise Refusal("it mixes tokens outside attention, or counts positions by itself")
             if not self._holds(partial(self._equals_eager, halves, specs)):
                 raise Refusal("its own attention or positions give other logits than ours")
+            if not declared:
+                raise Refusal("its config names no context length")
             for context in (declared, *_trained_lengths(self.text)):
                 if context <= declared and self._holds(partial(self._is_tokenwise, halves, context)):
-                    return Findings(specs, body, output, context)
+                    findings = Findings(specs, body, output, context, callers)
+                    return self._with_images(findings, halves) if takes_images(self.network) else findings
         raise Refusal("its RoPE depends on the longest request of a step")
+
+    def _with_images(self, findings: Findings, halves: Halves) -> Findings:
+        """Whatever keeps images out, the text still runs."""
+        tower, specs = sides.tower_paths(self.network), findings.specs
+        try:
+            with refusing("on stand-ins for its tower's features"):
+                images, specs = ImageProbe(halves, specs, tower, self.ids).run(self._holds)
+        except Refusal as reason:
+            images = ImageFindings(refusal=_without_frames(reason))
+        try:
+            with refusing("without its tower"):
+                sides.remove_tower(self.network, tower)
+                self._flat_logits(halves, within_tokens, self.ids, self.positions)
+        except Refusal as reason:
+            return findings._replace(images=ImageFindings(refusal=images.refusal or _without_frames(reason)))
+        return findings._replace(specs=specs, tower=tower, images=images)
 
     def _holds(self, check: Callable[[], bool]) -> bool:
         """Rounding may change a near tie between experts. A fault shows with other weights too."""
@@ -121,25 +153,27 @@ class _Probe:
         stand_ins.fill(self.network, seed=1)
         return check()
 
-    def _whole(self, attention: str) -> Tensor:
+    def _whole(self, attention: str, ids: Tensor) -> Tensor:
         select(self.network, attention)
-        return self.network(input_ids=self.ids[None], use_cache=False).logits[0]
+        return self.network(input_ids=ids[None], use_cache=False).logits[0]
 
-    def _specs(self, context: int) -> list[AttentionSpec]:
+    def _specs(self, context: int) -> tuple[list[AttentionSpec], list[str]]:
         specs, window = list[AttentionSpec](), cache(partial(_window, context=context))
+        callers, paths = list[str](), {module: path for path, module in self.network.named_modules()}
 
         def record(call: Call) -> Tensor:
             if not isinstance(call.mask, MaskRule):
                 raise Refusal("it builds its attention masks by itself")
             specs.append(_spec(call, window(call.mask)))
-            return _within_tokens(call)
+            callers.append(paths[call.module])
+            return within_tokens(call)
 
         select(self.network, PROBE)
         with attending(record):
             self.decoder(input_ids=self.ids[None], use_cache=False)
         if not specs:
             raise Refusal(_NO_INTERFACE)
-        return specs
+        return specs, callers
 
     def _body(self) -> tuple[str, type]:
         """The last module to return a last hidden state, and the class of its output."""
@@ -149,10 +183,10 @@ class _Probe:
             if path and getattr(output, "last_hidden_state", None) is not None:
                 bodies.append((path, type(output)))
 
-        with ExitStack() as hooks, attending(_within_tokens):
+        with ExitStack() as hooks, attending(within_tokens):
             for path, module in self.network.named_modules():
                 hooks.enter_context(module.register_forward_hook(partial(note, path)))
-            self._whole(RUN)
+            self._whole(RUN, self.ids)
         return bodies[-1]
 
     def _flat_logits(self, halves: Halves, handler: Handler, ids: Tensor, positions: Tensor) -> Tensor:
@@ -164,22 +198,58 @@ class _Probe:
     def _is_tokenwise(self, halves: Halves, context: int) -> bool:
         """Whether tokens keep their logits when reordered and put beside a distant one, with attention within each."""
         subset = torch.tensor([7, 2, 11, 0, 5, 6, 9])
-        batched = self._flat_logits(halves, _within_tokens, self.ids, self.positions)
+        batched = self._flat_logits(halves, within_tokens, self.ids, self.positions)
         ids, positions = torch.cat([self.ids[:1], self.ids[subset]]), torch.cat([torch.tensor([context - 1]), subset])
-        return _close(self._flat_logits(halves, _within_tokens, ids, positions)[1:], batched[subset])
+        return close(self._flat_logits(halves, within_tokens, ids, positions)[1:], batched[subset])
 
     def _equals_eager(self, halves: Halves, specs: list[AttentionSpec]) -> bool:
-        remaining = iter(specs)
-        logits = self._flat_logits(halves, lambda call: _by_spec(next(remaining), call), self.ids, self.positions)
-        return next(remaining, None) is None and _close(logits, self._whole("eager"))
+        calls, attend = list[None](), by_specs(specs)
+
+        def counted(call: Call) -> Tensor:
+            calls.append(None)
+            return attend(call)
+
+        logits = self._flat_logits(halves, counted, self.ids, self.positions)
+        if len(calls) != len(specs):
+            return False
+        if not self.classifies:
+            return close(logits, self._whole("eager", self.ids))
+        # A classifier must pool the last token that is not padding.
+        padding = torch.tensor([] if self.pad is None else [self.pad], dtype=torch.long)
+        lasts = [last for last in range(1, TOKENS, 2) if self.ids[last] != self.pad]
+        pooled = [self._whole("eager", torch.cat([self.ids[: last + 1], padding])) for last in lasts]
+        return close(logits[lasts], torch.stack(pooled))
 
 
-def _declared_context(config: Any) -> int:
+def _without_frames(reason: Refusal) -> Refusal:
+    """A copy that can be kept, since it does not hold on to the probed network."""
+    return type(reason)(*reason.args)
+
+
+def _check_inputs(network: Any) -> None:
+    parameters = inspect.signature(network.forward).parameters
+    required = {name for name, p in parameters.items() if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD}
+    if required - {"input_ids"} or "perceiver_embeddings" in parameters:
+        raise Refusal("it cannot run on text alone")
+    if not is_classifier(network.config) and not network.can_generate():
+        raise Refusal("it does not generate text")
+    if "self_conditioning_logits" in parameters:
+        raise Refusal("it generates by diffusion")
+
+
+def _pad_of(config: Any) -> int | None:
+    return getattr(config, "pad_token_id", None)
+
+
+def _has_plain_score(network: Any) -> bool:
+    outside = [name for name, _ in network.named_parameters() if not name.startswith(f"{network.base_model_prefix}.")]
+    return outside == ["score.weight"]
+
+
+def _declared_context(config: Any) -> int | None:
     if getattr(config, "max_position_embeddings", None):
         return context_length(config)
-    if not (length := getattr(config, "max_target_positions", None)):
-        raise Refusal("its config names no context length")
-    return length
+    return getattr(config, "max_target_positions", None)
 
 
 def _trained_lengths(config: Any) -> list[int]:
@@ -212,29 +282,3 @@ def _spec(call: Call, window: int | None) -> AttentionSpec:
     (_, heads, size), (_, kv_heads, value_size) = call.q.shape, call.v.shape
     scale, cap = float(keywords.get("scaling", 0)), keywords.get("softcap")
     return AttentionSpec(heads, kv_heads, size, value_size, scale, window, cap, sinks="s_aux" in keywords)
-
-
-def _for_each_head(call: Call) -> tuple[Tensor, Tensor]:
-    repeats = call.q.shape[1] // call.k.shape[1]
-    return call.k.repeat_interleave(repeats, 1), call.v.repeat_interleave(repeats, 1)
-
-
-def _within_tokens(call: Call) -> Tensor:
-    k, v = _for_each_head(call)
-    return v + stand_ins.fold(call.q + k, v.shape[-1]).tanh()
-
-
-def _by_spec(spec: AttentionSpec, call: Call) -> Tensor:
-    k, v = _for_each_head(call)
-    scores = torch.einsum("qhd,khd->hqk", call.q, k) * spec.scale
-    scores = spec.soft_cap * (scores / spec.soft_cap).tanh() if spec.soft_cap else scores
-    back = torch.arange(TOKENS)[:, None] - torch.arange(TOKENS)
-    scores = scores.masked_fill((back < 0) | (back >= (spec.window or TOKENS)), -torch.inf)
-    if spec.sinks:
-        scores = torch.cat([scores, call.keywords["s_aux"].view(-1, 1, 1).expand(-1, TOKENS, 1)], -1)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :TOKENS], v).contiguous()
-
-
-def _close(actual: Tensor, expected: Tensor) -> bool:
-    """Whether the error is small beside how much the tokens differ from each other, which a common bias would hide."""
-    return bool((actual - expected).norm() <= TOLERANCE * (expected - expected.mean(0)).norm())

@@ -1,9 +1,10 @@
 """Prepares a transformers model for the loader, and turns transformers' table of checkpoint names into weight rules."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -13,10 +14,17 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from transformers.pytorch_utils import Conv1D
 
 from modeling.errors import ModelingError
-from modeling.layers.weights import Buffer, FixedParameter, Piece, Rename, Rule, Rules, Transpose
+from modeling.fallback import sides
+from modeling.layers.weights import Buffer, Drop, FixedParameter, Piece, Rename, Rule, Rules, Transpose
 
-_STACKS = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
-"""How experts that are stored one by one become a stack: alone, or as gate and up side by side."""
+_STACKS = (
+    [("MergeModulelist", 0)],
+    [("MergeModulelist", 0), ("Concatenate", 1)],
+    [("ErnieFuseAndSplitTextVisionExperts", None)],
+)
+"""How experts that are stored one by one become a stack: alone, as gate and up side by side, or in several stacks."""
+_JOINS = ([("Concatenate", 0)], [("Concatenate", 1)])
+"""How a few tensors become one."""
 _SPLITS = ([("Chunk", 0)], [("Split", 0)])
 """How a fused projection becomes its parts."""
 
@@ -32,7 +40,7 @@ def _only_transposes(converter: Any) -> bool:
     )
 
 
-class _Names:
+class Names:
     """transformers' table of stored names. A tensor that needs another conversion than ours finds no place."""
 
     def __init__(self, network: Any) -> None:
@@ -40,8 +48,10 @@ class _Names:
         self.renamings = [entry for entry in table if isinstance(entry, WeightRenaming)]
         converters = [entry for entry in table if isinstance(entry, WeightConverter)]
         self.stacks = [entry for entry in converters if _operations(entry) in _STACKS]
+        self.joins = [entry for entry in converters if _operations(entry) in _JOINS]
         self.splits = [entry for entry in converters if _operations(entry) in _SPLITS and entry.target_patterns[1:]]
         self.transposes = [entry for entry in converters if _only_transposes(entry)]
+        self.converters, self.config = converters, network.config
         self.prefix = network.base_model_prefix
         self.held = {name: tensor.shape for name, tensor in network.state_dict().items()}
         self.spare = list(network._keys_to_ignore_on_load_unexpected or ())
@@ -49,10 +59,61 @@ class _Names:
     def find(self, name: str, converters: list[Any]) -> tuple[str, str | None]:
         return rename_source_key(name, self.renamings, converters, self.prefix, self.held)
 
+    def cuts(self, join: Any, size: int) -> list[slice]:
+        """The stretches that each come from one tensor: equal parts, and Molmo's added tokens apart."""
+        edges = {part.start for part in _parts(size, len(join.source_patterns))} | {size}
+        if "embed" in join.target_patterns[0]:
+            edges.add(min(self.config.get_text_config().vocab_size, size))
+        return [slice(*pair) for pair in pairwise(sorted(edges))]
+
+    def within(self, stored: str, paths: Sequence[str]) -> str | None:
+        """The network's name for a stored tensor or module, if it lies under one of `paths`."""
+        renamed = self.find(f"{stored}.", [])[0].removesuffix(".")
+        spellings = (
+            self.find(stored, [])[0],
+            self.find(stored, self.converters)[0],
+            renamed,
+            f"{self.prefix}.{renamed}",
+        )
+        return next((name for name in spellings if sides.is_within(name, paths)), None)
+
+    def convert(self, stored: str, tensor: Tensor) -> Mapping[str, Tensor]:
+        """What transformers makes of a stored tensor, where that takes no other tensor."""
+        name, matched = self.find(stored, self.converters)
+        converter = next((entry for entry in self.converters if matched in entry.source_patterns), None)
+        if converter is None or name not in self.held or converter.source_patterns[1:] or "*" in str(matched):
+            spare = name not in self.held and any(re.search(pattern, name) for pattern in self.spare)
+            return {} if spare else {self.find(stored, [])[0]: tensor}
+        sources, targets = converter.source_patterns, converter.target_patterns
+        tensors = {sources[0]: [tensor]}
+        for operation in converter.operations:
+            tensors = operation.convert(
+                tensors,
+                source_patterns=sources,
+                target_patterns=targets,
+                full_layer_name=name,
+                model=self,
+                config=self.config,
+            )
+        return {name.replace(targets[0], target): torch.as_tensor(value) for target, value in tensors.items()}
+
+    def get_parameter(self, name: str) -> Tensor:
+        """transformers' conversions ask their model for shapes."""
+        return torch.empty(self.held[name], device="meta")
+
+
+@dataclass(frozen=True)
+class _NotText(Drop):
+    names: Names
+    tower: tuple[str, ...]
+
+    def matches(self, name: str) -> bool:
+        return bool(self.tower and self.names.within(name, self.tower))
+
 
 @dataclass(frozen=True)
 class _Split(Rule):
-    names: _Names
+    names: Names
 
     def apply(self, name: str, tensor: Tensor, config: Any) -> Mapping[str, Tensor]:
         for converter in self.names.splits:
@@ -70,7 +131,7 @@ class _Split(Rule):
 
 @dataclass(frozen=True)
 class _Transposition(Rule):
-    names: _Names
+    names: Names
 
     def apply(self, name: str, tensor: Tensor, config: Any) -> Mapping[str, Tensor]:
         for converter in self.names.transposes:
@@ -82,39 +143,61 @@ class _Transposition(Rule):
 
 @dataclass(frozen=True)
 class _Renaming(Rename):
-    names: _Names
+    names: Names
 
     def apply(self, name: str, tensor: Tensor, config: Any) -> Mapping[str, Tensor]:
         new, matched = self.names.find(name, self.names.stacks)
         if matched and new in self.names.held:
             stack = next(stack for stack in self.names.stacks if matched in stack.source_patterns)
             part = stack.source_patterns.index(matched)
-            expert = re.findall(r"\.(\d+)(?=\.)", name)[-1]
-            return {f"{new}.{expert}.{part}": tensor}
+            which, expert = divmod(int(re.findall(r"\.(\d+)(?=\.)", name)[-1]), self.names.held[new][0])
+            if which < len(targets := stack.target_patterns):
+                return {f"{new.replace(targets[0], targets[which])}.{expert}.{part}": tensor}
+            return {name: tensor}
         if new in self.names.held:
             return {new: tensor}
+        joined, matched = self.names.find(name, self.names.joins)
+        if matched and joined in self.names.held:
+            join = next(join for join in self.names.joins if matched in join.source_patterns)
+            axis, part = join.operations[0].dim, join.source_patterns.index(matched)
+            size, length = self.names.held[joined][axis], tensor.shape[axis]
+            first = size - length if matched == join.source_patterns[-1] else part * length
+            return {
+                f"{joined}.{cut.start}": tensor.narrow(axis, cut.start - first, cut.stop - cut.start)
+                for cut in self.names.cuts(join, size)
+                if first <= cut.start < first + length
+            }
         ignored = any(re.search(pattern, spelling) for pattern in self.names.spare for spelling in (name, new))
         return {} if ignored and name not in self.names.held else {name: tensor}
 
 
-def _pieces(stacks: Mapping[str, tuple[int, int, int]], path: str) -> Iterator[Piece]:
-    for name, (experts, rows, parts) in stacks.items():
-        for expert in range(experts):
-            for part in range(parts):
-                where = (expert, slice(part * rows // parts, (part + 1) * rows // parts))
-                yield Piece(f"{path}.{name}.{expert}.{part}", name, where)
+def _parts(size: int, count: int) -> list[slice]:
+    return [slice(part * size // count, (part + 1) * size // count) for part in range(count)]
 
 
-def _mark_stacks(network: nn.Module, names: _Names) -> None:
+def _places(full_name: str, weight: Tensor, names: Names) -> dict[str, tuple[int | slice, ...]]:
+    """Where in `weight` each tensor goes that a checkpoint may store in its place, by the end of that piece's name."""
+    for stack in names.stacks:
+        if weight.dim() == 3 and full_name.endswith(tuple(stack.target_patterns)):
+            parts = list(enumerate(_parts(weight.shape[1], len(stack.source_patterns))))
+            return {f"{expert}.{part}": (expert, rows) for expert in range(len(weight)) for part, rows in parts}
+    for join in names.joins:
+        if full_name.endswith(join.target_patterns[0]):
+            axis = join.operations[0].dim
+            return {str(cut.start): (*[slice(None)] * axis, cut) for cut in names.cuts(join, weight.shape[axis])}
+    return {}
+
+
+def _pieces(places: Mapping[str, Mapping[str, tuple[int | slice, ...]]], path: str) -> Iterator[Piece]:
+    for name, by_ending in places.items():
+        yield from (Piece(f"{path}.{name}.{ending}", name, where) for ending, where in by_ending.items())
+
+
+def _mark_pieces(network: nn.Module, names: Names) -> None:
     for path, module in network.named_modules():
-        stacks = {
-            name: (len(weight), weight.shape[1], len(converter.source_patterns))
-            for name, weight in module.named_parameters(recurse=False)
-            for converter in names.stacks
-            if weight.dim() == 3 and f"{path}.{name}".endswith(converter.target_patterns[0])
-        }
-        if stacks:
-            module.pieces = partial(_pieces, stacks)
+        weights = module.named_parameters(recurse=False)
+        if places := {name: own for name, weight in weights if (own := _places(f"{path}.{name}", weight, names))}:
+            module.pieces = partial(_pieces, places)
 
 
 def _hold_as_parameters(network: Any) -> None:
@@ -138,10 +221,12 @@ def _transposes(network: nn.Module) -> Iterator[Transpose]:
             yield Transpose(rf"^{re.escape(path)}\.weight$")
 
 
-def prepare(network: Any) -> Rules:
-    """Change `network`, which was built in bfloat16 with no storage. Returns its weight rules."""
+def prepare(network: Any, tower: tuple[str, ...]) -> tuple[Rules, Names]:
+    """Change `network`, which was built in bfloat16 with no storage, and take its `tower` off."""
     transposes = list(_transposes(network))
-    names = _Names(network)
+    names = Names(network)
+    sides.remove_tower(network, tower)
     _hold_as_parameters(network)
-    _mark_stacks(network, names)
-    return (_Split("", names), _Transposition("", names), _Renaming("", "", names), *transposes)
+    _mark_pieces(network, names)
+    rules = (_NotText("", names, tower), _Split("", names), _Transposition("", names), _Renaming("", "", names))
+    return (*rules, *transposes), names

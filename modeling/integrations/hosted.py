@@ -17,8 +17,8 @@ from modeling.attention.specs.latent import LatentSpec
 from modeling.errors import ModelingError
 from modeling.integrations.hosted_files import HostedFiles
 from modeling.layers import CausalLM
+from modeling.layers.model import is_classifier
 from modeling.loading.config import declared_dtype
-from modeling.loading.heads import is_classifier
 from modeling.loading.remote_code import refuse_unknown_code
 
 ARCHITECTURE, HYBRID_ARCHITECTURE = ARCHITECTURES = ("ModelingForCausalLM", "ModelingHybridForCausalLM")

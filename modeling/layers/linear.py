@@ -37,6 +37,11 @@ def channels(size: Size) -> int:
     return size if isinstance(size, int) else math.prod(size)
 
 
+def is_plain_linear(module: nn.Module) -> bool:
+    """Whether a module of transformers' code computes just what `nn.Linear` does. Some subclasses are routers."""
+    return type(module).forward is nn.Linear.forward or type(module).__name__ == "FalconLinear"
+
+
 class Linear(nn.Module):
     """A weight of [outputs, inputs].
 

@@ -1,7 +1,7 @@
 """`CausalLM`: what the loader and the engine expect of a model."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +10,18 @@ from modeling.attention import ForwardBatch, Spec
 from modeling.attention.layer import stateful_layers
 from modeling.errors import ModelingError
 from modeling.layers.embedding import Embedding, Head
+from modeling.layers.experts import Experts
+from modeling.layers.linear import NEVER_CALLED, Linear
 from modeling.layers.rotary import context_length
 from modeling.layers.user_hooks import UserHooks
 from modeling.layers.vision import Vision
 from modeling.layers.weights import Buffer, Rules, check_rules
+
+Product: TypeAlias = Literal["linear", "head", "experts"]
+
+
+def is_classifier(config: Any) -> bool:
+    return any(str(name).endswith("ForSequenceClassification") for name in getattr(config, "architectures", None) or ())
 
 
 def without_image_ids(input_ids: Tensor, batch: ForwardBatch, stand_in: int) -> Tensor:
@@ -95,6 +103,12 @@ class CausalLM(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.lm_head(hidden)
+
+    def product_of(self, path: str, module: nn.Module) -> Product | None:
+        """What `module` is, if only our matrix products read its weights. It then honours `roundings` too."""
+        if isinstance(module, Linear) and not path.endswith(NEVER_CALLED):
+            return "head" if isinstance(module, Head) else "linear"
+        return "experts" if isinstance(module, Experts) else None
 
     def remove_lm_head(self) -> Head:
         head, self._headless_vocab_size = self.lm_head, self.vocab_size

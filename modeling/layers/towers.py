@@ -55,7 +55,7 @@ class Tiles(Vision):
 class Grids(Vision):
     """Qwen: the patches of all images lie end to end. Qwen3-VL's DeepStack adds levels from within the tower."""
 
-    modules: ClassVar[tuple[str, ...]] = ("visual",)
+    modules: tuple[str, ...] = ("visual",)
     inputs = ("pixel_values", "image_grid_thw")
     mrope = packed = True
 

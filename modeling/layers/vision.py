@@ -1,13 +1,15 @@
 """How a vision-language family's images reach its language model. The tower itself is transformers' own."""
 
+import re
 from collections.abc import Mapping
 from copy import deepcopy
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from modeling.arrays import Array
 from modeling.errors import ModelingError
 from modeling.layers.weights import Drop
 
@@ -28,16 +30,20 @@ class Pixels(NamedTuple):
 class Vision:
     """Describes a family's vision tower, from the whole config.json. The config is parsed only when an image comes."""
 
-    modules: ClassVar[tuple[str, ...]]
+    modules: tuple[str, ...]
     """The tower and the projector, as transformers' model calls them."""
     renames: ClassVar[Mapping[str, str]] = {}
     """Parts of the checkpoint's names that transformers' modules call otherwise."""
-    inputs: ClassVar[tuple[str, ...]] = ("pixel_values",)
+    inputs: tuple[str, ...] = ("pixel_values",)
     """The processor's outputs that `split` reads."""
-    mrope: ClassVar[bool] = False
+    mrope: bool = False
     """Whether an image's tokens take their rotary positions from its `grid`."""
     packed: ClassVar[bool] = False
     """Whether the tower's attention takes its images and windows end to end, with their cumulative lengths."""
+    reads_prompt: ClassVar[bool] = False
+    """Whether the processor must see a whole prompt, as its result for an image may depend on what is around it."""
+    refusal: str | None = None
+    """Why the model takes no images, though it has a tower."""
 
     def __init__(self, raw: Mapping[str, Any], origin: str) -> None:
         self.raw, self.origin = raw, origin
@@ -66,6 +72,30 @@ class Vision:
     def batched(self) -> bool:
         """Whether several images are faster in one call of the tower than in one each."""
         return True
+
+    def build(self) -> nn.Module:
+        """transformers' model without its language side."""
+        from transformers import AutoModel
+
+        network = AutoModel.from_config(deepcopy(self.config))
+        for name, _ in list(network.named_children()):
+            if name not in self.modules:
+                setattr(network, name, None)
+        return network
+
+    def name_of(self, stored: str) -> str | None:
+        """What `build`'s network calls a checkpoint's tensor or module, or None if it is not the tower's."""
+        name = re.sub(r"^(model\.)+", "", stored).replace("vision_tower.vision_model.", "vision_tower.")
+        name = ".".join(self.renames.get(part, part) for part in name.split("."))
+        return name if name.partition(".")[0] in self.modules else None
+
+    def tensors(self, stored: str, tensor: Tensor) -> Mapping[str, Tensor]:
+        """The tower's weights that a checkpoint's tensor gives."""
+        return {name: tensor} if (name := self.name_of(stored)) else {}
+
+    def split_prompts(self, inputs: Mapping[str, Tensor], placeholders: Array) -> list[Pixels]:
+        """As `split`, where the prompts are at hand: `placeholders` marks those tokens in [rows, length]."""
+        return self.split(inputs)
 
     def split(self, inputs: Mapping[str, Tensor]) -> list[Pixels]:
         """Cut a processor's outputs into images, in the order of their placeholders."""

@@ -16,6 +16,7 @@ from modeling.loading.quantised.formats import parse_format
 from modeling.options.loading import DTYPES
 
 _NUMBER_OR_FLAG = re.compile(r"true|false|-?\d[\d.e+-]*", re.IGNORECASE)
+_KERNEL_CHOICE = re.compile(r"_?(attn|experts)_implementation(_internal)?")
 _WHOLE_CHECKPOINT = ("bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings", "quantization_config")
 _OF_A_CLASSIFIER = ("architectures", "id2label", "label2id")
 
@@ -56,6 +57,10 @@ def fallback_types() -> set[str]:
     return {*auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES}
 
 
+def types_without_a_file() -> set[str]:
+    return fallback_types() - registry.models.entries.keys()
+
+
 def _parse_for_fallback(raw: dict[str, Any], origin: str) -> tuple[type[CausalLM], Any]:
     from transformers import CONFIG_MAPPING
 
@@ -65,6 +70,7 @@ def _parse_for_fallback(raw: dict[str, Any], origin: str) -> tuple[type[CausalLM
         if isinstance(part, dict):
             _refuse_quoted_values(part, origin)
             _merge_rope_keys(part, origin)
+    parse_format(raw.get("quantization_config"), origin)
     with _validating(raw["model_type"], origin):
         return Model, CONFIG_MAPPING[raw["model_type"]].from_dict(raw)
 
@@ -176,8 +182,17 @@ def _config_without_class(raw: dict[str, Any], family: str, model_class: type[Ca
 
 def for_transformers(content: Mapping[str, Any]) -> dict[str, Any]:
     """A copy of a config.json as transformers' config classes take it. Kimi K2 is DeepSeek-V3 under another name."""
-    raw = _untag_floats(copy.deepcopy(dict(content)))
+    raw = _without_kernel_choices(_untag_floats(copy.deepcopy(dict(content))))
     return raw | {"model_type": "deepseek_v3"} if raw.get("model_type") == "kimi_k2" else raw
+
+
+def _without_kernel_choices(raw: dict[str, Any]) -> dict[str, Any]:
+    """A config can name the kernels that it was trained with, which transformers would fetch from the hub."""
+    return {
+        key: _without_kernel_choices(value) if isinstance(value, dict) else value
+        for key, value in raw.items()
+        if not _KERNEL_CHOICE.fullmatch(str(key))
+    }
 
 
 def _untag_floats(value: Any) -> Any:

@@ -46,11 +46,8 @@ class ClassifierHead(Head):
         super(Head, self).__init__(hidden, labels)
 
 
-def is_classifier(config: Any) -> bool:
-    return any(str(name).endswith("ForSequenceClassification") for name in getattr(config, "architectures", None) or ())
-
-
 def make_classifier(model: CausalLM) -> None:
-    """Put the head `score` in place of the LM head, on the meta device."""
+    """Put the head `score` in place of the LM head, on the meta device, unless the model's code has done so."""
     labels = checks.integer("The number of labels", model.config.num_labels, least=1)
-    model.add_module("score", ClassifierHead(model.remove_lm_head().weight.shape[1], labels))
+    if model.lm_head is not None:
+        model.add_module("score", ClassifierHead(model.remove_lm_head().weight.shape[1], labels))

@@ -11,9 +11,9 @@ from modeling.errors import ModelingError
 from modeling.kernels.reference.narrow import NarrowWeight
 from modeling.kernels.reference.packed import PackedWeight
 from modeling.layers import CausalLM, Drop, Rename, Transpose
+from modeling.layers.model import is_classifier
 from modeling.layers.ngram import HostTable
 from modeling.layers.weights import Packed, Rules
-from modeling.loading.heads import is_classifier
 from modeling.loading.quantised.double_quantisation import with_rounded_scales
 from modeling.loading.weight_files import Stored
 from modeling.parallel.shards import Shard, shards_of

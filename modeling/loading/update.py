@@ -11,10 +11,10 @@ from modeling.devices import Device
 from modeling.errors import ModelingError
 from modeling.kernels.reference.narrow import as_held, make_room
 from modeling.layers import CausalLM
+from modeling.layers.model import is_classifier
 from modeling.layers.vision import Vision
 from modeling.loading.checkpoint import Checkpoint
 from modeling.loading.config import for_transformers, parse_config
-from modeling.loading.heads import is_classifier
 from modeling.loading.quantised.formats import format_of
 from modeling.loading.source import Source
 from modeling.loading.targets import Targets
@@ -49,7 +49,7 @@ def _check_same_config(model: CausalLM, source: Source) -> None:
     current = model.config.to_dict()
     incoming = build_empty(model_class, config, origin).config.to_dict()
     if model.vision and "vision_config" in source.json("config.json"):
-        other = type(model.vision)(for_transformers(source.json("config.json")), origin)
+        other = Vision(for_transformers(source.json("config.json")), origin)
         current, incoming = current | _tower_config(model.vision), incoming | _tower_config(other)
     for key in sorted(current.keys() & incoming.keys()):
         if current[key] != incoming[key] and not key.endswith((*_NOT_ARITHMETIC, "vision_config")):

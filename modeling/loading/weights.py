@@ -13,9 +13,10 @@ from modeling.errors import ModelingError
 from modeling.kernels.reference.narrow import NarrowWeight, as_held
 from modeling.kernels.reference.packed import PackedWeight
 from modeling.layers import CausalLM, Norm
+from modeling.layers.model import is_classifier
 from modeling.layers.ngram import NGramEmbedding
 from modeling.layers.weights import FixedParameter, HostParameter
-from modeling.loading.heads import is_classifier, make_classifier
+from modeling.loading.heads import make_classifier
 
 RANDOM_ROWS = 1 << 14
 

@@ -24,6 +24,7 @@ from modeling.kernels.reference.lora import (
 )
 from modeling.layers import Embedding, Linear, Norm, donate
 from modeling.layers.dispatch import KernelOp
+from modeling.layers.linear import is_plain_linear
 from modeling.layers.user_hooks import is_hooked
 
 
@@ -165,8 +166,7 @@ def takes_unmerged(module: nn.Module) -> bool:
     if isinstance(module, nn.Embedding):
         is_scaled = type(module).__name__.endswith("ScaledWordEmbedding")
         return type(module).forward is nn.Embedding.forward or is_scaled or is_normed_embedding(module)
-    is_plain = type(module).forward is nn.Linear.forward or type(module).__name__ == "FalconLinear"
-    return is_plain or isinstance(module, Linear | Embedding)
+    return is_plain_linear(module) or isinstance(module, Linear | Embedding)
 
 
 def adapt(

@@ -32,10 +32,12 @@ def assert_equals(found, model, inputs):
 
 @pytest.mark.parametrize("setup", [TORCH, GPU_FLOAT32])
 @pytest.mark.parametrize(
-    ("family", "labels"), [("llama", 1), ("gpt2", 2), ("gemma2", 3), ("qwen3_moe", 1), ("deepseek_v3", 2)]
+    ("family", "labels"),
+    [("llama", 1), ("gpt2", 2), ("gemma2", 3), ("qwen3_moe", 1), ("deepseek_v3", 2), ("fallback", 1), ("fallback", 3)],
 )
 def test_logits_equal_those_of_transformers(family, labels, setup, tmp_path):
-    model, lm = save_classifier(tmp_path, CONFIGS[family], labels), load(tmp_path, setup)
+    config = LLAMA | {"model_type": "phi"} if family == "fallback" else CONFIGS[family]
+    model, lm = save_classifier(tmp_path, config, labels), load(tmp_path, setup)
     assert_equals(lm.classify(INPUTS), model, INPUTS)
     randomise(model, 9)
     lm.update_weights(model.state_dict())

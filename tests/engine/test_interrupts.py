@@ -7,11 +7,12 @@ import time
 import pytest
 import torch
 
+from modeling.fallback.tiny_configs import tiny_config
 from tests.engine.test_faults import interrupt_everywhere
 from tests.lora import test_tower
 from tests.support.adapters import save_adapter
 from tests.support.agreement import assert_close
-from tests.support.any_type import save_any, tiny_config
+from tests.support.any_type import save_any
 from tests.support.setups import GPU_FLOAT32, QUEUED, TORCH, assert_idle, load
 from tests.support.tiny import tokens
 from tests.support.vision import SMALL, user

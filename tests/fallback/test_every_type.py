@@ -1,32 +1,34 @@
-"""Each causal type of the installed transformers matches it, or is refused at load with a reason."""
+"""Each causal and image-text type of the installed transformers matches it, or is refused with a reason."""
 
+import json
 import re
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from transformers import CONFIG_MAPPING
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers import CONFIG_MAPPING, AutoModelForImageTextToText
 
-from modeling import ModelingError, registry
-from modeling.fallback.outcomes import REFUSED
+from docs.make_type_tables import CAUSAL, IMAGE_TEXT, ROOT, Coverage, render
+from modeling import ModelingError
+from modeling.fallback.outcomes import SHIPPED
+from modeling.fallback.tiny_configs import as_saved, tiny_config
+from modeling.loading.config import types_without_a_file
 from modeling.loading.model_config import ModelConfig
 from tests.support.agreement import assert_close
-from tests.support.any_type import save_any, tiny_config
+from tests.support.any_images import assert_takes_images
+from tests.support.any_type import save_any
 from tests.support.families import make
 from tests.support.setups import load
 from tests.support.stateful import save_stateful
 from tests.support.tiny import tokens
+from tests.support.vision import CONVERSATIONS, assert_chats
 
-TYPES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-NATIVE = set(TYPES) & registry.models.entries.keys()
-DOCS = Path(__file__).parents[2] / "docs" / "reference"
+PINNED = f"transformers=={transformers.__version__}" in (ROOT / "constraints.txt").read_text().split()
 
 
-def documented(heading):
-    page = (DOCS / "fallback.md").read_text()
-    return set(re.findall(r"`([\w-]+)`", page.partition(f"### {heading}\n")[2].partition("\n#")[0]))
+@pytest.fixture(scope="module")
+def types():
+    return Coverage()
 
 
 def checkpoint(name, folder):
@@ -40,43 +42,58 @@ def checkpoint(name, folder):
     return tiny
 
 
-def refused_config(name):
-    if name.startswith("musicgen"):
-        parts = {"text_encoder": {"model_type": "t5"}, "audio_encoder": {"model_type": "encodec"}, "decoder": {}}
-        return CONFIG_MAPPING[name](**parts).to_dict()
-    if name == "gemma4_assistant":
-        text = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0, "num_kv_shared_layers": 4}
-        return CONFIG_MAPPING[name](text_config=tiny_config("gemma4_text", **text).to_dict()).to_dict()
-    return tiny_config(name).to_dict() | {"is_encoder_decoder": False}
+def assert_refused(name, reason):
+    """A type that is not probed lacks a package here."""
+    with pytest.raises(ModelingError, match=f"code for {name} cannot run here: {re.escape(reason[:60])}"):
+        ModelConfig(as_saved(name).to_dict(), "It").build()
 
 
-def test_the_docs_list_what_runs_and_what_is_refused():
-    assert documented("Refused") == REFUSED.keys() and not NATIVE & (documented("Run") | REFUSED.keys())
-    assert [name for name in NATIVE if f"`{name}`" not in (DOCS / "models.md").read_text()] == []
-    assert len(NATIVE | documented("Run")) >= 115
+def assert_text_matches(lm, tiny, prompt):
+    assert_close(lm(torch.tensor([prompt])).logits[0], tiny.logits(prompt))
+    lm.complete([prompt[:-10]], max_new_tokens=1)
+    prompts = [prompt, prompt[:1], tokens(20, 5)]
+    outputs = lm.complete(prompts, max_new_tokens=[4, 6, 3], ignore_eos=True, logprobs=True)
+    assert lm.stats.reused_tokens > 0
+    for ids, output in zip(prompts, outputs, strict=True):
+        assert_close(torch.tensor(output.logprobs), tiny.logprobs(ids, output.token_ids), bound=2e-4)
+
+
+@pytest.mark.skipif(not PINNED, reason="the manual is for the pinned transformers")
+def test_the_manual_lists_what_runs_and_what_is_refused(types):
+    """The two tests below hold each recorded outcome against what loading does."""
+    assert json.loads(SHIPPED.read_text()).keys() == types_without_a_file(), "Run `make docs`."
+    assert all(path.read_text() == page for path, page in render().items()), "Run `make docs`."
+    page = (ROOT / "docs/reference/models.md").read_text()
+    assert [name for name in types.native if f"`{name}`" not in page] == []
+    assert len(types.causal) >= 145 and len(types.with_images) >= 40
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", TYPES)
-def test_matches_or_is_refused(name, tmp_path):
-    if name in REFUSED:
-        try:
-            ModelConfig(refused_config(name), "It").build()
-        except ModelingError as error:
-            assert f"code for {name} cannot run here: " in str(error)
-            return
-        assert not transformers.__version__.startswith("5.17."), "It loads, but is listed as refused."
-    tiny, prompt = checkpoint(name, tmp_path), tokens(280 if name == "deepseek_v4" else 40, 1)
-    try:
-        lm = load(tmp_path, chunk_tokens=len(prompt) // 3)
-    except ModelingError as error:  # A type of a later transformers may be refused.
-        assert name not in NATIVE | documented("Run") and "cannot run here: " in str(error)
+@pytest.mark.parametrize("name", sorted(CAUSAL))
+def test_a_causal_type_matches_or_is_refused(name, types, tmp_path):
+    if reason := (types.refused | types.undecided).get(name):
+        assert_refused(name, reason)
         return
-    with lm:
-        assert_close(lm(torch.tensor([prompt])).logits[0], tiny.logits(prompt))
-        lm.complete([prompt[:-10]], max_new_tokens=1)
-        prompts = [prompt, prompt[:1], tokens(20, 5)]
-        outputs = lm.complete(prompts, max_new_tokens=[4, 6, 3], ignore_eos=True, logprobs=True)
-        assert lm.stats.reused_tokens > 0
-        for ids, output in zip(prompts, outputs, strict=True):
-            assert_close(torch.tensor(output.logprobs), tiny.logprobs(ids, output.token_ids), bound=2e-4)
+    tiny, prompt = checkpoint(name, tmp_path), tokens(280 if name == "deepseek_v4" else 40, 1)
+    with load(tmp_path, chunk_tokens=len(prompt) // 3) as lm:
+        assert_text_matches(lm, tiny, prompt)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(IMAGE_TEXT))
+def test_an_image_text_type_matches_or_is_refused(name, types, vision, tmp_path):
+    if reason := (types.refused | types.undecided).get(name):
+        assert_refused(name, reason)
+    elif name in types.native_images:  # With the type's processor.
+        with load(vision(name).folder, chunk_tokens=23) as lm:
+            assert_chats(lm, [vision(name).greedy(conversation, 3) for conversation in CONVERSATIONS])
+    else:
+        tiny = save_any(tmp_path, as_saved(name), AutoModelForImageTextToText)
+        with load(tmp_path, chunk_tokens=5) as lm:
+            assert_text_matches(lm, tiny, tokens(20, 1))
+            if name in types.with_images:
+                assert_takes_images(lm, tiny.oracle)
+            else:
+                reason = re.escape(types.images_refused.get(name, "takes only text")[:60])
+                with pytest.raises(ModelingError, match=f"has an image, but .*{reason}"):
+                    lm(torch.tensor([[5, 6]]), pixel_values=torch.zeros(1, 3, 16, 16))

@@ -1,23 +1,26 @@
 """The fallback through transformers' model code, on what users do with a model."""
 
+import inspect
 import json
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForImageTextToText, AutoModelForSequenceClassification, JambaForCausalLM
+from transformers import JambaForCausalLM
 from transformers.models.gemma.modeling_gemma import GemmaAttention, GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.models.olmoe.modeling_olmoe import OlmoeExperts
 from transformers.utils.deprecation import deprecate_kwarg
 
 import modeling
 from modeling import ModelingError
 from modeling.cli import main
+from modeling.fallback.tiny_configs import tiny_config
 from modeling.loading.model_config import ModelConfig
 from modeling.options.loading import LoadOptions
 from tests.support.adapters import save_adapter
 from tests.support.agreement import assert_agrees, assert_close
-from tests.support.any_type import save_any, tiny_config
+from tests.support.any_type import save_any
 from tests.support.setups import GPU_BFLOAT16, GPU_FLOAT32, INTERPRETED, QUEUED, TORCH, load
 from tests.support.tiny import save_tokenizer, tokens
 
@@ -87,6 +90,13 @@ def test_code_that_waits_for_the_device_gets_no_cuda_graphs(name, changes, expec
 def test_only_what_is_written_as_in_llama_is_fused(name, expected):
     model = ModelConfig(tiny_config(name).to_dict(), name).build(LoadOptions(implementation="transformers"))
     assert {type(module).__name__ for module in model.model.layers.modules() if "forward" in vars(module)} == expected
+
+
+def test_experts_that_do_more_than_mixtrals_keep_their_own_code(made, monkeypatch):
+    forward = inspect.unwrap(OlmoeExperts.forward)
+    monkeypatch.setattr(OlmoeExperts, "forward", lambda *inputs: forward(*inputs).clamp(max=0.1))
+    with load(made("olmoe").folder) as lm:
+        assert_close(scored(lm), made("olmoe").logprobs(*PAIR))
 
 
 def test_decorated_code_is_judged_by_what_is_inside(made, monkeypatch):
@@ -173,11 +183,6 @@ def test_speculation_keeps_the_tokens(made):
         assert lm.stats.drafted_tokens > 0
 
 
-def test_the_text_of_an_image_text_model(tmp_path):
-    tiny = save_any(tmp_path, tiny_config("llava", image_token_index=259), AutoModelForImageTextToText)
-    assert_agrees(tiny, {"device": "cpu"}, steps=3)
-
-
 @pytest.mark.parametrize(
     ("rope", "context"),
     [
@@ -199,7 +204,9 @@ def test_the_context_ends_where_rope_would_depend_on_other_requests(rope, contex
     [
         ("lfm2", {}, "mixes tokens outside attention"),
         ("bart", {}, "has an encoder"),
-        ("bart", {"is_encoder_decoder": False}, "counts positions by itself"),
+        ("phi", {"architectures": ["PhiForTokenClassification"]}, "something else than whole sequences"),
+        ("cwm", {"architectures": ["CwmForSequenceClassification"]}, "ForSequenceClassification does not load it"),
+        ("bert", {"architectures": ["BertForSequenceClassification"]}, "head is not one linear layer"),
         ("roberta", {}, "give other logits"),
         ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1}, JAMBA_REASON),
         ("bloom", {}, "does not call transformers' attention interface"),
@@ -209,7 +216,6 @@ def test_the_context_ends_where_rope_would_depend_on_other_requests(rope, contex
         ("bert", {"is_decoder": False}, "neither causal nor a sliding window"),
         ("llama4_text", {"attention_chunk_size": 512}, "attn_temperature_tuning"),
         ("llama4_text", {"attention_chunk_size": 512, "attn_temperature_tuning": False}, "neither causal nor"),
-        ("phi", {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantised"),
     ],
 )
 def test_what_would_be_wrong_is_refused_from_the_config_alone(name, changes, reason):
@@ -217,17 +223,10 @@ def test_what_would_be_wrong_is_refused_from_the_config_alone(name, changes, rea
         modeling.from_config(tiny_config(name, **changes), device="cpu", implementation="transformers")
 
 
-def test_a_classifier_is_refused(tmp_path):
-    AutoModelForSequenceClassification.from_config(tiny_config("phi")).save_pretrained(tmp_path)
-    with pytest.raises(ModelingError, match="classifier"):
-        load(tmp_path)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"quantize": "int8"}, "quantize='int8' does not work with the transformers implementation of phi"),
-        ({"deterministic": True}, "deterministic=True does not work"),
+        ({"deterministic": True}, "deterministic=True does not work with the transformers implementation of phi"),
         ({"tensor_parallel": 2}, "tensor_parallel=2 does not work"),
         ({"implementation": "native"}, "Unknown model type 'phi'"),
         ({"implementation": "vllm"}, "implementation must be .auto."),
@@ -267,7 +266,3 @@ def test_the_commands(made, tmp_path, capsys):
     capsys.readouterr()
     assert main(["plan", str(folder), "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["parameters"] == made("phi").oracle.num_parameters()
-    assert main(["list", "--json"]) == 0
-    listed = json.loads(capsys.readouterr().out)
-    assert "phi" in listed["fallback"] and not listed["fallback"].keys() & listed["models"].keys()
-    assert "attention interface" in listed["refused"]["bloom"] and "bloom" not in listed["fallback"]

@@ -7,8 +7,9 @@ from transformers import AutoModelForImageTextToText
 import modeling
 from modeling import ModelingError
 from modeling.cli import main
+from modeling.fallback.tiny_configs import tiny_config
 from tests.support.agreement import assert_agrees, assert_close
-from tests.support.any_type import save_any, tiny_config
+from tests.support.any_type import save_any
 from tests.support.families import VARIANTS, make, read, write
 from tests.support.setups import GPU_BFLOAT16, GPU_FLOAT32, INTERPRETED, TORCH, load
 from tests.support.tiny import save_tiny, tokens

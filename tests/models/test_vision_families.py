@@ -15,7 +15,7 @@ from tests.support.families import read, write
 from tests.support.quantised import FP8, fp8
 from tests.support.setups import GPU_BFLOAT16, GPU_FLOAT32, INTERPRETED, OVERLAPPING, QUEUED, TORCH, assert_idle, load
 from tests.support.tiny import randomise, require_type, tokens
-from tests.support.vision import CONVERSATIONS, FAMILIES, SMALL, TALL, WIDE, config_of, load_oracle, user
+from tests.support.vision import CONVERSATIONS, FAMILIES, SMALL, TALL, WIDE, assert_chats, config_of, load_oracle, user
 
 NEW = 5
 KINDS = ["idefics3", "qwen3_5", "gemma3", "mllama"]
@@ -25,14 +25,6 @@ KINDS = ["idefics3", "qwen3_5", "gemma3", "mllama"]
 @pytest.fixture(scope="module")
 def expected(vision):
     return functools.cache(lambda family: [vision(family).greedy(conversation, NEW) for conversation in CONVERSATIONS])
-
-
-def assert_chats(lm, expected, conversations=CONVERSATIONS):
-    found = lm.chat(conversations, max_new_tokens=NEW, ignore_eos=True, logprobs=True)
-    assert [output.token_ids for output in found] == [tokens for tokens, _ in expected]
-    for output, (_, logprobs) in zip(found, expected, strict=True):
-        assert output.logprobs == pytest.approx(logprobs, abs=1e-4)
-    assert_idle(lm)
 
 
 @pytest.mark.parametrize("setup", [TORCH, GPU_FLOAT32])

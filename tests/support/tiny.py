@@ -55,7 +55,11 @@ class Tiny:
 
 
 def auto_class(config):
-    return AutoModelForImageTextToText if config.model_type in ("glm5_next", "muse_glimmer") else AutoModelForCausalLM
+    return (
+        AutoModelForImageTextToText
+        if config.model_type in ("glm5_next", "muse_glimmer", "qwen2_vl")
+        else AutoModelForCausalLM
+    )
 
 
 def load_oracle(folder, dtype=torch.float32, config=None):

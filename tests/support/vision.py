@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from modeling.loading.vision.processor import make_processor
+from tests.support.setups import assert_idle
 from tests.support.stateful import CONFIGS, GLM_TOWER, HYBRIDS
 from tests.support.tiny import LLAMA, randomise, require_type
 
@@ -154,6 +156,19 @@ FAMILIES["muse_glimmer"] = Family(
     "<|patch|>",
     outer={"out_hidden_size": 128, "projector_hidden_size": 48},
 )
+WITHOUT_A_FILE = {
+    "qwen2_vl": replace(
+        FAMILIES["qwen2_5_vl"],
+        text={"model_type": "qwen2_vl_text"} | mrope(2, 3, 3),
+        tower={"depth": 2, "embed_dim": 32, "hidden_size": 64, "num_heads": 2, "patch_size": 4},
+    ),
+    "llava_next": replace(
+        FAMILIES["llava"],
+        image_processor={"size": {"shortest_edge": 16}, "crop_size": 16, "image_grid_pinpoints": [[16, 32], [32, 16]]},
+        outer={"image_grid_pinpoints": [[16, 32], [32, 16]]},
+    ),
+}
+_ALL = FAMILIES | WITHOUT_A_FILE
 SPECIAL = ["<pad>", "<s>", "</s>", "<turn>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>"]
 SPECIAL += ["[IMG_BREAK]", "[IMG_END]", "<|vision_start|>", "<|vision_end|>", "<|video_pad|>", "<|video|>"]
 SPECIAL += ["<|image_start|>", "<|image_end|>"]
@@ -198,7 +213,7 @@ def _tokenizer(name, family):
 
 
 def config_of(name):
-    family, placeholder = FAMILIES[name], TEXT["vocab_size"] - (name != "mllama")
+    family, placeholder = _ALL[name], TEXT["vocab_size"] - (name != "mllama")
     parts = {"text_config": TEXT | family.text, "vision_config": family.tower, **(family.outer or {})}
     return copy.deepcopy({"model_type": name, "image_token_id": placeholder, "tie_word_embeddings": False, **parts})
 
@@ -231,6 +246,15 @@ class TinyVision:
         return output.sequences[0, -count:].tolist(), torch.cat(output.logits).log_softmax(1).amax(1).tolist()
 
 
+def assert_chats(lm, expected, conversations=CONVERSATIONS):
+    """`expected` has the result of `TinyVision.greedy` for each conversation."""
+    found = lm.chat(conversations, max_new_tokens=len(expected[0][0]), ignore_eos=True, logprobs=True)
+    assert [output.token_ids for output in found] == [tokens for tokens, _ in expected]
+    for output, (_, logprobs) in zip(found, expected, strict=True):
+        assert output.logprobs == pytest.approx(logprobs, abs=1e-4)
+    assert_idle(lm)
+
+
 def load_oracle(folder, dtype=torch.float32):
     return AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype, attn_implementation="eager").eval()
 
@@ -238,7 +262,7 @@ def load_oracle(folder, dtype=torch.float32):
 def save_vision(folder, name, seed=0):
     require_type(config_of(name)["model_type"])
     torch.manual_seed(seed)
-    family, folder = FAMILIES[name], Path(folder)
+    family, folder = _ALL[name], Path(folder)
     model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(**config_of(name)))
     randomise(model, seed)
     for key, parameter in model.state_dict().items():

@@ -38,7 +38,7 @@ def take_image_inputs(engine: Engine, options: dict[str, Any]) -> dict[str, Tens
 
 def images_by_row(engine: Engine, inputs: Mapping[str, Tensor], ids: Array, mask: Array) -> list[list[Image]]:
     """The images of each row. As in transformers, the batch's images go to its placeholders in order."""
-    if (encoder := image_encoder(engine)) is None:
+    if (encoder := image_encoder(engine)) is None or encoder.vision.refusal:
         return [[] for _ in ids]
     placeholders = (ids == encoder.vision.token_id) & mask
     if "pixel_values" not in inputs:
@@ -51,7 +51,7 @@ def images_by_row(engine: Engine, inputs: Mapping[str, Tensor], ids: Array, mask
     if not inputs["pixel_values"].is_floating_point():
         raise ModelingError(f"pixel_values must be the processor's floats, not {inputs['pixel_values'].dtype}.")
     try:
-        pixels = encoder.vision.split(inputs)
+        pixels = encoder.vision.split_prompts(inputs, placeholders)
     except KeyError as error:
         raise ModelingError(f"pixel_values need {error.args[0]}, which the processor gives with them.") from error
     except (IndexError, RuntimeError, TypeError, ValueError) as error:

@@ -1,9 +1,9 @@
 """From the images in messages, through the processor, to what the engine takes."""
 
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from modeling.api.images.files import identity, is_image_part, open_image, plain_source, source_of
+from modeling.api.images.whole_prompt import run_on_prompt
 from modeling.arrays import Array
 from modeling.engine.multimodal.encoder import ImageEncoder
 from modeling.engine.multimodal.prompt import Image, digest_of
@@ -22,9 +23,19 @@ KEPT_BYTES = 2 << 30
 """A call keeps so many of its processed images on the host. It processes the others again when their turn comes."""
 
 
+class _Prompt(NamedTuple):
+    """A rendered conversation with its images, for a processor that must see them together."""
+
+    text: str
+    sources: list[Any]
+
+    def __str__(self) -> str:
+        return f"One of {self.sources}"
+
+
 class _Processed(NamedTuple):
     text: str
-    """What takes the place of the image's marker in the rendered conversation."""
+    """What takes the place of the image's marker in the rendered conversation, or of a whole `_Prompt`."""
     pixels: list[Pixels]
     digests: list[bytes]
 
@@ -51,6 +62,28 @@ def as_image(encoder: ImageEncoder, pixels: Pixels, digest: bytes, load: Callabl
     return Image(key, digest, token_id, pixels.tokens, pixels.grid, pixels.tiles, load)
 
 
+def _source(part: Mapping[str, Any]) -> Any:
+    if (source := source_of(part)) is None:
+        raise ModelingError('it is only a placeholder. Add "image": a path or a PIL image')
+    return plain_source(source)
+
+
+@contextmanager
+def _naming(what: str) -> Iterator[None]:
+    try:
+        yield
+    except ModelingError as error:
+        raise ModelingError(f"{what}: {str(error).removesuffix('.')}.") from error
+
+
+@contextmanager
+def _processing() -> Iterator[None]:
+    try:
+        yield
+    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise ModelingError(f"the processor rejects it: {error}") from error
+
+
 class ImageReader:
     """Reads the images of one call. Each distinct image is opened and processed once."""
 
@@ -69,6 +102,8 @@ class ImageReader:
 
     def prepare(self, conversations: Iterable[Any]) -> None:
         """Process the images of `conversations` ahead of `expand`, on every core. Errors are left for `expand`."""
+        if self._encoder.vision.reads_prompt:
+            return
         sources: dict[Hashable, Any] = {}
         with suppress(ModelingError):
             for part in (part for messages in conversations for part in image_parts(messages, "")):
@@ -85,6 +120,8 @@ class ImageReader:
 
     def expand(self, text: str, parts: Sequence[Mapping[str, Any]], what: str) -> tuple[str, list[Image]]:
         """A rendered conversation as the processor expands it, and its images."""
+        if self._encoder.vision.reads_prompt:
+            return self._expand_whole(text, parts, what)
         pieces, images = text.split(self._processor.image_token), []
         if len(pieces) - 1 != len(parts):
             raise ModelingError(
@@ -92,17 +129,33 @@ class ImageReader:
                 f"placeholder {self._processor.image_token!r}."
             )
         for number, part in enumerate(parts, 1):
-            try:
-                if (source := source_of(part)) is None:
-                    raise ModelingError('it is only a placeholder. Add "image": a path or a PIL image')
-                if (key := identity(source := plain_source(source))) not in self._read:
+            with _naming(f"Image {number} of {what}"):
+                if (key := identity(source := _source(part))) not in self._read:
                     self._keep(key, source, self._process(source))
-            except ModelingError as error:
-                raise ModelingError(f"Image {number} of {what}: {str(error).removesuffix('.')}.") from error
             _, expansion, tiles = self._read[key]
             pieces[number] = expansion + pieces[number]
             images += tiles
         return "".join(pieces), images
+
+    def _expand_whole(self, text: str, parts: Sequence[Mapping[str, Any]], what: str) -> tuple[str, list[Image]]:
+        prompt, key, pictures = _Prompt(text, []), list[Hashable]([text]), []
+        for number, part in enumerate(parts, 1):
+            with _naming(f"Image {number} of {what}"):
+                prompt.sources.append(source := _source(part))
+                key.append(identity(source))
+                pictures.append(open_image(source))
+        if tuple(key) not in self._read:
+            with _naming(f"The images of {what}"):
+                self._keep(tuple(key), prompt, self._process_whole(text, pictures))
+        return self._read[tuple(key)][1:]
+
+    def _process_whole(self, text: str, pictures: list[Any]) -> _Processed:
+        vision = self._encoder.vision
+        with _processing():
+            expanded, inputs = run_on_prompt(self._processor, text, pictures)
+            tensors = {name: torch.as_tensor(inputs[name]) for name in vision.inputs if inputs.get(name) is not None}
+            pixels = vision.split_prompts(tensors, np.asarray(inputs["input_ids"]) == vision.token_id)
+        return _Processed(expanded, pixels, [*map(digest_of, pixels)])
 
     def _keep(self, key: Hashable, source: Any, processed: _Processed) -> None:
         self._kept_bytes += sum(tensor.nbytes for pixels in processed.pixels for tensor in pixels.inputs.values())
@@ -123,13 +176,13 @@ class ImageReader:
         return processed.pixels[processed.digests.index(digest)].inputs
 
     def _process(self, source: Any) -> _Processed:
+        if isinstance(source, _Prompt):
+            return self._process_whole(source.text, [*map(open_image, source.sources)])
         image, processor, vision = open_image(source), self._processor, self._encoder.vision
         options = {"return_tensors": "pt", "add_special_tokens": False, "return_text_replacement_offsets": True}
-        try:
+        with _processing():
             inputs = processor(text=[processor.image_token], images=[[image]], **options)
             pixels = vision.split({name: torch.as_tensor(inputs[name]) for name in vision.inputs if name in inputs})
-        except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
-            raise ModelingError(f"the processor rejects it: {error}") from error
         spans = inputs.get("text_replacement_offsets")
         return _Processed(
             spans[0][0]["replacement"] if spans else processor.image_token, pixels, [*map(digest_of, pixels)]

@@ -3,14 +3,21 @@
 import argparse
 import inspect
 import textwrap
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from modeling import ModelingError, registry
 from modeling.cli.printing import print_json
-from modeling.fallback.outcomes import REFUSED
-from modeling.loading.config import fallback_types
+from modeling.loading.config import types_without_a_file
+
+if TYPE_CHECKING:
+    from modeling.fallback.outcomes import Verdict
 
 FALLBACK = "transformers' code, if the config passes the probes. `modeling plan` runs them."
+_HEADINGS: dict["Verdict", str] = {
+    "images refused": "of those, with images refused",
+    "refused": "refused",
+    "undecided": "not known until `modeling plan` has probed your config",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +44,8 @@ def _print_names(heading: str, names: list[str]) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from modeling.fallback.outcomes import by_reason, outcomes, with_verdict
+
     tables = (
         registry.models,
         registry.backends,
@@ -46,17 +55,19 @@ def run(arguments: argparse.Namespace) -> None:
         registry.drafters,
     )
     listing = {table.plural: {name: _about(table, name) for name in sorted(table.entries)} for table in tables}
-    unregistered = sorted(fallback_types() - registry.models.entries.keys())
-    refused = {name: REFUSED[name] for name in unregistered if name in REFUSED}
-    fallback = [name for name in unregistered if name not in refused]
+    found = outcomes(types_without_a_file())
+    fallback, with_images = [*with_verdict(found, "text", "images", "images refused")], [*with_verdict(found, "images")]
+    reasons = {verdict: with_verdict(found, verdict) for verdict in _HEADINGS}
     if arguments.json:
-        listing |= {"fallback": dict.fromkeys(fallback, FALLBACK), "refused": refused}
-        print_json(listing)
+        runs = {"fallback": dict.fromkeys(fallback, FALLBACK), "fallback_with_images": with_images}
+        print_json(listing | runs | {verdict.replace(" ", "_"): types for verdict, types in reasons.items()})
         return
     for heading, entries in listing.items():
         print("models, each with a native file" if heading == "models" else heading)
         for name, about in entries.items():
             print(f"  {name:<17} {about}")
     _print_names(f"fallback: {FALLBACK}", fallback)
-    for reason in dict.fromkeys(refused.values()):
-        _print_names(f"refused: {reason}", [name for name in refused if refused[name] == reason])
+    _print_names("of those, with images", with_images)
+    for verdict, heading in _HEADINGS.items():
+        for reason, names in by_reason(reasons[verdict]).items():
+            _print_names(f"{heading}: {reason}", names)

@@ -31,12 +31,12 @@ def _failed(images: Sequence[Image], problem: object) -> RequestsFailed:
 
 
 class ImageEncoder:
-    """The vision tower with its cache. `refusals` say why the model's backends cannot take images, if they cannot."""
+    """The vision tower with its cache. `refusals` say why the backends cannot take images, if they cannot."""
 
     def __init__(self, tower: Tower, adapters: Adapters, invariant: bool, refusals: Sequence[str]) -> None:
         self.tower = tower
         self.vision = tower.vision
-        self.refusals = refusals
+        self.refusals = [self.vision.refusal] if self.vision.refusal else refusals
         self.key_for = new_keys()
         self._adapters = adapters
         self._batched = not invariant and tower.device.asynchronous
@@ -118,5 +118,5 @@ def usable(encoder: ImageEncoder | None, what: str) -> ImageEncoder:
     if encoder is None:
         raise ModelingError(f"{what} has an image, but this model takes only text.")
     if encoder.refusals:
-        raise ModelingError(f"{what} has an image, but {'; '.join(encoder.refusals)}. Choose torch or triton.")
+        raise ModelingError(f"{what} has an image, but {'; '.join(encoder.refusals)}.")
     return encoder

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from modeling.attention.specs.variants import SharedKVAttention
 from modeling.errors import ModelingError
 from modeling.kernels.reference.packed import PackedWeight
 from modeling.kernels.reference.rounding import Rounding
-from modeling.layers import CausalLM, Embedding, Experts, Linear, Router
+from modeling.layers import CausalLM, Embedding, Router
 from modeling.layers.linear import NEVER_CALLED
 from modeling.layers.quantiser import Quantiser
 from modeling.loading.quantised.declared import Format
@@ -22,6 +23,7 @@ from modeling.loading.quantised.packing import declared_formats
 from modeling.loading.quantised.reader import QuantisedFiles
 from modeling.loading.targets import Target, Targets
 
+_OTHER_CACHES = ("kv_lora_rank", "num_kv_shared_layers")
 Pieces = dict[str, Rounding]
 """The rounding of the inputs of a weight, or of some of its pieces, by their names in `Targets`."""
 
@@ -52,18 +54,21 @@ def _declared_roundings(model: CausalLM, quant_format: Format) -> Iterator[tuple
 
 def _round_inputs(targets: Targets, weight: str, pieces: Pieces) -> None:
     path, _, attribute = weight.rpartition(".")
-    module, rounding = targets.model.get_submodule(path), next(iter(pieces.values()))
+    module: Any = targets.model.get_submodule(path)
+    rounding = next(iter(pieces.values()))
     names = [weight] if weight in pieces else targets.pieces[weight]
     by_target = [(targets.by_name[name], pieces.get(name)) for name in names]
-    if isinstance(module, Experts):
+    if (product := targets.model.product_of(path, module)) == "experts":
         module.roundings[attribute] = _for_experts(weight, by_target)
+    elif product:
+        module.roundings = tuple(_for_segments(by_target))
     elif path.endswith(NEVER_CALLED):
         (layer,) = stateful_layers(targets.model.get_submodule(path.rpartition(".")[0]))
         layer.kv_quantiser = layer.kv_quantiser or kv_quantiser(layer.spec, None, None, False)
         layer.kv_quantiser.expansion = Quantiser(rounding)
-    elif isinstance(module, Linear):
-        module.roundings = tuple(_for_segments(by_target))
-    elif not isinstance(module, Embedding):
+    elif getattr(module, attribute).dim() > 2 and targets.model.implementation != "native":
+        raise ModelingError(f"The checkpoint rounds the inputs of {weight}, which this type's own experts cannot do.")
+    elif not isinstance(module, Embedding | nn.Embedding):
         module.quantiser = Quantiser(rounding)
         if not isinstance(module, Router):
             module.register_forward_pre_hook(_round_first_argument)
@@ -100,6 +105,12 @@ def _for_experts(weight: str, pieces: list[tuple[Target, Rounding | None]]) -> R
 
 def _round_kv_caches(targets: Targets, rounding: Rounding, files: QuantisedFiles | None, fp8_cache: bool) -> None:
     """A layer for which the checkpoint has no scales takes 1: ModelOpt leaves them out if all are."""
+    text = targets.model.config.get_text_config()
+    if targets.model.implementation != "native" and any(getattr(text, key, None) for key in _OTHER_CACHES):
+        raise ModelingError(
+            "This checkpoint declares a quantised KV cache, but the fallback caches latent or shared keys and values "
+            "in another form than the one that its scales are for."
+        )
     scales: dict[nn.Module, dict[str, Tensor]] = defaultdict(dict)
     for weight, kind, scale in files.kv_scales() if files else ():
         target = targets.by_name[weight]

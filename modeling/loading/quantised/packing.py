@@ -10,8 +10,9 @@ from modeling.errors import ModelingError
 from modeling.kernels.reference.narrow import INPUT_MULTIPLE, NarrowWeight
 from modeling.kernels.reference.packed import PackedWeight, alike
 from modeling.kernels.reference.quantisation import Scheme
-from modeling.layers import CausalLM, Embedding, Experts, Head, Linear, Rename
+from modeling.layers import CausalLM, Embedding, Experts, Linear, Rename
 from modeling.layers.linear import NEVER_CALLED
+from modeling.layers.model import Product
 from modeling.layers.ngram import HostTable
 from modeling.loading.quantised.declared import NF4, Format
 from modeling.loading.quantised.formats import format_of
@@ -25,14 +26,14 @@ SCHEMES["nf4_double"] = (NF4._replace(double_quantised=True), None)
 """For `quantize=`: how linears and experts are held. bitsandbytes leaves experts plain."""
 
 
-def _packable(model: CausalLM) -> Iterator[tuple[str, nn.Module, str]]:
-    """The weights that only a product reads: their full names, modules and attributes."""
+def _packable(model: CausalLM) -> Iterator[tuple[str, nn.Module, str, Product]]:
+    """The weights that only a product reads: their full names, modules and attributes, and the kinds of product."""
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     for path, module in model.named_modules():
-        if isinstance(module, Experts):
-            yield from ((f"{path}.{name}", module, name) for name in ("gate_up_proj", "down_proj"))
-        elif isinstance(module, Linear) and not path.endswith(NEVER_CALLED) and uses[id(module.weight)] == 1:
-            yield f"{path}.weight", module, "weight"
+        if (product := model.product_of(path, module)) == "experts":
+            yield from ((f"{path}.{name}", module, name, product) for name in ("gate_up_proj", "down_proj"))
+        elif product and uses[id(module.weight)] == 1:
+            yield f"{path}.weight", module, "weight", product
 
 
 def _hold(module: nn.Module, attribute: str, scheme: Scheme | None, ordered: bool = False) -> None:
@@ -47,7 +48,7 @@ def _hold_as_stored(model: CausalLM, stored: Iterable[tuple[Target, Tensor]]) ->
     for target, tensor in stored:
         expert = target.where[0] if target.where and isinstance(target.where[0], int) else None
         matrices[target.parameter][expert].append(tensor)
-    for name, module, attribute in _packable(model):
+    for name, module, attribute, _ in _packable(model):
         if all(map(alike, groups := matrices[name].values())):
             kinds = {(t.scheme, t.order is not None) for group in groups for t in group if isinstance(t, PackedWeight)}
             if len(kinds) == 1:
@@ -57,7 +58,7 @@ def _hold_as_stored(model: CausalLM, stored: Iterable[tuple[Target, Tensor]]) ->
 def declared_formats(model: CausalLM, quant_format: Format) -> dict[str, Format]:
     """The format of each weight that the config alone shows to stay packed."""
     if quant_format.by_module is None:
-        return {name: quant_format for name, module, _ in _packable(model) if not isinstance(module, Head)}
+        return {name: quant_format for name, _, _, product in _packable(model) if product != "head"}
     targets, renames = Targets(model), tuple(rule for rule in model.weight_rules if isinstance(rule, Rename))
     renamed = Format.mixed(
         {
@@ -66,7 +67,7 @@ def declared_formats(model: CausalLM, quant_format: Format) -> dict[str, Format]
             for name in targets.translate(Stored("", ".".join(path) + ".weight", torch.empty(0)), renames)
         }
     )
-    found = {name: {*map(renamed.of_weight, targets.pieces.get(name, [name]))} for name, _, _ in _packable(model)}
+    found = {name: {*map(renamed.of_weight, targets.pieces.get(name, [name]))} for name, *_ in _packable(model)}
     return {name: own for name, formats in found.items() if len(formats) == 1 and (own := formats.pop())}
 
 
@@ -89,14 +90,14 @@ def pack_weights(model: CausalLM, quantize: str | None, stored: Iterable[tuple[T
         _hold_as_stored(model, stored)
     elif quant_format:
         declared = declared_formats(model, quant_format)
-        for name, module, attribute in _packable(model):
+        for name, module, attribute, product in _packable(model):
             if own := declared.get(name):
-                _hold(module, attribute, own.experts if isinstance(module, Experts) else own.linears)
+                _hold(module, attribute, own.experts if product == "experts" else own.linears)
     elif quantize:
         linears, experts = SCHEMES[quantize]
-        for _, module, attribute in _packable(model):
-            if not isinstance(module, Head):
-                _hold(module, attribute, experts if isinstance(module, Experts) else linears)
+        for _, module, attribute, product in _packable(model):
+            if product != "head":
+                _hold(module, attribute, experts if product == "experts" else linears)
 
 
 def hold_narrow(model: CausalLM, pieces: Iterable[tuple[Target, Tensor]] | None, config_dtype: torch.dtype) -> None:

@@ -63,13 +63,19 @@ def make_processor(
 
     whole = _processor_class(model_type, settings.get("processor_class") or image_settings.get("processor_class"))
     parts = {"image_processor": _image_processor(model_type, image_settings), "tokenizer": tokenizer}
-    lenient = type(whole.__name__, (whole,), {"check_argument_for_proper_class": lambda *_: None})
+    lenient: Any = type(whole.__name__, (whole,), {"check_argument_for_proper_class": lambda *_: None})
     template = getattr(tokenizer, "image_chat_template", tokenizer.chat_template)
-    arguments = [
-        parts[name] if name in parts else UnusedProcessor(settings.get(name) or parts["image_processor"].to_dict())
+    parts = {
+        name: parts[name]
+        if name in parts
+        else UnusedProcessor(settings.get(name) or parts["image_processor"].to_dict())
         for name in whole.get_attributes()
-    ]
-    processor = lenient.from_args_and_dict(arguments, {**settings, "chat_template": template})  # type: ignore[attr-defined]
+    }
+    settings = {**settings, "chat_template": template}
+    if hasattr(lenient, "from_dict"):
+        processor = lenient.from_dict(settings, **parts)
+    else:  # transformers 5.17
+        processor = lenient.from_args_and_dict([*parts.values()], settings)
     processor.__class__ = whole
     return processor
 
@@ -78,9 +84,9 @@ def _processor_class(model_type: str, named: str | None) -> Any:
     import transformers
     from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
-    name = (
-        named if named in _IMPORT_TORCHVISION else PROCESSOR_MAPPING_NAMES[_SAME_FOR_IMAGES.get(model_type, model_type)]
-    )
+    usual = PROCESSOR_MAPPING_NAMES.get(_SAME_FOR_IMAGES.get(model_type, model_type))
+    if not (name := named if named in _IMPORT_TORCHVISION else usual or named):
+        raise ModelingError("its settings name no processor_class.")
     if name not in _IMPORT_TORCHVISION or transformers.utils.is_torchvision_available():
         return getattr(transformers, name)
     family = _IMPORT_TORCHVISION[name]

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from copy import deepcopy
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from modeling.layers.vision import Vision
 from modeling.loading.vision.packed_tower import speed_up
 from modeling.loading.weight_files import Stored, read_weight_file
 
-_WRAPPERS = re.compile(r"^((module|_orig_mod|pretrained_model|model)\.)+|(?<=\.)_orig_mod\.")
+_WRAPPERS = re.compile(r"^((module|_orig_mod|pretrained_model)\.)+|(?<=\.)_orig_mod\.")
 _COMPUTED = ("inv_freq", "position_ids")
 
 
@@ -52,16 +51,11 @@ class Tower:
     @cached_property
     def network(self) -> Any:
         """transformers' model without its language side. Its parameters are on the meta device until `load`."""
-        from transformers import AutoModel
-
         try:
             with init_empty_weights(include_buffers=False), torch.inference_mode(False), torch.random.fork_rng([]):
-                network = AutoModel.from_config(deepcopy(self.vision.config)).eval()
+                network = self.vision.build().eval()
         except (AttributeError, ArithmeticError, ImportError, LookupError, TypeError, ValueError) as error:
             raise ModelingError(f"The vision tower of {self.vision.origin} cannot be built: {error}") from error
-        for name, _ in list(network.named_children()):
-            if name not in self.vision.modules:
-                setattr(network, name, None)
         for module in filter(_cuts_patches, network.modules()):
             module.forward = partial(_embed_patches, module)
         if self.vision.packed:
@@ -70,18 +64,21 @@ class Tower:
 
     def name_of(self, stored: str) -> str | None:
         """The name here of a checkpoint's tensor or module, or None if it is not the tower's."""
-        name = _WRAPPERS.sub("", stored).replace("vision_tower.vision_model.", "vision_tower.")
-        name = ".".join(self.vision.renames.get(part, part) for part in name.split("."))
-        return name if name.partition(".")[0] in self.vision.modules else None
+        return self.vision.name_of(_WRAPPERS.sub("", stored))
 
     def _tower_tensors(self, tensors: Iterable[Stored]) -> dict[str, Stored]:
         return {
-            name: stored for stored in tensors if (name := self.name_of(stored.name)) and not name.endswith(_COMPUTED)
+            name: stored._replace(tensor=tensor)
+            for stored in tensors
+            for name, tensor in self.vision.tensors(_WRAPPERS.sub("", stored.name), stored.tensor).items()
+            if not name.endswith(_COMPUTED)
         }
 
     def check(self, tensors: Iterable[Stored], whole: bool) -> dict[str, Stored]:
         """The tower's tensors among `tensors`, by their names here, with shapes and dtypes checked."""
-        weights = self._tower_tensors(tensors)
+        return self._checked(self._tower_tensors(tensors), whole)
+
+    def _checked(self, weights: dict[str, Stored], whole: bool) -> dict[str, Stored]:
         state_dict = self.network.state_dict() if weights or whole else {}
         for name, (origin, stored_name, tensor, _) in weights.items():
             where = f"{origin}: the vision tower's tensor {stored_name}"
@@ -100,7 +97,7 @@ class Tower:
     def load(self) -> None:
         network, device = self.network, self.device.torch
         self._refuse_overwritten_files()
-        weights = self.check(self._waiting.values(), whole=not self._random)
+        weights = self._checked(self._waiting, whole=not self._random)
         size = sum(parameter.numel() for parameter in network.parameters()) * self.dtype.itemsize
         if size > (free := self.device.free_memory()):
             raise ModelingError(
