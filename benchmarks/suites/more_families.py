@@ -1,4 +1,4 @@
-"""Gemma 4, LFM2, LFM3 and Nemotron-H against their limits, and the fallback against the native Llama. As in `real_use`."""
+"""Gemma 4, LFM2, LFM3 and Nemotron-H against their limits, and the fallback against the native Llama."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace

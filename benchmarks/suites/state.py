@@ -84,7 +84,7 @@ def compare(name: str) -> Iterator[Figure]:
 
 
 def kda_prefill() -> Iterator[Figure]:
-    """Kimi Linear's widths in four KDA layers, in blocks and with the kernel that goes token by token in their place."""
+    """Kimi Linear's widths in four KDA layers, in blocks and token by token."""
     from modeling.kernels.triton.recurrent import conv, delta_rule
 
     def by_token(qkv: Any, gates: Any, state: Any, out: Any, _: Any, requests: Any, rows: Any, heads: Any) -> None:

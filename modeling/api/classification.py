@@ -1,6 +1,6 @@
 """Reward models and classifiers: a logit for each label, from one token's final hidden state."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from modeling.api.calls import Call
 from modeling.api.text.chat_template import is_messages
-from modeling.api.text.prompts import PromptEncoder
+from modeling.api.text.prompts import PromptEncoder, prepare_each
 from modeling.arrays import Array, upload
 from modeling.engine.engine import Engine
 from modeling.engine.multimodal.prompt import find_images
@@ -21,13 +21,23 @@ from modeling.layers.model import is_classifier
 from modeling.loading.heads import ValueHead
 
 
-def _up_to_pooled_token(encoder: PromptEncoder, given: Any, what: str, pad: int | None) -> Array:
-    """The input up to the token that is pooled: as in transformers, the last that is not padding, or else the first."""
-    tokens = (
-        encoder.fitting(encoder.checked_messages(given, {}, what), what)
-        if is_messages(given)
-        else encoder.prompt(given, what)
-    )
+def _encode(encoders: Sequence[PromptEncoder], inputs: Sequence[Any]) -> Iterator[Array]:
+    rendered = [
+        encoder.render_whole(given, f"input {index}") if is_messages(given) else None
+        for index, (encoder, given) in enumerate(zip(encoders, inputs, strict=True))
+    ]
+    prepare_each(encoders, inputs)
+    prepare_each(encoders, rendered, special_tokens=False)
+    for index, (encoder, given, text) in enumerate(zip(encoders, inputs, rendered, strict=True)):
+        what = f"input {index}"
+        if text is None:
+            yield encoder.prompt(given, what)
+        else:
+            yield encoder.fitting(encoder.encode(text, what, False) if isinstance(text, str) else text, what)
+
+
+def _up_to_pooled_token(tokens: Array, pad: int | None) -> Array:
+    """As in transformers, the pooled token is the last that is not padding, or else the first."""
     return tokens[: np.flatnonzero(tokens != pad).max(initial=0) + 1]
 
 
@@ -82,7 +92,7 @@ def classify(
             f"The adapters of one call must have as many labels each, not {labels} and {other_counts[0]}."
         )
     pads = [heads[encoder.adapter].pad_token_id for encoder in encoders]
-    encoded = [_up_to_pooled_token(encoders[i], given, f"input {i}", pads[i]) for i, given in enumerate(inputs)]
+    encoded = list(map(_up_to_pooled_token, _encode(encoders, inputs), pads))
     # Inputs with the same start go side by side, so that it is still cached when the next one needs it.
     order = np.array(sorted(range(len(inputs)), key=lambda i: (encoders[i].adapter, encoded[i].tobytes())), np.int64)
     requests = [

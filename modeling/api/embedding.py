@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from modeling.api.calls import Call
-from modeling.api.text.prompts import Prompt, PromptEncoder
+from modeling.api.text.prompts import Prompt, PromptEncoder, prepare_each
 from modeling.arrays import Array, upload
 from modeling.engine.engine import Engine
 from modeling.engine.request import Job, Request
@@ -30,6 +30,9 @@ def embed(
 ) -> Call[Tensor]:
     requests = []
     positions = getattr(engine.model.config, "max_position_embeddings", None) or engine.context
+    if not recipe.message_format:
+        lower = str.lower if recipe.truncates and recipe.lower_case else str
+        prepare_each(encoders, [isinstance(text, str) and lower(prompt) + lower(text) for text in texts])
     for index, (encoder, text) in enumerate(zip(encoders, texts, strict=True)):
         tokens, start = _encode(encoder, text, f"text {index}", recipe, prompt, positions)
         start = len(tokens) - 1 if set(recipe.pooling) == {"lasttoken"} else min(start, len(tokens) - 1)

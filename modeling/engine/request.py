@@ -48,6 +48,8 @@ class Request:
     sampling: SamplingParams = GREEDY
     seed: int = 0
     eos: Sequence[int] = ()
+    min_new_tokens: int = 0
+    """No EOS is chosen before the output has so many tokens."""
     stop_condition: StopCondition | None = None
     stop_filter: StopFilter | None = None
     """Requests that share one have their tokens checked in one call."""

@@ -40,6 +40,12 @@ def test_it_equals_transformers(llama, setup, options):
     assert_idle(lm)
 
 
+@pytest.mark.parametrize("setup", [QUEUED, GPU_FLOAT32])
+def test_more_beams_than_a_short_prefill_has_requests(llama, setup):
+    lm, options = load(llama.folder, setup), BATCH | {"num_beams": 19, "num_return_sequences": 3, "max_new_tokens": 5}
+    assert lm.generate(IDS, **options).tolist() == llama.oracle.generate(IDS, **options).tolist()
+
+
 @pytest.mark.skipif(transformers.__version__.startswith("5.17."), reason="it does not rank the beams that it draws")
 def test_sampled_beams_have_transformers_draws(llama):
     results = []

@@ -98,6 +98,40 @@ def test_generate_equals_transformers(llama, setup):
     assert_idle(lm)
 
 
+@pytest.mark.parametrize("setup", [TORCH, QUEUED, GPU_FLOAT32])
+@pytest.mark.parametrize("drafts", [False, True], ids=["plain", "drafts"])
+def test_no_eos_comes_before_the_least_length(llama, setup, drafts):
+    lm = load(llama.folder, setup, **({"speculate": str(llama.folder), "draft_tokens": 3} if drafts else {}))
+    given, ends = {"attention_mask": MASK, "pad_token_id": 0, "max_new_tokens": 10}, llama.greedy(tokens(7, 0), 3)
+    for eos in (ends[2:], [*ends, *llama.greedy(tokens(7, 2), 2), 999], ends[1:]):
+        early = llama.oracle.generate(IDS, eos_token_id=eos, **given).tolist()
+        for least in ({"min_new_tokens": 3}, {"min_new_tokens": 8}, {"min_length": 12}):
+            expected = llama.oracle.generate(IDS, eos_token_id=eos, **given, **least).tolist()
+            assert lm.generate(IDS, eos_token_id=eos, **given, **least).tolist() == expected != early
+        assert lm.generate(IDS, eos_token_id=eos, **given).tolist() == early
+    assert lm.generate(IDS[:1], eos_token_id=ends[2], min_new_tokens=2)[0, 7:].tolist() == ends
+
+
+def test_stop_strings_over_several_tokens(llama, lm):
+    given = {"attention_mask": MASK, "pad_token_id": 0, "max_new_tokens": 40, "tokenizer": lm.tokenizer}
+    whole = llama.oracle.generate(IDS, **given)
+    pairs = lm.tokenizer.batch_decode(whole[:, 6:-1].unfold(1, 2, 1).flatten(0, 1))
+    stops = [text for text in pairs if text.isascii() and text.isprintable()]
+    assert len(stops) > 3
+    for strings in (stops[:1], stops[-1:], stops[1:4], stops[:1]):
+        expected = llama.oracle.generate(IDS, stop_strings=strings, **given).tolist()
+        assert lm.generate(IDS, stop_strings=strings, **given).tolist() == expected != whole.tolist()
+
+
+@pytest.mark.parametrize("setup", [TORCH, GPU_FLOAT32])
+@pytest.mark.parametrize("truncation", [{"top_p": 0.8}, {"top_k": 0, "min_p": 0.1}, {"top_k": 9, "typical_p": 0.7}])
+def test_sampled_scores_are_truncated_as_in_transformers(llama, setup, truncation):
+    options = {"return_dict_in_generate": True, "output_scores": True, "max_new_tokens": 1, "suppress_tokens": [5]}
+    options |= {"do_sample": True, "temperature": 1.5, "attention_mask": MASK, "pad_token_id": 0, **truncation}
+    found, expected = (model.generate(IDS, **options).scores[0] for model in (load(llama.folder, setup), llama.oracle))
+    torch.testing.assert_close(found.cpu(), expected, atol=2e-4, rtol=0)
+
+
 def test_scores_and_logits_of_generate(llama, lm):
     options = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True, "max_new_tokens": 4}
     options |= {"do_sample": True, "temperature": 0.7, "top_p": 0.8, "attention_mask": MASK, "pad_token_id": 0}

@@ -13,14 +13,9 @@ import torch
 from torch import Tensor
 
 from modeling.api.hf.generation_config import GenerateSettings
-from modeling.api.hf.logits_processors import (
-    apply_processor,
-    check_peaks,
-    logits_processors,
-    should_stop,
-    stopping_criteria,
-)
+from modeling.api.hf.logits_processors import apply_processor, check_peaks, logits_processors
 from modeling.api.hf.padding import Padded
+from modeling.api.hf.stopping_criteria import should_stop, stopping_criteria
 from modeling.api.hf.unimplemented import NoCache, cache_field
 from modeling.arrays import Array, upload
 from modeling.engine.engine import Engine
@@ -87,7 +82,8 @@ def beam_search(engine: Engine, batch: Padded, settings: GenerateSettings, token
     while not all(search.done for search in searches):
         running = [beam for search in searches for beam in search.running]
         logits = _next_logits(engine, batch, running, salt)
-        ids, scores = _ids(batch, running).to(logits.device), logits.log_softmax(-1)
+        scores = logits.log_softmax(-1)
+        ids = _ids(batch, running).to(logits.device) if processors else batch.ids
         for processor in processors:
             scores = apply_processor(processor, ids, scores)
         check_peaks(*torch.stack([logits.amax(-1), scores.amax(-1).double()]).cpu().numpy())
@@ -108,7 +104,8 @@ def beam_search(engine: Engine, batch: Padded, settings: GenerateSettings, token
         ends = np.array([beam.tokens[-1] in settings.eos or len(beam.tokens) == count for beam in candidates])
         if criteria:
             history = tuple(shown["scores"]) if "scores" in shown else None
-            ends |= engine.world.agreed(should_stop(criteria, _ids(batch, candidates), history))
+            longer = _ids(batch, candidates)
+            ends |= engine.world.agreed(should_stop(criteria, longer.cpu().numpy(), longer.contiguous, history))
         for row, search in enumerate(searches):
             search.advance(candidates[row * kept : (row + 1) * kept], ends[row * kept : (row + 1) * kept].tolist())
     return _result(batch, settings, [beam for search in searches for beam in search.finished[: settings.copies]], shown)

@@ -15,10 +15,10 @@ import torch
 
 from modeling.api.hf.beam_search import beam_search
 from modeling.api.hf.generation_config import GenerateSettings
-from modeling.api.hf.logits_processors import stopping_criteria
 from modeling.api.hf.padding import Padded
 from modeling.api.hf.processed_columns import ProcessedColumns
 from modeling.api.hf.sequences import Sequences
+from modeling.api.hf.stopping_criteria import stopping_criteria
 from modeling.api.hf.unimplemented import NoCache, cache_field
 from modeling.arrays import Array
 from modeling.engine.engine import Engine
@@ -30,8 +30,10 @@ from modeling.errors import ModelingError
 
 def _requests(batch: Padded, settings: GenerateSettings, count: int) -> list[Request]:
     seeds = fresh_seeds(len(batch.rows)) if settings["do_sample"] else [0] * len(batch.rows)
+    eos = [token for token in settings.eos if token < batch.vocabulary]
+    least = max(settings["min_new_tokens"], settings["min_length"] - batch.ids.shape[1])
     return [
-        Request(row, count, settings.sampling, seed, settings.eos, adapter=adapter, images=images)
+        Request(row, count, settings.sampling, seed, eos, least, adapter=adapter, images=images)
         for row, seed, adapter, images in zip(batch.rows, seeds, batch.adapters, batch.images, strict=True)
     ]
 

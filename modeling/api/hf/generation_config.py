@@ -111,7 +111,11 @@ class GenerateSettings(dict[str, Any]):
     def needs_scores(self) -> bool:
         """Whether the host must see the whole batch's scores before each choice."""
         shown = self["return_dict_in_generate"] and (self["output_scores"] or self["output_logits"])
-        return shown or any(map(self.is_set, _HOST_RULES | (_HOST_SAMPLING if self["do_sample"] else {})))
+        rules = set(filter(self.is_set, _HOST_RULES | (_HOST_SAMPLING if self["do_sample"] else {})))
+        # The engine can hold back an EOS. But with a rule, draws and the penalty on padding are those of transformers.
+        if not (self["do_sample"] or self.is_set("repetition_penalty")):
+            rules -= {"min_length", "min_new_tokens"}
+        return bool(shown or rules)
 
     def new_tokens(self, width: int) -> int:
         """The most that may follow a padded prompt of `width`."""

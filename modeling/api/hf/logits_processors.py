@@ -1,6 +1,6 @@
-"""The logits processors and stopping criteria of transformers that the options of `generate` stand for."""
+"""The logits processors of transformers that the options of `generate` stand for."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -8,13 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modeling import checks
 from modeling.api.hf.generation_config import GenerateSettings
-from modeling.api.text.detokenizer import checked_stops
 from modeling.api.text.prompts import checked_ids
 from modeling.arrays import Array
 from modeling.engine.scheduling.scheduler import not_finite
 from modeling.errors import ModelingError
+from modeling.kernels.reference.sampling import SETTINGS
 
 _NAMING_TOKENS: tuple[str, ...] = (
     "sequence_bias",
@@ -26,8 +25,13 @@ _NAMING_TOKENS: tuple[str, ...] = (
 _NAMING_TOKENS += ("forced_bos_token_id",)
 
 
-def logits_processors(settings: GenerateSettings, width: int, vocabulary: int, device: torch.device) -> list[Any]:
-    """The processors that `settings` ask for, in transformers' order, for a padded prompt of `width`."""
+def logits_processors(
+    settings: GenerateSettings, width: int, vocabulary: int, device: torch.device, warp: Any = None
+) -> list[Any]:
+    """The processors that `settings` ask for, in transformers' order, for a padded prompt of `width`.
+
+    `warp` is a processor to stand for those of temperature, top-k, top-p and min-p.
+    """
     from transformers.generation import logits_process as lp
 
     for name in filter(settings.is_set, _NAMING_TOKENS):
@@ -64,8 +68,11 @@ def logits_processors(settings: GenerateSettings, width: int, vocabulary: int, d
         "epsilon_cutoff": partial(lp.EpsilonLogitsWarper, min_tokens_to_keep=kept),
         "eta_cutoff": partial(lp.EtaLogitsWarper, min_tokens_to_keep=kept, device=device),
     }
-    processors = _with_custom(_make(settings, rules), settings, "logits_processor")
-    processors += _make(settings, warpers) if settings["do_sample"] else []
+    processors = with_custom(make_hooks(settings, rules), settings, "logits_processor")
+    if warp:
+        processors.append(warp)
+        warpers = {name: make for name, make in warpers.items() if name not in SETTINGS}
+    processors += make_hooks(settings, warpers) if settings["do_sample"] else []
     return [*processors, lp.LogitNormalization()] if settings["renormalize_logits"] else processors
 
 
@@ -73,7 +80,7 @@ def apply_processor(processor: Any, ids: Tensor | Array, scores: Tensor) -> Tens
     """The new scores of a whole batch. A caller's processor may overwrite the old ones."""
     result = processor(ids, scores)
     if not isinstance(result, Tensor) or result.shape != scores.shape:
-        raise ModelingError(f"A logits processor returned {_shown(result)}, not {_shown(scores)}.")
+        raise ModelingError(f"A logits processor returned {describe(result)}, not {describe(scores)}.")
     return result
 
 
@@ -85,33 +92,8 @@ def check_peaks(logits: Array, scores: Array) -> None:
         raise ModelingError("The logits processors leave no token to choose, or give scores that are not finite.")
 
 
-def should_stop(criteria: Sequence[Any], ids: Tensor, scores: tuple[Tensor, ...] | None) -> Array:
-    """For each row, whether a stopping criterion ends it."""
-    stop = np.zeros(len(ids), bool)
-    for criterion in criteria:
-        answer = criterion(ids, scores)
-        if isinstance(answer, str | None) or np.shape(answer) not in ((), (1,), stop.shape):
-            raise ModelingError(f"A stopping criterion returned {_shown(answer)}, not a bool or one for each row.")
-        stop |= torch.as_tensor(answer).bool().cpu().numpy()
-    return stop
-
-
-def _shown(value: Any) -> str:
+def describe(value: Any) -> str:
     return f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else f"{value!r:.60}"
-
-
-def stopping_criteria(settings: GenerateSettings, model_tokenizer: Any) -> list[Any]:
-    if not any(map(settings.is_set, ("max_time", "stop_strings", "stopping_criteria"))):
-        return []
-    from transformers.generation.stopping_criteria import MaxTimeCriteria, StopStringCriteria
-
-    def stop_at(strings: Any) -> Any:
-        if (tokenizer := model_tokenizer if settings["tokenizer"] is None else settings["tokenizer"]) is None:
-            raise ModelingError("stop_strings need a tokenizer, and this model has none. Pass tokenizer=.")
-        return StopStringCriteria(tokenizer, checked_stops("stop_strings", strings))
-
-    makers = {"max_time": lambda value: MaxTimeCriteria(checks.positive("max_time", value)), "stop_strings": stop_at}
-    return _with_custom(_make(settings, makers), settings, "stopping_criteria")
 
 
 def _ids_in(value: Any, with_biases: bool) -> Iterator[Any]:
@@ -135,7 +117,8 @@ def _checked(allowed: Any, vocabulary: int) -> Callable[[int, torch.Tensor], lis
     return checked
 
 
-def _make(settings: GenerateSettings, makers: Mapping[str, Callable[[Any], Any]]) -> list[Any]:
+def make_hooks(settings: GenerateSettings, makers: Mapping[str, Callable[[Any], Any]]) -> list[Any]:
+    """The processor or stopping criterion of each option that is set."""
     hooks = []
     for name, make in makers.items():
         if name == "top_k" or settings.is_set(name):  # The one default that has an effect.
@@ -146,7 +129,7 @@ def _make(settings: GenerateSettings, makers: Mapping[str, Callable[[Any], Any]]
     return [hook for hook in hooks if hook is not None]
 
 
-def _with_custom(built_in: list[Any], settings: GenerateSettings, name: str) -> list[Any]:
+def with_custom(built_in: list[Any], settings: GenerateSettings, name: str) -> list[Any]:
     """As in transformers, a caller's object takes the place of the one of its class that an option made."""
     custom = [] if settings[name] is None else settings[name]
     if not isinstance(custom, list | tuple) or not all(map(callable, custom)):

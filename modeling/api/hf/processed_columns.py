@@ -16,6 +16,20 @@ from modeling.arrays import Array, upload
 from modeling.engine.engine import Engine
 from modeling.engine.limits import check_fits
 from modeling.engine.request import Job, Request
+from modeling.engine.sampling.sampler import SamplingNeeds
+
+
+class _Warp:
+    """Temperature and truncation by the engine's kernels. The processors of transformers would sort every row."""
+
+    def __init__(self, engine: Engine, settings: GenerateSettings, rows: int) -> None:
+        self._engine = engine
+        with engine.exclusive():
+            self._warped = engine.runner.sampler.warper(settings.sampling, rows)
+
+    def __call__(self, _: Array, scores: Tensor) -> Tensor:
+        with self._engine.exclusive():
+            return self._warped(scores)
 
 
 class ProcessedColumns:
@@ -28,9 +42,10 @@ class ProcessedColumns:
     def __init__(self, engine: Engine, batch: Padded, settings: GenerateSettings, result: Sequences) -> None:
         self._engine, self._batch, self._settings, self._result = engine, batch, settings, result
         self._device = engine.device.torch
+        warp = _Warp(engine, settings, len(batch.rows)) if SamplingNeeds.of(settings.sampling).truncation else None
         self._processors = [
             as_token_bans(processor, batch.vocabulary, self._device) or processor
-            for processor in logits_processors(settings, batch.ids.shape[1], batch.vocabulary, self._device)
+            for processor in logits_processors(settings, batch.ids.shape[1], batch.vocabulary, self._device, warp)
         ]
         self._column, self._rows = 0, np.arange(len(batch.rows))
         self._arrived: list[tuple[Array, Tensor]] = []
@@ -88,7 +103,7 @@ class ProcessedColumns:
         result.logits = None if result.logits is None else (*result.logits, logits.clone())
         scores, logit_peaks = logits, logits.amax(-1) if self._processors else None
         for processor in self._processors:
-            ids = result.host_ids if isinstance(processor, TokenBans) else upload(result.ids, device)
+            ids = result.host_ids if isinstance(processor, TokenBans | _Warp) else upload(result.ids, device)
             scores = apply_processor(processor, ids, scores)
         result.scores = None if result.scores is None else (*result.scores, scores)
         if self._settings["do_sample"]:  # Gumbel noise from torch's generator: a seed gives the draws of transformers.

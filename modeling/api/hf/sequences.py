@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from modeling.api.hf.generation_config import GenerateSettings
-from modeling.api.hf.logits_processors import should_stop
+from modeling.api.hf.stopping_criteria import should_stop
 from modeling.arrays import Array, upload
 
 
@@ -45,4 +45,4 @@ class Sequences:
             streamer.put(torch.from_numpy(column))
         self.finished |= (tokens[:, None] == self._eos).any(1)
         if self._criteria:
-            self.finished |= should_stop(self._criteria, self.ids, self.scores)
+            self.finished |= should_stop(self._criteria, self.host_ids, lambda: self.ids, self.scores)

@@ -242,9 +242,9 @@ class PromptEncoder:
         self.forget()
         return encoded
 
-    def checked_messages(self, messages: Messages, variables: Mapping[str, Any], what: str, **ending: bool) -> Array:
-        """As `messages`, but a variable or a part of a message that the template would pass over is refused."""
-        return self.messages(self._checked(messages, variables, what), what, **ending, **variables)
+    def render_whole(self, messages: Messages, what: str) -> str | Array:
+        """The text of a finished conversation, or with images its ids."""
+        return self._rendered(self._checked(messages, {}, what), what)
 
     def _checked(self, messages: Messages, variables: Mapping[str, Any], what: str) -> Messages:
         messages = with_template_keys(self.need_tokenizer("Chat"), messages, variables, what)
@@ -324,6 +324,13 @@ def prepare_together(of_calls: Iterable[Texts]) -> None:
         first.prepare((text for texts in group for text in texts.short_ones), special_tokens)
         for texts in group[1:]:
             texts.encoder.share_prepared(first, texts.short_ones, special_tokens)
+
+
+def prepare_each(encoders: Sequence[PromptEncoder], inputs: Sequence[Any], special_tokens: bool = True) -> None:
+    """Tokenise the texts among `inputs` in batches, each ahead of its encoder's `encode`."""
+    for encoder in dict.fromkeys(encoders):
+        given = [text for owner, text in zip(encoders, inputs, strict=True) if owner is encoder]
+        encoder.prepare(Texts(encoder, given, special_tokens).short_ones, special_tokens)
 
 
 def encode_each(

@@ -80,9 +80,10 @@ def graph_shape(plan: StepPlan, context: int, max_tokens: int = PREFILL_TOKENS[-
     mode = plan.mode
     tokens = int(plan.query_lens.sum())
     requests = len(plan.rows)
-    if mode is ForwardMode.DECODE:
-        return decode_shape(requests)
     verify = mode is ForwardMode.VERIFY
+    is_one_token_each = not verify and PREFILL_REQUESTS[-1] < requests == tokens  # As the beams of a search are.
+    if mode is ForwardMode.DECODE or is_one_token_each:
+        return decode_shape(requests)
     for size in DECODE_REQUESTS if verify else PREFILL_REQUESTS:
         least = tokens + size - requests
         total: int | None

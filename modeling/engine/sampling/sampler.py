@@ -27,6 +27,8 @@ class SamplingNeeds(NamedTuple):
     logprobs: bool = False
     processed_logprobs: bool = False
     top_logprobs: int = 0
+    banned_eos: int = 0
+    """How many EOS ids a request with `min_new_tokens` has."""
 
     @classmethod
     def of(cls, params: SamplingParams) -> "SamplingNeeds":
@@ -38,7 +40,7 @@ class SamplingNeeds(NamedTuple):
         return cls(noise, truncation, any_set(PENALTIES), params.logprobs, processed, params.top_logprobs)
 
 
-_PROCESSED = SamplingNeeds._fields.index("processed_logprobs")
+_PROCESSED, _BANNED_EOS = map(SamplingNeeds._fields.index, ("processed_logprobs", "banned_eos"))
 
 
 class SamplingInputs(NamedTuple, Generic[T]):
@@ -54,6 +56,10 @@ class SamplingInputs(NamedTuple, Generic[T]):
     """[R * k, 3]"""
     processed: T | None
     """[R * k, 1]: 1 where logprobs are those of the processed distribution."""
+    eos: T | None = None
+    """[R * k, banned_eos]"""
+    eos_bias: T | None = None
+    """[R * k, 1]: minus infinity where the output is still too short to end, and otherwise 0."""
 
     def map(self: Any, change: Callable[[Tensor], Tensor]) -> "SamplingInputs[Tensor]":
         """With `change` applied to the fields that have an entry for each row of logits."""
@@ -112,6 +118,8 @@ class Sampler:
         self._settings = np.tile(_encode(GREEDY), (rows + 1, 1))
         self._encoded = GREEDY, SamplingNeeds(), _encode(GREEDY)
         """Of the last request admitted. Those of one call share their parameters."""
+        self._eos = np.zeros((rows + 1, 0), np.int64)
+        self._first_eos_positions = np.zeros(rows + 1, np.int64)
         # For each row and token: twice its count in the output, plus one if it is in the prompt. Made at first need.
         self._history: Tensor | None = None
         # The distinct prompt tokens and the output of rows that `_history` does not have yet.
@@ -136,11 +144,22 @@ class Sampler:
             self._encoded = request.sampling, SamplingNeeds.of(request.sampling), _encode(request.sampling)
         _, needs, self._settings[row] = self._encoded
         self._needs[row], self._seeds[row] = needs, request.seed % 2**64
+        self._first_eos_positions[row] = 0
+        if request.min_new_tokens and len(request.eos):
+            self._ban_eos(row, request)
         if needs.penalties:
             if self._history is None:
                 self._history = torch.zeros(len(self._needs), self._vocabulary, dtype=torch.int32, device=self._device)
             prompt = request.tokens[: request.prompt_length]  # An image's placeholder may have no logit.
             self._admitted[row] = np.unique(prompt[prompt < self._vocabulary]), np.array(request.output, np.int64)
+
+    def _ban_eos(self, row: int, request: Request) -> None:
+        """A row with fewer ids than others repeats them."""
+        if (short := len(request.eos) - self._eos.shape[1]) > 0:
+            self._eos = np.pad(self._eos, ((0, 0), (0, short)), "edge" if self._eos.size else "constant")
+        self._eos[row] = np.resize(request.eos, self._eos.shape[1])
+        self._needs[row, _BANNED_EOS] = len(request.eos)
+        self._first_eos_positions[row] = request.prompt_length + request.min_new_tokens
 
     def _write_histories(self) -> None:
         """Write the histories of all newly admitted requests in one transfer, which holds only the tokens they have."""
@@ -167,7 +186,7 @@ class Sampler:
         """`positions` [R * k] are those of the tokens to be sampled."""
         if self._admitted:
             self._write_histories()
-        if not (needs.noise or needs.penalties or needs.processed_logprobs):
+        if not (needs.noise or needs.penalties or needs.processed_logprobs or needs.banned_eos):
             return SamplingInputs(rows, None, None, None, None)
         logit_rows = rows.repeat(len(positions) // len(rows))
         settings, keys = self._settings[logit_rows], None
@@ -176,13 +195,29 @@ class Sampler:
             if np.count_nonzero(settings[:, 0]):  # Rows of temperature 0 take any key.
                 seeds = _mix_bits(_mix_bits(seeds) + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15))
             keys = seeds.view(np.int32).reshape(-1, 2)
+        eos = eos_bias = None
+        if needs.banned_eos:
+            too_short = positions < self._first_eos_positions[logit_rows]
+            eos = self._eos[logit_rows, : needs.banned_eos] * too_short[:, None]
+            eos_bias = np.where(too_short, -np.inf, 0).astype(np.float32)[:, None]
         return SamplingInputs(
             rows,
             settings[:, : len(SETTINGS)] if needs.noise else None,
             keys,
             settings[:, len(SETTINGS) :] if needs.penalties else None,
             self._needs[logit_rows, _PROCESSED, None] if needs.processed_logprobs else None,
+            eos,
+            eos_bias,
         )
+
+    def warper(self, params: SamplingParams, rows: int) -> Callable[[Tensor], Tensor]:
+        """The function that divides so many rows of scores by the temperature, and bans what truncation drops."""
+        settings = upload(np.tile(_encode(params)[: len(SETTINGS)], (rows, 1)), self._device)
+
+        def warped(scores: Tensor) -> Tensor:
+            return (scores / params.temperature).masked_fill_(self.warp(scores, settings, True).isneginf(), -torch.inf)
+
+        return warped
 
     def sample(
         self,
@@ -200,6 +235,8 @@ class Sampler:
         if inputs.penalties is not None:
             assert self._history is not None
             scores = self.penalise(scores, self._history, inputs.rows, inputs.penalties, drafts)
+        if inputs.eos is not None and inputs.eos_bias is not None:
+            scores = scores.scatter_add(1, inputs.eos, inputs.eos_bias.to(scores.dtype).expand_as(inputs.eos))
         logsumexp = None
         if inputs.settings is None or inputs.keys is None:
             tokens, logsumexp = self.summarise(scores)

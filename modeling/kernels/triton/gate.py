@@ -15,11 +15,12 @@ def _gate(
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)[:, None]
     channel = tl.arange(0, BLOCK)[None, :]
     offs, in_bounds = (token * HEADS + head) * SIZE + channel, (head < HEADS) & (channel < SIZE)
+    if weight is not None:
+        norm_weight = tl.load(weight + channel, channel < SIZE, 0.0).to(tl.float32)
     pdl_wait(PDL, SHORT_KERNEL=True)
     y = tl.load(x + offs, in_bounds, 0.0).to(tl.float32)
     z = tl.load(gate + token * STRIDES[0] + head * STRIDES[1] + channel * STRIDES[2], in_bounds, 0.0).to(tl.float32)
     if weight is not None:
-        norm_weight = tl.load(weight + channel, channel < SIZE, 0.0).to(tl.float32)
         y *= tl.rsqrt(tl.sum(y * y, 1) / SIZE + eps)[:, None] * norm_weight
     if SILU:
         y *= z

@@ -254,7 +254,22 @@ def _row_thresholds(
             min_score, _ = _threshold(
                 scores, tile_list, maxima, min_score, row_max, inv_temperature, min_weight, VOCABULARY
             )
-    tl.store(thresholds + row, min_score)
+    tl.store(thresholds + 2 * row, min_score)
+    tl.store(thresholds + 2 * row + 1, row_max)
+
+
+@triton.jit
+def _warp(scores, settings, thresholds, out, stride, VOCABULARY: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+    """`thresholds` has the lowest score that each row keeps, and its highest."""
+    row, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    pdl_wait(PDL)
+    x, temperature = (
+        tl.load(scores + row * stride + token, token < VOCABULARY).to(tl.float32),
+        tl.load(settings + 4 * row),
+    )
+    tempered = tl.div_rn(x - tl.load(thresholds + 2 * row + 1), tl.maximum(temperature, _MIN_TEMPERATURE))
+    tempered = tl.where(x < tl.load(thresholds + 2 * row), float("-inf"), tempered)
+    tl.store(out + row * VOCABULARY + token, tl.where(temperature > 0, tempered, x), token < VOCABULARY)
 
 
 def _summarise(scores: Tensor, settings: Tensor, keys: Tensor | None) -> tuple[Tensor, tuple[int, ...]]:
@@ -280,16 +295,14 @@ def draw(scores: Tensor, settings: Tensor, keys: Tensor, truncation: bool) -> Te
 
 
 def warp(scores: Tensor, settings: Tensor, truncation: bool) -> Tensor:
-    processed_logits = sampling.warp(scores, settings, False)
     if not truncation:
-        return processed_logits
-    scores, settings = row_major(scores), settings.contiguous()
-    summaries, sizes = _summarise(scores, settings, None)
-    thresholds = settings.new_empty(len(scores), 1)
-    _row_thresholds[(len(scores),)](
-        scores, settings, summaries, thresholds, *sizes, num_warps=ROW_WARPS, **pdl(scores.device)
-    )
-    return processed_logits.masked_fill_(scores < thresholds, -torch.inf)
+        return sampling.warp(scores, settings, False)
+    scores, settings, launch = row_major(scores), settings.contiguous(), pdl(scores.device)
+    (rows, vocabulary), (summaries, sizes) = scores.shape, _summarise(scores, settings, None)
+    thresholds, out = settings.new_empty(rows, 2), settings.new_empty(rows, vocabulary)
+    _row_thresholds[(rows,)](scores, settings, summaries, thresholds, *sizes, num_warps=ROW_WARPS, **launch)
+    _warp[rows, triton.cdiv(vocabulary, 2048)](scores, settings, thresholds, out, *sizes[:2], 2048, **launch)
+    return out
 
 
 @triton.jit
