@@ -47,13 +47,14 @@ def _row_products(rows, vectors, valid, K: tl.constexpr, COLUMNS: tl.constexpr, 
 
 @triton.jit
 def _gate_up(
-    x, weight, bias, shared, ids, out, WIDTH: tl.constexpr, SIZE: tl.constexpr, TOP_K: tl.constexpr,
+    x, weight, bias, shared, shared_gate, ids, out, WIDTH: tl.constexpr, SIZE: tl.constexpr, TOP_K: tl.constexpr,
     ACTIVATION: tl.constexpr, GATED: tl.constexpr, CLAMP: tl.constexpr, UP_BIAS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK_S: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """ROWS outputs of one pair. With a gate, the rows that are read alternate between gate and up.
 
     A lone token's `shared` expert is one more pair. Its programs come first, and load while the router still runs.
+    They also apply its gate.
     """
     HALVES: tl.constexpr = 2 if GATED else 1
     pair, block, lane = tl.program_id(0), tl.program_id(1), tl.arange(0, HALVES * ROWS)
@@ -65,8 +66,14 @@ def _gate_up(
         )
     output = block * ROWS + lane // HALVES
     row, valid = lane % HALVES * WIDTH + output, output < WIDTH
+    share = 1.0
     if shared is not None and pair == TOP_K:
+        channel = tl.arange(0, BLOCK_S)
+        if shared_gate is not None:
+            gate_row = tl.load(shared_gate + channel, channel < SIZE, 0.0)
         y = _row_products(shared + row[:, None] * SIZE, x, valid[:, None], SIZE, COLUMNS, PDL)
+        if shared_gate is not None:
+            share = tl.sigmoid(tl.sum(gate_row * tl.load(x + channel, channel < SIZE, 0.0).to(tl.float32)))
     else:
         pdl_wait(PDL)
         stacked = tl.load(ids + pair).to(tl.int64) * (HALVES * WIDTH) + row
@@ -81,35 +88,31 @@ def _gate_up(
     else:
         y = apply(y, ACTIVATION)
     output = block * ROWS + tl.arange(0, ROWS)
-    tl.store(out + pair * WIDTH + output, y, output < WIDTH)
+    tl.store(out + pair * WIDTH + output, y * share, output < WIDTH)
 
 
 @triton.jit
 def _down(
-    inner, weight, bias, ids, weights, x, shared, shared_gate, residual, out,
-    WIDTH: tl.constexpr, SIZE: tl.constexpr, TOP_K: tl.constexpr, BLOCK_W: tl.constexpr, BLOCK_S: tl.constexpr,
+    inner, weight, bias, ids, weights, shared, residual, out,
+    WIDTH: tl.constexpr, SIZE: tl.constexpr, TOP_K: tl.constexpr, BLOCK_W: tl.constexpr,
     BLOCK_K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token, lane = tl.program_id(0), tl.arange(0, ROWS * BLOCK_K)
     output, pair = tl.program_id(1) * ROWS + lane // BLOCK_K, token * TOP_K + tl.minimum(lane % BLOCK_K, TOP_K - 1)
     valid = (output < SIZE) & (lane % BLOCK_K < TOP_K)
-    # x and the routes can be read before waiting: `_gate_up` let this kernel start only after it had waited itself.
+    # The routes can be read before waiting: `_gate_up` let this kernel start only after it had waited itself.
     row, route_weight = tl.load(ids + pair).to(tl.int64) * SIZE + output, tl.load(weights + pair, valid, 0.0)
     rows, vectors = weight + row[:, None] * WIDTH, inner + pair[:, None] * WIDTH
     own = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     if shared is not None:
-        column, share = tl.arange(0, BLOCK_W)[None, :], 1.0
+        column = tl.arange(0, BLOCK_W)[None, :]
         tile = tl.load(shared + own[:, None] * WIDTH + column, (own < SIZE)[:, None] & (column < WIDTH), 0.0)
-        if shared_gate is not None:
-            channel = tl.arange(0, BLOCK_S)
-            gate = tl.load(shared_gate + channel, channel < SIZE, 0.0).to(tl.float32)
-            share = tl.sigmoid(tl.sum(gate * tl.load(x + channel, channel < SIZE, 0.0).to(tl.float32)))
     y = _row_products(rows, vectors, valid[:, None], WIDTH, COLUMNS, PDL)
     if bias is not None:
         y += tl.load(bias + row, valid, 0.0).to(tl.float32)
     total = tl.sum(tl.reshape(y * route_weight, (ROWS, BLOCK_K)), 1)
     if shared is not None:
-        total += share * tl.sum(tile * tl.load(inner + TOP_K * WIDTH + column, column < WIDTH, 0.0).to(tl.float32), 1)
+        total += tl.sum(tile * tl.load(inner + TOP_K * WIDTH + column, column < WIDTH, 0.0).to(tl.float32), 1)
     if residual is not None:
         total += tl.load(residual + token * SIZE + own, own < SIZE).to(tl.float32)
     tl.store(out + token * SIZE + own, total, own < SIZE)
@@ -127,15 +130,15 @@ def moe_gemv(
     """`mix_experts` for contiguous tensors. Programs for the same rows run together, and share them in the L2 cache."""
     (tokens, top_k), (_, size, width) = routes.ids.shape, down.weight.shape
     launch = pdl(x.device)
-    shared_gate_up, *shared_output = shared or (None, None, None)
+    shared_gate_up, shared_down, shared_gate = shared or (None, None, None)
     inner, out = x.new_empty(tokens * top_k + bool(shared), width), torch.empty_like(x)
     rows = GATE_UP.outputs * (1 if activation.gated else 2)
     _gate_up[len(inner), triton.cdiv(width, rows)](
-        x, *gate_up[:2], shared_gate_up, routes.ids, inner, width, size, top_k, *activation,
-        rows, GATE_UP.columns(size, 2), num_warps=GATE_UP.warps, **launch,
+        x, *gate_up[:2], shared_gate_up, shared_gate, routes.ids, inner, width, size, top_k, *activation,
+        rows, GATE_UP.columns(size, 2), pow2(size), num_warps=GATE_UP.warps, **launch,
     )  # fmt: skip
     _down[tokens, triton.cdiv(size, DOWN.outputs)](
-        inner, *down[:2], *routes, x, *shared_output, residual, out, width, size, top_k, pow2(width), pow2(size),
+        inner, *down[:2], *routes, shared_down, residual, out, width, size, top_k, pow2(width),
         pow2(top_k), DOWN.outputs, DOWN.columns(width, pow2(top_k)), num_warps=DOWN.warps, **launch,
     )  # fmt: skip
     return out

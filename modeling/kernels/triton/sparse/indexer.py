@@ -34,7 +34,7 @@ def _score(
     token, count = tl.load(runs + 2 * tl.program_id(0)), tl.load(runs + 2 * tl.program_id(0) + 1)
     seen = (tl.load(positions + token) + count) // RATIO
     pages += tl.load(starts + token)
-    pdl_wait(PDL)
+    pdl_wait(PDL, SHORT_KERNEL=True)
     if table_positions is not None and tl.program_id(1) == 0:  # Not in `_select`: attention reads them before its wait.
         member = tl.arange(0, RUN)
         length = tl.load(positions + token + member, member < count, 0) + 1
