@@ -24,9 +24,10 @@ class Tile(NamedTuple):
         return max(min(pow2(inputs), self.weights // (self.outputs * rows_per_output)), 8)
 
 
-# From a sweep over the experts of Qwen3-30B-A3B and DeepSeek-V2-Lite on an H200.
+# From a sweep over the experts of Qwen3-30B-A3B and DeepSeek-V2-Lite on an H200, and of Qwen4 on an H100.
 GATE_UP = Tile(32, 8192, 4) if INTERPRETED else Tile(1, 4096, 4)
 DOWN = Tile(32, 4096, 4) if INTERPRETED else Tile(4, 8192, 8)
+NARROW_DOWN, NARROW_WIDTH = DOWN if INTERPRETED else Tile(2, 4096, 4), 512
 
 
 @triton.jit
@@ -137,8 +138,9 @@ def moe_gemv(
         x, *gate_up[:2], shared_gate_up, shared_gate, routes.ids, inner, width, size, top_k, *activation,
         rows, GATE_UP.columns(size, 2), pow2(size), num_warps=GATE_UP.warps, **launch,
     )  # fmt: skip
-    _down[tokens, triton.cdiv(size, DOWN.outputs)](
+    tile = NARROW_DOWN if width <= NARROW_WIDTH else DOWN
+    _down[tokens, triton.cdiv(size, tile.outputs)](
         inner, *down[:2], *routes, shared_down, residual, out, width, size, top_k, pow2(width),
-        pow2(top_k), DOWN.outputs, DOWN.columns(width, pow2(top_k)), num_warps=DOWN.warps, **launch,
+        pow2(top_k), tile.outputs, tile.columns(width, pow2(top_k)), num_warps=tile.warps, **launch,
     )  # fmt: skip
     return out

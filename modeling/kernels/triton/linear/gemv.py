@@ -29,7 +29,7 @@ def choose_tile(outputs: int, inputs: int, gated: bool) -> Tile:
         tile = Tile(2, 1024, 2)
     elif gated:
         tile = Tile(2, 2048, 4) if inputs > 2048 else Tile(4, 1024, 4)
-    elif inputs == 2048 < outputs <= 8192:
+    elif inputs == 2048 < outputs <= 16384:
         tile = Tile(4, 1024, 2)
     elif outputs > inputs or (inputs > 8192 and outputs >= 4096):
         tile = Tile(8, 2048, 8)

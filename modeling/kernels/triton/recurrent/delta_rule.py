@@ -16,7 +16,7 @@ from modeling.kernels.triton.activation import softplus
 from modeling.kernels.triton.launch import gpu_info, pdl, pdl_wait, pow2, row_major
 from modeling.kernels.triton.recurrent.conv import Walk, load_item, replace_history
 
-STEP_TILE, CONV_TILE = (8, 4), (16, 4)
+FEW_STEP_TILE, STEP_TILE, CONV_TILE = (1, 4), (8, 4), (16, 4)
 """The heads of a program that convolves one token, and the tokens that any other takes at a time. Then the warps."""
 FEW_TILE, MANY_TILE, FEW_REQUESTS = (32, 4), (64, 4), 8
 """The value channels and the warps of a program that scans one token."""
@@ -163,7 +163,7 @@ def causal_conv1d(
     tensors = conv_input, conv_weight.contiguous(), history, out, items, rows, conv_input.stride(0), history.stride(0)
     sizes, launch = (*heads, conv_kernel, L2_NORM_EPS), pdl(conv_input.device)
     if tokens == 1:
-        block, warps = STEP_TILE
+        block, warps = FEW_STEP_TILE if len(items) <= FEW_REQUESTS else STEP_TILE
         _conv_step[len(items), triton.cdiv(count, block)](*tensors, *sizes, block, width, num_warps=warps, **launch)
         return
     part, warps = CONV_TILE
