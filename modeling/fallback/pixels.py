@@ -31,8 +31,11 @@ def cut_into_images(
     if getattr(getattr(vision.config, "vision_config", None), "model_type", None) == "pixtral":
         pixels = Patches(vision.raw, vision.origin).split(inputs)
         return [_image(vision, image.inputs, image.tokens) for image in pixels]
+    if inputs.keys() == {"pixel_values"} and inputs["pixel_values"].dim() == 2:  # Fuyu: a token for each patch.
+        rows = inputs["pixel_values"].split(placeholders.sum(1).tolist())
+        return [_image(vision, {"pixel_values": patches}, len(patches)) for patches in rows if len(patches)]
     images = _units(inputs)
-    if counts := _counts(images, placeholders) or [*map(count_tokens, images)]:
+    if counts := _counts(images, placeholders) or _asked(count_tokens, images):
         return [_image(vision, image, count) for image, count in zip(images, counts, strict=True)]
     if vision.mrope or placeholders.any(1).sum() > 1:
         raise ValueError("they cannot be divided among the prompts. Pass one prompt a call")
@@ -79,12 +82,30 @@ def _tiles(inputs: Inputs) -> list[Inputs]:
 
 
 def _counts(images: Sequence[Inputs], placeholders: Array) -> list[int] | None:
+    if not images:
+        return None
     total = int(placeholders.sum())
     if len({_geometry(image) for image in images}) == 1:
         return None if total % len(images) else [total // len(images)] * len(images)
     edges = np.flatnonzero(np.diff(np.pad(placeholders, ((0, 0), (1, 1))).ravel()))
     by_run, by_row = edges[1::2] - edges[::2], placeholders.sum(1)[placeholders.any(1)]
-    return next((counts.tolist() for counts in (by_row, by_run) if len(counts) == len(images)), None)
+    if len(by_row) == len(images):
+        return by_row.tolist()
+    crops = [1 + int(image.get("num_local_patches", 0)) for image in images]
+    for runs in ([1] * len(images), crops):  # Step 3.7 has a run for each crop.
+        if sum(runs) == len(by_run):
+            return np.add.reduceat(by_run, np.cumsum(runs) - runs).tolist()
+    if "image_grid_thw" in images[0]:
+        patches = np.array([len(image["pixel_values"]) for image in images])
+        return None if (patches * total % patches.sum()).any() else (patches * total // patches.sum()).tolist()
+    return None
+
+
+def _asked(count_tokens: Callable[[Inputs], int], images: Sequence[Inputs]) -> list[int] | None:
+    try:
+        return [*map(count_tokens, images)]
+    except (RuntimeError, TypeError):  # This tower needs values to run.
+        return None
 
 
 def _geometry(image: Inputs) -> tuple[object, ...]:

@@ -14,8 +14,9 @@ from modeling.fallback.outcomes import SHIPPED
 from modeling.fallback.tiny_configs import as_saved, tiny_config
 from modeling.loading.config import types_without_a_file
 from modeling.loading.model_config import ModelConfig
-from tests.support.agreement import assert_close
+from tests.support.agreement import FLOAT32_BOUND, assert_close
 from tests.support.any_images import assert_takes_images
+from tests.support.any_processor import save_with_processor
 from tests.support.any_type import save_any
 from tests.support.families import make
 from tests.support.setups import load
@@ -97,3 +98,21 @@ def test_an_image_text_type_matches_or_is_refused(name, types, vision, tmp_path)
                 reason = re.escape(types.images_refused.get(name, "takes only text")[:60])
                 with pytest.raises(ModelingError, match=f"has an image, but .*{reason}"):
                     lm(torch.tensor([[5, 6]]), pixel_values=torch.zeros(1, 3, 16, 16))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not PINNED, reason="the settings are for the pinned transformers")
+@pytest.mark.parametrize("name", sorted(Coverage().fallback_images - {"fuyu", "got_ocr2"}) if PINNED else [""])
+def test_a_type_takes_images_through_its_processor(name, tmp_path):
+    """The processors of Fuyu and GOT-OCR 2 take no conversations. They are in test_images.py."""
+    tiny = save_with_processor(tmp_path, name)
+    conversations = CONVERSATIONS[2:] if name == "pp_chart2table" else CONVERSATIONS  # Its processor needs an image.
+    inputs, exact = tiny.inputs(*conversations), [*map(tiny.logits, conversations)]
+    assert (exact[-1] - exact[-2]).abs().max() > 100 * FLOAT32_BOUND, "The image has no effect."
+    if name == "emu3":  # Its tower sees how a batch pads the images.
+        logits = tiny.oracle(**inputs, use_cache=False).logits.detach()
+        exact = [row[-len(alone) :] for row, alone in zip(logits, exact, strict=True)]
+    with load(tmp_path, chunk_tokens=23) as lm:
+        assert_chats(lm, [tiny.greedy(conversation, 3) for conversation in conversations], conversations)
+        for found, row in zip(lm(**inputs).logits, exact, strict=True):
+            assert_close(found[-len(row) :], row)

@@ -1,5 +1,6 @@
 """Images through the fallback, from messages and from a processor's outputs."""
 
+import inspect
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ from transformers import AutoModelForImageTextToText
 from modeling import ModelingError
 from modeling.fallback.tiny_configs import as_saved
 from tests.support.agreement import assert_agrees, assert_close
+from tests.support.any_processor import save_with_processor
 from tests.support.any_type import save_any
 from tests.support.quantised import configure
 from tests.support.setups import GPU_BFLOAT16, GPU_FLOAT32, INTERPRETED, QUEUED, TORCH, load
@@ -58,6 +60,30 @@ def test_decoding_after_an_image_replays_graphs(setup, vision):
     with load(tiny.folder, setup) as lm:
         assert_chats(lm, [tiny.greedy(conversation, NEW) for conversation in conversations], conversations)
         assert any(key.mode.name == "DECODE" and any(key.extension_inputs) for key in lm._engine.runner.graphs)
+
+
+@torch.no_grad()
+def test_fuyus_patches_lie_end_to_end_under_their_own_name(tmp_path):
+    tiny = save_any(tmp_path, config := as_saved("fuyu"), AutoModelForImageTextToText)
+    if "pixel_values" not in inspect.signature(tiny.oracle.forward).parameters:
+        pytest.skip("needs a later transformers")
+    patch, patches = config.image_token_id, torch.randn(6, 3 * config.patch_size**2)
+    ids = torch.tensor([[patch, patch, 9, patch, patch, 9, 5], [3, 4, 5, 6, 7, 8, 9], [patch, patch, 9, 1, 5, 6, 7]])
+    with load(tmp_path) as lm:
+        assert_close(lm(ids, image_patches=patches).logits, tiny.oracle(ids, pixel_values=patches).logits)
+        assert lm.stats.computed_images == 2
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_got_ocr2_takes_an_image_with_its_own_prompt_or_in_a_chat(tmp_path):
+    tiny = save_with_processor(tmp_path, "got_ocr2")
+    own = tiny.processor(WIDE, return_tensors="pt")
+    text = tiny.processor.apply_chat_template(user(TALL, "?"), add_generation_prompt=True)
+    expected = tiny.oracle(**tiny.processor(TALL, text, return_tensors="pt")).logits[0, -1].log_softmax(0)
+    with load(tmp_path) as lm:
+        assert_close(lm(**own).logits, tiny.oracle(**own).logits)
+        assert_chats(lm, [([int(expected.argmax())], [float(expected.max())])], [user(TALL, "?")])
 
 
 def test_new_weights_reach_the_tower(vision):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modeling.api.images.reader import as_image
+from modeling.api.images.reader import as_image, rename_pixel_values
 from modeling.arrays import Array, cumsum_from_zero
 from modeling.engine.engine import Engine
 from modeling.engine.multimodal.encoder import usable
@@ -26,6 +26,7 @@ _DERIVED = (*_TOKEN_TYPES, "cross_attention_mask")
 def take_image_inputs(engine: Engine, options: dict[str, Any]) -> dict[str, Tensor]:
     """Remove the image processor's outputs from `options`, and return them."""
     encoder = image_encoder(engine)
+    rename_pixel_values(options)
     if options.get("pixel_values") is not None:
         usable(encoder, "The batch")
     names = (*encoder.vision.inputs, *_DERIVED) if encoder else ("pixel_values",)

@@ -1,7 +1,7 @@
 """From the images in messages, through the processor, to what the engine takes."""
 
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache, partial
@@ -21,6 +21,7 @@ from modeling.layers.vision import Pixels
 
 KEPT_BYTES = 2 << 30
 """A call keeps so many of its processed images on the host. It processes the others again when their turn comes."""
+_ANY_TEXT = "Any text."
 
 
 class _Prompt(NamedTuple):
@@ -62,6 +63,13 @@ def as_image(encoder: ImageEncoder, pixels: Pixels, digest: bytes, load: Callabl
     return Image(key, digest, token_id, pixels.tokens, pixels.grid, pixels.tiles, load)
 
 
+def rename_pixel_values(inputs: MutableMapping[str, Any]) -> None:
+    """The processors of Fuyu and Video-LLaVA have their own names for them."""
+    for name in ("image_patches", "pixel_values_images"):
+        if inputs.get("pixel_values") is None and name in inputs:
+            inputs["pixel_values"] = inputs.pop(name)
+
+
 def _source(part: Mapping[str, Any]) -> Any:
     if (source := source_of(part)) is None:
         raise ModelingError('it is only a placeholder. Add "image": a path or a PIL image')
@@ -99,6 +107,14 @@ class ImageReader:
     def _reprocess(self) -> Callable[[Hashable], _Processed]:
         """Processes an image that was not kept. The tiles of one image are asked for one after another."""
         return lru_cache(2)(lambda key: self._process(self._read[key][0]))
+
+    @cached_property
+    def opening(self) -> str:
+        """What the processor puts before a conversation that has no images, such as Janus's system prompt."""
+        if self._encoder.vision.reads_prompt and not self._encoder.refusals:
+            with suppress(ModelingError), _processing():  # Text needs no processor, and some take none without images.
+                return run_on_prompt(self._processor, _ANY_TEXT, [])[0].rpartition(_ANY_TEXT)[0]
+        return ""
 
     def prepare(self, conversations: Iterable[Any]) -> None:
         """Process the images of `conversations` ahead of `expand`, on every core. Errors are left for `expand`."""
@@ -153,6 +169,7 @@ class ImageReader:
         vision = self._encoder.vision
         with _processing():
             expanded, inputs = run_on_prompt(self._processor, text, pictures)
+            rename_pixel_values(inputs)
             tensors = {name: torch.as_tensor(inputs[name]) for name in vision.inputs if inputs.get(name) is not None}
             pixels = vision.split_prompts(tensors, np.asarray(inputs["input_ids"]) == vision.token_id)
         return _Processed(expanded, pixels, [*map(digest_of, pixels)])

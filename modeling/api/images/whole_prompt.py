@@ -1,7 +1,6 @@
 """Runs a processor on a whole prompt, and learns the text that it made of it."""
 
 import copy
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -22,14 +21,15 @@ class _Recording:
         return encoded
 
 
-def run_on_prompt(processor: Any, text: str, images: list[Any]) -> tuple[str, Mapping[str, Any]]:
+def run_on_prompt(processor: Any, text: str, images: list[Any]) -> tuple[str, dict[str, Any]]:
     """The expanded text, and the processor's outputs. Raises a ValueError if they do not go together."""
     spy = copy.copy(processor)
     spy.tokenizer = tokenizer = _Recording(processor.tokenizer)
+    batch = [images] if len(images) > 1 else images or None  # GOT-OCR 2 takes no list of lists.
     try:
-        inputs = spy(text=[text], images=[images], return_tensors="pt", add_special_tokens=False)
+        inputs = spy(text=[text], images=batch, return_tensors="pt", add_special_tokens=False)
     except StopIteration as error:
         raise ValueError(f"the text has more image markers than the {len(images)} image(s)") from error
     if not np.array_equal(np.asarray(inputs["input_ids"]).ravel(), tokenizer.ids):
         raise ValueError("it changes the ids after tokenising. Call lm.processor, and pass its outputs to generate")
-    return tokenizer.text, inputs
+    return tokenizer.text, dict(inputs)

@@ -261,7 +261,7 @@ class PromptEncoder:
         if not (parts := image_parts(messages, what)):
             text = render(self.need_tokenizer("Chat"), messages, **arguments)
             self.refuse_oversized(text, what)
-            return text
+            return self._reader.opening + text if self._reader else text
         text, images = self._expanded(partial(render, messages=messages, **arguments), parts, what)
         return self.keyed(ids_with_placeholders(self.tokenizer, text, images[0].token_id), images, what)
 

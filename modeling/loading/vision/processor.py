@@ -105,12 +105,16 @@ def _image_processor(model_type: str, settings: Mapping[str, Any]) -> Any:
     from transformers.models.auto import image_processing_auto as auto
 
     name = str(settings.get("image_processor_type")).removesuffix("Fast").removesuffix("Pil")
-    if not hasattr(transformers, f"{name}Pil"):
-        name = auto.IMAGE_PROCESSOR_MAPPING_NAMES[model_type.removesuffix("_moe")]["torchvision"]
-    if not transformers.utils.is_torchvision_available() or name in auto.DEFAULT_TO_PIL_BACKEND_IMAGE_PROCESSORS:
-        if not hasattr(transformers, f"{name}Pil"):
-            raise ModelingError(f"transformers has {name} only for torchvision: install that.")
+    if not hasattr(transformers, name):
+        name = next(iter(auto.IMAGE_PROCESSOR_MAPPING_NAMES[model_type.removesuffix("_moe")].values()))
+        name = name.removesuffix("Pil")
+    takes_pil = (
+        not transformers.utils.is_torchvision_available() or name in auto.DEFAULT_TO_PIL_BACKEND_IMAGE_PROCESSORS
+    )
+    if takes_pil and hasattr(transformers, f"{name}Pil"):
         name += "Pil"
+    elif getattr(getattr(transformers, name), "is_dummy", False):
+        raise ModelingError(f"transformers has {name} only for torchvision: install that.")
     # At the top level, some Pillow classes are stand-ins that ask for torchvision.
     module = importlib.import_module(getattr(transformers, name).__module__)
     return getattr(module, name).from_dict(dict(settings))
