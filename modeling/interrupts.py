@@ -1,12 +1,16 @@
-"""Finishes the `with` blocks that Ctrl-C, or any signal handler that raises, has left half entered or half left.
+"""Keeps Ctrl-C, or any signal handler that raises, from leaving something half done.
 
 An exception can land in a context manager's `__enter__` or `__exit__`. Its clean-up then waits until the frame is
 freed, and a notebook keeps the last traceback for good: a lock would stay held, or inference mode on.
 """
 
 import functools
+import signal
+import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
 from typing import ParamSpec, TypeVar
 
 import torch
@@ -31,3 +35,29 @@ def interruptible(function: Callable[_P, _R]) -> Callable[_P, _R]:
             raise
 
     return call
+
+
+@contextmanager
+def signals_deferred() -> Iterator[None]:
+    """Signals are handled after the block. It is for short work on the driver's state, which nothing could repair."""
+    numbers = signal.valid_signals() if threading.current_thread() is threading.main_thread() else ()
+    handlers = {int(number): handler for number in numbers if callable(handler := signal.getsignal(number))}
+    arrived: list[tuple[int, FrameType | None]] = []
+    deferring = True
+
+    def defer(number: int, frame: FrameType | None) -> None:
+        if deferring:
+            arrived.append((number, frame))
+        else:  # Another signal came before this one had its handler back.
+            handlers[number](number, frame)
+
+    try:
+        for number in handlers:
+            signal.signal(number, defer)
+        yield
+    finally:
+        deferring = False
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number, frame in arrived:
+            handlers[number](number, frame)

@@ -9,6 +9,7 @@ import torch
 
 from modeling.devices.base import ResizableMemory
 from modeling.devices.gpu import Gpu
+from modeling.interrupts import signals_deferred
 
 T = TypeVar("T")
 
@@ -63,6 +64,7 @@ class Cuda(Gpu):
         major, minor = torch.cuda.get_device_capability(self.torch)
         return f"sm{major}{minor} has no bfloat16" if major < 8 else None
 
+    @signals_deferred()  # A capture that is left open fails every later CUDA call of the thread.
     def capture(self, work: Callable[[], T]) -> Callable[[], T]:
         graph = torch.cuda.CUDAGraph()
 

@@ -7,6 +7,7 @@ import psutil
 import torch
 
 from modeling.devices.gpu import Gpu
+from modeling.interrupts import signals_deferred
 
 T = TypeVar("T")
 
@@ -37,6 +38,7 @@ class Xpu(Gpu):
         with self.active():
             return None if torch.xpu.is_bf16_supported(including_emulation=False) else "this XPU has no bfloat16"
 
+    @signals_deferred()
     def capture(self, work: Callable[[], T]) -> Callable[[], T]:
         graph = torch.xpu.XPUGraph()
 

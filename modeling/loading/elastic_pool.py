@@ -11,6 +11,7 @@ from modeling.attention import StatePart
 from modeling.cache.layout import Layout
 from modeling.devices import Device
 from modeling.devices.base import ResizableMemory
+from modeling.interrupts import signals_deferred
 
 RESERVE = 3 << 29
 """The bytes that borrowing leaves free, beyond what steps have taken so far."""
@@ -41,6 +42,7 @@ class ElasticPool:
             self.resize(min(pages, layout.pages + layout.extra_pages))
         return self.pages
 
+    @signals_deferred()
     @torch.inference_mode(False)
     def resize(self, pages: int) -> None:
         """All or nothing. With 0, no memory is left."""

@@ -1,5 +1,7 @@
 """A KV pool that borrows memory during a call, against the same calls with a fixed pool."""
 
+import signal
+
 import numpy as np
 import pytest
 import torch
@@ -85,6 +87,24 @@ def test_memory_that_others_have_taken_is_not_borrowed(lm, llama, claimed):
     device = internals(lm).engine.device
     device.spare, device.claimed = 300, claimed
     assert outputs(lm) == outputs(load(llama.folder)) and lm.stats.steps >= 20 and device.spare == 300
+
+
+@pytest.mark.parametrize("lm", ["elastic_cpu"], indirect=True)
+def test_ctrl_c_while_it_borrows_keeps_no_memory(lm, llama, monkeypatch):
+    device, resize = internals(lm).engine.device, Poisoned.resize
+    spare = device.spare
+
+    def interrupted(memory, size):
+        monkeypatch.undo()
+        values = resize(memory, size)
+        signal.raise_signal(signal.SIGINT)
+        return values
+
+    monkeypatch.setattr(Poisoned, "resize", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        outputs(lm)
+    assert_idle(lm)
+    assert device.spare == spare and outputs(lm) == outputs(load(llama.folder))
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """torch asserts if a capture names a pool whose graphs are all gone, however they went."""
 
+import signal
 from itertools import count
 from unittest.mock import MagicMock
 
@@ -34,3 +35,11 @@ def test_a_failed_capture_leaves_its_pool_behind(capture):
     with pytest.raises(ZeroDivisionError):
         capture(lambda: 1 / 0)
     assert capture()[1] != pool and kept() == 7
+
+
+def test_ctrl_c_waits_until_the_capture_has_ended(capture):
+    graph, handler = torch.cuda.CUDAGraph(), signal.getsignal(signal.SIGINT)
+    graph.capture_begin.side_effect = lambda *_, **__: signal.raise_signal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        capture()
+    assert graph.capture_end.called and signal.getsignal(signal.SIGINT) is handler

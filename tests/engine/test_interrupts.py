@@ -78,6 +78,21 @@ def test_generation(llama, stateful, tmp_path, kind, setup, tries):
         assert_idle(lm)
 
 
+@pytest.mark.parametrize("setup", [GPU_FLOAT32])
+def test_ctrl_c_as_a_capture_begins(llama, setup, monkeypatch):
+    lm, begin = load(llama.folder, setup), torch.cuda.CUDAGraph.capture_begin
+
+    def interrupted(*arguments, **keywords):
+        monkeypatch.undo()
+        begin(*arguments, **keywords)
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        outcome(lm)
+    assert_close(outcome(lm), outcome(load(llama.folder)))
+
+
 @pytest.mark.parametrize("tries", TRIES)
 @pytest.mark.parametrize("setup", [TORCH, GPU_FLOAT32])
 def test_changes_of_the_model(llama, tmp_path, setup, tries):

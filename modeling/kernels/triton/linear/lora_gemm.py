@@ -149,11 +149,12 @@ def _both_products(base: Callable[[Tensor], Tensor], x: Tensor, down: Tensor) ->
         return base(x), shrunk
     shrunk, main = x.new_empty(len(x), len(down)), torch.cuda.current_stream()
     side.wait_stream(main)
-    with torch.cuda.stream(side):
-        torch.mm(x, down.T, out=shrunk)
-    y = base(x)
-    main.wait_stream(side)
-    return y, shrunk
+    try:
+        with torch.cuda.stream(side):
+            torch.mm(x, down.T, out=shrunk)
+        return base(x), shrunk
+    finally:  # A capture cannot end while a stream is forked.
+        main.wait_stream(side)
 
 
 def lora_linear(
