@@ -106,12 +106,13 @@ class Dense(Backend[AttentionSpec]):
         firsts = table.first_keys(requests, positions, spec.window)
         lasts = batch.last_visible() if spec.bidirectional else positions
         tokens, counts = _table(table.starts_host[requests], positions, firsts, lasts), lasts + 1 - firsts
-        keys = len(positions) * kernels.SPLIT_KEYS if batch.static else int(counts.sum())
-        threads = threads_for(keys * spec.heads * spec.head_dim * 2)
+        work_per_key = spec.heads * spec.head_dim * 2
+        sharers = threads_for(int(counts.sum()) * work_per_key)  # A graph cuts keys as an eager step does.
+        threads = threads_for(len(positions) * kernels.SPLIT_KEYS * work_per_key) if batch.static else sharers
         rows = q_lens * (spec.heads // spec.kv_heads)
         tiled = (q_lens > 1) & (rows >= DECODE_ROWS)
         single = np.flatnonzero(~tiled[requests])
-        splits, merges = _splits(single, firsts[single], counts[single], threads)
+        splits, merges = _splits(single, firsts[single], counts[single], sharers)
         tiles = _tiles(cumsum_from_zero(q_lens)[:-1][tiled], rows[tiled]) if tiled.any() else splits[:0]
 
         rope = plan_rope(spec.rotary, batch, self)
