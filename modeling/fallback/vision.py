@@ -22,7 +22,7 @@ class AnyVision(Vision):
 
     def __init__(self, config: Any, findings: ImageFindings, tower: tuple[str, ...], names: Names) -> None:
         super().__init__(config.to_dict(), f"this {config.model_type} model")
-        self.config, self._names = deepcopy(config), names
+        self.config, self._names, self.float32 = deepcopy(config), names, names.float32
         self.modules, self.inputs, self.mrope = tower, findings.inputs or self.inputs, findings.mrope
         if findings.refusal:
             self.refusal = f"transformers' code for {config.model_type} runs only its text here, as {findings.refusal}"

@@ -54,6 +54,7 @@ class Names:
         self.converters, self.config = converters, network.config
         self.prefix = network.base_model_prefix
         self.held = {name: tensor.shape for name, tensor in network.state_dict().items()}
+        self.float32 = tuple(network._keep_in_fp32_modules_strict or ())
         self.spare = list(network._keys_to_ignore_on_load_unexpected or ())
 
     def find(self, name: str, converters: list[Any]) -> tuple[str, str | None]:
@@ -200,13 +201,12 @@ def _mark_pieces(network: nn.Module, names: Names) -> None:
             module.pieces = partial(_pieces, places)
 
 
-def _hold_as_parameters(network: Any) -> None:
+def _hold_as_parameters(network: Any, names: Names) -> None:
     """`network` was built in 16 bits, so what is float32 in it stays so. Stored buffers load like parameters."""
-    float32_patterns = network._keep_in_fp32_modules_strict or ()
     replacements = dict[Tensor, nn.Parameter]()
     for name, held in network.state_dict(keep_vars=True).items():
         path, _, attribute = name.rpartition(".")
-        dtype = torch.float32 if any(re.search(pattern, name) for pattern in float32_patterns) else held.dtype
+        dtype = torch.float32 if any(re.search(pattern, name) for pattern in names.float32) else held.dtype
         fixed = FixedParameter if isinstance(held, nn.Parameter) else Buffer
         kind = nn.Parameter if dtype == torch.bfloat16 else fixed
         replacements.setdefault(held, kind(torch.empty(held.shape, dtype=dtype, device="meta"), requires_grad=False))
@@ -226,7 +226,7 @@ def prepare(network: Any, tower: tuple[str, ...]) -> tuple[Rules, Names]:
     transposes = list(_transposes(network))
     names = Names(network)
     sides.remove_tower(network, tower)
-    _hold_as_parameters(network)
+    _hold_as_parameters(network, names)
     _mark_pieces(network, names)
     rules = (_NotText("", names, tower), _Split("", names), _Transposition("", names), _Renaming("", "", names))
     return (*rules, *transposes), names

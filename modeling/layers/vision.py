@@ -42,6 +42,8 @@ class Vision:
     """Whether the tower's attention takes its images and windows end to end, with their cumulative lengths."""
     reads_prompt: ClassVar[bool] = False
     """Whether the processor must see a whole prompt, as its result for an image may depend on what is around it."""
+    float32: tuple[str, ...] = ()
+    """Patterns for the names of the tower's weights that stay in float32, whatever the model's dtype."""
     refusal: str | None = None
     """Why the model takes no images, though it has a tower."""
 

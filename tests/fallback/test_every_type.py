@@ -15,7 +15,7 @@ from modeling.fallback.tiny_configs import as_saved, tiny_config
 from modeling.loading.config import types_without_a_file
 from modeling.loading.model_config import ModelConfig
 from tests.support.agreement import FLOAT32_BOUND, assert_close
-from tests.support.any_images import assert_takes_images
+from tests.support.any_images import assert_takes_images, assert_takes_images_in_bfloat16
 from tests.support.any_processor import save_with_processor
 from tests.support.any_type import save_any
 from tests.support.families import make
@@ -94,6 +94,7 @@ def test_an_image_text_type_matches_or_is_refused(name, types, vision, tmp_path)
             assert_text_matches(lm, tiny, tokens(20, 1))
             if name in types.with_images:
                 assert_takes_images(lm, tiny.oracle)
+                assert_takes_images_in_bfloat16(tiny)
             else:
                 reason = re.escape(types.images_refused.get(name, "takes only text")[:60])
                 with pytest.raises(ModelingError, match=f"has an image, but .*{reason}"):

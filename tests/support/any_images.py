@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.support.agreement import FLOAT32_BOUND, assert_close
-from tests.support.setups import assert_idle
+from tests.support.setups import assert_idle, load
 from tests.support.tiny import tokens
 
 GRIDS = [(2, 3), (4, 1), (1, 2)]
@@ -147,3 +147,15 @@ def assert_takes_images(lm, oracle, steps=10):
         assert_close(torch.stack(found.logits)[:, index], torch.cat(generated.logits))
     assert (logits[2, -1] - logits[3, -1]).abs().max() > 100 * FLOAT32_BOUND, "The image has no effect on the text."
     assert_idle(lm)
+
+
+@torch.no_grad()
+def assert_takes_images_in_bfloat16(tiny):
+    inputs = Prompts(tiny.oracle)(ROWS[0])
+    rival = type(tiny.oracle).from_pretrained(tiny.folder, dtype=torch.bfloat16)
+    with load(tiny.folder, dtype=torch.bfloat16) as lm:
+        found = lm(**inputs).logits
+    exact = tiny.oracle(**inputs, use_cache=False).logits
+    if not rival._keep_in_fp32_modules_strict:
+        inputs = {name: x.bfloat16() if x.is_floating_point() else x for name, x in inputs.items()}
+    assert_close(found, exact, rival(**inputs, use_cache=False).logits.float())

@@ -66,6 +66,11 @@ class Tower:
         """The name here of a checkpoint's tensor or module, or None if it is not the tower's."""
         return self.vision.name_of(_WRAPPERS.sub("", stored))
 
+    def _dtype_of(self, name: str, tensor: Tensor) -> torch.dtype:
+        if not tensor.is_floating_point():
+            return tensor.dtype
+        return torch.float32 if any(re.search(pattern, name) for pattern in self.vision.float32) else self.dtype
+
     def _tower_tensors(self, tensors: Iterable[Stored]) -> dict[str, Stored]:
         return {
             name: stored._replace(tensor=tensor)
@@ -98,7 +103,7 @@ class Tower:
         network, device = self.network, self.device.torch
         self._refuse_overwritten_files()
         weights = self._checked(self._waiting, whole=not self._random)
-        size = sum(parameter.numel() for parameter in network.parameters()) * self.dtype.itemsize
+        size = sum(held.numel() * self._dtype_of(name, held).itemsize for name, held in network.named_parameters())
         if size > (free := self.device.free_memory()):
             raise ModelingError(
                 f"The vision tower takes {format_bytes(size)}, but {self.device.name} has {format_bytes(free)} free. "
@@ -106,7 +111,7 @@ class Tower:
             )
         generator, values = torch.Generator(device).manual_seed(0), {}
         for name, empty in network.state_dict().items():
-            dtype = self.dtype if empty.is_floating_point() else empty.dtype
+            dtype = self._dtype_of(name, empty)
             if name in weights:
                 values[name] = weights[name].tensor.to(device, dtype, copy=True)
             elif empty.is_meta:
@@ -132,11 +137,9 @@ class Tower:
         self._files = {str(file): (file.absolute(), file.stat()) for file in files}
 
     def weights(self) -> dict[str, Tensor]:
-        """Its tensors in the model's dtype, wherever they are now."""
+        """Its tensors in the dtypes that they run in, wherever they are now."""
         state_dict = self.network.state_dict() if self.loaded else {name: s.tensor for name, s in self._waiting.items()}
-        return {
-            name: tensor.to(self.dtype) if tensor.is_floating_point() else tensor for name, tensor in state_dict.items()
-        }
+        return {name: tensor.to(self._dtype_of(name, tensor)) for name, tensor in state_dict.items()}
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """The parameters that take memory: none until the tower is loaded."""
