@@ -30,7 +30,10 @@ GRIDS = ((2, 3), (2, 1))
 _WINDOW = 3
 _IMAGE_INPUT = re.compile(r"pixel|image|patch|^spatial_shapes$|^target_sizes$")
 _REFUSED_BY_KEY = {
-    "num_visual_indicator_tokens": "the tokens around an image take their embeddings from its tower too",
+    **dict.fromkeys(
+        ("num_visual_indicator_tokens", "vocab_offset"),
+        "the tokens around an image take their embeddings from its tower too",
+    ),
     "image_low_res_id": "its images have several kinds of placeholder",
     "im_newline_id": "it gives their tokens other positions than M-RoPE's",
 }

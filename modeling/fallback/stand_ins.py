@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 CHANNELS = 64
+_PRODUCTS = (torch.matmul, torch.bmm, Tensor.matmul, Tensor.__matmul__)
 
 
 def fold(x: Tensor, width: int) -> Tensor:
@@ -31,12 +32,18 @@ def fill(network: nn.Module, seed: int) -> None:
     network.load_state_dict({name: _stand_in(name, like, generator) for name, like in stored.items()}, assign=True)
 
 
+def _is_tall_stand_in(x: Tensor) -> bool:
+    return x.stride()[-2:] == (1, 1) and x.shape[-2] > CHANNELS and x.shape[-1] > 1
+
+
 class CheapProducts(TorchFunctionMode):
-    """A linear layer reads only `CHANNELS` columns of its weight."""
+    """A linear layer reads only `CHANNELS` columns of its weight, or rows if that is stored as [in, out]."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         if func is F.linear and len(args) > 1 and args[1].shape[-1] > CHANNELS:
             args = (fold(args[0], CHANNELS), args[1][..., :CHANNELS], *args[2:])
+        elif func in _PRODUCTS and len(args) == 2 and _is_tall_stand_in(args[1]):
+            args = (fold(args[0], CHANNELS), args[1][..., :CHANNELS, :])
         return func(*args, **kwargs or {})

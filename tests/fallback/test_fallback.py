@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import JambaForCausalLM
 from transformers.models.gemma.modeling_gemma import GemmaAttention, GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
@@ -15,6 +16,7 @@ from transformers.utils.deprecation import deprecate_kwarg
 import modeling
 from modeling import ModelingError
 from modeling.cli import main
+from modeling.fallback.probes import probe
 from modeling.fallback.tiny_configs import tiny_config
 from modeling.loading.model_config import ModelConfig
 from modeling.options.loading import LoadOptions
@@ -162,6 +164,14 @@ def test_sizes_that_no_probe_could_hold_are_refused_or_sampled():
     wide = config | {"sliding_window": 2**26, "layer_types": ["sliding_attention"] * config["num_hidden_layers"]}
     lm = modeling.from_config(wide, implementation="transformers", device="cpu", max_cache_tokens=256)
     assert {spec.window for spec in lm.model.specs} == {2**26}
+
+
+def test_the_probes_multiply_with_only_a_part_of_each_weight():
+    """Aria's experts are stored as [in, out], and used without a linear layer."""
+    config = tiny_config("aria_text", num_hidden_layers=1, hidden_size=1024, intermediate_size=1024)
+    with FlopCounterMode(display=False) as counter:
+        probe(config)
+    assert counter.get_total_flops() < 3e8  # Whole products take 1.2e9.
 
 
 def test_weights_update_from_a_folder_and_from_a_state_dict(made, tmp_path):
