@@ -99,6 +99,10 @@ class ConvGrids(PlainGrids):
         "k_layernorm": "k_norm",
     }
 
+    def features(self, network: Any, inputs: Mapping[str, Tensor]) -> Tensor:
+        """Unlike the others, this tower does not cast its pixels."""
+        return super().features(network, {**inputs, "pixel_values": inputs["pixel_values"].to(network.dtype)})
+
 
 class AdaptedGrids(PlainGrids):
     """Muse Glimmer: an adapter, a projection and a norm follow the tower."""

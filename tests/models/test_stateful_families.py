@@ -12,11 +12,9 @@ from modeling import ModelingError
 from modeling.cache.layout import format_bytes
 from tests.support.agreement import assert_agrees, assert_close
 from tests.support.quantised import FP8_TABLE, configure, with_fp8_table
-from tests.support.setups import GPU_BFLOAT16, GPU_FLOAT32, INTERPRETED, QUEUED, TORCH, load, on_gpu
+from tests.support.setups import CPU_BFLOAT16, GPU_BFLOAT16, GPU_FLOAT32, INTERPRETED, QUEUED, TORCH, load, on_gpu
 from tests.support.stateful import CONFIGS, FAMILIES, NGRAMS, ONE_OF_EACH_KIND, save_stateful
 from tests.support.tiny import Tiny, tokens
-
-CPU_BFLOAT16 = pytest.param({"device": "cpu", "dtype": torch.bfloat16}, id="bfloat16")
 
 
 @pytest.mark.parametrize("setup", [QUEUED, GPU_FLOAT32])

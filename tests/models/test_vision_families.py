@@ -11,11 +11,33 @@ from modeling.engine.multimodal.inputs import vision_tower
 from modeling.kernels.reference.packed import PackedWeight
 from modeling.loading.model_config import ModelConfig
 from modeling.loading.vision.tower import Tower
-from tests.support.families import read, write
+from tests.support.agreement import assert_close
+from tests.support.families import read, without_choice, write
 from tests.support.quantised import FP8, fp8
-from tests.support.setups import GPU_BFLOAT16, GPU_FLOAT32, INTERPRETED, OVERLAPPING, QUEUED, TORCH, assert_idle, load
+from tests.support.setups import (
+    CPU_BFLOAT16,
+    GPU_BFLOAT16,
+    GPU_FLOAT32,
+    INTERPRETED,
+    OVERLAPPING,
+    QUEUED,
+    TORCH,
+    assert_idle,
+    load,
+)
 from tests.support.tiny import randomise, require_type, tokens
-from tests.support.vision import CONVERSATIONS, FAMILIES, SMALL, TALL, WIDE, assert_chats, config_of, load_oracle, user
+from tests.support.vision import (
+    CONVERSATIONS,
+    FAMILIES,
+    SMALL,
+    TALL,
+    WIDE,
+    assert_chats,
+    config_of,
+    load_oracle,
+    save_vision,
+    user,
+)
 
 NEW = 5
 KINDS = ["idefics3", "qwen3_5", "gemma3", "mllama"]
@@ -162,15 +184,21 @@ def test_deterministic_results_do_not_depend_on_the_batch(vision, family):
     assert together[1].logprobs == pytest.approx(vision(family).greedy(CONVERSATIONS[2], 2)[1], abs=1e-4)
 
 
-@pytest.mark.parametrize("setup", [GPU_BFLOAT16])
+@pytest.mark.parametrize("setup", [CPU_BFLOAT16, GPU_BFLOAT16])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_bfloat16_is_as_close_as_transformers(vision, family, setup):
-    tiny = vision(family)
-    inputs, exact = tiny.inputs(CONVERSATIONS[0]).to(setup["device"]), tiny.logits(CONVERSATIONS[0])
+def test_bfloat16_is_as_close_as_transformers(family, setup, tmp_path):
+    """Rounding flips close choices, in any implementation, so every expert and key is chosen here."""
+    config = config_of(family)
+    text = without_choice(config["text_config"])
+    text |= {key: 512 for key in ("index_topk", "indexer_budget") if key in text}
+    tiny = save_vision(tmp_path, family, config=config | {"text_config": text})
+    actual = load(tiny.folder, setup)(**tiny.inputs(CONVERSATIONS[0]).to(setup["device"])).logits[0]
+    inputs = tiny.inputs(CONVERSATIONS[0]).to(setup["device"])
+    if family == "lfm3_vl":  # transformers leaves it to the caller to cast this tower's pixels.
+        inputs = inputs.to(torch.bfloat16)
     with torch.no_grad():
-        peer_logits = load_oracle(tiny.folder, torch.bfloat16).to(setup["device"])(**inputs).logits[0]
-    actual = load(tiny.folder, setup)(**inputs).logits[0]
-    assert (actual.float().cpu() - exact).norm() <= 1.5 * (peer_logits.float().cpu() - exact).norm()
+        rival = load_oracle(tiny.folder, torch.bfloat16).to(setup["device"])(**inputs).logits[0]
+    assert_close(actual, tiny.logits(CONVERSATIONS[0]), rival.float().cpu())
 
 
 @pytest.mark.slow

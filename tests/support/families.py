@@ -171,22 +171,20 @@ def make(name, folder):
     return Golden(name) if name in GOLDEN_NAMES else save_tiny(folder, (CONFIGS | RELATIVES | VARIANTS)[name])
 
 
-def make_without_choice(name, folder):
-    """As `make`, but every token takes every expert.
+def without_choice(config):
+    """Every token takes every expert.
 
     In 16 bits, a near tie sends the odd token to another expert, in transformers and here but not on the same tokens.
     That one token then outweighs the rounding error of all the rest, which is what the 16-bit bound is about.
     """
+    if "ffn_config" in config:
+        return config | {"ffn_config": config["ffn_config"] | {"moe_top_k": config["ffn_config"]["moe_num_experts"]}}
+    counts = [config[key] for key in ("num_experts", "num_local_experts", "n_routed_experts") if key in config]
+    groups = {"topk_group": config["n_group"]} if "n_group" in config else {}
+    return config | {"num_experts_per_tok": counts[0], **groups} if counts else config
 
-    def without_choice(config):
-        if "ffn_config" in config:
-            return config | {
-                "ffn_config": config["ffn_config"] | {"moe_top_k": config["ffn_config"]["moe_num_experts"]}
-            }
-        counts = [config[key] for key in ("num_experts", "num_local_experts", "n_routed_experts") if key in config]
-        groups = {"topk_group": config["n_group"]} if "n_group" in config else {}
-        return config | {"num_experts_per_tok": counts[0], **groups} if counts else config
 
+def make_without_choice(name, folder):
     if name in CONFIGS:
         return save_tiny(folder, without_choice(CONFIGS[name]))
     golden = Golden(name)

@@ -68,6 +68,7 @@ INTERPRETED = pytest.param(
     {"device": "interpreted_gpu", "attention": "triton"}, id="interpreted", marks=needs_interpreter
 )
 SLOWLY_INTERPRETED = pytest.param(*INTERPRETED.values, id="interpreted", marks=[needs_interpreter, pytest.mark.slow])
+CPU_BFLOAT16 = pytest.param({"device": "cpu", "dtype": torch.bfloat16}, id="bfloat16")
 GPU_FLOAT32 = on_gpu("float32", dtype=torch.float32)
 GPU_BFLOAT16 = on_gpu("bfloat16", dtype=torch.bfloat16)
 GPU_HALF = [
