@@ -2,6 +2,7 @@ import functools
 import gc
 import importlib.util
 import os
+import signal
 
 import pytest
 import torch
@@ -57,6 +58,14 @@ def interpreted_kernels_stay_in_bounds():
             fast_interpreter.skip_idle_work(patch)
             bounds.watch(patch)
         yield
+
+
+@pytest.fixture
+def ctrl_c():
+    """Presses it. A shell's background job starts with SIGINT ignored."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: signal.raise_signal(signal.SIGINT)
+    signal.signal(signal.SIGINT, handler)
 
 
 @pytest.fixture(scope="session")

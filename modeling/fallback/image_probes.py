@@ -51,10 +51,10 @@ def takes_images(network: Any) -> bool:
     """Whether `network` is an image-text wrapper, or a classifier on one."""
     parts = (network, network.base_model)
     known = network.config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    return known and any(_IMAGE_INPUT.search(name) for part in parts for name in _parameters(part.forward))
+    return known and any(_IMAGE_INPUT.search(name) for part in parts for name in _arguments_of(part.forward))
 
 
-def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+def _arguments_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return dict(inspect.signature(function).parameters)
 
 
@@ -62,7 +62,7 @@ class ImageProbe:
     def __init__(self, halves: Halves, specs: Sequence[AttentionSpec], tower: Sequence[str], text: Tensor) -> None:
         self.halves, self.specs, self.network = halves, specs, halves.network
         network, config = self.network, self.network.config
-        self.names = _parameters(network.base_model.forward) | _parameters(network.forward)
+        self.names = _arguments_of(network.base_model.forward) | _arguments_of(network.forward)
         if any(re.search("cross_attention|image_attention", name) for name in self.names):
             raise Refusal("its text cross-attends to them")
         owners = sides.tower_owners(network)
@@ -101,7 +101,7 @@ class ImageProbe:
         return torch.tensor(ids), blocks
 
     def _pixels(self) -> dict[str, Tensor]:
-        needed = [name for name, p in _parameters(self.owner.get_image_features).items() if p.default is p.empty]
+        needed = [name for name, p in _arguments_of(self.owner.get_image_features).items() if p.default is p.empty]
         pixels = {name: torch.zeros(2, 3, 4, 4) for name in ("pixel_values", *needed) if "pixel_values" in name}
         if "image_grid_thw" in self.names:
             merged = getattr(self.network.config.vision_config, "spatial_merge_size", 1)

@@ -1,7 +1,5 @@
 """A KV pool that borrows memory during a call, against the same calls with a fixed pool."""
 
-import signal
-
 import numpy as np
 import pytest
 import torch
@@ -90,14 +88,14 @@ def test_memory_that_others_have_taken_is_not_borrowed(lm, llama, claimed):
 
 
 @pytest.mark.parametrize("lm", ["elastic_cpu"], indirect=True)
-def test_ctrl_c_while_it_borrows_keeps_no_memory(lm, llama, monkeypatch):
+def test_ctrl_c_while_it_borrows_keeps_no_memory(lm, llama, ctrl_c, monkeypatch):
     device, resize = internals(lm).engine.device, Poisoned.resize
     spare = device.spare
 
     def interrupted(memory, size):
         monkeypatch.undo()
         values = resize(memory, size)
-        signal.raise_signal(signal.SIGINT)
+        ctrl_c()
         return values
 
     monkeypatch.setattr(Poisoned, "resize", interrupted)

@@ -37,9 +37,9 @@ def test_a_failed_capture_leaves_its_pool_behind(capture):
     assert capture()[1] != pool and kept() == 7
 
 
-def test_ctrl_c_waits_until_the_capture_has_ended(capture):
+def test_ctrl_c_waits_until_the_capture_has_ended(capture, ctrl_c):
     graph, handler = torch.cuda.CUDAGraph(), signal.getsignal(signal.SIGINT)
-    graph.capture_begin.side_effect = lambda *_, **__: signal.raise_signal(signal.SIGINT)
+    graph.capture_begin.side_effect = lambda *_, **__: ctrl_c()
     with pytest.raises(KeyboardInterrupt):
         capture()
     assert graph.capture_end.called and signal.getsignal(signal.SIGINT) is handler

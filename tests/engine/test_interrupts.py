@@ -79,13 +79,13 @@ def test_generation(llama, stateful, tmp_path, kind, setup, tries):
 
 
 @pytest.mark.parametrize("setup", [GPU_FLOAT32])
-def test_ctrl_c_as_a_capture_begins(llama, setup, monkeypatch):
+def test_ctrl_c_as_a_capture_begins(llama, setup, ctrl_c, monkeypatch):
     lm, begin = load(llama.folder, setup), torch.cuda.CUDAGraph.capture_begin
 
     def interrupted(*arguments, **keywords):
         monkeypatch.undo()
         begin(*arguments, **keywords)
-        signal.raise_signal(signal.SIGINT)
+        ctrl_c()
 
     monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", interrupted)
     with pytest.raises(KeyboardInterrupt):

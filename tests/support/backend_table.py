@@ -1,4 +1,4 @@
-"""Prints the family-by-backend table of docs/models.md, from what the registry resolves for a GPU in bfloat16."""
+"""Prints the table of docs/reference/backends.md, as the registry resolves it for a GPU in bfloat16."""
 
 import importlib.machinery
 import importlib.util
@@ -55,7 +55,8 @@ def cell(specs, name):
 
 
 def table():
-    backends, rows, seen = [name for name in registry.backends.entries if name != "cpu"], defaultdict(list), set()
+    backends = [name for name in registry.backends.entries if name not in ("cpu", "following")]  # That is a test's.
+    rows, seen = defaultdict(list), set()
     for name, config in sorted(configs().items()):
         model = build_empty(*parse_config(config, name), name)
         seen.add(type(model))

@@ -38,12 +38,12 @@ def visible_pages(batch: ForwardBatch, table: PageTable, window: int | None) -> 
 class Wrappers:
     def __init__(self) -> None:
         self._wrappers: dict[Hashable, tuple[Any, torch.cuda.Event]] = {}
-        self._buffers: dict[Hashable, Tensor] = {}
+        self._tensors: dict[Hashable, Tensor] = {}
 
     def buffer(self, key: Hashable, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-        if (key, size, device) not in self._buffers:
-            self._buffers[key, size, device] = torch.zeros(size, dtype=dtype, device=device)
-        return self._buffers[key, size, device]
+        if (key, size, device) not in self._tensors:
+            self._tensors[key, size, device] = torch.zeros(size, dtype=dtype, device=device)
+        return self._tensors[key, size, device]
 
     @contextmanager
     def planning(self, key: Hashable, device: torch.device, make: Callable[[Tensor], Any]) -> Iterator[Any]:
