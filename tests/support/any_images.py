@@ -156,6 +156,7 @@ def assert_takes_images_in_bfloat16(tiny):
     with load(tiny.folder, dtype=torch.bfloat16) as lm:
         found = lm(**inputs).logits
     exact = tiny.oracle(**inputs, use_cache=False).logits
-    if not rival._keep_in_fp32_modules_strict:
-        inputs = {name: x.bfloat16() if x.is_floating_point() else x for name, x in inputs.items()}
+    # Not every tower casts its pixels, and some stay in float32.
+    dtype = next((layer.weight.dtype for layer in rival.modules() if isinstance(layer, torch.nn.Conv2d)), rival.dtype)
+    inputs = {name: x.to(dtype) if x.is_floating_point() else x for name, x in inputs.items()}
     assert_close(found, exact, rival(**inputs, use_cache=False).logits.float())
