@@ -10,11 +10,11 @@ from modeling.engine.sampling.sampler import Sampler, SamplingNeeds
 from tests.support.adapters import save_adapter
 from tests.support.agreement import assert_agrees, assert_close
 from tests.support.families import VARIANTS, make, read, write
-from tests.support.setups import GPU_BFLOAT16, GPU_FLOAT32, INTERPRETED, QUEUED, TORCH, assert_idle, load
+from tests.support.setups import CPU_BFLOAT16, GPU_BFLOAT16, GPU_FLOAT32, INTERPRETED, QUEUED, TORCH, assert_idle, load
 from tests.support.stateful import HYBRIDS, ONE_OF_EACH_HYBRID, save_stateful
 from tests.support.tiny import require_type, tokens
 
-CPU_BFLOAT16 = pytest.param({"device": "cpu", "dtype": torch.bfloat16}, id="bfloat16", marks=pytest.mark.slow)
+SLOW_BFLOAT16 = pytest.param(*CPU_BFLOAT16.values, id="bfloat16", marks=pytest.mark.slow)
 EVERY_KIND = [*ONE_OF_EACH_HYBRID, "lfm3", "gemma4_text", "llama4_text"]
 
 
@@ -39,7 +39,7 @@ def test_agrees_with_transformers(tiny, setup):
     assert_agrees(tiny, setup, length=80, chunk=67, steps=4)
 
 
-@pytest.mark.parametrize("setup", [CPU_BFLOAT16, GPU_BFLOAT16])
+@pytest.mark.parametrize("setup", [SLOW_BFLOAT16, GPU_BFLOAT16])
 @pytest.mark.parametrize("family", [*ONE_OF_EACH_HYBRID, "falcon_h1", "mamba2", "lfm3", "olmo_hybrid"])
 def test_16_bit_error_is_near_that_of_transformers(stateful, family, setup):
     every_expert = {"num_experts_per_tok": 4} if "num_experts_per_tok" in HYBRIDS[family] else {}

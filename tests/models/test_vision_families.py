@@ -192,8 +192,8 @@ def test_bfloat16_is_as_close_as_transformers(family, setup, tmp_path):
     text = without_choice(config["text_config"])
     text |= {key: 512 for key in ("index_topk", "indexer_budget") if key in text}
     tiny = save_vision(tmp_path, family, config=config | {"text_config": text})
-    actual = load(tiny.folder, setup)(**tiny.inputs(CONVERSATIONS[0]).to(setup["device"])).logits[0]
     inputs = tiny.inputs(CONVERSATIONS[0]).to(setup["device"])
+    actual = load(tiny.folder, setup)(**inputs).logits[0]
     if family == "lfm3_vl":  # transformers leaves it to the caller to cast this tower's pixels.
         inputs = inputs.to(torch.bfloat16)
     with torch.no_grad():

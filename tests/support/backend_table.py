@@ -55,8 +55,8 @@ def cell(specs, name):
 
 
 def table():
-    backends = [name for name in registry.backends.entries if name not in ("cpu", "following")]  # That is a test's.
-    rows, seen = defaultdict(list), set()
+    shipped = [name for name in registry.backends.entries if registry.backends[name].__module__.startswith("modeling.")]
+    backends, rows, seen = [name for name in shipped if name != "cpu"], defaultdict(list), set()
     for name, config in sorted(configs().items()):
         model = build_empty(*parse_config(config, name), name)
         seen.add(type(model))

@@ -260,10 +260,11 @@ def load_oracle(folder, dtype=torch.float32):
 
 
 def save_vision(folder, name, seed=0, config=None):
-    require_type(config_of(name)["model_type"])
+    config = config or config_of(name)
+    require_type(config["model_type"])
     torch.manual_seed(seed)
     family, folder = _ALL[name], Path(folder)
-    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(**config or config_of(name)))
+    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(**config))
     randomise(model, seed)
     for key, parameter in model.state_dict().items():
         if name == "mllama" and "gate" in key.rpartition(".")[2]:  # Mllama's start shut.
